@@ -1,0 +1,65 @@
+"""Camshaft: an LLM inference engine for interactive and bulk work on one model.
+
+The names in `__all__` are the public interface. Everything in a submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from camshaft.errors import (
+    CamshaftError,
+    ConfigError,
+    EngineDeadError,
+    GenerationError,
+    InvalidRequestError,
+    ModelError,
+    OverloadedError,
+)
+
+if TYPE_CHECKING:
+    from camshaft.frontend.async_llm import AsyncLLM
+    from camshaft.frontend.llm import LLM
+    from camshaft.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+    from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CamshaftError",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineDeadError",
+    "GenerationError",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelError",
+    "OverloadedError",
+    "RequestMetrics",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+]
+
+# Loaded on first use, because the engine core and the workers import this package too.
+_FRONTEND_MODULES = {
+    "AsyncLLM": "async_llm",
+    "LLM": "llm",
+    "CompletionOutput": "outputs",
+    "Logprob": "outputs",
+    "RequestMetrics": "outputs",
+    "RequestOutput": "outputs",
+    "RequestOutputKind": "sampling_params",
+    "SamplingParams": "sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FRONTEND_MODULES:
+        raise AttributeError(f"module 'camshaft' has no attribute {name!r}")
+    return getattr(import_module(f"camshaft.frontend.{_FRONTEND_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

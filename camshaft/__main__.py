@@ -1,0 +1,3 @@
+from camshaft.frontend.cli import main
+
+main(prog_name="camshaft")

@@ -1,0 +1,124 @@
+"""The engine's settings. Keywords, command-line flags and docs/settings.md all derive from here."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from camshaft.errors import ConfigError, refuse_unknown_names
+
+Count = Annotated[int, Meta(ge=1, le=2**24)]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
+    model: Annotated[str, _doc("A Hugging Face name, or a folder.")]
+    tokenizer: Annotated[
+        str | None, _doc("A name or folder to take the tokenizer from. Default: the model's.")
+    ] = None
+    revision: Annotated[str | None, _doc("The model's branch, tag or commit on the hub.")] = None
+    chat_template: Annotated[
+        str | None, _doc("A Jinja chat template, or a file that holds one. Default: the model's.")
+    ] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        _doc("A 16-bit type rounds the weights to it. Arithmetic on the CPU is always float32."),
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu"], _doc("Where the model runs.")] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "reference"],
+        _doc("The kernels to use. `reference` is plain torch: slow, and there for checking."),
+    ] = "auto"
+    num_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _doc("Threads that run the model. Default: one for each core that the process may use."),
+    ] = None
+    tensor_parallel_size: Annotated[Literal[1], _doc("Workers that share the model.")] = 1
+    enforce_eager: Annotated[bool, _doc("Use no CUDA graphs. No effect on the CPU.")] = False
+    seed: Annotated[
+        int | None, _doc("Makes the seeds given to unseeded requests repeat from run to run.")
+    ] = None
+    max_logprobs: Annotated[
+        int, Meta(ge=0, le=1024), _doc("The most alternatives that `logprobs` may ask for.")
+    ] = 20
+
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**24)] | None,
+        _doc("The limit on prompt plus output. Default: the model's, or what the KV cache holds."),
+    ] = None
+    max_num_seqs: Annotated[
+        int, Meta(ge=1, le=2**16), _doc("The most requests that run at once.")
+    ] = 64
+    max_num_batched_tokens: Annotated[Count, _doc("The most input rows in one step.")] = 256
+    max_num_scheduled_tokens: Annotated[
+        Count | None, _doc("The most tokens in one step. Default: `max_num_batched_tokens`.")
+    ] = None
+    long_prefill_token_threshold: Annotated[
+        int, Meta(ge=0, le=2**24), _doc("The most tokens of one prompt in one step. 0: no limit.")
+    ] = 0
+    scheduling_policy: Annotated[
+        Literal["priority", "fcfs"], _doc("`fcfs` serves in arrival order and ignores priorities.")
+    ] = "priority"
+    max_waiting_requests: Annotated[Count, _doc("The length of the waiting queue.")] = 4096
+    spin_seconds: Annotated[
+        float,
+        Meta(ge=0, le=1),
+        _doc(
+            "How long the engine core polls before it sleeps. Polling takes a core from the model."
+        ),
+    ] = 0.0
+
+    block_size: Annotated[
+        int, Meta(ge=16, le=1024, multiple_of=16), _doc("Tokens in one block of the KV cache.")
+    ] = 16
+    enable_prefix_caching: Annotated[
+        bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
+    ] = True
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _doc("The share of the memory left after loading that the KV cache may use. Default: 0.5."),
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=2**50)] | None,
+        _doc("The size of the KV cache. Overrides `gpu_memory_utilization`."),
+    ] = None
+    num_gpu_blocks_override: Annotated[
+        Count | None, _doc("The size of the KV cache in blocks. Overrides both settings above.")
+    ] = None
+
+    @property
+    def token_budget(self) -> int:
+        return self.max_num_scheduled_tokens or self.max_num_batched_tokens
+
+
+def build_config(settings: Mapping[str, Any]) -> EngineConfig:
+    """Check settings that came from a user. msgspec checks none when a struct is built directly."""
+    fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
+    refuse_unknown_names(settings, fields, "setting", ConfigError)
+    config = EngineConfig(**{name: _convert(fields[name], settings[name]) for name in settings})
+    if config.token_budget > config.max_num_batched_tokens:
+        raise ConfigError(
+            f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "
+            f"({config.max_num_batched_tokens}). Lower the first or raise the second."
+        )
+    return config
+
+
+def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "item"):  # a numpy or torch scalar
+        value = value.item()
+    try:
+        converted = msgspec.convert(value, field.type)
+        msgspec.msgpack.encode(converted)  # it has to cross to the other processes
+    except (msgspec.ValidationError, OverflowError, UnicodeEncodeError) as error:
+        choices = msgspec.json.schema(field.type).get("enum")
+        remedy = f"Use one of: {', '.join(map(str, choices))}" if choices else error
+        raise ConfigError(f"{field.name} can't be {value!r}. {remedy}.") from None
+    return converted

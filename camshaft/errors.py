@@ -1,0 +1,53 @@
+"""Every error that Camshaft raises on purpose. The class says whose fault it is."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class CamshaftError(Exception):
+    """The base of all Camshaft's errors."""
+
+
+class ConfigError(CamshaftError, ValueError):
+    """An engine setting is unknown, has a bad value, or can't be met on this machine."""
+
+
+class ModelError(CamshaftError, ValueError):
+    """The model can't be found, is damaged, or isn't supported."""
+
+
+class InvalidRequestError(CamshaftError, ValueError):
+    """The request can never run as it stands. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(CamshaftError):
+    """The waiting queue is full. The same request may succeed later."""
+
+
+class GenerationError(CamshaftError, RuntimeError):
+    """This request failed in the engine. Other requests go on."""
+
+
+class EngineDeadError(CamshaftError, RuntimeError):
+    """The engine is closed, or one of its processes has died."""
+
+
+def rebuild_error(class_name: str, message: str) -> CamshaftError:
+    """The error that another process reported by the name of its class."""
+    classes = {kind.__name__: kind for kind in CamshaftError.__subclasses__()}
+    return classes.get(class_name, CamshaftError)(message)
+
+
+def refuse_unknown_names(
+    given: Iterable[str], known: Collection[str], noun: str, error: type[CamshaftError]
+) -> None:
+    for name in given:
+        if name in known:
+            continue
+        if close := get_close_matches(name, known, n=1, cutoff=0.75):
+            raise error(f"Unknown {noun} {name!r}. Did you mean {close[0]!r}?")
+        raise error(f"Unknown {noun} {name!r}. Remove it, or use one of: {', '.join(known)}.")

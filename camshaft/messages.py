@@ -1,0 +1,110 @@
+"""What the frontend and the engine core say to each other, as msgpack over ZeroMQ."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from camshaft.config import EngineConfig
+from camshaft.model_config import ModelConfig
+
+PROTOCOL_VERSION = 1
+MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
+NO_LOGPROBS = -1
+
+
+class Sampling(Struct, frozen=True):
+    """How one sequence picks its tokens. Every value is final: the frontend has checked it."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # the model's EOS ids too, unless they are ignored
+    min_tokens: int = 0
+    logprobs: int = NO_LOGPROBS
+    prompt_logprobs: int = NO_LOGPROBS
+
+
+class TokenScore(Struct, array_like=True, gc=False):
+    """The logprob of the token at one position, and the likeliest tokens there."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+# Frontend to engine core
+
+
+class Start(Struct, tag=True):
+    """The first message. The core passes it on to the workers."""
+
+    config: EngineConfig
+    model: ModelConfig
+    weight_files: list[str]
+
+
+class AddRequest(Struct, tag=True):
+    id: int
+    token_ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    priority: int = 0
+
+
+class Abort(Struct, tag=True):
+    ids: list[int]
+
+
+class Shutdown(Struct, tag=True):
+    """Stop the workers, reap them, and exit."""
+
+
+ToCore = Start | AddRequest | Abort | Shutdown
+
+
+# Engine core to frontend
+
+
+class Hello(Struct, tag=True):
+    protocol_version: int
+
+
+class Ready(Struct, tag=True):
+    """The model is loaded. Rank 0 sends this to the core, which passes it on."""
+
+    num_blocks: int
+    max_model_len: int
+
+
+Ending = Literal["stop", "length", "not_finite", "queue_full"]
+
+
+class RequestStats(Struct):
+    queue_seconds: float
+    cached_tokens: int
+    preemptions: int
+
+
+class Output(Struct, array_like=True, gc=False):
+    """One request's news from one step. New fields go last: the position is the name."""
+
+    id: int
+    token_ids: list[int]
+    scores: list[TokenScore] | None = None
+    prompt_scores: list[TokenScore] | None = None
+    ending: Ending | None = None
+    stats: RequestStats | None = None  # sent when they have changed
+
+
+class Outputs(Struct, tag=True):
+    outputs: list[Output]
+
+
+ToFrontend = Hello | Ready | Outputs

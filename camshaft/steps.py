@@ -1,0 +1,48 @@
+"""What the engine core and the workers say to each other, as msgpack over the ring.
+
+A request is sent once, when it takes a slot. After that a step names only the slot and a count:
+workers know where each slot has got to, and read its tokens from their own tables.
+"""
+
+from msgspec import Struct
+
+from camshaft.messages import Ready, Sampling, Start, TokenScore
+
+NOT_FINITE = -1  # in place of a token, when the logits held a NaN or an infinity
+
+
+class Admission(Struct):
+    """A request takes a slot, replacing whatever was there."""
+
+    slot: int
+    token_ids: list[int]
+    prompt_length: int
+    computed: int  # leading tokens whose KV is already in its blocks
+    scored: int  # leading tokens that need no prompt logprob
+    sampling: Sampling
+
+
+class Step(Struct, tag=True):
+    """One forward pass. Workers apply the admissions, then the new blocks, then run the rows."""
+
+    id: int
+    admissions: list[Admission] = []
+    # Three columns: block_table[slot, index] = block.
+    block_slots: list[int] = []
+    block_indexes: list[int] = []
+    block_ids: list[int] = []
+    # Three columns, a row for each request.
+    slots: list[int] = []
+    num_tokens: list[int] = []
+    num_drafts: list[int] = []
+
+
+class StepResult(Struct, tag=True):
+    id: int
+    token_ids: list[list[int]]  # for each row: none in mid-prompt, else 1 + the accepted drafts
+    scores: dict[int, list[TokenScore]] = {}  # by row, where asked for
+    prompt_scores: dict[int, list[TokenScore]] = {}
+
+
+ToWorker = Start | Step
+FromWorker = Ready | StepResult
