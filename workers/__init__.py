@@ -1,0 +1,1 @@
+"""The worker process: weights, the KV cache, the slot tables and sampling."""

@@ -1,0 +1,11 @@
+from camshaft.children import run_as_child
+
+
+def main(rings: str) -> None:
+    from camshaft.workers.loop import serve  # slow, so not before the lifeline is watched
+
+    serve(rings)
+
+
+if __name__ == "__main__":
+    run_as_child("worker", main)

@@ -1,0 +1,154 @@
+"""Attention that reads the paged KV cache in place.
+
+A layer's cache is [pages][KV heads][keys, values], a page being 16 tokens of a block. Keys are
+stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
+
+A *query* is one head of one row. The queries that share a KV head are numbered row by row, and a
+task takes up to a tile of them from one request. A decode and a prompt run the same sums in the
+same order.
+"""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.simd import (
+    Pointer,
+    Record,
+    exp,
+    floats,
+    kernel,
+    load,
+    max_lane,
+    maximum,
+    splat,
+    store,
+    sum_lanes,
+)
+from camshaft.workers.backends.cpu.tile import multiply_float32
+from camshaft.workers.backends.interface import Ints
+
+PAGE_TOKENS = 16
+_padded = kernel(padded)
+
+
+def page_floats(head_dim: int) -> int:
+    return PAGE_TOKENS * (head_dim + padded(head_dim))
+
+
+def scratch_floats(head_dim: int, max_model_len: int) -> int:
+    return TILE_ROWS * (2 * padded(head_dim) + padded(max_model_len) + 2 * TILE_WIDTH)
+
+
+def split_queries(request_starts: list[int], group: int) -> Ints:
+    """The first query of each task, and then the number of queries."""
+    spans = pairwise(request_starts)
+    firsts = [query for a, b in spans for query in range(a * group, b * group, TILE_ROWS)]
+    return np.array([*firsts, request_starts[-1] * group], np.int32)
+
+
+@kernel
+def _page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
+    place = blocks[position // op.block_size] * op.block_size + position % op.block_size
+    size = PAGE_TOKENS * (op.head_dim + _padded(op.head_dim))
+    return floats(op.cache) + (place // PAGE_TOKENS * op.kv_heads + kv_head) * size
+
+
+@kernel
+def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
+    """Rotate a row's queries and keys in place, by the angles in `source`, and cache its KV."""
+    dim, half = op.head_dim, op.head_dim // 2
+    qkv = floats(op.target) + row * op.target_stride
+    cos = floats(op.source) + row * op.source_stride
+    sin = cos + half
+    for head in range(op.heads + op.kv_heads):
+        low, high = qkv + head * dim, qkv + head * dim + half
+        for i in range(half):
+            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+    for kv_head in range(op.kv_heads):
+        key = qkv + (op.heads + kv_head) * dim
+        value = key + op.kv_heads * dim
+        page, offset = _page(op, blocks, position, kv_head), position % PAGE_TOKENS
+        value_row = page + dim * PAGE_TOKENS + offset * _padded(dim)
+        for i in range(dim):
+            page[i * PAGE_TOKENS + offset] = key[i]
+        for i in range(dim):
+            value_row[i] = value[i]
+
+
+@kernel
+def attend(
+    op: Record, kv_head: int, first: int, end: int, position: int, blocks: Ints, scratch: Pointer
+) -> None:
+    """Queries `first` to `end` of one KV head. `position` is that of the first."""
+    group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
+    count, skipped = end - first, first % group
+    context = position + (skipped + count - 1) // group + 1
+    stride = _padded(context) + LANES  # an odd number of cache lines, so that rows don't collide
+    queries, sums = scratch, scratch + TILE_ROWS * width
+    totals = sums + TILE_ROWS * width
+    scores = totals + TILE_WIDTH
+
+    scale = np.float32(1 / math.sqrt(dim))
+    for index in range(count):
+        row, head = (first + index) // group, kv_head * group + (first + index) % group
+        query, scaled = (
+            floats(op.source) + row * op.source_stride + head * dim,
+            queries + index * dim,
+        )
+        for i in range(dim):
+            scaled[i] = query[i] * scale
+
+    for start in range(0, context, TILE_WIDTH):
+        low = _page(op, blocks, start, kv_head) + start % PAGE_TOKENS
+        middle = start + LANES if start + LANES < context else start
+        high = _page(op, blocks, middle, kv_head) + middle % PAGE_TOKENS
+        ahead = low + dim * PAGE_TOKENS, PAGE_TOKENS  # this page's values
+        keys, target = (low, high, PAGE_TOKENS), (scores + start, stride)
+        multiply_float32(count, dim, (queries, dim), keys, target, ahead, False)
+
+    for index in range(count):
+        visible = position + (skipped + index) // group + 1
+        totals[index] = _exponentiate(scores + index * stride, visible)
+
+    # Whole pages while every query sees them; then a token at a time, for the queries that do.
+    # Multiplying hidden values by zero instead would let a later token's NaN reach back.
+    start = 0
+    while start < context:
+        tokens = max(min(PAGE_TOKENS, position + 1 - start), 1)
+        blind = max((start - position) * group - skipped, 0)
+        page = _page(op, blocks, start, kv_head) + dim * PAGE_TOKENS
+        following = _page(op, blocks, min(start + PAGE_TOKENS, position), kv_head)
+        weights = scores + blind * stride + start, stride
+        for column in range(0, width, TILE_WIDTH):
+            low = page + start % PAGE_TOKENS * width + column
+            values, target = (low, low + LANES, width), (sums + blind * width + column, width)
+            ahead = following + dim * PAGE_TOKENS + column, width
+            multiply_float32(count - blind, tokens, weights, values, target, ahead, start > 0)
+        start += tokens
+
+    for index in range(count):
+        row, head = (first + index) // group, kv_head * group + (first + index) % group
+        result, total = floats(op.target) + row * op.target_stride + head * dim, totals[index]
+        summed = sums + index * width
+        for i in range(dim):
+            result[i] = summed[i] / total
+
+
+@kernel
+def _exponentiate(scores: Pointer, visible: int) -> float:
+    """Softmax without the division. Returns the divisor."""
+    for index in range(visible, visible + -visible % LANES):
+        scores[index] = -np.inf
+    peaks = splat(-np.inf)
+    for index in range(0, visible, LANES):
+        peaks = maximum(peaks, load(scores + index))
+    peak, totals = splat(max_lane(peaks)), splat(0)
+    for index in range(0, visible, LANES):
+        weights = exp(load(scores + index) - peak)
+        store(scores + index, weights)
+        totals = totals + weights
+    total: float = sum_lanes(totals)
+    return total

@@ -1,0 +1,19 @@
+"""The sizes that kernels take from the CPU that they are compiled for."""
+
+import numba
+from llvmlite import binding
+
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
+FEATURES: str = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+_HAS_AVX512 = "+avx512f" in FEATURES.split(",")
+
+# A tile is TILE_ROWS by two vectors, and must stay in registers with three vectors of operands:
+# 27 of AVX-512's 32 registers, 15 of AVX2's 16, and 29 of NEON's 32 (two to a vector).
+LANES = 16 if _HAS_AVX512 else 8
+TILE_ROWS = 12 if _HAS_AVX512 else 6
+TILE_WIDTH = 2 * LANES
+
+
+def padded(width: int) -> int:
+    """Rows are padded to whole tiles, so that no kernel needs a loop for leftover columns."""
+    return -(-width // TILE_WIDTH) * TILE_WIDTH

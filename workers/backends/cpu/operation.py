@@ -1,0 +1,36 @@
+"""One recorded operation: a row of the table that `program` runs."""
+
+import numpy as np
+
+EMBED, ANGLES, RMS_NORM, KEEP_ROWS, STORE_KV, ATTEND, LINEAR, ADD_LINEAR, GATED_LINEAR = range(9)
+BFLOAT16, FLOAT16, FLOAT32 = range(3)
+
+# Memory is named by address. Strides and widths count float32 values.
+OPERATION = np.dtype(
+    [
+        ("kind", np.int64),
+        ("only_output_rows", np.int64),
+        ("max_rows", np.int64),
+        ("source", np.int64),
+        ("source_stride", np.int64),
+        ("source_width", np.int64),
+        ("target", np.int64),
+        ("target_stride", np.int64),
+        ("target_width", np.int64),
+        ("weights", np.int64),
+        ("weight_format", np.int64),
+        ("panels", np.int64),
+        ("bias", np.int64),  # 0 for none
+        ("epsilon", np.float64),
+        # Attention
+        ("cache", np.int64),
+        ("heads", np.int64),
+        ("kv_heads", np.int64),
+        ("head_dim", np.int64),
+        ("block_size", np.int64),
+        # Filled in for each step
+        ("rows", np.int64),
+        ("first_task", np.int64),
+        ("tasks", np.int64),
+    ]
+)

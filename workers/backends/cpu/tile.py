@@ -1,0 +1,143 @@
+"""The one matrix multiplication that linear layers and attention are built from.
+
+    target[r, :] = sum over k of source[r, k] * right[k, :]     r < rows <= TILE_ROWS
+
+The right side is two vectors wide. Each output has its own accumulator, which takes one fused
+multiply-add for each k, in order. So an output's bits don't depend on how many rows share the tile,
+and that is what makes results independent of the batch.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS
+from camshaft.workers.backends.cpu.simd import (
+    FLOAT_POINTER,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    VECTOR,
+    call_llvm,
+    emit_load,
+    emit_multiply_add,
+    emit_splat,
+    emit_store,
+    instruction,
+)
+
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+
+# Each takes pointers to the two halves of one row of the right side, and returns two vectors.
+Widen = Callable[[Any, Any, Any], list[Any]]
+
+
+def _widen_float32(builder: Any, low: Any, high: Any) -> list[Any]:
+    return [emit_load(builder, half) for half in (low, high)]
+
+
+def _widen_float16(builder: Any, low: Any, high: Any) -> list[Any]:
+    return [builder.fpext(emit_load(builder, half, _HALVES), FLOATS) for half in (low, high)]
+
+
+def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
+    # The halves are interleaved, and a bfloat16 is the top of a float32: one shift, one mask.
+    pairs = emit_load(builder, low, INTS)
+    halves = [builder.shl(pairs, INTS([16] * LANES)), builder.and_(pairs, INTS([-65536] * LANES))]
+    return [builder.bitcast(half, FLOATS) for half in halves]
+
+
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop of at least one turn. LLVM may not unroll it, or row pointers would spill."""
+    before, body = builder.block, builder.append_basic_block("turn")
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    yield index
+    following, after = builder.add(index, I64(1)), builder.append_basic_block("after")
+    index.add_incoming(I64(0), before)
+    index.add_incoming(following, builder.block)
+    branch = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    module = builder.module
+    # A loop's metadata must begin with a reference to itself.
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+    branch.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+
+
+def _tile_of(widen: Widen) -> Callable[..., None]:
+    """Strides count 4-byte words. `ahead` is memory to prefetch, `ahead_step` words for each k."""
+    strided = types.Tuple([FLOAT_POINTER, types.int64])
+    right_side = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64])
+
+    @instruction(
+        types.none(types.int64, types.int64, strided, right_side, strided, strided, types.boolean)
+    )
+    def multiply(builder: Any, rows: Any, depth: Any, *operands: Any) -> None:
+        *groups, accumulate = operands
+        source, right, target, ahead = (cgutils.unpack_tuple(builder, group) for group in groups)
+
+        def at(matrix: Any, index: Any, offset: Any) -> Any:
+            pointer, stride = matrix
+            return builder.gep(pointer, [builder.add(builder.mul(index, stride), offset)])
+
+        def emit_for(count: int) -> None:
+            cells = [(row, half) for row in range(count) for half in range(2)]
+            places = {(r, h): at(target, I64(r), I64(h * LANES)) for r, h in cells}
+            sums = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
+            for cell in cells:
+                builder.store(FLOATS([0.0] * LANES), sums[cell])
+            with builder.if_then(accumulate):
+                for cell in cells:
+                    builder.store(emit_load(builder, places[cell]), sums[cell])
+            with _rolled_loop(builder, depth) as k:
+                wanted = at(ahead, k, I64(0))
+                call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *map(I32, (0, 2, 1)))
+                halves = widen(builder, *(at((half, right[2]), k, I64(0)) for half in right[:2]))
+                for row in range(count):
+                    factor = emit_splat(builder, builder.load(at(source, I64(row), k)))
+                    for half in range(2):
+                        total = sums[row, half]
+                        added = emit_multiply_add(
+                            builder, factor, halves[half], builder.load(total)
+                        )
+                        builder.store(added, total)
+            for cell in cells:
+                emit_store(builder, places[cell], builder.load(sums[cell]))
+
+        done = builder.append_basic_block("tile_done")
+        switch = builder.switch(rows, done)
+        for count in range(1, TILE_ROWS + 1):
+            block = builder.append_basic_block(f"tile_of_{count}")
+            switch.add_case(I64(count), block)
+            builder.position_at_end(block)
+            emit_for(count)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return multiply
+
+
+def _row_reader(widen: Widen) -> Callable[..., Any]:
+    @instruction(types.UniTuple(VECTOR, 2)(FLOAT_POINTER, FLOAT_POINTER))
+    def read(builder: Any, low: Any, high: Any) -> Any:
+        return cgutils.pack_array(builder, widen(builder, low, high))
+
+    return read
+
+
+# multiply(rows, depth, (source, stride), (low, high, stride), (target, stride), (ahead, step), add)
+multiply_float32 = _tile_of(_widen_float32)
+multiply_float16 = _tile_of(_widen_float16)
+multiply_bfloat16 = _tile_of(_widen_bfloat16)
+
+read_float32 = _row_reader(_widen_float32)
+read_float16 = _row_reader(_widen_float16)
+read_bfloat16 = _row_reader(_widen_bfloat16)

@@ -1,0 +1,65 @@
+"""The definition of sampling, a row at a time. Faster samplers must choose the same tokens."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from camshaft.steps import NOT_FINITE
+from camshaft.workers.backends.interface import Samples
+from camshaft.workers.noise import random_bits
+from camshaft.workers.slots import Progress, SlotTables
+
+
+def sample_row(
+    logits: Tensor, tables: SlotTables, slot: int, position: int, samples: Samples, index: int
+) -> None:
+    """Choose the token at `position`, or look it up in the prompt, and score it."""
+    if not logits.isfinite().all():
+        samples.tokens[index] = NOT_FINITE
+        return
+    state = tables.progress[slot]
+    if position < state.prompt_length:
+        token = int(tables.tokens[slot, position])
+    else:
+        history = torch.from_numpy(tables.tokens[slot, :position]).long()
+        token = _choose(_adjust(logits.double(), state, history), state, position)
+
+    logprobs = logits.log_softmax(-1)  # the model's own, before any adjustment
+    top = logits.argsort(descending=True, stable=True)[: samples.top_tokens.shape[1]]
+    samples.tokens[index] = token
+    samples.logprobs[index] = logprobs[token].item()
+    samples.ranks[index] = 1 + int((logits > logits[token]).sum())
+    samples.top_tokens[index, : len(top)] = top.numpy()
+    samples.top_logprobs[index, : len(top)] = logprobs[top].numpy()
+
+
+def _adjust(logits: Tensor, state: Progress, history: Tensor) -> Tensor:
+    sampling, generated = state.sampling, history[state.prompt_length :]
+    for token, bias in sampling.logit_bias.items():
+        logits[token] += bias
+    if len(generated) < sampling.min_tokens:
+        logits[sampling.stop_token_ids] = -math.inf
+    seen, penalty = logits[history], sampling.repetition_penalty
+    logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+    counts = generated.bincount(minlength=len(logits))
+    return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+
+
+def _choose(logits: Tensor, state: Progress, position: int) -> int:
+    sampling = state.sampling
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()) / sampling.temperature).exp()
+    weights[weights < sampling.min_p] = 0
+    # Tokens that tie with the last one kept are kept too.
+    if sampling.top_k:
+        weights[logits < logits.topk(sampling.top_k).values[-1]] = 0
+    if sampling.top_p < 1:
+        order = logits.argsort(descending=True)
+        mass = weights[order].cumsum(0)
+        last_kept = order[(mass < sampling.top_p * mass[-1]).sum()]
+        weights[logits < logits[last_kept]] = 0
+    bits = random_bits(sampling.seed, position, torch.arange(len(logits)))
+    times = -torch.log1p(-(bits.double() + 0.5) / 2**32)
+    return int((weights / times).argmax())

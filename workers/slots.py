@@ -1,0 +1,69 @@
+"""What a worker knows about each running request, in tables indexed by slot."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.messages import MAX_TOKEN_LIST, Sampling
+from camshaft.steps import Admission
+from camshaft.workers.memory import lazy_zeros
+
+SETTINGS = np.dtype(
+    [
+        ("seed", np.int64),
+        ("temperature", np.float64),
+        ("top_k", np.int64),
+        ("top_p", np.float64),
+        ("min_p", np.float64),
+        ("presence_penalty", np.float64),
+        ("frequency_penalty", np.float64),
+        ("repetition_penalty", np.float64),
+        ("min_tokens", np.int64),
+        ("logprobs", np.int64),
+        ("prompt_logprobs", np.int64),
+        # The rest aren't copied from `Sampling` by name.
+        ("prompt_length", np.int64),
+        ("num_biases", np.int64),
+        ("num_stop_tokens", np.int64),
+    ]
+)
+_COPIED = (SETTINGS.names or ())[:-3]
+
+
+@dataclass(slots=True)
+class Progress:
+    sampling: Sampling
+    prompt_length: int
+    length: int  # tokens known
+    computed: int  # tokens whose KV is written
+    scored: int  # leading tokens that need no prompt logprob
+
+
+class SlotTables:
+    """The arrays are for back ends to read. `progress` is the runner's."""
+
+    def __init__(self, num_slots: int, max_model_len: int, block_size: int) -> None:
+        self.tokens = lazy_zeros((num_slots, max_model_len + 1), np.int32)
+        self.blocks = lazy_zeros((num_slots, -(-max_model_len // block_size)), np.int32)
+        self.settings = np.zeros(num_slots, SETTINGS)
+        self.bias_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
+        self.bias_values = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.float32)
+        self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
+        self.progress: dict[int, Progress] = {}
+
+    def admit(self, admission: Admission) -> None:
+        slot, sampling = admission.slot, admission.sampling
+        biases, stops = sampling.logit_bias, sampling.stop_token_ids
+        self.tokens[slot, : len(admission.token_ids)] = admission.token_ids
+        self.progress[slot] = Progress(
+            sampling,
+            prompt_length=admission.prompt_length,
+            length=len(admission.token_ids),
+            computed=admission.computed,
+            scored=admission.scored,
+        )
+        self.bias_tokens[slot, : len(biases)] = list(biases)
+        self.bias_values[slot, : len(biases)] = list(biases.values())
+        self.stop_tokens[slot, : len(stops)] = stops
+        copied = (getattr(sampling, name) for name in _COPIED)
+        self.settings[slot] = (*copied, admission.prompt_length, len(biases), len(stops))
