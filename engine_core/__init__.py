@@ -1,0 +1,1 @@
+"""The engine core process: queues, budgets and block numbers. It never sees text or tensors."""

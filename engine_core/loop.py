@@ -1,0 +1,62 @@
+"""The busy loop: drain the input, commit results, dispatch steps, reply, and sleep when idle."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import msgspec
+import zmq
+
+from camshaft.engine_core.engine import Engine
+from camshaft.engine_core.worker_group import WorkerGroup
+from camshaft.messages import PROTOCOL_VERSION, Hello, Shutdown, ToCore
+
+logger = logging.getLogger(__name__)
+
+_MESSAGES_PER_TURN = 1024  # so that a flood of requests can't keep the workers waiting
+_decoder = msgspec.msgpack.Decoder(ToCore)
+
+
+def serve(endpoint: str) -> None:
+    workers = WorkerGroup()  # first, so that they load while the rest starts
+    try:
+        frontend = zmq.Context().socket(zmq.DEALER)
+        frontend.setsockopt(zmq.SNDHWM, 0)  # what can queue is bounded by the live requests
+        frontend.connect(endpoint)
+        _run(frontend, workers)
+    finally:
+        workers.stop()
+
+
+def _run(frontend: zmq.Socket[bytes], workers: WorkerGroup) -> None:
+    engine, encode = Engine(workers), msgspec.msgpack.Encoder().encode
+    frontend.send(encode(Hello(PROTOCOL_VERSION)))
+    while True:
+        readable = _wait([frontend, *workers.descriptors()], engine.spin_seconds)
+        for request in _drain(frontend) if frontend in readable else ():
+            if isinstance(request, Shutdown):
+                return
+            engine.on_frontend_message(request)
+        for result in workers.receive(readable):
+            engine.on_worker_message(result)
+        engine.dispatch()  # before replying: the workers are idle until then
+        for reply in engine.take_replies():
+            frontend.send(encode(reply))
+
+
+def _wait(sources: list[zmq.Socket[bytes] | int], spin_seconds: float) -> set[object]:
+    watched = [(source, zmq.POLLIN) for source in sources]
+    spin_until = time.monotonic() + spin_seconds
+    while not (events := zmq.zmq_poll(watched, 0 if time.monotonic() < spin_until else -1)):
+        pass
+    return {source for source, _ in events}
+
+
+def _drain(frontend: zmq.Socket[bytes]) -> Iterator[ToCore]:
+    for _ in range(_MESSAGES_PER_TURN):
+        try:
+            yield _decoder.decode(frontend.recv(zmq.NOBLOCK))
+        except zmq.Again:
+            return
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            logger.warning("Dropped a message that could not be read: %r", error)

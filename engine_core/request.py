@@ -1,0 +1,70 @@
+"""A request, and a lease: one stay of that request on the device."""
+
+from dataclasses import dataclass, field
+
+from camshaft.messages import Ending, RequestStats, Sampling
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    tokens: list[int]  # the prompt, then every committed token
+    prompt_length: int
+    max_length: int
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    scored: int  # leading tokens that need no prompt logprob, or have had it
+    priority: int
+    arrival: int
+    arrival_time: float
+    block_hashes: list[bytes] = field(default_factory=list)
+    lease: "Lease | None" = None
+    stats: RequestStats | None = None  # from the first admission on
+    stats_changed: bool = False
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower is served sooner. Ranks never tie."""
+        return self.priority, self.arrival
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many leading tokens may come from the cache: those whose logits nobody needs."""
+        return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
+
+    def extend(self, sampled: list[int]) -> tuple[list[int], Ending | None]:
+        """Append tokens up to the first that ends the request. Returns those kept."""
+        tokens = self.tokens
+        if len(tokens) == self.max_length:  # max_tokens was 0
+            return [], "length"
+        for kept, token in enumerate(sampled, 1):
+            tokens.append(token)
+            if token in self.stop_tokens:
+                return sampled[:kept], "stop"
+            if len(tokens) == self.max_length:
+                return sampled[:kept], "length"
+        return sampled, None
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """Eviction, abort or finish ends a lease, and a result for an ended lease is dropped.
+
+    That one test is all that steps in flight need: the next lease starts from confirmed facts.
+    """
+
+    request: Request
+    slot: int
+    blocks: list[int]
+    confirmed: int  # tokens whose KV a result has vouched for
+    planned: int  # the same after the steps in flight, if all their drafts are accepted
+    blocks_indexed: int  # leading blocks already offered to the prefix index
+    blocks_sent: int = 0  # leading blocks that the workers know of. 0: they know nothing yet
+
+    def wanted_tokens(self) -> int:
+        """There are no phases: the computed count catches up with the length."""
+        behind = len(self.request.tokens) - self.planned
+        if behind > 0:
+            return behind
+        # A step in flight is sampling the next token. Run that one too, unless it is the last.
+        return 1 if self.planned + 1 < self.request.max_length else 0

@@ -1,0 +1,41 @@
+"""The engine core's handle on its workers: a ring to them, a ring back, and their lifelines."""
+
+from collections.abc import Container
+
+import msgspec
+
+from camshaft.children import Child
+from camshaft.ring import RingReader, RingWriter, create_ring
+from camshaft.steps import FromWorker, ToWorker
+
+
+class WorkerGroup:
+    def __init__(self) -> None:
+        steps, results = create_ring(readers=1), create_ring(readers=1)
+        self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(FromWorker)
+        ends = steps.for_reader(0), results
+        descriptors = [descriptor for end in ends for descriptor in end.descriptors()]
+        argument = msgspec.json.encode(ends).decode()
+        self._workers = [Child("worker", "camshaft.workers", argument, descriptors)]
+
+    def send(self, message: ToWorker) -> None:
+        self._writer.send(self._encoder.encode(message))
+
+    def descriptors(self) -> list[int]:
+        """What to wait on before calling `receive`."""
+        lifelines = [worker.lifeline.fileno() for worker in self._workers]
+        return [self._reader.doorbell, *lifelines, *self._writer.blocked_on()]
+
+    def receive(self, readable: Container[object]) -> list[FromWorker]:
+        """Raises the cause if a worker has died."""
+        for worker in self._workers:
+            if worker.lifeline.fileno() in readable:
+                raise worker.cause_of_death()
+        self._writer.flush()
+        return [self._decoder.decode(message) for message in self._reader.receive()]
+
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()
