@@ -1,0 +1,62 @@
+"""The asyncio interface."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from typing import Self
+
+from camshaft.frontend.handle import EngineHandle
+from camshaft.frontend.outputs import RequestOutput, accumulate
+from camshaft.frontend.prompts import Messages, PromptLike, parse_prompt
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
+
+
+class AsyncLLM(EngineHandle):
+    """A model loaded in child processes, usable from any event loop.
+
+    The constructor blocks until the model is ready. `settings` are listed in docs/settings.md.
+    """
+
+    async def generate(
+        self,
+        prompt: PromptLike | Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield results as `output_kind` says. Cancelling or closing this aborts the request."""
+        job = self._session.make_job(parse_prompt(prompt), sampling_params, priority, request_id)
+        kind = job.params.output_kind
+        stream = ResultStream(final_only=kind is RequestOutputKind.FINAL_ONLY)
+        abandon = self._session.start(job, stream)
+        result = None
+        try:
+            while not (result and result.finished):
+                delta = await stream.get()
+                result = (
+                    accumulate(result, delta) if kind is RequestOutputKind.CUMULATIVE else delta
+                )
+                yield result
+        finally:
+            abandon()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End requests with the finish reason "abort". Unknown and finished ids are ignored."""
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+
+        async def abort_all() -> None:
+            for each in request_ids:
+                self._session.service.abort(each)
+
+        await asyncio.wrap_future(self._session.run(abort_all()))
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)

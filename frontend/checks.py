@@ -1,0 +1,71 @@
+"""Checks for the values in a request. Each returns the value as a plain Python type."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+from camshaft.errors import InvalidRequestError
+
+INT32 = -(2**31), 2**31 - 1
+
+
+def refuse(name: str, value: Any, wanted: str) -> NoReturn:
+    # reprlib keeps a huge value short, but would itself fail on a huge integer.
+    is_huge = isinstance(value, int) and value.bit_length() > 128
+    shown = "a number that large" if is_huge else reprlib.repr(value)
+    raise InvalidRequestError(f"{name} must be {wanted}, not {shown}.", name)
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        refuse(name, value, f"an integer from {low} to {high}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float, *, open_below: bool = False) -> float:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_real and low <= value <= high) or (open_below and value == low):
+        lower_bound = f"above {low:g} and up" if open_below else f"from {low:g}"
+        refuse(name, value, f"a number {lower_bound} to {high:g}")
+    return float(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, value, "true or false")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        refuse(name, value, "a string")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            message = f"{name} has a lone surrogate at character {error.start}: it is not Unicode."
+            raise InvalidRequestError(message, name) from None
+    return str(value)
+
+
+def items(name: str, value: Any, limit: int | None = None) -> list[Any]:
+    if hasattr(value, "tolist"):  # a numpy array or a tensor
+        value = value.tolist()
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        refuse(name, value, "a list")
+    listed = list(value)
+    if limit is not None and len(listed) > limit:
+        raise InvalidRequestError(f"{name} has {len(listed)} entries; the limit is {limit}.", name)
+    return listed
+
+
+def token_ids(name: str, values: Iterable[Any], vocab_size: int = INT32[1]) -> list[int]:
+    tokens = list(values)
+    for index, token in enumerate(tokens):
+        if type(token) is not int or not 0 <= token < vocab_size:
+            is_integer = isinstance(token, Integral) and not isinstance(token, bool)
+            if not (is_integer and 0 <= int(token) < vocab_size):
+                refuse(name, token, f"made of token ids from 0 to {vocab_size - 1}")
+            tokens[index] = int(token)
+    return tokens

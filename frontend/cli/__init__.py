@@ -1,0 +1,33 @@
+"""The `camshaft` command."""
+
+import logging
+from typing import Any
+
+import click
+
+from camshaft import __version__
+from camshaft.errors import CamshaftError
+from camshaft.frontend.cli.talk import chat, generate
+from camshaft.frontend.cli.terminal import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except CamshaftError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            context.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[generate, chat],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="camshaft")
+def main() -> None:
+    """An LLM inference engine for interactive and bulk work on one model."""
+    logging.basicConfig(format="%(message)s")

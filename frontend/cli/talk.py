@@ -1,0 +1,111 @@
+"""`camshaft generate` and `camshaft chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.cli.options import engine_options, sampling_options, take_given
+from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.llm import LLM
+from camshaft.frontend.sampling_params import SamplingParams
+
+_SAMPLING, _ENGINE = sampling_options(), engine_options()
+_SHARED: list[click.Parameter] = [
+    click.Option(["--system"], help="A system message."),
+    click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
+    *_SAMPLING,
+    *_ENGINE,
+]
+
+
+@click.command(params=list(_SHARED))
+@click.argument("model")
+@click.argument("prompt")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
+def generate(model: str, prompt: str, raw: bool, system: str | None, **flags: Any) -> None:
+    """Stream MODEL's answer to PROMPT. A PROMPT of - is read from standard input."""
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, so it can't go with --raw.")
+    if prompt == "-":
+        prompt = _read_standard_input()
+    if not prompt:
+        raise click.UsageError("PROMPT is empty.")
+    with _open(model, flags) as (llm, params):
+        as_chat = system is not None or (llm.has_chat_template and not raw)
+        messages = [*_opening(system), {"role": "user", "content": prompt}]
+        _print_answer(llm, messages if as_chat else prompt, params, flags["priority"], [])
+
+
+@click.command(params=list(_SHARED))
+@click.argument("model")
+def chat(model: str, system: str | None, **flags: Any) -> None:
+    """Talk with MODEL. Ctrl-C cuts an answer short, /clear starts afresh, /exit or Ctrl-D ends."""
+    with _open(model, flags) as (llm, params):
+        if not llm.has_chat_template:
+            raise click.ClickException(
+                "This model has no chat template. Give --chat-template, or use `camshaft generate`."
+            )
+        messages = _opening(system)
+        for line in _read_turns():
+            if line == "/clear":
+                messages = _opening(system)
+                continue
+            question, pieces = {"role": "user", "content": line}, list[str]()
+            try:
+                _print_answer(llm, [*messages, question], params, flags["priority"], pieces)
+            except KeyboardInterrupt:
+                click.echo()
+            except InvalidRequestError as error:
+                click.echo(f"{printable(str(error))} /clear starts afresh.", err=True)
+                continue
+            messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+@contextlib.contextmanager
+def _open(model: str, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
+    sampling = {"max_tokens": None, "seed": flags["seed"], **take_given(flags, _SAMPLING)}
+    SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
+    with LLM(model, **take_given(flags, _ENGINE)) as llm:
+        yield llm, replace(llm.get_default_sampling_params(), **sampling)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise click.UsageError(f"Standard input is not UTF-8 (at byte {error.start}).") from None
+
+
+def _read_turns() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+        click.echo("/clear starts afresh; /exit or Ctrl-D ends.", err=True)
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line
+
+
+def _print_answer(
+    llm: LLM, prompt: Any, params: SamplingParams, priority: int, pieces: list[str]
+) -> None:
+    """`pieces` gets the text, even if the answer is interrupted."""
+    for delta in llm.stream(prompt, params, priority=priority):
+        [choice] = delta.outputs
+        pieces.append(choice.text)
+        sys.stdout.write(printable(choice.text) if sys.stdout.isatty() else choice.text)
+        sys.stdout.flush()
+    click.echo()
+    if choice.finish_reason == "length" and params.max_tokens is None:
+        click.echo(f"The context limit of {llm.max_model_len} tokens cut this short.", err=True)

@@ -1,0 +1,117 @@
+"""The blocking interface."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend import checks
+from camshaft.frontend.batch import name_the_prompt, run_jobs
+from camshaft.frontend.handle import EngineHandle
+from camshaft.frontend.outputs import RequestOutput
+from camshaft.frontend.progress import progress_bar
+from camshaft.frontend.prompts import ChatPrompt, Messages, Prompt, PromptLike, parse_prompt
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.sampling_params import SamplingParams
+from camshaft.frontend.service import Job
+
+
+class LLM(EngineHandle):
+    """A model loaded in child processes. Any number of threads may share one.
+
+    `settings` are listed in docs/settings.md.
+    """
+
+    def generate(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int | Sequence[int] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Complete each prompt. Results are in the prompts' order; a lower priority runs sooner."""
+        listed = (
+            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        )
+        if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
+            listed = [listed]
+        return self._run(listed, parse_prompt, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int | Sequence[int] | None = None,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each in a list of them."""
+
+        def parse(conversation: Any) -> Prompt:
+            options = add_generation_prompt, continue_final_message, chat_template_kwargs
+            return ChatPrompt(checks.items("messages", conversation), *options)
+
+        listed = checks.items("messages", messages)
+        conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+        return self._run(conversations, parse, sampling_params, priority, use_tqdm)
+
+    def stream(
+        self,
+        prompt: PromptLike | Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+    ) -> Generator[RequestOutput, None, None]:
+        """Yield what is new as it comes. Leaving the loop early aborts the request."""
+        stream = ResultStream()
+        job = self._session.make_job(parse_prompt(prompt), sampling_params, priority)
+        abandon = self._session.start(job, stream)
+        try:
+            while not (delta := stream.get_blocking()).finished:
+                yield delta
+            yield delta
+        finally:
+            abandon()
+
+    def _run(
+        self,
+        inputs: list[Any],
+        parse: Callable[[Any], Prompt],
+        params: Any,
+        priority: Any,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        jobs: list[Job] = []
+        all_params = _one_each("sampling_params", params, len(inputs))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
+        for given, its_params, its_priority in zip(inputs, all_params, priorities, strict=True):
+            try:
+                jobs.append(self._session.make_job(parse(given), its_params, its_priority))
+            except InvalidRequestError as error:
+                raise name_the_prompt(error, len(jobs), len(inputs)) from None
+
+        with progress_bar(len(jobs), show_progress) as advance:
+
+            def on_result(result: RequestOutput) -> None:
+                advance(sum(len(choice.token_ids) for choice in result.outputs))
+
+            results = self._session.run(run_jobs(self._session.service, jobs, on_result))
+            try:
+                return results.result()
+            finally:
+                results.cancel()  # after Ctrl-C, this aborts what is left
+
+
+def _one_each(name: str, value: Any, count: int) -> list[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * count
+    if len(value) != count:
+        problem = f"There are {count} prompts, but {name} has {len(value)} entries. Give one each."
+        raise InvalidRequestError(problem, name)
+    return list(value)

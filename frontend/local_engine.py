@@ -1,0 +1,165 @@
+"""The `Service` that runs a model in child processes of this one."""
+
+import asyncio
+import logging
+from itertools import count
+from typing import Self
+
+from camshaft.config import EngineConfig
+from camshaft.errors import (
+    CamshaftError,
+    ConfigError,
+    EngineDeadError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+)
+from camshaft.frontend.background import in_background
+from camshaft.frontend.core_process import CoreProcess
+from camshaft.frontend.live_request import Choice, LiveRequest
+from camshaft.frontend.model_files import ModelFiles
+from camshaft.frontend.model_settings import read_model_settings
+from camshaft.frontend.prompts import TokenPrompt
+from camshaft.frontend.request_rules import RequestRules
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.service import EngineInfo, Job
+from camshaft.frontend.tokenizer import Tokenizer
+from camshaft.messages import Abort, AddRequest, Outputs, Start
+
+logger = logging.getLogger(__name__)
+
+_FAILURES: dict[str | None, CamshaftError] = {
+    "not_finite": GenerationError(
+        "The model produced NaN or infinite logits for this request. Its weights may be damaged."
+    ),
+    "queue_full": OverloadedError(
+        "The waiting queue is full. Try again later, or raise max_waiting_requests."
+    ),
+}
+
+
+class LocalEngine:
+    info: EngineInfo
+    tokenizer: Tokenizer
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.failure: EngineDeadError | None = None
+        self._requests: dict[str, LiveRequest] = {}
+        self._by_core_id: dict[int, LiveRequest] = {}
+        self._core_ids = count()  # never reused, so a late output can't reach another request
+        self._warned_of_priority = False
+        self._core = CoreProcess(self._on_outputs, self._on_death)
+
+    @classmethod
+    async def start(cls, config: EngineConfig) -> Self:
+        engine = cls(config)
+        try:
+            await engine._load()
+        except BaseException:
+            await engine.close()
+            raise
+        return engine
+
+    async def _load(self) -> None:
+        config = self.config
+        files = await in_background(ModelFiles, config.model, config.revision)
+        settings = read_model_settings(files)
+        longest = settings.shape.max_position_embeddings
+        if (config.max_model_len or 0) > longest:
+            raise ConfigError(
+                f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
+                "tokens. Lower it or leave it out."
+            )
+        source, revision = (
+            (config.tokenizer, None) if config.tokenizer else (files.name, config.revision)
+        )
+        tokenizer_files = await in_background(ModelFiles, source, revision, "tokenizer.json")
+        start = Start(config, settings.shape, await in_background(files.fetch_weights))
+        self.tokenizer, ready = await asyncio.gather(
+            in_background(Tokenizer, tokenizer_files, config.chat_template),
+            self._core.load_model(start),
+        )
+        self.info = EngineInfo(
+            model=config.model,
+            max_model_len=ready.max_model_len,
+            max_num_seqs=config.max_num_seqs,
+            max_waiting_requests=config.max_waiting_requests,
+            vocab_size=settings.shape.vocab_size,
+            has_chat_template=self.tokenizer.chat_template.exists,
+            sampling_defaults=settings.sampling_defaults,
+        )
+        eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
+        in_vocabulary = [t for t in eos if t is not None and t < settings.shape.vocab_size]
+        self._rules = RequestRules(config, self.info, sorted(in_vocabulary))
+
+    async def check(self, job: Job) -> TokenPrompt:
+        prompt = await self.tokenizer.encode(job.prompt)
+        self._rules.check(prompt.token_ids, job.params)
+        return prompt
+
+    async def submit(self, job: Job, stream: ResultStream) -> None:
+        prompt = await self.check(job)
+        if self.failure:
+            raise EngineDeadError(*self.failure.args)
+        if job.request_id in self._requests:
+            problem = f"The request id {job.request_id!r} is in use. Give each request its own."
+            raise InvalidRequestError(problem, "request_id")
+        if (
+            job.priority
+            and self.config.scheduling_policy == "fcfs"
+            and not self._warned_of_priority
+        ):
+            self._warned_of_priority = True
+            logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
+
+        request = self._requests[job.request_id] = LiveRequest(job, prompt, stream, self.tokenizer)
+        max_tokens = job.params.max_tokens
+        if max_tokens is None:
+            max_tokens = self.info.max_model_len
+        for index, sampling in enumerate(self._rules.resolve(job.params)):
+            core_id = next(self._core_ids)
+            request.unfinished[core_id] = Choice(request, index)
+            self._by_core_id[core_id] = request
+            self._core.send(
+                AddRequest(core_id, prompt.token_ids, max_tokens, sampling, job.priority)
+            )
+
+    def abort(self, request_id: str) -> None:
+        if request := self._requests.get(request_id):
+            self._withdraw(request)
+            request.abort()
+
+    async def close(self) -> None:
+        self._core.stop()
+        self._on_death(EngineDeadError("The engine is closed. Start a new one."))
+
+    def _on_outputs(self, message: Outputs) -> None:
+        for output in message.outputs:
+            request = self._by_core_id.get(output.id)
+            if request is None:
+                continue  # it was on its way when the request was aborted
+            if output.ending in _FAILURES:
+                self._withdraw(request)
+                request.stream.fail(_FAILURES[output.ending])
+                continue
+            request.on_output(output)
+            if output.id not in request.unfinished:
+                del self._by_core_id[output.id]
+                if not output.ending:  # a stop string, which the core knows nothing of
+                    self._core.send(Abort([output.id]))
+                if not request.unfinished:
+                    del self._requests[request.job.request_id]
+
+    def _withdraw(self, request: LiveRequest) -> None:
+        del self._requests[request.job.request_id]
+        for core_id in request.unfinished:
+            del self._by_core_id[core_id]
+        self._core.send(Abort(list(request.unfinished)))
+
+    def _on_death(self, cause: CamshaftError) -> None:
+        self.failure = self.failure or EngineDeadError(str(cause))
+        for request in self._requests.values():
+            request.stream.fail(self.failure)
+        self._requests.clear()
+        self._by_core_id.clear()

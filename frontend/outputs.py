@@ -1,0 +1,78 @@
+"""Results, shaped as vLLM's are."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    decoded_token: str
+
+
+TokenLogprobs = dict[int, Logprob]  # one position: its own token first, then the likeliest
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: str | None = None  # "stop", "length" or "abort"
+    stop_reason: int | str | None = None  # the stop string or stop token; None for EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Times count from submission. They are None until the thing has happened."""
+
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None
+    total_seconds: float | None = None
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # the first token has none
+    finished: bool = False
+    num_cached_tokens: int = 0
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+
+
+def merge_delta(total: RequestOutput, delta: RequestOutput) -> None:
+    """Add a later delta to `total`, which shares no list with it afterwards."""
+    choices = {choice.index: choice for choice in total.outputs}
+    for new in delta.outputs:
+        choice = choices.setdefault(new.index, CompletionOutput(new.index))
+        choice.text += new.text
+        choice.token_ids += new.token_ids
+        if new.logprobs is not None:
+            choice.logprobs = choice.logprobs or []
+            choice.logprobs += new.logprobs
+        choice.cumulative_logprob = new.cumulative_logprob
+        choice.finish_reason, choice.stop_reason = new.finish_reason, new.stop_reason
+    if len(choices) > len(total.outputs):
+        total.outputs = [choices[index] for index in sorted(choices)]
+    if delta.prompt_logprobs is not None:
+        total.prompt_logprobs = delta.prompt_logprobs
+    total.finished, total.metrics = delta.finished, delta.metrics
+    total.num_cached_tokens = delta.num_cached_tokens
+
+
+def accumulate(earlier: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
+    """A new result that holds both, and leaves both as they are."""
+    total = replace(delta, outputs=[])
+    for part in (earlier, delta):
+        if part:
+            merge_delta(total, part)
+    return total

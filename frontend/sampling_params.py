@@ -1,0 +1,115 @@
+"""How a request samples and when it stops. Names, meanings and defaults are vLLM's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Self
+
+from camshaft.errors import InvalidRequestError, refuse_unknown_names
+from camshaft.frontend import checks
+from camshaft.messages import MAX_TOKEN_LIST
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+_MAX_COUNT = checks.INT32[1]
+_LARGE = 1e6
+
+
+class RequestOutputKind(Enum):
+    """What `AsyncLLM.generate` yields."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # one result, at the end
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """docs/python.md describes each field. A bad value raises `InvalidRequestError`."""
+
+    n: int = 1
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __new__(cls, **given: Any) -> Self:
+        known = cls.__dataclass_fields__
+        refuse_unknown_names(given, known, "sampling parameter", InvalidRequestError)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._check_lists()
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+            checks.boolean(name, getattr(self, name))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            checks.refuse("output_kind", self.output_kind, "a RequestOutputKind")
+
+    def clone(self) -> Self:
+        """A copy that shares nothing, checked again in case a field was assigned to."""
+        return replace(self)
+
+    def _check_numbers(self) -> None:
+        self.n = checks.integer("n", self.n, 1, MAX_CHOICES)
+        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                setattr(self, name, checks.integer(name, getattr(self, name), 0, _MAX_COUNT))
+        most = _MAX_COUNT if self.max_tokens is None else self.max_tokens
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, _MAX_COUNT)
+        if self.min_tokens > most:
+            checks.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({most})")
+        if self.seed is not None:
+            self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.temperature = checks.number("temperature", self.temperature, 0, _LARGE)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, open_below=True)
+        self.top_k = checks.integer("top_k", self.top_k, -1, _MAX_COUNT)
+        self.min_p = checks.number("min_p", self.min_p, 0, 1)
+        for name in ("presence_penalty", "frequency_penalty"):
+            setattr(self, name, checks.number(name, getattr(self, name), -2, 2))
+        self.repetition_penalty = checks.number(
+            "repetition_penalty", self.repetition_penalty, 0, _LARGE, open_below=True
+        )
+
+    def _check_lists(self) -> None:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = checks.items("stop", [] if stop is None else stop, MAX_STOP_STRINGS)
+        for string in self.stop:
+            if not 0 < len(checks.text("stop", string)) <= MAX_STOP_LENGTH:
+                checks.refuse(
+                    "stop", string, f"made of strings of 1 to {MAX_STOP_LENGTH} characters"
+                )
+
+        stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
+        self.stop_token_ids = checks.token_ids(
+            "stop_token_ids", checks.items("stop_token_ids", stop_ids, MAX_TOKEN_LIST // 2)
+        )
+
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                checks.refuse("logit_bias", self.logit_bias, "a mapping from token id to bias")
+            keys = checks.items("logit_bias", self.logit_bias.keys(), MAX_TOKEN_LIST)
+            # JSON has only string keys.
+            tokens = checks.token_ids("logit_bias", map(_integer_if_digits, keys))
+            biases = [checks.number("logit_bias", b, -100, 100) for b in self.logit_bias.values()]
+            self.logit_bias = dict(zip(tokens, biases, strict=True))
+
+
+def _integer_if_digits(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key

@@ -1,0 +1,41 @@
+"""What `LLM` and `AsyncLLM` need of an engine. All of it runs on the frontend's loop."""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from camshaft.frontend.prompts import Prompt, TokenPrompt
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.sampling_params import SamplingParams
+
+
+class EngineInfo(Struct):
+    model: str
+    max_model_len: int
+    max_num_seqs: int
+    max_waiting_requests: int
+    vocab_size: int
+    has_chat_template: bool
+    sampling_defaults: dict[str, Any]
+
+
+class Job(Struct):
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams
+    priority: int = 0
+
+
+class Service(Protocol):
+    info: EngineInfo
+
+    async def check(self, job: Job) -> TokenPrompt:
+        """Raise if the job could never run. Returns its tokens, so that they are made just once."""
+
+    async def submit(self, job: Job, stream: ResultStream) -> None:
+        """Check the job and start it. Unless this raises, the stream ends exactly once."""
+
+    def abort(self, request_id: str) -> None:
+        """End a request with the finish reason "abort". Unknown and finished ids are ignored."""
+
+    async def close(self) -> None: ...

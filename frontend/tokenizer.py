@@ -1,0 +1,67 @@
+"""Text to token ids and back."""
+
+import asyncio
+from collections.abc import Sequence
+
+import tokenizers
+
+from camshaft.errors import InvalidRequestError, ModelError
+from camshaft.frontend import checks
+from camshaft.frontend.chat_template import ChatTemplate
+from camshaft.frontend.model_files import ModelFiles
+from camshaft.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+
+MAX_PROMPT_CHARACTERS = 8 << 20
+_QUICK_CHARACTERS = 2048  # under a millisecond: not worth a thread
+_QUICK_MESSAGES = 16
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles, chat_template: str | None) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(files.read_text("tokenizer.json") or "")
+        except Exception as error:  # the library raises nothing more exact
+            raise ModelError(f"tokenizer.json of {files.name} is not valid: {error}") from None
+        self._inner.no_truncation()  # some files keep their training run's settings
+        self._inner.no_padding()
+        self.chat_template = ChatTemplate(files, chat_template)
+        eos_token = self.chat_template.special_tokens.get("eos_token")
+        self.eos_token_id: int | None = self._inner.token_to_id(eos_token) if eos_token else None
+        # Decoders may drop the space that starts a text, so a lone token is decoded after this one.
+        self._lead_in: list[int] = self._inner.encode("a", add_special_tokens=False).ids[-1:]
+        self._lead_in_length = len(self.decode(self._lead_in))
+
+    async def encode(self, prompt: Prompt) -> TokenPrompt:
+        """Long prompts are done in a thread, so that other requests keep streaming."""
+        if isinstance(prompt, ChatPrompt):
+            render = self.chat_template.render
+            is_short = isinstance(prompt.messages, list) and len(prompt.messages) <= _QUICK_MESSAGES
+            text = render(prompt) if is_short else await asyncio.to_thread(render, prompt)
+            prompt = TextPrompt(text, add_special_tokens=False)  # the template has written them
+        if isinstance(prompt, TokenPrompt):
+            return prompt
+        if len(prompt.text) <= _QUICK_CHARACTERS:
+            return self._encode_text(prompt)
+        return await asyncio.to_thread(self._encode_text, prompt)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text: str = self._inner.decode(token_ids, skip_special_tokens)
+        return text
+
+    def token_text(self, token_id: int) -> str:
+        """One token as it reads in mid-text."""
+        return self.decode([*self._lead_in, token_id])[self._lead_in_length :]
+
+    def _encode_text(self, prompt: TextPrompt) -> TokenPrompt:
+        if len(prompt.text) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequestError(
+                f"The prompt has {len(prompt.text)} characters; the limit is "
+                f"{MAX_PROMPT_CHARACTERS}. Shorten it.",
+                "prompt",
+            )
+        text = checks.text("prompt", prompt.text)
+        # Unlike `encode`, this lets go of the GIL.
+        [encoding] = self._inner.encode_batch_fast(
+            [text], add_special_tokens=prompt.add_special_tokens
+        )
+        return TokenPrompt(encoding.ids, text)
