@@ -1,0 +1,66 @@
+"""Tokens and logprobs are the same to the bit, whatever the schedule."""
+
+import random
+
+import pytest
+
+from camshaft import LLM, SamplingParams
+from tests.models import REAL_MODEL
+
+STYLES = [
+    {"temperature": 0},
+    {"temperature": 0, "prompt_logprobs": 2},
+    {"seed": 1},
+    {"seed": 2, "temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.01},
+    {"seed": 3, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2},
+    {"seed": 4, "n": 2, "logit_bias": {7: 3.0}},
+]
+
+
+def workload(requests):
+    rng = random.Random(0)
+    stem = [rng.randrange(3, 250) for _ in range(40)]
+    prompts = [
+        stem[: rng.choice([0, 20, 40])] + [rng.randrange(3, 250) for _ in range(rng.randint(1, 30))]
+        for _ in range(requests)
+    ]
+    common = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3}
+    return prompts, [SamplingParams(**common, **STYLES[i % len(STYLES)]) for i in range(requests)]
+
+
+def answers(results):
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.real_model)])
+def case(request, tiny_model):
+    """A model, a workload, and its answers when each sequence runs alone and nothing is cached."""
+    model, requests = (tiny_model, 30) if request.param == "tiny" else (REAL_MODEL, 6)
+    prompts, params = workload(requests)
+    with LLM(model, max_num_seqs=1, enable_prefix_caching=False) as llm:
+        return model, prompts, params, answers(llm.generate(prompts, params))
+
+
+def test_batched_and_then_from_the_prefix_cache(case):
+    model, prompts, params, alone = case
+    with LLM(model) as llm:
+        assert answers(llm.generate(prompts, params)) == alone
+        again = llm.generate(prompts, params)
+    assert sum(result.num_cached_tokens for result in again) >= 64
+    assert answers(again) == alone
+
+
+def test_chunked_on_three_threads_with_larger_blocks(case):
+    model, prompts, params, alone = case
+    settings = {"max_num_batched_tokens": 13, "long_prefill_token_threshold": 5}
+    with LLM(model, **settings, num_threads=3, block_size=48) as llm:
+        assert answers(llm.generate(prompts, params)) == alone
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_preempted(case, caching):
+    model, prompts, params, alone = case
+    with LLM(model, num_gpu_blocks_override=12, enable_prefix_caching=caching) as llm:
+        results = llm.generate(prompts, params)
+    assert sum(result.metrics.preemptions for result in results) > 0
+    assert answers(results) == alone

@@ -1,0 +1,101 @@
+"""Tiny random checkpoints, saved by transformers itself, and transformers as the reference."""
+
+import json
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+EOS = 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+# No dimension is a multiple of a vector's width.
+TINY_SHAPE = {
+    "vocab_size": 261,
+    "hidden_size": 54,
+    "intermediate_size": 75,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "max_position_embeddings": 4096,
+}
+
+
+def byte_level_tokenizer():
+    """Three special tokens, 256 bytes, and "EN"."""
+    names = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), "EN"]
+    vocab = {name: index for index, name in enumerate(names)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocab, [("E", "N")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return tokenizer
+
+
+def byte_fallback_tokenizer():
+    """SentencePiece's style: a mark for spaces, the first of which is dropped, and raw bytes."""
+    names = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    vocab = {name: index for index, name in enumerate(names)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer=None, chat_template=CHAT_TEMPLATE):
+    (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": chat_template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_tiny_model(folder, dtype="bfloat16", max_shard_size="1GB", edit=None, **changes):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**TINY_SHAPE | {"eos_token_id": EOS} | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            # Large enough that attention is sharp and every weight matters.
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        if edit:
+            edit(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logprobs(model, token_ids):
+    """[position, token], by transformers in float32. Row p predicts the token at p + 1."""
+    import torch
+
+    with torch.inference_mode():
+        return model(torch.tensor([token_ids])).logits[0].log_softmax(-1).numpy()
+
+
+def load_reference(name):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def assert_matches_reference(result, reference, tolerance):
+    """A greedy result with logprobs and prompt logprobs."""
+    [choice], prompt = result.outputs, result.prompt_token_ids
+    expected = reference_logprobs(reference, prompt + choice.token_ids)
+    assert choice.token_ids == expected[len(prompt) - 1 : -1].argmax(-1).tolist()
+    positions = result.prompt_logprobs[1:] + choice.logprobs
+    for row, entries in zip(expected[:-1], positions, strict=True):
+        for token, entry in entries.items():
+            assert abs(entry.logprob - row[token]) < tolerance
