@@ -17,6 +17,7 @@ from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH, pad
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
+    as_pointers,
     exp,
     floats,
     kernel,
@@ -27,10 +28,12 @@ from camshaft.workers.backends.cpu.simd import (
     store,
     sum_lanes,
 )
+from camshaft.workers.backends.cpu.threads import divide_up
 from camshaft.workers.backends.cpu.tile import multiply_float32
 from camshaft.workers.backends.interface import Ints
 
 PAGE_TOKENS = 16
+_PAGES_AHEAD = 4
 _padded = kernel(padded)
 
 
@@ -39,7 +42,7 @@ def page_floats(head_dim: int) -> int:
 
 
 def scratch_floats(head_dim: int, max_model_len: int) -> int:
-    return TILE_ROWS * (2 * padded(head_dim) + padded(max_model_len) + 2 * TILE_WIDTH)
+    return (TILE_ROWS + 1) * (2 * padded(head_dim) + padded(max_model_len) + 2 * TILE_WIDTH)
 
 
 def split_queries(request_starts: list[int], group: int) -> Ints:
@@ -101,11 +104,20 @@ def attend(
         for i in range(dim):
             scaled[i] = query[i] * scale
 
+    # Every page in the order of reading, keys and then values, so that prefetching can run ahead.
+    pages, num_pages = as_pointers(scores + TILE_ROWS * stride), divide_up(context, PAGE_TOKENS)
+    for index in range(num_pages):
+        pages[index] = _page(op, blocks, index * PAGE_TOKENS, kv_head)
+        pages[num_pages + index] = pages[index] + dim * PAGE_TOKENS
+    for index in range(2 * num_pages, 2 * num_pages + _PAGES_AHEAD + 1):
+        pages[index] = pages[index - 1]
+
     for start in range(0, context, TILE_WIDTH):
-        low = _page(op, blocks, start, kv_head) + start % PAGE_TOKENS
         middle = start + LANES if start + LANES < context else start
-        high = _page(op, blocks, middle, kv_head) + middle % PAGE_TOKENS
-        ahead = low + dim * PAGE_TOKENS, PAGE_TOKENS  # this page's values
+        low = pages[start // PAGE_TOKENS] + start % PAGE_TOKENS
+        high = pages[middle // PAGE_TOKENS] + middle % PAGE_TOKENS
+        coming = start // PAGE_TOKENS + _PAGES_AHEAD
+        ahead = (pages[coming], PAGE_TOKENS), (pages[coming + 1], PAGE_TOKENS)
         keys, target = (low, high, PAGE_TOKENS), (scores + start, stride)
         multiply_float32(count, dim, (queries, dim), keys, target, ahead, False)
 
@@ -119,13 +131,13 @@ def attend(
     while start < context:
         tokens = max(min(PAGE_TOKENS, position + 1 - start), 1)
         blind = max((start - position) * group - skipped, 0)
-        page = _page(op, blocks, start, kv_head) + dim * PAGE_TOKENS
-        following = _page(op, blocks, min(start + PAGE_TOKENS, position), kv_head)
+        index = num_pages + start // PAGE_TOKENS
+        page, following = pages[index], pages[index + _PAGES_AHEAD]
         weights = scores + blind * stride + start, stride
         for column in range(0, width, TILE_WIDTH):
             low = page + start % PAGE_TOKENS * width + column
             values, target = (low, low + LANES, width), (sums + blind * width + column, width)
-            ahead = following + dim * PAGE_TOKENS + column, width
+            ahead = (following + column, width), (following + column + LANES, width)
             multiply_float32(count - blind, tokens, weights, values, target, ahead, start > 0)
         start += tokens
 

@@ -56,16 +56,16 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
     all_tiles = divide_up(op.rows, TILE_ROWS)
     first_tile, end_tile = share(all_tiles, blocks, task // runs)
     tiles, depth, words = end_tile - first_tile, op.source_width, _words_per_input(op)
+    step = divide_up(words, tiles)
 
     for panel in range(first_panel, end_panel):
         weights = floats(op.weights) + panel * depth * words
         right, products = (weights, weights + words // 2, words), (scratch, TILE_WIDTH)
         for index in range(tiles):
-            if tiles == 1:
-                ahead = weights + _PREFETCH_WORDS, words
-            else:  # each tile fetches its part of the next panel
-                step = divide_up(words, tiles)
-                ahead = weights + depth * (words + min(index * step, words - step)), step
+            # Fetch a little way ahead, while each tile also fetches its part of the next panel.
+            near = weights + _PREFETCH_WORDS, words
+            part = weights + depth * (words + min(index * step, words - step)), step
+            ahead = near, (part if tiles > 1 else (near[0] + words // 2, words))
             first, end = share(op.rows, all_tiles, first_tile + index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:

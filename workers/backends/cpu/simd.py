@@ -89,6 +89,11 @@ def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    for_reading, into_l2, is_data = I32(0), I32(2), I32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, is_data)
+
+
 def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, INTS([0] * LANES))
@@ -117,6 +122,11 @@ def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) ->
 @instruction(FLOAT_POINTER(types.int64))
 def floats(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, F32.as_pointer())
+
+
+@instruction(types.CPointer(FLOAT_POINTER)(FLOAT_POINTER))
+def as_pointers(builder: Any, memory: Any) -> Any:
+    return builder.bitcast(memory, F32.as_pointer().as_pointer())
 
 
 @instruction(FLOAT_POINTER(FLOAT_POINTER, types.int64))

@@ -19,13 +19,12 @@ from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS
 from camshaft.workers.backends.cpu.simd import (
     FLOAT_POINTER,
     FLOATS,
-    I32,
     I64,
     INTS,
     VECTOR,
-    call_llvm,
     emit_load,
     emit_multiply_add,
+    emit_prefetch,
     emit_splat,
     emit_store,
     instruction,
@@ -73,12 +72,14 @@ def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
 
 
 def _tile_of(widen: Widen) -> Callable[..., None]:
-    """Strides count 4-byte words. `ahead` is memory to prefetch, `ahead_step` words for each k."""
+    """Strides count 4-byte words. `ahead` is two runs of memory to prefetch, a stride for each k."""
     strided = types.Tuple([FLOAT_POINTER, types.int64])
     right_side = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64])
 
+    two_runs = types.UniTuple(strided, 2)
+
     @instruction(
-        types.none(types.int64, types.int64, strided, right_side, strided, strided, types.boolean)
+        types.none(types.int64, types.int64, strided, right_side, strided, two_runs, types.boolean)
     )
     def multiply(builder: Any, rows: Any, depth: Any, *operands: Any) -> None:
         *groups, accumulate = operands
@@ -98,8 +99,8 @@ def _tile_of(widen: Widen) -> Callable[..., None]:
                 for cell in cells:
                     builder.store(emit_load(builder, places[cell]), sums[cell])
             with _rolled_loop(builder, depth) as k:
-                wanted = at(ahead, k, I64(0))
-                call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *map(I32, (0, 2, 1)))
+                for run in ahead:
+                    emit_prefetch(builder, at(cgutils.unpack_tuple(builder, run), k, I64(0)))
                 halves = widen(builder, *(at((half, right[2]), k, I64(0)) for half in right[:2]))
                 for row in range(count):
                     factor = emit_splat(builder, builder.load(at(source, I64(row), k)))
@@ -133,7 +134,7 @@ def _row_reader(widen: Widen) -> Callable[..., Any]:
     return read
 
 
-# multiply(rows, depth, (source, stride), (low, high, stride), (target, stride), (ahead, step), add)
+# multiply(rows, depth, (source, stride), (low, high, stride), (target, stride), ahead, accumulate)
 multiply_float32 = _tile_of(_widen_float32)
 multiply_float16 = _tile_of(_widen_float16)
 multiply_bfloat16 = _tile_of(_widen_bfloat16)
