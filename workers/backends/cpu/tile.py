@@ -72,7 +72,7 @@ def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
 
 
 def _tile_of(widen: Widen) -> Callable[..., None]:
-    """Strides count 4-byte words. `ahead` is two runs of memory to prefetch, a stride for each k."""
+    """Strides count 4-byte words. `ahead` is two runs to prefetch, a stride for each k."""
     strided = types.Tuple([FLOAT_POINTER, types.int64])
     right_side = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64])
 
