@@ -12,6 +12,8 @@ _HAS_AVX512 = "+avx512f" in FEATURES.split(",")
 LANES = 16 if _HAS_AVX512 else 8
 TILE_ROWS = 12 if _HAS_AVX512 else 6
 TILE_WIDTH = 2 * LANES
+# A small tile has so few multiplications in a turn of its loop that the loop itself would show.
+UNROLL = 1 if _HAS_AVX512 else 4
 
 
 def padded(width: int) -> int:

@@ -60,7 +60,11 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
 
     for panel in range(first_panel, end_panel):
         weights = floats(op.weights) + panel * depth * words
-        right, products = (weights, weights + words // 2, words), (scratch, TILE_WIDTH)
+        narrow, wide = (
+            (weights, weights + LANES // 2, LANES),
+            (weights, weights + LANES, TILE_WIDTH),
+        )
+        products = scratch, TILE_WIDTH
         for index in range(tiles):
             # Fetch a little way ahead, while each tile also fetches its part of the next panel.
             near = weights + _PREFETCH_WORDS, words
@@ -69,11 +73,11 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
             first, end = share(op.rows, all_tiles, first_tile + index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:
-                tile.multiply_bfloat16(end - first, depth, source, right, products, ahead, False)
+                tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead, False)
             elif op.weight_format == FLOAT16:
-                tile.multiply_float16(end - first, depth, source, right, products, ahead, False)
+                tile.multiply_float16(end - first, depth, source, narrow, products, ahead, False)
             else:
-                tile.multiply_float32(end - first, depth, source, right, products, ahead, False)
+                tile.multiply_float32(end - first, depth, source, wide, products, ahead, False)
             _write_tile(op, panel, first, end, scratch)
 
 

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS
+from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, UNROLL
 from camshaft.workers.backends.cpu.simd import (
     FLOAT_POINTER,
     FLOATS,
@@ -52,17 +52,18 @@ def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
 
 
 @contextmanager
-def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """A loop of at least one turn. LLVM may not unroll it, or row pointers would spill."""
-    before, body = builder.block, builder.append_basic_block("turn")
-    builder.branch(body)
+def _rolled_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+    """LLVM may not unroll it, or row pointers would spill."""
+    before = builder.block
+    body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
+    builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
     builder.position_at_end(body)
     index = builder.phi(I64)
     yield index
-    following, after = builder.add(index, I64(1)), builder.append_basic_block("after")
-    index.add_incoming(I64(0), before)
+    following = builder.add(index, I64(step))
+    index.add_incoming(start, before)
     index.add_incoming(following, builder.block)
-    branch = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
     module = builder.module
     # A loop's metadata must begin with a reference to itself.
     hints = ir.MDValue(module, [], name=str(len(module.metadata)))
@@ -71,12 +72,13 @@ def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-def _tile_of(widen: Widen) -> Callable[..., None]:
+def _tile_of(widen: Widen, weight_bytes: int) -> Callable[..., None]:
     """Strides count 4-byte words. `ahead` is two runs to prefetch, a stride for each k."""
     strided = types.Tuple([FLOAT_POINTER, types.int64])
     right_side = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64])
 
     two_runs = types.UniTuple(strided, 2)
+    turns_in_cache_line = max(64 // (2 * LANES * weight_bytes), 1)
 
     @instruction(
         types.none(types.int64, types.int64, strided, right_side, strided, two_runs, types.boolean)
@@ -89,6 +91,17 @@ def _tile_of(widen: Widen) -> Callable[..., None]:
             pointer, stride = matrix
             return builder.gep(pointer, [builder.add(builder.mul(index, stride), offset)])
 
+        def emit_turn(sums: dict[tuple[int, int], Any], k: Any, prefetch: bool) -> None:
+            for run in ahead if prefetch else ():
+                emit_prefetch(builder, at(cgutils.unpack_tuple(builder, run), k, I64(0)))
+            halves = widen(builder, *(at((half, right[2]), k, I64(0)) for half in right[:2]))
+            for row in range(len(sums) // 2):
+                factor = emit_splat(builder, builder.load(at(source, I64(row), k)))
+                for half, total in zip(halves, (sums[row, 0], sums[row, 1]), strict=True):
+                    builder.store(
+                        emit_multiply_add(builder, factor, half, builder.load(total)), total
+                    )
+
         def emit_for(count: int) -> None:
             cells = [(row, half) for row in range(count) for half in range(2)]
             places = {(r, h): at(target, I64(r), I64(h * LANES)) for r, h in cells}
@@ -98,18 +111,13 @@ def _tile_of(widen: Widen) -> Callable[..., None]:
             with builder.if_then(accumulate):
                 for cell in cells:
                     builder.store(emit_load(builder, places[cell]), sums[cell])
-            with _rolled_loop(builder, depth) as k:
-                for run in ahead:
-                    emit_prefetch(builder, at(cgutils.unpack_tuple(builder, run), k, I64(0)))
-                halves = widen(builder, *(at((half, right[2]), k, I64(0)) for half in right[:2]))
-                for row in range(count):
-                    factor = emit_splat(builder, builder.load(at(source, I64(row), k)))
-                    for half in range(2):
-                        total = sums[row, half]
-                        added = emit_multiply_add(
-                            builder, factor, halves[half], builder.load(total)
-                        )
-                        builder.store(added, total)
+            unrolled = builder.and_(depth, I64(-UNROLL))
+            with _rolled_loop(builder, I64(0), unrolled, UNROLL) as k:
+                for turn in range(UNROLL):
+                    emit_turn(sums, builder.add(k, I64(turn)), turn % turns_in_cache_line == 0)
+            if UNROLL > 1:
+                with _rolled_loop(builder, unrolled, depth, 1) as k:
+                    emit_turn(sums, k, prefetch=False)
             for cell in cells:
                 emit_store(builder, places[cell], builder.load(sums[cell]))
 
@@ -135,9 +143,9 @@ def _row_reader(widen: Widen) -> Callable[..., Any]:
 
 
 # multiply(rows, depth, (source, stride), (low, high, stride), (target, stride), ahead, accumulate)
-multiply_float32 = _tile_of(_widen_float32)
-multiply_float16 = _tile_of(_widen_float16)
-multiply_bfloat16 = _tile_of(_widen_bfloat16)
+multiply_float32 = _tile_of(_widen_float32, 4)
+multiply_float16 = _tile_of(_widen_float16, 2)
+multiply_bfloat16 = _tile_of(_widen_bfloat16, 2)
 
 read_float32 = _row_reader(_widen_float32)
 read_float16 = _row_reader(_widen_float16)
