@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from camshaft.errors import (
     CamshaftError,
     ConfigError,
+    DaemonError,
     EngineDeadError,
     GenerationError,
     InvalidRequestError,
@@ -18,7 +19,7 @@ from camshaft.errors import (
 
 if TYPE_CHECKING:
     from camshaft.frontend.async_llm import AsyncLLM
-    from camshaft.frontend.llm import LLM
+    from camshaft.frontend.llm import LLM, connect
     from camshaft.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
 
@@ -30,6 +31,7 @@ __all__ = [
     "CamshaftError",
     "CompletionOutput",
     "ConfigError",
+    "DaemonError",
     "EngineDeadError",
     "GenerationError",
     "InvalidRequestError",
@@ -40,12 +42,14 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "connect",
 ]
 
 # Loaded on first use, because the engine core and the workers import this package too.
 _FRONTEND_MODULES = {
     "AsyncLLM": "async_llm",
     "LLM": "llm",
+    "connect": "llm",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
     "RequestMetrics": "outputs",

@@ -39,7 +39,7 @@ class Child:
                 pass_fds=[far_end.fileno(), *keep_fds],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
-                env=_child_environment(),
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self.pid = self._process.pid
@@ -68,7 +68,7 @@ class Child:
         self.lifeline.close()
 
 
-def _child_environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     environment = dict(os.environ)
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool is never used
     # The child must import this very copy, even if only a changed sys.path led the parent to it.

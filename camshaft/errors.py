@@ -36,10 +36,17 @@ class EngineDeadError(CamshaftError, RuntimeError):
     """The engine is closed, or one of its processes has died."""
 
 
-def rebuild_error(class_name: str, message: str) -> CamshaftError:
+class DaemonError(EngineDeadError):
+    """The daemon isn't running, can't be started, or has gone away."""
+
+
+def rebuild_error(class_name: str, message: str, param: str | None = None) -> CamshaftError:
     """The error that another process reported by the name of its class."""
-    classes = {kind.__name__: kind for kind in CamshaftError.__subclasses__()}
-    return classes.get(class_name, CamshaftError)(message)
+    kind = globals().get(class_name)
+    if kind is InvalidRequestError:
+        return InvalidRequestError(message, param)
+    is_ours = isinstance(kind, type) and issubclass(kind, CamshaftError)
+    return (kind if kind and is_ours else CamshaftError)(message)
 
 
 def refuse_unknown_names(

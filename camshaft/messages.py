@@ -62,11 +62,15 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
+class ReportLoad(Struct, tag=True):
+    """Answered by one `Load`."""
+
+
 class Shutdown(Struct, tag=True):
     """Stop the workers, reap them, and exit."""
 
 
-ToCore = Start | AddRequest | Abort | Shutdown
+ToCore = Start | AddRequest | Abort | ReportLoad | Shutdown
 
 
 # Engine core to frontend
@@ -107,4 +111,10 @@ class Outputs(Struct, tag=True):
     outputs: list[Output]
 
 
-ToFrontend = Hello | Ready | Outputs
+class Load(Struct, tag=True):
+    running: dict[int, int] = {}  # sequences, by priority
+    waiting: dict[int, int] = {}
+    kv_cache_usage: float = 0.0
+
+
+ToFrontend = Hello | Ready | Outputs | Load

@@ -3,12 +3,23 @@
 import gc
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 
 from camshaft.engine_core.plan import Plan
 from camshaft.engine_core.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
-from camshaft.messages import Abort, AddRequest, Output, Outputs, Ready, Start, ToCore, ToFrontend
+from camshaft.messages import (
+    Abort,
+    AddRequest,
+    Load,
+    Output,
+    Outputs,
+    Ready,
+    ReportLoad,
+    Start,
+    ToCore,
+    ToFrontend,
+)
 from camshaft.steps import FromWorker
 
 logger = logging.getLogger(__name__)
@@ -35,6 +46,8 @@ class Engine:
         elif isinstance(message, Abort) and scheduler:
             for request_id in message.ids:
                 scheduler.abort(request_id)
+        elif isinstance(message, ReportLoad):
+            self._replies.append(_measure_load(scheduler) if scheduler else Load())
         else:
             logger.warning("Dropped a %s message that came out of turn.", type(message).__name__)
 
@@ -67,3 +80,11 @@ class Engine:
     def spin_seconds(self) -> float:
         """Polling pays only while a result is on its way."""
         return self._start.config.spin_seconds if self._start and self._in_flight else 0.0
+
+
+def _measure_load(scheduler: Scheduler) -> Load:
+    return Load(
+        running=Counter(lease.request.priority for lease in scheduler.running.values()),
+        waiting=Counter(request.priority for request in scheduler.waiting),
+        kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_blocks,
+    )

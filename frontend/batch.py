@@ -14,10 +14,7 @@ def sequences_to_keep_open(info: EngineInfo) -> int:
     return max(min(2 * info.max_num_seqs, info.max_waiting_requests // 2), 1)
 
 
-async def run_jobs(
-    service: Service, jobs: list[Job], on_result: Callable[[RequestOutput], None]
-) -> list[RequestOutput]:
-    """All jobs are checked before any starts. If one fails, the rest are aborted."""
+async def check_all(service: Service, jobs: list[Job]) -> None:
     for index, job in enumerate(jobs):
         try:
             job.prompt = await service.check(job)
@@ -25,6 +22,12 @@ async def run_jobs(
             raise name_the_prompt(error, index, len(jobs)) from None
         await asyncio.sleep(0)  # other callers' streams go on
 
+
+async def run_jobs(
+    service: Service, jobs: list[Job], on_result: Callable[[RequestOutput], None]
+) -> list[RequestOutput]:
+    """All jobs are checked before any starts. If one fails, the rest are aborted."""
+    await check_all(service, jobs)
     results: dict[str, RequestOutput] = {}
     queue = iter(sorted(jobs, key=lambda job: job.priority))
 

@@ -46,7 +46,9 @@ class ChatTemplate:
         return self._source is not None
 
     def render(self, chat: ChatPrompt) -> str:
-        messages = [_flatten(m) for m in checks.items("messages", chat.messages, MAX_MESSAGES)]
+        messages = [
+            flatten_message(m) for m in checks.items("messages", chat.messages, MAX_MESSAGES)
+        ]
         if not messages:
             raise InvalidRequestError("messages is empty. Give at least one.", "messages")
         variables = _check_variables(chat)
@@ -118,7 +120,7 @@ def _check_variables(chat: ChatPrompt) -> dict[str, Any]:
     return {**variables, "add_generation_prompt": add_prompt}
 
 
-def _flatten(message: Any) -> dict[str, Any]:
+def flatten_message(message: Any) -> dict[str, Any]:
     """Templates expect content to be one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse("messages", message, 'a list of {"role": ..., "content": ...}')

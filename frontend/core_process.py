@@ -1,10 +1,12 @@
 """One engine core process, and the socket to it."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import tempfile
 import traceback
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
@@ -13,11 +15,14 @@ import zmq.asyncio
 
 from camshaft.children import Child
 from camshaft.errors import CamshaftError, EngineDeadError
+from camshaft.frontend.sockets import receive_each, send_now
 from camshaft.messages import (
     PROTOCOL_VERSION,
     Hello,
+    Load,
     Outputs,
     Ready,
+    ReportLoad,
     Shutdown,
     Start,
     ToCore,
@@ -26,6 +31,7 @@ from camshaft.messages import (
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 107 bytes
 _SHUTDOWN_SECONDS = 2.0
+_REPORT_SECONDS = 2.0
 
 
 class CoreProcess:
@@ -38,6 +44,7 @@ class CoreProcess:
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder()
         self._news: asyncio.Queue[Hello | Ready | CamshaftError] = asyncio.Queue()
+        self._load_reports: deque[asyncio.Future[Load]] = deque()
 
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
@@ -60,10 +67,20 @@ class CoreProcess:
         assert isinstance(ready, Ready)
         return ready
 
+    async def measure_load(self) -> Load:
+        """Empty if the core doesn't answer."""
+        if not self._socket.closed:
+            report = asyncio.Future[Load]()
+            self._load_reports.append(report)
+            self.send(ReportLoad())
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(asyncio.shield(report), _REPORT_SECONDS)
+        return Load()
+
     def send(self, message: ToCore) -> None:
         """Never waits. If the core is gone the message is lost, and `on_death` will say so."""
-        sending = self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
-        asyncio.ensure_future(sending).exception()  # already done: this marks it as seen
+        with contextlib.suppress(zmq.ZMQError):
+            send_now(self._socket, self._encoder.encode(message))
 
     def stop(self) -> None:
         if self._socket.closed:
@@ -84,15 +101,16 @@ class CoreProcess:
     async def _read(self) -> None:
         decoder = msgspec.msgpack.Decoder(ToFrontend)
         try:
-            while True:
-                message = decoder.decode(await self._socket.recv())
+            async for frames in receive_each(self._socket):
+                message = decoder.decode(frames[0])
                 if isinstance(message, Outputs):
                     self._on_outputs(message)
+                elif isinstance(message, Load):
+                    self._load_reports.popleft().set_result(message)
                 else:
                     # Connected: from here on, not even SIGKILL leaves a file behind.
                     shutil.rmtree(self._folder, ignore_errors=True)
                     self._news.put_nowait(message)
-                await asyncio.sleep(0)  # `recv` doesn't yield while messages are queued
         except Exception:  # a bug, but callers must not wait for ever
             self._die(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
 

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: starting an engine, and letting go of it."""
+"""What `LLM` and `AsyncLLM` share: starting or joining an engine, and letting go of it."""
 
 import os
 import weakref
@@ -22,6 +22,15 @@ class EngineHandle:
 
         self._open(start_engine)
 
+    @classmethod
+    def connect(cls, name: str = "default", *, timeout: float = 60.0) -> Self:
+        """Use the running daemon of this name. If it is loading, wait up to `timeout` seconds."""
+        from camshaft.frontend.daemon.client import RemoteEngine
+
+        handle = cls.__new__(cls)
+        handle._open(lambda: RemoteEngine.connect(name, timeout))
+        return handle
+
     def _open(self, open_service: Callable[[], Awaitable[Service]]) -> None:
         self._session = Session(open_service)
         weakref.finalize(self, self._session.close)  # when collected, or at exit
@@ -40,7 +49,7 @@ class EngineHandle:
         return SamplingParams(**self._session.service.info.sampling_defaults)
 
     def close(self) -> None:
-        """Stop the engine. Unfinished requests raise `EngineDeadError`."""
+        """Stop the engine, or leave the daemon. Unfinished requests raise `EngineDeadError`."""
         self._session.close()
 
     def __enter__(self) -> Self:

@@ -4,27 +4,36 @@ import time
 from dataclasses import replace
 
 from camshaft.frontend.detokenizer import Detokenizer, StopStrings
+from camshaft.frontend.observer import Observer
 from camshaft.frontend.outputs import (
     CompletionOutput,
     Logprob,
     RequestMetrics,
     RequestOutput,
     TokenLogprobs,
+    accumulate,
 )
 from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import Job
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Output, TokenScore
+from camshaft.messages import Output, RequestStats, TokenScore
 
 
 class LiveRequest:
     def __init__(
-        self, job: Job, prompt: TokenPrompt, stream: ResultStream, tokenizer: Tokenizer
+        self,
+        job: Job,
+        prompt: TokenPrompt,
+        stream: ResultStream,
+        tokenizer: Tokenizer,
+        observer: Observer,
     ) -> None:
         self.job, self.prompt, self.stream, self.tokenizer = job, prompt, stream, tokenizer
         self.unfinished: dict[int, Choice] = {}  # by the id that the engine core knows
+        self._observer = observer
         self._submitted = time.monotonic()
+        self._held: RequestOutput | None = None
         self._metrics = RequestMetrics()
         self._cached_tokens = 0
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
@@ -34,25 +43,26 @@ class LiveRequest:
     def on_output(self, output: Output) -> None:
         choice = self.unfinished[output.id]
         if output.stats:
-            self._metrics.preemptions += output.stats.preemptions - choice.preemptions
-            choice.preemptions = output.stats.preemptions
-            if self._metrics.queue_seconds is None:
-                self._metrics.queue_seconds = output.stats.queue_seconds
-                self._cached_tokens = output.stats.cached_tokens
+            self._note_stats(choice, output.stats)
         if self._prompt_logprobs and output.prompt_scores:
             tokens = self.prompt.token_ids[len(self._prompt_logprobs) :]
             self._prompt_logprobs += map(self.describe, tokens, output.prompt_scores)
         if output.token_ids or output.ending:
-            if self._metrics.first_token_seconds is None:
-                self._metrics.first_token_seconds = time.monotonic() - self._submitted
             delta = choice.advance(output)
+            self._note_tokens(choice, len(delta.token_ids))
             if delta.finish_reason:
                 del self.unfinished[output.id]
+                self._note_end(delta.finish_reason)
             self._deliver([delta])
 
     def abort(self) -> None:
         choices, self.unfinished = self.unfinished.values(), {}
+        self._note_end("abort", len(choices))
         self._deliver([choice.advance(Output(0, []), aborted=True) for choice in choices])
+
+    def fail(self, error: Exception, outcome: str) -> None:
+        self._note_end(outcome, len(self.unfinished))
+        self.stream.fail(error)
 
     def describe(self, token: int, score: TokenScore) -> TokenLogprobs:
         text_of = self.tokenizer.token_text
@@ -61,6 +71,30 @@ class LiveRequest:
         for rank, (other, logprob) in enumerate(top, 1):
             described[other] = Logprob(logprob, rank, text_of(other))
         return described
+
+    def _note_stats(self, choice: "Choice", stats: RequestStats) -> None:
+        priority, metrics = self.job.priority, self._metrics
+        if preemptions := stats.preemptions - choice.preemptions:
+            choice.preemptions = stats.preemptions
+            metrics.preemptions += preemptions
+            self._observer.on_preempted(priority, preemptions)
+        if metrics.queue_seconds is None:
+            metrics.queue_seconds, self._cached_tokens = stats.queue_seconds, stats.cached_tokens
+            self._observer.on_admitted(priority, len(self.prompt.token_ids), stats)
+
+    def _note_tokens(self, choice: "Choice", count: int) -> None:
+        now, previous = time.monotonic(), choice.last_token_time
+        choice.last_token_time = now
+        if previous is not None:
+            self._observer.on_later_tokens(self.job.priority, count, now - previous)
+            return
+        self._observer.on_first_tokens(self.job.priority, count, now - self._submitted)
+        if self._metrics.first_token_seconds is None:
+            self._metrics.first_token_seconds = now - self._submitted
+
+    def _note_end(self, outcome: str, choices: int = 1) -> None:
+        for _ in range(choices):
+            self._observer.on_ended(self.job.priority, outcome, time.monotonic() - self._submitted)
 
     def _deliver(self, choices: list[CompletionOutput]) -> None:
         prompt, finished = self.prompt, not self.unfinished
@@ -75,8 +109,12 @@ class LiveRequest:
             num_cached_tokens=self._cached_tokens,
             metrics=replace(self._metrics),
         )
-        if self._prompt_logprobs and len(self._prompt_logprobs) == len(prompt.token_ids):
-            delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        if self._prompt_logprobs:  # they go out whole, in the first delta
+            delta = self._held = accumulate(self._held, delta)
+            if len(self._prompt_logprobs) == len(prompt.token_ids):
+                delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            elif not finished:
+                return
         self.stream.put(delta)
 
 
@@ -93,6 +131,7 @@ class Choice:
         self._num_tokens = 0
         self._total_logprob = 0.0
         self.preemptions = 0
+        self.last_token_time: float | None = None
 
     def advance(self, output: Output, aborted: bool = False) -> CompletionOutput:
         """Take tokens one by one, so that how they were grouped into steps changes nothing."""

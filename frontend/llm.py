@@ -106,6 +106,9 @@ class LLM(EngineHandle):
                 results.cancel()  # after Ctrl-C, this aborts what is left
 
 
+connect = LLM.connect
+
+
 def _one_each(name: str, value: Any, count: int) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()

@@ -11,7 +11,6 @@ from camshaft.errors import (
     ConfigError,
     EngineDeadError,
     GenerationError,
-    InvalidRequestError,
     OverloadedError,
 )
 from camshaft.frontend.background import in_background
@@ -19,16 +18,17 @@ from camshaft.frontend.core_process import CoreProcess
 from camshaft.frontend.live_request import Choice, LiveRequest
 from camshaft.frontend.model_files import ModelFiles
 from camshaft.frontend.model_settings import read_model_settings
+from camshaft.frontend.observer import Observer
 from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.request_rules import RequestRules
 from camshaft.frontend.result_stream import ResultStream
-from camshaft.frontend.service import EngineInfo, Job
+from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Abort, AddRequest, Outputs, Start
+from camshaft.messages import Abort, AddRequest, Load, Outputs, Start
 
 logger = logging.getLogger(__name__)
 
-_FAILURES: dict[str | None, CamshaftError] = {
+_FAILURES: dict[str, CamshaftError] = {
     "not_finite": GenerationError(
         "The model produced NaN or infinite logits for this request. Its weights may be damaged."
     ),
@@ -44,12 +44,15 @@ class LocalEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.failure: EngineDeadError | None = None
+        self.observer = Observer()
+        self.failure: EngineDeadError | None = None  # why it takes no more requests
+        self.crashed = False
+        self.dead, self._idle = asyncio.Event(), asyncio.Event()
         self._requests: dict[str, LiveRequest] = {}
         self._by_core_id: dict[int, LiveRequest] = {}
         self._core_ids = count()  # never reused, so a late output can't reach another request
         self._warned_of_priority = False
-        self._core = CoreProcess(self._on_outputs, self._on_death)
+        self._core = CoreProcess(self._on_outputs, self._on_crash)
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -102,9 +105,7 @@ class LocalEngine:
         prompt = await self.check(job)
         if self.failure:
             raise EngineDeadError(*self.failure.args)
-        if job.request_id in self._requests:
-            problem = f"The request id {job.request_id!r} is in use. Give each request its own."
-            raise InvalidRequestError(problem, "request_id")
+        refuse_duplicate_id(job, self._requests)
         if (
             job.priority
             and self.config.scheduling_policy == "fcfs"
@@ -113,7 +114,9 @@ class LocalEngine:
             self._warned_of_priority = True
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
-        request = self._requests[job.request_id] = LiveRequest(job, prompt, stream, self.tokenizer)
+        request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
+        self._requests[job.request_id] = request
+        self._idle.clear()
         max_tokens = job.params.max_tokens
         if max_tokens is None:
             max_tokens = self.info.max_model_len
@@ -130,18 +133,27 @@ class LocalEngine:
             self._withdraw(request)
             request.abort()
 
+    async def measure_load(self) -> Load:
+        return await self._core.measure_load()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the live ones."""
+        self.failure = self.failure or EngineDeadError("The engine is shutting down.")
+        if self._requests:
+            await self._idle.wait()
+
     async def close(self) -> None:
         self._core.stop()
-        self._on_death(EngineDeadError("The engine is closed. Start a new one."))
+        self._fail_all(self.failure or EngineDeadError("The engine is closed. Start a new one."))
 
     def _on_outputs(self, message: Outputs) -> None:
         for output in message.outputs:
             request = self._by_core_id.get(output.id)
             if request is None:
                 continue  # it was on its way when the request was aborted
-            if output.ending in _FAILURES:
+            if output.ending and output.ending in _FAILURES:
                 self._withdraw(request)
-                request.stream.fail(_FAILURES[output.ending])
+                request.fail(_FAILURES[output.ending], output.ending)
                 continue
             request.on_output(output)
             if output.id not in request.unfinished:
@@ -149,17 +161,28 @@ class LocalEngine:
                 if not output.ending:  # a stop string, which the core knows nothing of
                     self._core.send(Abort([output.id]))
                 if not request.unfinished:
-                    del self._requests[request.job.request_id]
+                    self._forget(request)
+
+    def _forget(self, request: LiveRequest) -> None:
+        del self._requests[request.job.request_id]
+        if not self._requests:
+            self._idle.set()
 
     def _withdraw(self, request: LiveRequest) -> None:
-        del self._requests[request.job.request_id]
+        self._forget(request)
         for core_id in request.unfinished:
             del self._by_core_id[core_id]
         self._core.send(Abort(list(request.unfinished)))
 
-    def _on_death(self, cause: CamshaftError) -> None:
-        self.failure = self.failure or EngineDeadError(str(cause))
+    def _on_crash(self, cause: CamshaftError) -> None:
+        self.crashed = True
+        self._fail_all(EngineDeadError(str(cause)))
+
+    def _fail_all(self, failure: EngineDeadError) -> None:
+        self.failure = failure
         for request in self._requests.values():
-            request.stream.fail(self.failure)
+            request.fail(self.failure, "engine_dead")
         self._requests.clear()
         self._by_core_id.clear()
+        self.dead.set()
+        self._idle.set()

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(total: int, enabled: bool, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    total: int | None, enabled: bool, done: int = 0
+) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each finished request's number of tokens."""
     if not enabled:
         yield lambda tokens: None

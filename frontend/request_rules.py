@@ -30,6 +30,7 @@ class RequestRules:
                 "and the KV cache allow.",
                 "prompt",
             )
+        refuse_more_than_the_queue(params.n, self._info)
         checks.token_ids("prompt", token_ids, vocab_size)
         checks.token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
         checks.token_ids("logit_bias", params.logit_bias or (), vocab_size)
@@ -59,6 +60,16 @@ class RequestRules:
             )
             for index in range(params.n)
         ]
+
+
+def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:
+    """They arrive together, so a full queue would refuse them however often they were sent."""
+    if sequences > info.max_waiting_requests:
+        raise InvalidRequestError(
+            f"The request has {sequences} sequences, but the queue holds "
+            f"{info.max_waiting_requests}. Split it, or raise max_waiting_requests.",
+            "n",
+        )
 
 
 def _count(alternatives: int | None) -> int:

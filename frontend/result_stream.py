@@ -13,7 +13,7 @@ class ResultStream:
     """Holds one delta. If the caller is slow, later ones merge into it: no queue can grow."""
 
     def __init__(self, final_only: bool = False) -> None:
-        self._final_only = final_only
+        self.final_only = final_only
         self._lock = threading.Lock()
         self._delta: RequestOutput | None = None
         self._error: Exception | None = None
@@ -37,7 +37,7 @@ class ResultStream:
     def get_blocking(self) -> RequestOutput:
         while True:
             woken = threading.Event()
-            if delta := self._take_or_register(woken.set):
+            if delta := self.take_or_register(woken.set):
                 return delta
             woken.wait()
 
@@ -52,12 +52,13 @@ class ResultStream:
                 with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                     loop.call_soon_threadsafe(woken.set)
 
-        while not (delta := self._take_or_register(wake)):
+        while not (delta := self.take_or_register(wake)):
             await woken.wait()
             woken.clear()
         return delta
 
-    def _take_or_register(self, wake: Callable[[], object]) -> RequestOutput | None:
+    def take_or_register(self, wake: Callable[[], object]) -> RequestOutput | None:
+        """If there is nothing to take, `wake` will be called once when there is."""
         with self._lock:
             if self._has_delta():
                 delta, self._delta = self._delta, None
@@ -68,7 +69,7 @@ class ResultStream:
             return None
 
     def _has_delta(self) -> bool:
-        return self._delta is not None and (self._delta.finished or not self._final_only)
+        return self._delta is not None and (self._delta.finished or not self.final_only)
 
     def _wake_if_ready(self) -> None:
         if self._wake and (self._error or self._has_delta()):

@@ -1,9 +1,11 @@
 """What `LLM` and `AsyncLLM` need of an engine. All of it runs on the frontend's loop."""
 
+from collections.abc import Container
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from camshaft.errors import InvalidRequestError
 from camshaft.frontend.prompts import Prompt, TokenPrompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
@@ -24,6 +26,12 @@ class Job(Struct):
     prompt: Prompt
     params: SamplingParams
     priority: int = 0
+
+
+def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:
+    if job.request_id in live_ids:
+        problem = f"The request id {job.request_id!r} is in use. Give each request its own."
+        raise InvalidRequestError(problem, "request_id")
 
 
 class Service(Protocol):

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 
 import tokenizers
@@ -14,6 +15,12 @@ from camshaft.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokenPromp
 MAX_PROMPT_CHARACTERS = 8 << 20
 _QUICK_CHARACTERS = 2048  # under a millisecond: not worth a thread
 _QUICK_MESSAGES = 16
+
+# Byte-level vocabularies spell a visible byte as itself, and number the others from U+0100.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {
+    chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)
+}
 
 
 class Tokenizer:
@@ -51,6 +58,20 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text."""
         return self.decode([*self._lead_in, token_id])[self._lead_in_length :]
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._inner.id_to_token(token) or "" for token in token_ids]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Unlike its text, these are right for a token that holds part of a character."""
+        text, [name] = self.token_text(token_id), self.token_names([token_id])
+        if "\ufffd" in text:
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+                return bytes.fromhex(name[3:5])
+            if all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
 
     def _encode_text(self, prompt: TextPrompt) -> TokenPrompt:
         if len(prompt.text) > MAX_PROMPT_CHARACTERS:

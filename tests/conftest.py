@@ -3,7 +3,19 @@ import shutil
 import pytest
 
 from camshaft import LLM
-from tests.models import save_tiny_model
+from tests.models import save_scripted_model, save_tiny_model
+from tests.servers import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runtime_folder(tmp_path_factory):
+    """Keeps the tests away from the user's own daemons. Its path is too long for a socket."""
+    folder = tmp_path_factory.mktemp("run") / ("long" * 25)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAMSHAFT_RUNTIME_DIR", str(folder))
+        for name in ("CAMSHAFT_API_KEY", "VLLM_API_KEY"):
+            patch.delenv(name, raising=False)
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +33,23 @@ def llm(tiny_model):
     """Shared, so a test must leave nothing running on it."""
     with LLM(tiny_model) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, runtime_folder):
+    """The default daemon. Shared, like `llm`."""
+    with Server(tiny_model, "--served-model-name", "tiny", name="default") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tmp_path_factory, runtime_folder):
+    model = save_scripted_model(tmp_path_factory.mktemp("scripted"))
+    with Server(model, "--max-model-len", 32, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def slow_model(tmp_path_factory):
+    """Its requests can run for minutes, so a test never races one to its end."""
+    return save_tiny_model(tmp_path_factory.mktemp("slow"), max_position_embeddings=1 << 17)

@@ -1,13 +1,14 @@
 """Tiny random checkpoints, saved by transformers itself, and transformers as the reference."""
 
 import json
+from itertools import pairwise
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
-EOS = 2
+EOS, SECOND_EOS = 2, 0
 CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -69,6 +70,23 @@ def save_tiny_model(folder, dtype="bfloat16", max_shard_size="1GB", edit=None, *
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return folder
+
+
+def save_scripted_model(folder):
+    """Each token decides the next. ">" leads to "x", "EN", "D"; "<" to an emoji; "!" to an EOS."""
+    encode = byte_level_tokenizer().encode
+    chains = [encode(">xEND!").ids, encode("<😀!").ids, [*encode("!").ids, EOS, SECOND_EOS, EOS]]
+    following = {a: b for chain in chains for a, b in pairwise(chain)}
+
+    def write_script(model):
+        for name, parameter in model.named_parameters():
+            parameter.fill_(1.0 if "norm" in name else 0.0)
+        for dimension, (token, successor) in enumerate(following.items()):
+            model.model.embed_tokens.weight[token, dimension] = 1.0
+            model.lm_head.weight[successor, dimension] = 4.0
+            model.lm_head.weight[[EOS, SECOND_EOS], dimension] += 1.0  # the runners-up
+
+    return save_tiny_model(folder, edit=write_script, eos_token_id=[EOS, SECOND_EOS])
 
 
 def edit_json(path, **changes):

@@ -7,8 +7,11 @@ import click
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
+from camshaft.frontend.cli.daemon import logs, serve, start, status, stop
+from camshaft.frontend.cli.run_batch import run_batch
 from camshaft.frontend.cli.talk import chat, generate
 from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.cli.top import top
 
 
 class _Commands(click.Group):
@@ -24,8 +27,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda word: word.replace(
+            "_", "-"
+        ),  # vLLM takes --max_model_len too
+    },
 )
 @click.version_option(__version__, prog_name="camshaft")
 def main() -> None:

@@ -10,6 +10,15 @@ from camshaft.config import EngineConfig
 
 _TYPES = {"string": click.STRING, "integer": click.INT, "number": click.FLOAT}
 
+NAME = click.Option(
+    ["--name"], default="default", show_default=True, help="Tells several daemons apart."
+)
+SERVED_MODEL_NAME = click.Option(
+    ["--served-model-name", "served_model_names"],
+    multiple=True,
+    help="The name that requests use for the model. May be repeated. Default: MODEL.",
+)
+
 
 def engine_options() -> list[click.Parameter]:
     schema = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties"]
@@ -46,3 +55,10 @@ def sampling_options() -> list[click.Parameter]:
 def take_given(values: dict[str, Any], options: list[click.Parameter]) -> dict[str, Any]:
     given = {option.name: values[option.name] for option in options if option.name}
     return {name: value for name, value in given.items() if value not in (None, ())}
+
+
+def refuse_engine_flags(given: dict[str, Any]) -> None:
+    """For a command that will use the daemon."""
+    for name in given:
+        flag = "--" + name.replace("_", "-").replace("model-names", "model-name")
+        raise click.UsageError(f"{flag} needs a MODEL: the running daemon has its own settings.")

@@ -9,7 +9,13 @@ from typing import Any
 import click
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.cli.options import engine_options, sampling_options, take_given
+from camshaft.frontend.cli.options import (
+    NAME,
+    engine_options,
+    refuse_engine_flags,
+    sampling_options,
+    take_given,
+)
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.llm import LLM
 from camshaft.frontend.sampling_params import SamplingParams
@@ -18,17 +24,23 @@ _SAMPLING, _ENGINE = sampling_options(), engine_options()
 _SHARED: list[click.Parameter] = [
     click.Option(["--system"], help="A system message."),
     click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
+    NAME,
     *_SAMPLING,
     *_ENGINE,
 ]
 
 
 @click.command(params=list(_SHARED))
-@click.argument("model")
-@click.argument("prompt")
+@click.argument("words", nargs=-1, metavar="[MODEL] PROMPT")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
-def generate(model: str, prompt: str, raw: bool, system: str | None, **flags: Any) -> None:
-    """Stream MODEL's answer to PROMPT. A PROMPT of - is read from standard input."""
+def generate(words: tuple[str, ...], raw: bool, system: str | None, **flags: Any) -> None:
+    """Stream an answer to PROMPT, from MODEL or else the running daemon.
+
+    A PROMPT of - is read from standard input.
+    """
+    if not 1 <= len(words) <= 2:
+        raise click.UsageError("Give one PROMPT, in quotes, with or without a MODEL before it.")
+    model, prompt = words if len(words) == 2 else (None, words[0])
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, so it can't go with --raw.")
     if prompt == "-":
@@ -42,9 +54,12 @@ def generate(model: str, prompt: str, raw: bool, system: str | None, **flags: An
 
 
 @click.command(params=list(_SHARED))
-@click.argument("model")
-def chat(model: str, system: str | None, **flags: Any) -> None:
-    """Talk with MODEL. Ctrl-C cuts an answer short, /clear starts afresh, /exit or Ctrl-D ends."""
+@click.argument("model", required=False)
+def chat(model: str | None, system: str | None, **flags: Any) -> None:
+    """Talk with MODEL, or else the running daemon.
+
+    Ctrl-C cuts an answer short, /clear starts afresh, /exit or Ctrl-D ends.
+    """
     with _open(model, flags) as (llm, params):
         if not llm.has_chat_template:
             raise click.ClickException(
@@ -67,10 +82,13 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
 
 
 @contextlib.contextmanager
-def _open(model: str, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
+def _open(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
     sampling = {"max_tokens": None, "seed": flags["seed"], **take_given(flags, _SAMPLING)}
     SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
-    with LLM(model, **take_given(flags, _ENGINE)) as llm:
+    if model is None:
+        refuse_engine_flags(take_given(flags | {"seed": None}, _ENGINE))
+    settings = take_given(flags, _ENGINE)
+    with LLM.connect(flags["name"]) if model is None else LLM(model, **settings) as llm:
         yield llm, replace(llm.get_default_sampling_params(), **sampling)
 
 

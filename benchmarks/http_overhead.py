@@ -1,0 +1,60 @@
+"""Throughput over HTTP and in process, in alternation; the cost of a request; a client's import."""
+
+import argparse
+import asyncio
+import subprocess
+import sys
+import time
+
+from serving import camshaft_server
+from workloads import (
+    DEFAULT_MODEL,
+    SLOTS,
+    describe_machine,
+    exactly,
+    random_prompt,
+    summary,
+    throughput_shapes,
+)
+
+from camshaft import LLM
+
+IMPORT = """
+import time
+start = time.perf_counter()
+from camshaft import connect
+import camshaft.frontend.daemon.client, uvloop  # what calling it imports
+print(time.perf_counter() - start)
+"""
+
+
+def in_process(llm: LLM) -> float:
+    shapes, start = throughput_shapes(), time.perf_counter()
+    prompts = [random_prompt(length) for length, _ in shapes]
+    llm.generate(prompts, [exactly(tokens) for _, tokens in shapes], use_tqdm=False)
+    return sum(tokens for _, tokens in shapes) / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    model, rounds = arguments.model, range(arguments.rounds)
+    with (
+        camshaft_server(model, "--max-num-seqs", SLOTS) as client,
+        LLM(model, max_num_seqs=SLOTS) as llm,
+    ):
+        pairs = [(asyncio.run(client.throughput()), in_process(llm)) for _ in rounds]
+        bursts = [asyncio.run(client.burst()) for _ in rounds]
+    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in rounds]
+
+    print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
+    print(f"| throughput over HTTP, tok/s | {summary([http for http, _ in pairs])} |")
+    print(f"| over HTTP, against in process | {summary([a / b for a, b in pairs], 3)} |")
+    print(f"| burst, requests a second | {summary(bursts)} |")
+    print(f"| imports for `connect()`, s | {summary(imports, 2)} |")
+
+
+if __name__ == "__main__":
+    main()

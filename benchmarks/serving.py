@@ -1,0 +1,118 @@
+"""Starts `camshaft serve`, and times requests to it or to any other OpenAI-compatible server.
+
+The client is a bare socket, because it shares the machine's cores with what it measures.
+"""
+
+import asyncio
+import contextlib
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from workloads import SINGLE, random_prompt, throughput_shapes
+
+
+@contextlib.contextmanager
+def camshaft_server(model: str, *flags: object) -> Iterator["Client"]:
+    name = f"benchmark-{uuid.uuid4().hex[:8]}"
+    command = [
+        sys.executable,
+        "-m",
+        "camshaft",
+        "serve",
+        model,
+        "--name",
+        name,
+        "--port",
+        0,
+        *flags,
+    ]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            while not (url := re.search(r"http://[\d.:]+", log)):
+                if not (line := server.stderr.readline()):
+                    raise SystemExit(log)
+                log += line
+            yield Client(url[0])
+        finally:
+            server.terminate()
+
+
+@dataclass
+class Timing:
+    start: float = field(default_factory=time.perf_counter)
+    chunks: list[float] = field(default_factory=list)
+    tokens: int = 0
+
+    @property
+    def first_token_ms(self) -> float:
+        return 1000 * (self.chunks[0] - self.start)
+
+    @property
+    def per_token_ms(self) -> float:
+        return 1000 * (self.chunks[-1] - self.chunks[0]) / (self.tokens - 1)
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.model = json.load(urlopen(f"{url}/v1/models"))["data"][0]["id"]
+
+    async def complete(
+        self, prompt_tokens: int, tokens: int, timing: Timing | None = None, **fields: object
+    ) -> Timing:
+        """Pass a `timing` to watch it fill."""
+        body = {"model": self.model, "prompt": random_prompt(prompt_tokens), "max_tokens": tokens}
+        body |= {"temperature": 0, "ignore_eos": True, **fields}
+        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        timing, address = timing or Timing(), urlsplit(self.url)
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        with contextlib.closing(writer):
+            # HTTP/1.0: the reply then has no chunked framing to undo.
+            head = "POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\n"
+            writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
+            async for line in reader:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line[6:])
+                    timing.chunks += [time.perf_counter()] if event.get("choices") else []
+                    timing.tokens = (event.get("usage") or {}).get(
+                        "completion_tokens", timing.tokens
+                    )
+                elif line.startswith(b"data: [DONE]"):
+                    break
+        assert timing.tokens == tokens, (
+            f"Asked {self.url} for {tokens} tokens; got {timing.tokens}."
+        )
+        return timing
+
+    async def single(self) -> dict[str, float]:
+        runs = [await self.complete(*SINGLE) for _ in range(3)]
+        return {
+            "one stream, tok/s": 1000 / statistics.median(run.per_token_ms for run in runs),
+            "first token, ms": statistics.median(run.first_token_ms for run in runs),
+        }
+
+    async def throughput(self) -> float:
+        shapes, start = throughput_shapes(), time.perf_counter()
+        await asyncio.gather(*(self.complete(*shape) for shape in shapes))
+        return sum(tokens for _, tokens in shapes) / (time.perf_counter() - start)
+
+    async def burst(self) -> float:
+        """Requests a second: 200 callers each send five, of 4 tokens in and 1 out."""
+
+        async def caller() -> None:
+            for _ in range(5):
+                await self.complete(4, 1)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(caller() for _ in range(200)))
+        return 1000 / (time.perf_counter() - start)

@@ -1,0 +1,147 @@
+"""`camshaft serve`, `start`, `stop`, `status` and `logs`."""
+
+import asyncio
+import os
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import click
+import msgspec
+
+from camshaft.config import build_config
+from camshaft.frontend.cli.options import NAME, SERVED_MODEL_NAME, engine_options, take_given
+from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.daemon import control
+from camshaft.frontend.daemon.runtime import RuntimeFiles
+from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
+
+_NOT_READY = 3  # the status with which init scripts say "not running"
+_ENGINE = engine_options()
+
+
+def _option(*names: str, **more: Any) -> click.Option:
+    return click.Option(names, show_default="default" in more, **more)
+
+
+_SERVING: list[click.Parameter] = [
+    click.Argument(["model"]),
+    NAME,
+    _option("--host", default="127.0.0.1", help="The address to listen on."),
+    _option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free port."),
+    _option("--http/--no-http", default=True, help="Without HTTP, only you can use the daemon."),
+    SERVED_MODEL_NAME,
+    _option(
+        "--api-key",
+        "api_keys",
+        multiple=True,
+        envvar=["CAMSHAFT_API_KEY", "VLLM_API_KEY"],
+        show_envvar=True,
+        help="A key that HTTP clients must send. May be repeated.",
+    ),
+    _option(
+        "--max-body-bytes",
+        type=click.IntRange(1),
+        default=DEFAULT_MAX_BODY_BYTES,
+        help="The largest HTTP request body.",
+    ),
+    _option(
+        "--shutdown-timeout",
+        type=click.FloatRange(0, 86400),
+        default=30.0,
+        help="The seconds that live requests get to finish when the daemon stops.",
+    ),
+    *_ENGINE,
+]
+
+
+def _read_settings(flags: dict[str, Any]) -> DaemonSettings:
+    if not all(key.strip() for key in flags["api_keys"]):
+        raise click.UsageError("--api-key is empty.")
+    engine = build_config({"model": flags["model"], **take_given(flags, _ENGINE)})
+    given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
+    return DaemonSettings(engine=engine, **given)
+
+
+@click.command(params=list(_SERVING))
+def serve(**flags: Any) -> None:
+    """Serve MODEL in the foreground, to Python clients and over HTTP."""
+    from camshaft.frontend.daemon.log import log_to_standard_error
+    from camshaft.frontend.daemon.server import Daemon
+
+    settings = _read_settings(flags)
+    files = RuntimeFiles(settings.name)
+    files.claim()
+    files.log.unlink(missing_ok=True)  # or `logs` would show an earlier daemon's
+    log_to_standard_error()
+    Daemon(settings, files).run()
+
+
+@click.command(params=list(_SERVING))
+def start(**flags: Any) -> None:
+    """Serve MODEL in the background. Returns once it is ready."""
+    from camshaft.frontend.model_files import ModelFiles
+    from camshaft.frontend.model_settings import read_model_settings
+
+    settings = _read_settings(flags)
+    files = RuntimeFiles(settings.name)
+    if files.holder() is not None:
+        raise files.already_running()
+    # Download here, where the user can see the progress.
+    model = ModelFiles(settings.engine.model, settings.engine.revision)
+    read_model_settings(model)
+    model.fetch_weights()
+    control.start_detached(settings, files)
+    click.echo(printable(files.log.read_text(errors="replace")), nl=False)
+
+
+@click.command(params=[NAME])
+@click.option("--now", is_flag=True, help="Fail live requests instead of waiting for them.")
+def stop(name: str, now: bool) -> None:
+    """Stop the daemon, once its live requests have finished."""
+    was_running = control.stop(RuntimeFiles(name), drain=not now)
+    click.echo("Stopped." if was_running else f"No daemon named {name!r} is running.")
+
+
+@click.command(params=[NAME])
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(name: str, as_json: bool) -> None:
+    """Say how the daemon is. The exit status is 0 if it is ready, and 3 if not."""
+    found = asyncio.run(control.read_status(RuntimeFiles(name)))
+    if as_json:
+        click.echo(msgspec.json.encode(found))
+    else:
+        facts = {"model": found.model, "url": found.url, "pid": found.pid}
+        if found.max_model_len:
+            facts["uptime"] = str(timedelta(seconds=round(found.uptime_seconds)))
+            facts["context"] = f"{found.max_model_len} tokens"
+            facts["requests"] = f"{found.running} running, {found.waiting} waiting"
+            facts["KV cache"] = f"{found.kv_cache_usage:.0%} in use"
+        click.echo(f"{name}: {found.state}")
+        for label, value in facts.items():
+            if value is not None:
+                click.echo(printable(f"  {label:9} {value}"))
+    sys.exit(0 if found.state == "ready" else _NOT_READY)
+
+
+@click.command(params=[NAME])
+@click.option("-n", "--lines", type=click.IntRange(0), help="Show only this many last lines.")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the daemon stops.")
+def logs(name: str, lines: int | None, follow: bool) -> None:
+    """Show the log of a daemon that `start` started."""
+    files = RuntimeFiles(name)
+    if not files.log.exists():
+        raise click.ClickException(
+            f"The daemon {name!r} has no log. `camshaft serve` logs to its standard error."
+        )
+    with files.log.open(errors="replace") as log:
+        click.echo(printable("".join(deque(log, lines))), nl=False)
+        while follow:
+            follow = files.holder() is not None
+            time.sleep(0.2)
+            if log.tell() > os.fstat(log.fileno()).st_size:  # it was rotated
+                log.seek(0)
+            click.echo(printable(log.read()), nl=False)

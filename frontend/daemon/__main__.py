@@ -1,0 +1,41 @@
+"""A detached daemon. Settings come on standard input, which keeps API keys out of `ps`.
+
+Standard output gets one report: null when the model is ready, or the error.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+
+import msgspec
+
+from camshaft.errors import CamshaftError
+from camshaft.frontend.daemon.log import log_to_file
+from camshaft.frontend.daemon.runtime import RuntimeFiles
+from camshaft.frontend.daemon.settings import DaemonSettings
+
+
+def main() -> None:
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonSettings)
+    starter = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+
+    def report(error: tuple[str, str] | None = None) -> None:
+        with contextlib.suppress(OSError, ValueError), starter:  # it has gone, or has been told
+            starter.write(msgspec.json.encode(error))
+
+    try:
+        files = RuntimeFiles(settings.name)
+        files.claim()
+        log_to_file(files.log)
+        from camshaft.frontend.daemon.server import Daemon  # not before its errors would be logged
+
+        Daemon(settings, files).run(on_ready=report)
+    except CamshaftError as error:
+        logging.error("%s", error)
+        report((type(error).__name__, str(error).encode(errors="replace").decode()))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""What the daemon does for each kind of call."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
+
+from camshaft.frontend import checks
+from camshaft.frontend.daemon import protocol
+from camshaft.frontend.daemon.gateway import CallState
+from camshaft.frontend.openai_api.api import OpenAIApi
+from camshaft.frontend.result_stream import ResultStream
+
+Replies = AsyncGenerator[protocol.ToClient, None]
+
+
+class Calls:
+    def __init__(self, measure_status: Callable[[], Awaitable[protocol.Status]]) -> None:
+        self._measure_status = measure_status
+        self.api: asyncio.Future[OpenAIApi] = asyncio.get_running_loop().create_future()
+
+    async def handle(self, message: protocol.Call, state: CallState) -> Replies:
+        call = message.call
+        if isinstance(message, protocol.AskStatus):
+            yield protocol.StatusReport(call, await self._measure_status())
+            return
+        api = await asyncio.shield(self.api)
+        if isinstance(message, protocol.Join):
+            yield protocol.Joined(call, api.engine.info)
+        elif isinstance(message, protocol.Check):
+            yield protocol.Accepted(call, await api.engine.check(message.job))
+        elif isinstance(message, protocol.AskApi):
+            fields = message.route, message.body, message.default_priority
+            yield protocol.ApiAnswer(call, *await api.answer(*fields, state.abort_with))
+        else:
+            job, stream = message.job, ResultStream(message.final_only)
+            checks.integer("priority", job.priority, *checks.INT32)
+            job.request_id, job.prompt = uuid.uuid4().hex, await api.engine.check(job)
+            await api.engine.submit(job, stream)
+            state.abort_with(lambda: api.engine.abort(job.request_id))
+            yield protocol.Accepted(call, job.prompt)
+            while True:
+                delta = await stream.get()
+                yield protocol.Delta(call, replace(delta, prompt=None, prompt_token_ids=[]))
+                if delta.finished:
+                    return

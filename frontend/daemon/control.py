@@ -1,0 +1,86 @@
+"""Starts, stops and asks after a daemon, from another process."""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import msgspec
+
+from camshaft.children import child_environment
+from camshaft.errors import DaemonError, rebuild_error
+from camshaft.frontend.daemon import protocol
+from camshaft.frontend.daemon.connection import Connection
+from camshaft.frontend.daemon.runtime import RuntimeFiles
+from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.messages import PROTOCOL_VERSION
+
+_STATUS_SECONDS = 5.0
+_EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain
+
+
+def start_detached(settings: DaemonSettings, files: RuntimeFiles) -> None:
+    """Returns once the model is ready."""
+    daemon = subprocess.Popen(
+        [sys.executable, "-P", "-m", "camshaft.frontend.daemon"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=child_environment(),
+        start_new_session=True,
+    )
+    assert daemon.stdin and daemon.stdout
+    try:
+        with daemon.stdin:
+            daemon.stdin.write(msgspec.json.encode(settings))
+        report = daemon.stdout.read()
+    except KeyboardInterrupt:
+        daemon.terminate()
+        daemon.wait()
+        raise
+    if report == b"null":
+        return
+    status = daemon.wait()
+    if report:
+        raise rebuild_error(*msgspec.json.decode(report, type=tuple[str, str]))
+    raise DaemonError(f"The daemon ended (status {status}) before it was ready. See {files.log}.")
+
+
+def stop(files: RuntimeFiles, drain: bool) -> bool:
+    """Returns once the daemon is gone. False if there was none."""
+    pid, record = files.holder(), files.record()
+    if pid == 0:
+        raise DaemonError("The daemon runs in another container. Stop it from there.")
+    if pid is None:
+        return False
+    with contextlib.suppress(ProcessLookupError):
+        pidfd = os.pidfd_open(pid)
+        if files.holder() == pid:  # so the descriptor is the daemon's, whatever becomes of the pid
+            signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+            if not drain:
+                signal.pidfd_send_signal(pidfd, signal.SIGINT)  # two of one kind could merge
+            patience = _EXIT_SECONDS + (record.shutdown_timeout if record and drain else 0)
+            if not select.select([pidfd], [], [], patience)[0]:
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                select.select([pidfd], [], [])
+        os.close(pidfd)
+    return True
+
+
+async def read_status(files: RuntimeFiles) -> protocol.Status:
+    status = protocol.Status(files.name, "unresponsive")
+    try:
+        async with asyncio.timeout(_STATUS_SECONDS):
+            with contextlib.closing(await Connection.open(files)) as connection:
+                report = await connection.ask(protocol.AskStatus, answer=protocol.StatusReport)
+                status = report.status
+    except TimeoutError:
+        pass
+    except DaemonError:
+        if (record := files.record()) and record.protocol_version != PROTOCOL_VERSION:
+            status = protocol.Status(files.name, "incompatible", None, record.version, record.model)
+    status.pid = files.holder()
+    return protocol.Status(files.name, "stopped") if status.pid is None else status

@@ -1,0 +1,164 @@
+"""The daemon's socket: takes clients' calls, and never lets one client hold up another."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from camshaft.errors import CamshaftError, GenerationError, InvalidRequestError, OverloadedError
+from camshaft.frontend.daemon import protocol
+from camshaft.frontend.sockets import receive_each, send_now
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG_MESSAGES = 256  # for each client. Beyond it, each request's deltas merge into one
+_RETRY_SECONDS = 0.02
+_PING_SECONDS = 0.2
+_LINGER_MS = 1000
+
+
+class CallState:
+    """Lets an abort reach a call at any stage."""
+
+    def __init__(self) -> None:
+        self._aborted = False
+        self._abort: Callable[[], object] | None = None
+
+    def abort_with(self, abort: Callable[[], object]) -> None:
+        self._abort = abort
+        if self._aborted:
+            abort()
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._abort:
+            self._abort()
+
+
+Handler = Callable[[protocol.Call, CallState], AsyncGenerator[protocol.ToClient, None]]
+
+
+@dataclass
+class _Client:
+    """It exists while it has calls open."""
+
+    identity: bytes
+    calls: dict[int, CallState] = field(default_factory=dict)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_gone: bool = False
+
+
+class Gateway:
+    def __init__(self, endpoint: str, handler: Handler) -> None:
+        self._handler = handler
+        self._clients: dict[bytes, _Client] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+        self._has_calls = asyncio.Event()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # or it drops what it can't send
+        self._socket.setsockopt(zmq.SNDHWM, _BACKLOG_MESSAGES)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE_BYTES)
+        self._socket.setsockopt(zmq.BACKLOG, 1024)
+        self._socket.bind(endpoint)
+        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._ping())
+
+    async def close(self, grace_seconds: float) -> None:
+        """Gives open calls a while to send their last replies."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=grace_seconds)
+        for task in [*self._tasks, *self._calls]:
+            task.cancel()
+        self._context.destroy(linger=min(_LINGER_MS, int(1000 * grace_seconds)))
+
+    async def _read(self) -> None:
+        decoder = msgspec.msgpack.Decoder(protocol.ToDaemon)
+        async for identity, *frames in receive_each(self._socket):
+            try:
+                [frame] = frames
+                self._dispatch(identity, decoder.decode(frame))
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                logger.warning("Dropped a client's message that could not be read: %.200r", error)
+                self._refuse_unreadable(identity, frames, error)
+
+    def _refuse_unreadable(self, identity: bytes, frames: list[bytes], error: Exception) -> None:
+        """If it at least names its call, its sender is waiting."""
+        with suppress(msgspec.DecodeError, ValueError, RecursionError, IndexError, zmq.ZMQError):
+            call = msgspec.msgpack.decode(frames[0], type=_HasCall).call
+            refusal = InvalidRequestError(f"The daemon can't read this request: {error}")
+            send_now(self._socket, identity, self._encode(_failure(call, refusal)))
+
+    def _dispatch(self, identity: bytes, message: protocol.ToDaemon) -> None:
+        client = self._clients.get(identity) or _Client(identity)
+        if isinstance(message, protocol.AbortCall):
+            if state := client.calls.get(message.call):
+                state.abort()
+        elif len(client.calls) >= protocol.MAX_OPEN_CALLS:
+            error = OverloadedError(f"A client may have {protocol.MAX_OPEN_CALLS} requests open.")
+            with suppress(zmq.ZMQError):
+                send_now(self._socket, identity, self._encode(_failure(message.call, error)))
+        elif message.call not in client.calls:
+            self._clients[identity], client.calls[message.call] = client, CallState()
+            self._calls.add(task := asyncio.create_task(self._serve(client, message)))
+            task.add_done_callback(self._calls.discard)
+            self._has_calls.set()
+
+    async def _serve(self, client: _Client, message: protocol.Call) -> None:
+        try:
+            async with aclosing(self._handler(message, client.calls[message.call])) as replies:
+                async for reply in replies:
+                    await self._send(client, reply)
+        except Exception as error:
+            await self._send(client, _failure(message.call, error))
+        finally:
+            client.calls.pop(message.call).abort()
+            if not client.calls:
+                del self._clients[client.identity]
+
+    async def _send(self, client: _Client, reply: protocol.ToClient) -> None:
+        data = self._encode(reply)
+        async with client.turn:  # so that just one call polls for room
+            while not self._try_to_send(client, data):  # noqa: ASYNC110  (ZeroMQ has no event for it)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _try_to_send(self, client: _Client, data: bytes) -> bool:
+        """False if the client's backlog is full. If the client is gone, its calls are aborted."""
+        try:
+            send_now(self._socket, client.identity, data)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError:
+            if not client.is_gone:
+                client.is_gone = True
+                for state in client.calls.values():
+                    state.abort()
+        return True
+
+    async def _ping(self) -> None:
+        """A request that waits sends nothing, so nothing else would show that its client left."""
+        ping = self._encode(protocol.Ping(0))
+        while await self._has_calls.wait():
+            await asyncio.sleep(_PING_SECONDS)
+            for client in self._clients.values():
+                client.is_gone = False  # it may have had calls queued behind its departure
+                self._try_to_send(client, ping)
+            if not self._clients:
+                self._has_calls.clear()
+
+
+class _HasCall(msgspec.Struct):
+    call: int
+
+
+def _failure(call: int, error: Exception) -> protocol.Failure:
+    if not isinstance(error, CamshaftError):
+        logger.error("A request failed because of a bug.", exc_info=error)
+        error = GenerationError("The daemon failed on this request. Its log has the cause.")
+    message = str(error).encode(errors="replace").decode()
+    return protocol.Failure(call, type(error).__name__, message, getattr(error, "param", None))

@@ -1,0 +1,118 @@
+"""A daemon's files: a lock that also describes it, a socket and a log, in a private folder."""
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import struct
+import weakref
+from pathlib import Path
+
+import msgspec
+
+from camshaft.errors import ConfigError, DaemonError
+
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+
+
+class Record(msgspec.Struct):
+    """Every version must be able to read this, to stop an older daemon or to refuse it clearly."""
+
+    protocol_version: int
+    version: str
+    model: str
+    shutdown_timeout: float
+
+
+class RuntimeFiles:
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+            raise ConfigError(
+                f"{name!r} can't name a daemon. Use up to 64 letters, digits, dots and dashes."
+            )
+        self.name, self.folder = name, _runtime_folder()
+        self.log = self.folder / f"{name}.log"
+        self._lock, self._socket = self.folder / f"{name}.lock", self.folder / f"{name}.sock"
+        self._folder_fd = _open_private(self.folder)
+        weakref.finalize(self, os.close, self._folder_fd)
+        # By way of the descriptor, because a socket's path may have only 107 bytes.
+        self.endpoint = f"ipc:///proc/self/fd/{self._folder_fd}/{self._socket.name}"
+
+    def claim(self) -> None:
+        """Become the daemon of this name. From here on this process must not call `holder` or
+        `record`: closing any descriptor of the file would drop the lock.
+        """
+        while True:
+            self._lock_fd = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.lockf(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise self.already_running() from None
+            if os.fstat(self._lock_fd).st_nlink:
+                break
+            os.close(self._lock_fd)  # its last holder has just removed it
+        os.ftruncate(self._lock_fd, 0)
+        fcntl.flock(self._folder_fd, fcntl.LOCK_SH)  # tells systemd-tmpfiles to leave it alone
+
+    def publish(self, record: Record) -> None:
+        """Call once the socket is bound."""
+        os.write(self._lock_fd, msgspec.json.encode(record))
+
+    def release(self) -> None:
+        self._socket.unlink(missing_ok=True)
+        self._lock.unlink(missing_ok=True)
+
+    def holder(self) -> int | None:
+        """The daemon's pid, from the kernel, so it is never stale. 0: another pid namespace."""
+        with contextlib.suppress(FileNotFoundError), self._lock.open("rb") as file:
+            question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+            kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))
+            return None if kind == fcntl.F_UNLCK else int(pid)
+        return None
+
+    def record(self) -> Record | None:
+        try:
+            return msgspec.json.decode(self._lock.read_bytes(), type=Record)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    def already_running(self) -> DaemonError:
+        return DaemonError(
+            f"A daemon named {self.name!r} is already running. Stop it with "
+            f"`camshaft stop{self._name_flag}`, or give this one another --name."
+        )
+
+    def not_running(self) -> DaemonError:
+        return DaemonError(
+            f"No daemon named {self.name!r} is running (in {self.folder}). Start one with "
+            f"`camshaft start MODEL{self._name_flag}`."
+        )
+
+    @property
+    def _name_flag(self) -> str:
+        return "" if self.name == "default" else f" --name {self.name}"
+
+
+def _runtime_folder() -> Path:
+    if chosen := os.environ.get("CAMSHAFT_RUNTIME_DIR"):
+        return Path(chosen).absolute()
+    session = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
+    if session.is_absolute() and os.access(session, os.W_OK):
+        return session / "camshaft"
+    return Path(f"/tmp/camshaft-{os.getuid()}")
+
+
+def _open_private(folder: Path) -> int:
+    """Whoever can enter the folder can use the daemon, or pose as it."""
+    remedy = "Fix that, or name another folder in CAMSHAFT_RUNTIME_DIR."
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise DaemonError(f"Can't use the folder {folder}: {error.strerror}. {remedy}") from None
+    found = os.fstat(descriptor)
+    if found.st_uid != os.getuid() or stat.S_IMODE(found.st_mode) != 0o700:
+        os.close(descriptor)
+        raise DaemonError(f"The folder {folder} must be yours, with mode 0700. {remedy}")
+    return descriptor

@@ -1,0 +1,130 @@
+"""The daemon's life: claim the name, load the model, serve, drain, and clean up."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from camshaft import __version__
+from camshaft.errors import EngineDeadError
+from camshaft.frontend.daemon.calls import Calls
+from camshaft.frontend.daemon.gateway import Gateway
+from camshaft.frontend.daemon.protocol import Status
+from camshaft.frontend.daemon.runtime import Record, RuntimeFiles
+from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.http.gate import Gate
+from camshaft.frontend.http.routes import Routes
+from camshaft.frontend.http.server import HttpServer, listen, url_of
+from camshaft.frontend.local_engine import LocalEngine
+from camshaft.frontend.metrics import Metrics
+from camshaft.frontend.openai_api.api import OpenAIApi
+from camshaft.messages import PROTOCOL_VERSION
+
+logger = logging.getLogger(__name__)
+
+_LAST_REPLIES_SECONDS = 2.0
+
+
+class Daemon:
+    """`files` must be claimed already."""
+
+    def __init__(self, settings: DaemonSettings, files: RuntimeFiles) -> None:
+        self._settings, self._files = settings, files
+        self._state, self._started = "loading", time.monotonic()
+        self._model_name = (settings.served_model_names or [settings.engine.model])[0]
+        self._metrics = Metrics(self._model_name)
+        self._engine: LocalEngine | None = None
+        self._url: str | None = None
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        try:
+            uvloop.run(self._run(on_ready))
+        finally:
+            self._files.release()
+
+    async def _run(self, on_ready: Callable[[], None]) -> None:
+        settings = self._settings
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        listener = listen(settings.host, settings.port) if settings.http else None
+        self._url = url_of(listener) if listener else None
+        calls = Calls(self._measure_status)
+        gateway = Gateway(self._files.endpoint, calls.handle)
+        record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
+        self._files.publish(record)
+
+        loading = asyncio.create_task(LocalEngine.start(settings.engine))
+        await _until_first(asyncio.shield(loading), self._stop.wait())
+        if not loading.done() or loading.exception():
+            loading.cancel()
+            await gateway.close(grace_seconds=0)
+            with contextlib.suppress(asyncio.CancelledError):
+                await loading
+            return
+
+        engine = self._engine = loading.result()
+        engine.observer = self._metrics
+        api = OpenAIApi(engine, settings.served_model_names)
+        calls.api.set_result(api)
+        app = Routes(api, self._metrics, settings.max_body_bytes).build_app()
+        http = HttpServer(Gate(app, settings.api_keys))
+        await http.start(listener)
+        try:
+            self._announce()
+            on_ready()
+            await self._serve_until_stopped(engine)
+        finally:
+            crash = engine.failure if engine.crashed else None
+            await engine.close()
+            grace = 0 if self._hurry.is_set() else _LAST_REPLIES_SECONDS
+            await asyncio.gather(http.stop(grace), gateway.close(grace))
+        if crash:
+            raise EngineDeadError(*crash.args)
+        logger.info("Stopped.")
+
+    def _announce(self) -> None:
+        gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
+        self._state = "ready"
+        where = f" at {self._url}" if self._url else ""
+        logger.info("Serving %s%s, as the daemon %r.", self._model_name, where, self._files.name)
+        is_local = self._settings.host in ("localhost", "::1") or "//127." in (self._url or "")
+        if self._url and not is_local and not self._settings.api_keys:
+            logger.warning("Anybody who can reach this port can use it. Consider --api-key.")
+
+    async def _serve_until_stopped(self, engine: LocalEngine) -> None:
+        await _until_first(self._stop.wait(), engine.dead.wait())
+        if engine.dead.is_set():
+            return
+        self._state, seconds = "draining", self._settings.shutdown_timeout
+        logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
+        await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
+
+    def _on_signal(self) -> None:
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def _measure_status(self) -> Status:
+        status = Status(self._files.name, self._state, None, __version__, self._model_name)
+        status.url, status.uptime_seconds = self._url, time.monotonic() - self._started
+        if self._engine:
+            load, totals = await self._engine.measure_load(), self._metrics.totals
+            status.max_model_len = self._engine.info.max_model_len
+            status.running, status.waiting = sum(load.running.values()), sum(load.waiting.values())
+            status.kv_cache_usage = load.kv_cache_usage
+            status.priorities = self._metrics.summarize(load)
+            if queries := totals["prefix_cache_queries"]:
+                status.prefix_cache_hit_rate = totals["prefix_cache_hits"] / queries
+        return status
+
+
+async def _until_first(*awaitables: Awaitable[object]) -> None:
+    waits = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        if not wait.cancel() and not wait.cancelled():
+            wait.exception()  # the caller looks for itself

@@ -1,0 +1,17 @@
+"""How a daemon serves, as opposed to how its engine runs."""
+
+from msgspec import Struct
+
+from camshaft.config import EngineConfig
+
+
+class DaemonSettings(Struct, kw_only=True):
+    engine: EngineConfig
+    name: str
+    http: bool
+    host: str
+    port: int
+    served_model_names: list[str]
+    api_keys: list[str]
+    max_body_bytes: int
+    shutdown_timeout: float

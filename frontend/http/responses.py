@@ -1,0 +1,85 @@
+"""Sends results and errors, and notices a client that has gone."""
+
+import asyncio
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from camshaft.frontend.openai_api.errors import describe_error
+from camshaft.frontend.openai_api.exchange import Exchange
+
+# Until a stream's first bytes, a refusal can still have its own status, which clients retry on.
+_FIRST_COMMENT_SECONDS = 1.0
+_COMMENT_SECONDS = 10.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_encode = msgspec.json.Encoder().encode
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(_encode(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    return json_response(body, status)
+
+
+class ExchangeResponse(Response):
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+        try:
+            if self._exchange.request.stream:
+                await self._stream(send)
+            else:
+                await json_response(await self._exchange.whole())(scope, receive, send)
+        except Exception as error:
+            if self._started:  # no [DONE] follows, so no client takes this for a normal finish
+                await self._send(send, _event(describe_error(error)[1]), more=False)
+            else:
+                await error_response(error)(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._exchange.abort()
+
+    async def _abort_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._exchange.abort()
+
+    async def _stream(self, send: Send) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_FIRST_COMMENT_SECONDS, self._comment)
+        try:
+            async for chunks in self._exchange.chunks():
+                await self._send(send, b"".join(map(_event, chunks)) or b": waiting\n\n")
+        finally:
+            self._timer.cancel()
+        await self._send(send, b"data: [DONE]\n\n", more=False)
+
+    def _comment(self) -> None:
+        """Comments keep clients and proxies from giving up on a request that waits."""
+        self._timer = asyncio.get_running_loop().call_later(_COMMENT_SECONDS, self._comment)
+        self._exchange.nudge()
+
+    async def _send(self, send: Send, data: bytes, more: bool = True) -> None:
+        if not self._started:
+            self._started = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+def _event(chunk: object) -> bytes:
+    data = _encode(chunk)
+    if not data.isascii():  # JSON allows these raw, but some clients end a line at them
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: " + data + b"\n\n"

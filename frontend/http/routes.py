@@ -1,0 +1,95 @@
+"""The routes."""
+
+import asyncio
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from camshaft import __version__
+from camshaft.errors import CamshaftError
+from camshaft.frontend.http.responses import ExchangeResponse, error_response, json_response
+from camshaft.frontend.metrics import Metrics
+from camshaft.frontend.openai_api.api import GENERATING_ROUTES, OpenAIApi
+from camshaft.frontend.openai_api.bodies import Json, decode_object
+from camshaft.frontend.openai_api.errors import StatusError
+
+_QUICK_BODY_BYTES = 1 << 16
+
+
+class Routes:
+    def __init__(self, api: OpenAIApi, metrics: Metrics, max_body_bytes: int) -> None:
+        self._api, self._metrics, self._max_body_bytes = api, metrics, max_body_bytes
+
+    def build_app(self) -> Starlette:
+        routes = [
+            *(Route(path, self.generate, methods=["POST"]) for path in GENERATING_ROUTES),
+            Route("/v1/models", self.list_models),
+            Route("/v1/models/{name:path}", self.describe_model),
+            Route("/tokenize", self.tokenize, methods=["POST"]),
+            Route("/detokenize", self.detokenize, methods=["POST"]),
+            Route("/health", self.health),
+            Route("/metrics", self.metrics),
+            Route("/version", self.version),
+        ]
+        expected = CamshaftError, HTTPException, ClientDisconnect
+        return Starlette(
+            routes=routes, exception_handlers=dict.fromkeys([*expected, Exception], _on_error)
+        )
+
+    async def generate(self, request: Request) -> Response:
+        body, scope = await self._read_body(request), request.scope
+        return ExchangeResponse(await self._api.open(scope["path"], body, scope["caller"]))
+
+    async def list_models(self, request: Request) -> Response:
+        models = [self._api.describe_model(name) for name in self._api.model_names]
+        return json_response({"object": "list", "data": models})
+
+    async def describe_model(self, request: Request) -> Response:
+        return json_response(self._api.describe_model(request.path_params["name"]))
+
+    async def tokenize(self, request: Request) -> Response:
+        return json_response(await self._api.tokenize(await self._read_body(request)))
+
+    async def detokenize(self, request: Request) -> Response:
+        return json_response(await self._api.detokenize(await self._read_body(request)))
+
+    async def health(self, request: Request) -> Response:
+        failure = self._api.engine.failure
+        return error_response(failure) if failure else Response()
+
+    async def metrics(self, request: Request) -> Response:
+        load = await self._api.engine.measure_load()
+        return Response(self._metrics.export(load), media_type=CONTENT_TYPE_LATEST)
+
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": __version__})
+
+    async def _read_body(self, request: Request) -> Json:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        async for piece in request.stream():
+            data += piece
+            self._check_size(len(data))
+        if len(data) > _QUICK_BODY_BYTES:
+            return await asyncio.to_thread(decode_object, bytes(data))
+        return decode_object(bytes(data))
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            problem = f"The body is over the limit of {self._max_body_bytes} bytes."
+            raise StatusError(f"{problem} Shorten it, or raise --max-body-bytes.", status=413)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)  # nobody is there to read it
+    if isinstance(error, HTTPException):
+        problem = f"{error.detail}: there is no route {request.method} {request.scope['path']!r}."
+        response = error_response(StatusError(problem, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(error)

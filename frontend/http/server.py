@@ -1,0 +1,94 @@
+"""uvicorn, on a socket and a loop that the daemon owns."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from camshaft.errors import ConfigError
+
+MAX_HEAD_BYTES = 1 << 16
+_BACKLOG = 4096
+_LAST_HANDLER_SECONDS = 1.0
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so they never race us
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Call before the model loads, so that a port in use is reported at once."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream takes one
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        problem = f"Can't listen on {host}:{port}: {str(error.strerror).partition(' (while')[0]}."
+        raise ConfigError(f"{problem} Choose another --port or --host.") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class HttpServer:
+    """Leaves out uvicorn's main loop, which wakes ten times a second and takes the signals."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            http=_BoundedProtocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+
+    async def start(self, listener: socket.socket | None) -> None:
+        await self._server.startup([listener] if listener else [])
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Gives open responses a while to be sent."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._server.shutdown(), grace_seconds)
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        if handlers := self._server.server_state.tasks:  # they end when they see the disconnect
+            await asyncio.wait(handlers, timeout=_LAST_HANDLER_SECONDS)
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """httptools sets no limit on the request line and the headers."""
+
+    _head_bytes: int | None = 0  # None while a body is read
+
+    def data_received(self, data: bytes) -> None:
+        for start in range(0, len(data), MAX_HEAD_BYTES // 4):
+            piece = data[start : start + MAX_HEAD_BYTES // 4]
+            if self._head_bytes is not None:
+                self._head_bytes += len(piece)
+            super().data_received(piece)
+            if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+            if self.transport.is_closing():
+                return
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()

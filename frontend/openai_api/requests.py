@@ -1,0 +1,165 @@
+"""Reads the body of a completion or chat request. Unknown fields are ignored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend import checks
+from camshaft.frontend.openai_api.bodies import Json, without_nulls
+from camshaft.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from camshaft.frontend.sampling_params import SamplingParams
+
+MAX_SEQUENCES = 1024  # prompts times n, in one request
+
+_SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "output_kind"}
+_WHOLE_NUMBERS = (
+    *("n", "max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed", "priority"),
+    *("logprobs", "top_logprobs", "prompt_logprobs"),
+)
+# Fields that would change the answer, and the values with which they change nothing
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "cache_salt": (),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "response_format": ({"type": "text"},),
+    "return_tokens_as_token_ids": (False,),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+
+
+@dataclass(slots=True, kw_only=True)
+class ApiRequest:
+    prompts: list[Prompt]
+    params: SamplingParams
+    priority: int | None
+    echo: bool
+    return_token_ids: bool
+    return_prompt_logprobs: bool
+    stream: bool
+    final_usage: bool
+    continuous_usage: bool
+
+
+def parse_completion(body: Json, sampling_defaults: Json) -> ApiRequest:
+    body = _tidy(body)
+    # OpenAI's field is a count here. Some clients send `false` for none.
+    logprobs = None if body.get("logprobs") is False else body.get("logprobs")
+    sampling = {**sampling_defaults, **_given_sampling(body), "logprobs": logprobs}
+    if flag(body, "echo") and logprobs is not None:
+        sampling.setdefault("prompt_logprobs", logprobs)
+    return _finish(body, _completion_prompts(body), SamplingParams(**sampling))
+
+
+def parse_chat(body: Json, sampling_defaults: Json) -> ApiRequest:
+    body = _tidy(body)
+    sampling = {**sampling_defaults, "max_tokens": None, **_given_sampling(body)}
+    if "max_completion_tokens" in body:
+        limit = body["max_completion_tokens"]
+        sampling["max_tokens"] = checks.integer("max_completion_tokens", limit, 0, checks.INT32[1])
+    alternatives = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, checks.INT32[1])
+    if flag(body, "logprobs"):
+        sampling["logprobs"] = alternatives
+    elif alternatives:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return _finish(body, [chat_prompt(body)], SamplingParams(**sampling))
+
+
+def chat_prompt(body: Json) -> ChatPrompt:
+    if flag(body, "add_special_tokens"):
+        checks.refuse("add_special_tokens", True, "false, because the chat template adds them")
+    continues, variables = (
+        flag(body, "continue_final_message"),
+        body.get("chat_template_kwargs", {}),
+    )
+    if not isinstance(variables, dict):
+        checks.refuse("chat_template_kwargs", variables, "an object")
+    if "reasoning_effort" in body:
+        variables = {"reasoning_effort": body["reasoning_effort"], **variables}
+    return ChatPrompt(
+        checks.items("messages", required(body, "messages")),
+        flag(body, "add_generation_prompt", default=not continues),
+        continues,
+        variables,
+    )
+
+
+def text_prompt(body: Json, text: Any) -> TextPrompt:
+    return TextPrompt(checks.text("prompt", text), flag(body, "add_special_tokens", default=True))
+
+
+def required(body: Json, name: str) -> Any:
+    if name not in body:
+        raise InvalidRequestError(f"The request has no {name}.", name)
+    return body[name]
+
+
+def flag(body: Json, name: str, default: bool = False) -> bool:
+    return checks.boolean(name, body.get(name, default))
+
+
+def _tidy(body: Json) -> Json:
+    for name in _UNSUPPORTED.keys() & body.keys():
+        if body[name] not in _UNSUPPORTED[name]:
+            raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
+    # JSON has one kind of number, and data frames write 16 as 16.0.
+    whole = {name: body[name] for name in _WHOLE_NUMBERS if isinstance(body.get(name), float)}
+    return body | {name: int(value) for name, value in whole.items() if value.is_integer()}
+
+
+def _given_sampling(body: Json) -> Json:
+    given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
+    return given | {"stop": None} if given.get("stop") == "" else given
+
+
+def _completion_prompts(body: Json) -> list[Prompt]:
+    given = required(body, "prompt")
+    is_many = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
+    prompts: list[Prompt] = []
+    for each in checks.items("prompt", given, MAX_SEQUENCES) if is_many else [given]:
+        if not isinstance(each, str | list):
+            checks.refuse("prompt", each, "a string, a list of token ids, or a list of either")
+        if not each:
+            raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+        prompts.append(TokenPrompt(each) if isinstance(each, list) else text_prompt(body, each))
+    return prompts
+
+
+def _finish(body: Json, prompts: list[Prompt], params: SamplingParams) -> ApiRequest:
+    if len(prompts) * params.n > MAX_SEQUENCES:
+        problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
+        raise InvalidRequestError(problem, "n")
+    options, priority = body.get("stream_options", {}), body.get("priority")
+    if not isinstance(options, dict):
+        checks.refuse("stream_options", options, "an object")
+    options = without_nulls(options)
+    return ApiRequest(
+        prompts=prompts,
+        params=params,
+        priority=None if priority is None else checks.integer("priority", priority, *checks.INT32),
+        echo=flag(body, "echo"),
+        return_token_ids=flag(body, "return_token_ids"),
+        return_prompt_logprobs="prompt_logprobs" in body,
+        stream=flag(body, "stream"),
+        final_usage=flag(options, "include_usage"),
+        continuous_usage=flag(options, "continuous_usage_stats"),
+    )
