@@ -15,6 +15,7 @@ from camshaft.errors import (
     InvalidRequestError,
     ModelError,
     OverloadedError,
+    QueueTimeoutError,
 )
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ __all__ = [
     "Logprob",
     "ModelError",
     "OverloadedError",
+    "QueueTimeoutError",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",

@@ -65,6 +65,14 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         Literal["priority", "fcfs"], _doc("`fcfs` serves in arrival order and ignores priorities.")
     ] = "priority"
     max_waiting_requests: Annotated[Count, _doc("The length of the waiting queue.")] = 4096
+    max_slowdown: Annotated[
+        Annotated[float, Meta(ge=1, le=1000)] | None,
+        _doc("How much longer less urgent work may make a step. `None` in Python: no pacing."),
+    ] = 1.1
+    priority_aging_seconds: Annotated[
+        Annotated[float, Meta(ge=0.001, le=1e9)] | None,
+        _doc("A request's priority improves by one for each such period without service."),
+    ] = None
     spin_seconds: Annotated[
         float,
         Meta(ge=0, le=1),

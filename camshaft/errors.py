@@ -28,6 +28,10 @@ class OverloadedError(CamshaftError):
     """The waiting queue is full. The same request may succeed later."""
 
 
+class QueueTimeoutError(OverloadedError):
+    """The request didn't start within its `queue_timeout`."""
+
+
 class GenerationError(CamshaftError, RuntimeError):
     """This request failed in the engine. Other requests go on."""
 

@@ -56,10 +56,16 @@ class AddRequest(Struct, tag=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     priority: int = 0
+    queue_timeout: float | None = None
 
 
 class Abort(Struct, tag=True):
     ids: list[int]
+
+
+class SetPriority(Struct, tag=True):
+    ids: list[int]
+    priority: int
 
 
 class ReportLoad(Struct, tag=True):
@@ -70,7 +76,7 @@ class Shutdown(Struct, tag=True):
     """Stop the workers, reap them, and exit."""
 
 
-ToCore = Start | AddRequest | Abort | ReportLoad | Shutdown
+ToCore = Start | AddRequest | Abort | SetPriority | ReportLoad | Shutdown
 
 
 # Engine core to frontend
@@ -87,7 +93,7 @@ class Ready(Struct, tag=True):
     max_model_len: int
 
 
-Ending = Literal["stop", "length", "not_finite", "queue_full"]
+Ending = Literal["stop", "length", "not_finite", "queue_full", "shed", "queue_timeout"]
 
 
 class RequestStats(Struct):

@@ -42,6 +42,8 @@ class StepResult(Struct, tag=True):
     token_ids: list[list[int]]  # for each row: none in mid-prompt, else 1 + the accepted drafts
     scores: dict[int, list[TokenScore]] = {}  # by row, where asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
+    seconds: float = 0.0
+    interrupted: bool = False  # no row ran, and the rest is empty
 
 
 ToWorker = Start | Step

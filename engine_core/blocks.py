@@ -1,5 +1,6 @@
 """KV block numbers: who holds them, and which can be found again by their contents."""
 
+import heapq
 from array import array
 from collections import OrderedDict
 from hashlib import sha256
@@ -12,10 +13,10 @@ class BlockPool:
         self.num_blocks, self.block_size = num_blocks, block_size
         self.num_free = num_blocks
         self._prefix_caching = prefix_caching
-        self._holders = [0] * num_blocks
+        self.holders = [0] * num_blocks
         # A stack, low numbers on top: workers commit memory only for blocks that get used.
         self._blank = list(range(num_blocks - 1, -1, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # free but indexed, oldest first
+        self._idle = _IdleBlocks()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -24,18 +25,20 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         self.num_free -= count
-        blocks = [self._blank.pop() if self._blank else self._forget_oldest() for _ in range(count)]
+        blocks = [self._blank.pop() if self._blank else self._forget_one() for _ in range(count)]
         for block in blocks:
-            self._holders[block] = 1
+            self.holders[block] = 1
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], priority: int) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
+            self.holders[block] -= 1
+            if block in self._hash_of:
+                self._idle.note_user(block, priority)
+            if self.holders[block] == 0:
                 self.num_free += 1
                 if block in self._hash_of:
-                    self._idle[block] = None
+                    self._idle.add(block)
                 else:
                     self._blank.append(block)
 
@@ -50,14 +53,14 @@ class BlockPool:
         return found
 
     def count_free(self, blocks: list[int]) -> int:
-        return sum(self._holders[block] == 0 for block in blocks)
+        return sum(self.holders[block] == 0 for block in blocks)
 
     def share(self, blocks: list[int]) -> None:
         for block in blocks:
-            if self._holders[block] == 0:
-                del self._idle[block]
+            if self.holders[block] == 0:
+                self._idle.remove(block)
                 self.num_free -= 1
-            self._holders[block] += 1
+            self.holders[block] += 1
 
     def index_confirmed(self, lease: Lease) -> None:
         """Make full blocks findable. Only confirmed ones: a planned write may never happen."""
@@ -77,7 +80,39 @@ class BlockPool:
             hashes.append(sha256((hashes[-1] if hashes else b"") + tokens.tobytes()).digest())
         return hashes[index]
 
-    def _forget_oldest(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+    def _forget_one(self) -> int:
+        block = self._idle.pop()
         del self._block_of[self._hash_of.pop(block)]
+        return block
+
+
+class _IdleBlocks:
+    """Blocks that are free but indexed. Those of less urgent requests go first, then the oldest."""
+
+    def __init__(self) -> None:
+        self._priority_of: dict[int, int] = {}  # the most urgent of all that have used it
+        self._by_priority: dict[int, OrderedDict[int, None]] = {}
+        self._negated_priorities: list[int] = []  # a heap of the keys above
+
+    def note_user(self, block: int, priority: int) -> None:
+        self._priority_of[block] = min(priority, self._priority_of.get(block, priority))
+
+    def add(self, block: int) -> None:
+        priority = self._priority_of[block]
+        if priority not in self._by_priority:
+            if len(self._by_priority) > 2 * len(self._priority_of):  # most of them are empty
+                self._by_priority = {key: its for key, its in self._by_priority.items() if its}
+                self._negated_priorities = sorted(-key for key in self._by_priority)
+            self._by_priority[priority] = OrderedDict()
+            heapq.heappush(self._negated_priorities, -priority)
+        self._by_priority[priority][block] = None
+
+    def remove(self, block: int) -> None:
+        del self._by_priority[self._priority_of[block]][block]
+
+    def pop(self) -> int:
+        while not (blocks := self._by_priority[-self._negated_priorities[0]]):
+            del self._by_priority[-heapq.heappop(self._negated_priorities)]
+        block, _ = blocks.popitem(last=False)
+        del self._priority_of[block]
         return block

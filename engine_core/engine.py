@@ -3,9 +3,8 @@
 import gc
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 
-from camshaft.engine_core.plan import Plan
 from camshaft.engine_core.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.messages import (
@@ -16,6 +15,7 @@ from camshaft.messages import (
     Outputs,
     Ready,
     ReportLoad,
+    SetPriority,
     Start,
     ToCore,
     ToFrontend,
@@ -32,7 +32,6 @@ class Engine:
         self._workers = workers
         self._start: Start | None = None
         self._scheduler: Scheduler | None = None
-        self._in_flight: deque[Plan] = deque()
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
 
@@ -46,6 +45,9 @@ class Engine:
         elif isinstance(message, Abort) and scheduler:
             for request_id in message.ids:
                 scheduler.abort(request_id)
+        elif isinstance(message, SetPriority) and scheduler:
+            for request_id in message.ids:
+                scheduler.set_priority(request_id, message.priority)
         elif isinstance(message, ReportLoad):
             self._replies.append(_measure_load(scheduler) if scheduler else Load())
         else:
@@ -58,16 +60,20 @@ class Engine:
             self._replies.append(message)
             gc.freeze()
         else:
-            assert self._scheduler and message.id == self._in_flight[0].step.id
-            self._outputs += self._scheduler.commit(self._in_flight.popleft(), message)
+            assert self._scheduler
+            self._outputs += self._scheduler.commit(message)
 
     def dispatch(self) -> None:
-        while self._scheduler and len(self._in_flight) < _STEPS_IN_FLIGHT:
-            plan = self._scheduler.plan(time.monotonic())
+        if not (scheduler := self._scheduler):
+            return
+        if step_id := scheduler.interrupt():
+            self._workers.interrupt(step_id)
+        while len(scheduler.in_flight) < _STEPS_IN_FLIGHT:
+            plan = scheduler.plan(now := time.monotonic())
             if plan is None:
                 return
             self._workers.send(plan.step)
-            self._in_flight.append(plan)
+            self._outputs += scheduler.expire(now)
 
     def take_replies(self) -> list[ToFrontend]:
         replies, self._replies = self._replies, []
@@ -79,12 +85,15 @@ class Engine:
     @property
     def spin_seconds(self) -> float:
         """Polling pays only while a result is on its way."""
-        return self._start.config.spin_seconds if self._start and self._in_flight else 0.0
+        scheduler = self._scheduler
+        return scheduler.config.spin_seconds if scheduler and scheduler.in_flight else 0.0
 
 
 def _measure_load(scheduler: Scheduler) -> Load:
     return Load(
-        running=Counter(lease.request.priority for lease in scheduler.running.values()),
-        waiting=Counter(request.priority for request in scheduler.waiting),
+        running=Counter(
+            lease.request.given_priority for lease in scheduler.device.running.values()
+        ),
+        waiting=Counter(request.given_priority for request in scheduler.waiting),
         kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_blocks,
     )

@@ -1,7 +1,11 @@
 """One step while it is being planned, and then while it is in flight."""
 
+from operator import add
+
 from camshaft.engine_core.budget import Budget
+from camshaft.engine_core.pacing import Pace
 from camshaft.engine_core.request import Lease, Request
+from camshaft.engine_core.step_cost import Work
 from camshaft.steps import Admission, Step
 
 
@@ -12,20 +16,45 @@ def _pass_order(lease: Lease) -> tuple[int, bool, int]:
 
 
 class Plan:
-    step: Step  # set by `seal`
+    priority: int  # of its most urgent work, the *leaders*
+    # Set by `seal`: the step, and for each of its requests the tokens behind it and the rows
+    step: Step
+    computed: list[int]
+    rows: list[int]
 
-    def __init__(self, running: list[Lease], budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, running: list[Lease], budget: Budget, chunk_limit: int, now: float) -> None:
+        self.budget, self._chunk_limit, self.now = budget, chunk_limit, now
         self.order = sorted(running, key=_pass_order)
         self.cursor = 0  # the next lease of `order` to visit
         self.tokens: dict[Lease, int] = {}
         self.drafts: dict[Lease, int] = {}
-        self.evicted: set[Request] = set()
+        self.preempted: set[Request] = set()
+        self.pace: Pace | None = None
         self.admitting = True
+        self.has_riders = False  # the pass has reached work that is less urgent than the leaders
+        self.passed_over: tuple[int, int] | None = None  # the rank of the first left waiting
+
+    def has_room(self) -> bool:
+        return self.budget.room() > 0 and not (self.pace and self.pace.spent)
+
+    def unvisited(self) -> list[Lease]:
+        """While a priority's waiting requests are admitted: all the less urgent leases."""
+        return self.order[self.cursor :]
+
+    def work(self) -> Work:
+        rows = [tokens + self.drafts.get(lease, 0) for lease, tokens in self.tokens.items()]
+        return Work.of([lease.planned for lease in self.tokens], rows)
+
+    def offer(self, computed: int, wanted: int) -> int:
+        """How many tokens a request could have."""
+        tokens = min(wanted, self._chunk_limit, self.budget.room())
+        return self.pace.fit(computed, tokens) if self.pace and tokens > 0 else tokens
 
     def grant(self, lease: Lease, tokens: int) -> None:
         self.tokens[lease] = tokens
         self.budget.charge(tokens)
+        if self.pace:
+            self.pace.charge(lease.planned, tokens)
 
     def grant_drafts(self, lease: Lease, drafts: int) -> None:
         self.drafts[lease] = drafts
@@ -33,7 +62,7 @@ class Plan:
 
     def withdraw(self, victim: Lease) -> None:
         """Take a lease out of the pass, with all that it was granted."""
-        self.evicted.add(victim.request)
+        self.preempted.add(victim.request)
         place = self.order.index(victim)
         del self.order[place]
         if place < self.cursor:  # all later leases have moved down: don't skip one
@@ -49,12 +78,17 @@ class Plan:
         step.num_drafts = [0] * len(self.tokens)
         if self.drafts:
             step.num_drafts = [self.drafts.get(lease, 0) for lease in self.tokens]
-        for lease, tokens, drafts in zip(
-            self.tokens, step.num_tokens, step.num_drafts, strict=True
-        ):
+        self.computed = [lease.planned for lease in self.tokens]
+        self.rows = list(map(add, step.num_tokens, step.num_drafts))
+        for lease, rows in zip(self.tokens, self.rows, strict=True):
             if lease.blocks_sent < len(lease.blocks):
                 _send_news(lease, step)
-            lease.planned += tokens + drafts
+            lease.planned += rows
+
+    def undo(self) -> None:
+        """The step was interrupted. Workers have taken its admissions and blocks, but no row."""
+        for lease, rows in zip(self.tokens, self.rows, strict=True):
+            lease.planned -= rows
 
 
 def _send_news(lease: Lease, step: Step) -> None:

@@ -14,9 +14,11 @@ class Request:
     sampling: Sampling
     stop_tokens: frozenset[int]
     scored: int  # leading tokens that need no prompt logprob, or have had it
-    priority: int
+    given_priority: int
+    priority: int  # the same, unless it has aged or the policy is FCFS
     arrival: int
     arrival_time: float
+    last_served: float
     block_hashes: list[bytes] = field(default_factory=list)
     lease: "Lease | None" = None
     stats: RequestStats | None = None  # from the first admission on
@@ -48,7 +50,7 @@ class Request:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """Eviction, abort or finish ends a lease, and a result for an ended lease is dropped.
+    """Preemption, abort or finish ends a lease, and a result for an ended lease is dropped.
 
     That one test is all that steps in flight need: the next lease starts from confirmed facts.
     """

@@ -1,29 +1,26 @@
-"""Decides what runs in each step. It does no I/O and reads no clock.
+"""Keeps track of requests from arrival to finish. It does no I/O and reads no clock.
 
 `plan` returns a step and `commit` takes its result. Several steps may be in flight, and must be
 committed in order. Workers run them in that order too, so a freed block can be reused at once.
-docs/scheduling.md states the rules.
 """
 
-from itertools import count, islice
-from typing import NamedTuple
+from collections import deque
+from itertools import count
 
 from camshaft.config import EngineConfig
+from camshaft.engine_core.alarms import Aging, Alarms
 from camshaft.engine_core.blocks import BlockPool
 from camshaft.engine_core.budget import Budget
+from camshaft.engine_core.device import Device
+from camshaft.engine_core.drafting import Drafting
+from camshaft.engine_core.pacing import Pacer
 from camshaft.engine_core.plan import Plan
-from camshaft.engine_core.request import Lease, Request
+from camshaft.engine_core.planner import Planner
+from camshaft.engine_core.request import Request
+from camshaft.engine_core.step_cost import StepCost, Work
 from camshaft.engine_core.waiting import FcfsQueue, PriorityQueue
-from camshaft.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready, RequestStats
+from camshaft.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready
 from camshaft.steps import NOT_FINITE, StepResult
-
-
-class Drafting(NamedTuple):
-    """All that the scheduler knows of a drafter."""
-
-    max_drafts: int = 0
-    extra_rows: int = 0
-
 
 NO_DRAFTING = Drafting()
 
@@ -34,19 +31,25 @@ class Scheduler:
     ) -> None:
         self.config, self.drafting = config, drafting
         self.max_model_len = ready.max_model_len
-        self.pool = BlockPool(ready.num_blocks, config.block_size, config.enable_prefix_caching)
-        self.waiting = PriorityQueue() if config.scheduling_policy == "priority" else FcfsQueue()
-        self.running: dict[int, Lease] = {}  # by slot
+        self._by_priority = config.scheduling_policy == "priority"
         self.requests: dict[int, Request] = {}
-        self._free_slots = list(range(config.max_num_seqs - 1, -1, -1))
-        self._chunk_limit = config.long_prefill_token_threshold or config.token_budget
+        self.waiting = PriorityQueue() if self._by_priority else FcfsQueue()
+        self.pool = BlockPool(ready.num_blocks, config.block_size, config.enable_prefix_caching)
+        self.device = Device(self.pool, config.max_num_seqs)
+        self.in_flight: deque[Plan] = deque()
+        self.cost = StepCost()
+        pacer = Pacer(self.cost, config.max_slowdown) if config.max_slowdown else None
+        self.planner = Planner(self.device, self.waiting, pacer, drafting.max_drafts)
+        self._deadlines = Alarms(self.requests)
+        period = config.priority_aging_seconds
+        self._aging = Aging(self.requests, period) if period and self._by_priority else None
         self._arrivals, self._step_ids = count(), count(1)
+        self._interrupting = False
         # Or a request could wait for ever, in front of everybody else.
         assert self.pool.blocks_for(self.max_model_len) <= ready.num_blocks
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
-        if len(self.waiting) >= self.config.max_waiting_requests:
-            return [Output(message.id, [], ending="queue_full")]
+        """If the queue is full, its least urgent request is shed, which may be this one."""
         sampling, prompt_length = message.sampling, len(message.token_ids)
         request = self.requests[message.id] = Request(
             id=message.id,
@@ -56,38 +59,86 @@ class Scheduler:
             sampling=sampling,
             stop_tokens=frozenset(sampling.stop_token_ids),
             scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else 1,
+            given_priority=message.priority,
             # With one priority for all, rank is arrival order, which is all that FCFS needs.
-            priority=message.priority if self.config.scheduling_policy == "priority" else 0,
+            priority=message.priority if self._by_priority else 0,
             arrival=next(self._arrivals),
             arrival_time=now,
+            last_served=now,
         )
         self.waiting.add(request)
-        return []
+        if message.queue_timeout is not None:
+            self._deadlines.set(request, now + message.queue_timeout)
+        if self._aging:
+            self._aging.watch(request)
+        if len(self.waiting) <= self.config.max_waiting_requests:
+            return []
+        shed = self.waiting.last()
+        return [self._fail(shed, "queue_full" if shed is request else "shed")]
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
             self._remove(request)
 
+    def set_priority(self, request_id: int, priority: int) -> None:
+        if request := self.requests.get(request_id):
+            request.given_priority = priority
+            self._change_priority(request, priority if self._by_priority else 0)
+
+    def expire(self, now: float) -> list[Output]:
+        """Fail requests whose time to start has run out. Call after `plan`: their last chance."""
+        late = [request for request in self._deadlines.due(now) if request.stats is None]
+        return [self._fail(request, "queue_timeout") for request in late]
+
+    def interrupt(self) -> int | None:
+        """If a waiting request is more urgent than all that is in flight, the last step to drop.
+
+        Workers may or may not get to them in time, so nothing is planned until all have returned.
+        """
+        first = self.waiting.first()
+        if self._interrupting or not first or not self.in_flight:
+            return None
+        if any(plan.priority <= first.priority for plan in self.in_flight):
+            return None
+        # One that was there to be planned and didn't get in won't get in the next time either.
+        if self.in_flight[-1].passed_over == first.rank:
+            return None
+        self._interrupting = True
+        return self.in_flight[-1].step.id
+
     def plan(self, now: float) -> Plan | None:
-        """Serve one priority at a time: its running requests, its waiting ones, their drafts."""
-        config = self.config
+        if self._interrupting:
+            return None
+        for request, priority in self._aging.promotions(now) if self._aging else ():
+            self._change_priority(request, priority)
+        config, running = self.config, list(self.device.running.values())
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.drafting.extra_rows
         )
-        plan = Plan(list(self.running.values()), budget)
-        while budget.room() > 0 and (priority := self._next_priority(plan)) is not None:
-            more_urgent = len(plan.tokens)
-            self._advance_running(plan, priority)
-            self._admit_waiting(plan, priority, now)
-            if self.drafting.max_drafts:
-                self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
+        plan = Plan(running, budget, config.long_prefill_token_threshold or budget.tokens, now)
+        self.planner.fill(plan)
         if not plan.tokens:
             return None
+        if first := self.waiting.first():
+            plan.passed_over = first.rank
         plan.seal(next(self._step_ids))
+        self.in_flight.append(plan)
         return plan
 
-    def commit(self, plan: Plan, result: StepResult) -> list[Output]:
+    def commit(self, result: StepResult) -> list[Output]:
+        plan = self.in_flight.popleft()
+        assert result.id == plan.step.id
+        if not self.in_flight:
+            self._interrupting = False
+        if result.interrupted:
+            plan.undo()
+            return []
+        self.cost.observe(Work.of(plan.computed, plan.rows), result.seconds)
+        return self._take_tokens(plan, result)
+
+    def _take_tokens(self, plan: Plan, result: StepResult) -> list[Output]:
         outputs, step, block_size = [], plan.step, self.pool.block_size
+        served = plan.now + result.seconds
         rows = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
         for row, (lease, tokens, drafts, sampled) in enumerate(rows):
             request = lease.request
@@ -96,6 +147,8 @@ class Scheduler:
             if NOT_FINITE in sampled:  # before indexing, so that its blocks are never shared
                 outputs.append(self._fail(request, "not_finite"))
                 continue
+            if served > request.last_served:
+                request.last_served = served
             accepted = len(sampled) - 1 if sampled else 0
             lease.confirmed += tokens + accepted
             lease.planned -= drafts - accepted
@@ -117,98 +170,11 @@ class Scheduler:
             outputs.append(output)
         return outputs
 
-    def _next_priority(self, plan: Plan) -> int | None:
-        heads = [lease.request for lease in plan.order[plan.cursor : plan.cursor + 1]]
-        if plan.admitting and (first := self.waiting.first()):
-            heads.append(first)
-        return min((request.priority for request in heads), default=None)
-
-    def _advance_running(self, plan: Plan, priority: int) -> None:
-        order, block_size = plan.order, self.pool.block_size
-        while plan.cursor < len(order) and order[plan.cursor].request.priority == priority:
-            lease = order[plan.cursor]
-            plan.cursor += 1
-            tokens = min(lease.wanted_tokens(), self._chunk_limit, plan.budget.room())
-            if tokens <= 0:
-                continue
-            fits = lease.planned + tokens <= len(lease.blocks) * block_size
-            if fits or self._grow_or_evict(plan, lease, tokens):
-                plan.grant(lease, tokens)
-
-    def _grow_or_evict(self, plan: Plan, lease: Lease, tokens: int) -> bool:
-        """Get blocks, evicting from the worst rank up. False if that was the asker itself."""
-        missing = self.pool.blocks_for(lease.planned + tokens) - len(lease.blocks)
-        while missing > self.pool.num_free:
-            victim = max(self.running.values(), key=lambda other: other.request.rank)
-            plan.withdraw(victim)
-            self._evict(victim)
-            if victim is lease:
-                return False
-        lease.blocks += self.pool.allocate(missing)
-        return True
-
-    def _admit_waiting(self, plan: Plan, priority: int, now: float) -> None:
-        while plan.admitting and (first := self.waiting.first()) and first.priority == priority:
-            # Nobody overtakes the first in line, or a long prompt would never get in.
-            plan.admitting = first not in plan.evicted and self._admit(plan, first, now)
-
-    def _admit(self, plan: Plan, request: Request, now: float) -> bool:
-        if not self._free_slots or plan.budget.room() <= 0:
-            return False
-        pool, cached = self.pool, self.pool.find_prefix(request)
-        # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
-        needed = pool.blocks_for(len(request.tokens)) - len(cached) + pool.count_free(cached)
-        if needed > self._spare_blocks():
-            return False
-
-        self.waiting.remove(request)
-        pool.share(cached)
-        computed, slot = len(cached) * pool.block_size, self._free_slots.pop()
-        lease = Lease(request, slot, cached, computed, computed, blocks_indexed=len(cached))
-        request.lease = self.running[slot] = lease
-        if request.stats is None:
-            request.stats = RequestStats(now - request.arrival_time, computed, preemptions=0)
-        request.stats_changed = True
-
-        tokens = min(lease.wanted_tokens(), self._chunk_limit, plan.budget.room())
-        lease.blocks += pool.allocate(pool.blocks_for(computed + tokens) - len(lease.blocks))
-        plan.grant(lease, tokens)
-        return True
-
-    def _spare_blocks(self) -> int:
-        """Free blocks, less those that admitted prompts have yet to take."""
-        size = self.pool.block_size
-        return self.pool.num_free - sum(
-            self.pool.blocks_for(len(lease.request.tokens)) - len(lease.blocks)
-            for lease in self.running.values()
-            if len(lease.request.tokens) > len(lease.blocks) * size
-        )
-
-    def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
-        """Drafts get what real tokens have left, and only blocks that nobody is counting on."""
-        pool, spare = self.pool, max(self._spare_blocks(), 0)
-        for lease in leases:
-            end = lease.planned + plan.tokens[lease]
-            if end < len(lease.request.tokens):
-                continue  # in mid-prompt
-            drafts = min(
-                self.drafting.max_drafts,
-                plan.budget.room_for_drafts(),
-                lease.request.max_length - 1 - end,
-                (len(lease.blocks) + spare) * pool.block_size - end,
-            )
-            if drafts > 0:
-                missing = max(pool.blocks_for(end + drafts) - len(lease.blocks), 0)
-                lease.blocks += pool.allocate(missing)
-                spare -= missing
-                plan.grant_drafts(lease, drafts)
-
-    def _evict(self, lease: Lease) -> None:
-        """The request keeps its tokens and its rank, and resumes from what stays cached."""
-        self._end_lease(lease)
-        assert lease.request.stats
-        lease.request.stats.preemptions += 1
-        self.waiting.put_back(lease.request)
+    def _change_priority(self, request: Request, priority: int) -> None:
+        changed, request.priority = priority != request.priority, priority
+        if changed and not request.lease:
+            self.waiting.remove(request)
+            self.waiting.add(request)
 
     def _fail(self, request: Request, ending: Ending) -> Output:
         self._remove(request)
@@ -216,13 +182,6 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         del self.requests[request.id]
-        if request.lease:
-            self._end_lease(request.lease)
-        else:
+        if not request.lease:
             self.waiting.remove(request)
-
-    def _end_lease(self, lease: Lease) -> None:
-        lease.request.lease = None
-        del self.running[lease.slot]
-        self._free_slots.append(lease.slot)
-        self.pool.release(lease.blocks)
+        self.device.release(request)

@@ -33,6 +33,10 @@ class WaitingQueue(ABC):
     @abstractmethod
     def first(self) -> Request | None: ...
 
+    @abstractmethod
+    def last(self) -> Request:
+        """Call only when somebody is waiting."""
+
     def remove(self, request: Request) -> None:
         del self._requests[request.arrival]
         self._removals += 1
@@ -49,26 +53,33 @@ class PriorityQueue(WaitingQueue):
     def __init__(self) -> None:
         super().__init__()
         self._heap: list[tuple[int, int]] = []
+        self._negated_heap: list[tuple[int, int]] = []  # to find the last
 
     def add(self, request: Request) -> None:
         self._requests[request.arrival] = request
         heapq.heappush(self._heap, request.rank)
+        heapq.heappush(self._negated_heap, (-request.priority, -request.arrival))
 
     def put_back(self, request: Request) -> None:
         self.add(request)
 
     def first(self) -> Request | None:
-        while self._heap:
-            priority, arrival = self._heap[0]
-            request = self._requests.get(arrival)
-            if request and request.priority == priority:
+        return self._top(self._heap, 1) if self._requests else None
+
+    def last(self) -> Request:
+        return self._top(self._negated_heap, -1)
+
+    def _top(self, heap: list[tuple[int, int]], sign: int) -> Request:
+        while True:
+            priority, arrival = heap[0]
+            request = self._requests.get(sign * arrival)
+            if request and request.priority == sign * priority:
                 return request
-            heapq.heappop(self._heap)
-        return None
+            heapq.heappop(heap)
 
     def _rebuild(self) -> None:
-        self._heap = [request.rank for request in self]
-        heapq.heapify(self._heap)
+        self._heap = sorted(request.rank for request in self)
+        self._negated_heap = [(-priority, -arrival) for priority, arrival in reversed(self._heap)]
 
 
 class FcfsQueue(WaitingQueue):
@@ -90,6 +101,11 @@ class FcfsQueue(WaitingQueue):
                 return request
             self._arrivals.popleft()
         return None
+
+    def last(self) -> Request:
+        while self._arrivals[-1] not in self._requests:
+            self._arrivals.pop()
+        return self._requests[self._arrivals[-1]]
 
     def _rebuild(self) -> None:
         self._arrivals = deque(sorted(self._requests))

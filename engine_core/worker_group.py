@@ -5,6 +5,7 @@ from collections.abc import Container
 import msgspec
 
 from camshaft.children import Child
+from camshaft.interrupts import create_interrupts, map_interrupts
 from camshaft.ring import RingReader, RingWriter, create_ring
 from camshaft.steps import FromWorker, ToWorker
 
@@ -17,11 +18,17 @@ class WorkerGroup:
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
         ends = steps.for_reader(0), results
         descriptors = [descriptor for end in ends for descriptor in end.descriptors()]
-        argument = msgspec.json.encode(ends).decode()
+        descriptors.append(interrupts := create_interrupts())
+        self._interrupts = map_interrupts(interrupts)
+        argument = msgspec.json.encode([*ends, interrupts]).decode()
         self._workers = [Child("worker", "camshaft.workers", argument, descriptors)]
 
     def send(self, message: ToWorker) -> None:
         self._writer.send(self._encoder.encode(message))
+
+    def interrupt(self, step_id: int) -> None:
+        """Have workers drop this step and all before it, if they can."""
+        self._interrupts[0] = step_id
 
     def descriptors(self) -> list[int]:
         """What to wait on before calling `receive`."""

@@ -24,9 +24,12 @@ class AsyncLLM(EngineHandle):
         request_id: str | None = None,
         *,
         priority: int = 0,
+        queue_timeout: float | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as `output_kind` says. Cancelling or closing this aborts the request."""
-        job = self._session.make_job(parse_prompt(prompt), sampling_params, priority, request_id)
+        job = self._session.make_job(
+            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id
+        )
         kind = job.params.output_kind
         stream = ResultStream(final_only=kind is RequestOutputKind.FINAL_ONLY)
         abandon = self._session.start(job, stream)
@@ -50,6 +53,10 @@ class AsyncLLM(EngineHandle):
                 self._session.service.abort(each)
 
         await asyncio.wrap_future(self._session.run(abort_all()))
+
+    async def set_priority(self, request_id: str, priority: int) -> None:
+        """Change a live request's priority. Unknown and finished ids are ignored."""
+        await asyncio.wrap_future(self._session.set_priority(request_id, priority))
 
     def shutdown(self) -> None:
         """vLLM's name for `close`."""

@@ -31,6 +31,14 @@ def number(name: str, value: Any, low: float, high: float, *, open_below: bool =
     return float(value)
 
 
+def priority(value: Any, name: str = "priority") -> int:
+    return integer(name, value, *INT32)
+
+
+def queue_timeout(value: Any) -> float | None:
+    return None if value is None else number("queue_timeout", value, 0, 1e9)
+
+
 def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         refuse(name, value, "true or false")

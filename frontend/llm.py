@@ -28,6 +28,7 @@ class LLM(EngineHandle):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         priority: int | Sequence[int] | None = None,
+        queue_timeout: float | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the prompts' order; a lower priority runs sooner."""
@@ -36,7 +37,7 @@ class LLM(EngineHandle):
         )
         if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
             listed = [listed]
-        return self._run(listed, parse_prompt, sampling_params, priority, use_tqdm)
+        return self._run(listed, parse_prompt, sampling_params, priority, queue_timeout, use_tqdm)
 
     def chat(
         self,
@@ -44,6 +45,7 @@ class LLM(EngineHandle):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         priority: int | Sequence[int] | None = None,
+        queue_timeout: float | None = None,
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -57,7 +59,7 @@ class LLM(EngineHandle):
 
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        return self._run(conversations, parse, sampling_params, priority, use_tqdm)
+        return self._run(conversations, parse, sampling_params, priority, queue_timeout, use_tqdm)
 
     def stream(
         self,
@@ -65,10 +67,14 @@ class LLM(EngineHandle):
         sampling_params: SamplingParams | None = None,
         *,
         priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yield what is new as it comes. Leaving the loop early aborts the request."""
         stream = ResultStream()
-        job = self._session.make_job(parse_prompt(prompt), sampling_params, priority)
+        job = self._session.make_job(
+            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id
+        )
         abandon = self._session.start(job, stream)
         try:
             while not (delta := stream.get_blocking()).finished:
@@ -77,12 +83,17 @@ class LLM(EngineHandle):
         finally:
             abandon()
 
+    def set_priority(self, request_id: str, priority: int) -> None:
+        """Change a live request's priority. Unknown and finished ids are ignored."""
+        self._session.set_priority(request_id, priority).result()
+
     def _run(
         self,
         inputs: list[Any],
         parse: Callable[[Any], Prompt],
         params: Any,
         priority: Any,
+        queue_timeout: float | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
         jobs: list[Job] = []
@@ -90,7 +101,9 @@ class LLM(EngineHandle):
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
         for given, its_params, its_priority in zip(inputs, all_params, priorities, strict=True):
             try:
-                jobs.append(self._session.make_job(parse(given), its_params, its_priority))
+                jobs.append(
+                    self._session.make_job(parse(given), its_params, its_priority, queue_timeout)
+                )
             except InvalidRequestError as error:
                 raise name_the_prompt(error, len(jobs), len(inputs)) from None
 

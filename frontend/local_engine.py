@@ -12,6 +12,7 @@ from camshaft.errors import (
     EngineDeadError,
     GenerationError,
     OverloadedError,
+    QueueTimeoutError,
 )
 from camshaft.frontend.background import in_background
 from camshaft.frontend.core_process import CoreProcess
@@ -24,7 +25,7 @@ from camshaft.frontend.request_rules import RequestRules
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Abort, AddRequest, Load, Outputs, Start
+from camshaft.messages import Abort, AddRequest, Load, Outputs, SetPriority, Start
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,13 @@ _FAILURES: dict[str, CamshaftError] = {
     ),
     "queue_full": OverloadedError(
         "The waiting queue is full. Try again later, or raise max_waiting_requests."
+    ),
+    "shed": OverloadedError(
+        "The waiting queue is full, and a more urgent request took this one's place. Try again "
+        "later, or raise max_waiting_requests."
+    ),
+    "queue_timeout": QueueTimeoutError(
+        "The request didn't start within its queue_timeout. Try again later, or more urgently."
     ),
 }
 
@@ -125,13 +133,20 @@ class LocalEngine:
             request.unfinished[core_id] = Choice(request, index)
             self._by_core_id[core_id] = request
             self._core.send(
-                AddRequest(core_id, prompt.token_ids, max_tokens, sampling, job.priority)
+                AddRequest(
+                    core_id, prompt.token_ids, max_tokens, sampling, job.priority, job.queue_timeout
+                )
             )
 
     def abort(self, request_id: str) -> None:
         if request := self._requests.get(request_id):
             self._withdraw(request)
             request.abort()
+
+    def set_priority(self, request_id: str, priority: int) -> None:
+        if request := self._requests.get(request_id):
+            request.job.priority = priority
+            self._core.send(SetPriority(list(request.unfinished), priority))
 
     async def measure_load(self) -> Load:
         return await self._core.measure_load()

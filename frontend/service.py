@@ -1,14 +1,17 @@
 """What `LLM` and `AsyncLLM` need of an engine. All of it runs on the frontend's loop."""
 
 from collections.abc import Container
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.checks import INT32
 from camshaft.frontend.prompts import Prompt, TokenPrompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
+
+Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
 
 
 class EngineInfo(Struct):
@@ -25,7 +28,8 @@ class Job(Struct):
     request_id: str
     prompt: Prompt
     params: SamplingParams
-    priority: int = 0
+    priority: Priority = 0
+    queue_timeout: float | None = None
 
 
 def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:
@@ -45,5 +49,8 @@ class Service(Protocol):
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". Unknown and finished ids are ignored."""
+
+    def set_priority(self, request_id: str, priority: int) -> None:
+        """Unknown and finished ids are ignored."""
 
     async def close(self) -> None: ...

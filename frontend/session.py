@@ -60,7 +60,9 @@ class Session:
             raise EngineDeadError("The engine is closed. Start a new one.")
         raise EngineDeadError("An engine can't be used after a fork. Start one in this process.")
 
-    def make_job(self, prompt: Prompt, params: Any, priority: Any, request_id: Any = None) -> Job:
+    def make_job(
+        self, prompt: Prompt, params: Any, priority: Any, queue_timeout: Any, request_id: Any = None
+    ) -> Job:
         """Check and copy the caller's values on the caller's thread."""
         if params is None:
             params = SamplingParams(**self.service.info.sampling_defaults)
@@ -70,8 +72,16 @@ class Session:
             request_id = uuid.uuid4().hex
         elif len(checks.text("request_id", request_id)) > _MAX_REQUEST_ID_LENGTH:
             checks.refuse("request_id", request_id, f"at most {_MAX_REQUEST_ID_LENGTH} characters")
-        priority = checks.integer("priority", priority, *checks.INT32)
-        return Job(request_id, prompt, params.clone(), priority)
+        urgency = checks.priority(priority), checks.queue_timeout(queue_timeout)
+        return Job(request_id, prompt, params.clone(), *urgency)
+
+    def set_priority(self, request_id: Any, priority: Any) -> Future[None]:
+        request_id, priority = checks.text("request_id", request_id), checks.priority(priority)
+
+        async def set_it() -> None:
+            self.service.set_priority(request_id, priority)
+
+        return self.run(set_it())
 
     def start(self, job: Job, stream: ResultStream) -> Callable[[], None]:
         """Doesn't wait: a refusal arrives on the stream. Returns what abandons the job."""

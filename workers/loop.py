@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from camshaft.interrupts import map_interrupts
 from camshaft.messages import Start
 from camshaft.ring import RingEnd, RingReader, RingWriter
 from camshaft.steps import Step, ToWorker
@@ -12,13 +13,13 @@ from camshaft.workers.runner import Runner
 
 
 def serve(rings: str) -> None:
-    inbound, outbound = msgspec.json.decode(rings, type=tuple[RingEnd, RingEnd])
+    inbound, outbound, interrupts = msgspec.json.decode(rings, type=tuple[RingEnd, RingEnd, int])
     messages = _read_messages(RingReader(inbound))
     writer, encode = RingWriter(outbound), msgspec.msgpack.Encoder().encode
 
     start = next(messages)
     assert isinstance(start, Start)
-    runner = Runner(start)
+    runner = Runner(start, map_interrupts(interrupts))
     gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
     writer.send_and_wait(encode(runner.ready))
     for step in messages:

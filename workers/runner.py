@@ -1,5 +1,7 @@
 """Turns a step into a batch for the back end, and its samples into a result."""
 
+import time
+
 import numpy as np
 
 from camshaft.messages import NO_LOGPROBS, Start, TokenScore
@@ -13,8 +15,9 @@ from camshaft.workers.slots import SlotTables
 
 
 class Runner:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, interrupts: memoryview) -> None:
         config = start.config
+        self._interrupts = np.frombuffer(interrupts, np.int64)
         capacity.check_weights_fit(start.weight_files)
         checkpoint = Checkpoint(start.weight_files, config.dtype)
         self.backend = create_backend(config, start.model)
@@ -26,12 +29,18 @@ class Runner:
         self.backend.prepare(model, self.tables, self.ready.num_blocks)
 
     def run(self, step: Step) -> StepResult:
+        started = time.perf_counter()
         for admission in step.admissions:
             self.tables.admit(admission)
         if step.block_ids:
             self.tables.blocks[step.block_slots, step.block_indexes] = step.block_ids
         batch, wanted = self._build_batch(step)
-        return self._record(step, wanted, self.backend.run(batch))
+        samples = None if batch.is_interrupted() else self.backend.run(batch)
+        if samples is None:
+            return StepResult(step.id, [], interrupted=True)
+        result = self._record(step, wanted, samples)
+        result.seconds = time.perf_counter() - started
+        return result
 
     def _build_batch(self, step: Step) -> tuple[Batch, list[list[int]]]:
         """Also returns, for each request, the positions of the tokens to score or sample."""
@@ -52,7 +61,9 @@ class Runner:
             request_starts.append(len(slots))
             wanted.append(targets)
         columns = [np.array(column, np.int32) for column in (slots, positions, output_rows)]
-        return Batch(columns[0], columns[1], request_starts, columns[2]), wanted
+        return Batch(
+            columns[0], columns[1], request_starts, columns[2], step.id, self._interrupts
+        ), wanted
 
     def _record(self, step: Step, wanted: list[list[int]], samples: Samples) -> StepResult:
         result = StepResult(step.id, [[] for _ in step.slots])

@@ -6,18 +6,21 @@ import sys
 import time
 from collections import deque
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
 from camshaft.config import build_config
+from camshaft.frontend import checks
 from camshaft.frontend.cli.options import NAME, SERVED_MODEL_NAME, engine_options, take_given
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon import control
 from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
+from camshaft.frontend.openai_api.priorities import SERVICE_TIERS, Allowance, read_key_file
 
 _NOT_READY = 3  # the status with which init scripts say "not running"
 _ENGINE = engine_options()
@@ -43,6 +46,19 @@ _SERVING: list[click.Parameter] = [
         help="A key that HTTP clients must send. May be repeated.",
     ),
     _option(
+        "--api-key-file",
+        type=click.Path(path_type=Path),
+        help="A TOML file of keys, each with its default and its most urgent priority.",
+    ),
+    _option(
+        "--service-tier",
+        "service_tiers",
+        type=(str, click.IntRange(*checks.INT32)),
+        multiple=True,
+        metavar="NAME PRIORITY",
+        help="The priority that a service_tier stands for. May be repeated.",
+    ),
+    _option(
         "--max-body-bytes",
         type=click.IntRange(1),
         default=DEFAULT_MAX_BODY_BYTES,
@@ -63,6 +79,10 @@ def _read_settings(flags: dict[str, Any]) -> DaemonSettings:
         raise click.UsageError("--api-key is empty.")
     engine = build_config({"model": flags["model"], **take_given(flags, _ENGINE)})
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
+    given["service_tiers"] = SERVICE_TIERS | dict(flags["service_tiers"])
+    given["api_keys"] = dict.fromkeys(flags["api_keys"], Allowance())
+    if flags["api_key_file"]:
+        given["api_keys"] |= read_key_file(flags["api_key_file"])
     return DaemonSettings(engine=engine, **given)
 
 

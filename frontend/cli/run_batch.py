@@ -26,10 +26,10 @@ from camshaft.frontend.cli.options import (
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon import protocol
 from camshaft.frontend.daemon.client import RemoteEngine
+from camshaft.frontend.openai_api.priorities import BULK_PRIORITY
 from camshaft.frontend.progress import progress_bar
 from camshaft.frontend.session import Session
 
-BULK_PRIORITY = 10
 _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
 

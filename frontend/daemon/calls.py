@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from camshaft.frontend import checks
 from camshaft.frontend.daemon import protocol
@@ -34,10 +35,12 @@ class Calls:
             yield protocol.ApiAnswer(call, *await api.answer(*fields, state.abort_with))
         else:
             job, stream = message.job, ResultStream(message.final_only)
-            checks.integer("priority", job.priority, *checks.INT32)
+            checks.queue_timeout(job.queue_timeout)
             job.request_id, job.prompt = uuid.uuid4().hex, await api.engine.check(job)
+            job.priority = job.priority if state.new_priority is None else state.new_priority
             await api.engine.submit(job, stream)
-            state.abort_with(lambda: api.engine.abort(job.request_id))
+            state.set_priority = partial(api.engine.set_priority, job.request_id)
+            state.abort_with(partial(api.engine.abort, job.request_id))
             yield protocol.Accepted(call, job.prompt)
             while True:
                 delta = await stream.get()

@@ -62,5 +62,9 @@ class RemoteEngine:
         if call := self._calls.get(request_id):
             self.connection.send(protocol.AbortCall(call))
 
+    def set_priority(self, request_id: str, priority: int) -> None:
+        if call := self._calls.get(request_id):
+            self.connection.send(protocol.SetCallPriority(call, priority))
+
     async def close(self) -> None:
         self.connection.close()

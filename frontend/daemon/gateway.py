@@ -23,9 +23,11 @@ _LINGER_MS = 1000
 
 
 class CallState:
-    """Lets an abort reach a call at any stage."""
+    """Lets an abort or a new priority reach a call at any stage."""
 
     def __init__(self) -> None:
+        self.set_priority: Callable[[int], object] = self._remember_priority
+        self.new_priority: int | None = None  # if it came before anybody listened
         self._aborted = False
         self._abort: Callable[[], object] | None = None
 
@@ -38,6 +40,9 @@ class CallState:
         self._aborted = True
         if self._abort:
             self._abort()
+
+    def _remember_priority(self, priority: int) -> None:
+        self.new_priority = priority
 
 
 Handler = Callable[[protocol.Call, CallState], AsyncGenerator[protocol.ToClient, None]]
@@ -99,6 +104,9 @@ class Gateway:
         if isinstance(message, protocol.AbortCall):
             if state := client.calls.get(message.call):
                 state.abort()
+        elif isinstance(message, protocol.SetCallPriority):
+            if state := client.calls.get(message.call):
+                state.set_priority(message.priority)
         elif len(client.calls) >= protocol.MAX_OPEN_CALLS:
             error = OverloadedError(f"A client may have {protocol.MAX_OPEN_CALLS} requests open.")
             with suppress(zmq.ZMQError):

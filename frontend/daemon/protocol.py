@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.prompts import TokenPrompt
-from camshaft.frontend.service import EngineInfo, Job
+from camshaft.frontend.service import EngineInfo, Job, Priority
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_OPEN_CALLS = 16384  # for each client
@@ -80,15 +80,19 @@ class AskApi(Numbered):
 
     route: str
     body: bytes  # JSON
-    default_priority: int
+    default_priority: Priority
 
 
 class AbortCall(Numbered):
     """The call still gets its last reply."""
 
 
+class SetCallPriority(Numbered):
+    priority: Priority
+
+
 Call = Join | AskStatus | Check | Submit | AskApi
-ToDaemon = Call | AbortCall
+ToDaemon = Call | AbortCall | SetCallPriority
 
 
 # Daemon to client

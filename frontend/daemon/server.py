@@ -70,7 +70,7 @@ class Daemon:
 
         engine = self._engine = loading.result()
         engine.observer = self._metrics
-        api = OpenAIApi(engine, settings.served_model_names)
+        api = OpenAIApi(engine, settings.served_model_names, settings.service_tiers)
         calls.api.set_result(api)
         app = Routes(api, self._metrics, settings.max_body_bytes).build_app()
         http = HttpServer(Gate(app, settings.api_keys))

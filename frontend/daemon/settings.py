@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from camshaft.config import EngineConfig
+from camshaft.frontend.openai_api.priorities import Allowance
 
 
 class DaemonSettings(Struct, kw_only=True):
@@ -12,6 +13,7 @@ class DaemonSettings(Struct, kw_only=True):
     host: str
     port: int
     served_model_names: list[str]
-    api_keys: list[str]
+    api_keys: dict[str, Allowance]
+    service_tiers: dict[str, int]
     max_body_bytes: int
     shutdown_timeout: float

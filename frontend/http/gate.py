@@ -3,7 +3,7 @@
 import hmac
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,6 +13,7 @@ from camshaft.frontend import checks
 from camshaft.frontend.http.responses import error_response
 from camshaft.frontend.openai_api.api import Caller
 from camshaft.frontend.openai_api.errors import StatusError
+from camshaft.frontend.openai_api.priorities import Allowance
 
 _OPEN_PATHS = "/health", "/metrics"
 
@@ -20,17 +21,18 @@ _OPEN_PATHS = "/health", "/metrics"
 class Gate:
     """Plain ASGI, because Starlette's own middleware class hides disconnects."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: Mapping[str, Allowance]) -> None:
         self._app = app
-        self._keys = [key.encode() for key in api_keys]
+        self._keys = {key.encode(): allowance for key, allowance in api_keys.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         try:
+            allowance = Allowance()
             if self._keys and scope["path"] not in _OPEN_PATHS:
-                self._check_key(headers.get("authorization", ""))
+                allowance = self._check_key(headers.get("authorization", ""))
             request_id = _read_request_id(headers) or uuid.uuid4().hex
-            scope["caller"] = Caller(request_id, _read_priority(headers))
+            scope["caller"] = Caller(request_id, _read_priority(headers), allowance)
         except InvalidRequestError as error:
             return await error_response(error)(scope, receive, send)
         id_header = b"x-request-id", request_id.encode()
@@ -42,12 +44,13 @@ class Gate:
 
         return await self._app(scope, receive, send_with_id)
 
-    def _check_key(self, authorization: str) -> None:
+    def _check_key(self, authorization: str) -> Allowance:
         scheme, _, given = authorization.encode("latin-1").partition(b" ")
-        matches = [hmac.compare_digest(given.strip(), key) for key in self._keys]
-        if scheme.lower() != b"bearer" or not any(matches):
+        matches = [key for key in self._keys if hmac.compare_digest(given.strip(), key)]
+        if scheme.lower() != b"bearer" or not matches:
             problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise StatusError(problem, status=401)
+        return self._keys[matches[0]]
 
 
 def _read_request_id(headers: Headers) -> str | None:
@@ -62,4 +65,4 @@ def _read_priority(headers: Headers) -> int | None:
     if given is None:
         return None
     value = int(given) if re.fullmatch(r"[-+]?[0-9]{1,20}", given) else given
-    return checks.integer("X-Vllm-Priority", value, *checks.INT32)
+    return checks.priority(value, "X-Vllm-Priority")

@@ -4,18 +4,19 @@ import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
-from camshaft.errors import EngineDeadError, OverloadedError
+from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
 from camshaft.frontend import checks
 from camshaft.frontend.local_engine import LocalEngine
 from camshaft.frontend.openai_api import requests
 from camshaft.frontend.openai_api.bodies import Json, decode_object
 from camshaft.frontend.openai_api.errors import StatusError, describe_error
 from camshaft.frontend.openai_api.exchange import Exchange
+from camshaft.frontend.openai_api.priorities import SERVICE_TIERS, Allowance, choose_priority
 from camshaft.frontend.openai_api.replies import ChatReply, CompletionReply
 
 GENERATING_ROUTES = {
@@ -31,12 +32,17 @@ class Caller:
 
     request_id: str
     priority: int | None = None  # beats the body's
-    default_priority: int = 0
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 class OpenAIApi:
-    def __init__(self, engine: LocalEngine, model_names: Sequence[str]) -> None:
-        self.engine = engine
+    def __init__(
+        self,
+        engine: LocalEngine,
+        model_names: Sequence[str],
+        tiers: Mapping[str, int] = SERVICE_TIERS,
+    ) -> None:
+        self.engine, self._tiers = engine, tiers
         self.model_names = list(model_names) or [engine.info.model]
         self._created = int(time.time())
 
@@ -45,9 +51,10 @@ class OpenAIApi:
         model = self._model_name(body)
         request = parse(body, self.engine.info.sampling_defaults)
         reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
-        choices = caller.priority, request.priority, caller.default_priority
-        priority = next(choice for choice in choices if choice is not None)
-        exchange = Exchange(self.engine, request, reply, priority)
+        asked = request.priority if caller.priority is None else caller.priority
+        tier = body.get("service_tier", "auto")
+        request.priority = choose_priority(asked, tier, self._tiers, caller.allowance)
+        exchange = Exchange(self.engine, request, reply)
         await exchange.start()
         return exchange
 
@@ -65,16 +72,17 @@ class OpenAIApi:
         try:
             if route not in GENERATING_ROUTES:
                 checks.refuse("url", route, " or ".join(GENERATING_ROUTES))
-            caller = Caller(uuid.uuid4().hex, default_priority=default_priority)
+            caller = Caller(uuid.uuid4().hex, allowance=Allowance(default_priority))
             exchange = await self.open(route, decode_object(body) | {"stream": False}, caller)
             try:
                 abort_with(exchange.abort)
                 status, reply = 200, await exchange.whole()
             finally:
                 exchange.abort()
-        except (OverloadedError, EngineDeadError):
-            raise
         except Exception as error:
+            is_passing = isinstance(error, OverloadedError | EngineDeadError)
+            if is_passing and not isinstance(error, QueueTimeoutError):
+                raise
             status, reply = describe_error(error)
         return status, msgspec.json.encode(reply)
 

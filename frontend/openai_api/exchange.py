@@ -20,11 +20,18 @@ _QUICK_LOGPROBS = 256  # positions. More take milliseconds to write, so a thread
 class Exchange:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
-    def __init__(self, service: Service, request: ApiRequest, reply: Reply, priority: int) -> None:
+    def __init__(self, service: Service, request: ApiRequest, reply: Reply) -> None:
         self.request, self._service, self._reply = request, service, reply
         # Ids of our own, because clients repeat theirs.
         self._jobs = [
-            Job(uuid.uuid4().hex, prompt, request.params, priority) for prompt in request.prompts
+            Job(
+                uuid.uuid4().hex,
+                prompt,
+                request.params,
+                request.priority or 0,
+                request.queue_timeout,
+            )
+            for prompt in request.prompts
         ]
         self._streams = [ResultStream(final_only=not request.stream) for _ in self._jobs]
         self._ready = dict.fromkeys(range(len(self._jobs)))  # prompts that may have news, in order

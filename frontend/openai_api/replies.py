@@ -103,6 +103,7 @@ class Reply(ABC):
         times = "queue_seconds", "first_token_seconds", "total_seconds"
         return {
             **{name: max(getattr(metrics, name) or 0.0 for metrics in each) for name in times},
+            "priority": self._request.priority,
             "cached_tokens": self._cached_tokens(),
             "preemptions": sum(metrics.preemptions for metrics in each),
         }

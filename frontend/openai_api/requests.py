@@ -52,6 +52,7 @@ class ApiRequest:
     prompts: list[Prompt]
     params: SamplingParams
     priority: int | None
+    queue_timeout: float | None
     echo: bool
     return_token_ids: bool
     return_prompt_logprobs: bool
@@ -155,7 +156,8 @@ def _finish(body: Json, prompts: list[Prompt], params: SamplingParams) -> ApiReq
     return ApiRequest(
         prompts=prompts,
         params=params,
-        priority=None if priority is None else checks.integer("priority", priority, *checks.INT32),
+        priority=None if priority is None else checks.priority(priority),
+        queue_timeout=checks.queue_timeout(body.get("queue_timeout")),
         echo=flag(body, "echo"),
         return_token_ids=flag(body, "return_token_ids"),
         return_prompt_logprobs="prompt_logprobs" in body,

@@ -1,6 +1,7 @@
 """Tokens and logprobs are the same to the bit, whatever the schedule."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -64,3 +65,14 @@ def test_preempted(case, caching):
         results = llm.generate(prompts, params)
     assert sum(result.metrics.preemptions for result in results) > 0
     assert answers(results) == alone
+
+
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"num_gpu_blocks_override": 12}])
+def test_displaced_interrupted_and_paced(case, scarce):
+    model, prompts, params, alone = case
+    with LLM(model, **scarce) as llm, ThreadPoolExecutor() as threads:
+        bulk = threads.submit(llm.generate, prompts, params, priority=10)
+        urgent = [llm.generate(prompts[index], params[index])[0] for index in (0, 3, 4, 5)]
+        assert answers(bulk.result()) == alone
+    assert answers(urgent) == [alone[index] for index in (0, 3, 4, 5)]
+    assert sum(result.metrics.preemptions for result in bulk.result()) > 0

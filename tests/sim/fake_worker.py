@@ -39,12 +39,18 @@ def generate_alone(request, max_model_len):
     return tokens, "length"
 
 
+def step_seconds(rows, context):
+    """Like a small model on a CPU: six rows cost no more than one."""
+    return 0.010 + 0.001 * max(rows - 6, 0) + 2e-6 * context
+
+
 class FakeWorker:
     def __init__(self, block_size, max_model_len, acceptance=0.6):
         self.block_size, self.max_model_len, self.acceptance = block_size, max_model_len, acceptance
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
         self.rows_computed = 0
+        self.dropped_through = 0
         self.random = random.Random(0)
 
     def run(self, step):
@@ -56,11 +62,22 @@ class FakeWorker:
             step.block_slots, step.block_indexes, step.block_ids, strict=True
         ):
             self.tables[slot][index] = block
-        result = StepResult(step.id, [])
+        if step.id <= self.dropped_through:
+            self._leave_junk(step)
+            return StepResult(step.id, [], interrupted=True)
+        context = sum(self.slots[slot].computed for slot in step.slots) + sum(step.num_tokens)
+        seconds = step_seconds(sum(step.num_tokens) + sum(step.num_drafts), context)
+        result = StepResult(step.id, [], seconds=seconds)
         rows = zip(step.slots, step.num_tokens, step.num_drafts, strict=True)
         for row, (slot, tokens, drafts) in enumerate(rows):
             result.token_ids.append(self._run_row(slot, tokens, drafts, result, row))
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
+
+    def _leave_junk(self, step):
+        """A step that stops half way has written some layers and not others."""
+        for slot, tokens in zip(step.slots, step.num_tokens, strict=True):
+            for position in range(self.slots[slot].computed, self.slots[slot].computed + tokens):
+                self.memory[self._place(slot, position)] = -1
 
     def _place(self, slot, position):
         assert position < self.max_model_len

@@ -1,6 +1,6 @@
 """The real scheduler joined to the fake worker, with a record of what each request received."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduler import NO_DRAFTING, Scheduler
@@ -10,28 +10,36 @@ from tests.sim.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
 
 class Rig:
     def __init__(self, blocks=1000, max_model_len=None, drafting=NO_DRAFTING, **settings):
-        self.config = EngineConfig(model="fake", **settings)
+        self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
         self.max_model_len = max_model_len or blocks * self.config.block_size
         self.scheduler = Scheduler(self.config, Ready(blocks, self.max_model_len), drafting)
         self.worker = FakeWorker(self.config.block_size, self.max_model_len)
         self.now = 0.0
-        self.in_flight = deque()
+        self.in_flight = self.scheduler.in_flight
         self.added, self.ids, self.aborted = {}, {}, set()
+        self.priorities_used = set()
         self.outputs, self.endings = defaultdict(list), {}
 
-    def add(self, name, prompt, max_tokens=8, priority=0, **sampling):
+    def add(self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, **sampling):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
         number = self.ids[name] = len(self.ids)
         if isinstance(prompt, int):
             prompt = [VOCAB + 1 + number] * prompt
-        message = AddRequest(number, prompt, max_tokens, Sampling(number, **sampling), priority)
+        message = AddRequest(
+            number, prompt, max_tokens, Sampling(number, **sampling), priority, queue_timeout
+        )
         self.added[number] = message
+        self.priorities_used.add(priority)
         self.receive(self.scheduler.add(message, self.now))
 
     def abort(self, name):
         self.scheduler.abort(self.ids[name])
         if self.ids[name] not in self.endings:
             self.aborted.add(self.ids[name])
+
+    def set_priority(self, name, priority):
+        self.priorities_used.add(priority)
+        self.scheduler.set_priority(self.ids[name], priority)
 
     def request(self, name):
         return self.scheduler.requests[self.ids[name]]
@@ -41,13 +49,15 @@ class Rig:
         plan = self.scheduler.plan(self.now)
         if plan is None:
             return {}
-        self.in_flight.append(plan)
+        self.receive(self.scheduler.expire(self.now))
         names = list(self.ids)
         return {names[lease.request.id]: tokens for lease, tokens in plan.tokens.items()}
 
     def complete(self):
-        plan = self.in_flight.popleft()
-        self.receive(self.scheduler.commit(plan, self.worker.run(plan.step)))
+        result = self.worker.run(self.in_flight[0].step)
+        self.now += result.seconds
+        self.receive(self.scheduler.commit(result))
+        return result
 
     def step(self):
         granted = self.dispatch()
@@ -65,6 +75,9 @@ class Rig:
     def tokens(self, name):
         return [token for output in self.outputs[self.ids[name]] for token in output.token_ids]
 
+    def ending(self, name):
+        return self.endings.get(self.ids[name])
+
     def preemptions(self, name):
         return self.request(name).stats.preemptions
 
@@ -77,7 +90,9 @@ class Rig:
         for name, number in self.ids.items():
             self._check_answer(name, self.added[number])
         scheduler = self.scheduler
-        assert not scheduler.requests and not scheduler.running and not len(scheduler.waiting)
+        assert (
+            not scheduler.requests and not scheduler.device.holders() and not len(scheduler.waiting)
+        )
         assert scheduler.pool.num_free == scheduler.pool.num_blocks
 
     def _check_answer(self, name, request):

@@ -136,10 +136,9 @@ def test_blocks_of_a_request_that_gave_nan_are_not_shared():
     rig = Rig()
     rig.add("bad", [1] * 40)
     rig.dispatch()
-    plan = rig.in_flight.popleft()
-    result = rig.worker.run(plan.step)
+    result = rig.worker.run(rig.in_flight[0].step)
     result.token_ids[0] = [NOT_FINITE]
-    rig.receive(rig.scheduler.commit(plan, result))
+    rig.receive(rig.scheduler.commit(result))
     assert rig.endings == {0: "not_finite"}
     rig.add("same", [1] * 40)
     assert rig.step() == {"same": 40}

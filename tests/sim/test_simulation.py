@@ -19,11 +19,23 @@ SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "1000"))
 RARE_BRANCHES = {
     "abort in flight",
     "abort while waiting",
+    "a victim that was not the worst sufficed",
+    "aged",
     "cache hit",
+    "displacing would not have sufficed",
     "drafts",
     "eviction",
     "eviction with a step in flight",
+    "held back by the pace",
+    "interrupted",
+    "interrupted too late",
+    "pause",
+    "paused, then evicted",
     "queue_full",
+    "queue_timeout",
+    "resumed after a pause",
+    "rode along",
+    "shed",
     "resumed after eviction",
     "rows ran out before tokens",
     "shared block",
@@ -48,21 +60,43 @@ def random_rig(rng):
         scheduling_policy=rng.choice(["priority", "priority", "fcfs"]),
         enable_prefix_caching=rng.random() < 0.7,
         max_waiting_requests=rng.choice([3, 100]),
+        max_slowdown=rng.choice([None, 1, 1.1, 2]),
+        priority_aging_seconds=rng.choice([None, None, 0.05]),
     )
 
 
 def add_random_request(rig, rng, stems, priorities):
     length = rng.randint(1, rng.choice([4, rig.max_model_len - 1]))
     stem = rng.choice(stems)[: rng.randint(0, 2 * length)]
+    waiting = list(rig.scheduler.waiting)
     rig.add(
         name=len(rig.ids),
         prompt=(stem + [rng.randrange(VOCAB) for _ in range(length)])[:length],
         max_tokens=rng.randint(0, 30),
         priority=rng.choice(priorities),
+        queue_timeout=rng.choice([None] * 9 + [0.1]),
         stop_token_ids=rng.choice([[], [0]]),
         logprobs=rng.choice([-1, 0]),
         prompt_logprobs=rng.choice([-1, -1, 0]),
     )
+    left = list(rig.scheduler.waiting)
+    assert len(left) == len(waiting) + (len(waiting) < rig.config.max_waiting_requests)
+    for shed in set(waiting) - set(left):
+        assert all(request.rank < shed.rank for request in left)
+    if rig.ending(len(rig.ids) - 1) and rig.config.scheduling_policy == "priority":
+        assert all(request.priority <= rig.added[len(rig.ids) - 1].priority for request in left)
+
+
+def interrupt_at_random(rig, rng, seen):
+    """Workers may see it at any of the steps in flight, or at none."""
+    if last := rig.scheduler.interrupt():
+        first = rig.scheduler.waiting.first()
+        assert all(first.priority < plan.priority for plan in rig.in_flight)
+        while rig.in_flight:
+            assert not rig.dispatch()
+            if rng.random() < 0.6:
+                rig.worker.dropped_through = last
+            seen["interrupted" if rig.complete().interrupted else "interrupted too late"] += 1
 
 
 def abort_at_random(rig, rng, seen):
@@ -88,6 +122,9 @@ def simulate(seed, seen):
             to_add -= 1
         if rig.ids and rng.random() < 0.02:
             abort_at_random(rig, rng, seen)
+        if rig.ids and rng.random() < 0.01:
+            rig.set_priority(rng.choice(list(rig.ids)), rng.choice(priorities))
+        interrupt_at_random(rig, rng, seen)
         dispatched = False
         if len(rig.in_flight) < depth:
             check = StepCheck(rig, seen)

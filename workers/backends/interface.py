@@ -25,6 +25,11 @@ class Batch:
     positions: Ints
     request_starts: list[int]  # each request's first row, and then the number of rows
     output_rows: Ints  # the rows whose next token is sampled or scored
+    step_id: int
+    interrupts: NDArray[np.int64]  # one number, which the engine core may raise at any time
+
+    def is_interrupted(self) -> bool:
+        return bool(self.interrupts[0] >= self.step_id)
 
 
 class Samples(NamedTuple):
@@ -95,5 +100,8 @@ class Backend(Ops, Protocol):
     def prepare(self, model: Model, tables: SlotTables, num_blocks: int) -> None:
         """Allocate the KV cache, and do all that would otherwise slow the first step."""
 
-    def run(self, batch: Batch) -> Samples:
-        """For an output row inside its prompt, the "sample" is the prompt's next token."""
+    def run(self, batch: Batch) -> Samples | None:
+        """For an output row inside its prompt, the "sample" is the prompt's next token.
+
+        A back end that can stop in mid-step returns None if the batch is interrupted.
+        """

@@ -15,9 +15,7 @@ from camshaft.workers.capacity import usable_cores
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.slots import SlotTables
 
-_LOGIT_ROWS = (
-    96  # logits are made this many rows at a time, because a row is as long as the vocabulary
-)
+_LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long as the vocabulary
 
 
 class CpuBackend(Recorder):
@@ -48,7 +46,7 @@ class CpuBackend(Recorder):
         self._executor = Executor(threads, tables)
         self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
-    def run(self, batch: Batch) -> Samples:
+    def run(self, batch: Batch) -> Samples | None:
         group = self._shape.num_attention_heads // self._shape.num_key_value_heads
         query_bounds = attention.split_queries(batch.request_starts, group)
         self._executor.run(self._program, batch, query_bounds)
@@ -60,5 +58,7 @@ class CpuBackend(Recorder):
                 head = self._program[-1:].copy()
                 head["source"] = self._hidden.memory[first:].ctypes.data
                 self._executor.run(head, part, query_bounds)
+            if batch.is_interrupted():
+                break
             self._sampler.sample(self._logits.memory, part, samples, first)
-        return samples
+        return None if batch.is_interrupted() else samples

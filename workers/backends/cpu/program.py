@@ -22,7 +22,7 @@ from camshaft.workers.backends.cpu.operation import (
     OPERATION,
     RMS_NORM,
 )
-from camshaft.workers.backends.cpu.simd import Record, floats
+from camshaft.workers.backends.cpu.simd import Record, floats, load_acquire
 from camshaft.workers.backends.cpu.threads import (
     JOB_TYPES,
     Threads,
@@ -45,7 +45,17 @@ class Executor:
         column, table = types.int32[::1], types.int32[:, ::1]
         self._number_tasks = compile_entry(_number_tasks, program, number, number, number, number)
         self._run_tasks = compile_entry(
-            _run_tasks, *JOB_TYPES, program, column, column, column, column, table, table
+            _run_tasks,
+            *JOB_TYPES,
+            program,
+            column,
+            column,
+            column,
+            column,
+            table,
+            table,
+            number,
+            number,
         )
 
     def run(self, program: NDArray[Any], batch: Batch, query_bounds: Ints) -> None:
@@ -58,7 +68,8 @@ class Executor:
         )
         columns = batch.slots, batch.positions, batch.output_rows, query_bounds
         tables = self._tables.tokens, self._tables.blocks
-        self._threads.run(self._run_tasks, tasks, program, *columns, *tables)
+        interrupt = batch.interrupts.ctypes.data, batch.step_id
+        self._threads.run(self._run_tasks, tasks, program, *columns, *tables, *interrupt)
 
 
 def _number_tasks(
@@ -92,6 +103,8 @@ def _run_tasks(
     query_bounds: Ints,
     tokens: Ints,
     blocks: Ints,
+    interrupts: int,
+    step_id: int,
 ) -> None:
     scratch, index = floats(scratch_array.ctypes.data), 0
     ticket = take_ticket(counters)
@@ -102,7 +115,9 @@ def _run_tasks(
         task = ticket - op.first_task
         wait_until_finished(counters, op.first_task)
 
-        if op.kind >= LINEAR:
+        if load_acquire(interrupts) >= step_id:
+            pass  # the tickets that are left go by in microseconds
+        elif op.kind >= LINEAR:
             linear.run_linear_task(op, task, scratch)
         elif op.kind == ATTEND:
             kv_head, tile = divmod(task, len(query_bounds) - 1)

@@ -1,0 +1,116 @@
+"""Urgent requests beside bulk work that never lets up, against the same server idle.
+
+48 bulk callers keep every slot full for 65 s. Twelve urgent requests (64 tokens in, 16 out) arrive
+5 s apart. Each case runs on a fresh server, once with priorities and once without.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from serving import Client, Timing, camshaft_server
+from workloads import DEFAULT_MODEL, SLOTS, describe_machine
+
+URGENT, SECONDS, CALLERS = (64, 16), 65, 48
+# The bulk requests' tokens in and out, and the server's further flags
+CASES = {
+    "slots": ((256, 128), []),
+    "blocks": ((256, 128), ["--num-gpu-blocks-override", 300]),
+    "long-prompts": ((4000, 16), []),
+}
+
+
+class Run(NamedTuple):
+    idle: list[Timing]
+    loaded: list[Timing]
+    bulk_tokens_per_second: float
+
+    def against_idle(self, figure: str, pick=statistics.median) -> float:
+        idle, loaded = ([getattr(t, figure) for t in runs] for runs in (self.idle, self.loaded))
+        return pick(loaded) / statistics.median(idle)
+
+
+async def measure(client: Client, bulk_shape: tuple[int, int], priorities: bool) -> Run:
+    await client.complete(32, 8)
+    idle = [await client.complete(*URGENT) for _ in range(5)]
+    bulk: list[Timing] = []
+
+    async def bulk_caller() -> None:
+        while True:
+            bulk.append(timing := Timing())
+            await client.complete(*bulk_shape, timing, priority=10 if priorities else 0)
+
+    async def urgent_caller(delay: float) -> Timing:
+        await asyncio.sleep(delay)
+        return await client.complete(*URGENT)
+
+    start = time.perf_counter()
+    callers = [asyncio.create_task(bulk_caller()) for _ in range(CALLERS)]
+    urgent = asyncio.gather(*(urgent_caller(5 * (index + 1)) for index in range(12)))
+    await asyncio.sleep(SECONDS)
+    # Up to the last token seen, counting a prompt when its first token comes.
+    tokens = sum(bulk_shape[0] + len(timing.chunks) for timing in bulk if timing.chunks)
+    rate = tokens / (max(timing.chunks[-1] for timing in bulk if timing.chunks) - start)
+    if priorities or bulk_shape[0] < 1000:  # behind the long prompts they would wait ten minutes
+        await urgent
+    for task in [*callers, urgent]:
+        task.cancel()
+    loaded, *_ = await asyncio.gather(urgent, *callers, return_exceptions=True)
+    if not isinstance(loaded, list):
+        return Run(idle, [], rate)
+    return Run(idle + [await client.complete(*URGENT) for _ in range(5)], loaded, rate)
+
+
+def draw(runs: dict[bool, Run], path: Path, title: str) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, panels = pyplot.subplots(1, 2, figsize=(8, 2.2), sharey=True, layout="constrained")
+    bars = {
+        "bulk work, no priorities": runs[False].loaded,
+        "bulk work at priority 10": runs[True].loaded,
+        "idle": runs[True].idle,
+    }
+    labels = {"first_token_ms": "first token, ms", "per_token_ms": "each further token, ms"}
+    for panel, (name, label) in zip(panels, labels.items(), strict=True):
+        values = [statistics.median(getattr(t, name) for t in timings) for timings in bars.values()]
+        drawn = panel.barh(list(bars), values, color=["#c0392b", "#2471a3", "#909497"])
+        panel.bar_label(drawn, [f"{value:,.0f}" for value in values], padding=3)
+        panel.set(xlabel=label, xticks=[], xlim=(0, 1.2 * max(values)))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--chart", type=Path, help="where to draw the case `slots`")
+    arguments = parser.parse_args()
+    print(f"{arguments.model} on {describe_machine()}")
+    print("| | first token, median | first token, worst | per token | bulk rate |")
+    for case in arguments.cases:
+        (bulk_shape, flags), runs = CASES[case], {}
+        for priorities in (True, False):
+            with camshaft_server(arguments.model, "--max-num-seqs", SLOTS, *flags) as client:
+                runs[priorities] = asyncio.run(measure(client, bulk_shape, priorities))
+        run = runs[True]
+        print(
+            f"| {case} | {run.against_idle('first_token_ms'):.2f}x "
+            f"| {run.against_idle('first_token_ms', max):.2f}x "
+            f"| {run.against_idle('per_token_ms'):.2f}x "
+            f"| {run.bulk_tokens_per_second / runs[False].bulk_tokens_per_second:.0%} |",
+            flush=True,
+        )
+        if case == "slots" and arguments.chart:
+            name = arguments.model.rpartition("/")[2]
+            title = f"An urgent request, median. Measured: {name} on {describe_machine()}"
+            draw(runs, arguments.chart, title)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""What the scheduler's `plan` plus `commit` cost in a step in which every request decodes."""
+
+import statistics
+import time
+
+from workloads import describe_machine, random_prompt
+
+from camshaft.config import EngineConfig
+from camshaft.engine_core.scheduler import Scheduler
+from camshaft.messages import AddRequest, Ready
+from camshaft.steps import StepResult
+
+STEPS, ROUNDS = 320, 5
+
+
+def milliseconds_per_step(running: int, waiting: int) -> float:
+    """The mean, so that steps that take a block or index one count too."""
+    limits = {"max_num_batched_tokens": 1 << 20, "max_waiting_requests": 1 << 20}
+    config = EngineConfig(model="none", max_num_seqs=running, **limits)
+    scheduler = Scheduler(config, Ready(num_blocks=64 * running, max_model_len=1024))
+    for number in range(running + waiting):
+        prompt = random_prompt(100 + number % 16) if number < running else [1]
+        scheduler.add(AddRequest(number, prompt, max_tokens=900), now=0.0)
+    spent = []
+    for _ in range(1 + STEPS):
+        sampled = [[7] for _ in range(running)]
+        start = time.perf_counter()
+        plan = scheduler.plan(now=0.0)
+        outputs = scheduler.commit(StepResult(plan.step.id, sampled, seconds=0.01))
+        spent.append(time.perf_counter() - start)
+        assert len(outputs) == running
+    return 1000 * statistics.mean(spent[1:])  # the first step held the prompts
+
+
+def main() -> None:
+    cases = [(32, 0), (256, 0), (256, 100_000), (1024, 0)]
+    rounds = [[milliseconds_per_step(*case) for case in cases] for _ in range(ROUNDS)]
+    print(f"{describe_machine()}: median of {ROUNDS} rounds\n| running | waiting | ms a step |")
+    for (running, waiting), values in zip(cases, zip(*rounds, strict=True), strict=True):
+        print(f"| {running:,} | {waiting:,} | {statistics.median(values):.3f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Predicts how long a step takes, from the steps measured so far.
+
+Time is a sum of terms with non-negative weights: a fixed part; a curve in the number of rows, flat
+while reading the weights hides the arithmetic and steeper later; the sampled rows; and attention,
+which reads each request's context once and multiplies it by each of the request's rows.
+"""
+
+from dataclasses import dataclass
+from operator import mul
+from typing import NamedTuple
+
+_BENDS = (1, 4, 6, 12, 32, 128, 512)  # the numbers of rows at which the curve may steepen
+_MEMORY = 8  # steps that a group's mean remembers
+_HALF_LIFE, _LEAST_WEIGHT = 500, 0.05  # in steps: the machine's speed drifts
+_STEPS_BETWEEN_FITS = 16
+_RIDGE = 1e-5
+
+
+class Work(NamedTuple):
+    rows: int = 0
+    requests: int = 0
+    context: int = 0
+    products: int = 0  # each request's rows times its context
+
+    def plus(self, computed: int, rows: int) -> "Work":
+        """With one more request, which has `computed` tokens behind it."""
+        return Work(
+            self.rows + rows,
+            self.requests + 1,
+            self.context + computed + rows,
+            self.products + rows * (computed + rows // 2),
+        )
+
+    @classmethod
+    def of(cls, computed: list[int], rows: list[int]) -> "Work":
+        products = sum(map(mul, rows, computed)) + sum(map(mul, rows, rows)) // 2
+        return cls(sum(rows), len(rows), sum(computed) + sum(rows), products)
+
+    def terms(self) -> list[float]:
+        return [1, *self[1:], *(max(self.rows - bend, 0) for bend in _BENDS)]
+
+
+@dataclass(slots=True)
+class _Group:
+    """The mean of recent steps of about one shape. Means keep rare shapes from being forgotten."""
+
+    terms: list[float]
+    seconds: float
+    count: int = 0
+    last_seen: int = 0
+
+
+class StepCost:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[int, ...], _Group] = {}
+        self._weights: list[float] = []
+        self._steps = self._next_fit = 0
+
+    def observe(self, work: Work, seconds: float) -> None:
+        self._steps += 1
+        # Groups are a factor of 1.4 wide in rows, and of 4 in the rest.
+        shape = (work.rows**2).bit_length(), *(n.bit_length() // 2 for n in work[1:3])
+        terms, seconds = work.terms(), max(seconds, 1e-6)
+        group = self._groups.setdefault(shape, _Group(terms, seconds))
+        # A hiccup only ever adds time: one is capped, and a mean that began with one is dropped.
+        if seconds < group.seconds / 3:
+            group.count = 0
+        seconds = min(seconds, 3 * group.seconds)
+        if group.count < 2:
+            self._next_fit = 0
+        group.count, group.last_seen = group.count + 1, self._steps
+        share = 1 / min(group.count, _MEMORY)
+        group.terms = [
+            old + share * (new - old) for old, new in zip(group.terms, terms, strict=True)
+        ]
+        group.seconds += share * (seconds - group.seconds)
+
+    def predict(self, work: Work) -> float:
+        """Zero until a step has been measured."""
+        if self._steps >= self._next_fit:  # fitting waits until somebody asks
+            self._weights, self._next_fit = self._fit(), self._steps + _STEPS_BETWEEN_FITS
+        return float(sum(map(mul, self._weights, work.terms())))
+
+    def _fit(self) -> list[float]:
+        """Least squares on the relative error, leaving out terms until no weight is negative."""
+        rows, targets = [], []
+        for group in self._groups.values():
+            recency = max(0.5 ** ((self._steps - group.last_seen) / _HALF_LIFE), _LEAST_WEIGHT)
+            targets.append((recency * min(group.count, _MEMORY)) ** 0.5)
+            rows.append([term * targets[-1] / group.seconds for term in group.terms])
+        columns = list(zip(*rows, strict=True))
+        gram = [[sum(map(mul, a, b)) for b in columns] for a in columns]
+        moments = [sum(map(mul, column, targets)) for column in columns]
+        kept = [term for term, moment in enumerate(moments) if moment]
+        while True:
+            weights = dict(zip(kept, _solve(gram, moments, kept), strict=True))
+            worst = min(
+                kept, key=lambda term: weights[term] * gram[term][term] ** 0.5, default=None
+            )
+            if worst is None or weights[worst] >= 0:
+                return [weights.get(term, 0.0) for term in range(len(columns))]
+            kept.remove(worst)
+
+
+def _solve(gram: list[list[float]], moments: list[float], kept: list[int]) -> list[float]:
+    """Gauss-Jordan. The ridge makes the matrix positive definite, so it needs no pivoting."""
+    rows = [[gram[i][j] * (1 + _RIDGE * (i == j)) for j in kept] + [moments[i]] for i in kept]
+    for index in range(len(rows)):
+        pivot = [value / rows[index][index] for value in rows[index]]
+        rows = [[a - row[index] * b for a, b in zip(row, pivot, strict=True)] for row in rows]
+        rows[index] = pivot
+    return [row[-1] for row in rows]
