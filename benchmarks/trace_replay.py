@@ -23,7 +23,13 @@ from camshaft.messages import AddRequest, Ready
 from camshaft.steps import StepResult
 
 URGENT, BULK = 0, 10
-POLICIES = "first come, first served", "priority as queue order only", "Camshaft"
+ORDER_ONLY = "priority as queue order only"
+POLICIES = {
+    "first come, first served": {"scheduling_policy": "fcfs"},
+    ORDER_ONLY: {"scheduling_policy": "fcfs"},
+    "Camshaft": {},
+    "Camshaft, max_slowdown 2": {"max_slowdown": 2.0},
+}
 LOADS = 1, 2, 3, 4, 6
 SETTINGS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "max_waiting_requests": 1 << 20}
 DEVICE = Ready(num_blocks=25_000, max_model_len=16_384)
@@ -78,9 +84,8 @@ def read_trace(path: Path, priority: int) -> list[Arrival]:
 
 def replay(policy: str, arrivals: list[Arrival], seconds: float) -> tuple[float, float, float]:
     """Bulk tokens a second; and the urgent p99 in ms, to the first token and between tokens."""
-    name = "priority" if policy == POLICIES[2] else "fcfs"
-    scheduler = Scheduler(EngineConfig(model="none", scheduling_policy=name, **SETTINGS), DEVICE)
-    if policy == POLICIES[1]:
+    scheduler = Scheduler(EngineConfig(model="none", **POLICIES[policy], **SETTINGS), DEVICE)
+    if policy == ORDER_ONLY:
         scheduler.waiting = scheduler.planner.waiting = OrderOnlyQueue()
     coming, now, bulk_tokens = deque(enumerate(arrivals)), 0.0, 0
     last_token, first_tokens, gaps = {}, [], []
@@ -116,7 +121,7 @@ def draw(curves: dict[str, list[tuple[float, float, float]]], path: Path) -> Non
         for policy, points in curves.items():
             panel.plot([p[0] for p in points], [p[column] for p in points], "o-", label=policy)
         panel.set(xlabel="bulk tokens a second", ylabel=f"urgent p99 {what}, ms", yscale="log")
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle("SIMULATION: the real scheduler and real traces, with made-up GPU step times")
     figure.savefig(path, metadata={"Date": None})
 

@@ -18,12 +18,15 @@ class Budget:
         rows = self.rows - self.extra_rows
         return rows if rows < self.tokens else self.tokens
 
+    def room_for_decodes(self) -> int:
+        return min(self.tokens, self.rows // (1 + self.extra_rows))
+
     def room_for_drafts(self) -> int:
         return min(self.tokens, self.rows)
 
-    def charge(self, tokens: int) -> None:
+    def charge(self, tokens: int, requests: int = 1) -> None:
         self.tokens -= tokens
-        self.rows -= tokens + self.extra_rows
+        self.rows -= tokens + requests * self.extra_rows
 
     def charge_drafts(self, drafts: int) -> None:
         self.tokens -= drafts

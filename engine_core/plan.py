@@ -56,6 +56,29 @@ class Plan:
         if self.pace:
             self.pace.charge(lease.planned, tokens)
 
+    def grant_plain_decodes(self, priority: int, block_size: int) -> None:
+        """Move the cursor over leases that want one token and have the block for it.
+
+        `offer` and `grant` would do the same, but nearly every row of every step is one of these.
+        """
+        if self.has_riders:
+            return
+        granted, before = self.tokens, len(self.tokens)
+        most = self.budget.room_for_decodes()
+        for place in range(self.cursor, min(self.cursor + most, len(self.order))):
+            lease = self.order[place]
+            request, end = lease.request, lease.planned + 1
+            is_decode = len(request.tokens) <= end < request.max_length
+            if (
+                not is_decode
+                or end > len(lease.blocks) * block_size
+                or request.priority != priority
+            ):
+                break
+            granted[lease] = 1
+        self.cursor += (count := len(granted) - before)
+        self.budget.charge(count, requests=count)
+
     def grant_drafts(self, lease: Lease, drafts: int) -> None:
         self.drafts[lease] = drafts
         self.budget.charge_drafts(drafts)

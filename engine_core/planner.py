@@ -40,7 +40,10 @@ class Planner:
 
     def _advance_running(self, plan: Plan, priority: int) -> None:
         order, block_size = plan.order, self._pool.block_size
-        while plan.cursor < len(order) and order[plan.cursor].request.priority == priority:
+        while True:
+            plan.grant_plain_decodes(priority, block_size)
+            if plan.cursor == len(order) or order[plan.cursor].request.priority != priority:
+                return
             lease = order[plan.cursor]
             plan.cursor += 1
             tokens = plan.offer(lease.planned, lease.wanted_tokens())

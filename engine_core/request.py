@@ -39,12 +39,13 @@ class Request:
         tokens = self.tokens
         if len(tokens) == self.max_length:  # max_tokens was 0
             return [], "length"
-        for kept, token in enumerate(sampled, 1):
+        before = len(tokens)
+        for token in sampled:
             tokens.append(token)
             if token in self.stop_tokens:
-                return sampled[:kept], "stop"
+                return tokens[before:], "stop"
             if len(tokens) == self.max_length:
-                return sampled[:kept], "length"
+                return tokens[before:], "length"
         return sampled, None
 
 

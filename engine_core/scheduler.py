@@ -149,9 +149,10 @@ class Scheduler:
                 continue
             if served > request.last_served:
                 request.last_served = served
-            accepted = len(sampled) - 1 if sampled else 0
-            lease.confirmed += tokens + accepted
-            lease.planned -= drafts - accepted
+            lease.confirmed += tokens
+            if drafts:
+                lease.confirmed += (accepted := len(sampled) - 1)
+                lease.planned -= drafts - accepted
             kept, ending = request.extend(sampled) if sampled else (sampled, None)
             if lease.confirmed // block_size > lease.blocks_indexed:
                 self.pool.index_confirmed(lease)
