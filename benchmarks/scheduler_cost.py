@@ -6,6 +6,7 @@ import time
 from workloads import describe_machine, random_prompt
 
 from camshaft.config import EngineConfig
+from camshaft.engine_core.engine import quiet_the_collector
 from camshaft.engine_core.scheduler import Scheduler
 from camshaft.messages import AddRequest, Ready
 from camshaft.steps import StepResult
@@ -26,13 +27,16 @@ def milliseconds_per_step(running: int, waiting: int) -> float:
         sampled = [[7] for _ in range(running)]
         start = time.perf_counter()
         plan = scheduler.plan(now=0.0)
-        outputs = scheduler.commit(StepResult(plan.step.id, sampled, seconds=0.01))
+        outputs = scheduler.commit(
+            StepResult(plan.step.id, sampled, num_drafts=plan.step.num_drafts, seconds=0.01)
+        )
         spent.append(time.perf_counter() - start)
         assert len(outputs) == running
     return 1000 * statistics.mean(spent[1:])  # the first step held the prompts
 
 
 def main() -> None:
+    quiet_the_collector()  # as the engine core does
     cases = [(32, 0), (256, 0), (256, 100_000), (1024, 0)]
     rounds = [[milliseconds_per_step(*case) for case in cases] for _ in range(ROUNDS)]
     print(f"{describe_machine()}: median of {ROUNDS} rounds\n| running | waiting | ms a step |")

@@ -100,7 +100,8 @@ def replay(policy: str, arrivals: list[Arrival], seconds: float) -> tuple[float,
             continue
         sampled = [[0] * (lease.planned == len(lease.request.tokens)) for lease in plan.tokens]
         now += (took := step_seconds(Work.of(plan.computed, plan.rows)))
-        for output in scheduler.commit(StepResult(plan.step.id, sampled, seconds=took)):
+        result = StepResult(plan.step.id, sampled, num_drafts=plan.step.num_drafts, seconds=took)
+        for output in scheduler.commit(result):
             arrival, previous = arrivals[output.id], last_token.get(output.id)
             last_token[output.id] = now
             if arrival.priority == URGENT:

@@ -16,6 +16,26 @@ def _doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+class SpeculativeConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    method: Literal["ngram", "draft_model"] | None = None
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 5
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.method == "ngram") == bool(self.model):
+            raise ValueError('Give either "method": "ngram", or a draft "model"')
+        if not self.ngram_sizes:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+
+    @property
+    def ngram_sizes(self) -> range:
+        longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 4)
+        return range(self.prompt_lookup_min or min(longest, 2), longest + 1)
+
+
 class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     model: Annotated[str, _doc("A Hugging Face name, or a folder.")]
     tokenizer: Annotated[
@@ -73,6 +93,14 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         Annotated[float, Meta(ge=0.001, le=1e9)] | None,
         _doc("A request's priority improves by one for each such period without service."),
     ] = None
+    speculative_config: Annotated[
+        SpeculativeConfig | None,
+        _doc('Speculative decoding, such as `{"method": "ngram"}`. See docs/speculation.md.'),
+    ] = None
+    steps_in_flight: Annotated[
+        Annotated[int, Meta(ge=1, le=8)] | None,
+        _doc("Above 1, steps are planned while earlier ones run. Default: the back end's best."),
+    ] = None
     spin_seconds: Annotated[
         float,
         Meta(ge=0, le=1),
@@ -114,14 +142,16 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
             f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "
             f"({config.max_num_batched_tokens}). Lower the first or raise the second."
         )
+    if config.speculative_config and config.token_budget < 2:
+        raise ConfigError(
+            "speculative_config needs max_num_batched_tokens and max_num_scheduled_tokens of at "
+            "least 2. Raise them."
+        )
     return config
 
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif hasattr(value, "item"):  # a numpy or torch scalar
-        value = value.item()
+    value = _plain(value)
     try:
         converted = msgspec.convert(value, field.type)
         msgspec.msgpack.encode(converted)  # it has to cross to the other processes
@@ -130,3 +160,11 @@ def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
         remedy = f"Use one of: {', '.join(map(str, choices))}" if choices else error
         raise ConfigError(f"{field.name} can't be {value!r}. {remedy}.") from None
     return converted
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    return value.item() if hasattr(value, "item") else value  # a numpy or torch scalar

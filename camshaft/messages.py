@@ -42,12 +42,17 @@ class TokenScore(Struct, array_like=True, gc=False):
 # Frontend to engine core
 
 
+class ModelSource(Struct):
+    shape: ModelConfig
+    weight_files: list[str]
+
+
 class Start(Struct, tag=True):
     """The first message. The core passes it on to the workers."""
 
     config: EngineConfig
-    model: ModelConfig
-    weight_files: list[str]
+    model: ModelSource
+    draft_model: ModelSource | None = None
 
 
 class AddRequest(Struct, tag=True):
@@ -86,11 +91,20 @@ class Hello(Struct, tag=True):
     protocol_version: int
 
 
+class Drafting(Struct, frozen=True):
+    """All that the scheduler knows of a drafter."""
+
+    max_drafts: int = 0
+    extra_rows: int = 0
+
+
 class Ready(Struct, tag=True):
     """The model is loaded. Rank 0 sends this to the core, which passes it on."""
 
     num_blocks: int
     max_model_len: int
+    steps_in_flight: int = 1
+    drafting: Drafting = Drafting()
 
 
 Ending = Literal["stop", "length", "not_finite", "queue_full", "shed", "queue_timeout"]
@@ -111,6 +125,7 @@ class Output(Struct, array_like=True, gc=False):
     prompt_scores: list[TokenScore] | None = None
     ending: Ending | None = None
     stats: RequestStats | None = None  # sent when they have changed
+    drafts: int = 0  # verified in this step
 
 
 class Outputs(Struct, tag=True):

@@ -42,7 +42,9 @@ class StepResult(Struct, tag=True):
     token_ids: list[list[int]]  # for each row: none in mid-prompt, else 1 + the accepted drafts
     scores: dict[int, list[TokenScore]] = {}  # by row, where asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
-    seconds: float = 0.0
+    num_drafts: list[int] = []  # really made, which may be fewer than were granted
+    seconds: float = 0.0  # all but the next
+    draft_seconds: float = 0.0  # spent on drafts beyond each request's first
     interrupted: bool = False  # no row ran, and the rest is empty
 
 

@@ -2,9 +2,13 @@ from camshaft.children import run_as_child
 
 
 def main(endpoint: str) -> None:
-    from camshaft.engine_core.loop import serve  # not before the lifeline is watched
+    # Nothing is imported before the lifeline is watched, and the workers start before the rest.
+    from camshaft.engine_core.worker_group import WorkerGroup
 
-    serve(endpoint)
+    workers = WorkerGroup()
+    from camshaft.engine_core.loop import serve
+
+    serve(endpoint, workers)
 
 
 if __name__ == "__main__":

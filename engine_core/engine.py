@@ -24,7 +24,13 @@ from camshaft.steps import FromWorker
 
 logger = logging.getLogger(__name__)
 
-_STEPS_IN_FLIGHT = 1
+
+def quiet_the_collector() -> None:
+    """A large step makes thousands of short-lived lists, and no cycles. At the usual threshold
+    each such step would set off collections that walk every request's tokens.
+    """
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 class Engine:
@@ -58,7 +64,7 @@ class Engine:
             assert self._start
             self._scheduler = Scheduler(self._start.config, message)
             self._replies.append(message)
-            gc.freeze()
+            quiet_the_collector()
         else:
             assert self._scheduler
             self._outputs += self._scheduler.commit(message)
@@ -68,7 +74,7 @@ class Engine:
             return
         if step_id := scheduler.interrupt():
             self._workers.interrupt(step_id)
-        while len(scheduler.in_flight) < _STEPS_IN_FLIGHT:
+        while len(scheduler.in_flight) < scheduler.ready.steps_in_flight:
             plan = scheduler.plan(now := time.monotonic())
             if plan is None:
                 return

@@ -17,8 +17,7 @@ _MESSAGES_PER_TURN = 1024  # so that a flood of requests can't keep the workers 
 _decoder = msgspec.msgpack.Decoder(ToCore)
 
 
-def serve(endpoint: str) -> None:
-    workers = WorkerGroup()  # first, so that they load while the rest starts
+def serve(endpoint: str, workers: WorkerGroup) -> None:
     try:
         frontend = zmq.Context().socket(zmq.DEALER)
         frontend.setsockopt(zmq.SNDHWM, 0)  # what can queue is bounded by the live requests

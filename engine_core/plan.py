@@ -43,7 +43,7 @@ class Plan:
 
     def work(self) -> Work:
         rows = [tokens + self.drafts.get(lease, 0) for lease, tokens in self.tokens.items()]
-        return Work.of([lease.planned for lease in self.tokens], rows)
+        return Work.of([lease.planned for lease in self.tokens], rows, sum(self.drafts.values()))
 
     def offer(self, computed: int, wanted: int) -> int:
         """How many tokens a request could have."""

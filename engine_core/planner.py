@@ -4,6 +4,7 @@ from itertools import islice
 
 from camshaft.engine_core.device import Device
 from camshaft.engine_core.displacement import choose_victims
+from camshaft.engine_core.draft_lengths import DraftLengths
 from camshaft.engine_core.pacing import Pacer
 from camshaft.engine_core.plan import Plan
 from camshaft.engine_core.request import Lease, Request
@@ -13,10 +14,15 @@ from camshaft.messages import RequestStats
 
 class Planner:
     def __init__(
-        self, device: Device, waiting: WaitingQueue, pacer: Pacer | None, max_drafts: int
+        self,
+        device: Device,
+        waiting: WaitingQueue,
+        pacer: Pacer | None,
+        draft_lengths: DraftLengths,
+        max_drafts: int,
     ) -> None:
         self._device, self._pool, self.waiting = device, device.pool, waiting
-        self._pacer, self._max_drafts = pacer, max_drafts
+        self._pacer, self._draft_lengths, self._max_drafts = pacer, draft_lengths, max_drafts
 
     def fill(self, plan: Plan) -> None:
         """Serve one priority at a time: its running requests, its waiting ones, their drafts."""
@@ -42,7 +48,7 @@ class Planner:
         order, block_size = plan.order, self._pool.block_size
         while True:
             plan.grant_plain_decodes(priority, block_size)
-            if plan.cursor == len(order) or order[plan.cursor].request.priority != priority:
+            if plan.cursor >= len(order) or order[plan.cursor].request.priority != priority:
                 return
             lease = order[plan.cursor]
             plan.cursor += 1
@@ -121,18 +127,19 @@ class Planner:
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
         """Drafts get what real tokens have left, and only blocks that nobody is counting on."""
-        pool, spare = self._pool, max(self._device.spare_blocks(), 0)
-        for lease in leases:
-            end, held = lease.planned + plan.tokens[lease], len(lease.blocks)
-            if end < len(lease.request.tokens):
-                continue  # in mid-prompt
-            drafts = min(
-                self._max_drafts,
-                plan.budget.room_for_drafts(),
-                lease.request.max_length - 1 - end,
-                (held + spare) * pool.block_size - end,
-            )
-            if drafts > 0:
-                self._device.grow(lease, end + drafts)
+        ends = {lease: lease.planned + plan.tokens[lease] for lease in leases}
+        limits = {
+            lease: min(self._max_drafts, lease.request.max_length - 1 - end)
+            for lease, end in ends.items()
+            if end >= len(lease.request.tokens)  # not in mid-prompt
+        }
+        if not limits:
+            return
+        chosen = self._draft_lengths.choose(limits, plan.work(), plan.budget.room_for_drafts())
+        spare = max(self._device.spare_blocks(), 0)
+        for lease, wanted in chosen.items():
+            held = len(lease.blocks)
+            if drafts := min(wanted, (held + spare) * self._pool.block_size - ends[lease]):
+                self._device.grow(lease, ends[lease] + drafts)
                 spare -= len(lease.blocks) - held
                 plan.grant_drafts(lease, drafts)

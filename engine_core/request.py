@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from camshaft.engine_core.acceptance import Acceptance
 from camshaft.messages import Ending, RequestStats, Sampling
 
 
@@ -20,6 +21,7 @@ class Request:
     arrival_time: float
     last_served: float
     block_hashes: list[bytes] = field(default_factory=list)
+    acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
     stats: RequestStats | None = None  # from the first admission on
     stats_changed: bool = False

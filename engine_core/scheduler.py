@@ -6,13 +6,14 @@ committed in order. Workers run them in that order too, so a freed block can be 
 
 from collections import deque
 from itertools import count
+from operator import add
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.alarms import Aging, Alarms
 from camshaft.engine_core.blocks import BlockPool
 from camshaft.engine_core.budget import Budget
 from camshaft.engine_core.device import Device
-from camshaft.engine_core.drafting import Drafting
+from camshaft.engine_core.draft_lengths import DraftLengths
 from camshaft.engine_core.pacing import Pacer
 from camshaft.engine_core.plan import Plan
 from camshaft.engine_core.planner import Planner
@@ -22,15 +23,10 @@ from camshaft.engine_core.waiting import FcfsQueue, PriorityQueue
 from camshaft.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready
 from camshaft.steps import NOT_FINITE, StepResult
 
-NO_DRAFTING = Drafting()
-
 
 class Scheduler:
-    def __init__(
-        self, config: EngineConfig, ready: Ready, drafting: Drafting = NO_DRAFTING
-    ) -> None:
-        self.config, self.drafting = config, drafting
-        self.max_model_len = ready.max_model_len
+    def __init__(self, config: EngineConfig, ready: Ready) -> None:
+        self.config, self.ready = config, ready
         self._by_priority = config.scheduling_policy == "priority"
         self.requests: dict[int, Request] = {}
         self.waiting = PriorityQueue() if self._by_priority else FcfsQueue()
@@ -39,14 +35,17 @@ class Scheduler:
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost()
         pacer = Pacer(self.cost, config.max_slowdown) if config.max_slowdown else None
-        self.planner = Planner(self.device, self.waiting, pacer, drafting.max_drafts)
+        self._draft_lengths = DraftLengths(self.cost)
+        self.planner = Planner(
+            self.device, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts
+        )
         self._deadlines = Alarms(self.requests)
         period = config.priority_aging_seconds
         self._aging = Aging(self.requests, period) if period and self._by_priority else None
         self._arrivals, self._step_ids = count(), count(1)
         self._interrupting = False
         # Or a request could wait for ever, in front of everybody else.
-        assert self.pool.blocks_for(self.max_model_len) <= ready.num_blocks
+        assert self.pool.blocks_for(self.ready.max_model_len) <= ready.num_blocks
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
         """If the queue is full, its least urgent request is shed, which may be this one."""
@@ -55,7 +54,7 @@ class Scheduler:
             id=message.id,
             tokens=list(message.token_ids),
             prompt_length=prompt_length,
-            max_length=min(prompt_length + message.max_tokens, self.max_model_len),
+            max_length=min(prompt_length + message.max_tokens, self.ready.max_model_len),
             sampling=sampling,
             stop_tokens=frozenset(sampling.stop_token_ids),
             scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else 1,
@@ -113,7 +112,7 @@ class Scheduler:
             self._change_priority(request, priority)
         config, running = self.config, list(self.device.running.values())
         budget = Budget(
-            config.token_budget, config.max_num_batched_tokens, self.drafting.extra_rows
+            config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
         )
         plan = Plan(running, budget, config.long_prefill_token_threshold or budget.tokens, now)
         self.planner.fill(plan)
@@ -133,7 +132,9 @@ class Scheduler:
         if result.interrupted:
             plan.undo()
             return []
-        self.cost.observe(Work.of(plan.computed, plan.rows), result.seconds)
+        rows = list(map(add, plan.step.num_tokens, result.num_drafts))
+        self.cost.observe(Work.of(plan.computed, rows, sum(result.num_drafts)), result.seconds)
+        self._draft_lengths.observe(result)
         return self._take_tokens(plan, result)
 
     def _take_tokens(self, plan: Plan, result: StepResult) -> list[Output]:
@@ -161,6 +162,9 @@ class Scheduler:
             if not sampled and row not in result.prompt_scores:
                 continue
             output = Output(request.id, kept, None, None, ending)
+            if drafts and (drafted := result.num_drafts[row]):
+                request.acceptance.record(drafted, accepted)
+                output.drafts = drafted
             if row in result.scores:
                 output.scores = result.scores[row][: len(kept)]
             if row in result.prompt_scores:

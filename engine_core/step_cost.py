@@ -18,7 +18,7 @@ _RIDGE = 1e-5
 
 class Work(NamedTuple):
     rows: int = 0
-    requests: int = 0
+    outputs: int = 0  # rows that are sampled: one for each request, and one for each draft
     context: int = 0
     products: int = 0  # each request's rows times its context
 
@@ -26,15 +26,20 @@ class Work(NamedTuple):
         """With one more request, which has `computed` tokens behind it."""
         return Work(
             self.rows + rows,
-            self.requests + 1,
+            self.outputs + 1,
             self.context + computed + rows,
             self.products + rows * (computed + rows // 2),
         )
 
+    def plus_drafts(self, count: int, context: int) -> "Work":
+        products = self.products + count * context
+        return Work(self.rows + count, self.outputs + count, self.context + count, products)
+
     @classmethod
-    def of(cls, computed: list[int], rows: list[int]) -> "Work":
+    def of(cls, computed: list[int], rows: list[int], drafts: int = 0) -> "Work":
+        """`rows` include the drafts."""
         products = sum(map(mul, rows, computed)) + sum(map(mul, rows, rows)) // 2
-        return cls(sum(rows), len(rows), sum(computed) + sum(rows), products)
+        return cls(sum(rows), len(rows) + drafts, sum(computed) + sum(rows), products)
 
     def terms(self) -> list[float]:
         return [1, *self[1:], *(max(self.rows - bend, 0) for bend in _BENDS)]

@@ -11,7 +11,7 @@ from camshaft.steps import FromWorker, ToWorker
 
 
 class WorkerGroup:
-    def __init__(self) -> None:
+    def __init__(self, module: str = "camshaft.workers") -> None:
         steps, results = create_ring(readers=1), create_ring(readers=1)
         self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
         self._encoder = msgspec.msgpack.Encoder()
@@ -21,7 +21,7 @@ class WorkerGroup:
         descriptors.append(interrupts := create_interrupts())
         self._interrupts = map_interrupts(interrupts)
         argument = msgspec.json.encode([*ends, interrupts]).decode()
-        self._workers = [Child("worker", "camshaft.workers", argument, descriptors)]
+        self._workers = [Child("worker", module, argument, descriptors)]
 
     def send(self, message: ToWorker) -> None:
         self._writer.send(self._encoder.encode(message))

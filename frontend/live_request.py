@@ -48,6 +48,8 @@ class LiveRequest:
             tokens = self.prompt.token_ids[len(self._prompt_logprobs) :]
             self._prompt_logprobs += map(self.describe, tokens, output.prompt_scores)
         if output.token_ids or output.ending:
+            if output.drafts:
+                self._note_drafts(output.drafts, max(len(output.token_ids) - 1, 0))
             delta = choice.advance(output)
             self._note_tokens(choice, len(delta.token_ids))
             if delta.finish_reason:
@@ -91,6 +93,11 @@ class LiveRequest:
         self._observer.on_first_tokens(self.job.priority, count, now - self._submitted)
         if self._metrics.first_token_seconds is None:
             self._metrics.first_token_seconds = now - self._submitted
+
+    def _note_drafts(self, verified: int, accepted: int) -> None:
+        self._metrics.draft_tokens += verified
+        self._metrics.accepted_draft_tokens += accepted
+        self._observer.on_drafts(verified, accepted)
 
     def _note_end(self, outcome: str, choices: int = 1) -> None:
         for _ in range(choices):

@@ -8,7 +8,6 @@ from typing import Self
 from camshaft.config import EngineConfig
 from camshaft.errors import (
     CamshaftError,
-    ConfigError,
     EngineDeadError,
     GenerationError,
     OverloadedError,
@@ -17,15 +16,14 @@ from camshaft.errors import (
 from camshaft.frontend.background import in_background
 from camshaft.frontend.core_process import CoreProcess
 from camshaft.frontend.live_request import Choice, LiveRequest
-from camshaft.frontend.model_files import ModelFiles
-from camshaft.frontend.model_settings import read_model_settings
+from camshaft.frontend.model_loading import find_model
 from camshaft.frontend.observer import Observer
 from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.request_rules import RequestRules
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Abort, AddRequest, Load, Outputs, SetPriority, Start
+from camshaft.messages import Abort, AddRequest, Load, Outputs, SetPriority
 
 logger = logging.getLogger(__name__)
 
@@ -74,19 +72,7 @@ class LocalEngine:
 
     async def _load(self) -> None:
         config = self.config
-        files = await in_background(ModelFiles, config.model, config.revision)
-        settings = read_model_settings(files)
-        longest = settings.shape.max_position_embeddings
-        if (config.max_model_len or 0) > longest:
-            raise ConfigError(
-                f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
-                "tokens. Lower it or leave it out."
-            )
-        source, revision = (
-            (config.tokenizer, None) if config.tokenizer else (files.name, config.revision)
-        )
-        tokenizer_files = await in_background(ModelFiles, source, revision, "tokenizer.json")
-        start = Start(config, settings.shape, await in_background(files.fetch_weights))
+        start, settings, tokenizer_files = await in_background(find_model, config)
         self.tokenizer, ready = await asyncio.gather(
             in_background(Tokenizer, tokenizer_files, config.chat_template),
             self._core.load_model(start),

@@ -80,6 +80,10 @@ class Metrics(Observer):
         self._count("generation_tokens", count, level)
         self._time("inter_token_latency_seconds", seconds_since_last, level)
 
+    def on_drafts(self, verified: int, accepted: int) -> None:
+        self._count("spec_decode_num_draft_tokens", verified)
+        self._count("spec_decode_num_accepted_tokens", accepted)
+
     def on_ended(self, priority: int, outcome: str, seconds: float) -> None:
         level = self._level(priority)
         self._outcomes.labels(self._model, level.label, outcome).inc()

@@ -16,5 +16,8 @@ class Observer:
     def on_later_tokens(self, priority: int, count: int, seconds_since_last: float) -> None:
         pass
 
+    def on_drafts(self, verified: int, accepted: int) -> None:
+        pass
+
     def on_ended(self, priority: int, outcome: str, seconds: float) -> None:
         """`outcome` is a finish reason, or the name of a failure."""

@@ -35,6 +35,8 @@ class RequestMetrics:
     first_token_seconds: float | None = None
     total_seconds: float | None = None
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(slots=True)

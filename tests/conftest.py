@@ -53,3 +53,13 @@ def scripted_server(tmp_path_factory, runtime_folder):
 def slow_model(tmp_path_factory):
     """Its requests can run for minutes, so a test never races one to its end."""
     return save_tiny_model(tmp_path_factory.mktemp("slow"), max_position_embeddings=1 << 17)
+
+
+@pytest.fixture(scope="session")
+def rough_copy(tmp_path_factory):
+    """A draft model for `tiny_model`, which is often right and often wrong."""
+
+    def blur(model):
+        model.lm_head.weight.mul_(model.lm_head.weight.clone().uniform_(0.7, 1.3))
+
+    return save_tiny_model(tmp_path_factory.mktemp("draft"), edit=blur)

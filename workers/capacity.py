@@ -9,7 +9,7 @@ import psutil
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.messages import Ready
+from camshaft.messages import Start
 from camshaft.model_config import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ def available_memory() -> int:
     return available
 
 
-def check_weights_fit(weight_files: list[str]) -> None:
+def check_weights_fit(start: Start) -> None:
+    sources = filter(None, [start.model, start.draft_model])
+    weight_files = [file for source in sources for file in source.weight_files]
     needed, available = sum(Path(file).stat().st_size for file in weight_files), available_memory()
     if needed > available:
         raise ConfigError(
@@ -63,7 +65,9 @@ def check_weights_fit(weight_files: list[str]) -> None:
         )
 
 
-def size_cache(config: EngineConfig, model: ModelConfig, token_bytes: int, free: int) -> Ready:
+def size_cache(
+    config: EngineConfig, model: ModelConfig, token_bytes: int, free: int
+) -> tuple[int, int]:
     """Choose the number of blocks and a context limit that fits in them."""
     block_bytes = token_bytes * config.block_size
     wanted_length = config.max_model_len or model.max_position_embeddings
@@ -93,4 +97,4 @@ def size_cache(config: EngineConfig, model: ModelConfig, token_bytes: int, free:
         logger.warning(
             "%s Using max_model_len=%d; raise %s for more.", shortfall, capacity, setting
         )
-    return Ready(blocks, min(wanted_length, capacity))
+    return blocks, min(wanted_length, capacity)

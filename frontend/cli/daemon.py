@@ -103,17 +103,13 @@ def serve(**flags: Any) -> None:
 @click.command(params=list(_SERVING))
 def start(**flags: Any) -> None:
     """Serve MODEL in the background. Returns once it is ready."""
-    from camshaft.frontend.model_files import ModelFiles
-    from camshaft.frontend.model_settings import read_model_settings
+    from camshaft.frontend.model_loading import find_model
 
     settings = _read_settings(flags)
     files = RuntimeFiles(settings.name)
     if files.holder() is not None:
         raise files.already_running()
-    # Download here, where the user can see the progress.
-    model = ModelFiles(settings.engine.model, settings.engine.revision)
-    read_model_settings(model)
-    model.fetch_weights()
+    find_model(settings.engine)  # download here, where the user can see the progress
     control.start_detached(settings, files)
     click.echo(printable(files.log.read_text(errors="replace")), nl=False)
 

@@ -1,5 +1,6 @@
 """Command-line flags. Those for the engine derive from `EngineConfig`."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,8 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
         text += f"  [default: {field['default']}]"
     if kind.get("type") == "boolean":
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
+    if "$ref" in kind or "$ref" in field.get("anyOf", [kind])[-1]:
+        return click.Option([flag], type=json.loads, metavar="JSON", help=text)
     value_type = click.Choice(kind["enum"]) if "enum" in kind else _TYPES[kind["type"]]
     return click.Option([flag], type=value_type, help=text)
 

@@ -75,6 +75,8 @@ def _draw(before: Status, now: Status) -> "Group":
     cache = f"KV cache [{'#' * used:.<20}] {now.kv_cache_usage:.0%}"
     if now.prefix_cache_hit_rate is not None:
         cache += f"   prefix hits {now.prefix_cache_hit_rate:.0%}"
+    if now.draft_acceptance_rate is not None:
+        cache += f"   drafts accepted {now.draft_acceptance_rate:.0%}"
     return Group(Text(printable(title), style="bold"), Text(cache), Text(), table)
 
 

@@ -44,6 +44,7 @@ class Status(Struct):
     waiting: int = 0
     kv_cache_usage: float = 0.0
     prefix_cache_hit_rate: float | None = None
+    draft_acceptance_rate: float | None = None
     priorities: list[PriorityStatus] = []
 
 

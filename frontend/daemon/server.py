@@ -119,6 +119,8 @@ class Daemon:
             status.priorities = self._metrics.summarize(load)
             if queries := totals["prefix_cache_queries"]:
                 status.prefix_cache_hit_rate = totals["prefix_cache_hits"] / queries
+            if drafts := totals["spec_decode_num_draft_tokens"]:
+                status.draft_acceptance_rate = totals["spec_decode_num_accepted_tokens"] / drafts
         return status
 
 

@@ -101,11 +101,12 @@ class Reply(ABC):
         """Of several prompts, the longest times and the summed counts."""
         each = [delta.metrics for delta in self._latest.values()]
         times = "queue_seconds", "first_token_seconds", "total_seconds"
+        counts = "preemptions", "draft_tokens", "accepted_draft_tokens"
         return {
             **{name: max(getattr(metrics, name) or 0.0 for metrics in each) for name in times},
             "priority": self._request.priority,
             "cached_tokens": self._cached_tokens(),
-            "preemptions": sum(metrics.preemptions for metrics in each),
+            **{name: sum(getattr(metrics, name) for metrics in each) for name in counts},
         }
 
     def _cached_tokens(self) -> int:

@@ -76,3 +76,24 @@ def test_displaced_interrupted_and_paced(case, scarce):
         assert answers(bulk.result()) == alone
     assert answers(urgent) == [alone[index] for index in (0, 3, 4, 5)]
     assert sum(result.metrics.preemptions for result in bulk.result()) > 0
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method, depth):
+    model, prompts, params, alone = case
+    if model == REAL_MODEL and (method, depth) != ("ngram", 2):
+        pytest.skip("one is enough on the real model")
+    drafter = {"model": rough_copy} if method == "draft_model" else {"prompt_lookup_min": 1}
+    speculation = {"method": method, "num_speculative_tokens": 4, **drafter}
+    settings = {
+        "steps_in_flight": depth,
+        "num_gpu_blocks_override": 12,
+        "max_num_batched_tokens": 32,
+    }
+    with LLM(model, speculative_config=speculation, **settings) as llm:
+        results = llm.generate(prompts, params)
+    assert answers(results) == alone
+    metrics = [result.metrics for result in results]
+    assert sum(m.draft_tokens for m in metrics) > sum(m.accepted_draft_tokens for m in metrics) > 0
+    assert sum(m.preemptions for m in metrics) > 0

@@ -51,6 +51,8 @@ class FakeWorker:
         self.slots, self.tables = {}, {}
         self.rows_computed = 0
         self.dropped_through = 0
+        self.patchy = False  # like prompt lookup, make fewer drafts than were granted
+        self.draft_turn_seconds = 0.0
         self.random = random.Random(0)
 
     def run(self, step):
@@ -66,9 +68,11 @@ class FakeWorker:
             self._leave_junk(step)
             return StepResult(step.id, [], interrupted=True)
         context = sum(self.slots[slot].computed for slot in step.slots) + sum(step.num_tokens)
-        seconds = step_seconds(sum(step.num_tokens) + sum(step.num_drafts), context)
-        result = StepResult(step.id, [], seconds=seconds)
-        rows = zip(step.slots, step.num_tokens, step.num_drafts, strict=True)
+        made = [self.random.randint(0, most) if self.patchy else most for most in step.num_drafts]
+        seconds = step_seconds(sum(step.num_tokens) + sum(made), context)
+        result = StepResult(step.id, [], num_drafts=made, seconds=seconds)
+        result.draft_seconds = self.draft_turn_seconds * max(max(made) - 1, 0)
+        rows = zip(step.slots, step.num_tokens, made, strict=True)
         for row, (slot, tokens, drafts) in enumerate(rows):
             result.token_ids.append(self._run_row(slot, tokens, drafts, result, row))
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)

@@ -3,16 +3,17 @@
 from collections import defaultdict
 
 from camshaft.config import EngineConfig
-from camshaft.engine_core.scheduler import NO_DRAFTING, Scheduler
-from camshaft.messages import NO_LOGPROBS, AddRequest, Ready, Sampling
+from camshaft.engine_core.scheduler import Scheduler
+from camshaft.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling
 from tests.sim.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
 
 
 class Rig:
-    def __init__(self, blocks=1000, max_model_len=None, drafting=NO_DRAFTING, **settings):
+    def __init__(self, blocks=1000, max_model_len=None, drafting=None, **settings):
         self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
         self.max_model_len = max_model_len or blocks * self.config.block_size
-        self.scheduler = Scheduler(self.config, Ready(blocks, self.max_model_len), drafting)
+        self.drafting = drafting or Drafting()
+        self.scheduler = Scheduler(self.config, Ready(blocks, self.max_model_len, 1, self.drafting))
         self.worker = FakeWorker(self.config.block_size, self.max_model_len)
         self.now = 0.0
         self.in_flight = self.scheduler.in_flight

@@ -48,7 +48,7 @@ class StepCheck:
         return lease.request.priority, lease not in self.decoding, lease.request.arrival
 
     def check_budgets(self, plan):
-        config, extra = self.rig.config, self.scheduler.drafting.extra_rows
+        config, extra = self.rig.config, self.rig.drafting.extra_rows
         tokens = sum(self.granted.values()) + sum(self.drafts.values())
         tokens_left = config.token_budget - tokens
         rows_left = config.max_num_batched_tokens - tokens - extra * len(self.granted)
@@ -129,7 +129,7 @@ class StepCheck:
         def seconds(leases):
             rows = [self.granted[lease] + self.drafts.get(lease, 0) for lease in leases]
             computed = [lease.planned - its for lease, its in zip(leases, rows, strict=True)]
-            return self.scheduler.cost.predict(Work.of(computed, rows))
+            return self.scheduler.cost.predict(Work.of(computed, rows, sum(self.drafts.values())))
 
         most_urgent = min(lease.request.priority for lease in self.granted)
         leaders = [lease for lease in self.granted if lease.request.priority == most_urgent]
@@ -152,12 +152,11 @@ class StepCheck:
 
     def check_drafts(self):
         for drafting in self.drafts:
-            self.seen["drafts"] += 1
             assert drafting.planned < drafting.request.max_length
             for lease in self.survivors:
                 if lease.request.priority <= drafting.request.priority and self.wanted[lease]:
                     full = self.granted.get(lease) == min(self.wanted[lease], self.chunk)
-                    assert full or self.paced or self.victims or self.scheduler.drafting.extra_rows
+                    assert full or self.paced or self.victims or self.rig.drafting.extra_rows
 
     def check_blocks(self):
         pool, leases = self.pool, self.device.holders()

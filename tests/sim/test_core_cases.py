@@ -2,7 +2,7 @@
 
 import pytest
 
-from camshaft.engine_core.scheduler import Drafting
+from camshaft.messages import Drafting
 from camshaft.steps import NOT_FINITE
 from tests.sim.rig import Rig
 

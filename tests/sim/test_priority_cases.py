@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from camshaft.engine_core.drafting import Drafting
 from camshaft.engine_core.step_cost import StepCost, Work
+from camshaft.messages import Drafting
 from tests.sim.fake_worker import step_seconds
 from tests.sim.rig import Rig
 

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from camshaft.engine_core.plan import Plan
-from camshaft.engine_core.scheduler import Drafting
+from camshaft.messages import Drafting
 from tests.sim.fake_worker import VOCAB
 from tests.sim.rig import Rig
 from tests.sim.rules import StepCheck
@@ -23,7 +23,9 @@ RARE_BRANCHES = {
     "aged",
     "cache hit",
     "displacing would not have sufficed",
-    "drafts",
+    "drafts at depth 1",
+    "drafts at depth 2",
+    "drafts at depth 3",
     "eviction",
     "eviction with a step in flight",
     "held back by the pace",
@@ -110,6 +112,7 @@ def abort_at_random(rig, rng, seen):
 def simulate(seed, seen):
     rng = random.Random(seed)
     rig, depth, to_add = random_rig(rng), rng.randint(1, 3), rng.randint(2, 25)
+    rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
     stems = [[rng.randrange(VOCAB) for _ in range(64)] for _ in range(2)]
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7]])
     arrival_rate = rng.choice([0.05, 0.2, 0.8])
@@ -129,6 +132,9 @@ def simulate(seed, seen):
         if len(rig.in_flight) < depth:
             check = StepCheck(rig, seen)
             dispatched = bool(rig.dispatch())
+            seen[f"drafts at depth {len(rig.in_flight)}"] += dispatched and bool(
+                rig.in_flight[-1].drafts
+            )
             check.check(rig.in_flight[-1] if dispatched else None)
         if rig.in_flight and (not dispatched or rng.random() < 0.3):
             rig.complete()

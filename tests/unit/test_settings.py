@@ -80,8 +80,7 @@ def test_sampling_parameters_become_plain_values_that_can_be_copied():
 
 def cache_for(free, **settings):
     shape = ModelConfig(model_type="llama", **TINY_SHAPE)
-    ready = size_cache(build_config({"model": "m", **settings}), shape, 100, free)
-    return ready.num_blocks, ready.max_model_len
+    return size_cache(build_config({"model": "m", **settings}), shape, 100, free)
 
 
 def test_the_cache_is_sized_from_free_memory():

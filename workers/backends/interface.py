@@ -96,6 +96,7 @@ class Model(Protocol):
 
 class Backend(Ops, Protocol):
     kv_bytes_per_token: int
+    steps_in_flight: int  # the default
 
     def prepare(self, model: Model, tables: SlotTables, num_blocks: int) -> None:
         """Allocate the KV cache, and do all that would otherwise slow the first step."""

@@ -20,6 +20,7 @@ Linear = tuple[Tensor, Tensor | None]
 
 
 class ReferenceBackend:
+    steps_in_flight = 1
     _batch: Batch
 
     def __init__(self, config: EngineConfig, shape: ModelConfig) -> None:

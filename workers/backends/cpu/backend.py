@@ -19,6 +19,8 @@ _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long a
 
 
 class CpuBackend(Recorder):
+    steps_in_flight = 1
+
     def __init__(self, config: EngineConfig, shape: ModelConfig) -> None:
         super().__init__(config, shape)
         self._layer_floats_per_token = shape.num_key_value_heads * (

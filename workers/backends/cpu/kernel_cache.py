@@ -22,6 +22,7 @@ from camshaft.workers.backends.cpu.simd import KERNEL_OPTIONS
 logger = logging.getLogger(__name__)
 
 
+@cache
 def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
     """Compile a kernel that Python calls, for these types only: nothing compiles in mid-request."""
     entry = numba.njit(**KERNEL_OPTIONS)(function)

@@ -1,0 +1,89 @@
+"""How idle a worker is left, by the number of steps in flight.
+
+The engine core and the ring are real. The worker is a stand-in for a GPU: it sleeps 3 ms a step.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+import zmq
+from workloads import describe_machine, random_prompt
+
+from camshaft.children import run_as_child
+from camshaft.config import EngineConfig
+from camshaft.engine_core.loop import serve
+from camshaft.engine_core.worker_group import WorkerGroup
+from camshaft.messages import AddRequest, ModelSource, Ready, Shutdown, Start
+from camshaft.model_config import ModelConfig
+from camshaft.ring import RingEnd, RingReader, RingWriter
+from camshaft.steps import StepResult, ToWorker
+
+REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, 100, 900
+encode = msgspec.msgpack.encode
+
+
+def stand_in_worker(rings: str) -> None:
+    """All time outside its sleep counts as idle, its own decoding and encoding too."""
+    inbound, outbound, _ = msgspec.json.decode(rings, type=tuple[RingEnd, RingEnd, int])
+    reader, writer, busy = RingReader(inbound), RingWriter(outbound), []
+    decoder = msgspec.msgpack.Decoder(ToWorker)
+    while True:
+        for step in map(decoder.decode, reader.wait_and_receive()):
+            if isinstance(step, Start):
+                ready = Ready(1 << 16, 4096, step.config.steps_in_flight)
+                writer.send_and_wait(encode(ready))
+                continue
+            start = time.perf_counter()
+            time.sleep(STEP_SECONDS)
+            busy.append((start, time.perf_counter()))
+            tokens = [[7]] * len(step.slots)
+            result = StepResult(step.id, tokens, num_drafts=step.num_drafts, seconds=STEP_SECONDS)
+            writer.send_and_wait(encode(result))
+            if len(busy) == WARM_UP + STEPS:
+                assert len(step.slots) == REQUESTS
+                slept = sum(end - start for start, end in busy[WARM_UP:])
+                print(1 - slept / (busy[-1][1] - busy[WARM_UP][0]), flush=True)
+
+
+def idle_share(depth: int) -> float:
+    sizes = dict.fromkeys(ModelConfig.__struct_fields__[1:8], 2)
+    model = ModelSource(ModelConfig(model_type="none", **sizes), [])
+    limits = {"max_num_seqs": REQUESTS, "max_num_batched_tokens": 8192}
+    config = EngineConfig(model="none", steps_in_flight=depth, **limits)
+    with tempfile.TemporaryDirectory() as folder, zmq.Context().socket(zmq.DEALER) as core:
+        core.bind(endpoint := f"ipc://{folder}/core")
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parent)}
+        command = [sys.executable, __file__, "core", endpoint]
+        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
+            core.recv()
+            core.send(encode(Start(config, model)))
+            core.recv()
+            for number in range(REQUESTS):
+                core.send(encode(AddRequest(number, random_prompt(1 + number % 16), 4000)))
+            for _ in range(WARM_UP + STEPS):
+                core.recv()
+            share = float(process.stderr.readline())
+            core.send(encode(Shutdown()))
+    return share
+
+
+def main() -> None:
+    rounds = [[idle_share(depth) for depth in (1, 2, 3)] for _ in range(3)]
+    print(f"{describe_machine()}: median of 3 rounds\n| steps in flight | worker idle |")
+    for depth, shares in enumerate(zip(*rounds, strict=True), 1):
+        print(f"| {depth} | {statistics.median(shares):.1%} |")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    elif sys.argv[1] == "core":
+        serve(sys.argv[2], WorkerGroup(module="overlap"))
+    else:
+        run_as_child("worker", stand_in_worker)

@@ -1,0 +1,71 @@
+"""Speculation on and off, in alternation. It also checks that the answers are identical."""
+
+import argparse
+import statistics
+import time
+
+from prompts import PROMPTS
+from workloads import SLOTS, describe_machine, summary
+
+from camshaft import LLM, RequestOutput, SamplingParams
+
+TOKENS = 128
+
+
+def run(
+    llm: LLM, prompts: list[str], temperature: float, together: bool
+) -> tuple[float, list[RequestOutput]]:
+    """Tokens a second: for one stream, after its first token; for a batch, from start to end."""
+    params = SamplingParams(max_tokens=TOKENS, temperature=temperature, seed=1, logprobs=0)
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    if together:
+        start, results = time.perf_counter(), llm.chat(chats, params, use_tqdm=False)
+        seconds = time.perf_counter() - start
+    else:
+        results = [llm.chat(chat, params, use_tqdm=False)[0] for chat in chats]
+        seconds = sum(r.metrics.total_seconds - r.metrics.first_token_seconds for r in results)
+    return sum(len(result.outputs[0].token_ids) - 1 for result in results) / seconds, results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("method", choices=["ngram", "draft_model"])
+    parser.add_argument("--model", help="default: SmolLM2-360M for ngram, and 1.7B for draft_model")
+    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.method == "ngram":
+        model = arguments.model or "HuggingFaceTB/SmolLM2-360M-Instruct"
+        speculation = {"method": "ngram", "num_speculative_tokens": 11}
+        everyday = PROMPTS["prose"] + PROMPTS["chat"]
+        batch = [f"{everyday[i % 4]} Keep it to {100 + 10 * i} words." for i in range(SLOTS)]
+        cases = [(name, PROMPTS[name], 0.0, False) for name in ("copying", "prose")]
+        cases.append(("a full batch of prose", batch, 0.7, True))
+    else:
+        model = arguments.model or "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+        speculation = {"model": arguments.draft_model}
+        cases = [(name, PROMPTS[name], t, False) for t in (0.0, 0.7) for name in ("chat", "code")]
+
+    print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
+    print("| work | temperature | off, tok/s | speed-up | drafts accepted |")
+    settings = {"max_num_seqs": SLOTS, "max_model_len": 1024}
+    with (
+        LLM(model, **settings) as off,
+        LLM(model, speculative_config=speculation, **settings) as on,
+    ):
+        for name, *case in cases:
+            rates, ratios, metrics = [], [], []
+            for _ in range(arguments.rounds):
+                (slow, expected), (fast, found) = run(off, *case), run(on, *case)
+                assert [r.outputs for r in found] == [r.outputs for r in expected]
+                rates.append(slow)
+                ratios.append(fast / slow)
+                metrics += [result.metrics for result in found]
+            drafts = sum(m.draft_tokens for m in metrics)
+            accepted = f"{sum(m.accepted_draft_tokens for m in metrics):,} of {drafts:,}"
+            figures = f"{statistics.median(rates):.1f} | {summary(ratios, 2)} | {accepted}"
+            print(f"| {name} | {case[1]:g} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

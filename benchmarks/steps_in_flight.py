@@ -1,0 +1,37 @@
+"""The real back end with one and with two steps in flight, in alternation."""
+
+import argparse
+import time
+
+from workloads import (
+    DEFAULT_MODEL,
+    SINGLE,
+    SLOTS,
+    describe_machine,
+    exactly,
+    random_prompt,
+    summary,
+)
+
+from camshaft import LLM
+
+
+def seconds(llm: LLM, streams: int) -> float:
+    prompts, start = [random_prompt(16) for _ in range(streams)], time.perf_counter()
+    llm.generate(prompts, exactly(SINGLE[1] // 4), use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    model = parser.parse_args().model
+    print(f"{model} on {describe_machine()}\n| streams | rate with 2 in flight, against 1 |")
+    with LLM(model, steps_in_flight=1) as one, LLM(model, steps_in_flight=2) as two:
+        for streams, rounds in ((1, 31), (SLOTS, 7)):
+            ratios = [seconds(one, streams) / seconds(two, streams) for _ in range(rounds)]
+            print(f"| {streams} | {summary(ratios, 3)} |")
+
+
+if __name__ == "__main__":
+    main()

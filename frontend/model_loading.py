@@ -1,0 +1,50 @@
+"""Everything that the frontend reads and checks before a worker can load the model."""
+
+from typing import NamedTuple
+
+from camshaft.config import EngineConfig
+from camshaft.errors import ConfigError
+from camshaft.frontend.model_files import ModelFiles
+from camshaft.frontend.model_settings import ModelSettings, read_model_settings
+from camshaft.messages import ModelSource, Start
+
+
+class FoundModel(NamedTuple):
+    start: Start
+    settings: ModelSettings
+    tokenizer_files: ModelFiles
+
+
+def find_model(config: EngineConfig) -> FoundModel:
+    """Downloads what is missing, and the weights last: a refusal is quick."""
+    files = ModelFiles(config.model, config.revision)
+    settings = read_model_settings(files)
+    longest = settings.shape.max_position_embeddings
+    if (config.max_model_len or 0) > longest:
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
+            "tokens. Lower it or leave it out."
+        )
+    name, revision = (config.tokenizer, None) if config.tokenizer else (files.name, config.revision)
+    tokenizer_files = ModelFiles(name, revision, needs="tokenizer.json")
+
+    draft_model = None
+    if (speculation := config.speculative_config) and speculation.model:
+        draft_files = ModelFiles(speculation.model, speculation.revision)
+        shape = read_model_settings(draft_files).shape
+        sizes = shape.vocab_size, settings.shape.vocab_size
+        _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
+        draft_model = ModelSource(shape, draft_files.fetch_weights())
+    start = Start(config, ModelSource(settings.shape, files.fetch_weights()), draft_model)
+    return FoundModel(start, settings, tokenizer_files)
+
+
+def _refuse_other_vocabulary(draft: ModelFiles, target: ModelFiles, size: int, wanted: int) -> None:
+    ours, theirs = (files.read_json("tokenizer.json").get("model", {}) for files in (draft, target))
+    if size != wanted:
+        problem = f"has {size} tokens in its vocabulary, but the model has {wanted}"
+    elif ours and ours.get("vocab") != theirs.get("vocab"):
+        problem = "has another tokenizer than the model"
+    else:
+        return
+    raise ConfigError(f"The draft model {draft.name} {problem}. Use one of the same family.")

@@ -1,0 +1,31 @@
+"""Lays requests' tokens out as the rows of a batch."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from camshaft.workers.backends.interface import Batch
+
+
+class BatchBuilder:
+    def __init__(self, step_id: int, interrupts: NDArray[np.int64]) -> None:
+        self._step_id, self._interrupts = step_id, interrupts
+        self._slots: list[int] = []
+        self._positions: list[int] = []
+        self._output_rows: list[int] = []
+        self._request_starts = [0]
+
+    def add(self, slot: int, first: int, end: int, targets: Iterable[int]) -> None:
+        """Rows for the positions `first` to `end`. `targets` are positions to sample or score."""
+        offset = len(self._slots) - first - 1  # the row at position p predicts the token at p + 1
+        self._output_rows += [target + offset for target in targets]
+        self._slots += [slot] * (end - first)
+        self._positions += range(first, end)
+        self._request_starts.append(len(self._slots))
+
+    def build(self) -> Batch:
+        columns = self._slots, self._positions, self._output_rows
+        slots, positions, outputs = (np.array(column, np.int32) for column in columns)
+        starts = self._request_starts
+        return Batch(slots, positions, starts, outputs, self._step_id, self._interrupts)

@@ -1,0 +1,13 @@
+"""Drafters guess the next tokens, so that the model can check several in one step."""
+
+from camshaft.messages import Start
+from camshaft.workers.drafters.draft_model import DraftModel
+from camshaft.workers.drafters.interface import Drafter
+from camshaft.workers.drafters.ngram import NgramDrafter
+
+
+def create_drafter(start: Start) -> Drafter | None:
+    if start.draft_model:
+        return DraftModel(start.config, start.draft_model)
+    settings = start.config.speculative_config
+    return NgramDrafter(settings) if settings else None

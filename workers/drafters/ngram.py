@@ -1,0 +1,78 @@
+"""Prompt lookup: guesses that the text goes on as it did the last time that it ended this way."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from camshaft.config import SpeculativeConfig
+from camshaft.steps import Step
+from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.slots import SlotTables
+
+_LONGEST_MATCH = 16  # that is worth telling from a longer one
+_DRAFTS_PER_MATCHED_TOKEN = 2
+
+
+@dataclass(slots=True)
+class _History:
+    tokens: list[int] = field(default_factory=list)
+    # By an n-gram's hash, where it last ended. A collision only costs a wrong guess.
+    ends: dict[int, int] = field(default_factory=dict)
+    distance: int = 0  # back to the passage that was last copied
+
+
+class NgramDrafter:
+    """Each token is indexed once, as it is computed, so a step's cost ignores the context."""
+
+    extra_rows = kv_bytes_per_token = 0
+
+    def __init__(self, settings: SpeculativeConfig) -> None:
+        self._sizes = settings.ngram_sizes
+        self._histories: dict[int, _History] = {}
+
+    def prepare(self, tables: SlotTables, num_blocks: int) -> None:
+        self._tables = tables
+
+    def admit(self, slot: int) -> None:
+        self._histories[slot] = _History()
+
+    def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+        counts = []
+        for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
+            history, table = self._histories[slot], self._tables.tokens[slot]
+            end = self._tables.progress[slot].computed + count
+            self._extend(history, table[len(history.tokens) : end].tolist())
+            drafts = self._guess(history, granted) if granted else []
+            if drafts:
+                table[end : end + len(drafts)] = drafts
+            counts.append(len(drafts))
+        return Proposal(counts)
+
+    def _extend(self, history: _History, new_tokens: list[int]) -> None:
+        """An n-gram is indexed once something follows it, so the text's end can't find itself."""
+        tokens = history.tokens
+        for token in new_tokens:
+            for size in self._sizes:
+                history.ends[hash(tuple(tokens[-size:]))] = len(tokens)
+            tokens.append(token)
+
+    def _guess(self, history: _History, most: int) -> list[int]:
+        tokens = history.tokens
+        ends = (history.ends.get(hash(tuple(tokens[-size:]))) for size in self._sizes)
+        # In repetitive text, the passage in hand is a better source than the latest match.
+        distances = [history.distance, *(len(tokens) - end for end in ends if end)]
+        distance = max(distances, key=lambda distance: _match_length(tokens, distance))
+        matched = _match_length(tokens, distance)
+        if matched < self._sizes[0]:
+            return []
+        history.distance, source = distance, len(tokens) - distance
+        count = min(most, _DRAFTS_PER_MATCHED_TOKEN * matched)
+        return [tokens[source + index % distance] for index in range(count)]
+
+
+def _match_length(tokens: list[int], distance: int) -> int:
+    length, most = 0, min(_LONGEST_MATCH, len(tokens) - distance) if distance else 0
+    while length < most and tokens[-1 - length] == tokens[-1 - length - distance]:
+        length += 1
+    return length
