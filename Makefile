@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN := .venv/bin
 
-.PHONY: install run test lint format docs wheel-check
+.PHONY: install run test lint format docs wheel-check gpu-check
 
 install: .venv/installed
 
@@ -33,3 +33,9 @@ docs: install
 
 wheel-check: install
 	bash .ci/check-wheel "$(MODEL)"
+
+# Offline. It installs nothing, so that BIN can name an environment that has a CUDA build of torch.
+gpu-check:
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	CAMSHAFT_TEST_GPU=1 $(BIN)/python -m pytest -m gpu tests/gpu
+	PYTHONPATH=. $(BIN)/python benchmarks/gpu.py

@@ -21,17 +21,17 @@ from camshaft.engine_core.loop import serve
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.messages import AddRequest, ModelSource, Ready, Shutdown, Start
 from camshaft.model_config import ModelConfig
-from camshaft.ring import RingEnd, RingReader, RingWriter
-from camshaft.steps import StepResult, ToWorker
+from camshaft.ring import RingReader, RingWriter
+from camshaft.steps import StepResult, ToWorker, WorkerLinks
 
 REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, 100, 900
 encode = msgspec.msgpack.encode
 
 
-def stand_in_worker(rings: str) -> None:
+def stand_in_worker(argument: str) -> None:
     """All time outside its sleep counts as idle, its own decoding and encoding too."""
-    inbound, outbound, _ = msgspec.json.decode(rings, type=tuple[RingEnd, RingEnd, int])
-    reader, writer, busy = RingReader(inbound), RingWriter(outbound), []
+    links = msgspec.json.decode(argument, type=WorkerLinks)
+    reader, writer, busy = RingReader(links.steps), RingWriter(links.results), []
     decoder = msgspec.msgpack.Decoder(ToWorker)
     while True:
         for step in map(decoder.decode, reader.wait_and_receive()):

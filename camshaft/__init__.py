@@ -1,6 +1,6 @@
 """Camshaft: an LLM inference engine for interactive and bulk work on one model.
 
-The names in `__all__` are the public interface. Everything in a submodule is internal.
+The names in `__all__` are the public interface. So is `camshaft.ray`; the rest is internal.
 """
 
 from importlib import import_module

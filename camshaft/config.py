@@ -8,6 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from camshaft.errors import ConfigError, refuse_unknown_names
+from camshaft.gpus import find_gpus
+
+_GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -45,20 +48,28 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     chat_template: Annotated[
         str | None, _doc("A Jinja chat template, or a file that holds one. Default: the model's.")
     ] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"],
+        _doc("`dummy` makes up the weights, for benchmarks. It needs only config.json."),
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _doc("A 16-bit type rounds the weights to it. Arithmetic on the CPU is always float32."),
     ] = "auto"
-    device: Annotated[Literal["auto", "cpu"], _doc("Where the model runs.")] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], _doc("Where the model runs. `auto` takes a GPU if it can.")
+    ] = "auto"
     backend: Annotated[
-        Literal["auto", "cpu", "reference"],
+        Literal["auto", "cpu", "cuda", "reference"],
         _doc("The kernels to use. `reference` is plain torch: slow, and there for checking."),
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _doc("Threads that run the model. Default: one for each core that the process may use."),
+        _doc("Threads in each CPU worker. Default: the usable cores, shared out among workers."),
     ] = None
-    tensor_parallel_size: Annotated[Literal[1], _doc("Workers that share the model.")] = 1
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, le=64), _doc("Workers that share the model, one for each GPU.")
+    ] = 1
     enforce_eager: Annotated[bool, _doc("Use no CUDA graphs. No effect on the CPU.")] = False
     seed: Annotated[
         int | None, _doc("Makes the seeds given to unseeded requests repeat from run to run.")
@@ -72,9 +83,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc("The limit on prompt plus output. Default: the model's, or what the KV cache holds."),
     ] = None
     max_num_seqs: Annotated[
-        int, Meta(ge=1, le=2**16), _doc("The most requests that run at once.")
+        int, Meta(ge=1, le=2**16), _doc("The most requests that run at once. On a GPU: 256.")
     ] = 64
-    max_num_batched_tokens: Annotated[Count, _doc("The most input rows in one step.")] = 256
+    max_num_batched_tokens: Annotated[
+        Count, _doc("The most input rows in one step. On a GPU: 8192.")
+    ] = 256
     max_num_scheduled_tokens: Annotated[
         Count | None, _doc("The most tokens in one step. Default: `max_num_batched_tokens`.")
     ] = None
@@ -117,7 +130,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = True
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _doc("The share of the memory left after loading that the KV cache may use. Default: 0.5."),
+        _doc(
+            "On a GPU, the share of its memory to fill: 0.9. On the CPU, the share of what is "
+            "free after loading that the KV cache may use: 0.5."
+        ),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**50)] | None,
@@ -125,6 +141,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     num_gpu_blocks_override: Annotated[
         Count | None, _doc("The size of the KV cache in blocks. Overrides both settings above.")
+    ] = None
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)] | None,
+        _doc("GiB of host memory for the KV of requests evicted from a GPU. Default: up to 4."),
     ] = None
 
     @property
@@ -136,7 +156,8 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
     """Check settings that came from a user. msgspec checks none when a struct is built directly."""
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
     refuse_unknown_names(settings, fields, "setting", ConfigError)
-    config = EngineConfig(**{name: _convert(fields[name], settings[name]) for name in settings})
+    given = {name: _convert(fields[name], settings[name]) for name in settings}
+    config = EngineConfig(**_choose_device(given))
     if config.token_budget > config.max_num_batched_tokens:
         raise ConfigError(
             f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "
@@ -148,6 +169,31 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
             "least 2. Raise them."
         )
     return config
+
+
+def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
+    """Settles both "auto"s, and the defaults that follow from them."""
+    device, backend = given.get("device", "auto"), given.get("backend", "auto")
+    if device == "auto":
+        wants_gpu = backend == "cuda" or (backend == "auto" and find_gpus())
+        device = "cuda" if wants_gpu else "cpu"
+    backend = device if backend == "auto" else backend
+    if device == "cuda":
+        if backend != "cuda":
+            raise ConfigError(f"The backend {backend!r} runs only on the CPU. Leave it out.")
+        if (found := len(find_gpus())) < (needed := given.get("tensor_parallel_size", 1)):
+            raise ConfigError(
+                f"CUDA GPUs needed: {needed}; found: {found}. Check the driver, "
+                'CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use device="cpu".'
+            )
+        given = _GPU_DEFAULTS | given
+    elif backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError('The backend "cuda" runs on the CPU only with TRITON_INTERPRET=1.')
+    if given.get("kv_offloading_size") and backend != "cuda":
+        raise ConfigError(
+            "kv_offloading_size needs a GPU. On the CPU, raise kv_cache_memory_bytes."
+        )
+    return given | {"device": device, "backend": backend}
 
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:

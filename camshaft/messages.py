@@ -105,6 +105,7 @@ class Ready(Struct, tag=True):
     max_model_len: int
     steps_in_flight: int = 1
     drafting: Drafting = Drafting()
+    num_host_blocks: int = 0
 
 
 Ending = Literal["stop", "length", "not_finite", "queue_full", "shed", "queue_timeout"]

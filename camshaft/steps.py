@@ -7,8 +7,29 @@ workers know where each slot has got to, and read its tokens from their own tabl
 from msgspec import Struct
 
 from camshaft.messages import Ready, Sampling, Start, TokenScore
+from camshaft.ring import RingEnd
 
 NOT_FINITE = -1  # in place of a token, when the logits held a NaN or an infinity
+
+
+class WorkerLinks(Struct):
+    """What a worker is started with."""
+
+    rank: int
+    steps: RingEnd
+    results: RingEnd | None  # for rank 0
+    interrupts: int
+    store: int  # an empty file, in which ranks find each other
+
+    def descriptors(self) -> list[int]:
+        results = self.results.descriptors() if self.results else []
+        return [*self.steps.descriptors(), *results, self.interrupts, self.store]
+
+
+class BlockCopy(Struct, array_like=True):
+    block: int
+    host_block: int
+    to_host: bool
 
 
 class Admission(Struct):
@@ -35,6 +56,7 @@ class Step(Struct, tag=True):
     slots: list[int] = []
     num_tokens: list[int] = []
     num_drafts: list[int] = []
+    copies: list[BlockCopy] = []  # made in order, before the rows run
 
 
 class StepResult(Struct, tag=True):

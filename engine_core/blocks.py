@@ -5,11 +5,15 @@ from array import array
 from collections import OrderedDict
 from hashlib import sha256
 
+from camshaft.engine_core.host_tier import HostTier
 from camshaft.engine_core.request import Lease, Request
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, num_blocks: int, block_size: int, prefix_caching: bool, host: HostTier
+    ) -> None:
+        self.host = host
         self.num_blocks, self.block_size = num_blocks, block_size
         self.num_free = num_blocks
         self._prefix_caching = prefix_caching
@@ -19,6 +23,7 @@ class BlockPool:
         self._idle = _IdleBlocks()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._worth_saving: set[int] = set()
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -52,6 +57,24 @@ class BlockPool:
             found.append(block)
         return found
 
+    def count_on_host(self, request: Request, first: int) -> int:
+        """How many of the request's blocks, from index `first` on, the host tier holds."""
+        index, most = first, request.reusable_tokens // self.block_size
+        while self._prefix_caching and index < most and self._hash(request, index) in self.host:
+            index += 1
+        return index - first
+
+    def restore(self, request: Request, first: int, count: int) -> list[int]:
+        places = self.host.claim(request.block_hashes[first : first + count])
+        blocks = self.allocate(count)
+        for place, block in zip(places, blocks, strict=True):
+            self.host.load(place, block)
+        return blocks
+
+    def keep_if_reclaimed(self, blocks: list[int]) -> None:
+        """Only an evicted request's blocks go to the host. Saving all would slow every step."""
+        self._worth_saving.update(block for block in blocks if block in self._hash_of)
+
     def count_free(self, blocks: list[int]) -> int:
         return sum(self.holders[block] == 0 for block in blocks)
 
@@ -59,6 +82,7 @@ class BlockPool:
         for block in blocks:
             if self.holders[block] == 0:
                 self._idle.remove(block)
+                self._worth_saving.discard(block)
                 self.num_free -= 1
             self.holders[block] += 1
 
@@ -82,7 +106,10 @@ class BlockPool:
 
     def _forget_one(self) -> int:
         block = self._idle.pop()
-        del self._block_of[self._hash_of.pop(block)]
+        del self._block_of[digest := self._hash_of.pop(block)]
+        if block in self._worth_saving:
+            self._worth_saving.remove(block)
+            self.host.save(digest, block)
         return block
 
 

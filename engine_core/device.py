@@ -31,17 +31,23 @@ class Device:
         )
 
     def find_head_start(self, request: Request) -> tuple[list[int], int]:
-        """The blocks that a waiting request would begin with, and the tokens that they hold."""
+        """The blocks that a waiting request would begin with, and the tokens that they and the
+        host tier hold.
+        """
         if kept := self.paused.get(request):
             return kept.blocks, kept.confirmed
         cached = self.pool.find_prefix(request)
-        return cached, len(cached) * self.pool.block_size
+        on_host = self.pool.count_on_host(request, len(cached))
+        return cached, (len(cached) + on_host) * self.pool.block_size
 
     def start(self, request: Request, blocks: list[int], computed: int) -> Lease:
         kept = self.paused.pop(request, None)
+        indexed = kept.blocks_indexed if kept else len(blocks)
         if not kept:
             self.pool.share(blocks)
-        indexed = kept.blocks_indexed if kept else len(blocks)
+            blocks += self.pool.restore(
+                request, indexed, computed // self.pool.block_size - indexed
+            )
         lease = Lease(request, self.free_slots.pop(), blocks, computed, computed, indexed)
         request.lease = self.running[lease.slot] = lease
         self._in_prompt.append(lease)

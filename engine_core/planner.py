@@ -123,6 +123,7 @@ class Planner:
         if keep_blocks:
             self._device.pause(victim)
         else:
+            self._pool.keep_if_reclaimed(victim.blocks)
             self._device.release(request)
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:

@@ -14,6 +14,7 @@ from camshaft.engine_core.blocks import BlockPool
 from camshaft.engine_core.budget import Budget
 from camshaft.engine_core.device import Device
 from camshaft.engine_core.draft_lengths import DraftLengths
+from camshaft.engine_core.host_tier import HostTier
 from camshaft.engine_core.pacing import Pacer
 from camshaft.engine_core.plan import Plan
 from camshaft.engine_core.planner import Planner
@@ -30,7 +31,10 @@ class Scheduler:
         self._by_priority = config.scheduling_policy == "priority"
         self.requests: dict[int, Request] = {}
         self.waiting = PriorityQueue() if self._by_priority else FcfsQueue()
-        self.pool = BlockPool(ready.num_blocks, config.block_size, config.enable_prefix_caching)
+        host = HostTier(ready.num_host_blocks)
+        self.pool = BlockPool(
+            ready.num_blocks, config.block_size, config.enable_prefix_caching, host
+        )
         self.device = Device(self.pool, config.max_num_seqs)
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost()
@@ -121,6 +125,7 @@ class Scheduler:
         if first := self.waiting.first():
             plan.passed_over = first.rank
         plan.seal(next(self._step_ids))
+        plan.step.copies = self.pool.host.take_copies()
         self.in_flight.append(plan)
         return plan
 

@@ -1,5 +1,6 @@
 """The engine core's handle on its workers: a ring to them, a ring back, and their lifelines."""
 
+import os
 from collections.abc import Container
 
 import msgspec
@@ -7,28 +8,33 @@ import msgspec
 from camshaft.children import Child
 from camshaft.interrupts import create_interrupts, map_interrupts
 from camshaft.ring import RingReader, RingWriter, create_ring
-from camshaft.steps import FromWorker, ToWorker
+from camshaft.steps import FromWorker, ToWorker, WorkerLinks
 
 
 class WorkerGroup:
-    def __init__(self, module: str = "camshaft.workers") -> None:
-        steps, results = create_ring(readers=1), create_ring(readers=1)
+    def __init__(self, size: int = 1, module: str = "camshaft.workers") -> None:
+        steps, results = create_ring(readers=size), create_ring(readers=1)
         self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
-        ends = steps.for_reader(0), results
-        descriptors = [descriptor for end in ends for descriptor in end.descriptors()]
-        descriptors.append(interrupts := create_interrupts())
+        interrupts, store = create_interrupts(), os.memfd_create("camshaft-store")
         self._interrupts = map_interrupts(interrupts)
-        argument = msgspec.json.encode([*ends, interrupts]).decode()
-        self._workers = [Child("worker", module, argument, descriptors)]
+        self._workers = []
+        for rank in range(size):
+            links = WorkerLinks(
+                rank, steps.for_reader(rank), None if rank else results, interrupts, store
+            )
+            name = f"worker of rank {rank}" if size > 1 else "worker"
+            argument = msgspec.json.encode(links).decode()
+            self._workers.append(Child(name, module, argument, links.descriptors()))
 
     def send(self, message: ToWorker) -> None:
         self._writer.send(self._encoder.encode(message))
 
     def interrupt(self, step_id: int) -> None:
-        """Have workers drop this step and all before it, if they can."""
-        self._interrupts[0] = step_id
+        """Have the worker drop this step and all before it, if it can."""
+        if len(self._workers) == 1:  # several would not all stop at the same point
+            self._interrupts[0] = step_id
 
     def descriptors(self) -> list[int]:
         """What to wait on before calling `receive`."""

@@ -38,7 +38,10 @@ class CoreProcess:
     """Starts the process at once, so that it loads its code while the frontend reads files."""
 
     def __init__(
-        self, on_outputs: Callable[[Outputs], None], on_death: Callable[[CamshaftError], None]
+        self,
+        workers: int,
+        on_outputs: Callable[[Outputs], None],
+        on_death: Callable[[CamshaftError], None],
     ) -> None:
         self._on_outputs, self._on_death = on_outputs, on_death
         self._loop = asyncio.get_running_loop()
@@ -54,7 +57,7 @@ class CoreProcess:
         self._socket.setsockopt(zmq.SNDHWM, 0)  # the core drains it, and bounds its own queue
         self._socket.bind(endpoint)
 
-        self._child = Child("engine core", "camshaft.engine_core", endpoint)
+        self._child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
         self._loop.add_reader(self._child.lifeline, self._notice_death)
         self._reader = self._loop.create_task(self._read())
 

@@ -58,7 +58,7 @@ class LocalEngine:
         self._by_core_id: dict[int, LiveRequest] = {}
         self._core_ids = count()  # never reused, so a late output can't reach another request
         self._warned_of_priority = False
-        self._core = CoreProcess(self._on_outputs, self._on_crash)
+        self._core = CoreProcess(config.tensor_parallel_size, self._on_outputs, self._on_crash)
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:

@@ -7,6 +7,8 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.model_files import ModelFiles
 from camshaft.frontend.model_settings import ModelSettings, read_model_settings
 from camshaft.messages import ModelSource, Start
+from camshaft.model_config import ModelConfig
+from camshaft.sharding import shard_model
 
 
 class FoundModel(NamedTuple):
@@ -15,7 +17,7 @@ class FoundModel(NamedTuple):
     tokenizer_files: ModelFiles
 
 
-def find_model(config: EngineConfig) -> FoundModel:
+def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     """Downloads what is missing, and the weights last: a refusal is quick."""
     files = ModelFiles(config.model, config.revision)
     settings = read_model_settings(files)
@@ -26,7 +28,14 @@ def find_model(config: EngineConfig) -> FoundModel:
             "tokens. Lower it or leave it out."
         )
     name, revision = (config.tokenizer, None) if config.tokenizer else (files.name, config.revision)
-    tokenizer_files = ModelFiles(name, revision, needs="tokenizer.json")
+    is_dummy = config.load_format == "dummy"
+    tokenizer_files = ModelFiles(name, revision, "config.json" if is_dummy else "tokenizer.json")
+    shard_model(settings.shape, config.tensor_parallel_size)
+
+    def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
+        return ModelSource(
+            shape, its_files.fetch_weights() if with_weights and not is_dummy else []
+        )
 
     draft_model = None
     if (speculation := config.speculative_config) and speculation.model:
@@ -34,8 +43,9 @@ def find_model(config: EngineConfig) -> FoundModel:
         shape = read_model_settings(draft_files).shape
         sizes = shape.vocab_size, settings.shape.vocab_size
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
-        draft_model = ModelSource(shape, draft_files.fetch_weights())
-    start = Start(config, ModelSource(settings.shape, files.fetch_weights()), draft_model)
+        shard_model(shape, config.tensor_parallel_size)
+        draft_model = source(shape, draft_files)
+    start = Start(config, source(settings.shape, files), draft_model)
     return FoundModel(start, settings, tokenizer_files)
 
 

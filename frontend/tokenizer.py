@@ -26,7 +26,8 @@ _BYTE_OF = {
 class Tokenizer:
     def __init__(self, files: ModelFiles, chat_template: str | None) -> None:
         try:
-            self._inner = tokenizers.Tokenizer.from_str(files.read_text("tokenizer.json") or "")
+            text = files.read_text("tokenizer.json")  # only dummy weights may come without one
+            self._inner = _byte_tokenizer() if text is None else tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more exact
             raise ModelError(f"tokenizer.json of {files.name} is not valid: {error}") from None
         self._inner.no_truncation()  # some files keep their training run's settings
@@ -86,3 +87,10 @@ class Tokenizer:
             [text], add_special_tokens=prompt.add_special_tokens
         )
         return TokenPrompt(encoding.ids, text)
+
+
+def _byte_tokenizer() -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(_BYTE_OF, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer

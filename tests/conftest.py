@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 from camshaft import LLM
 from tests.models import save_scripted_model, save_tiny_model
 from tests.servers import Server
+
+ON_GPU = os.environ.get("CAMSHAFT_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # what these tests promise holds on the CPU
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,7 +36,7 @@ def model_copy(tiny_model, tmp_path):
 @pytest.fixture(scope="session")
 def llm(tiny_model):
     """Shared, so a test must leave nothing running on it."""
-    with LLM(tiny_model) as engine:
+    with LLM(tiny_model, device="cpu") as engine:
         yield engine
 
 

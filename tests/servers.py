@@ -38,34 +38,10 @@ class Answer(NamedTuple):
         return [json.loads(event) for event in events]
 
 
-class Server:
-    def __init__(self, model, *flags, name=None, env=None):
-        self.name = name or uuid.uuid4().hex[:8]
-        command = [CAMSHAFT, "serve", model, "--name", self.name, "--port", 0, *flags]
-        self.process = subprocess.Popen(
-            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=env
-        )
-        self.port = int(self.read_log_until(r"at http://127.0.0.1:(\d+)")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.process.terminate()
-        try:
-            assert "Traceback" not in self.process.communicate(timeout=60)[1]
-        finally:
-            self.process.kill()
-
-    def read_log_until(self, pattern):
-        seen = ""
-        for line in self.process.stderr:
-            if match := re.search(pattern, line):
-                return match
-            seen += line
-        raise AssertionError(f"The server ended with: {seen}")
 
     def request(self, path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -106,6 +82,34 @@ class Server:
     def wait_until_idle(self):
         self.wait_for_load(0, 0)
         assert self.metric("vllm:kv_cache_usage_perc") == 0
+
+
+class Server(Client):
+    def __init__(self, model, *flags, name=None, env=None):
+        self.name = name or uuid.uuid4().hex[:8]
+        command = [CAMSHAFT, "serve", model, "--name", self.name, "--port", 0, *flags]
+        self.process = subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=env
+        )
+        super().__init__(int(self.read_log_until(r"at http://127.0.0.1:(\d+)")[1]))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.terminate()
+        try:
+            assert "Traceback" not in self.process.communicate(timeout=60)[1]
+        finally:
+            self.process.kill()
+
+    def read_log_until(self, pattern):
+        seen = ""
+        for line in self.process.stderr:
+            if match := re.search(pattern, line):
+                return match
+            seen += line
+        raise AssertionError(f"The server ended with: {seen}")
 
 
 def read_answer(connection):

@@ -1,60 +1,48 @@
-"""How much of the machine a worker may use, and the size of KV cache that follows."""
+"""Whether the weights fit, and the size of KV cache that the rest of the memory allows."""
 
 import logging
 import math
-import os
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
+from camshaft.machine import available_memory
 from camshaft.messages import Start
 from camshaft.model_config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.5  # on a CPU the memory is everybody's
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_DEFAULT_HOST_TIER_BYTES = 4 << 30
 
 
-def _cgroups() -> list[Path]:
-    """This process's control group and those above it. The limits of all of them apply."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    own = next((Path(line.removeprefix("0::/")) for line in lines if line[:3] == "0::"), Path())
-    return [_CGROUP_ROOT / group for group in (own, *own.parents)]
+class Memory(NamedTuple):
+    """Bytes for a rank's KV cache."""
+
+    free: int
+    allowed: int  # by `gpu_memory_utilization`
 
 
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+def host_memory(config: EngineConfig) -> Memory:
+    free = available_memory() // config.tensor_parallel_size
+    return Memory(free, int(free * (config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE)))
 
 
-def usable_cores() -> int:
-    """Physical cores, because two threads on one core would share its vector units."""
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cpus = os.sched_getaffinity(0)
-    cores = len({tuple(_words(Path(topology.format(cpu)))) or cpu for cpu in cpus})
-    for group in _cgroups():
-        quota, period = _words(group / "cpu.max") or ("max", "")
-        if quota != "max":
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
-def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    for group in _cgroups():
-        [limit] = _words(group / "memory.max") or ["max"]
-        if limit != "max":
-            usage = _words(group / "memory.stat")  # not memory.current: page cache can be dropped
-            available = min(available, int(limit) - int(usage[usage.index("anon") + 1]))
-    return available
+def size_host_tier(config: EngineConfig, token_bytes: int) -> int:
+    """In blocks."""
+    free, wanted = available_memory(), config.kv_offloading_size
+    if config.backend != "cuda" or not config.enable_prefix_caching:
+        return 0
+    total = min(_DEFAULT_HOST_TIER_BYTES, free // 4) if wanted is None else int(wanted * 2**30)
+    if total > free:
+        raise ConfigError(f"kv_offloading_size is above the {free / 2**30:.1f} GiB free. Lower it.")
+    return total // (config.tensor_parallel_size * token_bytes * config.block_size)
 
 
 def check_weights_fit(start: Start) -> None:
+    if start.config.device != "cpu":
+        return
     sources = filter(None, [start.model, start.draft_model])
     weight_files = [file for source in sources for file in source.weight_files]
     needed, available = sum(Path(file).stat().st_size for file in weight_files), available_memory()
@@ -66,19 +54,18 @@ def check_weights_fit(start: Start) -> None:
 
 
 def size_cache(
-    config: EngineConfig, model: ModelConfig, token_bytes: int, free: int
+    config: EngineConfig, model: ModelConfig, token_bytes: int, memory: Memory
 ) -> tuple[int, int]:
     """Choose the number of blocks and a context limit that fits in them."""
-    block_bytes = token_bytes * config.block_size
+    block_bytes, free = token_bytes * config.block_size, memory.free
     wanted_length = config.max_model_len or model.max_position_embeddings
     if config.num_gpu_blocks_override:
         setting, blocks = "num_gpu_blocks_override", config.num_gpu_blocks_override
     elif config.kv_cache_memory_bytes:
         setting, blocks = "kv_cache_memory_bytes", config.kv_cache_memory_bytes // block_bytes
     else:
-        share = config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
         every_slot_full = config.max_num_seqs * math.ceil(wanted_length / config.block_size)
-        blocks = min(int(free * share) // block_bytes, every_slot_full)
+        blocks = min(max(memory.allowed, 0) // block_bytes, every_slot_full)
         setting = "gpu_memory_utilization"
     if blocks * block_bytes > free:
         raise ConfigError(

@@ -27,12 +27,14 @@ class Checkpoint:
                 raise ModelError(
                     f"{path} is damaged or incomplete ({error}). Delete it and fetch it again."
                 ) from None
-            self._file_of.update(dict.fromkeys(file.keys(), file))
+            # GPT-2 is saved both with this prefix and without.
+            self._file_of |= {n.removeprefix("transformer."): (file, n) for n in file.keys()}  # noqa: SIM118
 
-    def read(self, name: str, *shape: int) -> Weight:
+    def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Weight:
+        """All of a tensor, or only `part` of one axis."""
         if name not in self._file_of:
             raise ModelError(f"The weights have no tensor {name}. Do they belong to config.json?")
-        file = self._file_of[name]
+        file, name = self._file_of[name]
         stored = file.get_slice(name)
         if stored.get_dtype() not in ("BF16", "F16", "F32"):
             raise ModelError(
@@ -44,8 +46,24 @@ class Checkpoint:
                 f"{name} has shape {stored.get_shape()}, but config.json implies {list(shape)}. "
                 "Do the weights belong to it?"
             )
-        weight: Weight = file.get_tensor(name)
+        if part is None or len(part) == shape[axis]:
+            weight: Weight = file.get_tensor(name)
+        else:
+            weight = stored[(slice(None),) * axis + (slice(part.start, part.stop),)]
         return weight.astype(self._rounded_to, copy=False) if self._rounded_to else weight
+
+
+class DummyCheckpoint(Checkpoint):
+    """Made-up weights, quickly: one short run of random numbers, over and over."""
+
+    def __init__(self, files: list[str], dtype: str = "auto") -> None:
+        values = np.random.default_rng(0).normal(0, 0.02, 1_000_003)
+        self._values = values.astype(_ROUNDED_TO.get(dtype, ml_dtypes.bfloat16))
+
+    def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Weight:
+        sizes = [len(part) if part and n == axis else size for n, size in enumerate(shape)]
+        is_norm = len(shape) == 1 and name.endswith("weight")
+        return np.ones(sizes, np.float32) if is_norm else np.resize(self._values, sizes)
 
 
 def stack(weights: list[Weight]) -> Weight:

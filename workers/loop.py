@@ -1,33 +1,49 @@
 """The worker's life: load the model, then answer steps until the engine core goes."""
 
 import gc
-from collections.abc import Iterator
+from collections import deque
 
 import msgspec
 
 from camshaft.interrupts import map_interrupts
 from camshaft.messages import Start
-from camshaft.ring import RingEnd, RingReader, RingWriter
-from camshaft.steps import Step, ToWorker
-from camshaft.workers.runner import Runner
+from camshaft.ring import RingReader, RingWriter
+from camshaft.steps import FromWorker, Step, WorkerLinks
+from camshaft.workers.group import Group
+from camshaft.workers.runner import Runner, RunningStep
 
 
-def serve(rings: str) -> None:
-    inbound, outbound, interrupts = msgspec.json.decode(rings, type=tuple[RingEnd, RingEnd, int])
-    messages = _read_messages(RingReader(inbound))
-    writer, encode = RingWriter(outbound), msgspec.msgpack.Encoder().encode
+def serve(argument: str) -> None:
+    links = msgspec.json.decode(argument, type=WorkerLinks)
+    reader, decode_step = RingReader(links.steps), msgspec.msgpack.Decoder(Step).decode
+    writer, encode = links.results and RingWriter(links.results), msgspec.msgpack.Encoder().encode
 
-    start = next(messages)
-    assert isinstance(start, Start)
-    runner = Runner(start, map_interrupts(interrupts))
+    def answer(message: FromWorker) -> None:
+        if writer:  # every rank gets the same result, and rank 0 speaks for all
+            writer.send_and_wait(encode(message))
+
+    [first_message] = reader.wait_and_receive()
+    start = msgspec.msgpack.decode(first_message, type=Start)
+    runner = Runner(start, map_interrupts(links.interrupts), _join_group(start, links))
     gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
-    writer.send_and_wait(encode(runner.ready))
-    for step in messages:
-        assert isinstance(step, Step)
-        writer.send_and_wait(encode(runner.run(step)))
+    answer(runner.ready)
 
-
-def _read_messages(reader: RingReader) -> Iterator[ToWorker]:
-    decoder = msgspec.msgpack.Decoder(ToWorker)
+    inbox: deque[Step] = deque()
+    running: deque[RunningStep] = deque()
     while True:
-        yield from map(decoder.decode, reader.wait_and_receive())
+        # A device that works by itself is given its next step before the last one is collected.
+        if running and (not runner.can_run_ahead() or running[0].is_done()):
+            answer(runner.collect(running.popleft()))
+        elif inbox:
+            running.append(runner.launch(inbox.popleft()))
+        else:
+            inbox += map(decode_step, reader.receive() if running else reader.wait_and_receive())
+
+
+def _join_group(start: Start, links: WorkerLinks) -> Group:
+    size = start.config.tensor_parallel_size
+    if size == 1:
+        return Group()
+    from camshaft.workers.parallel import DistributedGroup
+
+    return DistributedGroup(links.rank, size, links.store, start.config.device == "cuda")

@@ -1,69 +1,97 @@
 """Turns a step into a batch for the back end, and its samples into a result."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from camshaft.messages import NO_LOGPROBS, Drafting, Ready, Start, TokenScore
 from camshaft.steps import NOT_FINITE, Step, StepResult
 from camshaft.workers import capacity
-from camshaft.workers.backends import create_backend
-from camshaft.workers.backends.interface import Batch, Samples
+from camshaft.workers.backends.interface import Batch, Finished, Launched, Samples
 from camshaft.workers.batches import BatchBuilder
-from camshaft.workers.checkpoint import Checkpoint
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
-from camshaft.workers.models import load_model
-from camshaft.workers.slots import SlotTables
+from camshaft.workers.group import Group
+from camshaft.workers.loading import load_backend
+from camshaft.workers.slots import PENDING, Progress, SlotTables
+
+
+class RunningStep(NamedTuple):
+    step: Step
+    states: list[Progress]  # for each request, since a later step may give its slot to another
+    targets: list[list[int]]  # for each request, the positions that are scored or sampled
+    drafts: Proposal
+    launched: Launched
+    started: float
+
+    def is_done(self) -> bool:
+        return self.launched.is_done()
 
 
 class Runner:
-    def __init__(self, start: Start, interrupts: memoryview) -> None:
-        config, shape = start.config, start.model.shape
-        self._interrupts = np.frombuffer(interrupts, np.int64)
+    def __init__(self, start: Start, interrupts: memoryview, group: Group) -> None:
+        config = start.config
+        self._interrupts, self._last_finish = np.frombuffer(interrupts, np.int64), 0.0
         capacity.check_weights_fit(start)
-        self.backend = backend = create_backend(config, shape)
-        model = load_model(shape, Checkpoint(start.model.weight_files, config.dtype), backend)
-        self._drafter = drafter = create_drafter(start)
+        group.minimum(0)  # no rank loads before all have looked at the free memory
+        self.backend = load_backend(config, start.model, group)
+        self._drafter = drafter = create_drafter(start, group)
+        self._backends = [self.backend, *(drafter.backends if drafter else ())]
 
-        token_bytes = backend.kv_bytes_per_token + (drafter.kv_bytes_per_token if drafter else 0)
-        blocks, length = capacity.size_cache(
-            config, shape, token_bytes, capacity.available_memory()
-        )
-        self.ready = Ready(blocks, length, config.steps_in_flight or backend.steps_in_flight)
+        # Ranks must agree on block numbers, so all go by the least memory and the largest share.
+        token_bytes = -group.minimum(-sum(backend.kv_bytes_per_token for backend in self._backends))
+        least = min(backend.measure_memory() for backend in self._backends)
+        memory = capacity.Memory(*map(group.minimum, least))
+        blocks, length = capacity.size_cache(config, start.model.shape, token_bytes, memory)
+        host_blocks = group.minimum(capacity.size_host_tier(config, token_bytes))
         self.tables = SlotTables(config.max_num_seqs, length, config.block_size)
-        backend.prepare(model, self.tables, blocks)
+        for backend in self._backends:
+            backend.prepare(self.tables, blocks, host_blocks)
+
+        drafting = Drafting()
         if drafter and config.speculative_config:
-            drafter.prepare(self.tables, blocks)
-            most = config.speculative_config.num_speculative_tokens
-            self.ready.drafting = Drafting(most, drafter.extra_rows)
+            drafter.prepare(self.tables)
+            drafting = Drafting(
+                config.speculative_config.num_speculative_tokens, drafter.extra_rows
+            )
+        depth = config.steps_in_flight or self.backend.steps_in_flight
+        self.ready = Ready(blocks, length, depth, drafting, host_blocks)
 
-    def run(self, step: Step) -> StepResult:
-        started = time.perf_counter()
-        for admission in step.admissions:
-            self.tables.admit(admission)
-            if self._drafter:
-                self._drafter.admit(admission.slot)
-        if step.block_ids:
-            self.tables.blocks[step.block_slots, step.block_indexes] = step.block_ids
+    def can_run_ahead(self) -> bool:
+        """Whether a step can be laid out without knowing what the one before it sampled."""
+        return self.backend.is_asynchronous and not self._drafter
 
-        drafts = Proposal(step.num_drafts)
+    def launch(self, step: Step) -> RunningStep:
+        started, drafts = time.perf_counter(), Proposal(step.num_drafts)
+        self.tables.apply(step)
+        for backend in self._backends:
+            backend.copy_blocks(step.copies)
         if self._drafter:
             drafts = self._drafter.propose(step, self._interrupts)
-        batch, targets = self._build_batch(step, drafts.counts)
-        samples = None if batch.is_interrupted() else self.backend.run(batch)
+        states = [self.tables.progress[slot] for slot in step.slots]
+        batch, targets = self._build_batch(step, states, drafts.counts)
+        launched = Finished(None) if batch.is_interrupted() else self.backend.launch(batch)
+        if not isinstance(launched, Finished) or launched.samples:
+            self._advance(step, states, drafts.counts)
+        return RunningStep(step, states, targets, drafts, launched, started)
+
+    def collect(self, running: RunningStep) -> StepResult:
+        samples, drafts = running.launched.wait(), running.drafts
         if samples is None:
-            return StepResult(step.id, [], interrupted=True)
-        result = self._record(step, targets, samples)
+            return StepResult(running.step.id, [], interrupted=True)
+        result = self._record(running, samples)
         result.num_drafts, result.draft_seconds = drafts.counts, drafts.seconds
-        result.seconds = time.perf_counter() - started - drafts.seconds
+        began, self._last_finish = max(running.started, self._last_finish), time.perf_counter()
+        result.seconds = self._last_finish - began - drafts.seconds
         return result
 
-    def _build_batch(self, step: Step, num_drafts: list[int]) -> tuple[Batch, list[list[int]]]:
-        """Also returns, for each request, the positions of the tokens to score or sample."""
+    def _build_batch(
+        self, step: Step, states: list[Progress], num_drafts: list[int]
+    ) -> tuple[Batch, list[list[int]]]:
         batch, all_targets = BatchBuilder(step.id, self._interrupts), []
-        for slot, count, drafts in zip(step.slots, step.num_tokens, num_drafts, strict=True):
-            state = self.tables.progress[slot]
+        rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
+        for slot, state, count, drafts in rows:
             first, end = state.computed, state.computed + count
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
@@ -72,12 +100,20 @@ class Runner:
             all_targets.append(targets)
         return batch.build(), all_targets
 
-    def _record(self, step: Step, all_targets: list[list[int]], samples: Samples) -> StepResult:
-        result, tokens, first = StepResult(step.id, []), samples.tokens.tolist(), 0
-        rows = zip(step.slots, step.num_tokens, all_targets, strict=True)
-        for row, (slot, count, targets) in enumerate(rows):
-            state, table = self.tables.progress[slot], self.tables.tokens[slot]
-            sampled, is_finite = [], True
+    def _advance(self, step: Step, states: list[Progress], num_drafts: list[int]) -> None:
+        """By what is certain: the rows, and one token for each request that has caught up."""
+        rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
+        for slot, state, count, drafts in rows:
+            state.computed += count
+            if state.computed == state.length:
+                self.tables.tokens[slot, state.length + drafts] = PENDING
+                state.length += 1
+
+    def _record(self, running: RunningStep, samples: Samples) -> StepResult:
+        result, tokens, first = StepResult(running.step.id, []), samples.tokens.tolist(), 0
+        rows = zip(running.step.slots, running.states, running.targets, strict=True)
+        for row, (slot, state, targets) in enumerate(rows):
+            table, sampled, is_finite = self.tables.tokens[slot], [], True
             for index, position in enumerate(targets, first):
                 token, is_prompt = tokens[index], position < state.prompt_length
                 is_finite &= token != NOT_FINITE
@@ -85,14 +121,15 @@ class Runner:
                 if wanted != NO_LOGPROBS and is_finite:
                     scores = result.prompt_scores if is_prompt else result.scores
                     scores.setdefault(row, []).append(_score(samples, index, wanted))
-                if not is_prompt:
-                    sampled.append(token)
-                    if table[position] != token:  # a draft counts only if it is this very token
-                        # A step that is on its way may still read the slot, even after a NaN.
-                        table[position] = max(token, 0)
-                        break
-            state.computed += count + max(len(sampled) - 1, 0)
-            state.length += len(sampled)
+                if is_prompt:
+                    continue
+                sampled.append(token)
+                if position == targets[-1] or table[position] != token:  # no draft, or a wrong one
+                    if self.tables.progress[slot] is state:
+                        table[position] = max(token, 0)  # a later step may read it, even after NaN
+                    break
+                state.computed += 1
+                state.length += 1
             result.token_ids.append(sampled if is_finite else [NOT_FINITE])
             first += len(targets)
         return result

@@ -1,11 +1,12 @@
 """What a worker knows about each running request, in tables indexed by slot."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from camshaft.messages import MAX_TOKEN_LIST, Sampling
-from camshaft.steps import Admission
+from camshaft.steps import Admission, Step
 from camshaft.workers.memory import lazy_zeros
 
 SETTINGS = np.dtype(
@@ -30,6 +31,17 @@ SETTINGS = np.dtype(
 _COPIED = (SETTINGS.names or ())[:-3]
 
 
+PENDING = -1  # in the token table: a step that hasn't been collected is sampling it
+
+
+class Changes(NamedTuple):
+    """What a back end with copies of the tables has yet to copy."""
+
+    admitted: list[int]
+    block_slots: list[int]
+    block_indexes: list[int]
+
+
 @dataclass(slots=True)
 class Progress:
     sampling: Sampling
@@ -50,6 +62,21 @@ class SlotTables:
         self.bias_values = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.float32)
         self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
         self.progress: dict[int, Progress] = {}
+        self._watchers: list[Changes] = []
+
+    def watch(self) -> Changes:
+        self._watchers.append(changes := Changes([], [], []))
+        return changes
+
+    def apply(self, step: Step) -> None:
+        for admission in step.admissions:
+            self.admit(admission)
+        if step.block_ids:
+            self.blocks[step.block_slots, step.block_indexes] = step.block_ids
+        for changes in self._watchers:
+            changes.admitted.extend(admission.slot for admission in step.admissions)
+            changes.block_slots.extend(step.block_slots)
+            changes.block_indexes.extend(step.block_indexes)
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling

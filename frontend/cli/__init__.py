@@ -8,6 +8,7 @@ import click
 from camshaft import __version__
 from camshaft.errors import CamshaftError
 from camshaft.frontend.cli.daemon import logs, serve, start, status, stop
+from camshaft.frontend.cli.launch import launch
 from camshaft.frontend.cli.run_batch import run_batch
 from camshaft.frontend.cli.talk import chat, generate
 from camshaft.frontend.cli.terminal import printable
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch],
+    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch, launch],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -30,7 +30,7 @@ def _option(*names: str, **more: Any) -> click.Option:
     return click.Option(names, show_default="default" in more, **more)
 
 
-_SERVING: list[click.Parameter] = [
+SERVING: list[click.Parameter] = [
     click.Argument(["model"]),
     NAME,
     _option("--host", default="127.0.0.1", help="The address to listen on."),
@@ -74,7 +74,7 @@ _SERVING: list[click.Parameter] = [
 ]
 
 
-def _read_settings(flags: dict[str, Any]) -> DaemonSettings:
+def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     if not all(key.strip() for key in flags["api_keys"]):
         raise click.UsageError("--api-key is empty.")
     engine = build_config({"model": flags["model"], **take_given(flags, _ENGINE)})
@@ -86,13 +86,13 @@ def _read_settings(flags: dict[str, Any]) -> DaemonSettings:
     return DaemonSettings(engine=engine, **given)
 
 
-@click.command(params=list(_SERVING))
+@click.command(params=list(SERVING))
 def serve(**flags: Any) -> None:
     """Serve MODEL in the foreground, to Python clients and over HTTP."""
     from camshaft.frontend.daemon.log import log_to_standard_error
     from camshaft.frontend.daemon.server import Daemon
 
-    settings = _read_settings(flags)
+    settings = read_settings(flags)
     files = RuntimeFiles(settings.name)
     files.claim()
     files.log.unlink(missing_ok=True)  # or `logs` would show an earlier daemon's
@@ -100,12 +100,12 @@ def serve(**flags: Any) -> None:
     Daemon(settings, files).run()
 
 
-@click.command(params=list(_SERVING))
+@click.command(params=list(SERVING))
 def start(**flags: Any) -> None:
     """Serve MODEL in the background. Returns once it is ready."""
     from camshaft.frontend.model_loading import find_model
 
-    settings = _read_settings(flags)
+    settings = read_settings(flags)
     files = RuntimeFiles(settings.name)
     if files.holder() is not None:
         raise files.already_running()

@@ -37,7 +37,8 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
     if "$ref" in kind or "$ref" in field.get("anyOf", [kind])[-1]:
         return click.Option([flag], type=json.loads, metavar="JSON", help=text)
     value_type = click.Choice(kind["enum"]) if "enum" in kind else _TYPES[kind["type"]]
-    return click.Option([flag], type=value_type, help=text)
+    flags = [flag, "-tp"] if name == "tensor_parallel_size" else [flag]
+    return click.Option(flags, type=value_type, help=text)
 
 
 def sampling_options() -> list[click.Parameter]:

@@ -17,8 +17,7 @@ from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.protocol import Status
 from camshaft.frontend.daemon.runtime import Record, RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
-from camshaft.frontend.http.gate import Gate
-from camshaft.frontend.http.routes import Routes
+from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
 from camshaft.frontend.local_engine import LocalEngine
 from camshaft.frontend.metrics import Metrics
@@ -72,8 +71,8 @@ class Daemon:
         engine.observer = self._metrics
         api = OpenAIApi(engine, settings.served_model_names, settings.service_tiers)
         calls.api.set_result(api)
-        app = Routes(api, self._metrics, settings.max_body_bytes).build_app()
-        http = HttpServer(Gate(app, settings.api_keys))
+        app = build_http_app(api, self._metrics, settings.max_body_bytes, settings.api_keys)
+        http = HttpServer(app)
         await http.start(listener)
         try:
             self._announce()

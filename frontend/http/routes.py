@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Mapping
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -8,19 +9,28 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
+from camshaft.frontend.http.gate import Gate
 from camshaft.frontend.http.responses import ExchangeResponse, error_response, json_response
 from camshaft.frontend.metrics import Metrics
 from camshaft.frontend.openai_api.api import GENERATING_ROUTES, OpenAIApi
 from camshaft.frontend.openai_api.bodies import Json, decode_object
 from camshaft.frontend.openai_api.errors import StatusError
+from camshaft.frontend.openai_api.priorities import Allowance
 
 _QUICK_BODY_BYTES = 1 << 16
 
 
-class Routes:
+def build_http_app(
+    api: OpenAIApi, metrics: Metrics, max_body_bytes: int, api_keys: Mapping[str, Allowance]
+) -> ASGIApp:
+    return Gate(_Routes(api, metrics, max_body_bytes).build_app(), api_keys)
+
+
+class _Routes:
     def __init__(self, api: OpenAIApi, metrics: Metrics, max_body_bytes: int) -> None:
         self._api, self._metrics, self._max_body_bytes = api, metrics, max_body_bytes
 

@@ -31,8 +31,8 @@ class Bench:
         rows = np.zeros((len(slots), padded(VOCAB)), np.float32)
         rows[:, :VOCAB] = logits
         columns = [np.array(column, np.int32) for column in (slots, positions)]
-        rows = np.arange(len(slots), dtype=np.int32)
-        batch = Batch(columns[0], columns[1] - 1, [], rows, 1, np.zeros(1, np.int64))
+        outputs = np.arange(len(slots), dtype=np.int32)
+        batch = Batch(columns[0], columns[1] - 1, [], outputs, 1, np.zeros(1, np.int64))
         samples = Samples.allocate(len(slots), 5)
         self.sampler.sample(rows, batch, samples, 0)
         return samples

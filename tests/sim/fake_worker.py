@@ -49,7 +49,7 @@ class FakeWorker:
         self.block_size, self.max_model_len, self.acceptance = block_size, max_model_len, acceptance
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
-        self.rows_computed = 0
+        self.rows_computed = self.blocks_loaded = 0
         self.dropped_through = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
         self.draft_turn_seconds = 0.0
@@ -64,6 +64,8 @@ class FakeWorker:
             step.block_slots, step.block_indexes, step.block_ids, strict=True
         ):
             self.tables[slot][index] = block
+        for copy in step.copies:
+            self._copy(copy)
         if step.id <= self.dropped_through:
             self._leave_junk(step)
             return StepResult(step.id, [], interrupted=True)
@@ -76,6 +78,13 @@ class FakeWorker:
         for row, (slot, tokens, drafts) in enumerate(rows):
             result.token_ids.append(self._run_row(slot, tokens, drafts, result, row))
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
+
+    def _copy(self, copy):
+        source, target = copy.block, ("host", copy.host_block)
+        if not copy.to_host:
+            source, target, self.blocks_loaded = target, source, self.blocks_loaded + 1
+        for offset in range(self.block_size):
+            self.memory[target, offset] = self.memory[source, offset]
 
     def _leave_junk(self, step):
         """A step that stops half way has written some layers and not others."""

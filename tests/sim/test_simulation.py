@@ -22,6 +22,7 @@ RARE_BRANCHES = {
     "a victim that was not the worst sufficed",
     "aged",
     "cache hit",
+    "copied back from the host",
     "displacing would not have sufficed",
     "drafts at depth 1",
     "drafts at depth 2",
@@ -54,6 +55,7 @@ def random_rig(rng):
         blocks=int(-(-max_model_len // block_size) * rng.choice([1, 1.2, 1.5, 2, 8])),
         max_model_len=max_model_len,
         drafting=drafting,
+        host_blocks=rng.choice([0, 2, 100]),
         block_size=block_size,
         max_num_seqs=rng.choice([1, 2, 4, 8]),
         max_num_batched_tokens=rows,
@@ -140,6 +142,7 @@ def simulate(seed, seen):
             rig.complete()
     assert not rig.scheduler.requests, "no progress"
     rig.finish()
+    seen["copied back from the host"] += rig.worker.blocks_loaded
     seen.update(rig.endings.values())
 
 

@@ -1,6 +1,7 @@
 import pickle
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from camshaft import ConfigError, InvalidRequestError, SamplingParams
 from camshaft.config import build_config
 from camshaft.model_config import ModelConfig
-from camshaft.workers.capacity import size_cache
+from camshaft.workers.capacity import host_memory, size_cache
 from tests.models import TINY_SHAPE
 
 
@@ -80,7 +81,9 @@ def test_sampling_parameters_become_plain_values_that_can_be_copied():
 
 def cache_for(free, **settings):
     shape = ModelConfig(model_type="llama", **TINY_SHAPE)
-    return size_cache(build_config({"model": "m", **settings}), shape, 100, free)
+    config = build_config({"model": "m", **settings})
+    with mock.patch("camshaft.workers.capacity.available_memory", return_value=free):
+        return size_cache(config, shape, 100, host_memory(config))
 
 
 def test_the_cache_is_sized_from_free_memory():

@@ -3,13 +3,18 @@
 from camshaft.config import EngineConfig
 from camshaft.model_config import ModelConfig
 from camshaft.workers.backends.interface import Backend
+from camshaft.workers.group import Group
 
 
-def create_backend(config: EngineConfig, model: ModelConfig) -> Backend:
+def create_backend(config: EngineConfig, shape: ModelConfig, group: Group) -> Backend:
     if config.backend == "reference":
         from camshaft.workers.backends.reference import ReferenceBackend
 
-        return ReferenceBackend(config, model)
+        return ReferenceBackend(config, shape, group)
+    if config.backend == "cuda":
+        from camshaft.workers.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(config, shape, group)
     from camshaft.workers.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(config, model)
+    return CpuBackend(config, shape, group)

@@ -1,12 +1,20 @@
 """What a back end provides: operations for models, and whole steps for the runner."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.config import EngineConfig
+from camshaft.model_config import ModelConfig
+from camshaft.sharding import shard_model
+from camshaft.steps import BlockCopy
+from camshaft.workers.capacity import Memory, host_memory
 from camshaft.workers.checkpoint import Weight
+from camshaft.workers.group import Group
 from camshaft.workers.slots import SlotTables
 
 # Opaque to models: each back end has its own types for these.
@@ -27,6 +35,14 @@ class Batch:
     output_rows: Ints  # the rows whose next token is sampled or scored
     step_id: int
     interrupts: NDArray[np.int64]  # one number, which the engine core may raise at any time
+
+    def split_queries(self, group: int, tile: int) -> Ints:
+        """Cuts each request's queries for one KV head, `group` to a row, into tiles. Returns the
+        first query of each tile, and then the number of queries.
+        """
+        spans = pairwise(self.request_starts)
+        firsts = [query for a, b in spans for query in range(a * group, b * group, tile)]
+        return np.array([*firsts, self.request_starts[-1] * group], np.int32)
 
     def is_interrupted(self) -> bool:
         return bool(self.interrupts[0] >= self.step_id)
@@ -52,39 +68,111 @@ class Samples(NamedTuple):
         )
 
 
-class Ops(Protocol):
-    """What models are written against.
+class Launched(Protocol):
+    def is_done(self) -> bool: ...
 
-    A back end may call a model's `forward` just once and replay what it did, so `forward` must
+    def wait(self) -> Samples | None:
+        """None if the back end stopped in mid-step, because the batch was interrupted."""
+
+
+class Finished(NamedTuple):
+    """From a back end that computes before it returns."""
+
+    samples: Samples | None
+
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> Samples | None:
+        return self.samples
+
+
+class Norm(NamedTuple):
+    weight: Parameter
+    bias: Parameter | None  # with a bias it is a layer norm, and without, an RMS norm
+    epsilon: float
+
+
+class Activation(NamedTuple):
+    """x * sigmoid(slope * x + cubic * x**3), which is SiLU or GELU as the numbers have it."""
+
+    slope: float
+    cubic: float
+
+
+class Attention(NamedTuple):
+    layer: int
+    scale: float
+    window: int  # the most tokens that a query sees, its own included. 0: all
+    query_norm: Norm | None  # RMS norms for each head, before the rotation. Both or neither
+    key_norm: Norm | None
+
+
+class Ops(ABC):
+    """What the model is written against.
+
+    A back end may call the model's `forward` just once and replay what it did, so `forward` must
     not depend on the batch.
     """
 
+    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
+        self.config, self.shape, self.group = config, shape, group
+        shards = shard_model(shape, group.size)
+        self.shard = shards[group.rank]
+        self.heads, self.kv_heads = len(self.shard.heads), len(self.shard.kv_heads)
+        self.vocabulary_widths = [len(shard.vocabulary) for shard in shards]
+
+    @abstractmethod
     def load_matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
         """From [outputs, inputs]."""
 
-    def load_gated_matrix(self, gate_then_up: Weight, bias: Weight | None = None) -> Matrix: ...
+    def load_gated_matrix(self, gate_then_up: Weight, bias: Weight | None = None) -> Matrix:
+        return self.load_matrix(gate_then_up, bias)
 
+    @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
 
-    def embed(self, table: Matrix) -> Rows: ...
+    @abstractmethod
+    def embed(self, table: Matrix, scale: float) -> Rows:
+        """Zeros for a token that is in another rank's part of the vocabulary."""
 
+    @abstractmethod
+    def embed_positions(self, table: Matrix) -> Rows: ...
+
+    @abstractmethod
     def rotary_angles(self, frequencies: Parameter) -> Rows:
         """The cosines, then the sines, of each row's position times the frequencies."""
 
-    def rms_norm(self, x: Rows, weight: Parameter, epsilon: float) -> Rows: ...
+    @abstractmethod
+    def normalize(self, x: Rows, norm: Norm) -> Rows: ...
 
+    @abstractmethod
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
+    @abstractmethod
+    def add(self, residual: Rows, x: Rows) -> Rows:
+        """It may overwrite `residual`, and so may `add_linear`."""
+
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
-        """residual + linear(x). It may overwrite `residual`."""
+        return self.add(residual, self.linear(x, matrix))
 
-    def silu_gated_linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """silu(gate(x)) * up(x)"""
+    @abstractmethod
+    def activated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
 
-    def attend(self, qkv: Rows, angles: Rows, layer: int) -> Rows:
+    @abstractmethod
+    def gated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """activation(gate(x)) * up(x)"""
+
+    @abstractmethod
+    def attend(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the cache."""
 
+    @abstractmethod
     def keep_output_rows(self, x: Rows) -> Rows: ...
+
+    def sum_over_ranks(self, x: Rows) -> Rows:
+        self.group.add_up(x)
+        return x
 
 
 class Model(Protocol):
@@ -94,15 +182,23 @@ class Model(Protocol):
         """The output rows' last hidden states, ready for `head`."""
 
 
-class Backend(Ops, Protocol):
+class Backend(Ops):
+    model: Model
     kv_bytes_per_token: int
-    steps_in_flight: int  # the default
+    is_asynchronous = False  # `launch` returns while the device works
+    steps_in_flight = 1  # the default
 
-    def prepare(self, model: Model, tables: SlotTables, num_blocks: int) -> None:
+    def measure_memory(self) -> Memory:
+        return host_memory(self.config)
+
+    @abstractmethod
+    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
         """Allocate the KV cache, and do all that would otherwise slow the first step."""
 
-    def run(self, batch: Batch) -> Samples | None:
-        """For an output row inside its prompt, the "sample" is the prompt's next token.
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        """Only a back end that has been given host blocks is asked for any."""
+        assert not copies
 
-        A back end that can stop in mid-step returns None if the batch is interrupted.
-        """
+    @abstractmethod
+    def launch(self, batch: Batch) -> Launched:
+        """For an output row inside its prompt, the "sample" is the prompt's next token."""

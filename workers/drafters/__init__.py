@@ -4,10 +4,12 @@ from camshaft.messages import Start
 from camshaft.workers.drafters.draft_model import DraftModel
 from camshaft.workers.drafters.interface import Drafter
 from camshaft.workers.drafters.ngram import NgramDrafter
+from camshaft.workers.group import Group
+from camshaft.workers.loading import load_backend
 
 
-def create_drafter(start: Start) -> Drafter | None:
+def create_drafter(start: Start, group: Group) -> Drafter | None:
     if start.draft_model:
-        return DraftModel(start.config, start.draft_model)
+        return DraftModel(load_backend(start.config, start.draft_model, group))
     settings = start.config.speculative_config
     return NgramDrafter(settings) if settings else None

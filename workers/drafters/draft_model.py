@@ -9,14 +9,10 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.config import EngineConfig
-from camshaft.messages import ModelSource
 from camshaft.steps import Step
-from camshaft.workers.backends import create_backend
+from camshaft.workers.backends.interface import Backend
 from camshaft.workers.batches import BatchBuilder
-from camshaft.workers.checkpoint import Checkpoint
 from camshaft.workers.drafters.interface import Proposal
-from camshaft.workers.models import load_model
 from camshaft.workers.slots import SlotTables
 
 
@@ -25,21 +21,15 @@ class DraftModel:
     # lease end just then, that token's KV stays unwritten, which can only spoil guesses.
     extra_rows = 1
 
-    def __init__(self, config: EngineConfig, source: ModelSource) -> None:
-        self._backend = create_backend(config, source.shape)
-        checkpoint = Checkpoint(source.weight_files, config.dtype)
-        self._model = load_model(source.shape, checkpoint, self._backend)
-        self.kv_bytes_per_token = self._backend.kv_bytes_per_token
+    def __init__(self, backend: Backend) -> None:
+        self.backends = [backend]
         self._computed: dict[int, int] = {}
 
-    def prepare(self, tables: SlotTables, num_blocks: int) -> None:
+    def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
-        self._backend.prepare(self._model, tables, num_blocks)
-
-    def admit(self, slot: int) -> None:
-        self._computed[slot] = self._tables.progress[slot].computed
 
     def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+        self._computed |= {admission.slot: admission.computed for admission in step.admissions}
         requests = []  # the slot, the end of its known tokens, and its drafts
         for slot, count, drafts in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
             computed = self._tables.progress[slot].computed
@@ -57,7 +47,7 @@ class DraftModel:
         """Make each request's draft number `turn`. False if the step was interrupted."""
         for slot, end, drafts in requests:
             batch.add(slot, self._computed[slot], end + turn, [end + turn] if drafts else [])
-        samples = self._backend.run(batch.build())
+        samples = self.backends[0].launch(batch.build()).wait()
         if samples is None:
             return False
         tokens = iter(samples.tokens.tolist())

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.steps import Step
+from camshaft.workers.backends.interface import Backend
 from camshaft.workers.slots import SlotTables
 
 
@@ -16,12 +17,9 @@ class Proposal(NamedTuple):
 
 class Drafter(Protocol):
     extra_rows: int  # what it adds to each request's input rows
-    kv_bytes_per_token: int
+    backends: list[Backend]  # its own, whose KV caches the runner sizes with the model's
 
-    def prepare(self, tables: SlotTables, num_blocks: int) -> None: ...
-
-    def admit(self, slot: int) -> None:
-        """Another request has taken the slot."""
+    def prepare(self, tables: SlotTables) -> None: ...
 
     def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
         """Write drafts into the token table, after each request's known tokens.

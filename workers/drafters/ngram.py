@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from camshaft.config import SpeculativeConfig
 from camshaft.steps import Step
+from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.slots import SlotTables
 
@@ -25,19 +26,18 @@ class _History:
 class NgramDrafter:
     """Each token is indexed once, as it is computed, so a step's cost ignores the context."""
 
-    extra_rows = kv_bytes_per_token = 0
+    extra_rows = 0
 
     def __init__(self, settings: SpeculativeConfig) -> None:
+        self.backends: list[Backend] = []
         self._sizes = settings.ngram_sizes
         self._histories: dict[int, _History] = {}
 
-    def prepare(self, tables: SlotTables, num_blocks: int) -> None:
+    def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
 
-    def admit(self, slot: int) -> None:
-        self._histories[slot] = _History()
-
     def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+        self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
             history, table = self._histories[slot], self._tables.tokens[slot]

@@ -1,5 +1,7 @@
 """The frequencies of rotary position embeddings."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,12 +13,27 @@ def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float3
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies = 1 / periods
-    if config.rope_type == "linear":
-        frequencies = frequencies / config.factor
-    elif config.rope_type == "llama3":
-        # Waves that turned many times in the original context stay; slow ones are stretched.
+    if config.rope_type == "default":
+        return np.asarray(frequencies, np.float32)
+    # Waves that turned many times in the original context are kept; slow ones are stretched.
+    kept = np.zeros_like(frequencies)
+    if config.rope_type == "llama3":
         turns = config.original_max_position_embeddings * frequencies / (2 * np.pi)
         band = config.high_freq_factor - config.low_freq_factor
         kept = np.clip((turns - config.low_freq_factor) / band, 0, 1)
-        frequencies = kept * frequencies + (1 - kept) * frequencies / config.factor
-    return np.asarray(frequencies, np.float32)
+    elif config.rope_type == "yarn":
+        first, last = _yarn_band(config, head_dim)
+        kept = 1 - np.clip((np.arange(len(kept), dtype=np.float32) - first) / (last - first), 0, 1)
+    return np.asarray(kept * frequencies + (1 - kept) * frequencies / config.factor, np.float32)
+
+
+def _yarn_band(config: RotaryConfig, head_dim: int) -> tuple[float, float]:
+    def index_that_turns(times: float) -> float:
+        period = config.original_max_position_embeddings / (2 * math.pi * times)
+        return head_dim / 2 * math.log(period, config.rope_theta)
+
+    first, last = index_that_turns(config.beta_fast), index_that_turns(config.beta_slow)
+    if config.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return first, last + 0.001 * (first == last)

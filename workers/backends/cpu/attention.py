@@ -8,12 +8,10 @@ task takes up to a tile of them from one request. A decode and a prompt run the 
 same order.
 """
 
-import math
-from itertools import pairwise
-
 import numpy as np
 
 from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.rowwise import inverse_rms
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
@@ -45,13 +43,6 @@ def scratch_floats(head_dim: int, max_model_len: int) -> int:
     return (TILE_ROWS + 1) * (2 * padded(head_dim) + padded(max_model_len) + 2 * TILE_WIDTH)
 
 
-def split_queries(request_starts: list[int], group: int) -> Ints:
-    """The first query of each task, and then the number of queries."""
-    spans = pairwise(request_starts)
-    firsts = [query for a, b in spans for query in range(a * group, b * group, TILE_ROWS)]
-    return np.array([*firsts, request_starts[-1] * group], np.int32)
-
-
 @kernel
 def _page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
     place = blocks[position // op.block_size] * op.block_size + position % op.block_size
@@ -68,7 +59,12 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
     sin = cos + half
     for head in range(op.heads + op.kv_heads):
         low, high = qkv + head * dim, qkv + head * dim + half
-        for i in range(half):
+        if op.query_norm:
+            scale = np.float32(inverse_rms(low, dim, op.epsilon))
+            weights = floats(op.query_norm if head < op.heads else op.key_norm)
+            for i in range(dim):
+                low[i] = low[i] * scale * weights[i]
+        for i in range(half if op.rotates else 0):
             low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
     for kv_head in range(op.kv_heads):
         key = qkv + (op.heads + kv_head) * dim
@@ -88,13 +84,16 @@ def attend(
     """Queries `first` to `end` of one KV head. `position` is that of the first."""
     group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
     count, skipped = end - first, first % group
+    # Positions count from the first tile in the window. What is left out would add exact zeros.
+    origin = max(position + 1 - op.window, 0) // TILE_WIDTH * TILE_WIDTH if op.window else 0
+    position -= origin
     context = position + (skipped + count - 1) // group + 1
     stride = _padded(context) + LANES  # an odd number of cache lines, so that rows don't collide
     queries, sums = scratch, scratch + TILE_ROWS * width
     totals = sums + TILE_ROWS * width
     scores = totals + TILE_WIDTH
 
-    scale = np.float32(1 / math.sqrt(dim))
+    scale = np.float32(op.scale)
     for index in range(count):
         row, head = (first + index) // group, kv_head * group + (first + index) % group
         query, scaled = (
@@ -107,7 +106,7 @@ def attend(
     # Every page in the order of reading, keys and then values, so that prefetching can run ahead.
     pages, num_pages = as_pointers(scores + TILE_ROWS * stride), divide_up(context, PAGE_TOKENS)
     for index in range(num_pages):
-        pages[index] = _page(op, blocks, index * PAGE_TOKENS, kv_head)
+        pages[index] = _page(op, blocks, origin + index * PAGE_TOKENS, kv_head)
         pages[num_pages + index] = pages[index] + dim * PAGE_TOKENS
     for index in range(2 * num_pages, 2 * num_pages + _PAGES_AHEAD + 1):
         pages[index] = pages[index - 1]
@@ -123,6 +122,8 @@ def attend(
 
     for index in range(count):
         visible = position + (skipped + index) // group + 1
+        for hidden in range(visible - op.window if op.window else 0):
+            scores[index * stride + hidden] = -np.inf
         totals[index] = _exponentiate(scores + index * stride, visible)
 
     # Whole pages while every query sees them; then a token at a time, for the queries that do.

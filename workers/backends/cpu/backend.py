@@ -5,55 +5,52 @@ from dataclasses import replace
 import numpy as np
 
 from camshaft.config import EngineConfig
+from camshaft.machine import threads_for
 from camshaft.model_config import ModelConfig
 from camshaft.workers.backends.cpu import attention, sampler
+from camshaft.workers.backends.cpu.host import TILE_ROWS, padded
 from camshaft.workers.backends.cpu.program import Executor
-from camshaft.workers.backends.cpu.recorder import Recorder
+from camshaft.workers.backends.cpu.recorder import Floats, Recorder
 from camshaft.workers.backends.cpu.threads import Threads
-from camshaft.workers.backends.interface import Batch, Model, Samples
-from camshaft.workers.capacity import usable_cores
+from camshaft.workers.backends.interface import Backend, Batch, Finished, Ints, Samples
+from camshaft.workers.group import Group
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.slots import SlotTables
 
 _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long as the vocabulary
 
 
-class CpuBackend(Recorder):
-    steps_in_flight = 1
-
-    def __init__(self, config: EngineConfig, shape: ModelConfig) -> None:
-        super().__init__(config, shape)
-        self._layer_floats_per_token = shape.num_key_value_heads * (
+class CpuBackend(Recorder, Backend):
+    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
+        super().__init__(config, shape, group)
+        self._layer_floats_per_token = self.kv_heads * (
             attention.page_floats(shape.head_dim) // attention.PAGE_TOKENS
         )
         self.kv_bytes_per_token = 4 * shape.num_hidden_layers * self._layer_floats_per_token
 
-    def prepare(self, model: Model, tables: SlotTables, num_blocks: int) -> None:
-        config, shape = self._config, self._shape
+    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
+        config, shape = self.config, self.shape
         layer_floats = num_blocks * config.block_size * self._layer_floats_per_token
         self.cache = lazy_zeros(
             (shape.num_hidden_layers, layer_floats), np.float32, huge_pages=True
         )
 
-        self._model = model
-        self._hidden = model.forward()
-        self._logits = self.linear(self._hidden, model.head, max_rows=_LOGIT_ROWS)
+        self._hidden = self.model.forward()
+        self._logits = self.linear(self._hidden, self.model.head, max_rows=_LOGIT_ROWS)
         self._program = self.recorded()
 
         scratch_floats = max(
             attention.scratch_floats(shape.head_dim, tables.tokens.shape[1]),
             sampler.scratch_floats(shape.vocab_size),
         )
-        threads = Threads(config.num_threads or usable_cores(), scratch_floats)
+        threads = Threads(threads_for(config), scratch_floats)
         self._executor = Executor(threads, tables)
         self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
-    def run(self, batch: Batch) -> Samples | None:
-        group = self._shape.num_attention_heads // self._shape.num_key_value_heads
-        query_bounds = attention.split_queries(batch.request_starts, group)
-        self._executor.run(self._program, batch, query_bounds)
-
-        samples = Samples.allocate(len(batch.output_rows), self._config.max_logprobs)
+    def launch(self, batch: Batch) -> Finished:
+        query_bounds = batch.split_queries(self.heads // self.kv_heads, TILE_ROWS)
+        self._run_program(batch, query_bounds)
+        samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for first in range(0, len(batch.output_rows), _LOGIT_ROWS):
             part = replace(batch, output_rows=batch.output_rows[first : first + _LOGIT_ROWS])
             if first:  # the table's last operation has made the first rows' logits
@@ -62,5 +59,23 @@ class CpuBackend(Recorder):
                 self._executor.run(head, part, query_bounds)
             if batch.is_interrupted():
                 break
-            self._sampler.sample(self._logits.memory, part, samples, first)
-        return None if batch.is_interrupted() else samples
+            self._sampler.sample(self._whole_logits(len(part.output_rows)), part, samples, first)
+        return Finished(None if batch.is_interrupted() else samples)
+
+    def _run_program(self, batch: Batch, query_bounds: Ints) -> None:
+        done = 0
+        for end, memory, only_output_rows in self.sums:
+            self._executor.run(self._program[done:end], batch, query_bounds)
+            self.group.add_up(memory[: len(batch.output_rows if only_output_rows else batch.slots)])
+            done = end
+        self._executor.run(self._program[done:], batch, query_bounds)
+
+    def _whole_logits(self, rows: int) -> Floats:
+        if self.group.size == 1:
+            return self._logits.memory
+        size = self.shape.vocab_size
+        whole = np.zeros((rows, padded(size)), np.float32)
+        whole[:, :size] = self.group.join_columns(
+            self._logits.memory[:rows], self.vocabulary_widths
+        )
+        return whole

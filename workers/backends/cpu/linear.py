@@ -3,6 +3,7 @@
 from camshaft.workers.backends.cpu import tile
 from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH
 from camshaft.workers.backends.cpu.operation import (
+    ACTIVATED_LINEAR,
     ADD_LINEAR,
     BFLOAT16,
     FLOAT16,
@@ -12,6 +13,7 @@ from camshaft.workers.backends.cpu.operation import (
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
+    Vector,
     exp,
     floats,
     kernel,
@@ -82,6 +84,11 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
 
 
 @kernel
+def _activate(op: Record, x: Vector) -> Vector:
+    return x / (splat(1) + exp(x * (splat(-op.scale) - splat(op.cubic) * x * x)))
+
+
+@kernel
 def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) -> None:
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
@@ -91,11 +98,13 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
             low, high = low + load(bias), high + load(bias + LANES)
         target = floats(op.target) + row * op.target_stride
         if op.kind == GATED_LINEAR:
-            store(target + panel * LANES, low / (splat(1) + exp(splat(0) - low)) * high)
+            store(target + panel * LANES, _activate(op, low) * high)
             continue
         target = target + panel * TILE_WIDTH
         if op.kind == ADD_LINEAR:
             low, high = load(target) + low, load(target + LANES) + high
+        elif op.kind == ACTIVATED_LINEAR:
+            low, high = _activate(op, low), _activate(op, high)
         store(target, low)
         store(target + LANES, high)
 
@@ -104,6 +113,11 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
 def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
     """Read a token's column out of its panel, so that a tied head needs no second copy."""
     words, target = _words_per_input(op), floats(op.target) + row * op.target_stride
+    if not op.first_token <= token < op.end_token:
+        for k in range(op.target_width):
+            target[k] = 0
+        return
+    token -= op.first_token
     panel = floats(op.weights) + token // TILE_WIDTH * op.target_width * words
     for k in range(op.target_width):
         halves = panel + k * words, panel + k * words + words // 2
@@ -115,4 +129,4 @@ def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
             low, high = tile.read_float32(halves[0], halves[1])
         store(scratch, low)
         store(scratch + LANES, high)
-        target[k] = scratch[token % TILE_WIDTH]
+        target[k] = scratch[token % TILE_WIDTH] * op.scale

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-EMBED, ANGLES, RMS_NORM, KEEP_ROWS, STORE_KV, ATTEND, LINEAR, ADD_LINEAR, GATED_LINEAR = range(9)
+EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, KEEP_ROWS, ADD, STORE_KV, ATTEND = range(8)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR = range(8, 12)
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 
 # Memory is named by address. Strides and widths count float32 values.
@@ -22,7 +23,15 @@ OPERATION = np.dtype(
         ("panels", np.int64),
         ("bias", np.int64),  # 0 for none
         ("epsilon", np.float64),
+        ("scale", np.float64),  # of an embedding, of queries, or an activation's slope
+        ("cubic", np.float64),
+        ("first_token", np.int64),  # this rank's part of the vocabulary
+        ("end_token", np.int64),
         # Attention
+        ("rotates", np.int64),
+        ("window", np.int64),
+        ("query_norm", np.int64),  # 0 for none
+        ("key_norm", np.int64),
         ("cache", np.int64),
         ("heads", np.int64),
         ("kv_heads", np.int64),

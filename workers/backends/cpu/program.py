@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 from camshaft.workers.backends.cpu import attention, linear, rowwise
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.operation import (
+    ADD,
     ANGLES,
     ATTEND,
     EMBED,
+    EMBED_POSITIONS,
     KEEP_ROWS,
     LINEAR,
+    NORMALIZE,
     OPERATION,
-    RMS_NORM,
 )
 from camshaft.workers.backends.cpu.simd import Record, floats, load_acquire
 from camshaft.workers.backends.cpu.threads import (
@@ -127,14 +129,19 @@ def _run_tasks(
         else:
             first, end = share(op.rows, op.tasks, task)
             for row in range(first, end):
-                if op.kind == RMS_NORM:
+                if op.kind == NORMALIZE:
                     rowwise.normalize_row(op, row)
+                elif op.kind == ADD:
+                    rowwise.add_row(op, row)
                 elif op.kind == KEEP_ROWS:
                     rowwise.copy_row(op, row, output_rows[row])
                 elif op.kind == ANGLES:
                     rowwise.write_angles(op, row, positions[row])
-                elif op.kind == EMBED:
-                    linear.embed_row(op, row, tokens[slots[row], positions[row]], scratch)
+                elif op.kind in (EMBED, EMBED_POSITIONS):
+                    token = tokens[slots[row], positions[row]]
+                    linear.embed_row(
+                        op, row, token if op.kind == EMBED else positions[row], scratch
+                    )
                 else:
                     attention.rotate_and_store(op, row, positions[row], blocks[slots[row]])
         finish_task(counters)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,9 @@ from camshaft.model_config import ModelConfig
 from camshaft.workers.backends.cpu import operation
 from camshaft.workers.backends.cpu.host import padded
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
+from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
 from camshaft.workers.checkpoint import Weight
+from camshaft.workers.group import Group
 from camshaft.workers.memory import lazy_zeros
 
 Floats = NDArray[np.float32]
@@ -27,14 +29,23 @@ class Buffer:
         self.memory, self.width, self.only_output_rows = memory, width, only_output_rows
 
 
-class Recorder:
+class SumOverRanks(NamedTuple):
+    """A break in the table, at which Python has the ranks add up some rows."""
+
+    operations_before: int
+    memory: Floats
+    only_output_rows: bool
+
+
+class Recorder(Ops):
     cache: Floats  # [layers, ...], needed before `attend`
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig) -> None:
-        self._config, self._shape = config, shape
+    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
+        super().__init__(config, shape, group)
         self._packer = Packer()
         self._operations: list[dict[str, float]] = []
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self.sums: list[SumOverRanks] = []
 
     def recorded(self) -> NDArray[Any]:
         """The table. It holds bare addresses, so this object and the model must outlive it."""
@@ -53,19 +64,20 @@ class Recorder:
         memory[: len(vector)] = vector
         return memory[: len(vector)]
 
-    def embed(self, table: PackedMatrix) -> Buffer:
-        target = self._buffer(table.panels.shape[1], only_output_rows=False)
-        return self._record(operation.EMBED, target, target, **_matrix_fields(table))
+    def embed(self, table: PackedMatrix, scale: float) -> Buffer:
+        return self._look_up(operation.EMBED, table, scale, self.shard.vocabulary.start)
+
+    def embed_positions(self, table: PackedMatrix) -> Buffer:
+        return self._look_up(operation.EMBED_POSITIONS, table, 1.0, 0)
 
     def rotary_angles(self, frequencies: Floats) -> Buffer:
         target = self._buffer(2 * len(frequencies), only_output_rows=False)
         return self._record(operation.ANGLES, target, target, weights=frequencies.ctypes.data)
 
-    def rms_norm(self, x: Buffer, weight: Floats, epsilon: float) -> Buffer:
+    def normalize(self, x: Buffer, norm: Norm) -> Buffer:
         target = self._buffer(x.width, x.only_output_rows)
-        return self._record(
-            operation.RMS_NORM, x, target, weights=weight.ctypes.data, epsilon=epsilon
-        )
+        addresses = {"weights": _address(norm.weight), "bias": _address(norm.bias)}
+        return self._record(operation.NORMALIZE, x, target, epsilon=norm.epsilon, **addresses)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, max_rows: int | None = None) -> Buffer:
         target = self._buffer(matrix.outputs, x.only_output_rows, max_rows)
@@ -74,28 +86,54 @@ class Recorder:
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
         return self._record(operation.ADD_LINEAR, x, residual, **_matrix_fields(matrix))
 
-    def silu_gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        target = self._buffer(matrix.outputs, x.only_output_rows)
-        return self._record(operation.GATED_LINEAR, x, target, **_matrix_fields(matrix))
+    def add(self, residual: Buffer, x: Buffer) -> Buffer:
+        return self._record(operation.ADD, x, residual)
 
-    def attend(self, qkv: Buffer, angles: Buffer, layer: int) -> Buffer:
+    def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
+        return self._activate(operation.ACTIVATED_LINEAR, x, matrix, activation)
+
+    def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
+        return self._activate(operation.GATED_LINEAR, x, matrix, activation)
+
+    def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
         fields = {
-            "cache": self.cache[layer].ctypes.data,
-            "heads": self._shape.num_attention_heads,
-            "kv_heads": self._shape.num_key_value_heads,
-            "head_dim": self._shape.head_dim,
-            "block_size": self._config.block_size,
+            "cache": _address(self.cache[attention.layer]),
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "head_dim": self.shape.head_dim,
+            "block_size": self.config.block_size,
+            "scale": attention.scale,
+            "window": attention.window,
         }
-        self._record(operation.STORE_KV, angles, qkv, **fields)
-        target = self._buffer(fields["heads"] * fields["head_dim"], only_output_rows=False)
+        if attention.query_norm and attention.key_norm:
+            fields["query_norm"] = _address(attention.query_norm.weight)
+            fields["key_norm"] = _address(attention.key_norm.weight)
+            fields["epsilon"] = attention.key_norm.epsilon
+        self._record(operation.STORE_KV, angles or qkv, qkv, rotates=bool(angles), **fields)
+        target = self._buffer(self.heads * self.shape.head_dim, only_output_rows=False)
         return self._record(operation.ATTEND, qkv, target, **fields)
+
+    def sum_over_ranks(self, x: Buffer) -> Buffer:
+        if self.group.size > 1:
+            self.sums.append(SumOverRanks(len(self._operations), x.memory, x.only_output_rows))
+        return x
 
     def keep_output_rows(self, x: Buffer) -> Buffer:
         return self._record(operation.KEEP_ROWS, x, self._buffer(x.width, only_output_rows=True))
 
+    def _look_up(self, kind: int, table: PackedMatrix, scale: float, first: int) -> Buffer:
+        target = self._buffer(table.panels.shape[1], only_output_rows=False)
+        held = {"first_token": first, "end_token": first + table.outputs}
+        return self._record(kind, target, target, scale=scale, **held, **_matrix_fields(table))
+
+    def _activate(self, kind: int, x: Buffer, matrix: PackedMatrix, how: Activation) -> Buffer:
+        target = self._buffer(matrix.outputs, x.only_output_rows)
+        fields = _matrix_fields(matrix)
+        return self._record(kind, x, target, scale=how.slope, cubic=how.cubic, **fields)
+
     def _buffer(self, width: int, only_output_rows: bool, max_rows: int | None = None) -> Buffer:
         # Without the extra cache line, rows of a power-of-two width would share one cache set.
-        shape = max_rows or self._config.max_num_batched_tokens, padded(width) + _CACHE_LINE_FLOATS
+        shape = max_rows or self.config.max_num_batched_tokens, padded(width) + _CACHE_LINE_FLOATS
         spare = self._spare[shape]
         memory = spare.pop() if spare else lazy_zeros(shape, np.float32, huge_pages=True)
         buffer = Buffer(memory, width, only_output_rows)
@@ -119,5 +157,9 @@ def _matrix_fields(matrix: PackedMatrix) -> dict[str, int]:
         "weights": matrix.panels.ctypes.data,
         "weight_format": matrix.weight_format,
         "panels": len(matrix.panels),
-        "bias": 0 if matrix.bias is None else matrix.bias.ctypes.data,
+        "bias": _address(matrix.bias),
     }
+
+
+def _address(memory: Floats | None) -> int:
+    return 0 if memory is None else memory.ctypes.data

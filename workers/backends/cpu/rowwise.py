@@ -6,6 +6,7 @@ import numpy as np
 
 from camshaft.workers.backends.cpu.host import LANES
 from camshaft.workers.backends.cpu.simd import (
+    Pointer,
     Record,
     floats,
     kernel,
@@ -18,21 +19,40 @@ from camshaft.workers.backends.cpu.simd import (
 
 
 @kernel
+def inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
+    squares, whole_vectors = splat(0), width - width % LANES
+    for column in range(0, whole_vectors, LANES):
+        vector = load(values + column)
+        squares = multiply_add(vector, vector, squares)
+    total = sum_lanes(squares)
+    for column in range(whole_vectors, width):  # what follows may hold anything
+        total += values[column] * values[column]
+    return 1 / math.sqrt(total / width + epsilon)
+
+
+@kernel
 def normalize_row(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
+    target, width = floats(op.target) + row * op.target_stride, op.source_width
+    if op.bias:  # a layer norm
+        total = 0.0
+        for column in range(width):
+            total += source[column]
+        for column in range(0, width, LANES):
+            store(target + column, load(source + column) - splat(total / width))
+        source = target
+    scale, weights = splat(inverse_rms(source, width, op.epsilon)), floats(op.weights)
+    for column in range(0, width, LANES):
+        result = load(source + column) * scale * load(weights + column)
+        store(target + column, result + load(floats(op.bias) + column) if op.bias else result)
+
+
+@kernel
+def add_row(op: Record, row: int) -> None:
+    source = floats(op.source) + row * op.source_stride
     target = floats(op.target) + row * op.target_stride
-    squares = splat(0)
-    whole_vectors = op.source_width - op.source_width % LANES
-    for column in range(0, whole_vectors, LANES):
-        values = load(source + column)
-        squares = multiply_add(values, values, squares)
-    total = sum_lanes(squares)
-    for column in range(whole_vectors, op.source_width):  # padding may hold anything
-        total += source[column] * source[column]
-    scale = splat(1 / math.sqrt(total / op.source_width + op.epsilon))
-    weights = floats(op.weights)
     for column in range(0, op.source_width, LANES):
-        store(target + column, load(source + column) * scale * load(weights + column))
+        store(target + column, load(target + column) + load(source + column))
 
 
 @kernel

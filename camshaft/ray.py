@@ -1,0 +1,85 @@
+"""Several engines behind one OpenAI endpoint, on Ray Serve. Needs `camshaft[ray]`.
+
+`build_app` is public. Ray places and restarts the replicas, and spreads requests over them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from camshaft.config import build_config
+from camshaft.errors import ConfigError
+from camshaft.frontend.http.routes import build_http_app
+from camshaft.frontend.local_engine import LocalEngine
+from camshaft.frontend.metrics import Metrics
+from camshaft.frontend.openai_api.api import OpenAIApi
+from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
+from camshaft.frontend.openai_api.priorities import Allowance
+
+__all__ = ["build_app"]
+
+# Ray's own queue ignores priorities, so requests must never wait there. Engines queue and shed.
+_NEVER_REACHED = 1 << 20
+
+
+def build_app(
+    model: str,
+    *,
+    replicas: int = 1,
+    cpus_per_replica: int = 1,
+    gpus_per_replica: int = 0,
+    served_model_names: Sequence[str] = (),
+    api_keys: Sequence[str] = (),
+    **settings: Any,
+) -> Any:
+    """A Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
+    for name, value in (("served_model_names", served_model_names), ("api_keys", api_keys)):
+        if isinstance(value, str) or not all(isinstance(each, str) and each for each in value):
+            raise ConfigError(f"{name} must be a list of strings, none of them empty.")
+    placed = {"device": "cuda", "tensor_parallel_size": gpus_per_replica}
+    if not gpus_per_replica:
+        placed = {"device": "cpu", "num_threads": cpus_per_replica}
+    settings = placed | settings | {"model": model}
+    build_config(settings | {"device": "cpu", "kv_offloading_size": None})  # refuse mistakes here
+    deployment = serve.deployment(
+        _Replica,
+        name="camshaft",
+        num_replicas=replicas,
+        max_ongoing_requests=_NEVER_REACHED,
+        ray_actor_options={"num_cpus": cpus_per_replica, "num_gpus": gpus_per_replica},
+    )
+    return deployment.bind(settings, list(served_model_names), list(api_keys))
+
+
+class _Replica:
+    async def __init__(self, settings: dict[str, Any], names: list[str], keys: list[str]) -> None:  # type: ignore[misc]
+        self._engine = await LocalEngine.start(build_config(settings))
+        api = OpenAIApi(self._engine, names)
+        self._engine.observer = metrics = Metrics(api.model_names[0])
+        allowances = dict.fromkeys(keys, Allowance())
+        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, allowances)
+
+    async def __call__(self, request: Request) -> Response:
+        return _HandOver(self._app)
+
+    async def check_health(self) -> None:
+        if self._engine.crashed:
+            raise RuntimeError(str(self._engine.failure))
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            await self._engine.close()
+
+
+class _HandOver(Response):
+    """Ray calls a response as an ASGI application, with the request's body still unread."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)

@@ -1,0 +1,98 @@
+"""`camshaft launch`: checks that a model fits its devices, prints each rank's place, and serves."""
+
+import os
+from typing import Any
+
+import click
+
+from camshaft.config import EngineConfig
+from camshaft.errors import ConfigError
+from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
+from camshaft.frontend.cli.terminal import printable
+from camshaft.gpus import find_gpus
+from camshaft.machine import available_memory, threads_for
+from camshaft.messages import ModelSource
+from camshaft.sharding import Shard, shard_model
+
+
+@click.command(params=list(SERVING))
+@click.option("--devices", metavar="0,1", help="The GPUs to use, one for each rank.")
+@click.option("--daemon", is_flag=True, help="Serve in the background, as `start` does.")
+@click.option("--dry-run", is_flag=True, help="Only check and print the plan. Fetches no weights.")
+@click.pass_context
+def launch(
+    context: click.Context, /, devices: str | None, daemon: bool, dry_run: bool, **flags: Any
+) -> None:
+    """Serve MODEL split over --tensor-parallel-size devices."""
+    from camshaft.frontend.model_loading import find_model
+
+    if devices is not None:
+        _choose_gpus(devices, flags)
+    config = read_settings(flags).engine
+    found = find_model(config, with_weights=False).start
+    models = [source for source in (found.model, found.draft_model) if source]
+    shards = shard_model(found.model.shape, config.tensor_parallel_size)
+    weights = [_weight_bytes(config, models, rank) for rank in range(len(shards))]
+    places = _describe_places(config)
+    for rank, shard in enumerate(shards):
+        share = f"{weights[rank] / 1e6:,.0f} MB of weights ({weights[rank] / sum(weights):.0%})"
+        click.echo(printable(f"rank {rank} on {places[rank]}: {share}; {_describe(shard)}"))
+    _check_memory(config, weights)
+    if not dry_run:
+        context.invoke(start if daemon else serve, **flags)
+
+
+def _choose_gpus(devices: str, flags: dict[str, Any]) -> None:
+    numbers = [number.strip() for number in devices.split(",")]
+    if not all(number.isdecimal() for number in numbers) or len(set(numbers)) < len(numbers):
+        raise click.UsageError("--devices takes different GPU numbers, such as 0,1.")
+    if flags["tensor_parallel_size"] not in (None, len(numbers)) or flags["device"] == "cpu":
+        raise click.UsageError("--devices must name one GPU for each rank.")
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # stay within those
+        names = dict(enumerate(filter(None, visible.split(","))))
+        if not all(int(number) in names for number in numbers):
+            raise ConfigError(
+                f"--devices counts among CUDA_VISIBLE_DEVICES, which has {len(names)}."
+            )
+        numbers = [names[int(number)] for number in numbers]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
+    flags.update(device="cuda", tensor_parallel_size=len(numbers))
+
+
+def _weight_bytes(config: EngineConfig, models: list[ModelSource], rank: int) -> int:
+    total = 0
+    for shape in (model.shape for model in models):
+        asked_for_wide = config.dtype in ("float32", "float")
+        is_wide = asked_for_wide
+        if config.backend == "cpu":  # it never widens, and narrows only if asked
+            is_wide = shape.dtype == "float32" and (asked_for_wide or config.dtype == "auto")
+        weights = shard_model(shape, config.tensor_parallel_size)[rank].count_weights(shape)
+        total += weights * (4 if is_wide or config.backend == "reference" else 2)
+    return total
+
+
+def _describe_places(config: EngineConfig) -> list[str]:
+    if config.device == "cpu":
+        return [f"the CPU, threads: {threads_for(config)}"] * config.tensor_parallel_size
+    return [
+        f"GPU {n} ({gpu.name}, {gpu.free_bytes / 1e9:.1f} GB free)"
+        for n, gpu in enumerate(find_gpus())
+    ]
+
+
+def _describe(shard: Shard) -> str:
+    parts = zip(("heads", "KV heads", "MLP", "vocabulary"), shard, strict=True)
+    return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts)
+
+
+def _check_memory(config: EngineConfig, weights: list[int]) -> None:
+    needs = [("this machine", sum(weights), available_memory())]
+    if config.device == "cuda":
+        pairs = enumerate(zip(weights, find_gpus(), strict=False))
+        needs = [(f"GPU {n}", needed, gpu.free_bytes) for n, (needed, gpu) in pairs]
+    for place, needed, free in needs:
+        if needed > free:
+            raise ConfigError(
+                f"The weights need {needed / 1e9:.1f} GB on {place}, but only {free / 1e9:.1f} GB "
+                "is free. Use more GPUs or a smaller model."
+            )

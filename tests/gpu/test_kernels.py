@@ -1,0 +1,148 @@
+"""Every Triton kernel against the reference back end."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from camshaft.config import EngineConfig
+from camshaft.families import read_shape
+from camshaft.steps import NOT_FINITE, Admission, BlockCopy, Step
+from camshaft.workers.backends.cuda.backend import CudaBackend
+from camshaft.workers.backends.cuda.ops import StepInputs
+from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
+from camshaft.workers.backends.cuda.tables import DeviceTables
+from camshaft.workers.backends.cuda.transfers import upload
+from camshaft.workers.backends.interface import Activation, Attention, Norm, Samples
+from camshaft.workers.backends.reference import ReferenceBackend
+from camshaft.workers.backends.reference_sampler import sample_row
+from camshaft.workers.batches import BatchBuilder
+from camshaft.workers.group import Group
+from camshaft.workers.slots import SlotTables
+from tests.model.test_sampler import VOCAB, random_sampling
+from tests.models import TINY_SHAPE
+
+TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+
+
+@pytest.fixture(params=TOLERANCE)
+def dtype(request, device):
+    if (request.param, device) == ("bfloat16", "cpu"):
+        pytest.skip("the interpreter gets bfloat16 products wrong")
+    torch.manual_seed(0)
+    return request.param
+
+
+def backends(device, dtype, **changes):
+    shape = read_shape(TINY_SHAPE | {"model_type": "llama"} | changes)
+    config = EngineConfig(model="none", device=device, dtype=dtype, enforce_eager=True)
+    return CudaBackend(config, shape, Group()), ReferenceBackend(config, shape, Group())
+
+
+def assert_close(ours, theirs, dtype):
+    torch.testing.assert_close(
+        ours.float().cpu(), theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype]
+    )
+
+
+def moved(norm, device):
+    return norm and Norm(
+        norm.weight.to(device), None if norm.bias is None else norm.bias.to(device), 1e-5
+    )
+
+
+def test_norms_and_activations(device, dtype):
+    cuda, reference = backends(device, dtype)
+    x = torch.randn(5, 1100).to(cuda.dtype)
+    for bias in (None, torch.randn(1100)):
+        norm = Norm(torch.randn(1100), bias, 1e-5)
+        ours = cuda.normalize(x.to(device), moved(norm, device))
+        assert_close(ours, reference.normalize(x.float(), norm), dtype)
+    weight = (torch.randn(2200, 1100) / 30).to(cuda.dtype).float().numpy()
+    for name in ("gated_linear", "activated_linear"):
+        ours, theirs = (
+            getattr(ops, name)(rows, ops.load_matrix(weight), Activation(1.6, 0.07))
+            for ops, rows in ((cuda, x.to(device)), (reference, x.float()))
+        )
+        assert_close(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "extras", "programs"),
+    [
+        ({}, 0, True, 1),
+        ({}, 0, False, 18),
+        ({"head_dim": 80, "num_attention_heads": 20, "num_key_value_heads": 1}, 37, True, 12),
+    ],
+    ids=["whole contexts", "split contexts", "a window, and a group larger than a tile"],
+)
+def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, extras, programs):
+    cuda, reference = backends(device, dtype, **shape)
+    cuda._programs_to_fill, dim = programs, cuda.shape.head_dim
+    tables = SlotTables(3, 192, 16)
+    tables.blocks[:] = np.random.default_rng(0).permutation(36).reshape(3, 12)
+    for backend in (cuda, reference):
+        backend.prepare(tables, 36, 0)
+    cuda.block_table = torch.from_numpy(tables.blocks).to(device)
+    norms = [Norm(torch.randn(dim), None, 1e-5) if extras else None for _ in range(2)]
+    computed, earlier = [140, 0, 13], torch.randn(reference.cache.shape).to(cuda.dtype)
+    reference.cache.fill_(torch.nan)
+    for blocks, count in zip(tables.blocks, computed, strict=True):
+        places = blocks[np.arange(count) // 16] * 16 + np.arange(count) % 16
+        reference.cache[:, :, places] = earlier[:, :, places].float()
+    with torch.inference_mode():
+        cuda.cache[:, :, :36] = reference.cache.unflatten(2, (36, 16))
+    for counts, tile in (([6, 1, 5], 64), ([1, 1, 3], 16)):
+        builder = BatchBuilder(1, None)
+        for slot, count in enumerate(counts):
+            builder.add(slot, computed[slot], computed[slot] + count, [])
+            computed[slot] += count
+        batch = reference.batch = builder.build()
+        places = tables.blocks[batch.slots, batch.positions // 16] * 16 + batch.positions % 16
+        bounds = batch.split_queries(cuda.heads // cuda.kv_heads, tile)
+        columns = batch.slots, batch.slots, batch.positions, places, batch.output_rows, bounds
+        cuda.inputs = StepInputs(*(torch.from_numpy(c).to(device) for c in columns), tile)
+        qkv = torch.randn(sum(counts), (cuda.heads + 2 * cuda.kv_heads) * dim).to(cuda.dtype)
+        angles = reference.rotary_angles(torch.linspace(1, 0, dim // 2)) if extras else None
+        theirs = reference.attend(qkv.float(), angles, Attention(1, 0.1, window, *norms))
+        how = Attention(1, 0.1, window, *(moved(norm, device) for norm in norms))
+        with torch.inference_mode():
+            ours = cuda.attend(qkv.to(device), angles.to(device) if extras else None, how)
+        assert_close(ours, theirs, dtype)
+
+
+def test_the_sampler_chooses_the_reference_tokens(device):
+    rng, rows, device = random.Random(0), 100, torch.device(device)
+    logits = torch.from_numpy(np.random.default_rng(0).normal(0, 2, (rows, 3 * VOCAB))).float()
+    logits[:, :20] += 6
+    logits[::7] = logits[::7].round()  # ties
+    logits[1, 5] = torch.nan
+    tables, expected = SlotTables(rows, 32, 16), Samples.allocate(rows, 5)
+    on_device = DeviceTables(tables, 0, device)
+    histories = [[rng.randrange(20) for _ in range(30)] for _ in range(rows)]
+    tables.apply(
+        Step(0, [Admission(n, h, 8, 0, 1, random_sampling(rng)) for n, h in enumerate(histories)])
+    )
+    positions = np.array([rng.randint(1, 29) for _ in range(rows)], np.int32)
+    for slot, position in enumerate(positions.tolist()):
+        sample_row(logits[slot], tables, slot, position, expected, slot)
+
+    plan = SamplingPlan(tables, np.arange(rows, dtype=np.int32), positions)
+    patches, given = upload([on_device.take_patches(), plan.arrays], device)
+    on_device.apply(patches)
+    tokens, scores = sample(logits.to(device), plan, given, on_device)
+    assert tokens.tolist() == expected.tokens.tolist() and tokens[1] == NOT_FINITE
+    for name in ("logprobs", "ranks", "top_logprobs"):
+        ours, theirs = scores[name].cpu().numpy(), getattr(expected, name)
+        np.testing.assert_allclose(np.delete(ours, 1, 0), np.delete(theirs, 1, 0), atol=1e-4)
+
+
+def test_blocks_go_to_the_host_and_back_in_order(device):
+    cuda, _ = backends(device, "float16")
+    cuda.prepare(SlotTables(1, 16, 16), num_blocks=3, num_host_blocks=1)
+    with torch.inference_mode():
+        before = cuda.cache.normal_().clone()
+    moves = [(0, True), (2, False), (1, True), (0, False)]
+    cuda.copy_blocks([BlockCopy(block, 0, to_host) for block, to_host in moves])
+    assert torch.equal(cuda.cache[:, :, :3], before[:, :, [1, 1, 0]])

@@ -1,0 +1,98 @@
+"""Attention over the paged cache, for prompt chunks, decodes and drafts alike.
+
+A *query* is one head of one row, and a program takes a tile of the queries of one request that
+share a KV head. When there are too few tiles to fill the GPU, each context is split among several
+programs, and `merge_splits` joins their results. All lengths are read on the device.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["blocks_per_slot", "window", "splits"])
+def attend(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    blocks_per_slot: tl.int32,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    query_bounds: tl.tensor,
+    target: tl.tensor,  # [rows, heads, splits, DIM]
+    log_totals: tl.tensor,  # [rows, heads, splits], or None if there is one split
+    scale: tl.float32,
+    window: tl.int32,
+    splits: tl.int32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Grid: tiles, KV heads, splits."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, end = tl.load(query_bounds + tile), tl.load(query_bounds + tile + 1)
+    numbers = first + tl.arange(0, QUERIES)
+    is_real, numbers = numbers < end, tl.minimum(numbers, end - 1)
+    rows, heads = (numbers // GROUP).to(tl.int64), kv_head * GROUP + numbers % GROUP
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    starts = (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    queries = tl.load(qkv + starts[:, None] + dims, dims < DIM, 0.0)
+    own_positions = tl.load(positions + rows)[:, None]
+
+    blocks = block_table + tl.load(slots + first // GROUP).to(tl.int64) * blocks_per_slot
+    context = tl.load(positions + (end - 1) // GROUP) + 1
+    origin = tl.maximum(tl.load(positions + first // GROUP) + 1 - window, 0)
+    share = tl.cdiv(context - origin, splits * TOKENS) * TOKENS
+    begin = origin + split * share
+    stop = tl.minimum(begin + share, context)
+
+    # The peak starts finite, so that a query that sees nothing here gets zeros and not NaN.
+    peaks, totals = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
+    for start in range(begin, stop, TOKENS):
+        tokens = start + tl.arange(0, TOKENS)
+        block = tl.load(blocks + tokens // BLOCK_SIZE, tokens < stop, 0).to(tl.int64)
+        places = ((block * BLOCK_SIZE + tokens % BLOCK_SIZE) * KV_HEADS + kv_head) * DIM
+        is_written = (tokens < stop)[:, None] & (dims < DIM)  # the rest may hold NaN
+        its_keys = tl.load(keys + places[:, None] + dims, is_written, 0.0)
+        its_values = tl.load(values + places[:, None] + dims, is_written, 0.0)
+        scores = tl.dot(queries, tl.trans(its_keys), input_precision="ieee") * scale
+        distances = own_positions - tokens[None, :]
+        scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
+        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
+        weights, kept = tl.exp(scores - new_peaks[:, None]), tl.exp(peaks - new_peaks)
+        peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
+        weights = weights.to(its_values.dtype)
+        sums = tl.dot(weights, its_values, sums * kept[:, None], input_precision="ieee")
+
+    totals, results = tl.maximum(totals, 1e-30), (rows * HEADS + heads) * splits + split
+    inside = is_real[:, None] & (dims < DIM)
+    tl.store(target + results[:, None] * DIM + dims, sums / totals[:, None], inside)
+    if log_totals is not None:
+        tl.store(log_totals + results, peaks + tl.log(totals), is_real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    target: tl.tensor,
+    splits: tl.int32,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    """Grid: rows times heads."""
+    query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM)
+    is_used, places = tl.arange(0, MOST_SPLITS) < splits, query * splits + tl.arange(0, MOST_SPLITS)
+    logs = tl.load(log_totals + places, is_used, -float("inf"))
+    weights = tl.exp(logs - tl.max(logs, 0))
+    inside = is_used[:, None] & (dims < DIM)[None, :]
+    results = tl.load(parts + places[:, None] * DIM + dims[None, :], inside, 0.0)
+    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(target + query * DIM + dims, merged, dims < DIM)

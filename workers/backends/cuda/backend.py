@@ -1,0 +1,179 @@
+"""Runs each step without waiting for the device: one upload, the model, the sampler, a download."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from camshaft.config import EngineConfig
+from camshaft.messages import Sampling
+from camshaft.model_config import ModelConfig
+from camshaft.steps import Admission, BlockCopy, Step
+from camshaft.workers.backends.cuda.graphs import Graphs
+from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
+from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
+from camshaft.workers.backends.cuda.tables import DeviceTables
+from camshaft.workers.backends.cuda.transfers import Arrays, Download, upload
+from camshaft.workers.backends.interface import Backend, Batch, Samples
+from camshaft.workers.batches import BatchBuilder
+from camshaft.workers.capacity import Memory
+from camshaft.workers.group import Group
+from camshaft.workers.slots import SlotTables
+
+logger = logging.getLogger(__name__)
+
+_LOGIT_ROWS = 256
+_DECODE_TILE, _PROMPT_TILE = 16, 64  # queries
+_DEFAULT_MEMORY_SHARE = 0.9
+_GRAPH_BYTES = 512 << 20  # set aside for graphs, which are captured once the cache is there
+
+
+class CudaBackend(CudaOps, Backend):
+    is_asynchronous = True
+    steps_in_flight = 2
+
+    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
+        super().__init__(config, shape, group)
+        values = 2 * shape.num_hidden_layers * self.kv_heads * shape.head_dim
+        self.kv_bytes_per_token = values * self.dtype.itemsize
+        if self.on_gpu and group.rank == 0:
+            logger.warning(
+                "The CUDA back end%s has never run on real hardware: only under Triton's "
+                'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
+                ", like NCCL across GPUs," if group.size > 1 else "",
+            )
+
+    def measure_memory(self) -> Memory:
+        """What is left beside the peak of the largest steps. They also compile the kernels."""
+        if not self.on_gpu:
+            return super().measure_memory()
+        torch.cuda.reset_peak_memory_stats()
+        self.rehearse()
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_reserved()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        longest = self.config.max_model_len or self.shape.max_position_embeddings
+        table_bytes = 5 * (self.config.max_num_seqs + 1) * longest
+        free -= peak - torch.cuda.memory_reserved() + _GRAPH_BYTES + table_bytes
+        share = self.config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
+        return Memory(free, free - int((1 - share) * total))
+
+    def rehearse(self) -> None:
+        """Run the costliest kinds of step, with every request's KV in one block."""
+        rows, slots = self.config.max_num_batched_tokens, self.config.max_num_seqs
+        length = min(rows, self.shape.max_position_embeddings)
+        tables = SlotTables(slots, length, self.config.block_size)
+        self._allocate(tables, num_blocks=1, num_host_blocks=0)
+        costly = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
+        admissions = [Admission(slot, [0], 1, 0, 1, costly) for slot in range(slots)]
+        tables.apply(Step(0, admissions))
+        decodes = min(slots, rows)
+        for counts in (
+            [length] * min(rows // length, slots),
+            [min(length, 64)],
+            [1] * decodes,
+            [1],
+        ):
+            batch = BatchBuilder(1, np.zeros(1, np.int64))
+            for slot, count in enumerate(counts):
+                batch.add(slot, 0, count, range(1, min(count, _LOGIT_ROWS) + 1))
+            self.launch(batch.build()).wait()
+
+    @torch.inference_mode()
+    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
+        self._allocate(tables, num_blocks, num_host_blocks)
+        if not self.config.enforce_eager:
+            self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
+            self._graphs.capture(self._make_graph)
+
+    @torch.inference_mode()
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        for copy in copies:
+            ours, hosts = self.cache[:, :, copy.block], self._host_cache[copy.host_block]
+            target, source = (hosts, ours) if copy.to_host else (ours, hosts)
+            target.copy_(source, non_blocking=True)
+
+    @torch.inference_mode()
+    def launch(self, batch: Batch) -> Download:
+        rows, outputs = len(batch.slots), batch.output_rows
+        all_decode = rows == len(outputs) == len(batch.request_starts) - 1
+        bucket = self._graphs.bucket_for(rows) if all_decode else None
+        is_short = rows * self.heads <= _DECODE_TILE * self.kv_heads * (
+            len(batch.request_starts) - 1
+        )
+        tile = _DECODE_TILE if is_short else _PROMPT_TILE
+        chunks = [
+            slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)
+        ]
+        plans = [
+            SamplingPlan(self._tables.host, batch.slots[its], batch.positions[its] + 1)
+            for its in (outputs[chunk] for chunk in chunks)
+        ]
+        arrays = [self._tables.take_patches(), self._lay_out(batch, bucket or rows, tile)]
+        patches, layout, *givens = upload(arrays + [plan.arrays for plan in plans], self.device)
+
+        self._tables.apply(patches)
+        if bucket:
+            hidden = self._graphs.run(bucket, layout["columns"])[:rows]
+        else:
+            hidden = self._forward(layout, tile, rows)
+        parts: list[tuple[Any, dict[str, Tensor]]] = []
+        for chunk, plan, given in zip(chunks, plans, givens, strict=True):
+            logits = self.linear(hidden[chunk], self.model.head)
+            logits = self.group.join_columns(logits, self.vocabulary_widths)
+            tokens, scores = sample(logits, plan, given, self._tables)
+            parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
+        samples = Samples.allocate(len(outputs), self.config.max_logprobs)
+        return Download(samples, parts, self.device)
+
+    def _allocate(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
+        self._tables, self._graphs = DeviceTables(tables, num_blocks, self.device), Graphs(0)
+        self.block_table = self._tables.blocks
+        layers = self.shape.num_hidden_layers, 2
+        block = self.config.block_size, self.kv_heads, self.shape.head_dim
+        self.cache = torch.zeros(
+            *layers, num_blocks + 1, *block, dtype=self.dtype, device=self.device
+        )
+        self._host_cache = torch.empty(
+            num_host_blocks, *layers, *block, dtype=self.dtype, pin_memory=self.on_gpu
+        )
+
+    def _lay_out(self, batch: Batch, rows: int, tile: int) -> Arrays:
+        """With rows beyond the batch's own, which write to the spare slot."""
+        columns = np.zeros((3, -(-rows // 4) * 4), np.int32)  # each starts on 16 bytes
+        columns[1] = self._tables.spare_slot
+        tokens = self._tables.host.tokens[batch.slots, batch.positions]
+        columns[:, : len(tokens)] = tokens, batch.slots, batch.positions
+        return {
+            "columns": columns.ravel(),
+            "output_rows": batch.output_rows,
+            "query_bounds": batch.split_queries(self.heads // self.kv_heads, tile),
+        }
+
+    def _make_graph(self, rows: int) -> tuple[Tensor, Callable[[], Tensor]]:
+        batch = BatchBuilder(1, np.zeros(1, np.int64))
+        for _ in range(rows):
+            batch.add(0, 0, 1, [1])
+        [layout] = upload([self._lay_out(batch.build(), rows, _DECODE_TILE)], self.device)
+        layout["columns"].view(3, -1)[1] = self._tables.spare_slot
+        return layout["columns"], partial(self._forward, layout, _DECODE_TILE, rows)
+
+    def _forward(self, layout: dict[str, Tensor], tile: int, rows: int) -> Tensor:
+        given, slots, positions = layout["columns"].view(3, -1)[:, :rows]
+        size = self.config.block_size
+        self.inputs = StepInputs(
+            tokens=self._tables.settle_tokens(slots, positions, given),
+            slots=slots,
+            positions=positions,
+            places=self.block_table[slots, positions // size] * size + positions % size,
+            output_rows=layout["output_rows"],
+            query_bounds=layout["query_bounds"],
+            queries_in_tile=tile,
+        )
+        hidden: Tensor = self.model.forward()
+        return hidden

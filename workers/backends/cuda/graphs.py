@@ -1,0 +1,55 @@
+"""CUDA graphs for steps in which every request decodes, one for each bucket of batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_LARGEST = 512
+
+
+class Graph(NamedTuple):
+    columns: Tensor  # its inputs are copied here
+    replay: Callable[[], Tensor]
+
+
+class Graphs:
+    def __init__(self, most_rows: int) -> None:
+        most = min(most_rows, _LARGEST)
+        sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
+        self.buckets = [size for size in sizes if size < most] + [most] if most else []
+        self._graphs: dict[int, Graph] = {}
+
+    def bucket_for(self, rows: int) -> int | None:
+        index = bisect_left(self.buckets, rows)
+        return self.buckets[index] if index < len(self.buckets) else None
+
+    def capture(self, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]) -> None:
+        """`make` gives a bucket's input tensor, and a function that runs the model on it."""
+        pool = None
+        for rows in reversed(
+            self.buckets
+        ):  # the largest first, so that the others reuse its memory
+            columns, forward = make(rows)
+            if not columns.is_cuda:  # padding is still worth testing
+                self._graphs[rows] = Graph(columns, forward)
+                continue
+            forward()  # compiles kernels and sets up cuBLAS and NCCL, which a capture can't
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                hidden = forward()
+            pool = graph.pool()
+            self._graphs[rows] = Graph(columns, partial(_replay, graph, hidden, forward))
+
+    def run(self, bucket: int, columns: Tensor) -> Tensor:
+        graph = self._graphs[bucket]
+        graph.columns.copy_(columns)
+        return graph.replay()
+
+
+def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor, owner_of_inputs: object) -> Tensor:
+    graph.replay()
+    return hidden

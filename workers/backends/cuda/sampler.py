@@ -1,0 +1,150 @@
+"""Samples a batch on the device. `reference_sampler` says what the result must be.
+
+The host knows every row's settings, so it lists the rows that need each costly stage, and the
+device never has to be asked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from triton import cdiv
+
+from camshaft.messages import NO_LOGPROBS
+from camshaft.steps import NOT_FINITE
+from camshaft.workers.backends.cuda.race import race
+from camshaft.workers.backends.cuda.tables import DeviceTables
+from camshaft.workers.backends.cuda.transfers import Arrays
+from camshaft.workers.backends.interface import Ints
+from camshaft.workers.slots import SlotTables
+
+_RACE_BLOCK = 2048
+_FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class SamplingPlan:
+    """For some output rows. `positions` are those of the tokens to choose."""
+
+    def __init__(self, tables: SlotTables, slots: Ints, positions: Ints) -> None:
+        settings = tables.settings[slots]
+        in_prompt = positions < settings["prompt_length"]
+        penalties = settings["presence_penalty"], settings["frequency_penalty"]
+        is_penalized = np.any([*penalties, settings["repetition_penalty"] != 1], 0) & ~in_prompt
+        is_cut = (settings["top_k"] > 0) | (settings["top_p"] < 1)
+        wanted = np.where(in_prompt, settings["prompt_logprobs"], settings["logprobs"])
+        self.scored_rows = np.flatnonzero(wanted != NO_LOGPROBS)
+        self.alternatives = int(wanted.max())
+        self.longest_history = int(positions[is_penalized].max(initial=0))
+        self.arrays: Arrays = {
+            "slots": slots,
+            "positions": positions,
+            "given": np.where(in_prompt, tables.tokens[slots, positions], -1).astype(np.int32),
+            "scored": self.scored_rows,
+            "penalized": np.flatnonzero(is_penalized),
+            "cut": np.flatnonzero(is_cut & (settings["temperature"] > 0) & ~in_prompt),
+            "repetition_penalty": settings["repetition_penalty"].clip(1e-30).astype(np.float32),
+            **{name: settings[name] for name in ("seed", "top_k", "prompt_length")},
+            **{name: settings[name].astype(np.float32) for name in _FLOATS},
+            **_list_biases(tables, slots, settings, positions - settings["prompt_length"]),
+        }
+
+
+def _list_biases(tables: SlotTables, slots: Ints, settings: Any, generated: NDArray[Any]) -> Arrays:
+    """Stop tokens that are banned by `min_tokens` get a bias of minus infinity."""
+    bans = np.where(generated < settings["min_tokens"], settings["num_stop_tokens"], 0)
+    (rows, entries), (ban_rows, ban_entries) = (
+        np.nonzero(np.arange(counts.max()) < counts[:, None])
+        for counts in (settings["num_biases"], bans)
+    )
+    tokens = (
+        tables.bias_tokens[slots[rows], entries],
+        tables.stop_tokens[slots[ban_rows], ban_entries],
+    )
+    values = tables.bias_values[slots[rows], entries], np.full(len(ban_rows), -np.inf, np.float32)
+    return {
+        "bias_rows": np.concatenate([rows, ban_rows]),
+        "bias_tokens": np.concatenate(tokens).astype(np.int64),
+        "bias_values": np.concatenate(values),
+    }
+
+
+def sample(
+    logits: Tensor, plan: SamplingPlan, given: dict[str, Tensor], tables: DeviceTables
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each row's token, and the other fields of `Samples` for the scored rows. `given` is the
+    plan's arrays on the device. It overwrites `logits`, and adds the tokens to the device's table.
+    """
+    logits = logits.float()
+    is_finite = logits.sum(1).isfinite()
+    raw = logits[given["scored"]] if len(given["scored"]) else None
+    if len(given["bias_rows"]):
+        places = given["bias_rows"] * logits.shape[1] + given["bias_tokens"]
+        logits.view(-1).index_add_(0, places, given["bias_values"])
+    if len(rows := given["penalized"]):
+        history = tables.tokens[given["slots"][rows], : plan.longest_history]
+        logits[rows] = _penalize(logits[rows], history.long(), _pick(given, rows))
+
+    tokens = torch.where(is_finite, _choose(logits, given), 0)
+    tokens = torch.where(given["given"] >= 0, given["given"], tokens)
+    tables.tokens[given["slots"], given["positions"]] = tokens
+    scores = {} if raw is None else _score(raw, tokens[given["scored"]], plan.alternatives)
+    return torch.where(is_finite, tokens, NOT_FINITE), scores
+
+
+def _pick(given: dict[str, Tensor], rows: Tensor) -> Callable[[str], Tensor]:
+    return lambda name: given[name][rows, None]
+
+
+def _penalize(logits: Tensor, history: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
+    places = torch.arange(history.shape[1], device=logits.device)
+    is_past = places < setting("positions")
+    history = history * is_past  # what lies beyond may be anything
+    seen, counts = (
+        torch.zeros_like(logits).scatter_add_(1, history, counted.float())
+        for counted in (is_past, is_past & (places >= setting("prompt_length")))
+    )
+    penalty = torch.where(seen > 0, setting("repetition_penalty"), 1.0)
+    logits = torch.where(logits > 0, logits / penalty, logits * penalty).clamp(max=_LARGEST)
+    return (
+        logits - setting("frequency_penalty") * counts - setting("presence_penalty") * (counts > 0)
+    )
+
+
+def _choose(logits: Tensor, given: dict[str, Tensor]) -> Tensor:
+    peaks, temperatures = logits.amax(1), given["temperature"]
+    floors = peaks + temperatures * given["min_p"].log()
+    if len(rows := given["cut"]):
+        floors[rows] = _cut(logits[rows], floors[rows, None], _pick(given, rows))
+    grid = len(logits), cdiv(logits.shape[1], _RACE_BLOCK)
+    scores, tokens = logits.new_empty(grid), logits.new_empty(grid, dtype=torch.int32)
+    noise = given["seed"], given["positions"]
+    race[grid](
+        logits, peaks, floors, temperatures, *noise, scores, tokens, logits.shape[1], _RACE_BLOCK
+    )
+    return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _cut(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
+    """Raises the floors by top-k and then by top-p."""
+    ordered, top_k = logits.sort(1, descending=True).values, setting("top_k")
+    floors = floors.maximum(ordered.gather(1, (top_k - 1) % logits.shape[1]))  # 0 keeps the last
+    weights = ((ordered - ordered[:, :1]) / setting("temperature")).exp()
+    mass = (weights * (ordered >= floors)).cumsum(1)
+    last_kept = (mass < setting("top_p") * mass[:, -1:]).sum(1, keepdim=True)
+    by_mass = floors.maximum(ordered.gather(1, last_kept.clamp(max=logits.shape[1] - 1)))
+    return torch.where(setting("top_p") < 1, by_mass, floors)[:, 0]
+
+
+def _score(logits: Tensor, tokens: Tensor, alternatives: int) -> dict[str, Tensor]:
+    own, normalizers = logits.gather(1, tokens[:, None].long()), logits.logsumexp(1, keepdim=True)
+    top = logits.topk(alternatives)
+    return {
+        "logprobs": (own - normalizers)[:, 0],
+        "ranks": 1 + (logits > own).sum(1),
+        "top_tokens": top.indices,
+        "top_logprobs": top.values - normalizers,
+    }

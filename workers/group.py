@@ -1,0 +1,17 @@
+"""The workers that share a model. This base class is the group of one, which needs no torch."""
+
+from typing import Any
+
+
+class Group:
+    rank, size = 0, 1
+
+    def add_up(self, rows: Any) -> None:
+        """Replace a tensor or an array, on every rank, by the sum of all ranks'."""
+
+    def join_columns(self, rows: Any, widths: list[int]) -> Any:
+        """All ranks' rows side by side. `widths` has each rank's number of columns."""
+        return rows
+
+    def minimum(self, value: int) -> int:
+        return value
