@@ -114,6 +114,14 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         Annotated[int, Meta(ge=1, le=8)] | None,
         _doc("Above 1, steps are planned while earlier ones run. Default: the back end's best."),
     ] = None
+    step_timeout_seconds: Annotated[
+        float,
+        Meta(ge=0.1, le=1e6),
+        _doc("An engine that has work and shows no progress for this long is replaced."),
+    ] = 60.0
+    max_restarts: Annotated[
+        int, Meta(ge=0, le=2**24), _doc("Fruitless restarts in a row before the engine gives up.")
+    ] = 5
     spin_seconds: Annotated[
         float,
         Meta(ge=0, le=1),

@@ -62,6 +62,10 @@ class AddRequest(Struct, tag=True):
     sampling: Sampling = Sampling()
     priority: int = 0
     queue_timeout: float | None = None
+    # For a request that another engine core has begun
+    has_started: bool = False
+    generated: list[int] = []
+    scored: int = 1  # leading tokens whose prompt logprobs have been delivered
 
 
 class Abort(Struct, tag=True):
@@ -137,6 +141,16 @@ class Load(Struct, tag=True):
     running: dict[int, int] = {}  # sequences, by priority
     waiting: dict[int, int] = {}
     kv_cache_usage: float = 0.0
+    progress: int = 0  # it changes for as long as the workers are alive and have work
+    in_flight: list[int] = []
 
 
-ToFrontend = Hello | Ready | Outputs | Load
+class WorkerLost(Struct, tag=True):
+    """The core's last message."""
+
+    error_class: str
+    cause: str
+    in_flight: list[int]
+
+
+ToFrontend = Hello | Ready | Outputs | Load | WorkerLost

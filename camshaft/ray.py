@@ -67,7 +67,7 @@ class _Replica:
         return _HandOver(self._app)
 
     async def check_health(self) -> None:
-        if self._engine.crashed:
+        if self._engine.gave_up.is_set():
             raise RuntimeError(str(self._engine.failure))
 
     async def __del__(self) -> None:

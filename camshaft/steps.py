@@ -18,12 +18,12 @@ class WorkerLinks(Struct):
     rank: int
     steps: RingEnd
     results: RingEnd | None  # for rank 0
-    interrupts: int
+    signals: int
     store: int  # an empty file, in which ranks find each other
 
     def descriptors(self) -> list[int]:
         results = self.results.descriptors() if self.results else []
-        return [*self.steps.descriptors(), *results, self.interrupts, self.store]
+        return [*self.steps.descriptors(), *results, self.signals, self.store]
 
 
 class BlockCopy(Struct, array_like=True):

@@ -7,6 +7,7 @@ from collections import Counter
 
 from camshaft.engine_core.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
+from camshaft.errors import CamshaftError
 from camshaft.messages import (
     Abort,
     AddRequest,
@@ -19,6 +20,7 @@ from camshaft.messages import (
     Start,
     ToCore,
     ToFrontend,
+    WorkerLost,
 )
 from camshaft.steps import FromWorker
 
@@ -40,6 +42,7 @@ class Engine:
         self._scheduler: Scheduler | None = None
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
+        self._steps_done = 0
 
     def on_frontend_message(self, message: ToCore) -> None:
         scheduler = self._scheduler
@@ -55,7 +58,11 @@ class Engine:
             for request_id in message.ids:
                 scheduler.set_priority(request_id, message.priority)
         elif isinstance(message, ReportLoad):
-            self._replies.append(_measure_load(scheduler) if scheduler else Load())
+            self._replies.append(
+                _measure_load(scheduler, self._steps_done + self._workers.pulse())
+                if scheduler
+                else Load()
+            )
         else:
             logger.warning("Dropped a %s message that came out of turn.", type(message).__name__)
 
@@ -68,6 +75,11 @@ class Engine:
         else:
             assert self._scheduler
             self._outputs += self._scheduler.commit(message)
+            self._steps_done += 1
+
+    def last_words(self, cause: CamshaftError) -> WorkerLost:
+        in_flight = self._scheduler.ids_in_flight() if self._scheduler else []
+        return WorkerLost(type(cause).__name__, str(cause), in_flight)
 
     def dispatch(self) -> None:
         if not (scheduler := self._scheduler):
@@ -95,11 +107,13 @@ class Engine:
         return scheduler.config.spin_seconds if scheduler and scheduler.in_flight else 0.0
 
 
-def _measure_load(scheduler: Scheduler) -> Load:
+def _measure_load(scheduler: Scheduler, progress: int) -> Load:
     return Load(
         running=Counter(
             lease.request.given_priority for lease in scheduler.device.running.values()
         ),
         waiting=Counter(request.given_priority for request in scheduler.waiting),
         kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_blocks,
+        progress=progress,
+        in_flight=scheduler.ids_in_flight(),
     )

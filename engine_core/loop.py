@@ -1,6 +1,7 @@
 """The busy loop: drain the input, commit results, dispatch steps, reply, and sleep when idle."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterator
 
@@ -36,8 +37,13 @@ def _run(frontend: zmq.Socket[bytes], workers: WorkerGroup) -> None:
             if isinstance(request, Shutdown):
                 return
             engine.on_frontend_message(request)
-        for result in workers.receive(readable):
+        for result in workers.receive():
             engine.on_worker_message(result)
+        if cause := workers.find_death(readable):
+            workers.stop()
+            for reply in [*engine.take_replies(), engine.last_words(cause)]:
+                frontend.send(encode(reply))
+            signal.pause()  # the frontend ends this process once it has read that
         engine.dispatch()  # before replying: the workers are idle until then
         for reply in engine.take_replies():
             frontend.send(encode(reply))

@@ -56,12 +56,12 @@ class Scheduler:
         sampling, prompt_length = message.sampling, len(message.token_ids)
         request = self.requests[message.id] = Request(
             id=message.id,
-            tokens=list(message.token_ids),
+            tokens=message.token_ids + message.generated,
             prompt_length=prompt_length,
             max_length=min(prompt_length + message.max_tokens, self.ready.max_model_len),
             sampling=sampling,
             stop_tokens=frozenset(sampling.stop_token_ids),
-            scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else 1,
+            scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
             given_priority=message.priority,
             # With one priority for all, rank is arrival order, which is all that FCFS needs.
             priority=message.priority if self._by_priority else 0,
@@ -74,10 +74,13 @@ class Scheduler:
             self._deadlines.set(request, now + message.queue_timeout)
         if self._aging:
             self._aging.watch(request)
-        if len(self.waiting) <= self.config.max_waiting_requests:
+        if message.has_started or len(self.waiting) <= self.config.max_waiting_requests:
             return []
         shed = self.waiting.last()
         return [self._fail(shed, "queue_full" if shed is request else "shed")]
+
+    def ids_in_flight(self) -> list[int]:
+        return list({lease.request.id: None for plan in self.in_flight for lease in plan.tokens})
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):

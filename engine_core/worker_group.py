@@ -6,8 +6,9 @@ from collections.abc import Container
 import msgspec
 
 from camshaft.children import Child
-from camshaft.interrupts import create_interrupts, map_interrupts
+from camshaft.errors import CamshaftError
 from camshaft.ring import RingReader, RingWriter, create_ring
+from camshaft.signals import INTERRUPTED, PULSE, create_signals, map_signals
 from camshaft.steps import FromWorker, ToWorker, WorkerLinks
 
 
@@ -17,12 +18,12 @@ class WorkerGroup:
         self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
-        interrupts, store = create_interrupts(), os.memfd_create("camshaft-store")
-        self._interrupts = map_interrupts(interrupts)
+        signals, store = create_signals(), os.memfd_create("camshaft-store")
+        self._signals = map_signals(signals)
         self._workers = []
         for rank in range(size):
             links = WorkerLinks(
-                rank, steps.for_reader(rank), None if rank else results, interrupts, store
+                rank, steps.for_reader(rank), None if rank else results, signals, store
             )
             name = f"worker of rank {rank}" if size > 1 else "worker"
             argument = msgspec.json.encode(links).decode()
@@ -34,18 +35,24 @@ class WorkerGroup:
     def interrupt(self, step_id: int) -> None:
         """Have the worker drop this step and all before it, if it can."""
         if len(self._workers) == 1:  # several would not all stop at the same point
-            self._interrupts[0] = step_id
+            self._signals[INTERRUPTED] = step_id
 
     def descriptors(self) -> list[int]:
         """What to wait on before calling `receive`."""
         lifelines = [worker.lifeline.fileno() for worker in self._workers]
         return [self._reader.doorbell, *lifelines, *self._writer.blocked_on()]
 
-    def receive(self, readable: Container[object]) -> list[FromWorker]:
-        """Raises the cause if a worker has died."""
-        for worker in self._workers:
-            if worker.lifeline.fileno() in readable:
-                raise worker.cause_of_death()
+    def find_death(self, readable: Container[object]) -> CamshaftError | None:
+        dead = (worker for worker in self._workers if worker.lifeline.fileno() in readable)
+        # A rank that loses its peer crashes too, with a traceback: the short story is the cause.
+        return min(
+            (worker.cause_of_death() for worker in dead), key=lambda c: len(str(c)), default=None
+        )
+
+    def pulse(self) -> int:
+        return self._signals[PULSE]
+
+    def receive(self) -> list[FromWorker]:
         self._writer.flush()
         return [self._decoder.decode(message) for message in self._reader.receive()]
 

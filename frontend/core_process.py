@@ -7,17 +7,18 @@ import shutil
 import tempfile
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 import zmq
 import zmq.asyncio
 
 from camshaft.children import Child
-from camshaft.errors import CamshaftError, EngineDeadError
+from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error
 from camshaft.frontend.sockets import receive_each, send_now
 from camshaft.messages import (
     PROTOCOL_VERSION,
+    AddRequest,
     Hello,
     Load,
     Outputs,
@@ -27,6 +28,7 @@ from camshaft.messages import (
     Start,
     ToCore,
     ToFrontend,
+    WorkerLost,
 )
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 107 bytes
@@ -37,16 +39,12 @@ _REPORT_SECONDS = 2.0
 class CoreProcess:
     """Starts the process at once, so that it loads its code while the frontend reads files."""
 
-    def __init__(
-        self,
-        workers: int,
-        on_outputs: Callable[[Outputs], None],
-        on_death: Callable[[CamshaftError], None],
-    ) -> None:
-        self._on_outputs, self._on_death = on_outputs, on_death
+    def __init__(self, workers: int, on_outputs: Callable[[Outputs], None]) -> None:
+        self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()  # and the ids in flight
+        self._on_outputs, self._forward_outputs = on_outputs, True
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder()
-        self._news: asyncio.Queue[Hello | Ready | CamshaftError] = asyncio.Queue()
+        self._news: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
         self._load_reports: deque[asyncio.Future[Load]] = deque()
 
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
@@ -70,32 +68,44 @@ class CoreProcess:
         assert isinstance(ready, Ready)
         return ready
 
-    async def measure_load(self) -> Load:
-        """Empty if the core doesn't answer."""
+    async def generate_one_token(self) -> None:
+        self._forward_outputs = False
+        self.send(AddRequest(id=-1, token_ids=[0], max_tokens=1))
+        await self._next_news()
+        self._forward_outputs = True
+
+    async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
+        """None if the core doesn't answer in that time."""
         if not self._socket.closed:
             report = asyncio.Future[Load]()
             self._load_reports.append(report)
             self.send(ReportLoad())
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.shield(report), _REPORT_SECONDS)
-        return Load()
+                return await asyncio.wait_for(asyncio.shield(report), seconds)
+        return None
 
     def send(self, message: ToCore) -> None:
-        """Never waits. If the core is gone the message is lost, and `on_death` will say so."""
+        """Never waits. If the core is gone the message is lost, and `death` will say so."""
         with contextlib.suppress(zmq.ZMQError):
             send_now(self._socket, self._encoder.encode(message))
 
-    def stop(self) -> None:
+    def stop(self, grace_seconds: float = _SHUTDOWN_SECONDS) -> None:
         if self._socket.closed:
             return
         self._loop.remove_reader(self._child.lifeline)
         self.send(Shutdown())
-        self._child.stop(_SHUTDOWN_SECONDS)
+        self._child.stop(grace_seconds)
         self._reader.cancel()
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _next_news(self) -> Hello | Ready:
+    def kill(self, cause: CamshaftError, in_flight: Sequence[int] = ()) -> None:
+        self.stop(grace_seconds=0)
+        self._news.put_nowait(cause)
+        if not self.death.done():
+            self.death.set_result((cause, list(in_flight)))
+
+    async def _next_news(self) -> ToFrontend:
         news = await self._news.get()
         if isinstance(news, CamshaftError):
             raise news
@@ -106,8 +116,11 @@ class CoreProcess:
         try:
             async for frames in receive_each(self._socket):
                 message = decoder.decode(frames[0])
-                if isinstance(message, Outputs):
+                if isinstance(message, Outputs) and self._forward_outputs:
                     self._on_outputs(message)
+                elif isinstance(message, WorkerLost):
+                    self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
+                    return
                 elif isinstance(message, Load):
                     self._load_reports.popleft().set_result(message)
                 else:
@@ -115,12 +128,7 @@ class CoreProcess:
                     shutil.rmtree(self._folder, ignore_errors=True)
                     self._news.put_nowait(message)
         except Exception:  # a bug, but callers must not wait for ever
-            self._die(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
+            self.kill(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
 
     def _notice_death(self) -> None:
-        self._die(self._child.cause_of_death())
-
-    def _die(self, cause: CamshaftError) -> None:
-        self.stop()
-        self._news.put_nowait(cause)
-        self._on_death(cause)
+        self.kill(self._child.cause_of_death())

@@ -17,7 +17,9 @@ from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import Job
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Output, RequestStats, TokenScore
+from camshaft.messages import AddRequest, Output, RequestStats, Sampling, TokenScore
+
+_NO_LIMIT = 2**31
 
 
 class LiveRequest:
@@ -39,6 +41,18 @@ class LiveRequest:
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
         if job.params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
+
+    def to_message(self, id: int) -> AddRequest:
+        """Starts a choice, or carries it on from what has been delivered."""
+        job, choice, tokens = self.job, self.unfinished[id], self.prompt.token_ids
+        most = job.params.max_tokens
+        message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, choice.sampling)
+        message.priority, message.generated, choice.preemptions = job.priority, choice.tokens, 0
+        message.scored = len(self._prompt_logprobs or tokens)
+        message.has_started = self._metrics.queue_seconds is not None
+        if job.queue_timeout is not None and not message.has_started:
+            message.queue_timeout = job.queue_timeout - (time.monotonic() - self._submitted)
+        return message
 
     def on_output(self, output: Output) -> None:
         choice = self.unfinished[output.id]
@@ -128,14 +142,15 @@ class LiveRequest:
 class Choice:
     """One of a request's n sequences."""
 
-    def __init__(self, request: LiveRequest, index: int) -> None:
+    def __init__(self, request: LiveRequest, index: int, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.tokens: list[int] = []
         params = request.job.params
         self._request, self._index, self._params = request, index, params
         self._detokenizer = Detokenizer(
             request.tokenizer, request.prompt.token_ids, params.skip_special_tokens
         )
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self._num_tokens = 0
         self._total_logprob = 0.0
         self.preemptions = 0
         self.last_token_time: float | None = None
@@ -144,7 +159,7 @@ class Choice:
         """Take tokens one by one, so that how they were grouped into steps changes nothing."""
         params, delta = self._params, CompletionOutput(self._index)
         for count, token in enumerate(output.token_ids, 1):
-            self._num_tokens += 1
+            self.tokens.append(token)
             delta.token_ids.append(token)
             if output.ending == "stop" and count == len(output.token_ids):
                 delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
@@ -170,4 +185,4 @@ class Choice:
         return delta
 
     def _pass_on(self, text: str) -> str:
-        return self._stops.add(text, may_stop=self._num_tokens > self._params.min_tokens)
+        return self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens)

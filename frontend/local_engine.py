@@ -2,46 +2,23 @@
 
 import asyncio
 import logging
-from itertools import count
 from typing import Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import (
-    CamshaftError,
-    EngineDeadError,
-    GenerationError,
-    OverloadedError,
-    QueueTimeoutError,
-)
+from camshaft.errors import EngineDeadError
 from camshaft.frontend.background import in_background
-from camshaft.frontend.core_process import CoreProcess
-from camshaft.frontend.live_request import Choice, LiveRequest
+from camshaft.frontend.live_request import LiveRequest
 from camshaft.frontend.model_loading import find_model
 from camshaft.frontend.observer import Observer
 from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.request_rules import RequestRules
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
+from camshaft.frontend.supervisor import Supervisor
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Abort, AddRequest, Load, Outputs, SetPriority
+from camshaft.messages import Load
 
 logger = logging.getLogger(__name__)
-
-_FAILURES: dict[str, CamshaftError] = {
-    "not_finite": GenerationError(
-        "The model produced NaN or infinite logits for this request. Its weights may be damaged."
-    ),
-    "queue_full": OverloadedError(
-        "The waiting queue is full. Try again later, or raise max_waiting_requests."
-    ),
-    "shed": OverloadedError(
-        "The waiting queue is full, and a more urgent request took this one's place. Try again "
-        "later, or raise max_waiting_requests."
-    ),
-    "queue_timeout": QueueTimeoutError(
-        "The request didn't start within its queue_timeout. Try again later, or more urgently."
-    ),
-}
 
 
 class LocalEngine:
@@ -52,13 +29,10 @@ class LocalEngine:
         self.config = config
         self.observer = Observer()
         self.failure: EngineDeadError | None = None  # why it takes no more requests
-        self.crashed = False
-        self.dead, self._idle = asyncio.Event(), asyncio.Event()
-        self._requests: dict[str, LiveRequest] = {}
-        self._by_core_id: dict[int, LiveRequest] = {}
-        self._core_ids = count()  # never reused, so a late output can't reach another request
+        self.gave_up = asyncio.Event()
+        self.supervisor = Supervisor(config, self._on_give_up)
+        self._journal = self.supervisor.journal
         self._warned_of_priority = False
-        self._core = CoreProcess(config.tensor_parallel_size, self._on_outputs, self._on_crash)
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -75,7 +49,7 @@ class LocalEngine:
         start, settings, tokenizer_files = await in_background(find_model, config)
         self.tokenizer, ready = await asyncio.gather(
             in_background(Tokenizer, tokenizer_files, config.chat_template),
-            self._core.load_model(start),
+            self.supervisor.start(start),
         )
         self.info = EngineInfo(
             model=config.model,
@@ -99,7 +73,7 @@ class LocalEngine:
         prompt = await self.check(job)
         if self.failure:
             raise EngineDeadError(*self.failure.args)
-        refuse_duplicate_id(job, self._requests)
+        refuse_duplicate_id(job, self._journal.requests)
         if (
             job.priority
             and self.config.scheduling_policy == "fcfs"
@@ -109,81 +83,37 @@ class LocalEngine:
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
         request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
-        self._requests[job.request_id] = request
-        self._idle.clear()
-        max_tokens = job.params.max_tokens
-        if max_tokens is None:
-            max_tokens = self.info.max_model_len
-        for index, sampling in enumerate(self._rules.resolve(job.params)):
-            core_id = next(self._core_ids)
-            request.unfinished[core_id] = Choice(request, index)
-            self._by_core_id[core_id] = request
-            self._core.send(
-                AddRequest(
-                    core_id, prompt.token_ids, max_tokens, sampling, job.priority, job.queue_timeout
-                )
-            )
+        self._journal.add(request, self._rules.resolve(job.params))
 
     def abort(self, request_id: str) -> None:
-        if request := self._requests.get(request_id):
-            self._withdraw(request)
-            request.abort()
+        self._journal.abort(request_id)
 
     def set_priority(self, request_id: str, priority: int) -> None:
-        if request := self._requests.get(request_id):
-            request.job.priority = priority
-            self._core.send(SetPriority(list(request.unfinished), priority))
+        self._journal.set_priority(request_id, priority)
 
     async def measure_load(self) -> Load:
-        return await self._core.measure_load()
+        """With no engine core to ask, everything is waiting."""
+        return await self.supervisor.measure_load() or Load(
+            waiting=self._journal.count_by_priority()
+        )
+
+    def health_problem(self) -> EngineDeadError | None:
+        """Why it can't generate now. Unless that is `failure`, it still takes requests."""
+        if self.failure or self.supervisor.state == "ready":
+            return self.failure
+        return EngineDeadError(f"The engine is {self.supervisor.state}. Requests wait for it.")
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the live ones."""
         self.failure = self.failure or EngineDeadError("The engine is shutting down.")
-        if self._requests:
-            await self._idle.wait()
+        await self._journal.is_empty.wait()
 
     async def close(self) -> None:
-        self._core.stop()
-        self._fail_all(self.failure or EngineDeadError("The engine is closed. Start a new one."))
+        self.failure = self.failure or EngineDeadError("The engine is closed. Start a new one.")
+        self.supervisor.stop()
+        self._journal.fail_all(self.failure)
 
-    def _on_outputs(self, message: Outputs) -> None:
-        for output in message.outputs:
-            request = self._by_core_id.get(output.id)
-            if request is None:
-                continue  # it was on its way when the request was aborted
-            if output.ending and output.ending in _FAILURES:
-                self._withdraw(request)
-                request.fail(_FAILURES[output.ending], output.ending)
-                continue
-            request.on_output(output)
-            if output.id not in request.unfinished:
-                del self._by_core_id[output.id]
-                if not output.ending:  # a stop string, which the core knows nothing of
-                    self._core.send(Abort([output.id]))
-                if not request.unfinished:
-                    self._forget(request)
-
-    def _forget(self, request: LiveRequest) -> None:
-        del self._requests[request.job.request_id]
-        if not self._requests:
-            self._idle.set()
-
-    def _withdraw(self, request: LiveRequest) -> None:
-        self._forget(request)
-        for core_id in request.unfinished:
-            del self._by_core_id[core_id]
-        self._core.send(Abort(list(request.unfinished)))
-
-    def _on_crash(self, cause: CamshaftError) -> None:
-        self.crashed = True
-        self._fail_all(EngineDeadError(str(cause)))
-
-    def _fail_all(self, failure: EngineDeadError) -> None:
+    def _on_give_up(self, failure: EngineDeadError) -> None:
         self.failure = failure
-        for request in self._requests.values():
-            request.fail(self.failure, "engine_dead")
-        self._requests.clear()
-        self._by_core_id.clear()
-        self.dead.set()
-        self._idle.set()
+        self._journal.fail_all(failure)
+        self.gave_up.set()

@@ -54,6 +54,13 @@ class Metrics(Observer):
         self._outcomes = self._family(
             "camshaft:request_outcomes", Counter, "Sequences ended.", "priority", "outcome"
         )
+        self._up, self._restarts = (
+            self._family(*family).labels(model_name)
+            for family in (
+                ("camshaft:engine_up", Gauge, "1 while /health is 200."),
+                ("camshaft:engine_restarts", Counter, "Times that the engine was replaced."),
+            )
+        )
         for reason in _FINISH_REASONS:
             self._successes.labels(model_name, reason)
         self._levels: dict[str, _Level] = {}
@@ -91,7 +98,10 @@ class Metrics(Observer):
             self._successes.labels(self._model, outcome).inc()
             self._time("e2e_request_latency_seconds", seconds, level)
 
-    def export(self, load: Load) -> bytes:
+    def export(self, load: Load, is_up: bool, restarts: int) -> bytes:
+        self._up.set(is_up)
+        self._restarts.inc(restarts - self.totals["restarts"])
+        self.totals["restarts"] = restarts
         self._total["kv_cache_usage_perc"].set(load.kv_cache_usage)
         for state, by_priority in (("running", load.running), ("waiting", load.waiting)):
             name, counts = f"num_requests_{state}", self._by_label(by_priority)

@@ -2,10 +2,14 @@ import os
 import shutil
 
 import pytest
+from hypothesis import settings
 
 from camshaft import LLM
 from tests.models import save_scripted_model, save_tiny_model
 from tests.servers import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 ON_GPU = os.environ.get("CAMSHAFT_TEST_GPU") == "1"
 if not ON_GPU:

@@ -85,6 +85,8 @@ class Client:
 
 
 class Server(Client):
+    tracebacks_are_expected = False
+
     def __init__(self, model, *flags, name=None, env=None):
         self.name = name or uuid.uuid4().hex[:8]
         command = [CAMSHAFT, "serve", model, "--name", self.name, "--port", 0, *flags]
@@ -99,7 +101,8 @@ class Server(Client):
     def __exit__(self, *exception):
         self.process.terminate()
         try:
-            assert "Traceback" not in self.process.communicate(timeout=60)[1]
+            log = self.process.communicate(timeout=60)[1]
+            assert self.tracebacks_are_expected or "Traceback" not in log
         finally:
             self.process.kill()
 

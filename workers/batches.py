@@ -9,8 +9,8 @@ from camshaft.workers.backends.interface import Batch
 
 
 class BatchBuilder:
-    def __init__(self, step_id: int, interrupts: NDArray[np.int64]) -> None:
-        self._step_id, self._interrupts = step_id, interrupts
+    def __init__(self, step_id: int, signals: NDArray[np.int64]) -> None:
+        self._step_id, self._signals = step_id, signals
         self._slots: list[int] = []
         self._positions: list[int] = []
         self._output_rows: list[int] = []
@@ -28,4 +28,4 @@ class BatchBuilder:
         columns = self._slots, self._positions, self._output_rows
         slots, positions, outputs = (np.array(column, np.int32) for column in columns)
         starts = self._request_starts
-        return Batch(slots, positions, starts, outputs, self._step_id, self._interrupts)
+        return Batch(slots, positions, starts, outputs, self._step_id, self._signals)

@@ -1,13 +1,14 @@
 """The worker's life: load the model, then answer steps until the engine core goes."""
 
 import gc
+import logging
 from collections import deque
 
 import msgspec
 
-from camshaft.interrupts import map_interrupts
 from camshaft.messages import Start
 from camshaft.ring import RingReader, RingWriter
+from camshaft.signals import map_signals
 from camshaft.steps import FromWorker, Step, WorkerLinks
 from camshaft.workers.group import Group
 from camshaft.workers.runner import Runner, RunningStep
@@ -24,7 +25,9 @@ def serve(argument: str) -> None:
 
     [first_message] = reader.wait_and_receive()
     start = msgspec.msgpack.decode(first_message, type=Start)
-    runner = Runner(start, map_interrupts(links.interrupts), _join_group(start, links))
+    if links.rank:
+        logging.disable(logging.WARNING)  # rank 0 says the same
+    runner = Runner(start, map_signals(links.signals), _join_group(start, links))
     gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
     answer(runner.ready)
 

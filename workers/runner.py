@@ -30,9 +30,9 @@ class RunningStep(NamedTuple):
 
 
 class Runner:
-    def __init__(self, start: Start, interrupts: memoryview, group: Group) -> None:
+    def __init__(self, start: Start, signals: memoryview, group: Group) -> None:
         config = start.config
-        self._interrupts, self._last_finish = np.frombuffer(interrupts, np.int64), 0.0
+        self._signals, self._last_finish = np.frombuffer(signals, np.int64), 0.0
         capacity.check_weights_fit(start)
         group.minimum(0)  # no rank loads before all have looked at the free memory
         self.backend = load_backend(config, start.model, group)
@@ -68,7 +68,7 @@ class Runner:
         for backend in self._backends:
             backend.copy_blocks(step.copies)
         if self._drafter:
-            drafts = self._drafter.propose(step, self._interrupts)
+            drafts = self._drafter.propose(step, self._signals)
         states = [self.tables.progress[slot] for slot in step.slots]
         batch, targets = self._build_batch(step, states, drafts.counts)
         launched = Finished(None) if batch.is_interrupted() else self.backend.launch(batch)
@@ -89,7 +89,7 @@ class Runner:
     def _build_batch(
         self, step: Step, states: list[Progress], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        batch, all_targets = BatchBuilder(step.id, self._interrupts), []
+        batch, all_targets = BatchBuilder(step.id, self._signals), []
         rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
         for slot, state, count, drafts in rows:
             first, end = state.computed, state.computed + count

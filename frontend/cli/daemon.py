@@ -133,6 +133,7 @@ def status(name: str, as_json: bool) -> None:
         facts = {"model": found.model, "url": found.url, "pid": found.pid}
         if found.max_model_len:
             facts["uptime"] = str(timedelta(seconds=round(found.uptime_seconds)))
+            facts["restarts"] = found.restarts
             facts["context"] = f"{found.max_model_len} tokens"
             facts["requests"] = f"{found.running} running, {found.waiting} waiting"
             facts["KV cache"] = f"{found.kv_cache_usage:.0%} in use"

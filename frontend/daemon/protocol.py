@@ -39,6 +39,7 @@ class Status(Struct):
     model: str | None = None
     url: str | None = None
     uptime_seconds: float = 0.0
+    restarts: int = 0
     max_model_len: int | None = None
     running: int = 0
     waiting: int = 0

@@ -79,7 +79,7 @@ class Daemon:
             on_ready()
             await self._serve_until_stopped(engine)
         finally:
-            crash = engine.failure if engine.crashed else None
+            crash = engine.failure if engine.gave_up.is_set() else None
             await engine.close()
             grace = 0 if self._hurry.is_set() else _LAST_REPLIES_SECONDS
             await asyncio.gather(http.stop(grace), gateway.close(grace))
@@ -97,8 +97,8 @@ class Daemon:
             logger.warning("Anybody who can reach this port can use it. Consider --api-key.")
 
     async def _serve_until_stopped(self, engine: LocalEngine) -> None:
-        await _until_first(self._stop.wait(), engine.dead.wait())
-        if engine.dead.is_set():
+        await _until_first(self._stop.wait(), engine.gave_up.wait())
+        if engine.gave_up.is_set():
             return
         self._state, seconds = "draining", self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
@@ -112,6 +112,9 @@ class Daemon:
         status.url, status.uptime_seconds = self._url, time.monotonic() - self._started
         if self._engine:
             load, totals = await self._engine.measure_load(), self._metrics.totals
+            status.restarts = self._engine.supervisor.restarts
+            if self._state == "ready":
+                status.state = self._engine.supervisor.state
             status.max_model_len = self._engine.info.max_model_len
             status.running, status.waiting = sum(load.running.values()), sum(load.waiting.values())
             status.kv_cache_usage = load.kv_cache_usage

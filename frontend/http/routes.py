@@ -68,12 +68,14 @@ class _Routes:
         return json_response(await self._api.detokenize(await self._read_body(request)))
 
     async def health(self, request: Request) -> Response:
-        failure = self._api.engine.failure
+        failure = self._api.engine.health_problem()
         return error_response(failure) if failure else Response()
 
     async def metrics(self, request: Request) -> Response:
-        load = await self._api.engine.measure_load()
-        return Response(self._metrics.export(load), media_type=CONTENT_TYPE_LATEST)
+        engine = self._api.engine
+        load, is_up = await engine.measure_load(), not engine.health_problem()
+        page = self._metrics.export(load, is_up, engine.supervisor.restarts)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})

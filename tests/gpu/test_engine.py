@@ -56,11 +56,11 @@ def test_running_ahead_and_copying_back_from_the_host(device, tiny_model, llm):
     """Each step is launched before the last is collected, so its tokens come from the device."""
     settings = {"max_model_len": 48, "num_gpu_blocks_override": 3, "kv_offloading_size": 0.001}
     config = build_config({"model": tiny_model, "device": device} | SMALL | settings)
-    runner = Runner(find_model(config).start, memoryview(bytes(8)), Group())
-    scheduler, inputs = Scheduler(config, runner.ready), prompts(16, 32)
+    runner = Runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    scheduler, inputs = Scheduler(config, runner.ready), prompts(20, 40)
     style = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2}
-    for number, prompt in enumerate(inputs):
-        scheduler.add(AddRequest(number, prompt, 8, Sampling(**style)), now=0)
+    late = [AddRequest(1, inputs[1], 6, Sampling(**style), priority=-1)]  # it needs every block
+    scheduler.add(AddRequest(0, inputs[0], 6, Sampling(**style)), now=0)
     running, found, copies, rows = [], [[], []], [], 0
     while scheduler.requests:
         while len(running) < 2 and (plan := scheduler.plan(now=0)):
@@ -68,10 +68,12 @@ def test_running_ahead_and_copying_back_from_the_host(device, tiny_model, llm):
             copies, rows = copies + plan.step.copies, rows + sum(plan.step.num_tokens)
         for output in scheduler.commit(runner.collect(running.pop(0))):
             found[output.id] += output.token_ids
-    expected = llm.generate(inputs, SamplingParams(max_tokens=8, ignore_eos=True, **style))
+        if late:
+            scheduler.add(late.pop(), now=0)
+    expected = llm.generate(inputs, SamplingParams(max_tokens=6, ignore_eos=True, **style))
     assert found == [result.outputs[0].token_ids for result in expected]
     assert [copy.to_host for copy in copies] == [True, False]
-    assert rows < 16 + 32 + 2 * 8 + 8  # the block that went to the host wasn't computed again
+    assert rows < 20 + 40 + 2 * 6 + 8  # the block that went to the host wasn't computed again
 
 
 def test_dummy_weights_need_only_a_config(device, tmp_path):

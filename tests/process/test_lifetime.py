@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from camshaft import LLM, EngineDeadError, SamplingParams
 from tests.processes import ExitWatch, engine_processes, run
+from tests.servers import until
 
 LONG = SamplingParams(n=64, max_tokens=4000, ignore_eos=True)
 SCRIPT = """
@@ -31,8 +33,8 @@ def start(model, **settings):
 
 
 @pytest.mark.parametrize(("index", "name"), [(0, "engine core"), (1, "worker")])
-def test_a_dead_child_is_a_typed_error(tiny_model, index, name):
-    llm, processes = start(tiny_model)
+def test_without_restarts_a_dead_child_is_a_typed_error(tiny_model, index, name):
+    llm, processes = start(tiny_model, max_restarts=0)
     with llm:
         watch, stream = ExitWatch(processes), llm.stream("Hi", LONG)
         next(stream)
@@ -110,3 +112,32 @@ def test_a_damaged_kernel_cache_is_cleared(tiny_model, tmp_path):
         file.write_bytes(file.read_bytes()[:50])
     assert "Clearing" in pack(tmp_path)
     assert "XDG_CACHE_HOME" in pack("/proc/nowhere")
+
+
+def test_it_needs_neither_a_home_nor_dev_shm(tiny_model):
+    environment = {"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": ""}
+    environment["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    script = SCRIPT + "import psutil; print(psutil.Process().children(True)[-1].memory_maps())"
+    done = run(sys.executable, "-c", script, tiny_model, env=environment)
+    assert done.stdout.startswith("once\n3 set()") and "memfd:camshaft-ring" in done.stdout
+    assert "/dev/shm/camshaft" not in done.stdout
+
+
+def test_an_idle_engine_never_wakes_and_still_answers(tiny_model, llm):
+    idle, processes = start(tiny_model)
+    with idle:
+        before = [process.num_ctx_switches().voluntary for process in processes]
+        llm.generate("time passes", SamplingParams(max_tokens=1000, ignore_eos=True))
+        after = [process.num_ctx_switches().voluntary for process in processes]
+        assert sum(after) - sum(before) <= 4  # they may have been on their way to sleep
+        assert idle.generate("Hi")[0].finished
+
+
+def test_a_script_that_is_killed_while_the_model_loads_leaves_nobody(tiny_model):
+    with subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, tiny_model], stdout=subprocess.PIPE
+    ) as script:
+        until(lambda: len(psutil.Process(script.pid).children(recursive=True)) == 2)
+        watch = ExitWatch(engine_processes(script.pid))
+        script.kill()
+    assert watch.all_gone_within(2)

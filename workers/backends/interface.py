@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from camshaft.config import EngineConfig
 from camshaft.model_config import ModelConfig
 from camshaft.sharding import shard_model
+from camshaft.signals import INTERRUPTED
 from camshaft.steps import BlockCopy
 from camshaft.workers.capacity import Memory, host_memory
 from camshaft.workers.checkpoint import Weight
@@ -34,7 +35,7 @@ class Batch:
     request_starts: list[int]  # each request's first row, and then the number of rows
     output_rows: Ints  # the rows whose next token is sampled or scored
     step_id: int
-    interrupts: NDArray[np.int64]  # one number, which the engine core may raise at any time
+    signals: NDArray[np.int64]  # see `camshaft.signals`
 
     def split_queries(self, group: int, tile: int) -> Ints:
         """Cuts each request's queries for one KV head, `group` to a row, into tiles. Returns the
@@ -45,7 +46,7 @@ class Batch:
         return np.array([*firsts, self.request_starts[-1] * group], np.int32)
 
     def is_interrupted(self) -> bool:
-        return bool(self.interrupts[0] >= self.step_id)
+        return bool(self.signals[INTERRUPTED] >= self.step_id)
 
 
 class Samples(NamedTuple):

@@ -28,7 +28,7 @@ class DraftModel:
     def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
 
-    def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
         requests = []  # the slot, the end of its known tokens, and its drafts
         for slot, count, drafts in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
@@ -36,11 +36,11 @@ class DraftModel:
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
             requests.append((slot, computed + count, drafts))
 
-        went_on = self._run(requests, 0, BatchBuilder(step.id, interrupts))
+        went_on = self._run(requests, 0, BatchBuilder(step.id, signals))
         started = time.perf_counter()
         for turn in range(1, max(step.num_drafts)):
             requests = [request for request in requests if request[2] > turn]
-            went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, interrupts))
+            went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, signals))
         return Proposal(step.num_drafts, time.perf_counter() - started)
 
     def _run(self, requests: list[tuple[int, int, int]], turn: int, batch: BatchBuilder) -> bool:

@@ -21,7 +21,7 @@ class Drafter(Protocol):
 
     def prepare(self, tables: SlotTables) -> None: ...
 
-    def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
         """Write drafts into the token table, after each request's known tokens.
 
         It is called for every step, also for those without drafts, so that it can keep up.

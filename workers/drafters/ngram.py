@@ -36,7 +36,7 @@ class NgramDrafter:
     def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
 
-    def propose(self, step: Step, interrupts: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
         self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):

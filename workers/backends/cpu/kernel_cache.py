@@ -16,6 +16,7 @@ from typing import Any
 
 import numba
 
+from camshaft import signals
 from camshaft.workers.backends.cpu.host import FEATURES
 from camshaft.workers.backends.cpu.simd import KERNEL_OPTIONS
 
@@ -48,7 +49,8 @@ def _cache_folder() -> Path | None:
     here = Path(__file__).resolve().parent
     workers = here.parent.parent
     digest = hashlib.sha256(f"{here} {sys.version} {numba.__version__} {FEATURES}".encode())
-    for source in [*sorted(here.glob("*.py")), workers / "noise.py", workers / "slots.py"]:
+    shared = workers / "noise.py", workers / "slots.py", Path(signals.__file__)
+    for source in [*sorted(here.glob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:
         base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -11,6 +11,7 @@ import numba
 from numba import types
 from numpy.typing import NDArray
 
+from camshaft.signals import INTERRUPTED, PULSE
 from camshaft.workers.backends.cpu import attention, linear, rowwise
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.operation import (
@@ -24,7 +25,7 @@ from camshaft.workers.backends.cpu.operation import (
     NORMALIZE,
     OPERATION,
 )
-from camshaft.workers.backends.cpu.simd import Record, floats, load_acquire
+from camshaft.workers.backends.cpu.simd import Record, fetch_add, floats, load_acquire
 from camshaft.workers.backends.cpu.threads import (
     JOB_TYPES,
     Threads,
@@ -70,7 +71,7 @@ class Executor:
         )
         columns = batch.slots, batch.positions, batch.output_rows, query_bounds
         tables = self._tables.tokens, self._tables.blocks
-        interrupt = batch.interrupts.ctypes.data, batch.step_id
+        interrupt = batch.signals.ctypes.data, batch.step_id
         self._threads.run(self._run_tasks, tasks, program, *columns, *tables, *interrupt)
 
 
@@ -105,7 +106,7 @@ def _run_tasks(
     query_bounds: Ints,
     tokens: Ints,
     blocks: Ints,
-    interrupts: int,
+    signals: int,
     step_id: int,
 ) -> None:
     scratch, index = floats(scratch_array.ctypes.data), 0
@@ -117,7 +118,9 @@ def _run_tasks(
         task = ticket - op.first_task
         wait_until_finished(counters, op.first_task)
 
-        if load_acquire(interrupts) >= step_id:
+        if task == 0:
+            fetch_add(signals + 8 * PULSE, 1)
+        if load_acquire(signals + 8 * INTERRUPTED) >= step_id:
             pass  # the tickets that are left go by in microseconds
         elif op.kind >= LINEAR:
             linear.run_linear_task(op, task, scratch)
