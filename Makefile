@@ -16,7 +16,7 @@ run: install
 	$(BIN)/camshaft generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 128
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from camshaft.frontend.llm import LLM, connect
     from camshaft.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
+    from camshaft.frontend.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "connect",
 ]
 
@@ -58,6 +60,7 @@ _FRONTEND_MODULES = {
     "RequestOutput": "outputs",
     "RequestOutputKind": "sampling_params",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "structured_outputs",
 }
 
 

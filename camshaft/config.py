@@ -48,6 +48,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     chat_template: Annotated[
         str | None, _doc("A Jinja chat template, or a file that holds one. Default: the model's.")
     ] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3"] | None,
+        _doc("Sets `<think>` text apart in chats, and lets it come before structured output."),
+    ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"],
         _doc("`dummy` makes up the weights, for benchmarks. It needs only config.json."),

@@ -12,6 +12,19 @@ MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop to
 NO_LOGPROBS = -1
 
 
+class Grammar(Struct, frozen=True):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+
+
+class Thinking(Struct, frozen=True):
+    """A thought between these tokens may come before the text that a grammar shapes."""
+
+    start_token: int
+    end_token: int
+    has_begun: bool  # the prompt has opened it
+
+
 class Sampling(Struct, frozen=True):
     """How one sequence picks its tokens. Every value is final: the frontend has checked it."""
 
@@ -28,6 +41,8 @@ class Sampling(Struct, frozen=True):
     min_tokens: int = 0
     logprobs: int = NO_LOGPROBS
     prompt_logprobs: int = NO_LOGPROBS
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -53,6 +68,8 @@ class Start(Struct, tag=True):
     config: EngineConfig
     model: ModelSource
     draft_model: ModelSource | None = None
+    tokenizer_file: str = ""  # these two are for grammars
+    eos_token_ids: list[int] = []
 
 
 class AddRequest(Struct, tag=True):
@@ -77,6 +94,13 @@ class SetPriority(Struct, tag=True):
     priority: int
 
 
+class CompileGrammar(Struct, tag=True):
+    """The core passes it on to the workers, and passes back their `GrammarCompiled`."""
+
+    id: int
+    grammar: Grammar
+
+
 class ReportLoad(Struct, tag=True):
     """Answered by one `Load`."""
 
@@ -85,7 +109,7 @@ class Shutdown(Struct, tag=True):
     """Stop the workers, reap them, and exit."""
 
 
-ToCore = Start | AddRequest | Abort | SetPriority | ReportLoad | Shutdown
+ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown
 
 
 # Engine core to frontend
@@ -112,7 +136,9 @@ class Ready(Struct, tag=True):
     num_host_blocks: int = 0
 
 
-Ending = Literal["stop", "length", "not_finite", "queue_full", "shed", "queue_timeout"]
+Ending = Literal[
+    "stop", "length", "not_finite", "grammar_failed", "queue_full", "shed", "queue_timeout"
+]
 
 
 class RequestStats(Struct):
@@ -145,6 +171,11 @@ class Load(Struct, tag=True):
     in_flight: list[int] = []
 
 
+class GrammarCompiled(Struct, tag=True):
+    id: int
+    error: str | None
+
+
 class WorkerLost(Struct, tag=True):
     """The core's last message."""
 
@@ -153,4 +184,4 @@ class WorkerLost(Struct, tag=True):
     in_flight: list[int]
 
 
-ToFrontend = Hello | Ready | Outputs | Load | WorkerLost
+ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost

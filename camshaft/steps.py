@@ -6,10 +6,12 @@ workers know where each slot has got to, and read its tokens from their own tabl
 
 from msgspec import Struct
 
-from camshaft.messages import Ready, Sampling, Start, TokenScore
+from camshaft.messages import CompileGrammar, GrammarCompiled, Ready, Sampling, Start, TokenScore
 from camshaft.ring import RingEnd
 
-NOT_FINITE = -1  # in place of a token, when the logits held a NaN or an infinity
+# In place of a request's tokens
+NOT_FINITE = -1  # the logits held a NaN or an infinity
+GRAMMAR_FAILED = -2
 
 
 class WorkerLinks(Struct):
@@ -70,5 +72,5 @@ class StepResult(Struct, tag=True):
     interrupted: bool = False  # no row ran, and the rest is empty
 
 
-ToWorker = Start | Step
-FromWorker = Ready | StepResult
+ToWorker = Start | Step | CompileGrammar
+FromWorker = Ready | StepResult | GrammarCompiled

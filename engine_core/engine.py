@@ -11,6 +11,8 @@ from camshaft.errors import CamshaftError
 from camshaft.messages import (
     Abort,
     AddRequest,
+    CompileGrammar,
+    GrammarCompiled,
     Load,
     Output,
     Outputs,
@@ -57,6 +59,8 @@ class Engine:
         elif isinstance(message, SetPriority) and scheduler:
             for request_id in message.ids:
                 scheduler.set_priority(request_id, message.priority)
+        elif isinstance(message, CompileGrammar) and scheduler:
+            self._workers.send(message)
         elif isinstance(message, ReportLoad):
             self._replies.append(
                 _measure_load(scheduler, self._steps_done + self._workers.pulse())
@@ -72,6 +76,8 @@ class Engine:
             self._scheduler = Scheduler(self._start.config, message)
             self._replies.append(message)
             quiet_the_collector()
+        elif isinstance(message, GrammarCompiled):
+            self._replies.append(message)
         else:
             assert self._scheduler
             self._outputs += self._scheduler.commit(message)

@@ -153,8 +153,9 @@ class Scheduler:
             request = lease.request
             if request.lease is not lease:
                 continue
-            if NOT_FINITE in sampled:  # before indexing, so that its blocks are never shared
-                outputs.append(self._fail(request, "not_finite"))
+            if sampled and sampled[0] < 0:  # before indexing, so that its blocks are never shared
+                cause: Ending = "not_finite" if sampled[0] == NOT_FINITE else "grammar_failed"
+                outputs.append(self._fail(request, cause))
                 continue
             if served > request.last_served:
                 request.last_served = served

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -32,12 +32,15 @@ class ChatTemplate:
             if (token := settings.get(name))
         }
         source = files.read_text("chat_template.jinja") or settings.get("chat_template")
+        self._tool_source = files.read_text("additional_chat_templates/tool_use.jinja")
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            named = {entry["name"]: entry["template"] for entry in source}
+            source, self._tool_source = named.get("default"), named.get("tool_use")
         self._source: str | None = source if override is None else _read_override(override)
         if override is not None:
+            self._tool_source = None
             try:
-                _ = self._template
+                _compile(self._source)
             except ModelError as error:
                 raise ConfigError(str(error)) from None
 
@@ -54,7 +57,7 @@ class ChatTemplate:
         variables = _check_variables(chat)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT_HERE
-        template = self._template
+        template = _compile((self._tool_source if chat.tools else None) or self._source)
         try:
             text = template.render(self.special_tokens | variables, messages=messages)
         except Exception as error:  # a template is a program, and odd messages can break it anyhow
@@ -69,31 +72,32 @@ class ChatTemplate:
                 raise InvalidRequestError(problem, "continue_final_message")
         return text
 
-    @cached_property
-    def _template(self) -> "Template":
-        from jinja2 import TemplateSyntaxError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        if self._source is None:
-            raise InvalidRequestError(
-                "This model has no chat template. Use a plain prompt or an instruction-tuned "
-                "model, or start the engine with chat_template.",
-                "messages",
-            )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+@lru_cache(8)
+def _compile(source: str | None) -> "Template":
+    from jinja2 import TemplateSyntaxError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    if source is None:
+        raise InvalidRequestError(
+            "This model has no chat template. Use a plain prompt or an instruction-tuned "
+            "model, or start the engine with chat_template.",
+            "messages",
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        # {% generation %} only marks text for training. `if true` treats white space alike.
-        source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", self._source)
-        source = re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", source)
-        try:
-            return environment.from_string(source)
-        except TemplateSyntaxError as error:
-            problem = f"The chat template has an error on line {error.lineno}: {error.message}"
-            raise ModelError(problem) from None
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    # {% generation %} only marks text for training. `if true` treats white space alike.
+    source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", source)
+    source = re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", source)
+    try:
+        return environment.from_string(source)
+    except TemplateSyntaxError as error:
+        problem = f"The chat template has an error on line {error.lineno}: {error.message}"
+        raise ModelError(problem) from None
 
 
 def _read_override(override: str) -> str:
@@ -117,7 +121,8 @@ def _check_variables(chat: ChatPrompt) -> dict[str, Any]:
         if name in variables:
             problem = f"chat_template_kwargs may not set {name}."
             raise InvalidRequestError(problem, "chat_template_kwargs")
-    return {**variables, "add_generation_prompt": add_prompt}
+    tools = None if chat.tools is None else checks.items("tools", chat.tools)
+    return {"tools": tools, "documents": None, **variables, "add_generation_prompt": add_prompt}
 
 
 def flatten_message(message: Any) -> dict[str, Any]:
@@ -132,7 +137,23 @@ def flatten_message(message: Any) -> dict[str, Any]:
             if not isinstance(part, Mapping) or part.get("type") != "text":
                 checks.refuse("messages", part, 'made of parts of type "text"')
         content = "\n".join(checks.text("content", part.get("text")) for part in content)
-    return {**message, "content": checks.text("content", content)}
+    # SDKs send back a message with its unused fields as nulls, and templates ask `in message`.
+    flat = {name: value for name, value in message.items() if value is not None}
+    if calls := checks.items("tool_calls", flat.pop("tool_calls", [])):
+        flat["tool_calls"] = list(map(_parse_arguments, calls))
+    return flat | {"content": checks.text("content", content)}
+
+
+def _parse_arguments(call: Any) -> Any:
+    """OpenAI's API has a call's arguments as JSON text, and templates want an object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        arguments = json.loads(function["arguments"] or "{}")
+    except (ValueError, RecursionError):
+        checks.refuse("tool_calls", function["arguments"], "calls whose arguments are JSON")
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 
 import msgspec
 import zmq
@@ -19,6 +20,9 @@ from camshaft.frontend.sockets import receive_each, send_now
 from camshaft.messages import (
     PROTOCOL_VERSION,
     AddRequest,
+    CompileGrammar,
+    Grammar,
+    GrammarCompiled,
     Hello,
     Load,
     Outputs,
@@ -46,6 +50,8 @@ class CoreProcess:
         self._encoder = msgspec.msgpack.Encoder()
         self._news: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
         self._load_reports: deque[asyncio.Future[Load]] = deque()
+        self._compiling: dict[int, asyncio.Future[GrammarCompiled | None]] = {}
+        self._grammar_ids = count()
 
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
@@ -74,6 +80,15 @@ class CoreProcess:
         await self._next_news()
         self._forward_outputs = True
 
+    async def compile_grammar(self, grammar: Grammar) -> GrammarCompiled | None:
+        """None if the engine stops first."""
+        if self._socket.closed:
+            return None
+        self._compiling[id := next(self._grammar_ids)] = answer = self._loop.create_future()
+        self.send(CompileGrammar(id, grammar))
+        compiled: GrammarCompiled | None = await asyncio.shield(answer)
+        return compiled
+
     async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
         """None if the core doesn't answer in that time."""
         if not self._socket.closed:
@@ -96,6 +111,8 @@ class CoreProcess:
         self.send(Shutdown())
         self._child.stop(grace_seconds)
         self._reader.cancel()
+        while self._compiling:
+            self._compiling.popitem()[1].set_result(None)
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -121,6 +138,8 @@ class CoreProcess:
                 elif isinstance(message, WorkerLost):
                     self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
                     return
+                elif isinstance(message, GrammarCompiled):
+                    self._compiling.pop(message.id).set_result(message)
                 elif isinstance(message, Load):
                     self._load_reports.popleft().set_result(message)
                 else:

@@ -79,7 +79,7 @@ class StopStrings:
             end, start, self.matched = min(matches)  # the first to be complete
             self._held = ""
             return text[: end if self._include else start]
-        cut = min(_start_of_partial(text, stop) for stop in self._stops)
+        cut = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -88,7 +88,7 @@ class StopStrings:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

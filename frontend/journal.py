@@ -16,6 +16,9 @@ _FAILURES: dict[str, CamshaftError] = {
     "not_finite": GenerationError(
         "The model produced NaN or infinite logits for this request. Its weights may be damaged."
     ),
+    "grammar_failed": GenerationError(
+        "The schema or grammar took too much work in mid-answer. Make it simpler."
+    ),
     "crashed": GenerationError(
         "This request crashed the engine three times, so it was dropped. The log has the cause."
     ),

@@ -50,11 +50,12 @@ class LLM(EngineHandle):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each in a list of them."""
 
         def parse(conversation: Any) -> Prompt:
-            options = add_generation_prompt, continue_final_message, chat_template_kwargs
+            options = add_generation_prompt, continue_final_message, chat_template_kwargs, tools
             return ChatPrompt(checks.items("messages", conversation), *options)
 
         listed = checks.items("messages", messages)

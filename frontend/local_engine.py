@@ -5,7 +5,7 @@ import logging
 from typing import Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import EngineDeadError
+from camshaft.errors import EngineDeadError, InvalidRequestError, OverloadedError
 from camshaft.frontend.background import in_background
 from camshaft.frontend.live_request import LiveRequest
 from camshaft.frontend.model_loading import find_model
@@ -16,7 +16,7 @@ from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.supervisor import Supervisor
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Load
+from camshaft.messages import Grammar, Load
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class LocalEngine:
         self.supervisor = Supervisor(config, self._on_give_up)
         self._journal = self.supervisor.journal
         self._warned_of_priority = False
+        self._compiling = 0
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -47,10 +48,14 @@ class LocalEngine:
     async def _load(self) -> None:
         config = self.config
         start, settings, tokenizer_files = await in_background(find_model, config)
-        self.tokenizer, ready = await asyncio.gather(
-            in_background(Tokenizer, tokenizer_files, config.chat_template),
-            self.supervisor.start(start),
+        # The worker is busy importing for longer than this takes.
+        self.tokenizer = await in_background(Tokenizer, tokenizer_files, config.chat_template)
+        eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
+        start.eos_token_ids = sorted(
+            t for t in eos if t is not None and t < settings.shape.vocab_size
         )
+        start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
+        ready = await self.supervisor.start(start)
         self.info = EngineInfo(
             model=config.model,
             max_model_len=ready.max_model_len,
@@ -60,14 +65,26 @@ class LocalEngine:
             has_chat_template=self.tokenizer.chat_template.exists,
             sampling_defaults=settings.sampling_defaults,
         )
-        eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
-        in_vocabulary = [t for t in eos if t is not None and t < settings.shape.vocab_size]
-        self._rules = RequestRules(config, self.info, sorted(in_vocabulary))
+        self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
 
     async def check(self, job: Job) -> TokenPrompt:
         prompt = await self.tokenizer.encode(job.prompt)
         self._rules.check(prompt.token_ids, job.params)
+        if job.params.structured_outputs:
+            await self._compile(job.params.structured_outputs.to_grammar())
         return prompt
+
+    async def _compile(self, grammar: Grammar) -> None:
+        if self._compiling >= self.config.max_waiting_requests:
+            raise OverloadedError("Too many schemas are waiting to be compiled. Try again later.")
+        self._compiling += 1
+        try:
+            problem = await self.supervisor.compile_grammar(grammar)
+        finally:
+            self._compiling -= 1
+        if problem:
+            what = "schema" if grammar.kind == "json" else grammar.kind
+            raise InvalidRequestError(f"The {what} can't be used: {problem}", "structured_outputs")
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
         prompt = await self.check(job)
@@ -83,7 +100,7 @@ class LocalEngine:
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
         request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
-        self._journal.add(request, self._rules.resolve(job.params))
+        self._journal.add(request, self._rules.resolve(job.params, prompt.token_ids))
 
     def abort(self, request_id: str) -> None:
         self._journal.abort(request_id)

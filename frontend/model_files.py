@@ -14,6 +14,7 @@ _SETTINGS_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
 
 

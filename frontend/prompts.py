@@ -21,6 +21,7 @@ class ChatPrompt(Struct, tag=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Any = None
+    tools: Any = None
 
 
 class TokenPrompt(Struct, tag=True):

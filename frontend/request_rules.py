@@ -7,14 +7,17 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend import checks
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service import EngineInfo
-from camshaft.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Sampling
+from camshaft.frontend.tokenizer import THINK_END, THINK_START, Tokenizer
+from camshaft.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Sampling, Thinking
 
 _GREEDY_BELOW = 1e-5
 
 
 class RequestRules:
-    def __init__(self, config: EngineConfig, info: EngineInfo, eos_token_ids: list[int]) -> None:
-        self._info = info
+    def __init__(
+        self, config: EngineConfig, info: EngineInfo, eos_token_ids: list[int], tokenizer: Tokenizer
+    ) -> None:
+        self._info, self._tokenizer, self._reasons = info, tokenizer, config.reasoning_parser
         self._max_logprobs = min(config.max_logprobs, info.vocab_size)
         self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2]
         self._seeds = random.Random(config.seed)
@@ -38,10 +41,11 @@ class RequestRules:
             if (wanted := getattr(params, name) or 0) > self._max_logprobs:
                 checks.refuse(name, wanted, f"at most {self._max_logprobs} (set by max_logprobs)")
 
-    def resolve(self, params: SamplingParams) -> list[Sampling]:
+    def resolve(self, params: SamplingParams, prompt: list[int]) -> list[Sampling]:
         """One for each choice. The seed is fixed here, so nothing later can change the answer."""
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = [] if params.ignore_eos else self._eos_token_ids
+        grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
         return [
             Sampling(
                 seed=(seed + index + 2**63) % 2**64 - 2**63,
@@ -57,9 +61,17 @@ class RequestRules:
                 min_tokens=params.min_tokens,
                 logprobs=_count(params.logprobs),
                 prompt_logprobs=_count(params.prompt_logprobs if index == 0 else None),
+                grammar=grammar,
+                thinking=self._thinking(prompt) if grammar and self._reasons else None,
             )
             for index in range(params.n)
         ]
+
+    def _thinking(self, prompt: list[int]) -> Thinking | None:
+        start, end = map(self._tokenizer.token_id, (THINK_START, THINK_END))
+        if start is None or end is None or end in prompt[-4:]:  # the template has closed it
+            return None
+        return Thinking(start, end, self._tokenizer.ends_in_thought(prompt))
 
 
 def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:

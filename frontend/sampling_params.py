@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from camshaft.errors import InvalidRequestError, refuse_unknown_names
 from camshaft.frontend import checks
+from camshaft.frontend.structured_outputs import StructuredOutputsParams, read_structured_outputs
 from camshaft.messages import MAX_TOKEN_LIST
 
 MAX_CHOICES = 128
@@ -47,6 +48,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __new__(cls, **given: Any) -> Self:
@@ -61,6 +63,13 @@ class SamplingParams:
             checks.boolean(name, getattr(self, name))
         if not isinstance(self.output_kind, RequestOutputKind):
             checks.refuse("output_kind", self.output_kind, "a RequestOutputKind")
+        if self.structured_outputs is not None:
+            self.structured_outputs = read_structured_outputs(self.structured_outputs)
+            for name in ("min_tokens", "ignore_eos"):
+                if getattr(self, name):
+                    checks.refuse(
+                        name, getattr(self, name), "left out when the format ends the answer"
+                    )
 
     def clone(self) -> Self:
         """A copy that shares nothing, checked again in case a field was assigned to."""

@@ -12,7 +12,7 @@ from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, EngineDeadError
 from camshaft.frontend.core_process import CoreProcess
 from camshaft.frontend.journal import Journal
-from camshaft.messages import Load, Outputs, Ready, Start, ToCore
+from camshaft.messages import Grammar, Load, Outputs, Ready, Start, ToCore
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS = 8, 1.0
 _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
 _HEALTHY_SECONDS = 60.0  # an engine that lives this long wasn't in a crash loop
+_COMPILE_ATTEMPTS = 3
 _RELOAD_ALLOWANCE = 5  # times the first load
 
 
@@ -48,6 +49,18 @@ class Supervisor:
 
     async def measure_load(self) -> Load | None:
         return await self._core.measure_load() if self.state in ("ready", "stalled") else None
+
+    async def compile_grammar(self, grammar: Grammar) -> str | None:
+        """What is wrong with it, if anything."""
+        for _ in range(_COMPILE_ATTEMPTS):
+            while self.state == "restarting":  # noqa: ASYNC110  (rare, and a restart takes seconds)
+                await asyncio.sleep(0.05)
+            if self.state == "dead":
+                raise EngineDeadError("The engine has stopped.")
+            if compiled := await self._core.compile_grammar(grammar):
+                return compiled.error
+            await asyncio.sleep(0.05)  # for the restart to begin
+        return "the engine crashed each time that it was compiled"
 
     def stop(self) -> None:
         self.state = "dead"

@@ -13,6 +13,7 @@ from camshaft.frontend.model_files import ModelFiles
 from camshaft.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 
 MAX_PROMPT_CHARACTERS = 8 << 20
+THINK_START, THINK_END = "<think>", "</think>"
 _QUICK_CHARACTERS = 2048  # under a millisecond: not worth a thread
 _QUICK_MESSAGES = 16
 
@@ -59,6 +60,13 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text."""
         return self.decode([*self._lead_in, token_id])[self._lead_in_length :]
+
+    def token_id(self, name: str) -> int | None:
+        return self._inner.token_to_id(name)
+
+    def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
+        """Some chat templates open the thought themselves."""
+        return self.decode(token_ids[-len(THINK_START) - 4 :]).rstrip().endswith(THINK_START)
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
         """As the vocabulary spells them."""

@@ -55,16 +55,19 @@ def save_tokenizer(folder, tokenizer=None, chat_template=CHAT_TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def save_tiny_model(folder, dtype="bfloat16", max_shard_size="1GB", edit=None, **changes):
+def save_tiny_model(
+    folder, family="llama", dtype="bfloat16", max_shard_size="1GB", edit=None, **changes
+):
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY_SHAPE | {"eos_token_id": EOS} | changes))
+    fields = TINY_SHAPE | {"eos_token_id": EOS, "bos_token_id": 1} | changes
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Large enough that attention is sharp and every weight matters.
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
         if edit:
             edit(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
@@ -72,10 +75,14 @@ def save_tiny_model(folder, dtype="bfloat16", max_shard_size="1GB", edit=None, *
     return folder
 
 
-def save_scripted_model(folder):
+def save_scripted_model(folder, chains=None, **changes):
     """Each token decides the next. ">" leads to "x", "EN", "D"; "<" to an emoji; "!" to an EOS."""
     encode = byte_level_tokenizer().encode
-    chains = [encode(">xEND!").ids, encode("<😀!").ids, [*encode("!").ids, EOS, SECOND_EOS, EOS]]
+    chains = chains or [
+        encode(">xEND!").ids,
+        encode("<😀!").ids,
+        [*encode("!").ids, EOS, SECOND_EOS, EOS],
+    ]
     following = {a: b for chain in chains for a, b in pairwise(chain)}
 
     def write_script(model):
@@ -86,7 +93,7 @@ def save_scripted_model(folder):
             model.lm_head.weight[successor, dimension] = 4.0
             model.lm_head.weight[[EOS, SECOND_EOS], dimension] += 1.0  # the runners-up
 
-    return save_tiny_model(folder, edit=write_script, eos_token_id=[EOS, SECOND_EOS])
+    return save_tiny_model(folder, edit=write_script, eos_token_id=[EOS, SECOND_EOS], **changes)
 
 
 def edit_json(path, **changes):

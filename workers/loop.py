@@ -2,11 +2,12 @@
 
 import gc
 import logging
+import threading
 from collections import deque
 
 import msgspec
 
-from camshaft.messages import Start
+from camshaft.messages import CompileGrammar, Start
 from camshaft.ring import RingReader, RingWriter
 from camshaft.signals import map_signals
 from camshaft.steps import FromWorker, Step, WorkerLinks
@@ -16,12 +17,14 @@ from camshaft.workers.runner import Runner, RunningStep
 
 def serve(argument: str) -> None:
     links = msgspec.json.decode(argument, type=WorkerLinks)
-    reader, decode_step = RingReader(links.steps), msgspec.msgpack.Decoder(Step).decode
+    reader, lock = RingReader(links.steps), threading.Lock()
+    decode = msgspec.msgpack.Decoder(Step | CompileGrammar).decode
     writer, encode = links.results and RingWriter(links.results), msgspec.msgpack.Encoder().encode
 
     def answer(message: FromWorker) -> None:
         if writer:  # every rank gets the same result, and rank 0 speaks for all
-            writer.send_and_wait(encode(message))
+            with lock:  # grammars are compiled on other threads
+                writer.send_and_wait(encode(message))
 
     [first_message] = reader.wait_and_receive()
     start = msgspec.msgpack.decode(first_message, type=Start)
@@ -35,12 +38,16 @@ def serve(argument: str) -> None:
     running: deque[RunningStep] = deque()
     while True:
         # A device that works by itself is given its next step before the last one is collected.
-        if running and (not runner.can_run_ahead() or running[0].is_done()):
+        if running and (not runner.can_run_ahead_of(running[-1]) or running[0].is_done()):
             answer(runner.collect(running.popleft()))
         elif inbox:
             running.append(runner.launch(inbox.popleft()))
         else:
-            inbox += map(decode_step, reader.receive() if running else reader.wait_and_receive())
+            for message in map(decode, reader.receive() if running else reader.wait_and_receive()):
+                if isinstance(message, Step):
+                    inbox.append(message)
+                else:
+                    runner.grammars.compile_in_background(message, answer)
 
 
 def _join_group(start: Start, links: WorkerLinks) -> Group:

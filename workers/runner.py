@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from camshaft.messages import NO_LOGPROBS, Drafting, Ready, Start, TokenScore
-from camshaft.steps import NOT_FINITE, Step, StepResult
+from camshaft.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
 from camshaft.workers import capacity
 from camshaft.workers.backends.interface import Batch, Finished, Launched, Samples
 from camshaft.workers.batches import BatchBuilder
+from camshaft.workers.constraint import Constraint
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.grammars import Grammars
 from camshaft.workers.group import Group
 from camshaft.workers.loading import load_backend
 from camshaft.workers.slots import PENDING, Progress, SlotTables
@@ -24,6 +26,7 @@ class RunningStep(NamedTuple):
     drafts: Proposal
     launched: Launched
     started: float
+    has_masks: bool
 
     def is_done(self) -> bool:
         return self.launched.is_done()
@@ -31,7 +34,7 @@ class RunningStep(NamedTuple):
 
 class Runner:
     def __init__(self, start: Start, signals: memoryview, group: Group) -> None:
-        config = start.config
+        config, self._start, self.grammars = start.config, start, Grammars(start)
         self._signals, self._last_finish = np.frombuffer(signals, np.int64), 0.0
         capacity.check_weights_fit(start)
         group.minimum(0)  # no rank loads before all have looked at the free memory
@@ -58,13 +61,22 @@ class Runner:
         depth = config.steps_in_flight or self.backend.steps_in_flight
         self.ready = Ready(blocks, length, depth, drafting, host_blocks)
 
-    def can_run_ahead(self) -> bool:
-        """Whether a step can be laid out without knowing what the one before it sampled."""
-        return self.backend.is_asynchronous and not self._drafter
+    def can_run_ahead_of(self, running: RunningStep) -> bool:
+        """Whether the next step can be laid out without knowing what this one samples."""
+        return self.backend.is_asynchronous and not self._drafter and not running.has_masks
 
     def launch(self, step: Step) -> RunningStep:
         started, drafts = time.perf_counter(), Proposal(step.num_drafts)
         self.tables.apply(step)
+        for admission in step.admissions:
+            if grammar := admission.sampling.grammar:
+                self.tables.progress[admission.slot].constraint = Constraint(
+                    self.grammars.new_matcher(grammar),
+                    admission.prompt_length,
+                    admission.sampling.thinking,
+                    self._start.eos_token_ids,
+                    self._start.model.shape.vocab_size,
+                )
         for backend in self._backends:
             backend.copy_blocks(step.copies)
         if self._drafter:
@@ -74,7 +86,7 @@ class Runner:
         launched = Finished(None) if batch.is_interrupted() else self.backend.launch(batch)
         if not isinstance(launched, Finished) or launched.samples:
             self._advance(step, states, drafts.counts)
-        return RunningStep(step, states, targets, drafts, launched, started)
+        return RunningStep(step, states, targets, drafts, launched, started, bool(batch.masks))
 
     def collect(self, running: RunningStep) -> StepResult:
         samples, drafts = running.launched.wait(), running.drafts
@@ -89,14 +101,17 @@ class Runner:
     def _build_batch(
         self, step: Step, states: list[Progress], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
+        """Lowers `num_drafts` where a grammar rules a draft out."""
         batch, all_targets = BatchBuilder(step.id, self._signals), []
-        rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
-        for slot, state, count, drafts in rows:
-            first, end = state.computed, state.computed + count
+        for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
+            first, end, masks = state.computed, state.computed + step.num_tokens[row], []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
-                targets += range(end, end + drafts + 1)
-            batch.add(slot, first, end + drafts, targets)
+                if state.constraint:
+                    masks = state.constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
+                    num_drafts[row] = len(masks) - 1
+                targets += range(end, end + num_drafts[row] + 1)
+            batch.add(slot, first, end + num_drafts[row], targets, masks)
             all_targets.append(targets)
         return batch.build(), all_targets
 
@@ -130,6 +145,8 @@ class Runner:
                     break
                 state.computed += 1
                 state.length += 1
+            if state.constraint and state.constraint.has_failed:
+                sampled = [GRAMMAR_FAILED]
             result.token_ids.append(sampled if is_finite else [NOT_FINITE])
             first += len(targets)
         return result

@@ -7,6 +7,7 @@ import numpy as np
 
 from camshaft.messages import MAX_TOKEN_LIST, Sampling
 from camshaft.steps import Admission, Step
+from camshaft.workers.constraint import Constraint
 from camshaft.workers.memory import lazy_zeros
 
 SETTINGS = np.dtype(
@@ -49,6 +50,7 @@ class Progress:
     length: int  # tokens known
     computed: int  # tokens whose KV is written
     scored: int  # leading tokens that need no prompt logprob
+    constraint: Constraint | None = None
 
 
 class SlotTables:

@@ -14,7 +14,14 @@ import msgspec
 
 from camshaft.config import build_config
 from camshaft.frontend import checks
-from camshaft.frontend.cli.options import NAME, SERVED_MODEL_NAME, engine_options, take_given
+from camshaft.frontend.cli.options import (
+    NAME,
+    SERVED_MODEL_NAME,
+    TOOL_OPTIONS,
+    engine_options,
+    read_tool_call_parser,
+    take_given,
+)
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon import control
 from camshaft.frontend.daemon.runtime import RuntimeFiles
@@ -70,6 +77,7 @@ SERVING: list[click.Parameter] = [
         default=30.0,
         help="The seconds that live requests get to finish when the daemon stops.",
     ),
+    *TOOL_OPTIONS,
     *_ENGINE,
 ]
 
@@ -79,6 +87,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
         raise click.UsageError("--api-key is empty.")
     engine = build_config({"model": flags["model"], **take_given(flags, _ENGINE)})
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
+    given["tool_call_parser"] = read_tool_call_parser(flags)
     given["service_tiers"] = SERVICE_TIERS | dict(flags["service_tiers"])
     given["api_keys"] = dict.fromkeys(flags["api_keys"], Allowance())
     if flags["api_key_file"]:

@@ -19,7 +19,9 @@ from camshaft.frontend.batch_file.runner import Answer, run_lines
 from camshaft.frontend.cli.options import (
     NAME,
     SERVED_MODEL_NAME,
+    TOOL_OPTIONS,
     engine_options,
+    read_tool_call_parser,
     refuse_engine_flags,
     take_given,
 )
@@ -34,7 +36,7 @@ _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
 
 
-@click.command("run-batch", params=[NAME, SERVED_MODEL_NAME, *_ENGINE])
+@click.command("run-batch", params=[NAME, SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE])
 @click.argument("model", required=False)
 @click.option("--model", "model_flag", hidden=True)  # as vLLM spells it
 @click.option("-i", "--input-file", required=True, help="Requests, one to a line. - for stdin.")
@@ -53,7 +55,7 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
     """
     model = model or flags["model_flag"]
     if not model:
-        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *_ENGINE]))
+        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE]))
     try:
         with (
             _open_input(input_file) as source,
@@ -99,10 +101,11 @@ def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answ
     from camshaft.frontend.local_engine import LocalEngine
     from camshaft.frontend.openai_api.api import OpenAIApi
 
+    parser = read_tool_call_parser(flags)
     config = build_config({"model": model, **take_given(flags, _ENGINE)})
     with contextlib.closing(Session(lambda: LocalEngine.start(config))) as session:
         assert isinstance(session.service, LocalEngine)
-        api = OpenAIApi(session.service, flags["served_model_names"])
+        api = OpenAIApi(session.service, flags["served_model_names"], tool_call_parser=parser)
         yield session, lambda route, body: api.answer(route, body, flags["priority"])
 
 

@@ -69,7 +69,9 @@ class Daemon:
 
         engine = self._engine = loading.result()
         engine.observer = self._metrics
-        api = OpenAIApi(engine, settings.served_model_names, settings.service_tiers)
+        api = OpenAIApi(
+            engine, settings.served_model_names, settings.service_tiers, settings.tool_call_parser
+        )
         calls.api.set_result(api)
         app = build_http_app(api, self._metrics, settings.max_body_bytes, settings.api_keys)
         http = HttpServer(app)

@@ -15,5 +15,6 @@ class DaemonSettings(Struct, kw_only=True):
     served_model_names: list[str]
     api_keys: dict[str, Allowance]
     service_tiers: dict[str, int]
+    tool_call_parser: str | None
     max_body_bytes: int
     shutdown_timeout: float

@@ -14,10 +14,11 @@ from camshaft.frontend import checks
 from camshaft.frontend.local_engine import LocalEngine
 from camshaft.frontend.openai_api import requests
 from camshaft.frontend.openai_api.bodies import Json, decode_object
+from camshaft.frontend.openai_api.chat_reply import ChatReply
 from camshaft.frontend.openai_api.errors import StatusError, describe_error
 from camshaft.frontend.openai_api.exchange import Exchange
 from camshaft.frontend.openai_api.priorities import SERVICE_TIERS, Allowance, choose_priority
-from camshaft.frontend.openai_api.replies import ChatReply, CompletionReply
+from camshaft.frontend.openai_api.replies import CompletionReply
 
 GENERATING_ROUTES = {
     "/v1/chat/completions": (requests.parse_chat, ChatReply),
@@ -41,15 +42,20 @@ class OpenAIApi:
         engine: LocalEngine,
         model_names: Sequence[str],
         tiers: Mapping[str, int] = SERVICE_TIERS,
+        tool_call_parser: str | None = None,
     ) -> None:
         self.engine, self._tiers = engine, tiers
+        has_reasoning = engine.config.reasoning_parser is not None
+        self._served = requests.Served(
+            engine.info.sampling_defaults, tool_call_parser, has_reasoning
+        )
         self.model_names = list(model_names) or [engine.info.model]
         self._created = int(time.time())
 
     async def open(self, route: str, body: Json, caller: Caller) -> Exchange:
         parse, reply_class = GENERATING_ROUTES[route]
         model = self._model_name(body)
-        request = parse(body, self.engine.info.sampling_defaults)
+        request = parse(body, self._served)
         reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
         asked = request.priority if caller.priority is None else caller.priority
         tier = body.get("service_tier", "auto")

@@ -3,12 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 
-from camshaft.frontend.chat_template import flatten_message
 from camshaft.frontend.openai_api.bodies import Json
-from camshaft.frontend.openai_api.logprobs import chat_logprobs, completion_logprobs, logprobs_by_id
+from camshaft.frontend.openai_api.logprobs import completion_logprobs, logprobs_by_id
 from camshaft.frontend.openai_api.requests import ApiRequest
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput, TokenLogprobs
-from camshaft.frontend.prompts import ChatPrompt
 from camshaft.frontend.tokenizer import Tokenizer
 
 
@@ -69,9 +67,9 @@ class Reply(ABC):
         first, self._latest[prompt] = self._first.setdefault(prompt, delta), delta
         fields = {
             "index": index,
-            **self._content(index, choice, None if index in self._begun else first),
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            **self._content(index, choice, None if index in self._begun else first),
         }
         if self._request.return_token_ids:
             fields["token_ids"] = choice.token_ids
@@ -135,31 +133,3 @@ class CompletionReply(Reply):
             fields["logprobs"] = completion_logprobs(tokens, entries, offset, self._tokenizer)
             self._text_offsets[index] = offset + sum(map(len, fields["logprobs"]["tokens"]))
         return fields | self._prompt_fields(first) if first else fields
-
-
-class ChatReply(Reply):
-    id_prefix, body_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _opening(self, first: RequestOutput) -> Json:
-        return self._prompt_fields(first)
-
-    def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
-        # The role goes with the first token: clients take any earlier chunk for that token.
-        message = {"content": choice.text}
-        if first:
-            message = {"role": "assistant", "content": self._echoed_text() + choice.text}
-        logprobs = None
-        if choice.logprobs is not None:
-            alternatives = self._request.params.logprobs or 0
-            logprobs = chat_logprobs(
-                choice.token_ids, choice.logprobs, alternatives, self._tokenizer
-            )
-        return {"delta" if self._request.stream else "message": message, "logprobs": logprobs}
-
-    def _echoed_text(self) -> str:
-        """In a chat, `echo` repeats the last message if that is the assistant's."""
-        [chat] = self._request.prompts
-        assert isinstance(chat, ChatPrompt)
-        last = chat.messages[-1]
-        is_echoed = self._request.echo and last["role"] == "assistant"
-        return str(flatten_message(last)["content"]) if is_echoed else ""

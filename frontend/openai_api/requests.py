@@ -1,11 +1,18 @@
 """Reads the body of a completion or chat request. Unknown fields are ignored."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend import checks
 from camshaft.frontend.openai_api.bodies import Json, without_nulls
+from camshaft.frontend.openai_api.parsers import HermesParser
+from camshaft.frontend.openai_api.tools import (
+    ToolUse,
+    read_response_format,
+    read_tool_use,
+    read_tools,
+)
 from camshaft.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 
@@ -35,16 +42,20 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
-    "structured_outputs": ({},),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "web_search_options": (),
 }
+
+
+class Served(NamedTuple):
+    """What the server and the model add to a request."""
+
+    sampling_defaults: Json
+    tool_call_parser: str | None
+    has_reasoning: bool
 
 
 @dataclass(slots=True, kw_only=True)
@@ -59,21 +70,25 @@ class ApiRequest:
     stream: bool
     final_usage: bool
     continuous_usage: bool
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    has_reasoning: bool = False
 
 
-def parse_completion(body: Json, sampling_defaults: Json) -> ApiRequest:
+def parse_completion(body: Json, served: Served) -> ApiRequest:
     body = _tidy(body)
+    if body.get("tools"):
+        raise InvalidRequestError("tools are for /v1/chat/completions.", "tools")
     # OpenAI's field is a count here. Some clients send `false` for none.
     logprobs = None if body.get("logprobs") is False else body.get("logprobs")
-    sampling = {**sampling_defaults, **_given_sampling(body), "logprobs": logprobs}
+    sampling = {**served.sampling_defaults, **_given_sampling(body), "logprobs": logprobs}
     if flag(body, "echo") and logprobs is not None:
         sampling.setdefault("prompt_logprobs", logprobs)
     return _finish(body, _completion_prompts(body), SamplingParams(**sampling))
 
 
-def parse_chat(body: Json, sampling_defaults: Json) -> ApiRequest:
+def parse_chat(body: Json, served: Served) -> ApiRequest:
     body = _tidy(body)
-    sampling = {**sampling_defaults, "max_tokens": None, **_given_sampling(body)}
+    sampling = {**served.sampling_defaults, "max_tokens": None, **_given_sampling(body)}
     if "max_completion_tokens" in body:
         limit = body["max_completion_tokens"]
         sampling["max_tokens"] = checks.integer("max_completion_tokens", limit, 0, checks.INT32[1])
@@ -82,7 +97,14 @@ def parse_chat(body: Json, sampling_defaults: Json) -> ApiRequest:
         sampling["logprobs"] = alternatives
     elif alternatives:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    return _finish(body, [chat_prompt(body)], SamplingParams(**sampling))
+    tool_use = read_tool_use(body, served.tool_call_parser)
+    if tool_use.grammar:  # the answer will be a call, so no other format applies
+        sampling["structured_outputs"] = {"grammar": tool_use.grammar}
+    if tool_use.parser is HermesParser or served.has_reasoning:
+        sampling["skip_special_tokens"] = False  # the tags may be special tokens
+    request = _finish(body, [chat_prompt(body)], SamplingParams(**sampling))
+    request.tool_use, request.has_reasoning = tool_use, served.has_reasoning
+    return request
 
 
 def chat_prompt(body: Json) -> ChatPrompt:
@@ -101,6 +123,7 @@ def chat_prompt(body: Json) -> ChatPrompt:
         flag(body, "add_generation_prompt", default=not continues),
         continues,
         variables,
+        read_tools(body) or None,
     )
 
 
@@ -129,6 +152,12 @@ def _tidy(body: Json) -> Json:
 
 def _given_sampling(body: Json) -> Json:
     given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
+    if shape := read_response_format(body):
+        if "structured_outputs" in given:
+            raise InvalidRequestError(
+                "Give response_format or structured_outputs.", "response_format"
+            )
+        given["structured_outputs"] = shape
     return given | {"stop": None} if given.get("stop") == "" else given
 
 

@@ -131,7 +131,7 @@ def test_prompts_at_the_context_limit(scripted_server):
         ("best_of", [2]),
         ("suffix", ["a"]),
         ("tools", [[{"type": "function"}]]),
-        ("response_format", [{"type": "json_object"}]),
+        ("response_format", [{"type": "yaml"}, {"type": "json_schema"}, "json"]),
     ],
 )
 def test_a_bad_value_is_refused_by_name(server, name, values):

@@ -20,7 +20,7 @@ if "camshaft.workers" in sys.orig_argv:
             first = runner.tables.tokens[slot, 0]
             if first == CRASH or (first == CRASH_LATER and state.length > 6):
                 raise RuntimeError("planted")
-            for _ in range(25 if first == CRAWL else 0):  # a step of 2.5 s that shows life
+            for _ in range(45 if first == CRAWL else 0):  # a step of 4.5 s that shows life
                 time.sleep(0.1)
                 runner._signals[PULSE] += 1
         return running

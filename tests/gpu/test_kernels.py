@@ -119,16 +119,18 @@ def test_the_sampler_chooses_the_reference_tokens(device):
     logits[::7] = logits[::7].round()  # ties
     logits[1, 5] = torch.nan
     tables, expected = SlotTables(rows, 32, 16), Samples.allocate(rows, 5)
-    on_device = DeviceTables(tables, 0, device)
+    on_device, masks = DeviceTables(tables, 0, device), {}
     histories = [[rng.randrange(20) for _ in range(30)] for _ in range(rows)]
     tables.apply(
         Step(0, [Admission(n, h, 8, 0, 1, random_sampling(rng)) for n, h in enumerate(histories)])
     )
     positions = np.array([rng.randint(1, 29) for _ in range(rows)], np.int32)
     for slot, position in enumerate(positions.tolist()):
-        sample_row(logits[slot], tables, slot, position, expected, slot)
+        if slot % 5 == 0:
+            masks[slot] = np.frombuffer(rng.randbytes(4 * -(-3 * VOCAB // 32)), np.uint32)
+        sample_row(logits[slot], tables, slot, position, expected, slot, masks.get(slot))
 
-    plan = SamplingPlan(tables, np.arange(rows, dtype=np.int32), positions)
+    plan = SamplingPlan(tables, np.arange(rows, dtype=np.int32), positions, masks)
     patches, given = upload([on_device.take_patches(), plan.arrays], device)
     on_device.apply(patches)
     tokens, scores = sample(logits.to(device), plan, given, on_device)

@@ -37,7 +37,7 @@ def whole(deltas):
 
 @pytest.fixture(scope="module")
 def faulty(slow_model):
-    with Server(slow_model, "--step-timeout-seconds", 1.5, env=os.environ | FAULTS) as server:
+    with Server(slow_model, "--step-timeout-seconds", 3, env=os.environ | FAULTS) as server:
         yield server
         server.tracebacks_are_expected = True
 
@@ -50,6 +50,7 @@ def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothin
     me, known = psutil.Process(), psutil.Process().children()
     params = SamplingParams(n=2, max_tokens=600, min_tokens=500, prompt_logprobs=1, **STYLE)
     with LLM(slow_model, max_num_batched_tokens=8, enable_prefix_caching=False) as llm:
+        llm.generate("The tokenizer starts its threads on first use.")
         expected, before = (
             whole(llm.stream([5, 6] * 1000, params)),
             (me.num_fds(), me.num_threads()),

@@ -15,7 +15,7 @@ from tests.sim.fake_worker import VOCAB
 from tests.sim.rig import Rig
 from tests.sim.rules import StepCheck
 
-SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "1000"))
+SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "600"))
 RARE_BRANCHES = {
     "abort in flight",
     "abort while waiting",

@@ -75,3 +75,26 @@ def test_bad_messages(template, chat, cause):
 def test_a_bad_override_is_refused_at_start(template, override, cause):
     with pytest.raises(ConfigError, match=cause):
         template(override)
+
+
+def test_tools_and_calls_render_as_transformers_does(tmp_path):
+    from transformers import AutoTokenizer
+
+    for_tools = (
+        "{% for tool in tools %}{{ tool | tojson(indent=2) }}{% endfor %}{% for m in messages %}"
+        "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+        "{% endfor %}"
+    )
+    named = [{"name": "default", "template": "none"}, {"name": "tool_use", "template": for_tools}]
+    save_tokenizer(tmp_path, chat_template=named)
+    tools = [{"type": "function", "function": {"name": "<é>", "parameters": {"type": "object"}}}]
+
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "<é>", "arguments": arguments}}
+        return [{"role": "assistant", "content": "a", "tool_calls": [call]}]
+
+    template = ChatTemplate(ModelFiles(str(tmp_path), needs="tokenizer.json"), None)
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    expected = reference.apply_chat_template(chat({"b": 1}), tools=tools, tokenize=False)
+    assert template.render(ChatPrompt(chat('{"b": 1}'), tools=tools)) == expected != "none"
+    assert template.render(ChatPrompt(chat("{}"))) == "none"

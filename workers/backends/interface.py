@@ -1,7 +1,7 @@
 """What a back end provides: operations for models, and whole steps for the runner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -15,6 +15,7 @@ from camshaft.signals import INTERRUPTED
 from camshaft.steps import BlockCopy
 from camshaft.workers.capacity import Memory, host_memory
 from camshaft.workers.checkpoint import Weight
+from camshaft.workers.constraint import Mask
 from camshaft.workers.group import Group
 from camshaft.workers.slots import SlotTables
 
@@ -36,6 +37,7 @@ class Batch:
     output_rows: Ints  # the rows whose next token is sampled or scored
     step_id: int
     signals: NDArray[np.int64]  # see `camshaft.signals`
+    masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
 
     def split_queries(self, group: int, tile: int) -> Ints:
         """Cuts each request's queries for one KV head, `group` to a row, into tiles. Returns the

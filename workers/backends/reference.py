@@ -50,7 +50,9 @@ class ReferenceBackend(Backend):
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for index, row in enumerate(batch.output_rows):
             slot, position = int(batch.slots[row]), int(batch.positions[row]) + 1
-            sample_row(logits[index], self._tables, slot, position, samples, index)
+            sample_row(
+                logits[index], self._tables, slot, position, samples, index, batch.masks.get(index)
+            )
         return Finished(samples)
 
     def load_parameter(self, vector: Weight) -> Tensor:

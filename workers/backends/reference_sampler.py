@@ -2,17 +2,25 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from camshaft.steps import NOT_FINITE
 from camshaft.workers.backends.interface import Samples
+from camshaft.workers.constraint import Mask
 from camshaft.workers.noise import random_bits
 from camshaft.workers.slots import Progress, SlotTables
 
 
 def sample_row(
-    logits: Tensor, tables: SlotTables, slot: int, position: int, samples: Samples, index: int
+    logits: Tensor,
+    tables: SlotTables,
+    slot: int,
+    position: int,
+    samples: Samples,
+    index: int,
+    mask: Mask | None = None,
 ) -> None:
     """Choose the token at `position`, or look it up in the prompt, and score it."""
     if not logits.isfinite().all():
@@ -23,7 +31,11 @@ def sample_row(
         token = int(tables.tokens[slot, position])
     else:
         history = torch.from_numpy(tables.tokens[slot, :position]).long()
-        token = _choose(_adjust(logits.double(), state, history), state, position)
+        adjusted = _adjust(logits.double(), state, history)
+        if mask is not None:
+            bits = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            adjusted[torch.from_numpy(bits) == 0] = -math.inf
+        token = _choose(adjusted, state, position)
 
     logprobs = logits.log_softmax(-1)  # the model's own, before any adjustment
     top = logits.argsort(descending=True, stable=True)[: samples.top_tokens.shape[1]]

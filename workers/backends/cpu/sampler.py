@@ -21,6 +21,7 @@ from camshaft.workers.backends.cpu.simd import (
     floats,
     kernel,
     load,
+    load_word,
     splat,
     store,
     sum_lanes,
@@ -58,15 +59,21 @@ class Sampler:
             _sample_rows,
             *JOB_TYPES,
             *(types.float32[:, ::1], types.int64, column, column, column, types.int64),
+            types.int64[::1],
             *map(numba.typeof, (*self._tables, *outputs)),
         )
 
     def sample(self, logits: NDArray[Any], batch: Batch, samples: Samples, first: int) -> None:
         """Fill `samples` from index `first` on. `logits` has a padded row for each output row."""
+        masks = np.zeros(len(batch.output_rows), np.int64)  # by address
+        for index, mask in batch.masks.items():
+            if 0 <= index - first < len(masks):
+                masks[index - first] = mask.ctypes.data
         self._threads.run(
             self._sample_rows,
             len(batch.output_rows),
             *(logits, self._vocab_size, batch.slots, batch.positions, batch.output_rows, first),
+            masks,
             *self._tables,
             *samples,
         )
@@ -83,6 +90,7 @@ def _sample_rows(
     positions: Ints,
     output_rows: Ints,
     first: int,
+    masks: Record,
     all_settings: Record,
     tokens: Ints,
     bias_tokens: Ints,
@@ -114,6 +122,8 @@ def _sample_rows(
                 for entry in range(settings.num_stop_tokens):
                     adjusted[stop_tokens[slot, entry]] = -np.inf
             _penalize(adjusted, settings, tokens[slot, :position], spare)
+            if masks[task]:
+                _apply_mask(adjusted, vocab_size, masks[task])
             token = choice.choose(adjusted, width, settings, position, spare)
             alternatives = settings.logprobs
 
@@ -143,6 +153,19 @@ def _copy_if_finite(logits: Pointer, copy: Pointer, vocab_size: int) -> bool:
     for token in range(vocab_size, width):
         logits[token] = copy[token] = -np.inf
     return bool(sum_lanes(zeros) == 0)
+
+
+@kernel
+def _apply_mask(logits: Pointer, vocab_size: int, address: int) -> None:
+    for start in range(0, vocab_size, 32):
+        word = load_word(address + start // 8)
+        if word == 0 and start + 32 <= vocab_size:
+            for token in range(start, start + 32, LANES):
+                store(logits + token, splat(-np.inf))
+        elif word != -1:
+            for token in range(start, min(start + 32, vocab_size)):
+                if not word >> (token - start) & 1:
+                    logits[token] = -np.inf
 
 
 @kernel

@@ -141,6 +141,11 @@ def _add_to_pointer(pointer: Any, count: Any) -> Any:
     return None
 
 
+@instruction(types.int32(types.int64))
+def load_word(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, I32.as_pointer()), typ=I32)
+
+
 # Vectors
 
 load = instruction(VECTOR(FLOAT_POINTER))(emit_load)

@@ -110,10 +110,7 @@ class CudaBackend(CudaOps, Backend):
         chunks = [
             slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)
         ]
-        plans = [
-            SamplingPlan(self._tables.host, batch.slots[its], batch.positions[its] + 1)
-            for its in (outputs[chunk] for chunk in chunks)
-        ]
+        plans = [self._plan_sampling(batch, chunk) for chunk in chunks]
         arrays = [self._tables.take_patches(), self._lay_out(batch, bucket or rows, tile)]
         patches, layout, *givens = upload(arrays + [plan.arrays for plan in plans], self.device)
 
@@ -130,6 +127,11 @@ class CudaBackend(CudaOps, Backend):
             parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
         samples = Samples.allocate(len(outputs), self.config.max_logprobs)
         return Download(samples, parts, self.device)
+
+    def _plan_sampling(self, batch: Batch, chunk: slice) -> SamplingPlan:
+        rows, first = batch.output_rows[chunk], chunk.start
+        masks = {n - first: mask for n, mask in batch.masks.items() if first <= n < chunk.stop}
+        return SamplingPlan(self._tables.host, batch.slots[rows], batch.positions[rows] + 1, masks)
 
     def _allocate(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
         self._tables, self._graphs = DeviceTables(tables, num_blocks, self.device), Graphs(0)

@@ -19,6 +19,7 @@ from camshaft.workers.backends.cuda.race import race
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays
 from camshaft.workers.backends.interface import Ints
+from camshaft.workers.constraint import Mask
 from camshaft.workers.slots import SlotTables
 
 _RACE_BLOCK = 2048
@@ -29,7 +30,9 @@ _LARGEST = torch.finfo(torch.float32).max
 class SamplingPlan:
     """For some output rows. `positions` are those of the tokens to choose."""
 
-    def __init__(self, tables: SlotTables, slots: Ints, positions: Ints) -> None:
+    def __init__(
+        self, tables: SlotTables, slots: Ints, positions: Ints, masks: dict[int, Mask]
+    ) -> None:
         settings = tables.settings[slots]
         in_prompt = positions < settings["prompt_length"]
         penalties = settings["presence_penalty"], settings["frequency_penalty"]
@@ -44,6 +47,8 @@ class SamplingPlan:
             "positions": positions,
             "given": np.where(in_prompt, tables.tokens[slots, positions], -1).astype(np.int32),
             "scored": self.scored_rows,
+            "masked": np.array(list(masks), np.int64),
+            "masks": np.array(list(masks.values()), np.uint32).view(np.int32).ravel(),
             "penalized": np.flatnonzero(is_penalized),
             "cut": np.flatnonzero(is_cut & (settings["temperature"] > 0) & ~in_prompt),
             "repetition_penalty": settings["repetition_penalty"].clip(1e-30).astype(np.float32),
@@ -87,6 +92,10 @@ def sample(
     if len(rows := given["penalized"]):
         history = tables.tokens[given["slots"][rows], : plan.longest_history]
         logits[rows] = _penalize(logits[rows], history.long(), _pick(given, rows))
+    if len(rows := given["masked"]):
+        shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+        bits = (given["masks"][:, None] >> shifts & 1).view(len(rows), -1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill_(bits == 0, -torch.inf)
 
     tokens = torch.where(is_finite, _choose(logits, given), 0)
     tokens = torch.where(given["given"] >= 0, given["given"], tokens)

@@ -1,0 +1,113 @@
+"""Each family against transformers, on a tiny random checkpoint that transformers saved."""
+
+import random
+
+import pytest
+
+from camshaft import LLM, SamplingParams
+from camshaft.families import read_shape
+from camshaft.families.options import Unsupported
+from tests.model.test_against_transformers import GREEDY, check_tiny_model
+from tests.models import TINY_SHAPE, assert_matches_reference, load_reference, save_tiny_model
+
+SLIDES = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+GEMMA_ROTARY = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+}
+FAMILIES = {
+    "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
+    "mistral": {"sliding_window": 5},
+    "qwen2": SLIDES | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": SLIDES | {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA_ROTARY},
+    "gpt2": {"hidden_size": 60},
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return save_tiny_model(folder, family=request.param, **FAMILIES[request.param])
+
+
+def test_on_the_cpu_and_alike_however_it_is_chunked(checkpoint):
+    rng = random.Random(0)
+    prompts = [[rng.randrange(261) for _ in range(length)] for length in (1, 33, 150)]
+    with LLM(checkpoint, max_num_batched_tokens=37, enable_prefix_caching=False) as llm:
+        results, [alone] = llm.generate(prompts, GREEDY), llm.generate(prompts[2], GREEDY)
+    assert (alone.outputs, alone.prompt_logprobs) == (
+        results[2].outputs,
+        results[2].prompt_logprobs,
+    )
+    for result in results:
+        assert_matches_reference(result, load_reference(checkpoint), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])  # between them, every way to differ
+def test_on_two_ranks(family, tmp_path):
+    model = save_tiny_model(tmp_path, family=family, **FAMILIES[family])
+    check_tiny_model(model, tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize(
+    ("newer", "older"),
+    [
+        (
+            {
+                "model_type": "qwen3",
+                "rope_parameters": YARN | {"rope_theta": 5.0},
+                "dtype": "float16",
+            },
+            {
+                "rope_scaling": YARN | {"type": "yarn", "rope_type": None},
+                "rope_theta": 5.0,
+                "torch_dtype": "float16",
+            },
+        ),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": GEMMA_ROTARY, **SLIDES},
+            {
+                **{"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window": 21},
+                **{"rope_local_base_freq": 100.0, "sliding_window_pattern": 2},
+            },
+        ),
+    ],
+)
+def test_older_spellings_mean_the_same(newer, older):
+    older = older | {"model_type": newer["model_type"]}
+    assert read_shape(TINY_SHAPE | older) == read_shape(TINY_SHAPE | newer)
+
+
+def test_a_window_that_is_null_or_switched_off_is_none():
+    for given in (
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "qwen2", **SLIDES},
+    ):
+        assert read_shape(TINY_SHAPE | given).sliding_layers == ()
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "value"),
+    [
+        ("gemma3_text", "final_logit_softcapping", 30.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "activation_function", "gelu"),
+        ("qwen3", "layer_types", ["linear_attention"]),
+        ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
+        ("mistral", "partial_rotary_factor", 0.5),
+    ],
+)
+def test_an_option_that_would_change_the_result_is_refused_by_name(family, option, value):
+    with pytest.raises(Unsupported, match=option):
+        read_shape(TINY_SHAPE | {"model_type": family, option: value})
+
+
+@pytest.mark.real_model
+def test_real_gpt2():
+    params = SamplingParams(temperature=0, max_tokens=20, logprobs=3, prompt_logprobs=1)
+    with LLM("distilbert/distilgpt2") as llm:
+        [result] = llm.generate("The camshaft opens the valves, and", params)
+    assert_matches_reference(result, load_reference("distilbert/distilgpt2"), tolerance=1e-3)
