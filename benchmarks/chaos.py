@@ -21,14 +21,14 @@ from pathlib import Path
 import psutil
 from workloads import DEFAULT_MODEL, describe_machine, exactly, random_prompt, summary
 
-from camshaft import LLM, AsyncLLM, RequestOutputKind, SamplingParams
+from camshaft import LLM, AsyncLLM, OverloadedError, RequestOutputKind, SamplingParams
 from camshaft.frontend.outputs import accumulate
 
 TINY = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4}
 TINY |= dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 256)
 SETTINGS = {"load_format": "dummy", "max_num_seqs": 16, "num_gpu_blocks_override": 64}
 SETTINGS |= {"max_model_len": 256, "step_timeout_seconds": 0.5, "max_restarts": 20}
-OPEN_AT_ONCE = 48
+OPEN_AT_ONCE, QUEUE = 48, 500
 me = psutil.Process()
 
 
@@ -99,6 +99,24 @@ async def chaos(llm: AsyncLLM, work: list, expected: list[int], faults: int) -> 
         print(f"| frontend's {name}: second quarter, last quarter | {', '.join(figures)} |")
 
 
+async def overload(llm: AsyncLLM) -> None:
+    """Waves of ten times the queue's limit. One request in twenty is urgent."""
+
+    async def is_served(priority: int) -> bool:
+        with contextlib.suppress(OverloadedError):
+            return [r async for r in llm.generate([5] * 100, exactly(20), priority=priority)][
+                -1
+            ].finished
+        return False
+
+    priorities, memory = [10 if n % 20 else 0 for n in range(10 * QUEUE)], []
+    for _ in range(6):
+        served = await asyncio.gather(*map(is_served, priorities))
+        assert all(served[::20]) and not all(served)
+        memory.append(round(sum(p.memory_info().rss for p in [me, *me.children(True)]) / 1e6))
+    print(f"| resident memory after each wave of {len(priorities):,}, MB | {memory} |")
+
+
 def pause_after_a_kill(llm: LLM) -> float:
     stream = llm.stream(random_prompt(128), exactly(128))
     for _ in range(32):
@@ -132,6 +150,8 @@ def main() -> None:
                 for result in llm.generate(*list(zip(*part, strict=True))[:2], use_tqdm=False)
             ]
         asyncio.run(chaos(AsyncLLM(model, **SETTINGS), work, expected, arguments.faults))
+        with AsyncLLM(model, load_format="dummy", max_waiting_requests=QUEUE) as small:
+            asyncio.run(overload(small))
         assert not list(Path(scratch).iterdir())
 
 

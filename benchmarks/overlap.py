@@ -29,12 +29,15 @@ encode = msgspec.msgpack.encode
 
 
 def stand_in_worker(argument: str) -> None:
-    """All time outside its sleep counts as idle, its own decoding and encoding too."""
+    """Prints the share of time spent waiting for a step, and of all time outside its sleep."""
     links = msgspec.json.decode(argument, type=WorkerLinks)
     reader, writer, busy = RingReader(links.steps), RingWriter(links.results), []
-    decoder = msgspec.msgpack.Decoder(ToWorker)
+    decoder, waited = msgspec.msgpack.Decoder(ToWorker), 0.0
     while True:
-        for step in map(decoder.decode, reader.wait_and_receive()):
+        if not (messages := reader.receive()):
+            start, messages = time.perf_counter(), reader.wait_and_receive()
+            waited += time.perf_counter() - start if len(busy) > WARM_UP else 0
+        for step in map(decoder.decode, messages):
             if isinstance(step, Start):
                 ready = Ready(1 << 16, 4096, step.config.steps_in_flight)
                 writer.send_and_wait(encode(ready))
@@ -48,10 +51,11 @@ def stand_in_worker(argument: str) -> None:
             if len(busy) == WARM_UP + STEPS:
                 assert len(step.slots) == REQUESTS
                 slept = sum(end - start for start, end in busy[WARM_UP:])
-                print(1 - slept / (busy[-1][1] - busy[WARM_UP][0]), flush=True)
+                total = busy[-1][1] - busy[WARM_UP][0]
+                print(waited / total, 1 - slept / total, flush=True)
 
 
-def idle_share(depth: int) -> float:
+def idle_share(depth: int) -> list[float]:
     sizes = dict.fromkeys(ModelConfig.__struct_fields__[1:8], 2)
     model = ModelSource(ModelConfig(model_type="none", **sizes), [])
     limits = {"max_num_seqs": REQUESTS, "max_num_batched_tokens": 8192}
@@ -68,16 +72,18 @@ def idle_share(depth: int) -> float:
                 core.send(encode(AddRequest(number, random_prompt(1 + number % 16), 4000)))
             for _ in range(WARM_UP + STEPS):
                 core.recv()
-            share = float(process.stderr.readline())
+            share = list(map(float, process.stderr.readline().split()))
             core.send(encode(Shutdown()))
     return share
 
 
 def main() -> None:
     rounds = [[idle_share(depth) for depth in (1, 2, 3)] for _ in range(3)]
-    print(f"{describe_machine()}: median of 3 rounds\n| steps in flight | worker idle |")
+    print(f"{describe_machine()}: median of 3 rounds")
+    print("| steps in flight | worker idle | with its own reading and writing of messages |")
     for depth, shares in enumerate(zip(*rounds, strict=True), 1):
-        print(f"| {depth} | {statistics.median(shares):.1%} |")
+        idle, outside = map(statistics.median, zip(*shares, strict=True))
+        print(f"| {depth} | {idle:.1%} | {outside:.1%} |")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from camshaft import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams, connect
+from tests.models import byte_level_tokenizer
 from tests.processes import engine_processes
 from tests.servers import read_answer
 
@@ -45,7 +46,7 @@ def params(seed=0, max_tokens=400, **shape):
 @pytest.mark.parametrize(
     ("shape", "pattern"),
     [
-        ({"regex": r"\d{3}-[a-cé]{2}"}, r"\d{3}-[a-cé]{2}"),
+        ({"regex": r"[0-9]{3}-[a-cé]{2}"}, r"[0-9]{3}-[a-cé]{2}"),
         ({"choice": ['"yes"', "no 😀"]}, '"yes"|no 😀'),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "a" [0-9] "b"'}, r"a\db"),
@@ -88,8 +89,18 @@ def test_it_holds_under_preemption_speculation_overlap_and_a_crash(
 
 
 def test_an_answer_that_is_cut_short_says_so(llm):
-    [choice] = llm.generate("a", params(max_tokens=5, json_object=True))[0].outputs
+    [choice] = llm.generate("a", params(max_tokens=5, json=Cylinder))[0].outputs
     assert choice.text.startswith("{") and choice.finish_reason == "length"
+
+
+def test_json_object(server):
+    eager_to_close = {byte_level_tokenizer().token_to_id(mark): 6 for mark in '"}]'}
+    shape = {"response_format": {"type": "json_object"}, "logit_bias": eager_to_close}
+    for seed in range(5):
+        [choice] = server.complete(prompt="a", seed=seed, max_tokens=2000, **shape).json()[
+            "choices"
+        ]
+        assert isinstance(json.loads(choice["text"]), dict)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ def test_preempted(case, caching):
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"num_gpu_blocks_override": 12}])
 def test_displaced_interrupted_and_paced(case, scarce):
     model, prompts, params, alone = case
+    if model == REAL_MODEL and "max_num_seqs" not in scarce:
+        pytest.skip("one is enough on the real model")
     with LLM(model, **scarce) as llm, ThreadPoolExecutor() as threads:
         bulk = threads.submit(llm.generate, prompts, params, priority=10)
         urgent = [llm.generate(prompts[index], params[index])[0] for index in (0, 3, 4, 5)]
