@@ -11,7 +11,7 @@ from camshaft.engine_core.scheduler import Scheduler
 from camshaft.messages import AddRequest, Ready
 from camshaft.steps import StepResult
 
-STEPS, ROUNDS = 320, 5
+STEPS, ROUNDS = 160, 15
 
 
 def milliseconds_per_step(running: int, waiting: int) -> float:

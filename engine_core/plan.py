@@ -1,18 +1,12 @@
 """One step while it is being planned, and then while it is in flight."""
 
-from operator import add
+from operator import add, attrgetter
 
 from camshaft.engine_core.budget import Budget
 from camshaft.engine_core.pacing import Pace
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.step_cost import Work
 from camshaft.steps import Admission, Step
-
-
-def _pass_order(lease: Lease) -> tuple[int, bool, int]:
-    """By priority; then decodes before prompt chunks, so a long prompt never stalls a stream."""
-    request = lease.request
-    return request.priority, len(request.tokens) - lease.planned > 1, request.arrival
 
 
 class Plan:
@@ -24,7 +18,7 @@ class Plan:
 
     def __init__(self, running: list[Lease], budget: Budget, chunk_limit: int, now: float) -> None:
         self.budget, self._chunk_limit, self.now = budget, chunk_limit, now
-        self.order = sorted(running, key=_pass_order)
+        self.order = sorted(running, key=attrgetter("pass_key"))
         self.cursor = 0  # the next lease of `order` to visit
         self.tokens: dict[Lease, int] = {}
         self.drafts: dict[Lease, int] = {}
@@ -107,11 +101,14 @@ class Plan:
             if lease.blocks_sent < len(lease.blocks):
                 _send_news(lease, step)
             lease.planned += rows
+            if lease.pass_key[1]:  # its prompt may be done now
+                lease.update_pass_key()
 
     def undo(self) -> None:
         """The step was interrupted. Workers have taken its admissions and blocks, but no row."""
         for lease, rows in zip(self.tokens, self.rows, strict=True):
             lease.planned -= rows
+            lease.update_pass_key()
 
 
 def _send_news(lease: Lease, step: Step) -> None:

@@ -65,6 +65,15 @@ class Lease:
     planned: int  # the same after the steps in flight, if all their drafts are accepted
     blocks_indexed: int  # leading blocks already offered to the prefix index
     blocks_sent: int = 0  # leading blocks that the workers know of. 0: they know nothing yet
+    pass_key: tuple[int, bool, int] = field(init=False)  # kept, because every step sorts by it
+
+    def __post_init__(self) -> None:
+        self.update_pass_key()
+
+    def update_pass_key(self) -> None:
+        """By priority; then decodes before prompt chunks, so a long prompt stalls no stream."""
+        request = self.request
+        self.pass_key = request.priority, len(request.tokens) - self.planned > 1, request.arrival
 
     def wanted_tokens(self) -> int:
         """There are no phases: the computed count catches up with the length."""

@@ -5,6 +5,8 @@ committed in order. Workers run them in that order too, so a freed block can be 
 """
 
 from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import count
 from operator import add
 
@@ -23,6 +25,9 @@ from camshaft.engine_core.step_cost import StepCost, Work
 from camshaft.engine_core.waiting import FcfsQueue, PriorityQueue
 from camshaft.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready
 from camshaft.steps import NOT_FINITE, StepResult
+
+# Nearly all requests stop at the same tokens, and one set stays in the CPU's cache.
+_shared_set: Callable[[tuple[int, ...]], frozenset[int]] = lru_cache(16)(frozenset)
 
 
 class Scheduler:
@@ -60,7 +65,7 @@ class Scheduler:
             prompt_length=prompt_length,
             max_length=min(prompt_length + message.max_tokens, self.ready.max_model_len),
             sampling=sampling,
-            stop_tokens=frozenset(sampling.stop_token_ids),
+            stop_tokens=_shared_set(tuple(sampling.stop_token_ids)),
             scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
             given_priority=message.priority,
             # With one priority for all, rank is arrival order, which is all that FCFS needs.
@@ -157,7 +162,7 @@ class Scheduler:
                 cause: Ending = "not_finite" if sampled[0] == NOT_FINITE else "grammar_failed"
                 outputs.append(self._fail(request, cause))
                 continue
-            if served > request.last_served:
+            if self._aging and served > request.last_served:
                 request.last_served = served
             lease.confirmed += tokens
             if drafts:
@@ -186,7 +191,9 @@ class Scheduler:
 
     def _change_priority(self, request: Request, priority: int) -> None:
         changed, request.priority = priority != request.priority, priority
-        if changed and not request.lease:
+        if request.lease:
+            request.lease.update_pass_key()
+        elif changed:
             self.waiting.remove(request)
             self.waiting.add(request)
 

@@ -16,7 +16,7 @@ import zmq.asyncio
 
 from camshaft.children import Child
 from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error
-from camshaft.frontend.sockets import receive_each, send_now
+from camshaft.frontend.sockets import new_context, receive_each, send_now
 from camshaft.messages import (
     PROTOCOL_VERSION,
     AddRequest,
@@ -56,7 +56,7 @@ class CoreProcess:
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
         endpoint = f"ipc://{self._folder}/core"
-        self._context = zmq.asyncio.Context()
+        self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # the core drains it, and bounds its own queue
         self._socket.bind(endpoint)

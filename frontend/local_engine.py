@@ -5,8 +5,9 @@ import logging
 from typing import Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import EngineDeadError, InvalidRequestError, OverloadedError
+from camshaft.errors import EngineDeadError
 from camshaft.frontend.background import in_background
+from camshaft.frontend.grammar_checks import GrammarChecks
 from camshaft.frontend.live_request import LiveRequest
 from camshaft.frontend.model_loading import find_model
 from camshaft.frontend.observer import Observer
@@ -16,7 +17,7 @@ from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.supervisor import Supervisor
 from camshaft.frontend.tokenizer import Tokenizer
-from camshaft.messages import Grammar, Load
+from camshaft.messages import Load
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class LocalEngine:
         self.supervisor = Supervisor(config, self._on_give_up)
         self._journal = self.supervisor.journal
         self._warned_of_priority = False
-        self._compiling = 0
+        self._grammars = GrammarChecks(config, self.supervisor)
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -71,20 +72,8 @@ class LocalEngine:
         prompt = await self.tokenizer.encode(job.prompt)
         self._rules.check(prompt.token_ids, job.params)
         if job.params.structured_outputs:
-            await self._compile(job.params.structured_outputs.to_grammar())
+            await self._grammars.check(job.params.structured_outputs.to_grammar())
         return prompt
-
-    async def _compile(self, grammar: Grammar) -> None:
-        if self._compiling >= self.config.max_waiting_requests:
-            raise OverloadedError("Too many schemas are waiting to be compiled. Try again later.")
-        self._compiling += 1
-        try:
-            problem = await self.supervisor.compile_grammar(grammar)
-        finally:
-            self._compiling -= 1
-        if problem:
-            what = "schema" if grammar.kind == "json" else grammar.kind
-            raise InvalidRequestError(f"The {what} can't be used: {problem}", "structured_outputs")
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
         prompt = await self.check(job)

@@ -6,6 +6,15 @@ from collections.abc import AsyncIterator
 import zmq.asyncio
 
 
+def new_context(linger_ms: int = 0) -> zmq.asyncio.Context:
+    """A connection keeps the linger that its socket had when it was bound. Set only on closing,
+    it comes too late for a peer that has just died, and ending the context hangs for ever.
+    """
+    context = zmq.asyncio.Context()
+    context.setsockopt(zmq.LINGER, linger_ms)
+    return context
+
+
 def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
     """Raises `zmq.Again` rather than wait."""
     asyncio.ensure_future(socket.send_multipart(frames, zmq.NOBLOCK)).result()

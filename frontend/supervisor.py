@@ -51,7 +51,7 @@ class Supervisor:
         return await self._core.measure_load() if self.state in ("ready", "stalled") else None
 
     async def compile_grammar(self, grammar: Grammar) -> str | None:
-        """What is wrong with it, if anything."""
+        """What is wrong with it, if anything. It waits through restarts."""
         for _ in range(_COMPILE_ATTEMPTS):
             while self.state == "restarting":  # noqa: ASYNC110  (rare, and a restart takes seconds)
                 await asyncio.sleep(0.05)

@@ -19,7 +19,7 @@ from camshaft.errors import (
 )
 from camshaft.frontend.daemon import protocol
 from camshaft.frontend.daemon.runtime import RuntimeFiles
-from camshaft.frontend.sockets import receive_each, send_now
+from camshaft.frontend.sockets import new_context, receive_each, send_now
 from camshaft.messages import PROTOCOL_VERSION
 
 Reply = TypeVar("Reply", bound=protocol.Numbered)
@@ -34,7 +34,7 @@ class Connection:
         self._failure: EngineDeadError | None = None
         self._calls = count(1)
         self._listeners: dict[int, Listener] = {}
-        self._context = zmq.asyncio.Context()
+        self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
         self._socket.setsockopt(zmq.SNDHWM, 0)

@@ -12,7 +12,7 @@ import zmq.asyncio
 
 from camshaft.errors import CamshaftError, GenerationError, InvalidRequestError, OverloadedError
 from camshaft.frontend.daemon import protocol
-from camshaft.frontend.sockets import receive_each, send_now
+from camshaft.frontend.sockets import new_context, receive_each, send_now
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Gateway:
         self._calls: set[asyncio.Task[None]] = set()
         self._has_calls = asyncio.Event()
         self._encode = msgspec.msgpack.Encoder().encode
-        self._context = zmq.asyncio.Context()
+        self._context = new_context(_LINGER_MS)
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)  # or it drops what it can't send
         self._socket.setsockopt(zmq.SNDHWM, _BACKLOG_MESSAGES)
