@@ -39,9 +39,13 @@ def main() -> None:
     quiet_the_collector()  # as the engine core does
     cases = [(32, 0), (256, 0), (256, 100_000), (1024, 0)]
     rounds = [[milliseconds_per_step(*case) for case in cases] for _ in range(ROUNDS)]
-    print(f"{describe_machine()}: ms a step, {ROUNDS} rounds\n| running | waiting | best | median |")
+    print(
+        f"{describe_machine()}: ms a step, {ROUNDS} rounds\n| running | waiting | best | median |"
+    )
     for (running, waiting), values in zip(cases, zip(*rounds, strict=True), strict=True):
-        print(f"| {running:,} | {waiting:,} | {min(values):.2f} | {statistics.median(values):.2f} |")
+        print(
+            f"| {running:,} | {waiting:,} | {min(values):.2f} | {statistics.median(values):.2f} |"
+        )
 
 
 if __name__ == "__main__":
