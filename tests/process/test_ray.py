@@ -59,9 +59,14 @@ def test_streams_priorities_and_aborts_pass_through(cluster, llm):
     [expected] = llm.chat(messages, SamplingParams(seed=1, max_tokens=12))[0].outputs
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
 
-    # Far more endless requests than slots, on both replicas. Only a priority gets past them.
-    bulk = [cluster.begin(**ENDLESS, priority=10, stream=number % 2 == 0) for number in range(12)]
-    until(lambda: all(cluster.metric("vllm:num_requests_running") for _ in range(8)))
+    # Endless requests, until every slot that Ray leads to is taken. Only a priority gets past them.
+    bulk = []
+
+    def add_one_and_look():
+        bulk.append(cluster.begin(**ENDLESS, priority=10, stream=len(bulk) % 2 == 0))
+        return all(cluster.metric("vllm:num_requests_running") for _ in range(4))
+
+    until(add_one_and_look)
     assert [cluster.complete(prompt="a").status for _ in range(8)] == [200] * 8
     for connection in bulk:
         connection.close()
