@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,9 @@ from tests.servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A background job inherits an ignored SIGINT, and would pass that on to what tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ON_GPU = os.environ.get("CAMSHAFT_TEST_GPU") == "1"
 if not ON_GPU:
