@@ -33,6 +33,7 @@ class Supervisor:
         self.restarts = 0
         self._config, self._on_give_up = config, on_give_up
         self._fruitless = 0  # restarts in a row that have led to nothing
+        self._has_new_outputs = False
         self._task: asyncio.Task[None] | None = None
         self._core = self._spawn()
 
@@ -76,7 +77,7 @@ class Supervisor:
             self._core.send(message)
 
     def _on_outputs(self, message: Outputs) -> None:
-        self._fruitless = 0
+        self._fruitless, self._has_new_outputs = 0, True
         self.journal.on_outputs(message)
 
     async def _supervise(self, start: Start, load_seconds: float) -> None:
@@ -133,8 +134,11 @@ class Supervisor:
             self.state = "stalled" if silence >= min(_STALLED_SECONDS, deadline / 2) else "ready"
             if not silence:
                 await self.journal.has_work.wait()
+            self._has_new_outputs = False
             load, _ = await asyncio.gather(self._core.measure_load(period), asyncio.sleep(period))
-            is_live = load and (load.progress != last.progress or not load.in_flight)
+            is_live = self._has_new_outputs  # a missing report may only be queued behind them
+            if load:
+                is_live = load.progress != last.progress or not load.in_flight
             last, silence = load or last, 0.0 if is_live else silence + period
         who = "A worker" if load else "The engine core"
         cause = EngineDeadError(f"{who} made no progress for {deadline:g} s, and was killed.")

@@ -1,9 +1,11 @@
 """Processes die and hang under live requests, and callers see only a pause."""
 
+import asyncio
 import json
 import os
 import select
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +14,12 @@ import psutil
 import pytest
 
 from camshaft import LLM, SamplingParams, connect
+from camshaft.config import build_config
+from camshaft.frontend.local_engine import LocalEngine
 from camshaft.frontend.outputs import accumulate
+from camshaft.frontend.prompts import TokenPrompt
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.service import Job
 from tests.faults.sitecustomize import CRASH, CRASH_LATER, CRAWL
 from tests.processes import CAMSHAFT, ExitWatch, run
 from tests.servers import ENDLESS, Server, read_answer, until
@@ -109,6 +116,27 @@ def test_a_slow_but_live_step_is_left_alone(faulty):
     before = restarts(faulty)
     assert faulty.complete(prompt=[CRAWL], max_tokens=1).status == 200
     assert restarts(faulty) == before
+
+
+def test_a_frontend_whose_loop_turns_slowly_keeps_up_with_the_engine(slow_model):
+    """Reading one step's outputs in a turn, it would fall ever further behind."""
+
+    async def count_turns():
+        engine, stream = (
+            await LocalEngine.start(build_config({"model": slow_model})),
+            ResultStream(),
+        )
+        params = SamplingParams(max_tokens=1000, ignore_eos=True)
+        await engine.submit(Job("a", TokenPrompt([5]), params), stream)
+        turns = 0
+        while not stream.ended:
+            busy_until, turns = time.monotonic() + 0.03, turns + 1
+            until(lambda busy_until=busy_until: time.monotonic() > busy_until)
+            await asyncio.sleep(0)
+        await engine.close()
+        return turns
+
+    assert asyncio.run(count_turns()) < 500
 
 
 def test_a_request_that_crashes_the_worker_fails_alone(faulty):
