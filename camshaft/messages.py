@@ -1,6 +1,6 @@
 """What the frontend and the engine core say to each other, as msgpack over ZeroMQ."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ from camshaft.model_config import ModelConfig
 PROTOCOL_VERSION = 1
 MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
+# For llguidance. Free white space would let a small model write nothing else.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar(Struct, frozen=True):

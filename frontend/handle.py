@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from camshaft.config import build_config
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service import Service
+from camshaft.frontend.service import CONNECT_SECONDS, Service
 from camshaft.frontend.session import Session
 
 
@@ -23,7 +23,7 @@ class EngineHandle:
         self._open(start_engine)
 
     @classmethod
-    def connect(cls, name: str = "default", *, timeout: float = 60.0) -> Self:
+    def connect(cls, name: str = "default", *, timeout: float = CONNECT_SECONDS) -> Self:
         """Use the running daemon of this name. If it is loading, wait up to `timeout` seconds."""
         from camshaft.frontend.daemon.client import RemoteEngine
 

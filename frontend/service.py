@@ -12,6 +12,7 @@ from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
+CONNECT_SECONDS = 60.0  # the default wait for a daemon that is loading
 
 
 class EngineInfo(Struct):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from camshaft.messages import CompileGrammar, Grammar, GrammarCompiled, Start
+from camshaft.messages import JSON_LAYOUT, CompileGrammar, Grammar, GrammarCompiled, Start
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -44,11 +44,8 @@ class Grammars:
     def _build(self, grammar: Grammar) -> "LLMatcher":
         from llguidance import LLMatcher, grammar_from
 
-        if grammar.kind == "json":  # free white space lets a small model write nothing else
-            text = LLMatcher.grammar_from_json_schema(
-                grammar.source,
-                {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
+        if grammar.kind == "json":
+            text = LLMatcher.grammar_from_json_schema(grammar.source, JSON_LAYOUT)
         else:
             text = grammar_from(grammar.kind, grammar.source)
         with self._lock:

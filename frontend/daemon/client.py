@@ -9,7 +9,7 @@ from camshaft.frontend.daemon.connection import Connection
 from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.prompts import TokenPrompt
 from camshaft.frontend.result_stream import ResultStream
-from camshaft.frontend.service import EngineInfo, Job, refuse_duplicate_id
+from camshaft.frontend.service import CONNECT_SECONDS, EngineInfo, Job, refuse_duplicate_id
 
 
 class RemoteEngine:
@@ -18,7 +18,7 @@ class RemoteEngine:
         self._calls: dict[str, int] = {}  # by request id, which only this client need keep unique
 
     @classmethod
-    async def connect(cls, name: str, timeout_seconds: float = 60.0) -> Self:
+    async def connect(cls, name: str, timeout_seconds: float = CONNECT_SECONDS) -> Self:
         try:
             async with asyncio.timeout(timeout_seconds):
                 connection = await Connection.open(RuntimeFiles(name))

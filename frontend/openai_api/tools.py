@@ -7,9 +7,9 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend import checks
 from camshaft.frontend.openai_api.bodies import Json
 from camshaft.frontend.openai_api.parsers import TOOL_PARSERS, JsonParser, Parser
+from camshaft.messages import JSON_LAYOUT
 
 MAX_TOOLS = 128
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class ToolUse(NamedTuple):
@@ -77,7 +77,7 @@ def _call_grammar(functions: list[Json], several: bool) -> str:
         schema = {
             "type": "object",
             **(function.get("parameters") or nothing),
-            "x-guidance": _LAYOUT,
+            "x-guidance": JSON_LAYOUT,
         }
         opening = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
         rules.append(f'call_{number}: {opening} arguments_{number} "}}"')
