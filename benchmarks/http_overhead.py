@@ -1,12 +1,11 @@
-"""Throughput over HTTP and in process, in alternation; the cost of a request; a client's import."""
+"""Throughput over HTTP and in process, in alternation, and the time of a client's imports."""
 
 import argparse
-import asyncio
 import subprocess
 import sys
 import time
 
-from serving import camshaft_server
+from serving import Client, camshaft_server
 from workloads import (
     DEFAULT_MODEL,
     SLOTS,
@@ -28,6 +27,11 @@ print(time.perf_counter() - start)
 """
 
 
+def over_http(client: Client) -> float:
+    start, timings = time.perf_counter(), client.run(throughput_shapes())
+    return sum(timing.tokens for timing in timings) / (time.perf_counter() - start)
+
+
 def in_process(llm: LLM) -> float:
     shapes, start = throughput_shapes(), time.perf_counter()
     prompts = [random_prompt(length) for length, _ in shapes]
@@ -45,14 +49,11 @@ def main() -> None:
         camshaft_server(model, "--max-num-seqs", SLOTS) as client,
         LLM(model, max_num_seqs=SLOTS) as llm,
     ):
-        pairs = [(asyncio.run(client.throughput()), in_process(llm)) for _ in rounds]
-        bursts = [asyncio.run(client.burst()) for _ in rounds]
+        pairs = [(over_http(client), in_process(llm)) for _ in rounds]
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in rounds]
 
     print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
-    print(f"| throughput over HTTP, tok/s | {summary([http for http, _ in pairs])} |")
     print(f"| over HTTP, against in process | {summary([a / b for a, b in pairs], 3)} |")
-    print(f"| burst, requests a second | {summary(bursts)} |")
     print(f"| imports for `connect()`, s | {summary(imports, 2)} |")
 
 

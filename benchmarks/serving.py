@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import json
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from workloads import SINGLE, random_prompt, throughput_shapes
+from workloads import Shape, random_prompt
 
 
 @contextlib.contextmanager
@@ -52,6 +51,10 @@ class Timing:
     start: float = field(default_factory=time.perf_counter)
     chunks: list[float] = field(default_factory=list)
     tokens: int = 0
+
+    def note(self, tokens: int) -> None:
+        self.chunks += [time.perf_counter()] * tokens
+        self.tokens += tokens
 
     @property
     def first_token_ms(self) -> float:
@@ -94,17 +97,11 @@ class Client:
         )
         return timing
 
-    async def single(self) -> dict[str, float]:
-        runs = [await self.complete(*SINGLE) for _ in range(3)]
-        return {
-            "one stream, tok/s": 1000 / statistics.median(run.per_token_ms for run in runs),
-            "first token, ms": statistics.median(run.first_token_ms for run in runs),
-        }
+    def run(self, shapes: list[Shape]) -> list[Timing]:
+        async def all_at_once() -> list[Timing]:
+            return await asyncio.gather(*(self.complete(*shape) for shape in shapes))
 
-    async def throughput(self) -> float:
-        shapes, start = throughput_shapes(), time.perf_counter()
-        await asyncio.gather(*(self.complete(*shape) for shape in shapes))
-        return sum(tokens for _, tokens in shapes) / (time.perf_counter() - start)
+        return asyncio.run(all_at_once())
 
     async def burst(self) -> float:
         """Requests a second: 200 callers each send five, of 4 tokens in and 1 out."""

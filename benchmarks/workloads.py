@@ -13,10 +13,11 @@ from camshaft import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = 32
-SINGLE = 128, 128  # tokens in, tokens out
+Shape = tuple[int, int]  # tokens in, tokens out
+SINGLE, LONG = (128, 128), (4096, 64)
 
 
-def throughput_shapes() -> list[tuple[int, int]]:
+def throughput_shapes() -> list[Shape]:
     """64 requests of 32-224 tokens in and 32-160 out."""
     shapes = random.Random(0)
     return [(shapes.randint(32, 224), shapes.randint(32, 160)) for _ in range(64)]
