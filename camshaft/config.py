@@ -58,8 +58,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _doc("A 16-bit type rounds the weights to it. Arithmetic on the CPU is always float32."),
+        _doc("A 16-bit type rounds the weights to it. Arithmetic on the CPU stays float32."),
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None, _doc("Rounds the weights to 8 bits as they load. CPU only.")
+    ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"], _doc("Where the model runs. `auto` takes a GPU if it can.")
     ] = "auto"
@@ -137,6 +140,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     block_size: Annotated[
         int, Meta(ge=16, le=1024, multiple_of=16), _doc("Tokens in one block of the KV cache.")
     ] = 16
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float16"],
+        _doc("`auto` is float32 on the CPU, and `dtype` on a GPU. `float16` is for the CPU only."),
+    ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
     ] = True
@@ -205,6 +212,12 @@ def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(
             "kv_offloading_size needs a GPU. On the CPU, raise kv_cache_memory_bytes."
         )
+    for name in ("quantization", "kv_cache_dtype"):
+        if given.get(name) not in (None, "auto") and backend != "cpu":
+            raise ConfigError(
+                f"{name}={given[name]!r} works only on the CPU back end, not on {backend!r}. "
+                'Leave it out, or use device="cpu" with the default backend.'
+            )
     return given | {"device": device, "backend": backend}
 
 
@@ -214,7 +227,8 @@ def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
         converted = msgspec.convert(value, field.type)
         msgspec.msgpack.encode(converted)  # it has to cross to the other processes
     except (msgspec.ValidationError, OverflowError, UnicodeEncodeError) as error:
-        choices = msgspec.json.schema(field.type).get("enum")
+        schema = msgspec.json.schema(field.type)
+        choices = schema.get("anyOf", [schema])[0].get("enum")
         remedy = f"Use one of: {', '.join(map(str, choices))}" if choices else error
         raise ConfigError(f"{field.name} can't be {value!r}. {remedy}.") from None
     return converted

@@ -67,7 +67,8 @@ def _weight_bytes(config: EngineConfig, models: list[ModelSource], rank: int) ->
         if config.backend == "cpu":  # it never widens, and narrows only if asked
             is_wide = shape.dtype == "float32" and (asked_for_wide or config.dtype == "auto")
         weights = shard_model(shape, config.tensor_parallel_size)[rank].count_weights(shape)
-        total += weights * (4 if is_wide or config.backend == "reference" else 2)
+        size = 4 if is_wide or config.backend == "reference" else 2
+        total += weights * (1 if config.quantization else size)
     return total
 
 

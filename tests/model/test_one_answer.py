@@ -99,3 +99,15 @@ def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method,
     metrics = [result.metrics for result in results]
     assert sum(m.draft_tokens for m in metrics) > sum(m.accepted_draft_tokens for m in metrics) > 0
     assert sum(m.preemptions for m in metrics) > 0
+
+
+def test_with_int8_weights_and_a_float16_cache(tiny_model):
+    narrow, (prompts, params) = {"quantization": "int8", "kv_cache_dtype": "float16"}, workload(30)
+    with LLM(tiny_model, **narrow, max_num_seqs=1, enable_prefix_caching=False) as llm:
+        alone = answers(llm.generate(prompts, params))
+    crowded = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 29, "num_threads": 3}
+    speculation = {"method": "ngram", "prompt_lookup_min": 1}
+    with LLM(tiny_model, **narrow, **crowded, speculative_config=speculation) as llm:
+        results = llm.generate(prompts, params)
+    assert answers(results) == alone
+    assert sum(result.metrics.preemptions for result in results) > 0

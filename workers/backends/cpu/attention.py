@@ -1,20 +1,24 @@
 """Attention that reads the paged KV cache in place.
 
-A layer's cache is [pages][KV heads][keys, values], a page being 16 tokens of a block. Keys are
-stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
-
 A *query* is one head of one row. The queries that share a KV head are numbered row by row, and a
-task takes up to a tile of them from one request. A decode and a prompt run the same sums in the
-same order.
+task takes a run of them from one request. It goes through the context a *span* of pages at a time,
+keeping a running softmax, so that all its queries use a span while it is in the core's cache. Spans
+begin at fixed positions, so a decode and a prompt run the same sums in the same order.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.rowwise import inverse_rms
+from camshaft.workers.backends.cpu import tile
+from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.kv_cache import PAGE_TOKENS, find_page, words
+from camshaft.workers.backends.cpu.operation import FLOAT16
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
+    any_greater,
+    as_int32,
     as_pointers,
     exp,
     floats,
@@ -22,146 +26,172 @@ from camshaft.workers.backends.cpu.simd import (
     load,
     max_lane,
     maximum,
+    prefetch,
     splat,
     store,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.threads import divide_up
-from camshaft.workers.backends.cpu.tile import multiply_float32
+from camshaft.workers.backends.cpu.threads import divide_up, share
 from camshaft.workers.backends.interface import Ints
 
-PAGE_TOKENS = 16
-_PAGES_AHEAD = 4
+QUERIES_IN_TASK = 96
+_SPAN = STREAMS * PAGE_TOKENS
 _padded = kernel(padded)
 
 
-def page_floats(head_dim: int) -> int:
-    return PAGE_TOKENS * (head_dim + padded(head_dim))
+class _Scratch(NamedTuple):
+    # For each query
+    queries: Pointer  # [padded head_dim], scaled
+    sums: Pointer  # [padded head_dim], of values times weights
+    totals: Pointer  # [LANES], of weights
+    peaks: Pointer  # the highest score so far, which weights are relative to
+    positions: Pointer
+    # For the span
+    scores: Pointer  # [TILE_ROWS][_SPAN]
+    value_rows: Pointer  # room for a pointer to each token's values
+    pages: Pointer  # pointers to its pages, and then to the next span's
 
 
-def scratch_floats(head_dim: int, max_model_len: int) -> int:
-    return (TILE_ROWS + 1) * (2 * padded(head_dim) + padded(max_model_len) + 2 * TILE_WIDTH)
+def scratch_floats(head_dim: int) -> int:
+    for_queries = QUERIES_IN_TASK * (2 * padded(head_dim) + LANES + 2)
+    return for_queries + (TILE_ROWS + 2) * _SPAN + 4 * STREAMS
 
 
 @kernel
-def _page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
-    place = blocks[position // op.block_size] * op.block_size + position % op.block_size
-    size = PAGE_TOKENS * (op.head_dim + _padded(op.head_dim))
-    return floats(op.cache) + (place // PAGE_TOKENS * op.kv_heads + kv_head) * size
-
-
-@kernel
-def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
-    """Rotate a row's queries and keys in place, by the angles in `source`, and cache its KV."""
-    dim, half = op.head_dim, op.head_dim // 2
-    qkv = floats(op.target) + row * op.target_stride
-    cos = floats(op.source) + row * op.source_stride
-    sin = cos + half
-    for head in range(op.heads + op.kv_heads):
-        low, high = qkv + head * dim, qkv + head * dim + half
-        if op.query_norm:
-            scale = np.float32(inverse_rms(low, dim, op.epsilon))
-            weights = floats(op.query_norm if head < op.heads else op.key_norm)
-            for i in range(dim):
-                low[i] = low[i] * scale * weights[i]
-        for i in range(half if op.rotates else 0):
-            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
-    for kv_head in range(op.kv_heads):
-        key = qkv + (op.heads + kv_head) * dim
-        value = key + op.kv_heads * dim
-        page, offset = _page(op, blocks, position, kv_head), position % PAGE_TOKENS
-        value_row = page + dim * PAGE_TOKENS + offset * _padded(dim)
-        for i in range(dim):
-            page[i * PAGE_TOKENS + offset] = key[i]
-        for i in range(dim):
-            value_row[i] = value[i]
+def _lay_out(memory: Pointer, width: int) -> _Scratch:
+    sums = memory + QUERIES_IN_TASK * width
+    totals = sums + QUERIES_IN_TASK * width
+    peaks = totals + QUERIES_IN_TASK * LANES
+    positions, scores = as_int32(peaks + QUERIES_IN_TASK), peaks + 2 * QUERIES_IN_TASK
+    rows = scores + TILE_ROWS * _SPAN
+    pages = as_pointers(rows + 2 * _SPAN)
+    return _Scratch(memory, sums, totals, peaks, positions, scores, rows, pages)
 
 
 @kernel
 def attend(
-    op: Record, kv_head: int, first: int, end: int, position: int, blocks: Ints, scratch: Pointer
+    op: Record, kv_head: int, first: int, end: int, position: int, blocks: Ints, memory: Pointer
 ) -> None:
     """Queries `first` to `end` of one KV head. `position` is that of the first."""
     group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
-    count, skipped = end - first, first % group
-    # Positions count from the first tile in the window. What is left out would add exact zeros.
-    origin = max(position + 1 - op.window, 0) // TILE_WIDTH * TILE_WIDTH if op.window else 0
-    position -= origin
-    context = position + (skipped + count - 1) // group + 1
-    stride = _padded(context) + LANES  # an odd number of cache lines, so that rows don't collide
-    queries, sums = scratch, scratch + TILE_ROWS * width
-    totals = sums + TILE_ROWS * width
-    scores = totals + TILE_WIDTH
-
-    scale = np.float32(op.scale)
+    scratch, count, scale = _lay_out(memory, width), end - first, np.float32(op.scale)
     for index in range(count):
-        row, head = (first + index) // group, kv_head * group + (first + index) % group
-        query, scaled = (
-            floats(op.source) + row * op.source_stride + head * dim,
-            queries + index * dim,
-        )
+        row, head = divmod(first + index, group)
+        query = floats(op.source) + row * op.source_stride + (kv_head * group + head) * dim
         for i in range(dim):
-            scaled[i] = query[i] * scale
+            scratch.queries[index * width + i] = query[i] * scale
+        for i in range(0, width, LANES):
+            store(scratch.sums + index * width + i, splat(0))
+        store(scratch.totals + index * LANES, splat(0))
+        scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
+        scratch.positions[index] = position + row - first // group
 
-    # Every page in the order of reading, keys and then values, so that prefetching can run ahead.
-    pages, num_pages = as_pointers(scores + TILE_ROWS * stride), divide_up(context, PAGE_TOKENS)
-    for index in range(num_pages):
-        pages[index] = _page(op, blocks, origin + index * PAGE_TOKENS, kv_head)
-        pages[num_pages + index] = pages[index] + dim * PAGE_TOKENS
-    for index in range(2 * num_pages, 2 * num_pages + _PAGES_AHEAD + 1):
-        pages[index] = pages[index - 1]
-
-    for start in range(0, context, TILE_WIDTH):
-        middle = start + LANES if start + LANES < context else start
-        low = pages[start // PAGE_TOKENS] + start % PAGE_TOKENS
-        high = pages[middle // PAGE_TOKENS] + middle % PAGE_TOKENS
-        coming = start // PAGE_TOKENS + _PAGES_AHEAD
-        ahead = (pages[coming], PAGE_TOKENS), (pages[coming + 1], PAGE_TOKENS)
-        keys, target = (low, high, PAGE_TOKENS), (scores + start, stride)
-        multiply_float32(count, dim, (queries, dim), keys, target, ahead, False)
-
-    for index in range(count):
-        visible = position + (skipped + index) // group + 1
-        for hidden in range(visible - op.window if op.window else 0):
-            scores[index * stride + hidden] = -np.inf
-        totals[index] = _exponentiate(scores + index * stride, visible)
-
-    # Whole pages while every query sees them; then a token at a time, for the queries that do.
-    # Multiplying hidden values by zero instead would let a later token's NaN reach back.
-    start = 0
-    while start < context:
-        tokens = max(min(PAGE_TOKENS, position + 1 - start), 1)
-        blind = max((start - position) * group - skipped, 0)
-        index = num_pages + start // PAGE_TOKENS
-        page, following = pages[index], pages[index + _PAGES_AHEAD]
-        weights = scores + blind * stride + start, stride
-        for column in range(0, width, TILE_WIDTH):
-            low = page + start % PAGE_TOKENS * width + column
-            values, target = (low, low + LANES, width), (sums + blind * width + column, width)
-            ahead = (following + column, width), (following + column + LANES, width)
-            multiply_float32(count - blind, tokens, weights, values, target, ahead, start > 0)
-        start += tokens
+    last, tiles = scratch.positions[count - 1], divide_up(count, TILE_ROWS)
+    # Spans before the window would add exact zeros.
+    origin = max(position + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
+    _find_next_pages(op, scratch, blocks, kv_head, origin, last)
+    for line in range(0, words(op, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
+        for page in range(STREAMS):
+            prefetch(scratch.pages[STREAMS + page] + line)
+    for start in range(origin, last + 1, _SPAN):
+        _find_next_pages(op, scratch, blocks, kv_head, start + _SPAN, last)
+        rows = as_pointers(scratch.value_rows)
+        for page in range(STREAMS):
+            values = scratch.pages[page] + words(op, dim * PAGE_TOKENS)
+            for token in range(PAGE_TOKENS):
+                rows[page * PAGE_TOKENS + token] = values + token * words(op, width)
+        for index in range(tiles):
+            tile_first, tile_end = share(count, tiles, index)
+            seen = min(scratch.positions[tile_end - 1] + 1 - start, _SPAN)
+            if seen > 0:
+                _score(op, scratch, tile_first, tile_end, seen)
+                for query in range(tile_first, tile_end):
+                    _weigh(op, scratch, query, (query - tile_first) * _SPAN, start)
+                _add_values(op, scratch, tile_first, tile_end, start, seen)
 
     for index in range(count):
-        row, head = (first + index) // group, kv_head * group + (first + index) % group
-        result, total = floats(op.target) + row * op.target_stride + head * dim, totals[index]
-        summed = sums + index * width
+        row, head = divmod(first + index, group)
+        result = floats(op.target) + row * op.target_stride + (kv_head * group + head) * dim
+        total = sum_lanes(load(scratch.totals + index * LANES))
         for i in range(dim):
-            result[i] = summed[i] / total
+            result[i] = scratch.sums[index * width + i] / total
 
 
 @kernel
-def _exponentiate(scores: Pointer, visible: int) -> float:
-    """Softmax without the division. Returns the divisor."""
-    for index in range(visible, visible + -visible % LANES):
-        scores[index] = -np.inf
-    peaks = splat(-np.inf)
-    for index in range(0, visible, LANES):
-        peaks = maximum(peaks, load(scores + index))
-    peak, totals = splat(max_lane(peaks)), splat(0)
-    for index in range(0, visible, LANES):
-        weights = exp(load(scores + index) - peak)
-        store(scores + index, weights)
+def _find_next_pages(
+    op: Record, scratch: _Scratch, blocks: Ints, kv_head: int, start: int, last: int
+) -> None:
+    """The last page stands in for those after it."""
+    for page in range(STREAMS):
+        scratch.pages[page] = scratch.pages[STREAMS + page]
+        position = min(start + page * PAGE_TOKENS, last)
+        scratch.pages[STREAMS + page] = find_page(op, blocks, position, kv_head)
+
+
+@kernel
+def _ahead(op: Record, scratch: _Scratch, values: int) -> Record:
+    """While a tile reads a part of this span, it fetches as much of the next."""
+    pages, offset = scratch.pages, words(op, values)
+    coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
+    return coming, words(op, TILE_WIDTH)
+
+
+@kernel
+def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> None:
+    width, key_row = _padded(op.head_dim), words(op, PAGE_TOKENS)
+    queries = scratch.queries + first * width, width
+    for token in range(0, seen, TILE_WIDTH):
+        low = scratch.pages[token // PAGE_TOKENS] + words(op, token % PAGE_TOKENS)
+        middle = token + LANES
+        high = scratch.pages[middle // PAGE_TOKENS] + words(op, middle % PAGE_TOKENS)
+        keys, scores = (low, high, key_row, STREAMS * key_row), (scratch.scores + token, _SPAN)
+        ahead = _ahead(op, scratch, token * op.head_dim // STREAMS)
+        if op.cache_format == FLOAT16:
+            tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
+        else:
+            tile.multiply_float32(end - first, op.head_dim, queries, keys, scores, ahead)
+
+
+@kernel
+def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
+    """Turn one query's scores for the span into weights."""
+    scores, visible = scratch.scores + offset, scratch.positions[query] + 1 - start
+    for token in range(min(visible - op.window, _SPAN) if op.window else 0):
+        scores[token] = -np.inf
+    for token in range(max(visible, 0), _SPAN):
+        scores[token] = -np.inf
+    peak, totals = splat(scratch.peaks[query]), load(scratch.totals + query * LANES)
+    highest = peak
+    for token in range(0, _SPAN, LANES):
+        highest = maximum(highest, load(scores + token))
+    if any_greater(highest, peak):
+        scratch.peaks[query] = max_lane(highest)
+        shrink = exp(peak - splat(scratch.peaks[query]))
+        peak, totals, width = splat(scratch.peaks[query]), totals * shrink, _padded(op.head_dim)
+        for column in range(query * width, (query + 1) * width, LANES):
+            store(scratch.sums + column, load(scratch.sums + column) * shrink)
+    for token in range(0, min(visible, _SPAN), LANES):
+        weights = exp(load(scores + token) - peak)
+        store(scores + token, weights)
         totals = totals + weights
-    total: float = sum_lanes(totals)
-    return total
+    store(scratch.totals + query * LANES, totals)
+
+
+@kernel
+def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int, seen: int) -> None:
+    """First the tokens that every query sees, then more for the later queries alone. Multiplying
+    hidden values by zero instead would let a later token's NaN reach back.
+    """
+    width, done = _padded(op.head_dim), 0
+    for query in range(first, end):
+        depth = min(scratch.positions[query] + 1 - start, seen) - done
+        weights = scratch.scores + (query - first) * _SPAN + done, _SPAN
+        for column in range(0, width if depth > 0 else 0, TILE_WIDTH):
+            values = as_pointers(scratch.value_rows + 2 * done), words(op, column)
+            sums = scratch.sums + query * width + column, width
+            ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS)
+            if op.cache_format == FLOAT16:
+                tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
+            else:
+                tile.accumulate_float32(end - query, depth, weights, values, sums, ahead)
+        done += max(depth, 0)

@@ -7,8 +7,8 @@ import numpy as np
 from camshaft.config import EngineConfig
 from camshaft.machine import threads_for
 from camshaft.model_config import ModelConfig
-from camshaft.workers.backends.cpu import attention, sampler
-from camshaft.workers.backends.cpu.host import TILE_ROWS, padded
+from camshaft.workers.backends.cpu import attention, kv_cache, sampler
+from camshaft.workers.backends.cpu.host import padded
 from camshaft.workers.backends.cpu.program import Executor
 from camshaft.workers.backends.cpu.recorder import Floats, Recorder
 from camshaft.workers.backends.cpu.threads import Threads
@@ -23,9 +23,8 @@ _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long a
 class CpuBackend(Recorder, Backend):
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
-        self._layer_floats_per_token = self.kv_heads * (
-            attention.page_floats(shape.head_dim) // attention.PAGE_TOKENS
-        )
+        page_words = kv_cache.page_words(shape.head_dim, self.cache_format)
+        self._layer_floats_per_token = self.kv_heads * page_words // kv_cache.PAGE_TOKENS
         self.kv_bytes_per_token = 4 * shape.num_hidden_layers * self._layer_floats_per_token
 
     def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
@@ -35,12 +34,11 @@ class CpuBackend(Recorder, Backend):
             (shape.num_hidden_layers, layer_floats), np.float32, huge_pages=True
         )
 
-        self._hidden = self.model.forward()
-        self._logits = self.linear(self._hidden, self.model.head, max_rows=_LOGIT_ROWS)
+        self._logits = self.linear(self.model.forward(), self.model.head, max_rows=_LOGIT_ROWS)
         self._program = self.recorded()
 
         scratch_floats = max(
-            attention.scratch_floats(shape.head_dim, tables.tokens.shape[1]),
+            attention.scratch_floats(shape.head_dim),
             sampler.scratch_floats(shape.vocab_size),
         )
         threads = Threads(threads_for(config), scratch_floats)
@@ -48,14 +46,14 @@ class CpuBackend(Recorder, Backend):
         self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
     def launch(self, batch: Batch) -> Finished:
-        query_bounds = batch.split_queries(self.heads // self.kv_heads, TILE_ROWS)
+        query_bounds = batch.split_queries(self.heads // self.kv_heads, attention.QUERIES_IN_TASK)
         self._run_program(batch, query_bounds)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for first in range(0, len(batch.output_rows), _LOGIT_ROWS):
             part = replace(batch, output_rows=batch.output_rows[first : first + _LOGIT_ROWS])
             if first:  # the table's last operation has made the first rows' logits
                 head = self._program[-1:].copy()
-                head["source"] = self._hidden.memory[first:].ctypes.data
+                head["source"] += 4 * first * head["source_stride"]
                 self._executor.run(head, part, query_bounds)
             if batch.is_interrupted():
                 break

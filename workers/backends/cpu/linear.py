@@ -1,7 +1,7 @@
 """Linear layers and the embedding, over packed panels."""
 
 from camshaft.workers.backends.cpu import tile
-from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, TILE_WIDTH
+from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, TILE_WIDTH
 from camshaft.workers.backends.cpu.operation import (
     ACTIVATED_LINEAR,
     ADD_LINEAR,
@@ -9,11 +9,13 @@ from camshaft.workers.backends.cpu.operation import (
     FLOAT16,
     FLOAT32,
     GATED_LINEAR,
+    INT8,
 )
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
     Vector,
+    as_int8,
     exp,
     floats,
     kernel,
@@ -21,16 +23,16 @@ from camshaft.workers.backends.cpu.simd import (
     splat,
     store,
 )
-from camshaft.workers.backends.cpu.threads import divide_up, share
+from camshaft.workers.backends.cpu.threads import divide_up, share, tapering_share
 
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
 _TASK_PRODUCTS = 1 << 23  # multiplications in a task, where there are enough to go round
-_PREFETCH_WORDS = 768
+_PREFETCH_WORDS = 256
 
 
 @kernel
-def _words_per_input(op: Record) -> int:
-    """The 4-byte words that one input's weights take in a panel."""
+def _row_words(op: Record) -> int:
+    """The 4-byte words in a row of a panel."""
     return TILE_WIDTH if op.weight_format == FLOAT32 else LANES
 
 
@@ -46,7 +48,7 @@ def count_linear_tasks(op: Record, threads: int) -> int:
     blocks = _row_blocks(op)
     # Below a tile of rows the time goes on reading the weights, whatever the rows.
     products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.panels * TILE_WIDTH
-    runs = threads * divide_up(products, threads * _TASK_PRODUCTS)
+    runs = 2 * threads * divide_up(products, threads * _TASK_PRODUCTS)
     return blocks * int(min(runs, op.panels))
 
 
@@ -54,32 +56,32 @@ def count_linear_tasks(op: Record, threads: int) -> int:
 def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
     blocks = _row_blocks(op)
     runs = op.tasks // blocks
-    first_panel, end_panel = share(op.panels, runs, task % runs)
+    first_panel, end_panel = tapering_share(op.panels, runs, task % runs)
     all_tiles = divide_up(op.rows, TILE_ROWS)
     first_tile, end_tile = share(all_tiles, blocks, task // runs)
-    tiles, depth, words = end_tile - first_tile, op.source_width, _words_per_input(op)
-    step = divide_up(words, tiles)
+    tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
+    depth = op.source_width - (op.weight_format == INT8)  # see `quantize_row`
+    turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
 
     for panel in range(first_panel, end_panel):
-        weights = floats(op.weights) + panel * depth * words
-        narrow, wide = (
-            (weights, weights + LANES // 2, LANES),
-            (weights, weights + LANES, TILE_WIDTH),
-        )
-        products = scratch, TILE_WIDTH
+        weights = floats(op.weights) + panel * turns * words
+        narrow = weights, weights + LANES // 2, apart, LANES
+        wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)
         for index in range(tiles):
-            # Fetch a little way ahead, while each tile also fetches its part of the next panel.
-            near = weights + _PREFETCH_WORDS, words
-            part = weights + depth * (words + min(index * step, words - step)), step
-            ahead = near, (part if tiles > 1 else (near[0] + words // 2, words))
+            # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
+            part = turns * (words + min(index * step, words - step))
+            coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
+            ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step
             first, end = share(op.rows, all_tiles, first_tile + index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:
-                tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead, False)
+                tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
+            elif op.weight_format == INT8:
+                tile.multiply_int8(end - first, depth, source, narrow, products, ahead)
             elif op.weight_format == FLOAT16:
-                tile.multiply_float16(end - first, depth, source, narrow, products, ahead, False)
+                tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
             else:
-                tile.multiply_float32(end - first, depth, source, wide, products, ahead, False)
+                tile.multiply_float32(end - first, depth, source, wide, products, ahead)
             _write_tile(op, panel, first, end, scratch)
 
 
@@ -93,6 +95,10 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
         low, high = load(product), load(product + LANES)
+        if op.weight_format == INT8:
+            step = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
+            steps = floats(op.weight_steps) + panel * TILE_WIDTH
+            low, high = low * step * load(steps), high * step * load(steps + LANES)
         if op.bias:
             bias = floats(op.bias) + panel * TILE_WIDTH
             low, high = low + load(bias), high + load(bias + LANES)
@@ -112,21 +118,28 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
 @kernel
 def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
     """Read a token's column out of its panel, so that a tied head needs no second copy."""
-    words, target = _words_per_input(op), floats(op.target) + row * op.target_stride
+    words, target = _row_words(op), floats(op.target) + row * op.target_stride
     if not op.first_token <= token < op.end_token:
         for k in range(op.target_width):
             target[k] = 0
         return
     token -= op.first_token
-    panel = floats(op.weights) + token // TILE_WIDTH * op.target_width * words
+    inputs_in_row, column = 2 if op.weight_format == INT8 else 1, token % TILE_WIDTH
+    turns = divide_up(op.target_width, inputs_in_row * STREAMS)
+    panel = floats(op.weights) + token // TILE_WIDTH * turns * words
     for k in range(op.target_width):
-        halves = panel + k * words, panel + k * words + words // 2
+        turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
+        weights = panel + stream * op.plane_stride + turn * words
+        if op.weight_format == INT8:
+            step = floats(op.weight_steps)[token]
+            target[k] = as_int8(weights)[2 * column + k % 2] * step * op.scale
+            continue
         if op.weight_format == BFLOAT16:
-            low, high = tile.read_bfloat16(halves[0], halves[1])
+            low, high = tile.read_bfloat16(weights, weights + words // 2)
         elif op.weight_format == FLOAT16:
-            low, high = tile.read_float16(halves[0], halves[1])
+            low, high = tile.read_float16(weights, weights + words // 2)
         else:
-            low, high = tile.read_float32(halves[0], halves[1])
+            low, high = tile.read_float32(weights, weights + words // 2)
         store(scratch, low)
         store(scratch + LANES, high)
-        target[k] = scratch[token % TILE_WIDTH] * op.scale
+        target[k] = scratch[column] * op.scale

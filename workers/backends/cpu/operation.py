@@ -2,11 +2,11 @@
 
 import numpy as np
 
-EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, KEEP_ROWS, ADD, STORE_KV, ATTEND = range(8)
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR = range(8, 12)
-BFLOAT16, FLOAT16, FLOAT32 = range(3)
+EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, QUANTIZE, KEEP_ROWS, ADD, STORE_KV, ATTEND = range(9)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR = range(9, 13)
+BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
 
-# Memory is named by address. Strides and widths count float32 values.
+# Memory is named by address. Strides and widths count 4-byte words.
 OPERATION = np.dtype(
     [
         ("kind", np.int64),
@@ -21,6 +21,8 @@ OPERATION = np.dtype(
         ("weights", np.int64),
         ("weight_format", np.int64),
         ("panels", np.int64),
+        ("plane_stride", np.int64),
+        ("weight_steps", np.int64),  # what 1 stands for in each output's int8 weights
         ("bias", np.int64),  # 0 for none
         ("epsilon", np.float64),
         ("scale", np.float64),  # of an embedding, of queries, or an activation's slope
@@ -33,6 +35,7 @@ OPERATION = np.dtype(
         ("query_norm", np.int64),  # 0 for none
         ("key_norm", np.int64),
         ("cache", np.int64),
+        ("cache_format", np.int64),
         ("heads", np.int64),
         ("kv_heads", np.int64),
         ("head_dim", np.int64),

@@ -1,7 +1,8 @@
 """Lays a weight matrix out in the order in which `tile` reads it.
 
-A *panel* holds TILE_WIDTH outputs for every input, [inputs][TILE_WIDTH], so that a linear layer
-reads memory front to back. Weights keep the checkpoint's type. The last panel is padded with zeros.
+A *panel* holds TILE_WIDTH outputs for every input. Its rows are dealt out in turn to STREAMS
+*planes*, so that a linear layer reads each plane front to back, all at once. Padding is zeros.
+Weights keep the checkpoint's type, or become int8, with two inputs to a row.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from camshaft.workers.backends.cpu.host import LANES, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.operation import BFLOAT16, FLOAT16, FLOAT32
+from camshaft.workers.backends.cpu.operation import BFLOAT16, FLOAT16, FLOAT32, INT8
 from camshaft.workers.checkpoint import Weight
 from camshaft.workers.memory import lazy_zeros
 
@@ -24,25 +25,29 @@ _FORMATS = {
     np.dtype(np.float32): FLOAT32,
 }
 _ARENA_BYTES = 256 << 20
+_PAGE_SHORTS = 2048
 _INTERLEAVED = np.arange(TILE_WIDTH).reshape(2, LANES).T.ravel()
+_VALUES_ROUNDED_AT_ONCE = 1 << 16  # as float32, they stay in the L2 cache
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    panels: NDArray[np.uint16]  # [panels, inputs, TILE_WIDTH, 16-bit words in a weight]
+    planes: NDArray[np.uint16]  # [STREAMS, panels, rows / STREAMS, a row's 16-bit words]
     weight_format: int
+    steps: NDArray[np.float32] | None  # [panels, TILE_WIDTH]: what an int8 weight of 1 stands for
     bias: NDArray[np.float32] | None  # [panels, TILE_WIDTH]
+    inputs: int
     outputs: int
 
 
 class Packer:
     """Packs matrices one after another into large arenas, which can use huge pages."""
 
-    def __init__(self) -> None:
-        self._room = np.empty(0, np.uint16)
+    def __init__(self, to_int8: bool) -> None:
+        self._to_int8, self._room = to_int8, np.empty(0, np.uint16)
         words = types.uint16
         self._gather = compile_entry(
-            _gather_panels, words[:, :, ::1], types.int64[:, ::1], words[:, :, :, ::1]
+            _gather_panels, words[:, :, ::1], types.int64[:, ::1], words[:, ::1]
         )
 
     def pack(self, weight: Weight, bias: Weight | None) -> PackedMatrix:
@@ -61,32 +66,60 @@ class Packer:
         self, weight: Weight, bias: Weight | None, columns: NDArray[np.int64], outputs: int
     ) -> PackedMatrix:
         """`columns[panel, column]` is a row of `weight`, or -1 for padding."""
-        if bias is not None:
-            bias = np.where(columns >= 0, bias.astype(np.float32)[columns], np.float32(0))
-        weight_format = _FORMATS[weight.dtype]
-        if weight_format == BFLOAT16:
-            columns = np.ascontiguousarray(columns[:, _INTERLEAVED])
-        words = weight.view(np.uint16).reshape(*weight.shape, -1)
-        panels = self._allocate((len(columns), words.shape[1], TILE_WIDTH, words.shape[2]))
-        self._gather(words, columns, panels)
-        return PackedMatrix(panels, weight_format, bias, outputs)
 
-    def _allocate(self, shape: tuple[int, ...]) -> NDArray[np.uint16]:
-        count = int(np.prod(shape))
+        def by_column(values: Weight | None) -> NDArray[np.float32] | None:
+            if values is None:
+                return None
+            return np.where(columns >= 0, values.astype(np.float32)[columns], np.float32(0))
+
+        inputs, weight_format, steps = weight.shape[1], _FORMATS[weight.dtype], None
+        if self._to_int8:
+            weight_format, (weight, steps) = INT8, _round_to_int8(weight)
+        order = columns[:, _INTERLEAVED].copy() if weight_format == BFLOAT16 else columns
+        words = weight.view(np.uint16).reshape(len(weight), -1, max(weight.itemsize // 2, 1))
+        shape = len(columns), -(-words.shape[1] // STREAMS), TILE_WIDTH * words.shape[2]
+        size = int(np.prod(shape))
+        self._gather(words, order, memory := self._allocate(size))
+        planes = memory[:, :size].reshape(STREAMS, *shape)
+        return PackedMatrix(
+            planes, weight_format, by_column(steps), by_column(bias), inputs, outputs
+        )
+
+    def _allocate(self, size: int) -> NDArray[np.uint16]:
+        """Planes start at different places in a page, so that they use different cache sets."""
+        stride = size + (_PAGE_SHORTS // STREAMS - size) % _PAGE_SHORTS
+        count = STREAMS * stride
         if count > len(self._room):
             self._room = lazy_zeros((max(count, _ARENA_BYTES // 2),), np.uint16, huge_pages=True)
         taken, self._room = self._room[:count], self._room[count:]
-        return taken.reshape(shape)
+        return taken.reshape(STREAMS, stride)
 
 
-def _gather_panels(words: Any, columns: Any, panels: Any) -> None:
-    depth = words.shape[1]
+def _round_to_int8(weight: Weight) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Each output's largest weight becomes 127 or -127. Inputs are padded to an even number."""
+    outputs, inputs = weight.shape
+    rounded = np.zeros((outputs, inputs + inputs % 2), np.int8)
+    steps, rows = np.empty(outputs, np.float32), max(_VALUES_ROUNDED_AT_ONCE // inputs, 1)
+    for first in range(0, outputs, rows):
+        part = weight[first : first + rows].astype(np.float32)
+        steps[first : first + rows] = step = np.maximum(np.abs(part).max(axis=1), 1e-30) / 127
+        with np.errstate(invalid="ignore"):  # a NaN or an infinity lives on in the step
+            part /= step[:, None]
+            rounded[first : first + rows, :inputs] = np.rint(part, out=part)
+    return rounded, steps
+
+
+def _gather_panels(words: Any, columns: Any, planes: Any) -> None:
+    depth, size = words.shape[1:]
+    turns, row_size = -(-depth // STREAMS), TILE_WIDTH * size
     for panel in range(len(columns)):
         for first in range(0, depth, 256):  # as much of the panel as stays in the L1 cache
+            start = (panel * turns + first // STREAMS) * row_size
             for column in range(TILE_WIDTH):
                 row = columns[panel, column]
-                for word in range(words.shape[2] if row >= 0 else 0):
-                    source = words[row, first : first + 256, word]
-                    target = panels[panel, first : first + 256, column, word]
-                    for k in range(len(source)):
-                        target[k] = source[k]
+                for word in range(size if row >= 0 else 0):
+                    for stream in range(STREAMS):
+                        source = words[row, first + stream : first + 256 : STREAMS, word]
+                        target = planes[stream, start + column * size + word :: row_size]
+                        for k in range(len(source)):
+                            target[k] = source[k]

@@ -12,7 +12,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from camshaft.signals import INTERRUPTED, PULSE
-from camshaft.workers.backends.cpu import attention, linear, rowwise
+from camshaft.workers.backends.cpu import attention, kv_cache, linear, rowwise
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.operation import (
     ADD,
@@ -24,6 +24,7 @@ from camshaft.workers.backends.cpu.operation import (
     LINEAR,
     NORMALIZE,
     OPERATION,
+    QUANTIZE,
 )
 from camshaft.workers.backends.cpu.simd import Record, fetch_add, floats, load_acquire
 from camshaft.workers.backends.cpu.threads import (
@@ -76,7 +77,7 @@ class Executor:
 
 
 def _number_tasks(
-    program: Record, rows: int, output_rows: int, query_tiles: int, threads: int
+    program: Record, rows: int, output_rows: int, query_blocks: int, threads: int
 ) -> int:
     total = 0
     for op in program:
@@ -86,7 +87,7 @@ def _number_tasks(
         elif op.kind >= LINEAR:
             op.tasks = linear.count_linear_tasks(op, threads)
         elif op.kind == ATTEND:
-            op.tasks = query_tiles * op.kv_heads
+            op.tasks = query_blocks * op.kv_heads
         else:
             op.tasks = min(divide_up(op.rows, _ROWS_IN_SMALL_TASK), 2 * threads)
         op.first_task = total
@@ -125,8 +126,9 @@ def _run_tasks(
         elif op.kind >= LINEAR:
             linear.run_linear_task(op, task, scratch)
         elif op.kind == ATTEND:
-            kv_head, tile = divmod(task, len(query_bounds) - 1)
-            first, end = int(query_bounds[tile]), int(query_bounds[tile + 1])
+            # Backwards, so that a prompt's longest tasks aren't left for last.
+            kv_head, block = divmod(op.tasks - 1 - task, len(query_bounds) - 1)
+            first, end = int(query_bounds[block]), int(query_bounds[block + 1])
             row = first // (op.heads // op.kv_heads)
             attention.attend(op, kv_head, first, end, positions[row], blocks[slots[row]], scratch)
         else:
@@ -134,6 +136,8 @@ def _run_tasks(
             for row in range(first, end):
                 if op.kind == NORMALIZE:
                     rowwise.normalize_row(op, row)
+                elif op.kind == QUANTIZE:
+                    rowwise.quantize_row(op, row)
                 elif op.kind == ADD:
                     rowwise.add_row(op, row)
                 elif op.kind == KEEP_ROWS:
@@ -146,7 +150,7 @@ def _run_tasks(
                         op, row, token if op.kind == EMBED else positions[row], scratch
                     )
                 else:
-                    attention.rotate_and_store(op, row, positions[row], blocks[slots[row]])
+                    kv_cache.rotate_and_store(op, row, positions[row], blocks[slots[row]])
         finish_task(counters)
         ticket = take_ticket(counters)
     if is_caller:

@@ -42,7 +42,9 @@ class Recorder(Ops):
 
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
-        self._packer = Packer()
+        self._packer = Packer(to_int8=config.quantization == "int8")
+        is_narrow = config.kv_cache_dtype == "float16"
+        self.cache_format = operation.FLOAT16 if is_narrow else operation.FLOAT32
         self._operations: list[dict[str, float]] = []
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self.sums: list[SumOverRanks] = []
@@ -81,10 +83,10 @@ class Recorder(Ops):
 
     def linear(self, x: Buffer, matrix: PackedMatrix, max_rows: int | None = None) -> Buffer:
         target = self._buffer(matrix.outputs, x.only_output_rows, max_rows)
-        return self._record(operation.LINEAR, x, target, **_matrix_fields(matrix))
+        return self._multiply(operation.LINEAR, x, matrix, target)
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        return self._record(operation.ADD_LINEAR, x, residual, **_matrix_fields(matrix))
+        return self._multiply(operation.ADD_LINEAR, x, matrix, residual)
 
     def add(self, residual: Buffer, x: Buffer) -> Buffer:
         return self._record(operation.ADD, x, residual)
@@ -98,6 +100,7 @@ class Recorder(Ops):
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
         fields = {
             "cache": _address(self.cache[attention.layer]),
+            "cache_format": self.cache_format,
             "heads": self.heads,
             "kv_heads": self.kv_heads,
             "head_dim": self.shape.head_dim,
@@ -122,14 +125,21 @@ class Recorder(Ops):
         return self._record(operation.KEEP_ROWS, x, self._buffer(x.width, only_output_rows=True))
 
     def _look_up(self, kind: int, table: PackedMatrix, scale: float, first: int) -> Buffer:
-        target = self._buffer(table.panels.shape[1], only_output_rows=False)
+        target = self._buffer(table.inputs, only_output_rows=False)
         held = {"first_token": first, "end_token": first + table.outputs}
         return self._record(kind, target, target, scale=scale, **held, **_matrix_fields(table))
 
     def _activate(self, kind: int, x: Buffer, matrix: PackedMatrix, how: Activation) -> Buffer:
         target = self._buffer(matrix.outputs, x.only_output_rows)
-        fields = _matrix_fields(matrix)
-        return self._record(kind, x, target, scale=how.slope, cubic=how.cubic, **fields)
+        return self._multiply(kind, x, matrix, target, scale=how.slope, cubic=how.cubic)
+
+    def _multiply(
+        self, kind: int, x: Buffer, matrix: PackedMatrix, target: Buffer, **fields: float
+    ) -> Buffer:
+        if matrix.weight_format == operation.INT8:
+            pairs = self._buffer((x.width + 1) // 2 + 1, x.only_output_rows)
+            x = self._record(operation.QUANTIZE, x, pairs)
+        return self._record(kind, x, target, **fields, **_matrix_fields(matrix))
 
     def _buffer(self, width: int, only_output_rows: bool, max_rows: int | None = None) -> Buffer:
         # Without the extra cache line, rows of a power-of-two width would share one cache set.
@@ -154,9 +164,11 @@ class Recorder(Ops):
 
 def _matrix_fields(matrix: PackedMatrix) -> dict[str, int]:
     return {
-        "weights": matrix.panels.ctypes.data,
+        "weights": matrix.planes.ctypes.data,
         "weight_format": matrix.weight_format,
-        "panels": len(matrix.panels),
+        "panels": matrix.planes.shape[1],
+        "plane_stride": matrix.planes.strides[0] // 4,
+        "weight_steps": _address(matrix.steps),
         "bias": _address(matrix.bias),
     }
 

@@ -11,11 +11,17 @@ from camshaft.workers.backends.cpu.simd import (
     floats,
     kernel,
     load,
+    max_lane,
+    maximum,
     multiply_add,
     splat,
     store,
+    store_int16,
     sum_lanes,
 )
+
+_LARGEST_INT16 = 32767
+_LARGEST_TOTAL = 16e6  # times a weight of 127, with room for rounding, it fits an int32 sum
 
 
 @kernel
@@ -45,6 +51,26 @@ def normalize_row(op: Record, row: int) -> None:
     for column in range(0, width, LANES):
         result = load(source + column) * scale * load(weights + column)
         store(target + column, result + load(floats(op.bias) + column) if op.bias else result)
+
+
+@kernel
+def quantize_row(op: Record, row: int) -> None:
+    """To int16, for int8 weights. The row's last word says what 1 stands for."""
+    source = floats(op.source) + row * op.source_stride
+    target, width = floats(op.target) + row * op.target_stride, op.source_width
+    for column in range(width, width + -width % LANES):
+        source[column] = 0
+    peaks, totals = splat(1e-30), splat(0)
+    for column in range(0, width, LANES):
+        values = load(source + column)
+        sizes = maximum(splat(0) - values, values)
+        peaks, totals = maximum(peaks, sizes), totals + sizes
+    step = sum_lanes(totals) / _LARGEST_TOTAL  # a NaN stays, and reaches every output
+    if max_lane(peaks) / _LARGEST_INT16 > step:
+        step = max_lane(peaks) / _LARGEST_INT16
+    for column in range(0, width, LANES):
+        store_int16(target + column // 2, load(source + column) * splat(1 / step))
+    target[op.target_width - 1] = step
 
 
 @kernel

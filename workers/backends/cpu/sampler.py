@@ -17,11 +17,11 @@ from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
     any_greater,
+    as_int32,
     exp,
     floats,
     kernel,
     load,
-    load_word,
     splat,
     store,
     sum_lanes,
@@ -158,7 +158,7 @@ def _copy_if_finite(logits: Pointer, copy: Pointer, vocab_size: int) -> bool:
 @kernel
 def _apply_mask(logits: Pointer, vocab_size: int, address: int) -> None:
     for start in range(0, vocab_size, 32):
-        word = load_word(address + start // 8)
+        word = as_int32(floats(address))[start // 32]
         if word == 0 and start + 32 <= vocab_size:
             for token in range(start, start + 32, LANES):
                 store(logits + token, splat(-np.inf))

@@ -27,6 +27,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
+# Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
+_ROUNDER = 12582912.0
+
 # No reference counts, which threads would fight over, and no checks for division by zero.
 KERNEL_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -124,9 +127,14 @@ def floats(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, F32.as_pointer())
 
 
-@instruction(types.CPointer(FLOAT_POINTER)(FLOAT_POINTER))
-def as_pointers(builder: Any, memory: Any) -> Any:
-    return builder.bitcast(memory, F32.as_pointer().as_pointer())
+def _view_as(kind: Any, element: Any) -> Callable[..., Any]:
+    return instruction(types.CPointer(kind)(FLOAT_POINTER))(
+        lambda builder, memory: builder.bitcast(memory, element.as_pointer())
+    )
+
+
+as_pointers = _view_as(FLOAT_POINTER, F32.as_pointer())
+as_int32, as_int8 = _view_as(types.int32, I32), _view_as(types.int8, ir.IntType(8))
 
 
 @instruction(FLOAT_POINTER(FLOAT_POINTER, types.int64))
@@ -141,10 +149,16 @@ def _add_to_pointer(pointer: Any, count: Any) -> Any:
     return None
 
 
-@instruction(types.int32(types.int64))
-def load_word(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, I32.as_pointer()), typ=I32)
+@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
+def store_float16(builder: Any, memory: Any, index: Any, value: Any) -> None:
+    """What is too large becomes the largest float16, not infinity. A NaN stays one."""
+    for beyond, limit in ((">", F32(65504)), ("<", F32(-65504))):
+        value = builder.select(builder.fcmp_ordered(beyond, value, limit), limit, value)
+    halves = builder.bitcast(memory, ir.HalfType().as_pointer())
+    builder.store(builder.fptrunc(value, ir.HalfType()), builder.gep(halves, [index]))
 
+
+prefetch = instruction(types.none(FLOAT_POINTER))(emit_prefetch)
 
 # Vectors
 
@@ -167,6 +181,14 @@ _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@instruction(types.none(FLOAT_POINTER, VECTOR))
+def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Each lane, rounded to the nearest whole number."""
+    rounded = builder.bitcast(builder.fadd(vector, FLOATS([_ROUNDER] * LANES)), INTS)
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
 
 
 @instruction(VECTOR(VECTOR, VECTOR, VECTOR))
@@ -201,9 +223,9 @@ def exp(builder: Any, x: Any) -> Any:
     underflows = builder.fcmp_ordered("<", x, constant(-87.0))
     x = builder.select(underflows, constant(0.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
-    # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits.
-    shifted = emit_multiply_add(builder, x, constant(1.4426950408889634), constant(12582912.0))
-    n = builder.fsub(shifted, constant(12582912.0))
+    # x = n ln 2 + r
+    shifted = emit_multiply_add(builder, x, constant(1.4426950408889634), constant(_ROUNDER))
+    n = builder.fsub(shifted, constant(_ROUNDER))
     r = emit_multiply_add(builder, n, constant(-0.693359375), x)  # ln 2 in two parts
     r = emit_multiply_add(builder, n, constant(2.1219444005469057e-4), r)
     series = constant(1 / 5040)

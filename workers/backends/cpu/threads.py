@@ -84,5 +84,12 @@ def share(total: int, parts: int, index: int) -> tuple[int, int]:
 
 
 @kernel
+def tapering_share(total: int, parts: int, index: int) -> tuple[int, int]:
+    """Like `share`, but each part is smaller than the last, so that threads finish together."""
+    left, whole = parts - index, parts * parts
+    return total - total * left * left // whole, total - total * (left - 1) ** 2 // whole
+
+
+@kernel
 def divide_up(total: int, size: int) -> int:
     return (total + size - 1) // size

@@ -2,9 +2,21 @@
 
     target[r, :] = sum over k of source[r, k] * right[k, :]     r < rows <= TILE_ROWS
 
-The right side is two vectors wide. Each output has its own accumulator, which takes one fused
+The right side is two vectors wide. Each output has its own accumulator, which takes one
 multiply-add for each k, in order. So an output's bits don't depend on how many rows share the tile,
 and that is what makes results independent of the batch.
+
+Strides and offsets count 4-byte words. The arguments of every `multiply_*` are:
+
+    rows, depth
+    (source, stride)
+    (low, high, apart, stride)   the halves of right[k] are k % STREAMS * apart
+                                 + k // STREAMS * stride from these
+    (target, stride)
+    (pointers, stride)           STREAMS places to prefetch from, and how far each moves in a turn
+
+In `accumulate_*` the right side is (table, offset), with right[k] at table[k] + offset, and the
+sums go on from what the target holds.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,53 +27,39 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from camshaft.workers.backends.cpu.host import LANES, TILE_ROWS, UNROLL
+from camshaft.workers.backends.cpu import formats
+from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, VECTOR_IS_ONE_REGISTER
 from camshaft.workers.backends.cpu.simd import (
     FLOAT_POINTER,
     FLOATS,
     I64,
-    INTS,
     VECTOR,
     emit_load,
-    emit_multiply_add,
     emit_prefetch,
     emit_splat,
     emit_store,
     instruction,
 )
 
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+LINE_WORDS = 16  # in a cache line
 
-# Each takes pointers to the two halves of one row of the right side, and returns two vectors.
-Widen = Callable[[Any, Any, Any], list[Any]]
-
-
-def _widen_float32(builder: Any, low: Any, high: Any) -> list[Any]:
-    return [emit_load(builder, half) for half in (low, high)]
-
-
-def _widen_float16(builder: Any, low: Any, high: Any) -> list[Any]:
-    return [builder.fpext(emit_load(builder, half, _HALVES), FLOATS) for half in (low, high)]
-
-
-def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
-    # The halves are interleaved, and a bfloat16 is the top of a float32: one shift, one mask.
-    pairs = emit_load(builder, low, INTS)
-    halves = [builder.shl(pairs, INTS([16] * LANES)), builder.and_(pairs, INTS([-65536] * LANES))]
-    return [builder.bitcast(half, FLOATS) for half in halves]
+_STRIDED = types.Tuple([FLOAT_POINTER, types.int64])
+_IN_STREAMS = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64, types.int64])
+_IN_TABLE = types.Tuple([types.CPointer(FLOAT_POINTER), types.int64])
+_AHEAD = types.Tuple([types.UniTuple(FLOAT_POINTER, STREAMS), types.int64])
 
 
 @contextmanager
-def _rolled_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+def _rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
     """LLVM may not unroll it, or row pointers would spill."""
     before = builder.block
     body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
-    builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
+    builder.cbranch(builder.icmp_signed("<", I64(0), stop), body, after)
     builder.position_at_end(body)
     index = builder.phi(I64)
     yield index
-    following = builder.add(index, I64(step))
-    index.add_incoming(start, before)
+    following = builder.add(index, I64(1))
+    index.add_incoming(I64(0), before)
     index.add_incoming(following, builder.block)
     branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
     module = builder.module
@@ -72,54 +70,64 @@ def _rolled_loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any
     builder.position_at_end(after)
 
 
-def _tile_of(widen: Widen, weight_bytes: int) -> Callable[..., None]:
-    """Strides count 4-byte words. `ahead` is two runs to prefetch, a stride for each k."""
-    strided = types.Tuple([FLOAT_POINTER, types.int64])
-    right_side = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64])
+def _in_order(builder: Any, vector: Any) -> Any:
+    """Has it computed here. Or LLVM starts later loads first, and runs out of registers."""
+    if not VECTOR_IS_ONE_REGISTER:
+        return vector
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [vector], True)
 
-    two_runs = types.UniTuple(strided, 2)
-    turns_in_cache_line = max(64 // (2 * LANES * weight_bytes), 1)
 
-    @instruction(
-        types.none(types.int64, types.int64, strided, right_side, strided, two_runs, types.boolean)
-    )
-    def multiply(builder: Any, rows: Any, depth: Any, *operands: Any) -> None:
-        *groups, accumulate = operands
+def _opaque(builder: Any, value: Any) -> Any:
+    """Keeps it in a register. Or LLVM works it out again in every turn, from how it came about."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
+def _tile_of(numbers: formats.Format, from_table: bool = False) -> Callable[..., None]:
+    right_side = _IN_TABLE if from_table else _IN_STREAMS
+
+    @instruction(types.none(types.int64, types.int64, _STRIDED, right_side, _STRIDED, _AHEAD))
+    def multiply(builder: Any, rows: Any, depth: Any, *groups: Any) -> None:
         source, right, target, ahead = (cgutils.unpack_tuple(builder, group) for group in groups)
 
-        def at(matrix: Any, index: Any, offset: Any) -> Any:
-            pointer, stride = matrix
+        def at(pointer: Any, stride: Any, index: Any, offset: Any) -> Any:
             return builder.gep(pointer, [builder.add(builder.mul(index, stride), offset)])
 
-        def emit_turn(sums: dict[tuple[int, int], Any], k: Any, prefetch: bool) -> None:
-            for run in ahead if prefetch else ():
-                emit_prefetch(builder, at(cgutils.unpack_tuple(builder, run), k, I64(0)))
-            halves = widen(builder, *(at((half, right[2]), k, I64(0)) for half in right[:2]))
-            for row in range(len(sums) // 2):
-                factor = emit_splat(builder, builder.load(at(source, I64(row), k)))
-                for half, total in zip(halves, (sums[row, 0], sums[row, 1]), strict=True):
-                    builder.store(
-                        emit_multiply_add(builder, factor, half, builder.load(total)), total
-                    )
+        def emit_input(sources: list[Any], sums: list[list[Any]], turn: Any, stream: Any) -> None:
+            k = builder.add(builder.mul(turn, I64(STREAMS)), stream)
+            if from_table:
+                low = builder.gep(builder.load(builder.gep(right[0], [k])), [right[1]])
+                high = builder.gep(low, [I64(numbers.row_words // 2)])
+            else:
+                offset = builder.mul(stream, right[2])
+                low, high = (at(half, right[3], turn, offset) for half in right[:2])
+            halves = numbers.widen(builder, low, high)
+            for row, pair in zip(sources, sums, strict=True):
+                factor = emit_splat(builder, builder.load(builder.gep(row, [k])))
+                for half, total in zip(halves, pair, strict=True):
+                    added = numbers.multiply_add(builder, factor, half, builder.load(total))
+                    builder.store(_in_order(builder, added), total)
 
         def emit_for(count: int) -> None:
-            cells = [(row, half) for row in range(count) for half in range(2)]
-            places = {(r, h): at(target, I64(r), I64(h * LANES)) for r, h in cells}
-            sums = {cell: cgutils.alloca_once(builder, FLOATS) for cell in cells}
-            for cell in cells:
-                builder.store(FLOATS([0.0] * LANES), sums[cell])
-            with builder.if_then(accumulate):
-                for cell in cells:
-                    builder.store(emit_load(builder, places[cell]), sums[cell])
-            unrolled = builder.and_(depth, I64(-UNROLL))
-            with _rolled_loop(builder, I64(0), unrolled, UNROLL) as k:
-                for turn in range(UNROLL):
-                    emit_turn(sums, builder.add(k, I64(turn)), turn % turns_in_cache_line == 0)
-            if UNROLL > 1:
-                with _rolled_loop(builder, unrolled, depth, 1) as k:
-                    emit_turn(sums, k, prefetch=False)
-            for cell in cells:
-                emit_store(builder, places[cell], builder.load(sums[cell]))
+            sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(count)]
+            cells = [
+                (total, at(target[0], target[1], I64(row), I64(half * LANES)))
+                for row, pair in enumerate(sums)
+                for half, total in enumerate(pair)
+            ]
+            for total, place in cells:
+                builder.store(emit_load(builder, place) if from_table else FLOATS(None), total)
+            starts = (at(source[0], source[1], I64(row), I64(0)) for row in range(count))
+            sources = [_opaque(builder, start) for start in starts]
+            turns = builder.udiv(depth, I64(STREAMS))
+            with _rolled_loop(builder, turns) as turn:
+                for stream, coming in enumerate(cgutils.unpack_tuple(builder, ahead[0])):
+                    for line in range(0, numbers.row_words, LINE_WORDS):
+                        emit_prefetch(builder, at(coming, ahead[1], turn, I64(line)))
+                    emit_input(sources, sums, turn, I64(stream))
+            with _rolled_loop(builder, builder.urem(depth, I64(STREAMS))) as stream:
+                emit_input(sources, sums, turns, stream)
+            for total, place in cells:
+                emit_store(builder, place, numbers.to_floats(builder, builder.load(total)))
 
         done = builder.append_basic_block("tile_done")
         switch = builder.switch(rows, done)
@@ -134,19 +142,22 @@ def _tile_of(widen: Widen, weight_bytes: int) -> Callable[..., None]:
     return multiply
 
 
-def _row_reader(widen: Widen) -> Callable[..., Any]:
+def _row_reader(numbers: formats.Format) -> Callable[..., Any]:
     @instruction(types.UniTuple(VECTOR, 2)(FLOAT_POINTER, FLOAT_POINTER))
     def read(builder: Any, low: Any, high: Any) -> Any:
-        return cgutils.pack_array(builder, widen(builder, low, high))
+        return cgutils.pack_array(builder, numbers.widen(builder, low, high))
 
     return read
 
 
-# multiply(rows, depth, (source, stride), (low, high, stride), (target, stride), ahead, accumulate)
-multiply_float32 = _tile_of(_widen_float32, 4)
-multiply_float16 = _tile_of(_widen_float16, 2)
-multiply_bfloat16 = _tile_of(_widen_bfloat16, 2)
+multiply_float32 = _tile_of(formats.FLOAT32)
+multiply_float16 = _tile_of(formats.FLOAT16)
+multiply_bfloat16 = _tile_of(formats.BFLOAT16)
+multiply_int8 = _tile_of(formats.INT8)
 
-read_float32 = _row_reader(_widen_float32)
-read_float16 = _row_reader(_widen_float16)
-read_bfloat16 = _row_reader(_widen_bfloat16)
+accumulate_float32 = _tile_of(formats.FLOAT32, from_table=True)
+accumulate_float16 = _tile_of(formats.FLOAT16, from_table=True)
+
+read_float32 = _row_reader(formats.FLOAT32)
+read_float16 = _row_reader(formats.FLOAT16)
+read_bfloat16 = _row_reader(formats.BFLOAT16)
