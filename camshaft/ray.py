@@ -18,6 +18,7 @@ from camshaft.frontend.local_engine import LocalEngine
 from camshaft.frontend.metrics import Metrics
 from camshaft.frontend.openai_api.api import OpenAIApi
 from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
+from camshaft.frontend.openai_api.parsers import TOOL_PARSERS
 from camshaft.frontend.openai_api.priorities import Allowance
 
 __all__ = ["build_app"]
@@ -34,12 +35,15 @@ def build_app(
     gpus_per_replica: int = 0,
     served_model_names: Sequence[str] = (),
     api_keys: Sequence[str] = (),
+    tool_call_parser: str | None = None,
     **settings: Any,
 ) -> Any:
     """A Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
     for name, value in (("served_model_names", served_model_names), ("api_keys", api_keys)):
         if isinstance(value, str) or not all(isinstance(each, str) and each for each in value):
             raise ConfigError(f"{name} must be a list of strings, none of them empty.")
+    if tool_call_parser not in (None, *TOOL_PARSERS):
+        raise ConfigError(f"tool_call_parser must be one of: {', '.join(TOOL_PARSERS)}.")
     placed = {"device": "cuda", "tensor_parallel_size": gpus_per_replica}
     if not gpus_per_replica:
         placed = {"device": "cpu", "num_threads": cpus_per_replica}
@@ -52,13 +56,15 @@ def build_app(
         max_ongoing_requests=_NEVER_REACHED,
         ray_actor_options={"num_cpus": cpus_per_replica, "num_gpus": gpus_per_replica},
     )
-    return deployment.bind(settings, list(served_model_names), list(api_keys))
+    return deployment.bind(settings, list(served_model_names), list(api_keys), tool_call_parser)
 
 
 class _Replica:
-    async def __init__(self, settings: dict[str, Any], names: list[str], keys: list[str]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: dict[str, Any], names: list[str], keys: list[str], parser: str | None
+    ) -> None:
         self._engine = await LocalEngine.start(build_config(settings))
-        api = OpenAIApi(self._engine, names)
+        api = OpenAIApi(self._engine, names, tool_call_parser=parser)
         self._engine.observer = metrics = Metrics(api.model_names[0])
         allowances = dict.fromkeys(keys, Allowance())
         self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, allowances)

@@ -20,7 +20,8 @@ model, port, folder = sys.argv[1:]
 small = {"include_dashboard": False, "object_store_memory": 80 << 20}
 ray.init("local", num_cpus=2, _temp_dir=folder, **small)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-serve.run(build_app(model, replicas=2, served_model_names=["tiny"], max_num_seqs=1))
+serving = {"served_model_names": ["tiny"], "tool_call_parser": "hermes"}
+serve.run(build_app(model, replicas=2, **serving, max_num_seqs=1))
 print("cluster ready", flush=True)
 sys.stdin.read()
 serve.shutdown()
@@ -71,3 +72,14 @@ def test_streams_priorities_and_aborts_pass_through(cluster, llm):
     for connection in bulk:
         connection.close()
     assert [cluster.complete(prompt="a", priority=20).status for _ in range(8)] == [200] * 8
+
+
+def test_replicas_take_a_tool_call_parser(cluster):
+    answer = cluster.openai.chat.completions.create(
+        model="tiny",
+        messages=[{"role": "user", "content": "Hi"}],
+        tools=[{"type": "function", "function": {"name": "look"}}],
+        tool_choice="auto",  # refused without a parser
+        max_tokens=3,
+    )
+    assert answer.usage.completion_tokens > 0
