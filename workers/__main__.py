@@ -1,7 +1,10 @@
+import gc
+
 from camshaft.children import run_as_child
 
 
 def main(rings: str) -> None:
+    gc.set_threshold(50_000)  # importing makes many objects and little garbage
     from camshaft.workers.loop import serve  # slow, so not before the lifeline is watched
 
     serve(rings)
