@@ -129,11 +129,11 @@ def _find_next_pages(
 
 
 @kernel
-def _ahead(op: Record, scratch: _Scratch, values: int) -> Record:
-    """While a tile reads a part of this span, it fetches as much of the next."""
+def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
+    """While the first tile reads a part of this span, it fetches as much of the next."""
     pages, offset = scratch.pages, words(op, values)
     coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
-    return coming, words(op, TILE_WIDTH)
+    return coming, words(op, TILE_WIDTH), -1 if first else 0
 
 
 @kernel
@@ -145,7 +145,7 @@ def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> No
         middle = token + LANES
         high = scratch.pages[middle // PAGE_TOKENS] + words(op, middle % PAGE_TOKENS)
         keys, scores = (low, high, key_row, STREAMS * key_row), (scratch.scores + token, _SPAN)
-        ahead = _ahead(op, scratch, token * op.head_dim // STREAMS)
+        ahead = _ahead(op, scratch, token * op.head_dim // STREAMS, first)
         if op.cache_format == FLOAT16:
             tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
         else:
@@ -189,7 +189,7 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
         for column in range(0, width if depth > 0 else 0, TILE_WIDTH):
             values = as_pointers(scratch.value_rows + 2 * done), words(op, column)
             sums = scratch.sums + query * width + column, width
-            ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS)
+            ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
             if op.cache_format == FLOAT16:
                 tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
             else:

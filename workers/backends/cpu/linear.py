@@ -62,6 +62,9 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
     tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
     depth = op.source_width - (op.weight_format == INT8)  # see `quantize_row`
     turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
+    skip = 0
+    while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
+        skip = 2 * skip + 1
 
     for panel in range(first_panel, end_panel):
         weights = floats(op.weights) + panel * turns * words
@@ -71,7 +74,7 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
             # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
             part = turns * (words + min(index * step, words - step))
             coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
-            ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step
+            ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
             first, end = share(op.rows, all_tiles, first_tile + index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:

@@ -13,22 +13,22 @@ Strides and offsets count 4-byte words. The arguments of every `multiply_*` are:
     (low, high, apart, stride)   the halves of right[k] are k % STREAMS * apart
                                  + k // STREAMS * stride from these
     (target, stride)
-    (pointers, stride)           STREAMS places to prefetch from, and how far each moves in a turn
+    (pointers, stride, skip)     STREAMS places to prefetch from, and how far each moves in a turn.
+                                 Only turns with `turn & skip == 0` prefetch
 
 In `accumulate_*` the right side is (table, offset), with right[k] at table[k] + offset, and the
 sums go on from what the target holds.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from camshaft.workers.backends.cpu import formats
-from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, VECTOR_IS_ONE_REGISTER
+from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS
+from camshaft.workers.backends.cpu.registers import RowWalker, in_order, opaque, rolled_loop
 from camshaft.workers.backends.cpu.simd import (
     FLOAT_POINTER,
     FLOATS,
@@ -46,40 +46,91 @@ LINE_WORDS = 16  # in a cache line
 _STRIDED = types.Tuple([FLOAT_POINTER, types.int64])
 _IN_STREAMS = types.Tuple([FLOAT_POINTER, FLOAT_POINTER, types.int64, types.int64])
 _IN_TABLE = types.Tuple([types.CPointer(FLOAT_POINTER), types.int64])
-_AHEAD = types.Tuple([types.UniTuple(FLOAT_POINTER, STREAMS), types.int64])
+_AHEAD = types.Tuple([types.UniTuple(FLOAT_POINTER, STREAMS), types.int64, types.int64])
 
 
-@contextmanager
-def _rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
-    """LLVM may not unroll it, or row pointers would spill."""
-    before = builder.block
-    body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
-    builder.cbranch(builder.icmp_signed("<", I64(0), stop), body, after)
-    builder.position_at_end(body)
-    index = builder.phi(I64)
-    yield index
-    following = builder.add(index, I64(1))
-    index.add_incoming(I64(0), before)
-    index.add_incoming(following, builder.block)
-    branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
-    module = builder.module
-    # A loop's metadata must begin with a reference to itself.
-    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
-    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
-    branch.set_metadata("llvm.loop", hints)
-    builder.position_at_end(after)
+class _InStreams:
+    """The right side of a `multiply_*`."""
+
+    def __init__(self, builder: Any, numbers: formats.Format, right: list[Any]) -> None:
+        low, high, self._apart, self._stride = right
+        self._halves = [RowWalker(builder, half, self._apart, STREAMS) for half in (low, high)]
+
+    def halves(self, stream: int) -> list[Any]:
+        return [half.at(stream) for half in self._halves]
+
+    def advance(self, inputs: int) -> None:
+        """By a whole turn, or by one input within the last."""
+        for half in self._halves:
+            half.advance(self._stride if inputs == STREAMS else self._apart)
 
 
-def _in_order(builder: Any, vector: Any) -> Any:
-    """Has it computed here. Or LLVM starts later loads first, and runs out of registers."""
-    if not VECTOR_IS_ONE_REGISTER:
-        return vector
-    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [vector], True)
+class _InTable:
+    """The right side of an `accumulate_*`."""
+
+    def __init__(self, builder: Any, numbers: formats.Format, right: list[Any]) -> None:
+        self._builder, self._offset, self._half = builder, right[1], numbers.row_words // 2
+        self._entry = cgutils.alloca_once_value(builder, right[0])
+
+    def halves(self, stream: int) -> list[Any]:
+        builder = self._builder
+        row = builder.load(builder.gep(builder.load(self._entry), [I64(stream)]))
+        low = builder.gep(row, [self._offset])
+        return [low, builder.gep(low, [I64(self._half)])]
+
+    def advance(self, inputs: int) -> None:
+        builder = self._builder
+        builder.store(builder.gep(builder.load(self._entry), [I64(inputs)]), self._entry)
 
 
-def _opaque(builder: Any, value: Any) -> Any:
-    """Keeps it in a register. Or LLVM works it out again in every turn, from how it came about."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+def _emit_prefetches(builder: Any, numbers: formats.Format, ahead: list[Any], turn: Any) -> None:
+    pointers, stride, skip = ahead
+    is_due = builder.icmp_unsigned("==", builder.and_(turn, skip), I64(0))
+    with builder.if_then(is_due, likely=False):
+        offset = builder.mul(opaque(builder, turn), stride)
+        for pointer in cgutils.unpack_tuple(builder, pointers):
+            for line in range(0, numbers.row_words, LINE_WORDS):
+                emit_prefetch(builder, builder.gep(pointer, [builder.add(offset, I64(line))]))
+
+
+def _emit_tile(
+    builder: Any, numbers: formats.Format, from_table: bool, rows: int, depth: Any, groups: Any
+) -> None:
+    source, right, target, ahead = (cgutils.unpack_tuple(builder, group) for group in groups)
+    sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(rows)]
+    cells = [
+        (
+            total,
+            builder.gep(
+                target[0], [builder.add(builder.mul(target[1], I64(row)), I64(half * LANES))]
+            ),
+        )
+        for row, pair in enumerate(sums)
+        for half, total in enumerate(pair)
+    ]
+    for total, place in cells:
+        builder.store(emit_load(builder, place) if from_table else FLOATS(None), total)
+    left = RowWalker(builder, source[0], source[1], rows)
+    right_side = (_InTable if from_table else _InStreams)(builder, numbers, right)
+
+    def emit_inputs(count: int) -> None:
+        for k in range(count):
+            vectors = numbers.widen(builder, *right_side.halves(k))
+            for row, pair in enumerate(sums):
+                factor = emit_splat(builder, builder.load(left.at(row, k)))
+                for vector, total in zip(vectors, pair, strict=True):
+                    added = numbers.multiply_add(builder, factor, vector, builder.load(total))
+                    builder.store(in_order(builder, added), total)
+        left.advance(I64(count))
+        right_side.advance(count)
+
+    with rolled_loop(builder, builder.udiv(depth, I64(STREAMS))) as turn:
+        _emit_prefetches(builder, numbers, ahead, turn)
+        emit_inputs(STREAMS)
+    with rolled_loop(builder, builder.urem(depth, I64(STREAMS))):
+        emit_inputs(1)
+    for total, place in cells:
+        emit_store(builder, place, numbers.to_floats(builder, builder.load(total)))
 
 
 def _tile_of(numbers: formats.Format, from_table: bool = False) -> Callable[..., None]:
@@ -87,55 +138,13 @@ def _tile_of(numbers: formats.Format, from_table: bool = False) -> Callable[...,
 
     @instruction(types.none(types.int64, types.int64, _STRIDED, right_side, _STRIDED, _AHEAD))
     def multiply(builder: Any, rows: Any, depth: Any, *groups: Any) -> None:
-        source, right, target, ahead = (cgutils.unpack_tuple(builder, group) for group in groups)
-
-        def at(pointer: Any, stride: Any, index: Any, offset: Any) -> Any:
-            return builder.gep(pointer, [builder.add(builder.mul(index, stride), offset)])
-
-        def emit_input(sources: list[Any], sums: list[list[Any]], turn: Any, stream: Any) -> None:
-            k = builder.add(builder.mul(turn, I64(STREAMS)), stream)
-            if from_table:
-                low = builder.gep(builder.load(builder.gep(right[0], [k])), [right[1]])
-                high = builder.gep(low, [I64(numbers.row_words // 2)])
-            else:
-                offset = builder.mul(stream, right[2])
-                low, high = (at(half, right[3], turn, offset) for half in right[:2])
-            halves = numbers.widen(builder, low, high)
-            for row, pair in zip(sources, sums, strict=True):
-                factor = emit_splat(builder, builder.load(builder.gep(row, [k])))
-                for half, total in zip(halves, pair, strict=True):
-                    added = numbers.multiply_add(builder, factor, half, builder.load(total))
-                    builder.store(_in_order(builder, added), total)
-
-        def emit_for(count: int) -> None:
-            sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(count)]
-            cells = [
-                (total, at(target[0], target[1], I64(row), I64(half * LANES)))
-                for row, pair in enumerate(sums)
-                for half, total in enumerate(pair)
-            ]
-            for total, place in cells:
-                builder.store(emit_load(builder, place) if from_table else FLOATS(None), total)
-            starts = (at(source[0], source[1], I64(row), I64(0)) for row in range(count))
-            sources = [_opaque(builder, start) for start in starts]
-            turns = builder.udiv(depth, I64(STREAMS))
-            with _rolled_loop(builder, turns) as turn:
-                for stream, coming in enumerate(cgutils.unpack_tuple(builder, ahead[0])):
-                    for line in range(0, numbers.row_words, LINE_WORDS):
-                        emit_prefetch(builder, at(coming, ahead[1], turn, I64(line)))
-                    emit_input(sources, sums, turn, I64(stream))
-            with _rolled_loop(builder, builder.urem(depth, I64(STREAMS))) as stream:
-                emit_input(sources, sums, turns, stream)
-            for total, place in cells:
-                emit_store(builder, place, numbers.to_floats(builder, builder.load(total)))
-
         done = builder.append_basic_block("tile_done")
         switch = builder.switch(rows, done)
         for count in range(1, TILE_ROWS + 1):
             block = builder.append_basic_block(f"tile_of_{count}")
             switch.add_case(I64(count), block)
             builder.position_at_end(block)
-            emit_for(count)
+            _emit_tile(builder, numbers, from_table, count, depth, groups)
             builder.branch(done)
         builder.position_at_end(done)
 
