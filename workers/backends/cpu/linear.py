@@ -26,7 +26,7 @@ from camshaft.workers.backends.cpu.simd import (
 from camshaft.workers.backends.cpu.threads import divide_up, share, tapering_share
 
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
-_TASK_PRODUCTS = 1 << 23  # multiplications in a task, where there are enough to go round
+_TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
 
 
