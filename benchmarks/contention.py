@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serving import Client, Timing, camshaft_server
-from workloads import DEFAULT_MODEL, SLOTS, describe_machine
+from workloads import DEFAULT_MODEL, SLOTS, describe_machine, summary
 
 URGENT, SECONDS, CALLERS = (64, 16), 65, 48
 # The bulk requests' tokens in and out, and the server's further flags
@@ -64,6 +64,15 @@ async def measure(client: Client, bulk_shape: tuple[int, int], priorities: bool)
     return Run(idle + [await client.complete(*URGENT) for _ in range(5)], loaded, rate)
 
 
+def compare(run: Run, without_priorities: Run) -> list[float]:
+    return [
+        run.against_idle("first_token_ms"),
+        run.against_idle("first_token_ms", max),
+        run.against_idle("per_token_ms"),
+        run.bulk_tokens_per_second / without_priorities.bulk_tokens_per_second,
+    ]
+
+
 def draw(runs: dict[bool, Run], path: Path, title: str) -> None:
     from matplotlib import pyplot
 
@@ -90,22 +99,19 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--chart", type=Path, help="where to draw the case `slots`")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"{arguments.model} on {describe_machine()}")
+    print(f"{arguments.model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
     print("| | first token, median | first token, worst | per token | bulk rate |")
     for case in arguments.cases:
-        (bulk_shape, flags), runs = CASES[case], {}
-        for priorities in (True, False):
-            with camshaft_server(arguments.model, "--max-num-seqs", SLOTS, *flags) as client:
-                runs[priorities] = asyncio.run(measure(client, bulk_shape, priorities))
-        run = runs[True]
-        print(
-            f"| {case} | {run.against_idle('first_token_ms'):.2f}x "
-            f"| {run.against_idle('first_token_ms', max):.2f}x "
-            f"| {run.against_idle('per_token_ms'):.2f}x "
-            f"| {run.bulk_tokens_per_second / runs[False].bulk_tokens_per_second:.0%} |",
-            flush=True,
-        )
+        (bulk_shape, flags), runs, rounds = CASES[case], {}, []
+        for _ in range(arguments.rounds):
+            for priorities in (True, False):
+                with camshaft_server(arguments.model, "--max-num-seqs", SLOTS, *flags) as client:
+                    runs[priorities] = asyncio.run(measure(client, bulk_shape, priorities))
+            rounds.append(compare(runs[True], runs[False]))
+        cells = [summary(list(values), 2) for values in zip(*rounds, strict=True)]
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)
         if case == "slots" and arguments.chart:
             name = arguments.model.rpartition("/")[2]
             title = f"An urgent request, median. Measured: {name} on {describe_machine()}"
