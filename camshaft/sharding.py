@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
+from camshaft.messages import Start
 from camshaft.model_config import ModelConfig
 
 
@@ -27,10 +29,8 @@ def shard_model(shape: ModelConfig, ranks: int) -> list[Shard]:
             f"tensor_parallel_size is {ranks}, but the model has {shape.num_attention_heads} "
             f"attention heads and can be split at most {most} ways. Lower it."
         )
-    group, all_kv = (
-        shape.num_attention_heads // shape.num_key_value_heads,
-        shape.num_key_value_heads,
-    )
+    all_kv = shape.num_key_value_heads
+    group = shape.num_attention_heads // all_kv
     if ranks <= all_kv:
         attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _split(all_kv, ranks)]
     else:  # several ranks each keep a copy of one KV head, and share out its queries
@@ -41,6 +41,24 @@ def shard_model(shape: ModelConfig, ranks: int) -> list[Shard]:
         ]
     rest = _split(shape.intermediate_size, ranks), _split(shape.vocab_size, ranks)
     return [Shard(*heads, *others) for heads, *others in zip(attention, *rest, strict=True)]
+
+
+def weight_bytes_by_rank(start: Start) -> list[int]:
+    """Once loaded, with the draft model's."""
+    config, totals = start.config, [0] * start.config.tensor_parallel_size
+    for source in filter(None, [start.model, start.draft_model]):
+        for rank, shard in enumerate(shard_model(source.shape, len(totals))):
+            totals[rank] += shard.count_weights(source.shape) * _weight_size(config, source.shape)
+    return totals
+
+
+def _weight_size(config: EngineConfig, shape: ModelConfig) -> int:
+    if config.quantization:
+        return 1
+    is_wide = config.dtype in ("float32", "float")
+    if config.backend == "cpu":  # it never widens, and narrows only if asked
+        is_wide = shape.dtype == "float32" and (is_wide or config.dtype == "auto")
+    return 4 if is_wide or config.backend == "reference" else 2
 
 
 def _split(total: int, parts: int) -> list[range]:

@@ -2,15 +2,14 @@
 
 import logging
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.machine import available_memory
-from camshaft.messages import ModelSource, Start
+from camshaft.messages import Start
 from camshaft.model_config import ModelConfig
-from camshaft.sharding import shard_model
+from camshaft.sharding import weight_bytes_by_rank
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +40,10 @@ def size_host_tier(config: EngineConfig, token_bytes: int) -> int:
     return total // (config.tensor_parallel_size * token_bytes * config.block_size)
 
 
-def _weight_bytes(config: EngineConfig, source: ModelSource) -> int:
-    if config.quantization:
-        return shard_model(source.shape, 1)[0].count_weights(source.shape)
-    return sum(Path(file).stat().st_size for file in source.weight_files)
-
-
 def check_weights_fit(start: Start) -> None:
     if start.config.device != "cpu":
         return
-    sources = filter(None, [start.model, start.draft_model])
-    needed, available = sum(_weight_bytes(start.config, s) for s in sources), available_memory()
+    needed, available = sum(weight_bytes_by_rank(start)), available_memory()
     if needed > available:
         raise ConfigError(
             f"The weights take {needed / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "

@@ -34,10 +34,8 @@ def describe(given: Fields) -> dict[str, Any]:
     by_layer_type = given.get("rope_parameters", {})
     full = by_layer_type.get("full_attention", {}) | given.get("rope_scaling", {})
     given = Fields(_DEFAULTS | given | {"rope_scaling": full, "rope_parameters": None})
-    sliding, theta = (
-        by_layer_type.get("sliding_attention", {}),
-        given.get("rope_local_base_freq", 1e4),
-    )
+    sliding = by_layer_type.get("sliding_attention", {})
+    theta = given.get("rope_local_base_freq", 1e4)
     period = given.get("sliding_window_pattern", 6)
     layers = [n for n in range(given.get("num_hidden_layers", 0)) if (n + 1) % period]
     return {

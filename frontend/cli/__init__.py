@@ -32,9 +32,8 @@ class _Commands(click.Group):
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
-        "token_normalize_func": lambda word: word.replace(
-            "_", "-"
-        ),  # vLLM takes --max_model_len too
+        # vLLM takes --max_model_len too
+        "token_normalize_func": lambda word: word.replace("_", "-"),
     },
 )
 @click.version_option(__version__, prog_name="camshaft")

@@ -11,8 +11,7 @@ from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.gpus import find_gpus
 from camshaft.machine import available_memory, threads_for
-from camshaft.messages import ModelSource
-from camshaft.sharding import Shard, shard_model
+from camshaft.sharding import Shard, shard_model, weight_bytes_by_rank
 
 
 @click.command(params=list(SERVING))
@@ -30,9 +29,8 @@ def launch(
         _choose_gpus(devices, flags)
     config = read_settings(flags).engine
     found = find_model(config, with_weights=False).start
-    models = [source for source in (found.model, found.draft_model) if source]
     shards = shard_model(found.model.shape, config.tensor_parallel_size)
-    weights = [_weight_bytes(config, models, rank) for rank in range(len(shards))]
+    weights = weight_bytes_by_rank(found)
     places = _describe_places(config)
     for rank, shard in enumerate(shards):
         share = f"{weights[rank] / 1e6:,.0f} MB of weights ({weights[rank] / sum(weights):.0%})"
@@ -57,19 +55,6 @@ def _choose_gpus(devices: str, flags: dict[str, Any]) -> None:
         numbers = [names[int(number)] for number in numbers]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(numbers)
     flags.update(device="cuda", tensor_parallel_size=len(numbers))
-
-
-def _weight_bytes(config: EngineConfig, models: list[ModelSource], rank: int) -> int:
-    total = 0
-    for shape in (model.shape for model in models):
-        asked_for_wide = config.dtype in ("float32", "float")
-        is_wide = asked_for_wide
-        if config.backend == "cpu":  # it never widens, and narrows only if asked
-            is_wide = shape.dtype == "float32" and (asked_for_wide or config.dtype == "auto")
-        weights = shard_model(shape, config.tensor_parallel_size)[rank].count_weights(shape)
-        size = 4 if is_wide or config.backend == "reference" else 2
-        total += weights * (1 if config.quantization else size)
-    return total
 
 
 def _describe_places(config: EngineConfig) -> list[str]:

@@ -110,10 +110,8 @@ def parse_chat(body: Json, served: Served) -> ApiRequest:
 def chat_prompt(body: Json) -> ChatPrompt:
     if flag(body, "add_special_tokens"):
         checks.refuse("add_special_tokens", True, "false, because the chat template adds them")
-    continues, variables = (
-        flag(body, "continue_final_message"),
-        body.get("chat_template_kwargs", {}),
-    )
+    continues = flag(body, "continue_final_message")
+    variables = body.get("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         checks.refuse("chat_template_kwargs", variables, "an object")
     if "reasoning_effort" in body:

@@ -8,8 +8,9 @@ import pytest
 
 from camshaft import ConfigError, InvalidRequestError, SamplingParams
 from camshaft.config import build_config
+from camshaft.messages import ModelSource, Start
 from camshaft.model_config import ModelConfig
-from camshaft.workers.capacity import host_memory, size_cache
+from camshaft.workers.capacity import check_weights_fit, host_memory, size_cache
 from tests.models import TINY_SHAPE
 
 
@@ -99,3 +100,19 @@ def test_the_cache_is_sized_from_free_memory():
         cache_for(1000, kv_cache_memory_bytes=16_000)
     with pytest.raises(ConfigError, match="none fits"):
         cache_for(1000)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weight_size"),
+    [({}, 2), ({"quantization": "int8"}, 1), ({"backend": "reference"}, 4)],
+)
+def test_weights_are_refused_by_their_size_once_loaded(settings, weight_size):
+    sizes = {"vocab_size": 10**6, "hidden_size": 1000, "intermediate_size": 1}
+    shape = ModelConfig(model_type="llama", **TINY_SHAPE | sizes)  # two tables of 1e9 weights
+    start = Start(build_config({"model": "m", **settings}), ModelSource(shape, []))
+    with mock.patch("camshaft.workers.capacity.available_memory") as free:
+        free.return_value = 2.1e9 * weight_size
+        check_weights_fit(start)
+        free.return_value = 1.9e9 * weight_size
+        with pytest.raises(ConfigError, match=f"The weights take {2 * weight_size}.0 GB"):
+            check_weights_fit(start)

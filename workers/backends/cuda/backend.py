@@ -101,11 +101,9 @@ class CudaBackend(CudaOps, Backend):
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Download:
         rows, outputs = len(batch.slots), batch.output_rows
-        all_decode = rows == len(outputs) == len(batch.request_starts) - 1
-        bucket = self._graphs.bucket_for(rows) if all_decode else None
-        is_short = rows * self.heads <= _DECODE_TILE * self.kv_heads * (
-            len(batch.request_starts) - 1
-        )
+        requests = len(batch.request_starts) - 1
+        bucket = self._graphs.bucket_for(rows) if rows == len(outputs) == requests else None
+        is_short = rows * self.heads <= _DECODE_TILE * self.kv_heads * requests
         tile = _DECODE_TILE if is_short else _PROMPT_TILE
         chunks = [
             slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)

@@ -30,9 +30,7 @@ class Graphs:
     def capture(self, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]) -> None:
         """`make` gives a bucket's input tensor, and a function that runs the model on it."""
         pool = None
-        for rows in reversed(
-            self.buckets
-        ):  # the largest first, so that the others reuse its memory
+        for rows in reversed(self.buckets):  # so that the others reuse the largest one's memory
             columns, forward = make(rows)
             if not columns.is_cuda:  # padding is still worth testing
                 self._graphs[rows] = Graph(columns, forward)

@@ -23,10 +23,8 @@ def upload(groups: list[Arrays], device: torch.device) -> list[dict[str, Tensor]
     arrays = [array for group in groups for array in group.values()]
     starts = np.cumsum([0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)])
     packed = torch.empty(int(starts[-1]), dtype=torch.uint8, pin_memory=device.type == "cuda")
-    places, host = (
-        [slice(at, at + a.nbytes) for at, a in zip(starts, arrays, strict=False)],
-        packed.numpy(),
-    )
+    places = [slice(at, at + a.nbytes) for at, a in zip(starts, arrays, strict=False)]
+    host = packed.numpy()
     for place, array in zip(places, arrays, strict=True):
         host[place].view(array.dtype)[:] = array
     arrived = packed.to(device, non_blocking=True)
