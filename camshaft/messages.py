@@ -136,6 +136,7 @@ class Ready(Struct, tag=True):
     steps_in_flight: int = 1
     drafting: Drafting = Drafting()
     num_host_blocks: int = 0
+    is_interruptible: bool = False  # workers can drop a step that they have begun
 
 
 Ending = Literal[

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from camshaft.engine_core.step_cost import StepCost, Work
 
 _URGENT_WORK_MEMORY_SECONDS = 30.0
-_SHORT_STEP = 10  # in one-token steps: long enough that reading the weights hardly shows
+# In one-token steps. An arrival waits for the first kind, and only wastes part of the second.
+_SHORT_STEP, _SHORT_INTERRUPTIBLE_STEP = 10, 24
 _FEWEST_PROMPT_TOKENS = 16  # in a short step, whatever the model of costs says
 
 
@@ -41,8 +42,9 @@ class Pace:
 
 
 class Pacer:
-    def __init__(self, cost: StepCost, max_slowdown: float) -> None:
+    def __init__(self, cost: StepCost, max_slowdown: float, is_interruptible: bool) -> None:
         self._cost, self._max_slowdown = cost, max_slowdown
+        self._short_step = _SHORT_INTERRUPTIBLE_STEP if is_interruptible else _SHORT_STEP
         self._most_urgent: tuple[int, float] | None = None  # a priority, and when it last ran
 
     def for_leaders(self, priority: int, now: float) -> Pace | None:
@@ -54,7 +56,7 @@ class Pacer:
         if not recent or priority <= recent[0] or now - recent[1] > _URGENT_WORK_MEMORY_SECONDS:
             self._most_urgent = priority, now
             return None
-        seconds = _SHORT_STEP * self._cost.predict(Work().plus(0, 1))
+        seconds = self._short_step * self._cost.predict(Work().plus(0, 1))
         return Pace(self._cost, Work(), seconds, only_prompts=True)
 
     def for_riders(self, leaders: Work) -> Pace:

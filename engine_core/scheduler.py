@@ -43,7 +43,8 @@ class Scheduler:
         self.device = Device(self.pool, config.max_num_seqs)
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost()
-        pacer = Pacer(self.cost, config.max_slowdown) if config.max_slowdown else None
+        slowdown = config.max_slowdown
+        pacer = Pacer(self.cost, slowdown, ready.is_interruptible) if slowdown else None
         self._draft_lengths = DraftLengths(self.cost)
         self.planner = Planner(
             self.device, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts

@@ -9,12 +9,21 @@ from tests.sim.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
 
 
 class Rig:
-    def __init__(self, blocks=1000, max_model_len=None, drafting=None, host_blocks=0, **settings):
+    def __init__(
+        self,
+        blocks=1000,
+        max_model_len=None,
+        drafting=None,
+        host_blocks=0,
+        is_interruptible=False,
+        **settings,
+    ):
         self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
         self.max_model_len = max_model_len or blocks * self.config.block_size
         self.drafting = drafting or Drafting()
         self.scheduler = Scheduler(
-            self.config, Ready(blocks, self.max_model_len, 1, self.drafting, host_blocks)
+            self.config,
+            Ready(blocks, self.max_model_len, 1, self.drafting, host_blocks, is_interruptible),
         )
         self.worker = FakeWorker(self.config.block_size, self.max_model_len)
         self.now = 0.0

@@ -135,12 +135,15 @@ def test_bulk_work_rides_along_only_while_it_is_nearly_free():
     rig.finish()
 
 
-def test_bulk_prompts_go_in_short_steps_while_urgent_work_is_about():
-    rig = Rig(max_slowdown=1.1)
+@pytest.mark.parametrize(
+    ("is_interruptible", "fewest", "most"), [(False, 50, 110), (True, 110, 250)]
+)
+def test_bulk_prompts_go_in_short_steps_while_urgent_work_is_about(is_interruptible, fewest, most):
+    rig = Rig(max_slowdown=1.1, is_interruptible=is_interruptible)
     rig.add("urgent", 200)
     rig.finish()
     rig.add("bulk", 2000, max_tokens=1, priority=10)
-    assert 50 < [rig.step() for _ in range(4)][-1]["bulk"] < 110  # ten steps of one token
+    assert fewest < [rig.step() for _ in range(4)][-1]["bulk"] < most
     rig.now += 60
     assert rig.step() == {"bulk": 256}
     rig.finish()

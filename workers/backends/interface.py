@@ -189,6 +189,7 @@ class Backend(Ops):
     model: Model
     kv_bytes_per_token: int
     is_asynchronous = False  # `launch` returns while the device works
+    is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
     steps_in_flight = 1  # the default
 
     def measure_memory(self) -> Memory:
