@@ -6,6 +6,8 @@ from camshaft.engine_core.request import Lease
 from camshaft.engine_core.step_cost import StepCost, Work
 from camshaft.steps import StepResult
 
+_REFUSALS_BEFORE_A_TRIAL = 8
+
 
 class DraftLengths:
     """A draft is worth it if it would add tokens faster than the step makes them without it."""
@@ -13,6 +15,7 @@ class DraftLengths:
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
         self._drafter_cost = StepCost()  # of one turn of the drafter, after its first
+        self._refusals = 0  # steps in a row without a draft
 
     def observe(self, result: StepResult) -> None:
         turns = max(result.num_drafts, default=0) - 1
@@ -31,6 +34,8 @@ class DraftLengths:
             gains = [chance[lease] ** turn for lease in candidates]  # all before it must hold too
             seconds_so_far = self._cost.predict(work) + drafter_seconds
             count = self._count_worthwhile(gains, work, context, turn, seconds_so_far / tokens)
+            if turn == 1:
+                count = self._at_least_a_trial(count)
             candidates = candidates[:count]
             chosen |= dict.fromkeys(candidates, turn)
             work, tokens = work.plus_drafts(count, context), tokens + sum(gains[:count])
@@ -39,6 +44,11 @@ class DraftLengths:
         for lease in limits.keys() - chosen.keys():
             lease.request.acceptance.rest()
         return chosen
+
+    def _at_least_a_trial(self, count: int) -> int:
+        """Or one slow step with drafts would rule them out for good: none would correct it."""
+        self._refusals = 0 if count else self._refusals + 1
+        return count or int(self._refusals % _REFUSALS_BEFORE_A_TRIAL == 0)
 
     def _count_worthwhile(
         self, gains: list[float], work: Work, context: int, turn: int, token_seconds: float
