@@ -80,7 +80,10 @@ def test_a_script_needs_no_main_guard_and_may_sit_beside_clashing_names(tiny_mod
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_children_die_with_the_script(tiny_model, tmp_path, ending):
-    script = SCRIPT + "llm.generate('Hi', SamplingParams(n=128, max_tokens=4000, ignore_eos=True))"
+    script = SCRIPT + (
+        "stream = llm.stream('Hi', SamplingParams(n=128, max_tokens=4000, ignore_eos=True))\n"
+        "next(stream), print('running', flush=True), list(stream)"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, tiny_model],
         stdout=subprocess.PIPE,
@@ -88,7 +91,7 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
         env=os.environ | {"TMPDIR": str(tmp_path)},
         start_new_session=True,
     ) as process:
-        assert [process.stdout.readline() for _ in range(2)] == [b"once\n", b"3 set()\n"]
+        assert [process.stdout.readline() for _ in range(3)][-1] == b"running\n"
         watch = ExitWatch(engine_processes(process.pid))
         os.killpg(process.pid, ending)  # as a terminal does
         assert watch.all_gone_within(5)
@@ -99,7 +102,7 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
 def test_a_damaged_kernel_cache_is_cleared(tiny_model, tmp_path):
     program = (
         "from camshaft.workers.backends.cpu.packing import Packer; import numpy as np\n"
-        "print(Packer().pack(np.ones((1, 1), np.float16), None).panels.max())"
+        "print(Packer(False).pack(np.ones((1, 1), np.float16), None).planes.max())"
     )
 
     def pack(cache):
