@@ -97,9 +97,7 @@ def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method,
         results = llm.generate(prompts, params)
     assert answers(results) == alone
     metrics = [result.metrics for result in results]
-    accepted = sum(m.accepted_draft_tokens for m in metrics)
-    assert sum(m.draft_tokens for m in metrics) > accepted
-    assert accepted or method == "ngram"  # in random text, lookup is right only by luck
+    assert sum(m.draft_tokens for m in metrics) > sum(m.accepted_draft_tokens for m in metrics) > 0
     assert sum(m.preemptions for m in metrics) > 0
 
 

@@ -91,7 +91,8 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
         env=os.environ | {"TMPDIR": str(tmp_path)},
         start_new_session=True,
     ) as process:
-        assert [process.stdout.readline() for _ in range(3)][-1] == b"running\n"
+        assert [process.stdout.readline() for _ in range(2)] == [b"once\n", b"3 set()\n"]
+        assert process.stdout.readline() == b"running\n"
         watch = ExitWatch(engine_processes(process.pid))
         os.killpg(process.pid, ending)  # as a terminal does
         assert watch.all_gone_within(5)
