@@ -19,7 +19,7 @@ from camshaft.children import run_as_child
 from camshaft.config import EngineConfig
 from camshaft.engine_core.loop import serve
 from camshaft.engine_core.worker_group import WorkerGroup
-from camshaft.messages import AddRequest, ModelSource, Ready, Shutdown, Start
+from camshaft.messages import AddRequest, ModelSource, Ready, Receipt, Shutdown, Start
 from camshaft.model_config import ModelConfig
 from camshaft.ring import RingReader, RingWriter
 from camshaft.steps import StepResult, ToWorker, WorkerLinks
@@ -70,8 +70,12 @@ def idle_share(depth: int) -> list[float]:
             core.recv()
             for number in range(REQUESTS):
                 core.send(encode(AddRequest(number, random_prompt(1 + number % 16), 4000)))
-            for _ in range(WARM_UP + STEPS):
-                core.recv()
+            steps, receipt = 0, encode(Receipt())
+            while steps < WARM_UP + STEPS:
+                if core.recv() == receipt:
+                    core.send(receipt)
+                else:
+                    steps += 1
             share = list(map(float, process.stderr.readline().split()))
             core.send(encode(Shutdown()))
     return share

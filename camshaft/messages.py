@@ -111,7 +111,11 @@ class Shutdown(Struct, tag=True):
     """Stop the workers, reap them, and exit."""
 
 
-ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown
+class Receipt(Struct, tag=True):
+    """The core sends one every few steps, and the frontend sends it back on reading it."""
+
+
+ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown | Receipt
 
 
 # Engine core to frontend
@@ -187,4 +191,4 @@ class WorkerLost(Struct, tag=True):
     in_flight: list[int]
 
 
-ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost
+ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost | Receipt

@@ -17,6 +17,7 @@ from camshaft.messages import (
     Output,
     Outputs,
     Ready,
+    Receipt,
     ReportLoad,
     SetPriority,
     Start,
@@ -27,6 +28,9 @@ from camshaft.messages import (
 from camshaft.steps import FromWorker
 
 logger = logging.getLogger(__name__)
+
+# Steps wait for a frontend that falls behind. An urgent token can't pass what it has yet to read.
+MAX_UNREAD_STEPS, _STEPS_IN_RECEIPT = 32, 8
 
 
 def quiet_the_collector() -> None:
@@ -45,6 +49,7 @@ class Engine:
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
         self._steps_done = 0
+        self._unread_steps = 0  # that had outputs
 
     def on_frontend_message(self, message: ToCore) -> None:
         scheduler = self._scheduler
@@ -61,6 +66,8 @@ class Engine:
                 scheduler.set_priority(request_id, message.priority)
         elif isinstance(message, CompileGrammar) and scheduler:
             self._workers.send(message)
+        elif isinstance(message, Receipt):
+            self._unread_steps -= _STEPS_IN_RECEIPT
         elif isinstance(message, ReportLoad):
             self._replies.append(
                 _measure_load(scheduler, self._steps_done + self._workers.pulse())
@@ -80,8 +87,12 @@ class Engine:
             self._replies.append(message)
         else:
             assert self._scheduler
-            self._outputs += self._scheduler.commit(message)
             self._steps_done += 1
+            if outputs := self._scheduler.commit(message):
+                self._outputs += outputs
+                self._unread_steps += 1
+                if self._unread_steps % _STEPS_IN_RECEIPT == 0:
+                    self._replies.append(Receipt())
 
     def last_words(self, cause: CamshaftError) -> WorkerLost:
         in_flight = self._scheduler.ids_in_flight() if self._scheduler else []
@@ -92,7 +103,8 @@ class Engine:
             return
         if step_id := scheduler.interrupt():
             self._workers.interrupt(step_id)
-        while len(scheduler.in_flight) < scheduler.ready.steps_in_flight:
+        depth = min(scheduler.ready.steps_in_flight, MAX_UNREAD_STEPS - self._unread_steps)
+        while len(scheduler.in_flight) < depth:
             plan = scheduler.plan(now := time.monotonic())
             if plan is None:
                 return

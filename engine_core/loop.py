@@ -21,7 +21,7 @@ _decoder = msgspec.msgpack.Decoder(ToCore)
 def serve(endpoint: str, workers: WorkerGroup) -> None:
     try:
         frontend = zmq.Context().socket(zmq.DEALER)
-        frontend.setsockopt(zmq.SNDHWM, 0)  # what can queue is bounded by the live requests
+        frontend.setsockopt(zmq.SNDHWM, 0)  # the engine bounds what is unread
         frontend.connect(endpoint)
         _run(frontend, workers)
     finally:

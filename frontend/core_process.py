@@ -27,6 +27,7 @@ from camshaft.messages import (
     Load,
     Outputs,
     Ready,
+    Receipt,
     ReportLoad,
     Shutdown,
     Start,
@@ -135,6 +136,8 @@ class CoreProcess:
                 message = decoder.decode(frames[0])
                 if isinstance(message, Outputs) and self._forward_outputs:
                     self._on_outputs(message)
+                elif isinstance(message, Receipt):
+                    self.send(message)
                 elif isinstance(message, WorkerLost):
                     self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
                     return

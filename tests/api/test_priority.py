@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import accumulate
 
 import pytest
 
@@ -14,7 +15,12 @@ from camshaft import (
     SamplingParams,
     connect,
 )
+from camshaft.engine_core.engine import MAX_UNREAD_STEPS
+from camshaft.frontend.observer import Observer
 from camshaft.frontend.openai_api.priorities import read_key_file
+from camshaft.frontend.prompts import parse_prompt
+from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.service import Job
 from tests.processes import CAMSHAFT, run
 from tests.servers import ENDLESS, Server, read_answer
 
@@ -109,6 +115,31 @@ def test_set_priority_timeouts_and_shedding_in_python(slow_model, one_slot, embe
         second_hog.close()
         with pytest.raises(OverloadedError, match="more urgent"):
             list(hog)
+
+
+def test_a_frontend_that_falls_behind_lets_little_pile_up_before_an_urgent_token(slow_model, llm):
+    read = []
+
+    class Reader(Observer):
+        def on_first_tokens(self, priority, count, seconds):
+            read.append(priority)
+
+        on_later_tokens = on_first_tokens
+
+    async def fall_behind_and_cut_in(engine):
+        llm.generate("blocks this loop", SamplingParams(max_tokens=1000, ignore_eos=True))
+        read.clear()
+        stream = ResultStream()
+        await engine.submit(Job("urgent", parse_prompt([1]), SamplingParams(), 0, None), stream)
+        await stream.get()
+
+    with LLM(slow_model, max_num_seqs=1) as behind:
+        behind._session.service.observer = Reader()
+        next(bulk := behind.stream("a", FOREVER, priority=10))
+        behind._session.run(fall_behind_and_cut_in(behind._session.service)).result()
+        assert 0 < read.index(0) <= MAX_UNREAD_STEPS
+        tokens = accumulate(len(delta.outputs[0].token_ids) for delta in bulk)
+        assert any(count > 10 * MAX_UNREAD_STEPS for count in tokens)  # and it goes on
 
 
 def test_a_key_sets_the_default_and_the_limit(tiny_model, tmp_path):

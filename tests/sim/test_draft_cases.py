@@ -1,5 +1,6 @@
 """Worked cases for drafts. Until a step has been measured, every draft that fits is granted."""
 
+from camshaft.engine_core.step_cost import Work
 from camshaft.messages import Drafting
 from tests.sim.rig import Rig
 
@@ -71,3 +72,13 @@ def test_draft_length_follows_acceptance_load_and_the_drafters_cost():
     assert 3 < mean_drafts(requests=1, acceptance=0.5) < 6  # five rows are free
     assert mean_drafts(requests=1, acceptance=0.5, draft_turn_seconds=0.005) < 2
     assert 0 < mean_drafts(requests=32, acceptance=0.2) < 0.05  # none, but for a rare probe
+
+
+def test_slow_first_steps_do_not_rule_drafts_out_for_good():
+    rig = Rig(drafting=Drafting(4))
+    rig.worker.acceptance = 1
+    for rows, seconds in [(1, 0.01), (2, 1), (3, 2), (5, 4)]:
+        rig.scheduler.cost.observe(Work.of([10], [rows], rows - 1), seconds)
+    rig.add("A", 3, max_tokens=4000)
+    drafts = [drafts_in_next_step(rig) for _ in range(300)]
+    assert [0] in drafts[:4] and drafts[-1] == [4]
