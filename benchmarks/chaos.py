@@ -86,7 +86,7 @@ async def chaos(llm: AsyncLLM, work: list, expected: list[int], faults: int) -> 
     await asyncio.gather(*(caller() for _ in range(OPEN_AT_ONCE)))
     async for _ in llm.generate([1]):  # after a last fault, wait until the engine is back
         pass
-    load = await asyncio.wrap_future(llm._session.run(llm._session.service.measure_load()))
+    load = await asyncio.wrap_future(llm._session.loop.run(llm._session.service.measure_load))
     assert load.kv_cache_usage == 0 and not load.running and not load.waiting
     restarts = llm._session.service.supervisor.restarts
     llm.close()

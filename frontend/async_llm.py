@@ -52,7 +52,7 @@ class AsyncLLM(EngineHandle):
             for each in request_ids:
                 self._session.service.abort(each)
 
-        await asyncio.wrap_future(self._session.run(abort_all()))
+        await asyncio.wrap_future(self._session.loop.run(abort_all))
 
     async def set_priority(self, request_id: str, priority: int) -> None:
         """Change a live request's priority. Unknown and finished ids are ignored."""

@@ -113,11 +113,7 @@ class LLM(EngineHandle):
             def on_result(result: RequestOutput) -> None:
                 advance(sum(len(choice.token_ids) for choice in result.outputs))
 
-            results = self._session.run(run_jobs(self._session.service, jobs, on_result))
-            try:
-                return results.result()
-            finally:
-                results.cancel()  # after Ctrl-C, this aborts what is left
+            return self._session.loop.call(lambda: run_jobs(self._session.service, jobs, on_result))
 
 
 connect = LLM.connect

@@ -5,7 +5,9 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 
+from camshaft.frontend.blocking import take_interruptibly
 from camshaft.frontend.outputs import RequestOutput, merge_delta
 
 
@@ -35,11 +37,10 @@ class ResultStream:
             self._wake_if_ready()
 
     def get_blocking(self) -> RequestOutput:
-        while True:
-            woken = threading.Event()
-            if delta := self.take_or_register(woken.set):
-                return delta
-            woken.wait()
+        woken = SimpleQueue[None]()
+        while not (delta := self.take_or_register(lambda: woken.put(None))):
+            take_interruptibly(woken)
+        return delta
 
     async def get(self) -> RequestOutput:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()

@@ -1,28 +1,20 @@
-"""The thread and event loop behind an `LLM` or an `AsyncLLM`.
-
-The frontend has a uvloop of its own, so it works alike in a script, a notebook and a server, and
-leaves the caller's loop and loop policy alone. The thread also parents the child processes, which
-the kernel would kill if the thread that started them ended.
-"""
+"""The `Service` behind an `LLM` or an `AsyncLLM`, as callers on any thread use it."""
 
 import asyncio
 import contextlib
-import os
 import sys
-import threading
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend import checks
+from camshaft.frontend.loop_thread import LoopThread
 from camshaft.frontend.prompts import Prompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service import Job, Service
-
-Result = TypeVar("Result")
 
 _MAX_REQUEST_ID_LENGTH = 256
 
@@ -33,32 +25,16 @@ class Session:
     def __init__(self, open_service: Callable[[], Awaitable[Service]]) -> None:
         if sys.platform != "linux":
             raise ConfigError("Camshaft runs only on Linux. Elsewhere, use WSL 2 or a container.")
-        import uvloop
-
-        self._loop = uvloop.new_event_loop()
-        self._pid = os.getpid()
-        self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
-        self._closed = False
-        self._thread = threading.Thread(target=self._run_loop, name="camshaft", daemon=True)
-        self._thread.start()
+        self.loop = LoopThread(self._shut_down)
 
         async def open_it() -> None:
             self.service = await open_service()
 
         try:
-            self.run(open_it()).result()
+            self.loop.call(open_it)
         except BaseException:
             self.close()
             raise
-
-    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-        with self._lock:
-            if not self._closed and os.getpid() == self._pid:
-                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        coroutine.close()
-        if self._closed:
-            raise EngineDeadError("The engine is closed. Start a new one.")
-        raise EngineDeadError("An engine can't be used after a fork. Start one in this process.")
 
     def make_job(
         self, prompt: Prompt, params: Any, priority: Any, queue_timeout: Any, request_id: Any = None
@@ -81,7 +57,7 @@ class Session:
         async def set_it() -> None:
             self.service.set_priority(request_id, priority)
 
-        return self.run(set_it())
+        return self.loop.run(set_it)
 
     def start(self, job: Job, stream: ResultStream) -> Callable[[], None]:
         """Doesn't wait: a refusal arrives on the stream. Returns what abandons the job."""
@@ -107,25 +83,17 @@ class Session:
         def abandon_from_any_thread() -> None:
             if not stream.ended:
                 with contextlib.suppress(EngineDeadError):
-                    self.run(abandon())
+                    self.loop.run(abandon)
 
-        self.run(submit())
+        try:
+            self.loop.run(submit)
+        except BaseException:  # Ctrl-C, perhaps after the job was handed over
+            abandon_from_any_thread()
+            raise
         return abandon_from_any_thread
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._loop.call_soon_threadsafe(self._loop.stop)
-        if threading.current_thread() is not self._thread:  # the garbage collector runs anywhere
-            self._thread.join()
-
-    def _run_loop(self) -> None:
-        self._loop.run_forever()
-        self._loop.run_until_complete(self._shut_down())
-        self._loop.close()
+        self.loop.close()
 
     async def _shut_down(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}

@@ -3,7 +3,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 
 import msgspec
 
@@ -11,6 +13,7 @@ from camshaft.errors import InvalidRequestError, OverloadedError
 from camshaft.frontend.batch import sequences_to_keep_open
 from camshaft.frontend.batch_file.lines import Line, unpack_request
 from camshaft.frontend.batch_file.results import Record, ResultFile, make_record
+from camshaft.frontend.blocking import take_interruptibly
 from camshaft.frontend.openai_api.errors import describe_error
 from camshaft.frontend.session import Session
 
@@ -39,16 +42,16 @@ def run_lines(
     lanes = sequences_to_keep_open(session.service.info)
     unwritten: deque[Future[tuple[Record, int]]] = deque()
     running: set[Future[tuple[Record, int]]] = set()
+    ended = SimpleQueue[Future[tuple[Record, int]]]()
 
     def wait_for_one() -> None:
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            running.remove(future)
-            advance(future.result()[1])
+        running.remove(future := take_interruptibly(ended))
+        advance(future.result()[1])
         while unwritten and unwritten[0] not in running:
             results.write(unwritten.popleft().result()[0])
 
     for line in lines:
-        unwritten.append(session.run(_run_line(line, answer)))
+        unwritten.append(session.loop.run(partial(_run_line, line, answer), ended))
         running.add(unwritten[-1])
         while len(running) >= lanes or len(unwritten) >= lanes * _HELD_PER_LANE:
             wait_for_one()

@@ -136,7 +136,7 @@ def test_a_frontend_that_falls_behind_lets_little_pile_up_before_an_urgent_token
     with LLM(slow_model, max_num_seqs=1) as behind:
         behind._session.service.observer = Reader()
         next(bulk := behind.stream("a", FOREVER, priority=10))
-        behind._session.run(fall_behind_and_cut_in(behind._session.service)).result()
+        behind._session.loop.call(lambda: fall_behind_and_cut_in(behind._session.service))
         assert 0 < read.index(0) <= MAX_UNREAD_STEPS
         tokens = accumulate(len(delta.outputs[0].token_ids) for delta in bulk)
         assert any(count > 10 * MAX_UNREAD_STEPS for count in tokens)  # and it goes on

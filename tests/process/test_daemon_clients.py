@@ -35,6 +35,20 @@ for delta in connect(sys.argv[1]).stream("a", params):
     tokens += sum(len(choice.token_ids) for choice in delta.outputs)
 print(tokens)
 """
+INTERRUPTED = """
+import random, signal, sys
+from camshaft import SamplingParams, connect
+signal.signal(signal.SIGALRM, signal.default_int_handler)  # a Ctrl-C that can be timed
+llm, forever = connect(sys.argv[1]), SamplingParams(max_tokens=None, ignore_eos=True)
+llm.generate("a")
+for number in range(3000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-3))
+        list(llm.stream("a", forever)) if number % 2 else llm.generate("a", forever, use_tqdm=False)
+    except KeyboardInterrupt:
+        pass
+print(llm.generate("a", priority=1)[0].finished)  # it would wait behind any that were left
+"""
 FOREVER = SamplingParams(max_tokens=None, ignore_eos=True)
 
 
@@ -149,3 +163,8 @@ def test_generate_and_chat_use_the_daemon_when_given_no_model(server, tiny_model
     assert run(CAMSHAFT, "chat", *flags, input="Hello").stdout == embedded
     assert "needs a MODEL" in run(CAMSHAFT, "generate", "Hello", "--max-num-seqs", 2).stderr
     assert "camshaft start" in run(CAMSHAFT, "generate", "Hello", "--name", "absent").stderr
+
+
+def test_ctrl_c_at_any_moment_ends_a_call_and_its_request(small):
+    done = run(sys.executable, "-c", INTERRUPTED, small.name)
+    assert (done.stdout, done.stderr) == ("True\n", "")

@@ -101,7 +101,7 @@ def test_interrupted_runs_neither_lose_nor_repeat_a_line(server, files):
     lines = [entry(number, max_tokens=20) for number in range(1500)]
     files[0].write_text("\n".join(lines))
     files[1].touch()
-    for number in (signal.SIGKILL, signal.SIGTERM):
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
         size = files[1].stat().st_size
         command = [CAMSHAFT, "run-batch", "-i", files[0], "-o", files[1]]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
