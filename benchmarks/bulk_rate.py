@@ -1,85 +1,82 @@
-"""What priorities cost bulk work, free of the machine's drift.
+"""What priorities cost bulk work, free of the machine's drift: two servers take turns.
 
-The load is that of contention.py. Two servers, one given priorities and one not, take turns of 5 s:
-the other is suspended meanwhile. An urgent request arrives in the middle of each turn.
+With the loads of contention.py, one is given priorities and one isn't. An urgent request arrives in
+the middle of each turn. In `one-priority` both run the throughput workload, and the second has
+`--scheduling-policy fcfs`.
 """
 
 import argparse
 import asyncio
-import time
 
-import psutil
-from contention import CALLERS, CASES, URGENT
-from serving import Client, Timing, camshaft_server
-from workloads import DEFAULT_MODEL, SLOTS, describe_machine
+from contention import CASES, URGENT, start_bulk_callers
+from serving import OwnServer, Timing, camshaft_server
+from workloads import DEFAULT_MODEL, SLOTS, Shape, describe_machine, summary, throughput_shapes
 
 TURNS, TURN_SECONDS = 13, 5.0
+ONE_PRIORITY, SHORT_TURN_SECONDS = "one-priority", 0.25
 
 
 class Contender:
-    def __init__(self, client: Client, server: psutil.Process, priority: int) -> None:
-        self.client, self._priority = client, priority
-        self._processes = [server, *server.children(recursive=True)]
+    def __init__(self, server: OwnServer, bulk_shape: Shape, priority: int) -> None:
+        self._server, self._prompt_tokens = server, bulk_shape[0]
         self._bulk: list[Timing] = []
-        self._turns: list[tuple[float, float]] = []
-        self.tasks: list[asyncio.Task] = []
+        self.tasks = start_bulk_callers(server, bulk_shape, priority, self._bulk)
 
-    def run(self, is_running: bool) -> None:
-        for process in self._processes:
-            process.resume() if is_running else process.suspend()
+    async def take_turn(self) -> None:
+        with self._server.turn():
+            await asyncio.sleep(TURN_SECONDS / 2)
+            self.tasks.append(asyncio.create_task(self._server.complete(*URGENT)))
+            await asyncio.sleep(TURN_SECONDS / 2)
 
-    async def take_turn(self, bulk_shape: tuple[int, int]) -> None:
-        async def bulk_caller() -> None:
-            while True:
-                self._bulk.append(timing := Timing())
-                await self.client.complete(*bulk_shape, timing, priority=self._priority)
-
-        start = time.perf_counter()
-        self.run(True)
-        self.tasks = self.tasks or [asyncio.create_task(bulk_caller()) for _ in range(CALLERS)]
-        await asyncio.sleep(TURN_SECONDS / 2)
-        self.tasks.append(asyncio.create_task(self.client.complete(*URGENT)))
-        await asyncio.sleep(TURN_SECONDS / 2)
-        self.run(False)
-        self._turns.append((start, time.perf_counter()))
-
-    def rate(self, prompt_tokens: int) -> float:
+    def rate(self) -> float:
         """Up to the end of the last whole prompt, so that no half-read one goes uncounted."""
         begun = [timing.chunks for timing in self._bulk if timing.chunks]
         last = max(chunks[0] for chunks in begun)
-        tokens = sum(prompt_tokens + sum(when <= last for when in chunks) for chunks in begun)
-        return tokens / sum(min(end, last) - start for start, end in self._turns if start < last)
+        tokens = sum(self._prompt_tokens + sum(when <= last for when in each) for each in begun)
+        return tokens / self._server.seconds_in_turns(last)
 
 
-async def measure(both: list[Contender], bulk_shape: tuple[int, int]) -> float:
-    for contender in both:
-        await contender.client.complete(*URGENT)
-        contender.run(False)
-    try:
-        for _ in range(TURNS):
-            for contender in both:
-                await contender.take_turn(bulk_shape)
-    finally:
+async def beside_urgent_work(first: OwnServer, second: OwnServer, bulk_shape: Shape) -> float:
+    both = Contender(first, bulk_shape, 10), Contender(second, bulk_shape, 0)
+    for _ in range(TURNS):
         for contender in both:
-            for task in contender.tasks:
-                task.cancel()
-            contender.run(True)
-    return both[0].rate(bulk_shape[0]) / both[1].rate(bulk_shape[0])
+            await contender.take_turn()
+    return both[0].rate() / both[1].rate()
+
+
+async def with_one_priority(first: OwnServer, second: OwnServer) -> float:
+    work = {s: asyncio.create_task(s.all_at_once(throughput_shapes())) for s in (first, second)}
+    while unfinished := [server for server in work if not work[server].done()]:
+        for server in unfinished:
+            with server.turn():
+                await asyncio.wait([work[server]], timeout=SHORT_TURN_SECONDS)
+    await asyncio.gather(*work.values())
+    return second.seconds_in_turns() / first.seconds_in_turns()
+
+
+def measure(model: str, case: str) -> float:
+    bulk_shape, flags = CASES.get(case, (None, []))
+    command = model, "--max-num-seqs", SLOTS, *flags
+    plain = [] if bulk_shape else ["--scheduling-policy", "fcfs"]
+    with camshaft_server(*command) as first, camshaft_server(*command, *plain) as second:
+        for server in (first, second):
+            server.run([URGENT])
+            server.suspend()
+        if bulk_shape:
+            return asyncio.run(beside_urgent_work(first, second, bulk_shape))
+        return asyncio.run(with_one_priority(first, second))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, cases = argparse.ArgumentParser(description=__doc__), [*CASES, ONE_PRIORITY]
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"{arguments.model} on {describe_machine()}")
+    print(f"{arguments.model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
     for case in arguments.cases:
-        bulk_shape, flags = CASES[case]
-        command = arguments.model, "--max-num-seqs", SLOTS, *flags
-        with camshaft_server(*command) as first, camshaft_server(*command) as second:
-            servers = sorted(psutil.Process().children(), key=psutil.Process.create_time)
-            both = list(map(Contender, (first, second), servers, (10, 0)))
-            print(f"| {case} | {asyncio.run(measure(both, bulk_shape)):.0%} |", flush=True)
+        rounds = [measure(arguments.model, case) for _ in range(arguments.rounds)]
+        print(f"| {case} | {summary(rounds, 2)} |", flush=True)
 
 
 if __name__ == "__main__":

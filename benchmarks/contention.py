@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serving import Client, Timing, camshaft_server
-from workloads import DEFAULT_MODEL, SLOTS, describe_machine, summary
+from workloads import DEFAULT_MODEL, SLOTS, Shape, describe_machine, summary
 
 URGENT, SECONDS, CALLERS = (64, 16), 65, 48
 # The bulk requests' tokens in and out, and the server's further flags
@@ -33,22 +33,28 @@ class Run(NamedTuple):
         return pick(loaded) / statistics.median(idle)
 
 
-async def measure(client: Client, bulk_shape: tuple[int, int], priorities: bool) -> Run:
+def start_bulk_callers(
+    client: Client, shape: Shape, priority: int, timings: list[Timing]
+) -> list[asyncio.Task]:
+    async def bulk_caller() -> None:
+        while True:
+            timings.append(timing := Timing())
+            await client.complete(*shape, timing, priority=priority)
+
+    return [asyncio.create_task(bulk_caller()) for _ in range(CALLERS)]
+
+
+async def measure(client: Client, bulk_shape: Shape, priorities: bool) -> Run:
     await client.complete(32, 8)
     idle = [await client.complete(*URGENT) for _ in range(5)]
     bulk: list[Timing] = []
-
-    async def bulk_caller() -> None:
-        while True:
-            bulk.append(timing := Timing())
-            await client.complete(*bulk_shape, timing, priority=10 if priorities else 0)
 
     async def urgent_caller(delay: float) -> Timing:
         await asyncio.sleep(delay)
         return await client.complete(*URGENT)
 
     start = time.perf_counter()
-    callers = [asyncio.create_task(bulk_caller()) for _ in range(CALLERS)]
+    callers = start_bulk_callers(client, bulk_shape, 10 if priorities else 0, bulk)
     urgent = asyncio.gather(*(urgent_caller(5 * (index + 1)) for index in range(12)))
     await asyncio.sleep(SECONDS)
     # Up to the last token seen, counting a prompt when its first token comes.

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import time
 
-from serving import Client, camshaft_server
+from serving import camshaft_server
+from side_by_side import THROUGHPUT, throughput
 from workloads import (
     DEFAULT_MODEL,
     SLOTS,
@@ -27,11 +28,6 @@ print(time.perf_counter() - start)
 """
 
 
-def over_http(client: Client) -> float:
-    start, timings = time.perf_counter(), client.run(throughput_shapes())
-    return sum(timing.tokens for timing in timings) / (time.perf_counter() - start)
-
-
 def in_process(llm: LLM) -> float:
     shapes, start = throughput_shapes(), time.perf_counter()
     prompts = [random_prompt(length) for length, _ in shapes]
@@ -49,7 +45,7 @@ def main() -> None:
         camshaft_server(model, "--max-num-seqs", SLOTS) as client,
         LLM(model, max_num_seqs=SLOTS) as llm,
     ):
-        pairs = [(over_http(client), in_process(llm)) for _ in rounds]
+        pairs = [(throughput(client, shorten=1)[THROUGHPUT], in_process(llm)) for _ in rounds]
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in rounds]
 
     print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")

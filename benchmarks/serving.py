@@ -16,24 +16,15 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
+import psutil
 from workloads import Shape, random_prompt
 
 
 @contextlib.contextmanager
-def camshaft_server(model: str, *flags: object) -> Iterator["Client"]:
+def camshaft_server(model: str, *flags: object) -> Iterator["OwnServer"]:
     name = f"benchmark-{uuid.uuid4().hex[:8]}"
-    command = [
-        sys.executable,
-        "-m",
-        "camshaft",
-        "serve",
-        model,
-        "--name",
-        name,
-        "--port",
-        0,
-        *flags,
-    ]
+    command = [sys.executable, "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
+    command += flags
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""
@@ -41,7 +32,8 @@ def camshaft_server(model: str, *flags: object) -> Iterator["Client"]:
                 if not (line := server.stderr.readline()):
                     raise SystemExit(log)
                 log += line
-            yield Client(url[0])
+            with contextlib.closing(OwnServer(url[0], server.pid)) as client:
+                yield client
         finally:
             server.terminate()
 
@@ -97,11 +89,11 @@ class Client:
         )
         return timing
 
-    def run(self, shapes: list[Shape]) -> list[Timing]:
-        async def all_at_once() -> list[Timing]:
-            return await asyncio.gather(*(self.complete(*shape) for shape in shapes))
+    async def all_at_once(self, shapes: list[Shape]) -> list[Timing]:
+        return await asyncio.gather(*(self.complete(*shape) for shape in shapes))
 
-        return asyncio.run(all_at_once())
+    def run(self, shapes: list[Shape]) -> list[Timing]:
+        return asyncio.run(self.all_at_once(shapes))
 
     async def burst(self) -> float:
         """Requests a second: 200 callers each send five, of 4 tokens in and 1 out."""
@@ -113,3 +105,34 @@ class Client:
         start = time.perf_counter()
         await asyncio.gather(*(caller() for _ in range(200)))
         return 1000 / (time.perf_counter() - start)
+
+
+class OwnServer(Client):
+    """One that can be suspended. Two that take short turns meet the same drift in speed."""
+
+    def __init__(self, url: str, pid: int) -> None:
+        super().__init__(url)
+        self._processes = [frontend := psutil.Process(pid), *frontend.children(recursive=True)]
+        self.turns: list[tuple[float, float]] = []
+
+    def suspend(self) -> None:
+        for process in self._processes:
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    close = resume  # or it wouldn't hear that it should stop
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        start = time.perf_counter()
+        self.resume()
+        yield
+        self.suspend()
+        self.turns.append((start, time.perf_counter()))
+
+    def seconds_in_turns(self, until: float = float("inf")) -> float:
+        return sum(min(end, until) - start for start, end in self.turns if start < until)

@@ -111,11 +111,12 @@ def print_table(
         rivals = (speeds[name] for name in peers if name in speeds)
         best = max(rivals, key=statistics.median, default=None)
         for name, values in rounds.items():
+            limit = None if "--quantization" in name else speeds.get("limit")  # it is for 16 bits
             cells = [
                 summary([a / b for a, b in zip(speeds[name], other, strict=True)], 2)
                 if other
                 else ""
-                for other in (best if name in ours else None, speeds.get("limit"))
+                for other in (best if name in ours else None, limit)
             ]
             print(f"| {measure} | {name} | {summary(values)} | {' | '.join(cells)} |")
 
