@@ -77,7 +77,7 @@ TOOL_OPTIONS: list[click.Parameter] = [
     ),
     click.Option(
         ["--tool-call-parser"],
-        type=click.Choice(["hermes", "llama3_json"]),
+        type=click.Choice(["hermes", "llama3_json"]),  # importing them would slow every command
         help="The form in which the model writes its calls.",
     ),
 ]

@@ -2,7 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from camshaft.frontend.openai_api.parsers import HermesParser, JsonParser, ThinkingParser
+from camshaft.frontend.cli.options import TOOL_OPTIONS
+from camshaft.frontend.openai_api.parsers import (
+    TOOL_PARSERS,
+    HermesParser,
+    JsonParser,
+    ThinkingParser,
+)
 
 CALL, FOUND = '{"name": "f", "arguments": {"a": "é"}}', ("f", '{"a": "é"}')
 PARSERS = {
@@ -68,3 +74,8 @@ def test_how_the_text_is_cut_changes_nothing(name, pieces, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     assert parse(name, chunks) == parse(name, [*text, ""]) == parse(name, [text])
+
+
+def test_the_command_line_offers_every_parser():
+    [flag] = [option for option in TOOL_OPTIONS if option.name == "tool_call_parser"]
+    assert list(flag.type.choices) == list(TOOL_PARSERS)

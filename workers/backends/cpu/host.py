@@ -15,7 +15,7 @@ TILE_ROWS = 12 if _HAS_AVX512 else 6
 TILE_WIDTH = 2 * LANES
 # A turn of a tile's loop reads this many rows of its right side, which may lie far apart. A core
 # reads memory about a quarter faster from four places at once than from one.
-STREAMS = 4
+STREAMS = 4  # the tuples of places to prefetch, in linear.py and attention.py, are this long
 
 
 def padded(width: int) -> int:
