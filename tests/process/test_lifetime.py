@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -50,13 +51,16 @@ def test_closing_leaves_no_process_descriptor_or_thread(tiny_model):
     LLM(tiny_model).close()  # libraries open some things once
     gc.collect()
     me = psutil.Process()
-    before = me.num_fds(), me.num_threads()
+    descriptors, joinable = me.num_fds(), set(threading.enumerate())
+    native = {thread.id for thread in me.threads()}
     llm, (core, worker) = start(tiny_model)
     worker.suspend()  # even a stopped process must go
     llm.close()
     llm.close()
     assert not psutil.pid_exists(core.pid) and not psutil.pid_exists(worker.pid)
-    assert me.num_fds() <= before[0] and me.num_threads() <= before[1]
+    assert me.num_fds() <= descriptors and set(threading.enumerate()) <= joinable
+    # The kernel lists a thread for a moment after it is joined.
+    until(lambda: {thread.id for thread in me.threads()} <= native, seconds=5)
 
 
 def test_an_engine_outlives_its_thread_but_not_its_last_reference(tiny_model):

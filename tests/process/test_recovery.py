@@ -58,10 +58,8 @@ def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothin
     params = SamplingParams(n=2, max_tokens=600, min_tokens=500, prompt_logprobs=1, **STYLE)
     with LLM(slow_model, max_num_batched_tokens=8, enable_prefix_caching=False) as llm:
         llm.generate("The tokenizer starts its threads on first use.")
-        expected, before = (
-            whole(llm.stream([5, 6] * 1000, params)),
-            (me.num_fds(), me.num_threads()),
-        )
+        expected = whole(llm.stream([5, 6] * 1000, params))
+        descriptors, thread_count = me.num_fds(), me.num_threads()
         for victim in (0, 1):
 
             def kill(victim=victim):
@@ -77,7 +75,8 @@ def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothin
                 kill()
             kill()
             assert whole([first.result(), *stream]) == expected
-        assert (me.num_fds(), me.num_threads()) <= before
+        assert me.num_fds() <= descriptors
+        until(lambda: me.num_threads() <= thread_count, seconds=5)  # a joined thread lingers
     assert me.children() == known
 
 
