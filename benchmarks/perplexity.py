@@ -1,4 +1,4 @@
-"""What int8 weights and a float16 KV cache do to the perplexity of a real text."""
+"""What smaller numbers do to the perplexity of a real text."""
 
 import argparse
 import math
@@ -13,7 +13,7 @@ from camshaft import LLM, SamplingParams
 
 PIECE_TOKENS = 512
 SETTINGS = [{}, {"kv_cache_dtype": "float16"}, {"quantization": "int8"}]
-SETTINGS.append(SETTINGS[1] | SETTINGS[2])
+SETTINGS += [SETTINGS[1] | SETTINGS[2], {"dtype": "bfloat16"}]
 
 
 def perplexity(llm: LLM, pieces: list[list[int]]) -> float:

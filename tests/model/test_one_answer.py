@@ -101,8 +101,11 @@ def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method,
     assert sum(m.preemptions for m in metrics) > 0
 
 
-def test_with_int8_weights_and_a_float16_cache(tiny_model):
-    narrow, (prompts, params) = {"quantization": "int8", "kv_cache_dtype": "float16"}, workload(30)
+@pytest.mark.parametrize(
+    "narrow", [{"quantization": "int8", "kv_cache_dtype": "float16"}, {"dtype": "bfloat16"}]
+)
+def test_with_smaller_numbers(tiny_model, narrow):
+    prompts, params = workload(30)
     with LLM(tiny_model, **narrow, max_num_seqs=1, enable_prefix_caching=False) as llm:
         alone = answers(llm.generate(prompts, params))
     crowded = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 29, "num_threads": 3}

@@ -11,24 +11,35 @@ from typing import NamedTuple
 import numpy as np
 
 from camshaft.workers.backends.cpu import tile
-from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.host import (
+    LANES,
+    MULTIPLIES_BFLOAT16,
+    STREAMS,
+    TILE_ROWS,
+    TILE_WIDTH,
+    padded,
+)
 from camshaft.workers.backends.cpu.kv_cache import PAGE_TOKENS, find_page, words
-from camshaft.workers.backends.cpu.operation import FLOAT16
+from camshaft.workers.backends.cpu.operation import BFLOAT16_PAIRS, FLOAT16
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
+    Vector,
     any_greater,
     as_int32,
     as_pointers,
     exp,
+    first_of_pairs,
     floats,
     kernel,
     load,
     max_lane,
     maximum,
+    multiply_add,
     prefetch,
     splat,
     store,
+    store_bfloat16,
     sum_lanes,
 )
 from camshaft.workers.backends.cpu.threads import divide_up, share
@@ -48,7 +59,7 @@ class _Scratch(NamedTuple):
     positions: Pointer
     # For the span
     scores: Pointer  # [TILE_ROWS][_SPAN]
-    value_rows: Pointer  # room for a pointer to each token's values
+    value_rows: Pointer  # room for a pointer to each row of values
     pages: Pointer  # pointers to its pages, and then to the next span's
 
 
@@ -78,10 +89,12 @@ def attend(
     for index in range(count):
         row, head = divmod(first + index, group)
         query = floats(op.source) + row * op.source_stride + (kv_head * group + head) * dim
+        scaled = scratch.queries + index * width
         for i in range(dim):
-            scratch.queries[index * width + i] = query[i] * scale
+            scaled[i] = query[i] * scale
         for i in range(0, width, LANES):
             store(scratch.sums + index * width + i, splat(0))
+            _store_factors(op, scaled, i, load(scaled + i))
         store(scratch.totals + index * LANES, splat(0))
         scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
         scratch.positions[index] = position + row - first // group
@@ -95,11 +108,7 @@ def attend(
             prefetch(scratch.pages[STREAMS + page] + line)
     for start in range(origin, last + 1, _SPAN):
         _find_next_pages(op, scratch, blocks, kv_head, start + _SPAN, last)
-        rows = as_pointers(scratch.value_rows)
-        for page in range(STREAMS):
-            values = scratch.pages[page] + words(op, dim * PAGE_TOKENS)
-            for token in range(PAGE_TOKENS):
-                rows[page * PAGE_TOKENS + token] = values + token * words(op, width)
+        _find_value_rows(op, scratch)
         for index in range(tiles):
             tile_first, tile_end = share(count, tiles, index)
             seen = min(scratch.positions[tile_end - 1] + 1 - start, _SPAN)
@@ -129,16 +138,40 @@ def _find_next_pages(
 
 
 @kernel
+def _find_value_rows(op: Record, scratch: _Scratch) -> None:
+    count = PAGE_TOKENS // 2 if op.cache_format == BFLOAT16_PAIRS else PAGE_TOKENS
+    rows, size = as_pointers(scratch.value_rows), _row_words(op, _padded(op.head_dim))
+    for page in range(STREAMS):
+        values = scratch.pages[page] + words(op, op.head_dim * PAGE_TOKENS)
+        for row in range(count):
+            rows[page * count + row] = values + row * size
+
+
+@kernel
+def _row_words(op: Record, columns: int) -> int:
+    return columns >> 1 if op.cache_format == FLOAT16 else columns
+
+
+@kernel
+def _store_factors(op: Record, row: Pointer, column: int, factors: Vector) -> None:
+    """Part of a tile's left side, in the form that goes with the cache."""
+    if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        store_bfloat16(row + column // 2, factors)
+    else:
+        store(row + column, factors)
+
+
+@kernel
 def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
     """While the first tile reads a part of this span, it fetches as much of the next."""
     pages, offset = scratch.pages, words(op, values)
     coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
-    return coming, words(op, TILE_WIDTH), -1 if first else 0
+    return coming, _row_words(op, TILE_WIDTH), -1 if first else 0
 
 
 @kernel
 def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> None:
-    width, key_row = _padded(op.head_dim), words(op, PAGE_TOKENS)
+    width, key_row = _padded(op.head_dim), _row_words(op, PAGE_TOKENS)
     queries = scratch.queries + first * width, width
     for token in range(0, seen, TILE_WIDTH):
         low = scratch.pages[token // PAGE_TOKENS] + words(op, token % PAGE_TOKENS)
@@ -148,6 +181,9 @@ def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> No
         ahead = _ahead(op, scratch, token * op.head_dim // STREAMS, first)
         if op.cache_format == FLOAT16:
             tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
+        elif MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            pairs = op.head_dim // 2
+            tile.multiply_bfloat16_pairs(end - first, pairs, queries, keys, scores, ahead)
         else:
             tile.multiply_float32(end - first, op.head_dim, queries, keys, scores, ahead)
 
@@ -172,7 +208,7 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
             store(scratch.sums + column, load(scratch.sums + column) * shrink)
     for token in range(0, min(visible, _SPAN), LANES):
         weights = exp(load(scores + token) - peak)
-        store(scores + token, weights)
+        _store_factors(op, scores, token, weights)
         totals = totals + weights
     store(scratch.totals + query * LANES, totals)
 
@@ -182,16 +218,30 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
     """First the tokens that every query sees, then more for the later queries alone. Multiplying
     hidden values by zero instead would let a later token's NaN reach back.
     """
-    width, done = _padded(op.head_dim), 0
+    width, done, in_pairs = _padded(op.head_dim), 0, int(op.cache_format == BFLOAT16_PAIRS)
     for query in range(first, end):
-        depth = min(scratch.positions[query] + 1 - start, seen) - done
+        visible = max(min(scratch.positions[query] + 1 - start, seen), 0)
+        depth = (visible >> in_pairs) - done
         weights = scratch.scores + (query - first) * _SPAN + done, _SPAN
         for column in range(0, width if depth > 0 else 0, TILE_WIDTH):
-            values = as_pointers(scratch.value_rows + 2 * done), words(op, column)
+            values = as_pointers(scratch.value_rows + 2 * done), _row_words(op, column)
             sums = scratch.sums + query * width + column, width
             ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
             if op.cache_format == FLOAT16:
                 tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
+            elif MULTIPLIES_BFLOAT16 and in_pairs:
+                tile.accumulate_bfloat16_pairs(end - query, depth, weights, values, sums, ahead)
             else:
                 tile.accumulate_float32(end - query, depth, weights, values, sums, ahead)
-        done += max(depth, 0)
+        done += depth
+        if in_pairs and visible % 2:
+            _add_half_a_pair(scratch, query, weights[0][depth], done, width)
+
+
+@kernel
+def _add_half_a_pair(scratch: _Scratch, query: int, weights: float, pair: int, width: int) -> None:
+    """The query's own token, without the later one that shares its row."""
+    weight, values = first_of_pairs(splat(weights)), as_pointers(scratch.value_rows)[pair]
+    for column in range(0, width, LANES):
+        sums = scratch.sums + query * width + column
+        store(sums, multiply_add(weight, first_of_pairs(load(values + column)), load(sums)))

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from camshaft.workers.backends.cpu.host import LANES, TILE_WIDTH
-from camshaft.workers.backends.cpu.simd import FLOATS, INTS, emit_load, emit_multiply_add
+from camshaft.workers.backends.cpu.simd import (
+    BF16,
+    FLOATS,
+    INTS,
+    call_llvm,
+    emit_load,
+    emit_multiply_add,
+)
 
 
 class Format(NamedTuple):
@@ -54,6 +61,11 @@ def _multiply_add_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> An
     return builder.bitcast(total, FLOATS)
 
 
+def _multiply_add_bfloat16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
+    pairs = (builder.bitcast(vector, ir.VectorType(BF16, 2 * LANES)) for vector in (weights, words))
+    return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
+
+
 def _ints_to_floats(builder: Any, sums: Any) -> Any:
     return builder.sitofp(builder.bitcast(sums, INTS), FLOATS)
 
@@ -62,3 +74,4 @@ FLOAT32 = Format(TILE_WIDTH, _widen_float32)
 FLOAT16 = Format(LANES, _widen_float16)
 BFLOAT16 = Format(LANES, _widen_bfloat16)
 INT8 = Format(LANES, _widen_int8, _multiply_add_pairs, _ints_to_floats)  # a row is two inputs
+BFLOAT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs)  # likewise

@@ -2,14 +2,22 @@
 
 A layer's cache is [pages][KV heads][keys, values], a page being 16 tokens of a block. Keys are
 stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
+In bfloat16 pairs, every two rows are interleaved: dimensions of keys, and tokens of values.
 """
 
 import numpy as np
 
-from camshaft.workers.backends.cpu.host import padded
-from camshaft.workers.backends.cpu.operation import FLOAT16
+from camshaft.workers.backends.cpu.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
 from camshaft.workers.backends.cpu.rowwise import inverse_rms
-from camshaft.workers.backends.cpu.simd import Pointer, Record, floats, kernel, store_float16
+from camshaft.workers.backends.cpu.simd import (
+    Pointer,
+    Record,
+    floats,
+    kernel,
+    store_float16,
+    store_one_bfloat16,
+)
 from camshaft.workers.backends.interface import Ints
 
 PAGE_TOKENS = 16
@@ -17,13 +25,13 @@ _padded = kernel(padded)
 
 
 def page_words(head_dim: int, cache_format: int) -> int:
-    return PAGE_TOKENS * (head_dim + padded(head_dim)) // (2 if cache_format == FLOAT16 else 1)
+    return PAGE_TOKENS * (head_dim + padded(head_dim)) // (1 if cache_format == FLOAT32 else 2)
 
 
 @kernel
 def words(op: Record, values: int) -> int:
     """The room that this many values take in the cache."""
-    return values >> 1 if op.cache_format == FLOAT16 else values
+    return values if op.cache_format == FLOAT32 else values >> 1
 
 
 @kernel
@@ -52,8 +60,14 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
     for kv_head in range(op.kv_heads):
         key = qkv + (op.heads + kv_head) * dim
         page, offset = find_page(op, blocks, position, kv_head), position % PAGE_TOKENS
-        _store(op, key, page, offset, PAGE_TOKENS)
-        _store(op, key + op.kv_heads * dim, page, dim * PAGE_TOKENS + offset * _padded(dim), 1)
+        value, values = key + op.kv_heads * dim, page + words(op, dim * PAGE_TOKENS)
+        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            for i in range(dim):
+                store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])
+                store_one_bfloat16(values + offset // 2 * _padded(dim) + i, offset % 2, value[i])
+        else:
+            _store(op, key, page, offset, PAGE_TOKENS)
+            _store(op, value, values, offset * _padded(dim), 1)
 
 
 @kernel

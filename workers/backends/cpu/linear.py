@@ -1,11 +1,18 @@
 """Linear layers and the embedding, over packed panels."""
 
 from camshaft.workers.backends.cpu import tile
-from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_ROWS, TILE_WIDTH
+from camshaft.workers.backends.cpu.host import (
+    LANES,
+    MULTIPLIES_BFLOAT16,
+    STREAMS,
+    TILE_ROWS,
+    TILE_WIDTH,
+)
 from camshaft.workers.backends.cpu.operation import (
     ACTIVATED_LINEAR,
     ADD_LINEAR,
     BFLOAT16,
+    BFLOAT16_PAIRS,
     FLOAT16,
     FLOAT32,
     GATED_LINEAR,
@@ -16,6 +23,7 @@ from camshaft.workers.backends.cpu.simd import (
     Record,
     Vector,
     as_int8,
+    as_int32,
     exp,
     floats,
     kernel,
@@ -33,7 +41,7 @@ _PREFETCH_WORDS = 256
 @kernel
 def _row_words(op: Record) -> int:
     """The 4-byte words in a row of a panel."""
-    return TILE_WIDTH if op.weight_format == FLOAT32 else LANES
+    return TILE_WIDTH if op.weight_format in (FLOAT32, BFLOAT16_PAIRS) else LANES
 
 
 @kernel
@@ -81,6 +89,8 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
                 tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
             elif op.weight_format == INT8:
                 tile.multiply_int8(end - first, depth, source, narrow, products, ahead)
+            elif MULTIPLIES_BFLOAT16 and op.weight_format == BFLOAT16_PAIRS:
+                tile.multiply_bfloat16_pairs(end - first, depth, source, wide, products, ahead)
             elif op.weight_format == FLOAT16:
                 tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
             else:
@@ -127,7 +137,8 @@ def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
             target[k] = 0
         return
     token -= op.first_token
-    inputs_in_row, column = 2 if op.weight_format == INT8 else 1, token % TILE_WIDTH
+    inputs_in_row = 2 if op.weight_format in (INT8, BFLOAT16_PAIRS) else 1
+    column = token % TILE_WIDTH
     turns = divide_up(op.target_width, inputs_in_row * STREAMS)
     panel = floats(op.weights) + token // TILE_WIDTH * turns * words
     for k in range(op.target_width):
@@ -136,6 +147,10 @@ def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
         if op.weight_format == INT8:
             step = floats(op.weight_steps)[token]
             target[k] = as_int8(weights)[2 * column + k % 2] * step * op.scale
+            continue
+        if op.weight_format == BFLOAT16_PAIRS:
+            as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16
+            target[k] *= op.scale
             continue
         if op.weight_format == BFLOAT16:
             low, high = tile.read_bfloat16(weights, weights + words // 2)

@@ -2,7 +2,8 @@
 
 A *panel* holds TILE_WIDTH outputs for every input. Its rows are dealt out in turn to STREAMS
 *planes*, so that a linear layer reads each plane front to back, all at once. Padding is zeros.
-Weights keep the checkpoint's type, or become int8, with two inputs to a row.
+Weights keep the checkpoint's type, or become int8. A row holds one input, or two side by side where
+one instruction multiplies both: in int8, and in bfloat16 pairs.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.operation import BFLOAT16, FLOAT16, FLOAT32, INT8
+from camshaft.workers.backends.cpu.operation import BFLOAT16, BFLOAT16_PAIRS, FLOAT16, FLOAT32, INT8
 from camshaft.workers.checkpoint import Weight
 from camshaft.workers.memory import lazy_zeros
 
@@ -43,8 +44,8 @@ class PackedMatrix:
 class Packer:
     """Packs matrices one after another into large arenas, which can use huge pages."""
 
-    def __init__(self, to_int8: bool) -> None:
-        self._to_int8, self._room = to_int8, np.empty(0, np.uint16)
+    def __init__(self, to_int8: bool, in_pairs: bool) -> None:
+        self._to_int8, self._in_pairs, self._room = to_int8, in_pairs, np.empty(0, np.uint16)
         words = types.uint16
         self._gather = compile_entry(
             _gather_panels, words[:, :, ::1], types.int64[:, ::1], words[:, ::1]
@@ -75,6 +76,9 @@ class Packer:
         inputs, weight_format, steps = weight.shape[1], _FORMATS[weight.dtype], None
         if self._to_int8:
             weight_format, (weight, steps) = INT8, _round_to_int8(weight)
+        elif self._in_pairs and weight_format == BFLOAT16:
+            even = np.pad(weight, [(0, 0), (0, 1)]) if inputs % 2 else weight
+            weight_format, weight = BFLOAT16_PAIRS, even.view(np.uint32)
         order = columns[:, _INTERLEAVED].copy() if weight_format == BFLOAT16 else columns
         words = weight.view(np.uint16).reshape(len(weight), -1, max(weight.itemsize // 2, 1))
         shape = len(columns), -(-words.shape[1] // STREAMS), TILE_WIDTH * words.shape[2]

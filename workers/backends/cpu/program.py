@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from camshaft.signals import INTERRUPTED, PULSE
 from camshaft.workers.backends.cpu import attention, kv_cache, linear, rowwise
+from camshaft.workers.backends.cpu.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.operation import (
     ADD,
@@ -25,6 +26,7 @@ from camshaft.workers.backends.cpu.operation import (
     NORMALIZE,
     OPERATION,
     QUANTIZE,
+    ROUND,
 )
 from camshaft.workers.backends.cpu.simd import Record, fetch_add, floats, load_acquire
 from camshaft.workers.backends.cpu.threads import (
@@ -138,6 +140,8 @@ def _run_tasks(
                     rowwise.normalize_row(op, row)
                 elif op.kind == QUANTIZE:
                     rowwise.quantize_row(op, row)
+                elif MULTIPLIES_BFLOAT16 and op.kind == ROUND:
+                    rowwise.round_row(op, row)
                 elif op.kind == ADD:
                     rowwise.add_row(op, row)
                 elif op.kind == KEEP_ROWS:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from camshaft.config import EngineConfig
 from camshaft.model_config import ModelConfig
 from camshaft.workers.backends.cpu import operation
-from camshaft.workers.backends.cpu.host import padded
+from camshaft.workers.backends.cpu.host import MULTIPLIES_BFLOAT16, padded
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
 from camshaft.workers.checkpoint import Weight
@@ -42,9 +42,13 @@ class Recorder(Ops):
 
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
-        self._packer = Packer(to_int8=config.quantization == "int8")
-        is_narrow = config.kv_cache_dtype == "float16"
-        self.cache_format = operation.FLOAT16 if is_narrow else operation.FLOAT32
+        in_pairs = MULTIPLIES_BFLOAT16 and config.dtype == "bfloat16"
+        self._packer = Packer(to_int8=config.quantization == "int8", in_pairs=in_pairs)
+        self.cache_format = operation.FLOAT32
+        if config.kv_cache_dtype == "float16":
+            self.cache_format = operation.FLOAT16
+        elif in_pairs:
+            self.cache_format = operation.BFLOAT16_PAIRS
         self._operations: list[dict[str, float]] = []
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self.sums: list[SumOverRanks] = []
@@ -139,6 +143,9 @@ class Recorder(Ops):
         if matrix.weight_format == operation.INT8:
             pairs = self._buffer((x.width + 1) // 2 + 1, x.only_output_rows)
             x = self._record(operation.QUANTIZE, x, pairs)
+        elif matrix.weight_format == operation.BFLOAT16_PAIRS:
+            pairs = self._buffer((x.width + 1) // 2, x.only_output_rows)
+            x = self._record(operation.ROUND, x, pairs)
         return self._record(kind, x, target, **fields, **_matrix_fields(matrix))
 
     def _buffer(self, width: int, only_output_rows: bool, max_rows: int | None = None) -> Buffer:

@@ -16,6 +16,7 @@ from camshaft.workers.backends.cpu.simd import (
     multiply_add,
     splat,
     store,
+    store_bfloat16,
     store_int16,
     sum_lanes,
 )
@@ -71,6 +72,16 @@ def quantize_row(op: Record, row: int) -> None:
     for column in range(0, width, LANES):
         store_int16(target + column // 2, load(source + column) * splat(1 / step))
     target[op.target_width - 1] = step
+
+
+@kernel
+def round_row(op: Record, row: int) -> None:
+    """To bfloat16, for weights in bfloat16 pairs."""
+    source = floats(op.source) + row * op.source_stride
+    target, width = floats(op.target) + row * op.target_stride, op.source_width
+    source[width] = 0  # the partner of an odd last input
+    for column in range(0, width, LANES):
+        store_bfloat16(target + column // 2, load(source + column))
 
 
 @kernel

@@ -24,7 +24,15 @@ Record: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+class _Bfloat16Type(ir.Type):  # type: ignore[misc]
+    """LLVM has it, and llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I32, I64, F32, BF16 = ir.IntType(32), ir.IntType(64), ir.FloatType(), _Bfloat16Type()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
@@ -158,6 +166,12 @@ def store_float16(builder: Any, memory: Any, index: Any, value: Any) -> None:
     builder.store(builder.fptrunc(value, ir.HalfType()), builder.gep(halves, [index]))
 
 
+@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
+def store_one_bfloat16(builder: Any, memory: Any, index: Any, value: Any) -> None:
+    halves = builder.bitcast(memory, BF16.as_pointer())
+    builder.store(builder.fptrunc(value, BF16), builder.gep(halves, [index]))
+
+
 prefetch = instruction(types.none(FLOAT_POINTER))(emit_prefetch)
 
 # Vectors
@@ -189,6 +203,19 @@ def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
     rounded = builder.bitcast(builder.fadd(vector, FLOATS([_ROUNDER] * LANES)), INTS)
     shorts = ir.VectorType(ir.IntType(16), LANES)
     builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
+
+
+@instruction(types.none(FLOAT_POINTER, VECTOR))
+def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Each lane, rounded to the nearest."""
+    narrow = ir.VectorType(BF16, LANES)
+    builder.store(builder.fptrunc(vector, narrow), builder.bitcast(pointer, narrow.as_pointer()), 4)
+
+
+@instruction(VECTOR(VECTOR))
+def first_of_pairs(builder: Any, pairs: Any) -> Any:
+    """Each lane holds two bfloat16 values."""
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), INTS([16] * LANES)), FLOATS)
 
 
 @instruction(VECTOR(VECTOR, VECTOR, VECTOR))

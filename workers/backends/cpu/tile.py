@@ -163,9 +163,11 @@ multiply_float32 = _tile_of(formats.FLOAT32)
 multiply_float16 = _tile_of(formats.FLOAT16)
 multiply_bfloat16 = _tile_of(formats.BFLOAT16)
 multiply_int8 = _tile_of(formats.INT8)
+multiply_bfloat16_pairs = _tile_of(formats.BFLOAT16_PAIRS)  # only if host.MULTIPLIES_BFLOAT16
 
 accumulate_float32 = _tile_of(formats.FLOAT32, from_table=True)
 accumulate_float16 = _tile_of(formats.FLOAT16, from_table=True)
+accumulate_bfloat16_pairs = _tile_of(formats.BFLOAT16_PAIRS, from_table=True)
 
 read_float32 = _row_reader(formats.FLOAT32)
 read_float16 = _row_reader(formats.FLOAT16)
