@@ -24,7 +24,6 @@ from camshaft.workers.backends.cpu.operation import BFLOAT16_PAIRS, FLOAT16
 from camshaft.workers.backends.cpu.simd import (
     Pointer,
     Record,
-    Vector,
     any_greater,
     as_int32,
     as_pointers,
@@ -94,7 +93,8 @@ def attend(
             scaled[i] = query[i] * scale
         for i in range(0, width, LANES):
             store(scratch.sums + index * width + i, splat(0))
-            _store_factors(op, scaled, i, load(scaled + i))
+        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            _round_in_place(scaled, width)
         store(scratch.totals + index * LANES, splat(0))
         scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
         scratch.positions[index] = position + row - first // group
@@ -153,12 +153,10 @@ def _row_words(op: Record, columns: int) -> int:
 
 
 @kernel
-def _store_factors(op: Record, row: Pointer, column: int, factors: Vector) -> None:
-    """Part of a tile's left side, in the form that goes with the cache."""
-    if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
-        store_bfloat16(row + column // 2, factors)
-    else:
-        store(row + column, factors)
+def _round_in_place(row: Pointer, width: int) -> None:
+    """A row of a tile's left side, to go with a cache in bfloat16 pairs."""
+    for column in range(0, width, LANES):
+        store_bfloat16(row + (column >> 1), load(row + column))
 
 
 @kernel
@@ -208,9 +206,11 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
             store(scratch.sums + column, load(scratch.sums + column) * shrink)
     for token in range(0, min(visible, _SPAN), LANES):
         weights = exp(load(scores + token) - peak)
-        _store_factors(op, scores, token, weights)
+        store(scores + token, weights)
         totals = totals + weights
     store(scratch.totals + query * LANES, totals)
+    if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        _round_in_place(scores, _SPAN)
 
 
 @kernel
@@ -218,7 +218,8 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
     """First the tokens that every query sees, then more for the later queries alone. Multiplying
     hidden values by zero instead would let a later token's NaN reach back.
     """
-    width, done, in_pairs = _padded(op.head_dim), 0, int(op.cache_format == BFLOAT16_PAIRS)
+    width, done = _padded(op.head_dim), 0
+    in_pairs = int(MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS)
     for query in range(first, end):
         visible = max(min(scratch.positions[query] + 1 - start, seen), 0)
         depth = (visible >> in_pairs) - done
@@ -234,7 +235,7 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
             else:
                 tile.accumulate_float32(end - query, depth, weights, values, sums, ahead)
         done += depth
-        if in_pairs and visible % 2:
+        if MULTIPLIES_BFLOAT16 and in_pairs and visible % 2:
             _add_half_a_pair(scratch, query, weights[0][depth], done, width)
 
 
