@@ -58,7 +58,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _doc("A 16-bit type rounds the weights to it. Arithmetic on the CPU stays float32."),
+        _doc(
+            "A 16-bit type rounds the weights to it. Arithmetic on the CPU stays float32, except "
+            "with `bfloat16` on AMD Zen 4 and later."
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["int8"] | None, _doc("Rounds the weights to 8 bits as they load. CPU only.")
@@ -142,7 +145,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = 16
     kv_cache_dtype: Annotated[
         Literal["auto", "float16"],
-        _doc("`auto` is float32 on the CPU, and `dtype` on a GPU. `float16` is for the CPU only."),
+        _doc("`auto` is the type of the arithmetic: see `dtype`. `float16` is for the CPU only."),
     ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
