@@ -104,15 +104,16 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_damaged_kernel_cache_is_cleared(tiny_model, tmp_path):
+def test_a_damaged_kernel_cache_is_cleared(tmp_path):
     program = (
         "from camshaft.workers.backends.cpu.packing import Packer; import numpy as np\n"
-        "print(Packer(False).pack(np.ones((1, 1), np.float16), None).planes.max())"
+        "packer = Packer(to_int8=False, in_pairs=False)\n"
+        "print(packer.pack(np.ones((1, 1), np.float16), None).planes.max())"
     )
 
     def pack(cache):
         done = run(sys.executable, "-c", program, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
-        assert done.stdout == "15360\n"
+        assert done.stdout == "15360\n", done.stderr
         return done.stderr
 
     assert "Compiling" in pack(tmp_path) and pack(tmp_path) == ""
