@@ -14,6 +14,8 @@ from collections import deque
 
 import msgspec
 
+from camshaft.syscalls import memfd_create
+
 _HEADER = struct.Struct("=I?3x")  # the chunk's length; whether it ends its message
 
 
@@ -35,7 +37,7 @@ class RingEnd(msgspec.Struct):
 
 def create_ring(readers: int, num_slots: int = 16, slot_bytes: int = 1 << 16) -> RingEnd:
     """Make a ring, and return the writer's end."""
-    memory = os.memfd_create("camshaft-ring")
+    memory = memfd_create("camshaft-ring")
     os.posix_fallocate(memory, 0, num_slots * slot_bytes)  # fail here, not with SIGBUS on a write
     counters = [os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2 * readers)]
     return RingEnd(memory, num_slots, slot_bytes, counters[:readers], counters[readers:])

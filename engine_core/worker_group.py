@@ -1,6 +1,5 @@
 """The engine core's handle on its workers: a ring to them, a ring back, and their lifelines."""
 
-import os
 from collections.abc import Container
 
 import msgspec
@@ -10,6 +9,7 @@ from camshaft.errors import CamshaftError
 from camshaft.ring import RingReader, RingWriter, create_ring
 from camshaft.signals import INTERRUPTED, PULSE, create_signals, map_signals
 from camshaft.steps import FromWorker, ToWorker, WorkerLinks
+from camshaft.syscalls import memfd_create
 
 
 class WorkerGroup:
@@ -18,7 +18,7 @@ class WorkerGroup:
         self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
-        signals, store = create_signals(), os.memfd_create("camshaft-store")
+        signals, store = create_signals(), memfd_create("camshaft-store")
         self._signals = map_signals(signals)
         self._workers = []
         for rank in range(size):

@@ -17,6 +17,7 @@ from camshaft.frontend.daemon.connection import Connection
 from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.messages import PROTOCOL_VERSION
+from camshaft.syscalls import pidfd_open, pidfd_send_signal
 
 _STATUS_SECONDS = 5.0
 _EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain
@@ -57,14 +58,14 @@ def stop(files: RuntimeFiles, drain: bool) -> bool:
     if pid is None:
         return False
     with contextlib.suppress(ProcessLookupError):
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
         if files.holder() == pid:  # so the descriptor is the daemon's, whatever becomes of the pid
-            signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+            pidfd_send_signal(pidfd, signal.SIGTERM)
             if not drain:
-                signal.pidfd_send_signal(pidfd, signal.SIGINT)  # two of one kind could merge
+                pidfd_send_signal(pidfd, signal.SIGINT)  # two of one kind could merge
             patience = _EXIT_SECONDS + (record.shutdown_timeout if record and drain else 0)
             if not select.select([pidfd], [], [], patience)[0]:
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfd_send_signal(pidfd, signal.SIGKILL)
                 select.select([pidfd], [], [])
         os.close(pidfd)
     return True
