@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from camshaft.errors import ConfigError, refuse_unknown_names
 from camshaft.gpus import find_gpus
+from camshaft.vllm_names import translate_engine_settings
 
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
@@ -45,8 +46,35 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         str | None, _doc("A name or folder to take the tokenizer from. Default: the model's.")
     ] = None
     revision: Annotated[str | None, _doc("The model's branch, tag or commit on the hub.")] = None
+    tokenizer_revision: Annotated[
+        str | None, _doc("The same for the tokenizer. Default: `revision`, if it is the model's.")
+    ] = None
+    download_dir: Annotated[
+        str | None, _doc("The folder to keep downloads in. Default: the Hugging Face cache.")
+    ] = None
+    hf_token: Annotated[
+        str | bool | None, _doc("A token for the hub. Default: `HF_TOKEN`, or `hf auth login`'s.")
+    ] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, _doc("Fields to use in place of those in config.json.")
+    ] = None
+    generation_config: Annotated[
+        str,
+        _doc(
+            "Where sampling defaults come from. `auto`: the model's generation_config.json. "
+            "`vllm`: nowhere. Or a folder that holds such a file."
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None,
+        _doc('Sampling defaults that win over those, such as `{"temperature": 0.5}`.'),
+    ] = None
     chat_template: Annotated[
         str | None, _doc("A Jinja chat template, or a file that holds one. Default: the model's.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        _doc('Template variables for chats that set none: `{"enable_thinking": false}`.'),
     ] = None
     reasoning_parser: Annotated[
         Literal["qwen3"] | None,
@@ -177,8 +205,14 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
 def build_config(settings: Mapping[str, Any]) -> EngineConfig:
     """Check settings that came from a user. msgspec checks none when a struct is built directly."""
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
+    settings = translate_engine_settings(settings)
     refuse_unknown_names(settings, fields, "setting", ConfigError)
-    given = {name: _convert(fields[name], settings[name]) for name in settings}
+    given = {
+        name: _convert(fields[name], value)
+        for name, value in settings.items()
+        # vLLM takes None for "the default". Only max_slowdown gives it another meaning.
+        if value is not None or name in ("model", "max_slowdown")
+    }
     config = EngineConfig(**_choose_device(given))
     if config.token_budget > config.max_num_batched_tokens:
         raise ConfigError(
@@ -229,7 +263,7 @@ def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     try:
         converted = msgspec.convert(value, field.type)
         msgspec.msgpack.encode(converted)  # it has to cross to the other processes
-    except (msgspec.ValidationError, OverflowError, UnicodeEncodeError) as error:
+    except (msgspec.ValidationError, OverflowError, TypeError, UnicodeEncodeError) as error:
         schema = msgspec.json.schema(field.type)
         choices = schema.get("anyOf", [schema])[0].get("enum")
         remedy = f"Use one of: {', '.join(map(str, choices))}" if choices else error

@@ -72,6 +72,7 @@ class Start(Struct, tag=True):
     draft_model: ModelSource | None = None
     tokenizer_file: str = ""  # these two are for grammars
     eos_token_ids: list[int] = []
+    is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
 
 
 class AddRequest(Struct, tag=True):

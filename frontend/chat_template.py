@@ -23,7 +23,10 @@ _CUT_HERE = "\ue000camshaft-continue\ue000"
 
 
 class ChatTemplate:
-    def __init__(self, files: ModelFiles, override: str | None) -> None:
+    def __init__(
+        self, files: ModelFiles, override: str | None, variables: dict[str, Any] | None = None
+    ) -> None:
+        self._default_variables = variables or {}
         settings = files.read_json("special_tokens_map.json")
         settings |= files.read_json("tokenizer_config.json")
         self.special_tokens = {
@@ -31,7 +34,14 @@ class ChatTemplate:
             for name in _SPECIAL_TOKENS
             if (token := settings.get(name))
         }
-        source = files.read_text("chat_template.jinja") or settings.get("chat_template")
+        source = files.read_text("chat_template.jinja")
+        if source is None:
+            source = settings.get("chat_template") or None
+        elif override is None and not source.strip():
+            raise ModelError(
+                f"chat_template.jinja of {files.name} is empty. Fetch it again or remove it, or "
+                "give a chat_template."
+            )
         self._tool_source = files.read_text("additional_chat_templates/tool_use.jinja")
         if isinstance(source, list):
             named = {entry["name"]: entry["template"] for entry in source}
@@ -54,12 +64,12 @@ class ChatTemplate:
         ]
         if not messages:
             raise InvalidRequestError("messages is empty. Give at least one.", "messages")
-        variables = _check_variables(chat)
+        defaults, variables = self.special_tokens | self._default_variables, _check_variables(chat)
         if chat.continue_final_message:
             messages[-1]["content"] += _CUT_HERE
         template = _compile((self._tool_source if chat.tools else None) or self._source)
         try:
-            text = template.render(self.special_tokens | variables, messages=messages)
+            text = template.render(defaults | variables, messages=messages)
         except Exception as error:  # a template is a program, and odd messages can break it anyhow
             problem = f"The model's chat template refused these messages: {error}"
             raise InvalidRequestError(problem, "messages") from None
@@ -104,9 +114,12 @@ def _read_override(override: str) -> str:
     if "{{" in override or "{%" in override:
         return override
     try:
-        return Path(override).expanduser().read_text(encoding="utf-8-sig")
+        source = Path(override).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(f"chat_template is neither Jinja nor a readable file: {error}") from None
+    if not source.strip():
+        raise ConfigError(f"The chat template in {override} is empty.")
+    return source
 
 
 def _check_variables(chat: ChatPrompt) -> dict[str, Any]:

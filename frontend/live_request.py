@@ -14,6 +14,7 @@ from camshaft.frontend.outputs import (
     accumulate,
 )
 from camshaft.frontend.prompts import TokenPrompt
+from camshaft.frontend.request_log import log_request
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.service import Job
 from camshaft.frontend.tokenizer import Tokenizer
@@ -37,7 +38,8 @@ class LiveRequest:
         self._submitted = time.monotonic()
         self._held: RequestOutput | None = None
         self._metrics = RequestMetrics()
-        self._cached_tokens = 0
+        self._cached_tokens = self._output_tokens = 0
+        self._outcomes: list[str] = []  # of the choices that have ended
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None
         if job.params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
@@ -101,6 +103,7 @@ class LiveRequest:
     def _note_tokens(self, choice: "Choice", count: int) -> None:
         now, previous = time.monotonic(), choice.last_token_time
         choice.last_token_time = now
+        self._output_tokens += count
         if previous is not None:
             self._observer.on_later_tokens(self.job.priority, count, now - previous)
             return
@@ -114,13 +117,24 @@ class LiveRequest:
         self._observer.on_drafts(verified, accepted)
 
     def _note_end(self, outcome: str, choices: int = 1) -> None:
+        job, seconds = self.job, time.monotonic() - self._submitted
         for _ in range(choices):
-            self._observer.on_ended(self.job.priority, outcome, time.monotonic() - self._submitted)
+            self._observer.on_ended(job.priority, outcome, seconds)
+        self._outcomes += [outcome] * choices
+        if len(self._outcomes) == job.params.n:
+            self._metrics.total_seconds = seconds
+            log_request(
+                job.log_id or job.request_id,
+                job.priority,
+                ",".join(sorted(set(self._outcomes))),
+                prompt_tokens=len(self.prompt.token_ids),
+                cached_tokens=self._cached_tokens,
+                output_tokens=self._output_tokens,
+                metrics=self._metrics,
+            )
 
     def _deliver(self, choices: list[CompletionOutput]) -> None:
         prompt, finished = self.prompt, not self.unfinished
-        if finished:
-            self._metrics.total_seconds = time.monotonic() - self._submitted
         delta = RequestOutput(
             self.job.request_id,
             prompt.text,

@@ -50,7 +50,9 @@ class LocalEngine:
         config = self.config
         start, settings, tokenizer_files = await in_background(find_model, config)
         # The worker is busy importing for longer than this takes.
-        self.tokenizer = await in_background(Tokenizer, tokenizer_files, config.chat_template)
+        self.tokenizer = await in_background(
+            Tokenizer, tokenizer_files, config.chat_template, config.default_chat_template_kwargs
+        )
         eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
         start.eos_token_ids = sorted(
             t for t in eos if t is not None and t < settings.shape.vocab_size
@@ -65,6 +67,7 @@ class LocalEngine:
             vocab_size=settings.shape.vocab_size,
             has_chat_template=self.tokenizer.chat_template.exists,
             sampling_defaults=settings.sampling_defaults,
+            max_tokens_cap=settings.max_tokens_cap,
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
 

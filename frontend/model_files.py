@@ -1,10 +1,14 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub, in that order."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from camshaft.errors import ModelError
+from camshaft.frontend.hub import HubRepository
+
+logger = logging.getLogger(__name__)
 
 _SETTINGS_FILES = [
     "config.json",
@@ -21,15 +25,33 @@ _SETTINGS_FILES = [
 class ModelFiles:
     """Fetches the small files at once, and the weights only when asked: a refusal is quick."""
 
-    def __init__(self, name: str, revision: str | None = None, needs: str = "config.json") -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        needs: str | None = "config.json",
+        cache_dir: str | None = None,
+        token: str | bool | None = None,
+    ) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
-        self._commit: str | None = None
+        self._repository: HubRepository | None = None
         if not name or not self.folder.is_dir():
-            self.folder = _fetch(name, revision, _SETTINGS_FILES, required=[needs])
-            self._commit = self.folder.name
-        if not (self.folder / needs).is_file():
-            raise ModelError(f"{name} has no {needs}. Use a model saved in Hugging Face's format.")
+            self._repository = HubRepository(name, revision, cache_dir, token)
+            self.folder = self._repository.open(_SETTINGS_FILES)
+            if not self._repository.is_reachable:
+                self._check_partial_cache(self._repository.unknown_among(_SETTINGS_FILES))
+        if needs:
+            self.require(needs)
+
+    def require(self, file_name: str) -> None:
+        if (self.folder / file_name).is_file():
+            return
+        if self._repository and not self._repository.is_reachable:
+            raise self._partial_cache_error(file_name)
+        raise ModelError(
+            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format."
+        )
 
     def read_text(self, file_name: str) -> str | None:
         try:
@@ -52,8 +74,8 @@ class ModelFiles:
     def fetch_weights(self) -> list[str]:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
-        if self._commit:
-            _fetch(self.name, self._commit, names, required=names)
+        if self._repository:
+            self._repository.fetch(names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise ModelError(
@@ -62,35 +84,24 @@ class ModelFiles:
                 )
         return [str((self.folder / name).absolute()) for name in names]
 
-
-def _fetch(name: str, revision: str | None, files: list[str], required: list[str]) -> Path:
-    """The network is used only if the cache lacks something, so a cached model works offline."""
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        try:
-            cached = snapshot_download(
-                name, revision=revision, allow_patterns=files, local_files_only=True
+    def _check_partial_cache(self, unknown: list[str]) -> None:
+        """`unknown` files aren't cached, and the hub couldn't be asked whether it has them."""
+        if "tokenizer_config.json" in unknown and "tokenizer.json" not in unknown:
+            raise self._partial_cache_error("tokenizer_config.json")
+        # Many models have neither of these, so a complete copy may look just the same.
+        doubtful = ["generation_config.json"]
+        if "chat_template" not in self.read_json("tokenizer_config.json"):
+            doubtful.append("chat_template.jinja")
+        if missing := [file for file in unknown if file in doubtful]:
+            logger.warning(
+                "The cached copy of %s has no %s, and the hub can't be asked whether it should. "
+                "Start once with a connection to settle that.",
+                self.name,
+                " or ".join(missing),
             )
-            if all((Path(cached) / file).is_file() for file in required):
-                return Path(cached)
-        except errors.EntryNotFoundError:
-            pass
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-    except errors.HFValidationError:
-        problem = "is neither a folder nor a name of the form owner/model. Check the path."
-    except errors.GatedRepoError:
-        problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r}."
-    except errors.RepositoryNotFoundError:
-        problem = (
-            "is neither a folder nor a model on huggingface.co. Check the spelling; for a private "
-            "model, run `hf auth login`."
+
+    def _partial_cache_error(self, file_name: str) -> ModelError:
+        return ModelError(
+            f"The cache holds only part of {self.name}: it lacks {file_name}, and the hub can't be "
+            "reached. Start once with a connection, and without HF_HUB_OFFLINE."
         )
-    except Exception as error:  # the HTTP library's own errors come through too
-        problem = (
-            "is not a folder, is not in the cache, and could not be downloaded. Check the name, "
-            f"the connection and HF_HUB_OFFLINE. ({str(error).strip().splitlines()[0]})"
-        )
-    raise ModelError(f"{name!r} {problem}")

@@ -1,11 +1,12 @@
 """Everything that the frontend reads and checks before a worker can load the model."""
 
+from functools import partial
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model_files import ModelFiles
-from camshaft.frontend.model_settings import ModelSettings, read_model_settings
+from camshaft.frontend.model_settings import ModelSettings, read_model_settings, read_model_shape
 from camshaft.messages import ModelSource, Start
 from camshaft.model_config import ModelConfig
 from camshaft.sharding import shard_model
@@ -19,17 +20,22 @@ class FoundModel(NamedTuple):
 
 def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     """Downloads what is missing, and the weights last: a refusal is quick."""
-    files = ModelFiles(config.model, config.revision)
-    settings = read_model_settings(files)
+    open_files = partial(ModelFiles, cache_dir=config.download_dir, token=config.hf_token)
+    files = open_files(config.model, config.revision)
+    settings = read_model_settings(files, config)
     longest = settings.shape.max_position_embeddings
     if (config.max_model_len or 0) > longest:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
             "tokens. Lower it or leave it out."
         )
-    name, revision = (config.tokenizer, None) if config.tokenizer else (files.name, config.revision)
     is_dummy = config.load_format == "dummy"
-    tokenizer_files = ModelFiles(name, revision, "config.json" if is_dummy else "tokenizer.json")
+    tokenizer_files = files
+    if config.tokenizer or config.tokenizer_revision:
+        name = config.tokenizer or config.model
+        tokenizer_files = open_files(name, config.tokenizer_revision, needs=None)
+    if not is_dummy:
+        tokenizer_files.require("tokenizer.json")
     shard_model(settings.shape, config.tensor_parallel_size)
 
     def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
@@ -39,8 +45,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
 
     draft_model = None
     if (speculation := config.speculative_config) and speculation.model:
-        draft_files = ModelFiles(speculation.model, speculation.revision)
-        shape = read_model_settings(draft_files).shape
+        draft_files = open_files(speculation.model, speculation.revision)
+        shape = read_model_shape(draft_files)
         sizes = shape.vocab_size, settings.shape.vocab_size
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
         shard_model(shape, config.tensor_parallel_size)

@@ -1,14 +1,19 @@
 """How a request samples and when it stops. Names, meanings and defaults are vLLM's."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Self
+from functools import wraps
+from typing import Any, Self, TypeVar
 
 from camshaft.errors import InvalidRequestError, refuse_unknown_names
 from camshaft.frontend import checks
 from camshaft.frontend.structured_outputs import StructuredOutputsParams, read_structured_outputs
 from camshaft.messages import MAX_TOKEN_LIST
+from camshaft.vllm_names import translate_sampling_parameters
+
+Class = TypeVar("Class")
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -25,6 +30,21 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2  # one result, at the end
 
 
+def _checking_keywords(cls: type[Class]) -> type[Class]:
+    """Lets the constructor take vLLM's other keywords, and suggest a name for a mistyped one."""
+    initialize, known = cls.__init__, inspect.signature(cls).parameters
+
+    @wraps(initialize)
+    def checked(self: Class, **given: Any) -> None:
+        given = translate_sampling_parameters(given)
+        refuse_unknown_names(given, known, "sampling parameter", InvalidRequestError)
+        initialize(self, **given)
+
+    cls.__init__ = checked  # type: ignore[assignment, method-assign]
+    return cls
+
+
+@_checking_keywords
 @dataclass(kw_only=True)
 class SamplingParams:
     """docs/python.md describes each field. A bad value raises `InvalidRequestError`."""
@@ -50,11 +70,6 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-
-    def __new__(cls, **given: Any) -> Self:
-        known = cls.__dataclass_fields__
-        refuse_unknown_names(given, known, "sampling parameter", InvalidRequestError)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         self._check_numbers()

@@ -12,6 +12,7 @@ from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
+MAX_REQUEST_ID_LENGTH = 256
 CONNECT_SECONDS = 60.0  # the default wait for a daemon that is loading
 
 
@@ -23,6 +24,7 @@ class EngineInfo(Struct):
     vocab_size: int
     has_chat_template: bool
     sampling_defaults: dict[str, Any]
+    max_tokens_cap: int | None = None  # for requests in OpenAI's format
 
 
 class Job(Struct):
@@ -31,6 +33,7 @@ class Job(Struct):
     params: SamplingParams
     priority: Priority = 0
     queue_timeout: float | None = None
+    log_id: str | None = None  # the id that the client knows, where `request_id` is one of our own
 
 
 def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:

@@ -14,9 +14,7 @@ from camshaft.frontend.loop_thread import LoopThread
 from camshaft.frontend.prompts import Prompt
 from camshaft.frontend.result_stream import ResultStream
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service import Job, Service
-
-_MAX_REQUEST_ID_LENGTH = 256
+from camshaft.frontend.service import MAX_REQUEST_ID_LENGTH, Job, Service
 
 
 class Session:
@@ -46,8 +44,8 @@ class Session:
             checks.refuse("sampling_params", params, "a SamplingParams")
         if request_id is None:
             request_id = uuid.uuid4().hex
-        elif len(checks.text("request_id", request_id)) > _MAX_REQUEST_ID_LENGTH:
-            checks.refuse("request_id", request_id, f"at most {_MAX_REQUEST_ID_LENGTH} characters")
+        elif len(checks.text("request_id", request_id)) > MAX_REQUEST_ID_LENGTH:
+            checks.refuse("request_id", request_id, f"at most {MAX_REQUEST_ID_LENGTH} characters")
         urgency = checks.priority(priority), checks.queue_timeout(queue_timeout)
         return Job(request_id, prompt, params.clone(), *urgency)
 

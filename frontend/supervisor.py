@@ -23,6 +23,7 @@ _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
 _HEALTHY_SECONDS = 60.0  # an engine that lives this long wasn't in a crash loop
 _COMPILE_ATTEMPTS = 3
+_NOTABLY_SMALLER = 0.9  # of a KV cache. Free memory always varies a little
 _RELOAD_ALLOWANCE = 5  # times the first load
 
 
@@ -42,6 +43,7 @@ class Supervisor:
         ready = await self._core.load_model(start)
         # Requests are checked against this limit, so every later engine must have it too.
         start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
+        start.is_restart, self._first_num_blocks = True, ready.num_blocks
         allowance = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * (
             time.monotonic() - began
         )
@@ -113,7 +115,7 @@ class Supervisor:
             try:
                 self._core = self._spawn()
                 async with asyncio.timeout(seconds):
-                    await self._core.load_model(start)
+                    ready = await self._core.load_model(start)
                     # An engine that can't generate at all must not get requests blamed for it.
                     await self._core.generate_one_token()
             except TimeoutError:
@@ -122,6 +124,11 @@ class Supervisor:
             except (CamshaftError, OSError) as error:
                 cause = error
             else:
+                if (share := ready.num_blocks / self._first_num_blocks) < _NOTABLY_SMALLER:
+                    logger.warning(
+                        "Less memory is free now, so the KV cache has %.0f%% of its first size.",
+                        100 * share,
+                    )
                 return None
         return cause
 

@@ -1,23 +1,33 @@
+"""Shared fixtures. GPU machines load this too, where no client library may be installed."""
+
+import contextlib
 import os
 import shutil
 import signal
 
 import pytest
-from hypothesis import settings
 
 from camshaft import LLM
 from tests.models import save_scripted_model, save_tiny_model
 from tests.servers import Server
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 # A background job inherits an ignored SIGINT, and would pass that on to what tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-ON_GPU = os.environ.get("CAMSHAFT_TEST_GPU") == "1"
-if not ON_GPU:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # what these tests promise holds on the CPU
+
+def pytest_configure(config):
+    """`-m gpu` runs the CUDA back end on a GPU. Any other run is on the CPU alone.
+
+    Triton reads its mode when it is imported, so one run can't have both.
+    """
+    if config.option.markexpr != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,6 +24,50 @@ TINY_SHAPE = {
     "head_dim": 10,
     "max_position_embeddings": 4096,
 }
+SLIDES = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+GEMMA_ROTARY = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+}
+FAMILIES = {
+    "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
+    "mistral": {"sliding_window": 5},
+    "qwen2": SLIDES | {"use_sliding_window": True, "tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": SLIDES | {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA_ROTARY},
+    "gpt2": {"hidden_size": 60},
+}
+LLAMA3_ROTARY = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CHECKPOINTS = {
+    "bfloat16, sharded": {"max_shard_size": "30KB"},
+    "float16, tied, biases, one KV head": {
+        "dtype": "float16",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "num_key_value_heads": 1,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0},
+    },
+    "float32, wide heads, no grouping": {
+        "dtype": "float32",
+        "head_dim": 80,
+        "num_key_value_heads": 6,
+        "rope_parameters": LLAMA3_ROTARY,
+    },
+    "more heads in a group than rows in a tile": {
+        "hidden_size": 56,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 1,
+    },
+}
 
 
 def byte_level_tokenizer():

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from camshaft.syscalls import pidfd_open
+
+CHECKOUT = Path(__file__).parent.parent
 CAMSHAFT = str(Path(sys.executable).with_name("camshaft"))
 
 
@@ -28,7 +31,7 @@ class ExitWatch:
     """Make one while the processes live. Unlike psutil, a pidfd counts a zombie as gone."""
 
     def __init__(self, processes):
-        self._pidfds = [os.pidfd_open(process.pid) for process in processes]
+        self._pidfds = [pidfd_open(process.pid) for process in processes]
 
     def all_gone_within(self, seconds):
         deadline, gone = time.monotonic() + seconds, []

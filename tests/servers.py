@@ -7,9 +7,9 @@ import socket
 import subprocess
 import time
 import uuid
+from functools import cached_property
 from typing import NamedTuple
 
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import CAMSHAFT
@@ -41,7 +41,12 @@ class Answer(NamedTuple):
 class Client:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def openai(self):
+        from openai import OpenAI
+
+        return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def request(self, path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -88,6 +93,7 @@ class Server(Client):
     tracebacks_are_expected = False
 
     def __init__(self, model, *flags, name=None, env=None):
+        self.log = ""  # what has been read of it
         self.name = name or uuid.uuid4().hex[:8]
         command = [CAMSHAFT, "serve", model, "--name", self.name, "--port", 0, *flags]
         self.process = subprocess.Popen(
@@ -101,18 +107,19 @@ class Server(Client):
     def __exit__(self, *exception):
         self.process.terminate()
         try:
-            log = self.process.communicate(timeout=60)[1]
-            assert self.tracebacks_are_expected or "Traceback" not in log
+            with self.process.stderr:
+                self.log += (rest := self.process.stderr.read())
+            self.process.wait(60)
+            assert self.tracebacks_are_expected or "Traceback" not in rest
         finally:
             self.process.kill()
 
     def read_log_until(self, pattern):
-        seen = ""
         for line in self.process.stderr:
+            self.log += line
             if match := re.search(pattern, line):
                 return match
-            seen += line
-        raise AssertionError(f"The server ended with: {seen}")
+        raise AssertionError(f"The server ended with: {self.log}")
 
 
 def read_answer(connection):

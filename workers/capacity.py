@@ -8,7 +8,6 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.machine import available_memory
 from camshaft.messages import Start
-from camshaft.model_config import ModelConfig
 from camshaft.sharding import weight_bytes_by_rank
 
 logger = logging.getLogger(__name__)
@@ -29,13 +28,16 @@ def host_memory(config: EngineConfig) -> Memory:
     return Memory(free, int(free * (config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE)))
 
 
-def size_host_tier(config: EngineConfig, token_bytes: int) -> int:
+def size_host_tier(start: Start, token_bytes: int) -> int:
     """In blocks."""
+    config = start.config
     free, wanted = available_memory(), config.kv_offloading_size
     if config.backend != "cuda" or not config.enable_prefix_caching:
         return 0
     total = min(_DEFAULT_HOST_TIER_BYTES, free // 4) if wanted is None else int(wanted * 2**30)
-    if total > free:
+    if total > free and start.is_restart:
+        total = free // 4
+    elif total > free:
         raise ConfigError(f"kv_offloading_size is above the {free / 2**30:.1f} GiB free. Lower it.")
     return total // (config.tensor_parallel_size * token_bytes * config.block_size)
 
@@ -51,20 +53,28 @@ def check_weights_fit(start: Start) -> None:
         )
 
 
-def size_cache(
-    config: EngineConfig, model: ModelConfig, token_bytes: int, memory: Memory
-) -> tuple[int, int]:
+def size_cache(start: Start, token_bytes: int, memory: Memory) -> tuple[int, int]:
     """Choose the number of blocks and a context limit that fits in them."""
-    block_bytes, free = token_bytes * config.block_size, memory.free
-    wanted_length = config.max_model_len or model.max_position_embeddings
+    config, free = start.config, memory.free
+    block_bytes = token_bytes * config.block_size
+    wanted_length = config.max_model_len or start.model.shape.max_position_embeddings
+    blocks_for_one_request = math.ceil(wanted_length / config.block_size)
+    allowed_blocks = max(memory.allowed, 0) // block_bytes
     if config.num_gpu_blocks_override:
         setting, blocks = "num_gpu_blocks_override", config.num_gpu_blocks_override
     elif config.kv_cache_memory_bytes:
         setting, blocks = "kv_cache_memory_bytes", config.kv_cache_memory_bytes // block_bytes
     else:
-        every_slot_full = config.max_num_seqs * math.ceil(wanted_length / config.block_size)
-        blocks = min(max(memory.allowed, 0) // block_bytes, every_slot_full)
         setting = "gpu_memory_utilization"
+        blocks = min(allowed_blocks, config.max_num_seqs * blocks_for_one_request)
+
+    if start.is_restart:
+        # Refusing now would lose every live request. Shrink instead, down to one request of full
+        # length. On the CPU even that may exceed what is free: memory is committed only on use.
+        if blocks * block_bytes > free or blocks < blocks_for_one_request:
+            blocks = max(allowed_blocks, blocks_for_one_request)
+        return blocks, wanted_length
+
     if blocks * block_bytes > free:
         raise ConfigError(
             f"{setting} asks for a KV cache of {blocks * block_bytes / 1e9:.1f} GB, but only "

@@ -30,6 +30,9 @@ class Checkpoint:
             # GPT-2 is saved both with this prefix and without.
             self._file_of |= {n.removeprefix("transformer."): (file, n) for n in file.keys()}  # noqa: SIM118
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
     def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Weight:
         """All of a tensor, or only `part` of one axis."""
         if name not in self._file_of:
@@ -57,6 +60,7 @@ class DummyCheckpoint(Checkpoint):
     """Made-up weights, quickly: one short run of random numbers, over and over."""
 
     def __init__(self, files: list[str], dtype: str = "auto") -> None:
+        super().__init__([], dtype)
         values = np.random.default_rng(0).normal(0, 0.02, 1_000_003)
         self._values = values.astype(_ROUNDED_TO.get(dtype, ml_dtypes.bfloat16))
 

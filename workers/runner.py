@@ -46,8 +46,8 @@ class Runner:
         token_bytes = -group.minimum(-sum(backend.kv_bytes_per_token for backend in self._backends))
         least = min(backend.measure_memory() for backend in self._backends)
         memory = capacity.Memory(*map(group.minimum, least))
-        blocks, length = capacity.size_cache(config, start.model.shape, token_bytes, memory)
-        host_blocks = group.minimum(capacity.size_host_tier(config, token_bytes))
+        blocks, length = capacity.size_cache(start, token_bytes, memory)
+        host_blocks = group.minimum(capacity.size_host_tier(start, token_bytes))
         self.tables = SlotTables(config.max_num_seqs, length, config.block_size)
         for backend in self._backends:
             backend.prepare(self.tables, blocks, host_blocks)

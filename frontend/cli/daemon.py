@@ -13,8 +13,11 @@ import click
 import msgspec
 
 from camshaft.config import build_config
+from camshaft.errors import ConfigError
 from camshaft.frontend import checks
+from camshaft.frontend.addresses import is_loopback
 from camshaft.frontend.cli.options import (
+    MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
     TOOL_OPTIONS,
@@ -23,14 +26,17 @@ from camshaft.frontend.cli.options import (
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand, missing_options
 from camshaft.frontend.daemon import control
 from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.openai_api.priorities import SERVICE_TIERS, Allowance, read_key_file
+from camshaft.vllm_names import SERVER_FLAGS
 
 _NOT_READY = 3  # the status with which init scripts say "not running"
 _ENGINE = engine_options()
+_KEY_VARIABLES = ["CAMSHAFT_API_KEY", "VLLM_API_KEY"]
 
 
 def _option(*names: str, **more: Any) -> click.Option:
@@ -38,7 +44,9 @@ def _option(*names: str, **more: Any) -> click.Option:
 
 
 SERVING: list[click.Parameter] = [
-    click.Argument(["model"]),
+    click.Argument(["model"], required=False, metavar="MODEL"),
+    MODEL_FLAG,
+    CONFIG_FILE,
     NAME,
     _option("--host", default="127.0.0.1", help="The address to listen on."),
     _option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free port."),
@@ -48,9 +56,9 @@ SERVING: list[click.Parameter] = [
         "--api-key",
         "api_keys",
         multiple=True,
-        envvar=["CAMSHAFT_API_KEY", "VLLM_API_KEY"],
+        envvar=_KEY_VARIABLES,
         show_envvar=True,
-        help="A key that HTTP clients must send. May be repeated.",
+        help="One or more keys, of which HTTP clients must send one.",
     ),
     _option(
         "--api-key-file",
@@ -77,28 +85,59 @@ SERVING: list[click.Parameter] = [
         default=30.0,
         help="The seconds that live requests get to finish when the daemon stops.",
     ),
+    _option(
+        "--enable-log-requests/--no-enable-log-requests",
+        "log_requests",
+        default=True,
+        help="Log a line for each finished request. It holds no prompt or answer.",
+    ),
+    _option("--disable-log-requests", is_flag=True, help="The same as --no-enable-log-requests."),
+    _option(
+        "--uvicorn-log-level",
+        type=click.Choice(["critical", "error", "warning", "info", "debug", "trace"]),
+        default="warning",
+        help="The level of the HTTP server's own messages.",
+    ),
     *TOOL_OPTIONS,
     *_ENGINE,
+    *missing_options(SERVER_FLAGS),
 ]
 
 
 def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     if not all(key.strip() for key in flags["api_keys"]):
         raise click.UsageError("--api-key is empty.")
-    engine = build_config({"model": flags["model"], **take_given(flags, _ENGINE)})
+    if (model := flags["model"] or flags["model_flag"]) is None:
+        raise click.UsageError("Missing argument 'MODEL'.")
+    engine = build_config({"model": model, **take_given(flags, _ENGINE)})
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["tool_call_parser"] = read_tool_call_parser(flags)
     given["service_tiers"] = SERVICE_TIERS | dict(flags["service_tiers"])
     given["api_keys"] = dict.fromkeys(flags["api_keys"], Allowance())
     if flags["api_key_file"]:
         given["api_keys"] |= read_key_file(flags["api_key_file"])
-    return DaemonSettings(engine=engine, **given)
+    given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
+    settings = DaemonSettings(engine=engine, **given)
+    if settings.http and not settings.api_keys:
+        settings.empty_key_variable = _find_empty_key_variable(settings.host)
+    return settings
 
 
-@click.command(params=list(SERVING))
+def _find_empty_key_variable(host: str) -> str | None:
+    """Call when there is no key. A variable that is set all the same was meant to hold one."""
+    variable = next((name for name in _KEY_VARIABLES if name in os.environ), None)
+    if variable and not is_loopback(host):
+        raise ConfigError(
+            f"{variable} is set but empty, which would leave {host or 'every address'} open to "
+            "anybody. Put a key in it, or unset it to serve without one."
+        )
+    return variable
+
+
+@click.command(cls=VllmCommand, params=list(SERVING))
 def serve(**flags: Any) -> None:
     """Serve MODEL in the foreground, to Python clients and over HTTP."""
-    from camshaft.frontend.daemon.log import log_to_standard_error
+    from camshaft.frontend.daemon.log import flush_log, log_to_standard_error
     from camshaft.frontend.daemon.server import Daemon
 
     settings = read_settings(flags)
@@ -106,10 +145,13 @@ def serve(**flags: Any) -> None:
     files.claim()
     files.log.unlink(missing_ok=True)  # or `logs` would show an earlier daemon's
     log_to_standard_error()
-    Daemon(settings, files).run()
+    try:
+        Daemon(settings, files).run()
+    finally:
+        flush_log()  # before an error is printed
 
 
-@click.command(params=list(SERVING))
+@click.command(cls=VllmCommand, params=list(SERVING))
 def start(**flags: Any) -> None:
     """Serve MODEL in the background. Returns once it is ready."""
     from camshaft.frontend.model_loading import find_model

@@ -9,12 +9,13 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.cli.vllm_syntax import VllmCommand
 from camshaft.gpus import find_gpus
 from camshaft.machine import available_memory, threads_for
 from camshaft.sharding import Shard, shard_model, weight_bytes_by_rank
 
 
-@click.command(params=list(SERVING))
+@click.command(cls=VllmCommand, params=list(SERVING))
 @click.option("--devices", metavar="0,1", help="The GPUs to use, one for each rank.")
 @click.option("--daemon", is_flag=True, help="Serve in the background, as `start` does.")
 @click.option("--dry-run", is_flag=True, help="Only check and print the plan. Fetches no weights.")

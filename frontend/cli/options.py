@@ -1,44 +1,86 @@
 """Command-line flags. Those for the engine derive from `EngineConfig`."""
 
 import json
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import click
 import msgspec
 
 from camshaft.config import EngineConfig
+from camshaft.frontend.cli.vllm_syntax import missing_options
+from camshaft.vllm_names import ENGINE_SETTINGS, SPECULATION_SHORTHANDS
 
 _TYPES = {"string": click.STRING, "integer": click.INT, "number": click.FLOAT}
+_SIZES = (
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_scheduled_tokens",
+    "kv_cache_memory_bytes",
+)
+_OTHER_SPELLINGS = {
+    "tensor_parallel_size": ["-tp"],
+    "quantization": ["-q"],
+    "speculative_config": ["-sc"],
+    "gpu_memory_utilization": ["--device-memory-utilization"],
+}
 
 NAME = click.Option(
     ["--name"], default="default", show_default=True, help="Tells several daemons apart."
 )
+MODEL_FLAG = click.Option(["--model", "model_flag"], hidden=True)  # as vLLM also spells MODEL
 SERVED_MODEL_NAME = click.Option(
     ["--served-model-name", "served_model_names"],
     multiple=True,
-    help="The name that requests use for the model. May be repeated. Default: MODEL.",
+    help="One or more names that requests may use for the model. Default: MODEL.",
 )
 
 
 def engine_options() -> list[click.Parameter]:
     schema = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties"]
-    return [_option(name, field) for name, field in schema.items() if name != "model"]
+    shorthands = [
+        click.Option([_flag(name)], type=int if name == "spec_tokens" else str, hidden=True)
+        for name in SPECULATION_SHORTHANDS
+    ]
+    own = [_option(name, field) for name, field in schema.items() if name != "model"]
+    return [*own, *shorthands, *missing_options(ENGINE_SETTINGS)]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _option(name: str, field: dict[str, Any]) -> click.Option:
     """No flag has a default of its own, so the engine sees only those that were given."""
-    flag, kind = "--" + name.replace("_", "-"), field.get("anyOf", [field])[0]
+    flag, kinds = _flag(name), field.get("anyOf", [field])
+    spellings = [flag, *_OTHER_SPELLINGS.get(name, ()), name]
     text = field["description"].replace("`", "")
     if field["default"] is not None:
         text += f"  [default: {field['default']}]"
-    if kind.get("type") == "boolean":
+    if kinds[0].get("type") == "boolean":
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
-    if "$ref" in kind or "$ref" in field.get("anyOf", [kind])[-1]:
-        return click.Option([flag], type=json.loads, metavar="JSON", help=text)
-    value_type = click.Choice(kind["enum"]) if "enum" in kind else _TYPES[kind["type"]]
-    flags = [flag, "-tp"] if name == "tensor_parallel_size" else [flag]
-    return click.Option(flags, type=value_type, help=text)
+    if any("$ref" in kind or kind.get("type") == "object" for kind in kinds):
+        return click.Option(spellings, type=json.loads, metavar="JSON", help=text)
+    if name in _SIZES:
+        return click.Option(spellings, type=read_size, metavar="SIZE", help=text)
+    value_type = click.Choice(kinds[0]["enum"]) if "enum" in kinds[0] else _TYPES[kinds[0]["type"]]
+    return click.Option(spellings, type=value_type, help=text)
+
+
+def read_size(text: str) -> int:
+    """As in vLLM: 2k is 2,000 and 2K is 2,048, and so on for m, g and t. `auto` is -1."""
+    if text.lower() == "auto":
+        return -1
+    if match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgt])", text):
+        return int(Decimal(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1))
+    if match := re.fullmatch(r"([0-9]+)([KMGT])", text):
+        return int(match[1]) << 10 * ("KMGT".index(match[2]) + 1)
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a size such as 4096, 25.6k or 200M.") from None
 
 
 def sampling_options() -> list[click.Parameter]:
@@ -46,7 +88,11 @@ def sampling_options() -> list[click.Parameter]:
         return click.Option([flag], type=kind, help=text, **more)
 
     return [
-        option("--max-tokens", int, "The most tokens in an answer. Default: as many as fit."),
+        option(
+            "--max-tokens",
+            int,
+            "The most tokens in an answer. Default: the model's, or all that fit.",
+        ),
         option("--temperature", float, "0 is greedy. Default: the model's, or 1."),
         option("--top-p", float, "Sample from the likeliest tokens that add up to this."),
         option("--top-k", int, "Sample from this many likeliest tokens."),
@@ -57,7 +103,7 @@ def sampling_options() -> list[click.Parameter]:
 
 
 def take_given(values: dict[str, Any], options: list[click.Parameter]) -> dict[str, Any]:
-    given = {option.name: values[option.name] for option in options if option.name}
+    given = {option.name: values.get(option.name) for option in options if option.name}
     return {name: value for name, value in given.items() if value not in (None, ())}
 
 

@@ -17,6 +17,7 @@ from camshaft.frontend.batch_file.lines import read_lines
 from camshaft.frontend.batch_file.results import ResultFile
 from camshaft.frontend.batch_file.runner import Answer, run_lines
 from camshaft.frontend.cli.options import (
+    MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
     TOOL_OPTIONS,
@@ -26,6 +27,7 @@ from camshaft.frontend.cli.options import (
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand
 from camshaft.frontend.daemon import protocol
 from camshaft.frontend.daemon.client import RemoteEngine
 from camshaft.frontend.openai_api.priorities import BULK_PRIORITY
@@ -36,9 +38,12 @@ _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
 
 
-@click.command("run-batch", params=[NAME, SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE])
+@click.command(
+    "run-batch",
+    cls=VllmCommand,
+    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE],
+)
 @click.argument("model", required=False)
-@click.option("--model", "model_flag", hidden=True)  # as vLLM spells it
 @click.option("-i", "--input-file", required=True, help="Requests, one to a line. - for stdin.")
 @click.option("-o", "--output-file", required=True, help="Results, one to a line. - for stdout.")
 @click.option(

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -83,13 +82,15 @@ def chat(model: str | None, system: str | None, **flags: Any) -> None:
 
 @contextlib.contextmanager
 def _open(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
-    sampling = {"max_tokens": None, "seed": flags["seed"], **take_given(flags, _SAMPLING)}
+    sampling = {"seed": flags["seed"], **take_given(flags, _SAMPLING)}
     SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
     if model is None:
         refuse_engine_flags(take_given(flags | {"seed": None}, _ENGINE))
     settings = take_given(flags, _ENGINE)
     with LLM.connect(flags["name"]) if model is None else LLM(model, **settings) as llm:
-        yield llm, replace(llm.get_default_sampling_params(), **sampling)
+        info = llm._session.service.info
+        defaults: dict[str, Any] = {"max_tokens": None, **info.sampling_defaults}
+        yield llm, SamplingParams(**defaults | sampling)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

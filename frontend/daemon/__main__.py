@@ -11,7 +11,7 @@ import sys
 import msgspec
 
 from camshaft.errors import CamshaftError
-from camshaft.frontend.daemon.log import log_to_file
+from camshaft.frontend.daemon.log import flush_log, log_to_file
 from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
 
@@ -21,6 +21,7 @@ def main() -> None:
     starter = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
 
     def report(error: tuple[str, str] | None = None) -> None:
+        flush_log()  # the starter shows the log so far
         with contextlib.suppress(OSError, ValueError), starter:  # it has gone, or has been told
             starter.write(msgspec.json.encode(error))
 

@@ -11,6 +11,7 @@ from camshaft.frontend.daemon import protocol
 from camshaft.frontend.daemon.gateway import CallState
 from camshaft.frontend.openai_api.api import OpenAIApi
 from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.service import MAX_REQUEST_ID_LENGTH
 
 Replies = AsyncGenerator[protocol.ToClient, None]
 
@@ -36,7 +37,9 @@ class Calls:
         else:
             job, stream = message.job, ResultStream(message.final_only)
             checks.queue_timeout(job.queue_timeout)
-            job.request_id, job.prompt = uuid.uuid4().hex, await api.engine.check(job)
+            # Each client chooses its ids alone, so the engine gets one of our own.
+            job.log_id, job.request_id = job.request_id[:MAX_REQUEST_ID_LENGTH], uuid.uuid4().hex
+            job.prompt = await api.engine.check(job)
             job.priority = job.priority if state.new_priority is None else state.new_priority
             await api.engine.submit(job, stream)
             state.set_priority = partial(api.engine.set_priority, job.request_id)

@@ -12,6 +12,8 @@ import uvloop
 
 from camshaft import __version__
 from camshaft.errors import EngineDeadError
+from camshaft.frontend import request_log
+from camshaft.frontend.addresses import is_loopback
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.protocol import Status
@@ -49,6 +51,7 @@ class Daemon:
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
+        request_log.logger.disabled = not settings.log_requests
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         listener = listen(settings.host, settings.port) if settings.http else None
@@ -74,7 +77,7 @@ class Daemon:
         )
         calls.api.set_result(api)
         app = build_http_app(api, self._metrics, settings.max_body_bytes, settings.api_keys)
-        http = HttpServer(app)
+        http = HttpServer(app, settings.uvicorn_log_level)
         await http.start(listener)
         try:
             self._announce()
@@ -94,8 +97,9 @@ class Daemon:
         self._state = "ready"
         where = f" at {self._url}" if self._url else ""
         logger.info("Serving %s%s, as the daemon %r.", self._model_name, where, self._files.name)
-        is_local = self._settings.host in ("localhost", "::1") or "//127." in (self._url or "")
-        if self._url and not is_local and not self._settings.api_keys:
+        if variable := self._settings.empty_key_variable:
+            logger.warning("%s is set but empty, so requests need no API key.", variable)
+        if self._url and not self._settings.api_keys and not is_loopback(self._settings.host):
             logger.warning("Anybody who can reach this port can use it. Consider --api-key.")
 
     async def _serve_until_stopped(self, engine: LocalEngine) -> None:

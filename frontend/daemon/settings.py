@@ -18,3 +18,6 @@ class DaemonSettings(Struct, kw_only=True):
     tool_call_parser: str | None
     max_body_bytes: int
     shutdown_timeout: float
+    log_requests: bool
+    uvicorn_log_level: str
+    empty_key_variable: str | None = None  # an environment variable that should have held a key

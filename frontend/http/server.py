@@ -37,14 +37,14 @@ def url_of(listener: socket.socket) -> str:
 class HttpServer:
     """Leaves out uvicorn's main loop, which wakes ten times a second and takes the signals."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, log_level: str) -> None:
         config = uvicorn.Config(
             app,
             http=_BoundedProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
-            log_level="warning",
+            log_level=log_level,
             access_log=False,
             proxy_headers=False,
             server_header=False,

@@ -47,7 +47,10 @@ class OpenAIApi:
         self.engine, self._tiers = engine, tiers
         has_reasoning = engine.config.reasoning_parser is not None
         self._served = requests.Served(
-            engine.info.sampling_defaults, tool_call_parser, has_reasoning
+            engine.info.sampling_defaults,
+            engine.info.max_tokens_cap,
+            tool_call_parser,
+            has_reasoning,
         )
         self.model_names = list(model_names) or [engine.info.model]
         self._created = int(time.time())

@@ -30,8 +30,9 @@ class Exchange:
                 request.params,
                 request.priority or 0,
                 request.queue_timeout,
+                log_id=f"{reply.id}-{index}" if len(request.prompts) > 1 else reply.id,
             )
-            for prompt in request.prompts
+            for index, prompt in enumerate(request.prompts)
         ]
         self._streams = [ResultStream(final_only=not request.stream) for _ in self._jobs]
         self._ready = dict.fromkeys(range(len(self._jobs)))  # prompts that may have news, in order

@@ -19,8 +19,9 @@ class Reply(ABC):
 
     def __init__(self, request: ApiRequest, id: str, model: str, tokenizer: Tokenizer) -> None:
         self._request, self._tokenizer = request, tokenizer
+        self.id = f"{self.id_prefix}-{id}"
         self._head = {
-            "id": f"{self.id_prefix}-{id}",
+            "id": self.id,
             "object": self.chunk_kind if request.stream else self.body_kind,
             "created": int(time.time()),
             "model": model,

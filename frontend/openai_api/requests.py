@@ -1,6 +1,6 @@
 """Reads the body of a completion or chat request. Unknown fields are ignored."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
@@ -54,6 +54,7 @@ class Served(NamedTuple):
     """What the server and the model add to a request."""
 
     sampling_defaults: Json
+    max_tokens_cap: int | None
     tool_call_parser: str | None
     has_reasoning: bool
 
@@ -80,15 +81,17 @@ def parse_completion(body: Json, served: Served) -> ApiRequest:
         raise InvalidRequestError("tools are for /v1/chat/completions.", "tools")
     # OpenAI's field is a count here. Some clients send `false` for none.
     logprobs = None if body.get("logprobs") is False else body.get("logprobs")
-    sampling = {**served.sampling_defaults, **_given_sampling(body), "logprobs": logprobs}
+    # OpenAI's default length for completions wins over the model's, as it does in vLLM.
+    sampling = served.sampling_defaults | {"max_tokens": 16} | _given_sampling(body)
+    sampling["logprobs"] = logprobs
     if flag(body, "echo") and logprobs is not None:
         sampling.setdefault("prompt_logprobs", logprobs)
-    return _finish(body, _completion_prompts(body), SamplingParams(**sampling))
+    return _finish(body, _completion_prompts(body), _capped(sampling, served))
 
 
 def parse_chat(body: Json, served: Served) -> ApiRequest:
     body = _tidy(body)
-    sampling = {**served.sampling_defaults, "max_tokens": None, **_given_sampling(body)}
+    sampling = {"max_tokens": None, **served.sampling_defaults, **_given_sampling(body)}
     if "max_completion_tokens" in body:
         limit = body["max_completion_tokens"]
         sampling["max_tokens"] = checks.integer("max_completion_tokens", limit, 0, checks.INT32[1])
@@ -102,7 +105,7 @@ def parse_chat(body: Json, served: Served) -> ApiRequest:
         sampling["structured_outputs"] = {"grammar": tool_use.grammar}
     if tool_use.parser is HermesParser or served.has_reasoning:
         sampling["skip_special_tokens"] = False  # the tags may be special tokens
-    request = _finish(body, [chat_prompt(body)], SamplingParams(**sampling))
+    request = _finish(body, [chat_prompt(body)], _capped(sampling, served))
     request.tool_use, request.has_reasoning = tool_use, served.has_reasoning
     return request
 
@@ -157,6 +160,13 @@ def _given_sampling(body: Json) -> Json:
             )
         given["structured_outputs"] = shape
     return given | {"stop": None} if given.get("stop") == "" else given
+
+
+def _capped(sampling: Json, served: Served) -> SamplingParams:
+    params, cap = SamplingParams(**sampling), served.max_tokens_cap
+    if cap is not None and (params.max_tokens is None or params.max_tokens > cap):
+        return replace(params, max_tokens=cap)
+    return params
 
 
 def _completion_prompts(body: Json) -> list[Prompt]:

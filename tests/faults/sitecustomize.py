@@ -8,6 +8,7 @@ CRASH, CRASH_LATER, CRAWL = 201, 202, 203  # as a prompt's first token
 
 if "camshaft.workers" in sys.orig_argv:
     from camshaft.signals import PULSE
+    from camshaft.workers import capacity
     from camshaft.workers.runner import Runner
 
     launch = Runner.launch
@@ -26,3 +27,6 @@ if "camshaft.workers" in sys.orig_argv:
         return running
 
     Runner.launch = launch_with_faults
+
+    if os.path.exists(os.environ.get("LITTLE_MEMORY_WHILE_THIS_EXISTS", "")):  # noqa: PTH110
+        capacity.available_memory = lambda: 1_000_000

@@ -4,8 +4,10 @@ import pytest
 
 from camshaft import LLM, SamplingParams
 from tests.models import (
+    CHECKPOINTS,
     REAL_MODEL,
     assert_matches_reference,
+    edit_json,
     load_reference,
     save_tiny_model,
 )
@@ -13,36 +15,6 @@ from tests.models import (
 GREEDY = SamplingParams(
     temperature=0, max_tokens=24, ignore_eos=True, logprobs=3, prompt_logprobs=2
 )
-LLAMA3_ROTARY = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-CHECKPOINTS = {
-    "bfloat16, sharded": {"max_shard_size": "30KB"},
-    "float16, tied, biases, one KV head": {
-        "dtype": "float16",
-        "tie_word_embeddings": True,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "num_key_value_heads": 1,
-        "rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0},
-    },
-    "float32, wide heads, no grouping": {
-        "dtype": "float32",
-        "head_dim": 80,
-        "num_key_value_heads": 6,
-        "rope_parameters": LLAMA3_ROTARY,
-    },
-    "more heads in a group than rows in a tile": {
-        "hidden_size": 56,
-        "num_attention_heads": 14,
-        "num_key_value_heads": 1,
-    },
-}
 
 
 def check_tiny_model(folder, **settings):
@@ -58,6 +30,20 @@ def check_tiny_model(folder, **settings):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_cpu_back_end(name, tmp_path):
     check_tiny_model(save_tiny_model(tmp_path, **CHECKPOINTS[name]))
+
+
+@pytest.mark.parametrize("stored", ["another head", "the same head", "only the head"])
+def test_a_tied_config_over_weights_that_hold_a_head(model_copy, stored):
+    from safetensors.torch import load_file, save_file
+
+    edit_json(model_copy / "config.json", tie_word_embeddings=True)
+    tensors = load_file(model_copy / "model.safetensors")
+    if stored == "the same head":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    elif stored == "only the head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, model_copy / "model.safetensors")
+    check_tiny_model(model_copy)
 
 
 def test_reference_back_end(tmp_path):

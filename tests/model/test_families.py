@@ -7,23 +7,19 @@ import pytest
 from camshaft import LLM, SamplingParams
 from camshaft.families import read_shape
 from camshaft.families.options import Unsupported
+from tests.gpu.checkpoints import score_in_one_step, start_reference
 from tests.model.test_against_transformers import GREEDY, check_tiny_model
-from tests.models import TINY_SHAPE, assert_matches_reference, load_reference, save_tiny_model
-
-SLIDES = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-GEMMA_ROTARY = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-}
-FAMILIES = {
-    "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
-    "mistral": {"sliding_window": 5},
-    "qwen2": SLIDES | {"use_sliding_window": True, "tie_word_embeddings": True},
-    "qwen3": {},
-    "gemma3_text": SLIDES | {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA_ROTARY},
-    "gpt2": {"hidden_size": 60},
-}
+from tests.models import (
+    FAMILIES,
+    GEMMA_ROTARY,
+    SLIDES,
+    TINY_SHAPE,
+    YARN,
+    assert_matches_reference,
+    load_reference,
+    reference_logprobs,
+    save_tiny_model,
+)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -43,6 +39,13 @@ def test_on_the_cpu_and_alike_however_it_is_chunked(checkpoint):
     )
     for result in results:
         assert_matches_reference(result, load_reference(checkpoint), tolerance=2e-4)
+
+
+def test_on_the_reference_back_end(checkpoint):
+    prompt = list(range(3, 240, 10))
+    ours = [score.logprob for score in score_in_one_step(start_reference(checkpoint), prompt)]
+    expected = reference_logprobs(load_reference(checkpoint), prompt)[range(len(ours)), prompt[1:]]
+    assert ours == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])  # between them, every way to differ

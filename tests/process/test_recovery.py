@@ -176,6 +176,22 @@ def test_a_crash_loop_backs_off_gives_up_and_exits(slow_model, tmp_path):
         assert server.process.wait() == 1
 
 
+@pytest.mark.parametrize("flags", [[], ["--kv-cache-memory-bytes", "500M"]])
+def test_a_restart_that_finds_less_memory_shrinks_the_cache(slow_model, tmp_path, flags):
+    environment = os.environ | FAULTS | {"LITTLE_MEMORY_WHILE_THIS_EXISTS": str(tmp_path / "on")}
+    body = {"prompt": "a", "max_tokens": 300, **STYLE}
+    with Server(slow_model, "--max-restarts", 1, *flags, env=environment) as server:
+        expected = server.complete(**body).json()["choices"]
+        worker = engine_of(server.process.pid)[1]
+        worker.suspend()
+        pending = server.begin(**body)
+        server.wait_for_load(running=1)
+        (tmp_path / "on").touch()
+        worker.kill()
+        assert read_answer(pending).json()["choices"] == expected
+    assert "Less memory is free now" in server.log
+
+
 @pytest.mark.parametrize("engine_is_down", [False, True])
 def test_at_ten_times_the_queue_limit_only_bulk_work_is_refused(slow_model, engine_is_down):
     with Server(slow_model, "--max-num-seqs", 2, "--max-waiting-requests", 20) as server:

@@ -12,6 +12,7 @@ from camshaft.messages import ModelSource, Start
 from camshaft.model_config import ModelConfig
 from camshaft.workers.capacity import check_weights_fit, host_memory, size_cache
 from tests.models import TINY_SHAPE
+from tests.processes import CHECKOUT
 
 
 @pytest.mark.parametrize(
@@ -42,9 +43,9 @@ def test_paths_and_numpy_numbers_are_settings():
     assert (config.model, config.max_num_seqs) == ("m", 3)
 
 
-def test_the_settings_page_is_up_to_date():
-    page = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "write_settings.py"))
-    assert page["PAGE"].read_text() == page["render"](), "run `make docs`"
+def test_the_written_pages_are_up_to_date():
+    for page, render in runpy.run_path(str(CHECKOUT / "docs" / "write_pages.py"))["PAGES"].items():
+        assert page.read_text() == render(), "run `make docs`"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def cache_for(free, **settings):
     shape = ModelConfig(model_type="llama", **TINY_SHAPE)
     config = build_config({"model": "m", **settings})
     with mock.patch("camshaft.workers.capacity.available_memory", return_value=free):
-        return size_cache(config, shape, 100, host_memory(config))
+        return size_cache(Start(config, ModelSource(shape, [])), 100, host_memory(config))
 
 
 def test_the_cache_is_sized_from_free_memory():

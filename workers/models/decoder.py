@@ -45,9 +45,7 @@ class Decoder:
     def __init__(self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops) -> None:
         self.shape, self.ops = shape, ops
         load, names = Loader(shape, checkpoint, ops), shape.tensor_names
-        self.head = self.embedding = load.vocabulary_table(names.embedding)
-        if not shape.tie_word_embeddings:
-            self.head = load.vocabulary_table(names.head)
+        self.embedding, self.head = load.embedding_and_head()
         self.positions = names.position_embedding and load.position_table(names.position_embedding)
         self.layers = [Layer(shape, load, index) for index in range(shape.num_hidden_layers)]
         self.norm = load.norm(names.final_norm)

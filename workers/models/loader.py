@@ -27,10 +27,25 @@ class Loader:
         weight += shape.norm == "rms_plus_one"
         return Norm(self._ops.load_parameter(weight), bias, shape.rms_norm_eps)
 
-    def vocabulary_table(self, name: str) -> Matrix:
+    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+        """Tied tables share one matrix, which may be stored under either name or under both.
+
+        If both are stored and differ, config.json is wrong. As in transformers, each is then used.
+        """
         size = self._shape.vocab_size, self._shape.hidden_size
-        part = self._shard.vocabulary
-        return self._ops.load_matrix(self._checkpoint.read(f"{name}.weight", *size, part=part))
+        names = [f"{self._names.embedding}.weight", f"{self._names.head}.weight"]
+
+        def read(name: str) -> Weight:
+            return self._checkpoint.read(name, *size, part=self._shard.vocabulary)
+
+        if self._shape.tie_word_embeddings:
+            stored = [name for name in names if name in self._checkpoint] or names[:1]
+            table = read(stored[0])
+            if len(stored) == 1 or _have_same_bits(table, read(stored[1])):
+                matrix = self._ops.load_matrix(table)
+                return matrix, matrix
+        embedding, head = (self._ops.load_matrix(read(name)) for name in names)
+        return embedding, head
 
     def position_table(self, name: str) -> Matrix:
         size = self._shape.max_position_embeddings, self._shape.hidden_size
@@ -85,3 +100,10 @@ class Loader:
             return self._checkpoint.read(f"{name}.weight", outputs, inputs, part=part, axis=axis)
         stored = self._checkpoint.read(f"{name}.weight", inputs, outputs, part=part, axis=1 - axis)
         return np.ascontiguousarray(stored.T)
+
+
+def _have_same_bits(first: Weight, second: Weight) -> bool:
+    as_integers = f"u{first.itemsize}"  # comparing bfloat16 values is many times slower
+    return first.dtype == second.dtype and np.array_equal(
+        first.view(as_integers), second.view(as_integers)
+    )

@@ -1,0 +1,194 @@
+"""Lets a command take a command line that was written for `vllm serve`.
+
+Click can't parse three things that vLLM allows, so they are rewritten before it sees them:
+
+    --config settings.yaml                  as a flag for each key of the file
+    --speculative-config.method ngram       as one flag that holds a JSON object
+    --served-model-name one two             as the flag, repeated
+"""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+
+from camshaft.errors import ConfigError
+from camshaft.vllm_names import Missing, accept_or_refuse, by_name
+
+_TAKE_SEVERAL_VALUES = "--served-model-name", "--api-key", "--lora-modules"
+_SHORT_FLAGS = {
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "enable_expert_parallel": "-ep",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+    "api_server_count": "-asc",
+}
+
+CONFIG_FILE = click.Option(
+    ["--config"],
+    metavar="FILE",
+    expose_value=False,
+    help="A YAML file of flags and their values. Flags on the command line win.",
+)
+
+
+def missing_options(table: list[Missing]) -> list[click.Parameter]:
+    """Hidden flags that only log that they have no effect, or refuse with what to use instead."""
+    return [_missing_option(name, entry) for name, entry in by_name(table).items()]
+
+
+def _missing_option(name: str, entry: Missing) -> click.Option:
+    flag = "--" + name.replace("_", "-")
+
+    def check(context: click.Context, option: click.Parameter, value: Any) -> None:
+        for each in value if isinstance(value, tuple) else [value]:
+            accept_or_refuse(flag, _json_or_text(each), entry, ConfigError)
+
+    spellings = [f"{flag}/--no-{flag[2:]}" if entry.are_switches else flag]
+    spellings += [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
+    how: dict[str, Any] = {"default": None} if entry.are_switches else {"multiple": True}
+    return click.Option(spellings, hidden=True, expose_value=False, callback=check, **how)
+
+
+@dataclass
+class _Flag:
+    """One flag as it was typed."""
+
+    name: str
+    values: list[str]
+    following: list[str] = field(default_factory=list)  # the words up to the next flag
+
+
+class VllmCommand(click.Command):
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        self._options = {
+            spelling: option
+            for option in self.params
+            if isinstance(option, click.Option)
+            for spelling in (*option.opts, *option.secondary_opts)
+        }
+        end = words.index("--") if "--" in words else len(words)
+        leading, flags = self._split(words[:end])
+        flags = _join_dotted(self._with_config_files(flags))
+        arguments = leading + self._take_arguments(
+            flags, has_model=bool(leading + words[end + 1 :])
+        )
+        rewritten = [word for flag in flags for word in _write(flag)]
+        return super().parse_args(context, [*arguments, *rewritten, *words[end:]])
+
+    def _split(self, words: list[str]) -> tuple[list[str], list[_Flag]]:
+        """The words before the first flag, and the flags."""
+        leading: list[str] = []
+        flags: list[_Flag] = []
+        rest = iter(words)
+        for word in rest:
+            if not word.startswith("-") or word == "-":
+                (flags[-1].following if flags else leading).append(word)
+                continue
+            typed, has_value, value = word.partition("=")
+            name, dot, keys = typed.partition(".")
+            option = self._options.get(name := name.replace("_", "-"))
+            if not option or (option.is_flag and has_value):  # for click to read, or to refuse
+                flags.append(_Flag(word, []))
+                continue
+            values = [value] if has_value else []
+            count = 0 if option.is_flag else option.nargs - len(values)
+            values += [word for _, word in zip(range(count), rest, strict=False)]
+            flags.append(_Flag(name + dot + keys, values))
+        return leading, flags
+
+    def _with_config_files(self, flags: list[_Flag]) -> list[_Flag]:
+        typed = [self._options.get(flag.name) for flag in flags]
+        from_files = [
+            each
+            for flag in flags
+            if flag.name == "--config" and flag.values and flag.name in self._options
+            for each in self._read_config(flag.values[0])
+            if self._options[each.name] not in typed
+        ]
+        return from_files + flags
+
+    def _read_config(self, path: str) -> list[_Flag]:
+        import yaml
+
+        try:
+            settings = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise click.UsageError(f"Can't read --config {path}: {error}") from None
+        if not isinstance(settings, dict):
+            raise click.UsageError(f"{path} must hold lines such as `max-model-len: 4096`.")
+        flags = []
+        for key, value in settings.items():
+            name = "--" + str(key).replace("_", "-")
+            if not (option := self._options.get(name)):
+                raise click.UsageError(f"{path} sets {key!r}, which is not a flag of this command.")
+            if option.is_flag and value is not None:
+                if not isinstance(value, bool):
+                    raise click.UsageError(f"{key} in {path} must be true or false.")
+                sides = [option.opts, option.secondary_opts]
+                opposite = sides[name in option.opts]
+                flags += [_Flag(spelling, []) for spelling in ([name] if value else opposite[:1])]
+            elif value is not None:
+                is_repeated = option.multiple and isinstance(value, list)
+                for each in value if is_repeated else [value]:
+                    values = each if option.nargs > 1 and isinstance(each, list) else [each]
+                    flags.append(_Flag(name, list(map(_as_word, values))))
+        return flags
+
+    def _take_arguments(self, flags: list[_Flag], has_model: bool) -> list[str]:
+        """Removes and returns the words that belong to no flag.
+
+        In `--served-model-name one MODEL`, the last word is the model, if no other word is.
+        """
+        arguments: list[str] = []
+        lists: list[list[str]] = []
+        for flag in flags:
+            if flag.name not in _TAKE_SEVERAL_VALUES:
+                arguments, flag.following = arguments + flag.following, []
+            elif flag.following:
+                lists.append(flag.following)
+        if lists and not (has_model or arguments or any(flag.name == "--model" for flag in flags)):
+            arguments.append(lists[-1].pop())
+        return arguments
+
+
+def _join_dotted(flags: list[_Flag]) -> list[_Flag]:
+    joined: list[_Flag] = []
+    latest: dict[str, _Flag] = {}
+    for flag in flags:
+        name, *keys = flag.name.split(".")
+        if not keys or not flag.values:
+            joined.append(flag)
+            latest[flag.name] = flag
+            continue
+        if name not in latest:
+            joined.append(latest.setdefault(name, _Flag(name, ["{}"])))
+        whole = place = _json_or_text(latest[name].values[0])
+        for key in keys[:-1]:
+            place = place.setdefault(key, {}) if isinstance(place, dict) else None
+        if not isinstance(place, dict):
+            raise click.UsageError(f"{flag.name} sets a part of something that isn't an object.")
+        place[keys[-1]] = _json_or_text(flag.values[0])
+        latest[name].values = [json.dumps(whole)]
+        latest[name].following += flag.following
+    return joined
+
+
+def _write(flag: _Flag) -> list[str]:
+    return [flag.name, *flag.values, *(w for value in flag.following for w in (flag.name, value))]
+
+
+def _as_word(value: Any) -> str:
+    is_plain = not isinstance(value, dict | list | bool)
+    return str(value) if is_plain else json.dumps(value, default=str)
+
+
+def _json_or_text(word: Any) -> Any:
+    if isinstance(word, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(word)
+    return word

@@ -1,0 +1,111 @@
+"""Fetches a model's files from the Hugging Face hub into its cache, or finds them there."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from camshaft.errors import ModelError
+
+_LISTING_SECONDS = 5.0
+
+
+class HubRepository:
+    """One commit of a model. The cached commit is preferred, so a model never updates by itself.
+
+    Other programs share the cache, and may have left only some of a model's files in it. The cache
+    also has a place to note files that a commit doesn't have. A file that is neither cached nor
+    noted there is *unknown*, and only then is the network used.
+    """
+
+    def __init__(
+        self, name: str, revision: str | None, cache_dir: str | None, token: str | bool | None
+    ) -> None:
+        self._name, self._revision, self._token = name, revision, token
+        self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
+        self.is_reachable = True  # as far as is known
+
+    def open(self, files: Sequence[str]) -> Path:
+        """Returns the commit's folder, with those of `files` that exist and could be had."""
+        from huggingface_hub import errors
+
+        with self._explaining_errors():
+            try:
+                self._folder = self._snapshot(self._revision, [], local_files_only=True)
+            except errors.EntryNotFoundError:
+                self._folder = self._snapshot(self._revision, files)
+        if unknown := self.unknown_among(files):
+            self._ask_about(unknown)
+        return self._folder
+
+    def fetch(self, files: Sequence[str]) -> None:
+        if not all((self._folder / file).is_file() for file in files):
+            with self._explaining_errors():
+                self._snapshot(self._folder.name, files)
+
+    def unknown_among(self, files: Sequence[str]) -> list[str]:
+        places = self._folder, self._absence_notes
+        return [file for file in files if not any((place / file).is_file() for place in places)]
+
+    @property
+    def _absence_notes(self) -> Path:
+        return self._folder.parent.parent / ".no_exist" / self._folder.name
+
+    def _ask_about(self, files: list[str]) -> None:
+        """Fetch each or note its absence. If the hub can't be reached, they stay unknown."""
+        from huggingface_hub import HfApi
+
+        try:
+            info = HfApi(token=self._token).model_info(
+                self._name, revision=self._folder.name, timeout=_LISTING_SECONDS
+            )
+        except Exception:  # the HTTP library's own errors come through too
+            self.is_reachable = False
+            return
+        listed = {file.rfilename for file in info.siblings or ()}
+        self.fetch([file for file in files if file in listed])
+        for note in (self._absence_notes / file for file in files if file not in listed):
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+
+    def _snapshot(
+        self, revision: str | None, files: Sequence[str], local_files_only: bool = False
+    ) -> Path:
+        from huggingface_hub import snapshot_download
+
+        folder = snapshot_download(
+            self._name,
+            revision=revision,
+            cache_dir=self._cache_dir,
+            token=self._token,
+            allow_patterns=list(files),
+            local_files_only=local_files_only,
+        )
+        return Path(folder)
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.HFValidationError:
+            problem = "is neither a folder nor a name of the form owner/model. Check the path."
+        except errors.GatedRepoError:
+            problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {self._revision!r}."
+        except errors.RepositoryNotFoundError:
+            problem = (
+                "is neither a folder nor a model on huggingface.co. Check the spelling; for a "
+                "private model, run `hf auth login`."
+            )
+        except Exception as error:  # the HTTP library's own errors come through too
+            cause = str(error).strip().partition("\n")[0]
+            problem = (
+                "is not a folder, is not in the cache, and could not be downloaded. Check the "
+                f"name, the connection and HF_HUB_OFFLINE. ({cause})"
+            )
+        else:
+            return
+        raise ModelError(f"{self._name!r} {problem}")
