@@ -1,41 +1,53 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
-BIN := .venv/bin
+BIN ?= .venv/bin
 
-.PHONY: install run test lint format docs wheel-check gpu-check
+.PHONY: install run test lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-run: install
-	$(BIN)/camshaft generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 128
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/runnable $@
+
+run: .venv/runnable
+	.venv/bin/camshaft generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 128
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p camshaft
-	$(BIN)/lint-imports
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy -p camshaft
+	.venv/bin/lint-imports
 
 format: install
-	$(BIN)/ruff format .
-	$(BIN)/ruff check --fix .
+	.venv/bin/ruff format .
+	.venv/bin/ruff check --fix .
 
 docs: install
-	$(BIN)/python docs/write_settings.py
+	.venv/bin/python docs/write_pages.py
 
+# Each installs the wheel into a fresh environment made by PYTHON, and uses it as the README does.
 wheel-check: install
-	bash .ci/check-wheel "$(MODEL)"
+	PYTHON=$(PYTHON) bash .ci/check-wheel newest
 
-# Offline. It installs nothing, so that BIN can name an environment that has a CUDA build of torch.
+lowest-check: install
+	PYTHON=$(PYTHON) bash .ci/check-wheel lowest
+
+# These two are offline and install nothing. BIN names an environment with a CUDA build of torch.
 gpu-check:
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	CAMSHAFT_TEST_GPU=1 $(BIN)/python -m pytest -m gpu tests/gpu
-	PYTHONPATH=. $(BIN)/python benchmarks/gpu.py
+	$(BIN)/python -m pytest -m gpu tests/gpu
+	$(BIN)/python benchmarks/gpu.py
+
+gpu-rehearsal:
+	$(BIN)/python -m pytest -m "not gpu" tests/gpu
+	$(BIN)/python benchmarks/gpu.py --rehearse

@@ -1,21 +1,27 @@
 """Camshaft and transformers on a GPU, with made-up weights, so that nothing is downloaded."""
 
 import argparse
+import importlib.util
 import json
+import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # Camshaft need not be installed
+
 from workloads import exactly, random_prompt
 
 from camshaft import LLM
 from camshaft.families import read_shape
 from camshaft.sharding import shard_model
 
+BASELINE_SECONDS = 120  # the longest that transformers may take
 _SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads head_dim"""
 COMMON = {"max_position_embeddings": 4096, "dtype": "bfloat16"}
@@ -33,7 +39,7 @@ LLAMA3_8B = shape("llama", False, 128256, 4096, 14336, 32, 32, 8, 128)
 def start(config: dict[str, object], device: str) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(folder, load_format="dummy", device=device)
+        return LLM(folder, load_format="dummy", backend="cuda", device=device)
 
 
 def ours(
@@ -64,8 +70,10 @@ def ours(
     return rate, f"{100 - sum(during) / len(during):.1f}%" if during else "not reported"
 
 
-def theirs(config: dict[str, object], shapes: list[tuple[int, int]], device: str) -> float:
-    """One padded batch, which runs until its longest answer is done."""
+def theirs(config: dict[str, object], shapes: list[tuple[int, int]], device: str) -> float | None:
+    """One padded batch, which runs until its longest answer is done. None if it takes too long."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**config), dtype=torch.bfloat16
@@ -74,7 +82,10 @@ def theirs(config: dict[str, object], shapes: list[tuple[int, int]], device: str
     ids = torch.tensor([[0] * (width - n) + random_prompt(n) for n, _ in shapes], device=device)
     for tokens in (2, max(n for _, n in shapes)):  # a warm-up first
         began = time.perf_counter()
-        model.generate(ids, attention_mask=ids != 0, max_new_tokens=tokens, do_sample=False).cpu()
+        limits = {"max_new_tokens": tokens, "max_time": BASELINE_SECONDS}
+        output = model.generate(ids, attention_mask=ids != 0, do_sample=False, **limits).cpu()
+    if output.shape[1] < width + tokens:
+        return None
     return sum(n for _, n in shapes) / (time.perf_counter() - began)
 
 
@@ -96,12 +107,15 @@ def bytes_per_second(device: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--rehearse", action="store_true", help="tiny sizes on the CPU, to try this script"
+        "--rehearse", action="store_true", help="tiny sizes under Triton's interpreter, with no GPU"
     )
     device, small, large, requests, lengths = "cuda", QWEN3_0_6B, LLAMA3_8B, 256, (100, 1024)
     if parser.parse_args().rehearse:
         small = large = shape("qwen3", False, 30000, 64, 64, 2, 4, 2, 16)
         device, requests, lengths = "cpu", 4, (4, 16)
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif not torch.cuda.is_available():
+        raise SystemExit("torch sees no GPU. --rehearse tries this script without one.")
     rng = random.Random(0)
     shapes = [(rng.randint(*lengths), rng.randint(*lengths)) for _ in range(requests)]
 
@@ -117,7 +131,13 @@ def main() -> None:
         f"| 8B shape, one stream, tok/s | {stream:.0f}, {stream / limit:.0%} of the limit |",
         flush=True,
     )
-    print(f"| throughput against transformers | {rate / theirs(small, shapes, device):.1f}x |")
+    if not importlib.util.find_spec("transformers"):
+        ratio = "not measured: it isn't installed"
+    elif baseline := theirs(small, shapes, device):
+        ratio = f"{rate / baseline:.1f}x"
+    else:
+        ratio = f"not measured: it needs more than {BASELINE_SECONDS} s"
+    print(f"| throughput against transformers | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,16 @@
-"""These tests run the CUDA back end on CPU tensors under Triton's interpreter. Marked `gpu`, the
-same tests run on a real GPU. Triton reads its mode on import, so one pytest run has one mode.
+"""These tests run the CUDA back end on CPU tensors, under Triton's interpreter. With `-m gpu`, the
+same tests run on a real GPU. They need no package beyond pytest and Camshaft's own dependencies.
 """
 
-import os
-
 import pytest
-
-from tests.conftest import ON_GPU
-
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+import torch
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if (request.param == "cuda") != ON_GPU:
-        pytest.skip("`make gpu-check` runs on a GPU, and `make test` under the interpreter")
+    wants_gpu = request.config.option.markexpr == "gpu"
+    if request.param == "cuda" and not wants_gpu:
+        pytest.skip("`-m gpu` runs it")
+    if wants_gpu and not torch.cuda.is_available():
+        pytest.exit("torch sees no GPU. Without `-m gpu`, the tests run under the interpreter.", 1)
     return request.param

@@ -8,18 +8,19 @@ import pytest
 import torch
 
 from camshaft import LLM, ConfigError, SamplingParams
-from camshaft.config import build_config
 from camshaft.engine_core.scheduler import Scheduler
-from camshaft.frontend.model_loading import find_model
 from camshaft.messages import AddRequest, Sampling
-from camshaft.workers.group import Group
-from camshaft.workers.runner import Runner
-from tests.model.test_against_transformers import CHECKPOINTS
-from tests.models import TINY_SHAPE, assert_matches_reference, load_reference, save_tiny_model
-from tests.processes import run
+from tests.gpu.checkpoints import assert_matches_reference_back_end, save_random_model, start_runner
+from tests.models import CHECKPOINTS, TINY_SHAPE
+from tests.processes import CHECKOUT, run
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=2, prompt_logprobs=1)
 SMALL = {"backend": "cuda", "dtype": "float32", "max_num_seqs": 4, "max_model_len": 64}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("random"))
 
 
 def prompts(*lengths):
@@ -31,33 +32,32 @@ def check(model, lengths=(1, 7, 18), **settings):
     with LLM(model, **SMALL | settings) as llm:
         results = llm.generate(prompts(*lengths), GREEDY)
     for result in results:
-        assert_matches_reference(result, load_reference(model), tolerance=1e-3)
+        assert_matches_reference_back_end(result, model, tolerance=1e-3)
     return results
 
 
 def test_three_requests_in_a_bucket_of_four(device, tmp_path):
-    model = save_tiny_model(tmp_path, **CHECKPOINTS["float16, tied, biases, one KV head"])
+    model = save_random_model(tmp_path, **CHECKPOINTS["float16, tied, biases, one KV head"])
     check(model, device=device, max_num_batched_tokens=16)
 
 
-def test_with_a_draft_model(device, tiny_model, rough_copy):
-    speculation = {"model": rough_copy, "num_speculative_tokens": 2}
-    results = check(tiny_model, (5, 9), device=device, speculative_config=speculation)
+def test_with_a_draft_model(device, model, tmp_path):
+    speculation = {"model": save_random_model(tmp_path, blur=0.3), "num_speculative_tokens": 2}
+    results = check(model, (5, 9), device=device, speculative_config=speculation)
     assert sum(result.metrics.accepted_draft_tokens for result in results) > 0
 
 
-def test_two_ranks(device, tiny_model):
+def test_two_ranks(device, model):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
-    check(tiny_model, (5,), device=device, tensor_parallel_size=2)
+    check(model, (5,), device=device, tensor_parallel_size=2)
 
 
-def test_running_ahead_and_copying_back_from_the_host(device, tiny_model, llm):
+def test_running_ahead_and_copying_back_from_the_host(device, model):
     """Each step is launched before the last is collected, so its tokens come from the device."""
     settings = {"max_model_len": 48, "num_gpu_blocks_override": 3, "kv_offloading_size": 0.001}
-    config = build_config({"model": tiny_model, "device": device} | SMALL | settings)
-    runner = Runner(find_model(config).start, memoryview(bytearray(128)), Group())
-    scheduler, inputs = Scheduler(config, runner.ready), prompts(20, 40)
+    runner = start_runner(model, device=device, **SMALL | settings)
+    scheduler, inputs = Scheduler(runner.backend.config, runner.ready), prompts(20, 40)
     style = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2}
     late = [AddRequest(1, inputs[1], 6, Sampling(**style), priority=-1)]  # it needs every block
     scheduler.add(AddRequest(0, inputs[0], 6, Sampling(**style)), now=0)
@@ -70,7 +70,8 @@ def test_running_ahead_and_copying_back_from_the_host(device, tiny_model, llm):
             found[output.id] += output.token_ids
         if late:
             scheduler.add(late.pop(), now=0)
-    expected = llm.generate(inputs, SamplingParams(max_tokens=6, ignore_eos=True, **style))
+    with LLM(model, backend="reference") as llm:
+        expected = llm.generate(inputs, SamplingParams(max_tokens=6, ignore_eos=True, **style))
     assert found == [result.outputs[0].token_ids for result in expected]
     assert [copy.to_host for copy in copies] == [True, False]
     assert rows < 20 + 40 + 2 * 6 + 8  # the block that went to the host wasn't computed again
@@ -84,14 +85,14 @@ def test_dummy_weights_need_only_a_config(device, tmp_path):
     assert len(result.outputs[0].token_ids) == 3 and result.outputs[0].cumulative_logprob < 0
 
 
-def test_a_missing_gpu_is_named(tiny_model):
+def test_a_missing_gpu_is_named(model):
     with pytest.raises(ConfigError, match="needed: 64"):
-        LLM(tiny_model, device="cuda", tensor_parallel_size=64)
+        LLM(model, device="cuda", tensor_parallel_size=64)
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    done = run(sys.executable, "-m", "tests.gpu.compile_kernels")
+    done = run(sys.executable, "-m", "tests.gpu.compile_kernels", cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
     kernels = "activate attend merge_splits normalize race rotate_and_store"
     assert set(done.stdout.split()) == {f"{k}:{sm}" for k in kernels.split() for sm in (80, 90)}

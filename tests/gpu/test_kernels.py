@@ -20,8 +20,8 @@ from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.batches import BatchBuilder
 from camshaft.workers.group import Group
 from camshaft.workers.slots import SlotTables
-from tests.model.test_sampler import VOCAB, random_sampling
 from tests.models import TINY_SHAPE
+from tests.random_sampling import VOCAB, random_sampling
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 

@@ -14,6 +14,7 @@ from camshaft.messages import Sampling
 from camshaft.model_config import ModelConfig
 from camshaft.steps import Admission, BlockCopy, Step
 from camshaft.workers.backends.cuda.graphs import Graphs
+from camshaft.workers.backends.cuda.interpreter import mend_interpreter
 from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
@@ -25,6 +26,7 @@ from camshaft.workers.group import Group
 from camshaft.workers.slots import SlotTables
 
 logger = logging.getLogger(__name__)
+mend_interpreter()
 
 _LOGIT_ROWS = 256
 _DECODE_TILE, _PROMPT_TILE = 16, 64  # queries
