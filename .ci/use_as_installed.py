@@ -43,10 +43,10 @@ def use_the_daemon(folder: Path) -> None:
     try:
         url = re.findall(r"http://[\d.:]+", started)[0]
         body = {"model": "small", "messages": [{"role": "user", "content": QUESTION}]}
-        body |= {"temperature": 0, "structured_outputs": {"regex": "It is [A-Z][a-z]+"}}
-        data = json.dumps(body | {"max_tokens": 3, "logprobs": True}).encode()
+        body |= {"temperature": 0, "structured_outputs": {"choice": ["Paris", "Madrid", "Oslo"]}}
+        data = json.dumps(body | {"logprobs": True}).encode()
         with urlopen(f"{url}/v1/chat/completions", data) as response:
-            assert json.load(response)["choices"][0]["message"]["content"] == "It is Paris"
+            assert json.load(response)["choices"][0]["message"]["content"] == "Paris"
         with urlopen(f"{url}/metrics") as response:
             assert b"vllm:generation_tokens_total" in response.read()
         line = {"custom_id": "a", "url": "/v1/chat/completions", "body": json.loads(data)}
