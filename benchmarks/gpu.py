@@ -18,8 +18,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # Camshaft need
 from workloads import exactly, random_prompt
 
 from camshaft import LLM
-from camshaft.families import read_shape
-from camshaft.sharding import shard_model
+from camshaft.frontend.model.families import read_shape
+from camshaft.protocol.sharding import shard_model
 
 BASELINE_SECONDS = 120  # the longest that transformers may take
 _SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads

@@ -23,7 +23,7 @@ IMPORT = """
 import time
 start = time.perf_counter()
 from camshaft import connect
-import camshaft.frontend.daemon.client, uvloop  # what calling it imports
+import camshaft.frontend.remote.remote_engine, uvloop  # what calling it imports
 print(time.perf_counter() - start)
 """
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 
-from camshaft.workers.backends.cpu.host import LANES
-from camshaft.workers.backends.cpu.simd import floats, load, multiply_add, splat, sum_lanes
+from camshaft.workers.backends.cpu.codegen.host import LANES
+from camshaft.workers.backends.cpu.codegen.simd import floats, load, multiply_add, splat, sum_lanes
 from camshaft.workers.memory import lazy_zeros
 
 _CORES = len(os.sched_getaffinity(0))

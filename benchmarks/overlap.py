@@ -15,14 +15,14 @@ import msgspec
 import zmq
 from workloads import describe_machine, random_prompt
 
-from camshaft.children import run_as_child
 from camshaft.config import EngineConfig
 from camshaft.engine_core.loop import serve
 from camshaft.engine_core.worker_group import WorkerGroup
-from camshaft.messages import AddRequest, ModelSource, Ready, Receipt, Shutdown, Start
-from camshaft.model_config import ModelConfig
-from camshaft.ring import RingReader, RingWriter
-from camshaft.steps import StepResult, ToWorker, WorkerLinks
+from camshaft.protocol.messages import AddRequest, ModelSource, Ready, Receipt, Shutdown, Start
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.ring import RingReader, RingWriter
+from camshaft.protocol.steps import StepResult, ToWorker, WorkerLinks
+from camshaft.system.children import run_as_child
 
 REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, 100, 900
 encode = msgspec.msgpack.encode

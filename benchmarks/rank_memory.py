@@ -9,9 +9,9 @@ import psutil
 from workloads import describe_machine
 
 from camshaft import LLM
-from camshaft.frontend.model_files import ModelFiles
-from camshaft.frontend.model_settings import read_model_settings
-from camshaft.sharding import shard_model
+from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.settings import read_model_settings
+from camshaft.protocol.sharding import shard_model
 
 EMPTY = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 4}
 EMPTY |= dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 256)

@@ -7,9 +7,9 @@ from workloads import describe_machine, random_prompt
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.engine import quiet_the_collector
-from camshaft.engine_core.scheduler import Scheduler
-from camshaft.messages import AddRequest, Ready
-from camshaft.steps import StepResult
+from camshaft.engine_core.scheduling.scheduler import Scheduler
+from camshaft.protocol.messages import AddRequest, Ready
+from camshaft.protocol.steps import StepResult
 
 STEPS, ROUNDS = 160, 15
 

@@ -26,8 +26,8 @@ from workloads import (
 )
 
 from camshaft.config import build_config
-from camshaft.frontend.model_loading import find_model
-from camshaft.sharding import shard_model
+from camshaft.frontend.model.loading import find_model
+from camshaft.protocol.sharding import shard_model
 
 DECODE, FIRST_TOKEN, THROUGHPUT = "one stream, tok/s", "first token, ms", "throughput, tok/s"
 

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.request import Request
-from camshaft.engine_core.scheduler import Scheduler
-from camshaft.engine_core.step_cost import Work
-from camshaft.engine_core.waiting import FcfsQueue, WaitingQueue
-from camshaft.messages import AddRequest, Ready
-from camshaft.steps import StepResult
+from camshaft.engine_core.scheduling.policies.step_cost import Work
+from camshaft.engine_core.scheduling.scheduler import Scheduler
+from camshaft.engine_core.scheduling.waiting import FcfsQueue, WaitingQueue
+from camshaft.protocol.messages import AddRequest, Ready
+from camshaft.protocol.steps import StepResult
 
 URGENT, BULK = 0, 10
 ORDER_ONLY = "priority as queue order only"

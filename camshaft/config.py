@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from camshaft.errors import ConfigError, refuse_unknown_names
-from camshaft.gpus import find_gpus
+from camshaft.system.gpus import find_gpus
 from camshaft.vllm_names import translate_engine_settings
 
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}

@@ -13,13 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
+from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
+from camshaft.frontend.apis.openai.api import OpenAIApi
+from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.routes import build_http_app
-from camshaft.frontend.local_engine import LocalEngine
-from camshaft.frontend.metrics import Metrics
-from camshaft.frontend.openai_api.api import OpenAIApi
-from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.openai_api.parsers import TOOL_PARSERS
-from camshaft.frontend.openai_api.priorities import Allowance
+from camshaft.frontend.text.parsers import TOOL_PARSERS
 
 __all__ = ["build_app"]
 

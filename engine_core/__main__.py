@@ -1,4 +1,4 @@
-from camshaft.children import run_as_child
+from camshaft.system.children import run_as_child
 
 
 def main(argument: str) -> None:

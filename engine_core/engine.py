@@ -5,10 +5,10 @@ import logging
 import time
 from collections import Counter
 
-from camshaft.engine_core.scheduler import Scheduler
+from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.errors import CamshaftError
-from camshaft.messages import (
+from camshaft.protocol.messages import (
     Abort,
     AddRequest,
     CompileGrammar,
@@ -25,7 +25,7 @@ from camshaft.messages import (
     ToFrontend,
     WorkerLost,
 )
-from camshaft.steps import FromWorker
+from camshaft.protocol.steps import FromWorker
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import zmq
 
 from camshaft.engine_core.engine import Engine
 from camshaft.engine_core.worker_group import WorkerGroup
-from camshaft.messages import PROTOCOL_VERSION, Hello, Shutdown, ToCore
+from camshaft.protocol.messages import PROTOCOL_VERSION, Hello, Shutdown, ToCore
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from camshaft.engine_core.acceptance import Acceptance
-from camshaft.messages import Ending, RequestStats, Sampling
+from camshaft.protocol.messages import Ending, RequestStats, Sampling
 
 
 @dataclass(slots=True, eq=False)

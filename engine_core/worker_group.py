@@ -4,12 +4,12 @@ from collections.abc import Container
 
 import msgspec
 
-from camshaft.children import Child
 from camshaft.errors import CamshaftError
-from camshaft.ring import RingReader, RingWriter, create_ring
-from camshaft.signals import INTERRUPTED, PULSE, create_signals, map_signals
-from camshaft.steps import FromWorker, ToWorker, WorkerLinks
-from camshaft.syscalls import memfd_create
+from camshaft.protocol.ring import RingReader, RingWriter, create_ring
+from camshaft.protocol.signals import INTERRUPTED, PULSE, create_signals, map_signals
+from camshaft.protocol.steps import FromWorker, ToWorker, WorkerLinks
+from camshaft.system.children import Child
+from camshaft.system.syscalls import memfd_create
 
 
 class WorkerGroup:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from typing import Self
 
-from camshaft.frontend.handle import EngineHandle
+from camshaft.frontend.library.handle import EngineHandle
 from camshaft.frontend.outputs import RequestOutput, accumulate
-from camshaft.frontend.prompts import Messages, PromptLike, parse_prompt
-from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.requests.prompts import Messages, PromptLike, parse_prompt
 from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
+from camshaft.frontend.service.result_stream import ResultStream
 
 
 class AsyncLLM(EngineHandle):

@@ -5,15 +5,21 @@ from numbers import Integral
 from typing import Any
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend import checks
-from camshaft.frontend.batch import name_the_prompt, run_jobs
-from camshaft.frontend.handle import EngineHandle
+from camshaft.frontend.library.handle import EngineHandle
+from camshaft.frontend.library.progress import progress_bar
 from camshaft.frontend.outputs import RequestOutput
-from camshaft.frontend.progress import progress_bar
-from camshaft.frontend.prompts import ChatPrompt, Messages, Prompt, PromptLike, parse_prompt
-from camshaft.frontend.result_stream import ResultStream
+from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import (
+    ChatPrompt,
+    Messages,
+    Prompt,
+    PromptLike,
+    parse_prompt,
+)
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service import Job
+from camshaft.frontend.service.interface import Job
+from camshaft.frontend.service.job_lists import name_the_prompt, run_jobs
+from camshaft.frontend.service.result_stream import ResultStream
 
 
 class LLM(EngineHandle):

@@ -8,9 +8,9 @@ from functools import wraps
 from typing import Any, Self, TypeVar
 
 from camshaft.errors import InvalidRequestError, refuse_unknown_names
-from camshaft.frontend import checks
+from camshaft.frontend.requests import checks
 from camshaft.frontend.structured_outputs import StructuredOutputsParams, read_structured_outputs
-from camshaft.messages import MAX_TOKEN_LIST
+from camshaft.protocol.messages import MAX_TOKEN_LIST
 from camshaft.vllm_names import translate_sampling_parameters
 
 Class = TypeVar("Class")

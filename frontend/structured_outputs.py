@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from camshaft.errors import InvalidRequestError, refuse_unknown_names
-from camshaft.frontend import checks
-from camshaft.messages import Grammar
+from camshaft.frontend.requests import checks
+from camshaft.protocol.messages import Grammar
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 _NAME = "structured_outputs"

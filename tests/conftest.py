@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from camshaft import LLM
-from tests.models import save_scripted_model, save_tiny_model
-from tests.servers import Server
+from tests.support.models import save_scripted_model, save_tiny_model
+from tests.support.servers import Server
 
 with contextlib.suppress(ImportError):
     from hypothesis import settings

@@ -1,6 +1,6 @@
 import gc
 
-from camshaft.children import run_as_child
+from camshaft.system.children import run_as_child
 
 
 def main(rings: str) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.machine import available_memory
-from camshaft.messages import Start
-from camshaft.sharding import weight_bytes_by_rank
+from camshaft.protocol.messages import Start
+from camshaft.protocol.sharding import weight_bytes_by_rank
+from camshaft.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
 

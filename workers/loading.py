@@ -1,12 +1,12 @@
 """Loads a model onto its back end."""
 
 from camshaft.config import EngineConfig
-from camshaft.messages import ModelSource
+from camshaft.protocol.messages import ModelSource
 from camshaft.workers.backends import create_backend
 from camshaft.workers.backends.interface import Backend
-from camshaft.workers.checkpoint import Checkpoint, DummyCheckpoint
-from camshaft.workers.group import Group
 from camshaft.workers.models.decoder import Decoder
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
 
 
 def load_backend(config: EngineConfig, source: ModelSource, group: Group) -> Backend:

@@ -7,11 +7,11 @@ from collections import deque
 
 import msgspec
 
-from camshaft.messages import CompileGrammar, Start
-from camshaft.ring import RingReader, RingWriter
-from camshaft.signals import map_signals
-from camshaft.steps import FromWorker, Step, WorkerLinks
-from camshaft.workers.group import Group
+from camshaft.protocol.messages import CompileGrammar, Start
+from camshaft.protocol.ring import RingReader, RingWriter
+from camshaft.protocol.signals import map_signals
+from camshaft.protocol.steps import FromWorker, Step, WorkerLinks
+from camshaft.workers.ranks.group import Group
 from camshaft.workers.runner import Runner, RunningStep
 
 
@@ -54,6 +54,6 @@ def _join_group(start: Start, links: WorkerLinks) -> Group:
     size = start.config.tensor_parallel_size
     if size == 1:
         return Group()
-    from camshaft.workers.parallel import DistributedGroup
+    from camshaft.workers.ranks.distributed import DistributedGroup
 
     return DistributedGroup(links.rank, size, links.store, start.config.device == "cuda")

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camshaft.messages import NO_LOGPROBS, Drafting, Ready, Start, TokenScore
-from camshaft.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
+from camshaft.protocol.messages import NO_LOGPROBS, Drafting, Ready, Start, TokenScore
+from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
 from camshaft.workers import capacity
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.interface import Batch, Finished, Launched, Samples
-from camshaft.workers.batches import BatchBuilder
-from camshaft.workers.constraint import Constraint
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
-from camshaft.workers.grammars import Grammars
-from camshaft.workers.group import Group
 from camshaft.workers.loading import load_backend
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.sampling.constraint import Constraint
+from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, Progress, SlotTables
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camshaft.messages import MAX_TOKEN_LIST, Sampling
-from camshaft.steps import Admission, Step
-from camshaft.workers.constraint import Constraint
+from camshaft.protocol.messages import MAX_TOKEN_LIST, Sampling
+from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.sampling.constraint import Constraint
 
 SETTINGS = np.dtype(
     [

@@ -14,8 +14,8 @@ import msgspec
 
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
-from camshaft.frontend import checks
-from camshaft.frontend.addresses import is_loopback
+from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
+from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, read_key_file
 from camshaft.frontend.cli.options import (
     MODEL_FLAG,
     NAME,
@@ -28,10 +28,10 @@ from camshaft.frontend.cli.options import (
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand, missing_options
 from camshaft.frontend.daemon import control
-from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
-from camshaft.frontend.openai_api.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.openai_api.priorities import SERVICE_TIERS, Allowance, read_key_file
+from camshaft.frontend.http.addresses import is_loopback
+from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.requests import checks
 from camshaft.vllm_names import SERVER_FLAGS
 
 _NOT_READY = 3  # the status with which init scripts say "not running"
@@ -154,7 +154,7 @@ def serve(**flags: Any) -> None:
 @click.command(cls=VllmCommand, params=list(SERVING))
 def start(**flags: Any) -> None:
     """Serve MODEL in the background. Returns once it is ready."""
-    from camshaft.frontend.model_loading import find_model
+    from camshaft.frontend.model.loading import find_model
 
     settings = read_settings(flags)
     files = RuntimeFiles(settings.name)

@@ -10,9 +10,9 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import VllmCommand
-from camshaft.gpus import find_gpus
-from camshaft.machine import available_memory, threads_for
-from camshaft.sharding import Shard, shard_model, weight_bytes_by_rank
+from camshaft.protocol.sharding import Shard, shard_model, weight_bytes_by_rank
+from camshaft.system.gpus import find_gpus
+from camshaft.system.machine import available_memory, threads_for
 
 
 @click.command(cls=VllmCommand, params=list(SERVING))
@@ -24,7 +24,7 @@ def launch(
     context: click.Context, /, devices: str | None, daemon: bool, dry_run: bool, **flags: Any
 ) -> None:
     """Serve MODEL split over --tensor-parallel-size devices."""
-    from camshaft.frontend.model_loading import find_model
+    from camshaft.frontend.model.loading import find_model
 
     if devices is not None:
         _choose_gpus(devices, flags)

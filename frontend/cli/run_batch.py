@@ -12,10 +12,10 @@ import click
 
 from camshaft.config import build_config
 from camshaft.errors import EngineDeadError
-from camshaft.frontend import checks
-from camshaft.frontend.batch_file.lines import read_lines
-from camshaft.frontend.batch_file.results import ResultFile
-from camshaft.frontend.batch_file.runner import Answer, run_lines
+from camshaft.frontend.apis.priorities import BULK_PRIORITY
+from camshaft.frontend.batches.lines import read_lines
+from camshaft.frontend.batches.results import ResultFile
+from camshaft.frontend.batches.runner import Answer, run_lines
 from camshaft.frontend.cli.options import (
     MODEL_FLAG,
     NAME,
@@ -28,11 +28,11 @@ from camshaft.frontend.cli.options import (
 )
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand
-from camshaft.frontend.daemon import protocol
-from camshaft.frontend.daemon.client import RemoteEngine
-from camshaft.frontend.openai_api.priorities import BULK_PRIORITY
-from camshaft.frontend.progress import progress_bar
-from camshaft.frontend.session import Session
+from camshaft.frontend.library.progress import progress_bar
+from camshaft.frontend.library.session import Session
+from camshaft.frontend.remote import protocol
+from camshaft.frontend.remote.remote_engine import RemoteEngine
+from camshaft.frontend.requests import checks
 
 _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
@@ -103,8 +103,8 @@ def _run(
 
 @contextlib.contextmanager
 def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answer]]:
-    from camshaft.frontend.local_engine import LocalEngine
-    from camshaft.frontend.openai_api.api import OpenAIApi
+    from camshaft.frontend.apis.openai.api import OpenAIApi
+    from camshaft.frontend.engine.local_engine import LocalEngine
 
     parser = read_tool_call_parser(flags)
     config = build_config({"model": model, **take_given(flags, _ENGINE)})

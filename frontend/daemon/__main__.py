@@ -12,8 +12,8 @@ import msgspec
 
 from camshaft.errors import CamshaftError
 from camshaft.frontend.daemon.log import flush_log, log_to_file
-from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.remote.runtime import RuntimeFiles
 
 
 def main() -> None:

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from camshaft.frontend import checks
-from camshaft.frontend.daemon import protocol
+from camshaft.frontend.apis.openai.api import OpenAIApi
 from camshaft.frontend.daemon.gateway import CallState
-from camshaft.frontend.openai_api.api import OpenAIApi
-from camshaft.frontend.result_stream import ResultStream
-from camshaft.frontend.service import MAX_REQUEST_ID_LENGTH
+from camshaft.frontend.remote import protocol
+from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
+from camshaft.frontend.service.result_stream import ResultStream
 
 Replies = AsyncGenerator[protocol.ToClient, None]
 

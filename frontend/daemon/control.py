@@ -10,14 +10,14 @@ import sys
 
 import msgspec
 
-from camshaft.children import child_environment
 from camshaft.errors import DaemonError, rebuild_error
-from camshaft.frontend.daemon import protocol
-from camshaft.frontend.daemon.connection import Connection
-from camshaft.frontend.daemon.runtime import RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
-from camshaft.messages import PROTOCOL_VERSION
-from camshaft.syscalls import pidfd_open, pidfd_send_signal
+from camshaft.frontend.remote import protocol
+from camshaft.frontend.remote.connection import Connection
+from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.protocol.messages import PROTOCOL_VERSION
+from camshaft.system.children import child_environment
+from camshaft.system.syscalls import pidfd_open, pidfd_send_signal
 
 _STATUS_SECONDS = 5.0
 _EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain

@@ -11,8 +11,8 @@ import zmq
 import zmq.asyncio
 
 from camshaft.errors import CamshaftError, GenerationError, InvalidRequestError, OverloadedError
-from camshaft.frontend.daemon import protocol
-from camshaft.frontend.sockets import new_context, receive_each, send_now
+from camshaft.frontend.remote import protocol
+from camshaft.frontend.service.sockets import new_context, receive_each, send_now
 
 logger = logging.getLogger(__name__)
 

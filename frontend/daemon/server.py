@@ -12,19 +12,19 @@ import uvloop
 
 from camshaft import __version__
 from camshaft.errors import EngineDeadError
-from camshaft.frontend import request_log
-from camshaft.frontend.addresses import is_loopback
+from camshaft.frontend.apis.openai.api import OpenAIApi
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
-from camshaft.frontend.daemon.protocol import Status
-from camshaft.frontend.daemon.runtime import Record, RuntimeFiles
 from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.engine.reporting import request_log
+from camshaft.frontend.engine.reporting.metrics import Metrics
+from camshaft.frontend.http.addresses import is_loopback
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
-from camshaft.frontend.local_engine import LocalEngine
-from camshaft.frontend.metrics import Metrics
-from camshaft.frontend.openai_api.api import OpenAIApi
-from camshaft.messages import PROTOCOL_VERSION
+from camshaft.frontend.remote.protocol import Status
+from camshaft.frontend.remote.runtime import Record, RuntimeFiles
+from camshaft.protocol.messages import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend import checks
+from camshaft.frontend.apis.openai.api import Caller
+from camshaft.frontend.apis.openai.errors import StatusError
+from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.http.responses import error_response
-from camshaft.frontend.openai_api.api import Caller
-from camshaft.frontend.openai_api.errors import StatusError
-from camshaft.frontend.openai_api.priorities import Allowance
+from camshaft.frontend.requests import checks
 
 _OPEN_PATHS = "/health", "/metrics"
 

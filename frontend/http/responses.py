@@ -6,8 +6,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from camshaft.frontend.openai_api.errors import describe_error
-from camshaft.frontend.openai_api.exchange import Exchange
+from camshaft.frontend.apis.openai.errors import describe_error
+from camshaft.frontend.apis.openai.exchange import Exchange
 
 # Until a stream's first bytes, a refusal can still have its own status, which clients retry on.
 _FIRST_COMMENT_SECONDS = 1.0

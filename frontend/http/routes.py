@@ -13,13 +13,13 @@ from starlette.types import ASGIApp
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
+from camshaft.frontend.apis.bodies import Json, decode_object
+from camshaft.frontend.apis.openai.api import GENERATING_ROUTES, OpenAIApi
+from camshaft.frontend.apis.openai.errors import StatusError
+from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.gate import Gate
 from camshaft.frontend.http.responses import ExchangeResponse, error_response, json_response
-from camshaft.frontend.metrics import Metrics
-from camshaft.frontend.openai_api.api import GENERATING_ROUTES, OpenAIApi
-from camshaft.frontend.openai_api.bodies import Json, decode_object
-from camshaft.frontend.openai_api.errors import StatusError
-from camshaft.frontend.openai_api.priorities import Allowance
 
 _QUICK_BODY_BYTES = 1 << 16
 

@@ -7,10 +7,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from camshaft.config import EngineConfig
-from camshaft.families import read_shape
-from camshaft.messages import ModelSource
-from camshaft.workers.group import Group
+from camshaft.frontend.model.families import read_shape
+from camshaft.protocol.messages import ModelSource
 from camshaft.workers.loading import load_backend
+from camshaft.workers.ranks.group import Group
 
 SHARED_MEMORY = 99 << 10  # the least that any GPU since Ampere gives a block
 compiled = set()

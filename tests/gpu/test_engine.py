@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from camshaft import LLM, ConfigError, SamplingParams
-from camshaft.engine_core.scheduler import Scheduler
-from camshaft.messages import AddRequest, Sampling
-from tests.gpu.checkpoints import assert_matches_reference_back_end, save_random_model, start_runner
-from tests.models import CHECKPOINTS, TINY_SHAPE
-from tests.processes import CHECKOUT, run
+from camshaft.engine_core.scheduling.scheduler import Scheduler
+from camshaft.protocol.messages import AddRequest, Sampling
+from tests.support.models import CHECKPOINTS, TINY_SHAPE
+from tests.support.processes import CHECKOUT, run
+from tests.support.random_checkpoints import (
+    assert_matches_reference_back_end,
+    save_random_model,
+    start_runner,
+)
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=2, prompt_logprobs=1)
 SMALL = {"backend": "cuda", "dtype": "float32", "max_num_seqs": 4, "max_model_len": 64}

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.gpu.checkpoints import (
+from tests.support.models import FAMILIES
+from tests.support.random_checkpoints import (
     save_random_model,
     score_in_one_step,
     start_reference,
     start_runner,
 )
-from tests.models import FAMILIES
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from camshaft.config import EngineConfig
-from camshaft.families import read_shape
-from camshaft.steps import NOT_FINITE, Admission, BlockCopy, Step
+from camshaft.frontend.model.families import read_shape
+from camshaft.protocol.steps import NOT_FINITE, Admission, BlockCopy, Step
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.backend import CudaBackend
 from camshaft.workers.backends.cuda.ops import StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
@@ -17,11 +18,10 @@ from camshaft.workers.backends.cuda.transfers import upload
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Samples
 from camshaft.workers.backends.reference import ReferenceBackend
 from camshaft.workers.backends.reference_sampler import sample_row
-from camshaft.workers.batches import BatchBuilder
-from camshaft.workers.group import Group
+from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
-from tests.models import TINY_SHAPE
-from tests.random_sampling import VOCAB, random_sampling
+from tests.support.models import TINY_SHAPE
+from tests.support.random_sampling import VOCAB, random_sampling
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 

@@ -22,9 +22,9 @@ import camshaft
 import camshaft.ray
 from camshaft.config import EngineConfig
 from camshaft.frontend.cli import main
-from tests.models import save_scripted_model
-from tests.processes import CAMSHAFT, run
-from tests.servers import Server
+from tests.support.models import save_scripted_model
+from tests.support.processes import CAMSHAFT, run
+from tests.support.servers import Server
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 ROUTES = {  # and a body, for those that take one

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from camshaft import connect
-from tests.processes import CAMSHAFT, run
 from tests.released import surface
+from tests.support.processes import CAMSHAFT, run
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/surface.txt"))]
 assert RELEASES

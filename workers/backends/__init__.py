@@ -1,9 +1,9 @@
 """Back ends: implementations of `interface.Backend`, each imported only when chosen."""
 
 from camshaft.config import EngineConfig
-from camshaft.model_config import ModelConfig
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Backend
-from camshaft.workers.group import Group
+from camshaft.workers.ranks.group import Group
 
 
 def create_backend(config: EngineConfig, shape: ModelConfig, group: Group) -> Backend:

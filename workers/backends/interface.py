@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.config import EngineConfig
-from camshaft.model_config import ModelConfig
-from camshaft.sharding import shard_model
-from camshaft.signals import INTERRUPTED
-from camshaft.steps import BlockCopy
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.sharding import shard_model
+from camshaft.protocol.signals import INTERRUPTED
+from camshaft.protocol.steps import BlockCopy
 from camshaft.workers.capacity import Memory, host_memory
-from camshaft.workers.checkpoint import Weight
-from camshaft.workers.constraint import Mask
-from camshaft.workers.group import Group
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
+from camshaft.workers.weights.checkpoint import Weight
 
 # Opaque to models: each back end has its own types for these.
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
@@ -36,7 +36,7 @@ class Batch:
     request_starts: list[int]  # each request's first row, and then the number of rows
     output_rows: Ints  # the rows whose next token is sampled or scored
     step_id: int
-    signals: NDArray[np.int64]  # see `camshaft.signals`
+    signals: NDArray[np.int64]  # see `camshaft.protocol.signals`
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
 
     def split_queries(self, group: int, tile: int) -> Ints:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from camshaft.config import EngineConfig
-from camshaft.machine import threads_for
-from camshaft.model_config import ModelConfig
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.system.machine import threads_for
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,
@@ -20,10 +20,10 @@ from camshaft.workers.backends.interface import (
     Samples,
 )
 from camshaft.workers.backends.reference_sampler import sample_row
-from camshaft.workers.checkpoint import Weight
-from camshaft.workers.group import Group
 from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
+from camshaft.workers.weights.checkpoint import Weight
 
 Linear = tuple[Tensor, Tensor | None]
 

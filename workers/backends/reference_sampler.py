@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from camshaft.steps import NOT_FINITE
+from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.interface import Samples
-from camshaft.workers.constraint import Mask
-from camshaft.workers.noise import random_bits
+from camshaft.workers.sampling.constraint import Mask
+from camshaft.workers.sampling.noise import random_bits
 from camshaft.workers.slots import Progress, SlotTables
 
 

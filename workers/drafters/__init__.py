@@ -1,11 +1,11 @@
 """Drafters guess the next tokens, so that the model can check several in one step."""
 
-from camshaft.messages import Start
+from camshaft.protocol.messages import Start
 from camshaft.workers.drafters.draft_model import DraftModel
 from camshaft.workers.drafters.interface import Drafter
 from camshaft.workers.drafters.ngram import NgramDrafter
-from camshaft.workers.group import Group
 from camshaft.workers.loading import load_backend
+from camshaft.workers.ranks.group import Group
 
 
 def create_drafter(start: Start, group: Group) -> Drafter | None:

@@ -9,9 +9,9 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.steps import Step
+from camshaft.protocol.steps import Step
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.interface import Backend
-from camshaft.workers.batches import BatchBuilder
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.slots import SlotTables
 

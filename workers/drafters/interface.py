@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.steps import Step
+from camshaft.protocol.steps import Step
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.slots import SlotTables
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.config import SpeculativeConfig
-from camshaft.steps import Step
+from camshaft.protocol.steps import Step
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.slots import SlotTables

@@ -1,1 +1,1 @@
-"""The model, written once against `backends.interface.Ops`. `camshaft.families` shapes it."""
+"""The model, written once against `backends.interface.Ops`. A `ModelConfig` gives its shape."""

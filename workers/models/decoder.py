@@ -2,11 +2,11 @@
 
 import math
 
-from camshaft.model_config import ModelConfig, RotaryConfig
+from camshaft.protocol.model_config import ModelConfig, RotaryConfig
 from camshaft.workers.backends.interface import Activation, Attention, Matrix, Norm, Ops, Rows
-from camshaft.workers.checkpoint import Checkpoint
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.rotary import rotary_frequencies
+from camshaft.workers.weights.checkpoint import Checkpoint
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since tanh(x) = 2 sigmoid(2x) - 1
 _ACTIVATIONS = {

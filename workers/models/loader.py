@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from camshaft.model_config import ModelConfig
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Matrix, Norm, Ops
-from camshaft.workers.checkpoint import Checkpoint, Weight, stack
+from camshaft.workers.weights.checkpoint import Checkpoint, Weight, stack
 
 Part = tuple[str, int, range]  # a matrix's name, all its outputs, and those to take
 

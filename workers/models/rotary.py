@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.model_config import RotaryConfig
+from camshaft.protocol.model_config import RotaryConfig
 
 
 def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:

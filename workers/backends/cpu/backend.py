@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from camshaft.config import EngineConfig
-from camshaft.machine import threads_for
-from camshaft.model_config import ModelConfig
-from camshaft.workers.backends.cpu import attention, kv_cache, sampler
-from camshaft.workers.backends.cpu.host import padded
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.system.machine import threads_for
+from camshaft.workers.backends.cpu.codegen.host import padded
+from camshaft.workers.backends.cpu.kernels import attention, kv_cache, sampler
+from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.program import Executor
 from camshaft.workers.backends.cpu.recorder import Floats, Recorder
-from camshaft.workers.backends.cpu.threads import Threads
 from camshaft.workers.backends.interface import Backend, Batch, Finished, Ints, Samples
-from camshaft.workers.group import Group
 from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 
 _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long as the vocabulary

@@ -14,11 +14,17 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from camshaft.workers.backends.cpu.host import LANES, STREAMS, TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.operation import BFLOAT16, BFLOAT16_PAIRS, FLOAT16, FLOAT32, INT8
-from camshaft.workers.checkpoint import Weight
+from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
+from camshaft.workers.backends.cpu.kernels.operation import (
+    BFLOAT16,
+    BFLOAT16_PAIRS,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+)
 from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.weights.checkpoint import Weight
 
 _FORMATS = {
     np.dtype(ml_dtypes.bfloat16): BFLOAT16,

@@ -11,11 +11,12 @@ import numba
 from numba import types
 from numpy.typing import NDArray
 
-from camshaft.signals import INTERRUPTED, PULSE
-from camshaft.workers.backends.cpu import attention, kv_cache, linear, rowwise
-from camshaft.workers.backends.cpu.host import MULTIPLIES_BFLOAT16
-from camshaft.workers.backends.cpu.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.operation import (
+from camshaft.protocol.signals import INTERRUPTED, PULSE
+from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
+from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
+from camshaft.workers.backends.cpu.codegen.simd import Record, fetch_add, floats, load_acquire
+from camshaft.workers.backends.cpu.kernels import attention, kv_cache, linear, rowwise
+from camshaft.workers.backends.cpu.kernels.operation import (
     ADD,
     ANGLES,
     ATTEND,
@@ -28,8 +29,7 @@ from camshaft.workers.backends.cpu.operation import (
     QUANTIZE,
     ROUND,
 )
-from camshaft.workers.backends.cpu.simd import Record, fetch_add, floats, load_acquire
-from camshaft.workers.backends.cpu.threads import (
+from camshaft.workers.backends.cpu.kernels.threads import (
     JOB_TYPES,
     Threads,
     divide_up,

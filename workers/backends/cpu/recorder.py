@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.config import EngineConfig
-from camshaft.model_config import ModelConfig
-from camshaft.workers.backends.cpu import operation
-from camshaft.workers.backends.cpu.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.kernels import operation
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
-from camshaft.workers.checkpoint import Weight
-from camshaft.workers.group import Group
 from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.weights.checkpoint import Weight
 
 Floats = NDArray[np.float32]
 

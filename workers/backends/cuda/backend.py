@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from camshaft.config import EngineConfig
-from camshaft.messages import Sampling
-from camshaft.model_config import ModelConfig
-from camshaft.steps import Admission, BlockCopy, Step
+from camshaft.protocol.messages import Sampling
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.steps import Admission, BlockCopy, Step
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.graphs import Graphs
 from camshaft.workers.backends.cuda.interpreter import mend_interpreter
 from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
@@ -20,9 +21,8 @@ from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays, Download, upload
 from camshaft.workers.backends.interface import Backend, Batch, Samples
-from camshaft.workers.batches import BatchBuilder
 from camshaft.workers.capacity import Memory
-from camshaft.workers.group import Group
+from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 
 logger = logging.getLogger(__name__)

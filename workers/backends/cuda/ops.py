@@ -10,12 +10,12 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from camshaft.config import EngineConfig
-from camshaft.model_config import ModelConfig
-from camshaft.workers.backends.cuda import attention as attention_kernels
-from camshaft.workers.backends.cuda import rowwise
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
+from camshaft.workers.backends.cuda.kernels import rowwise
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
-from camshaft.workers.checkpoint import Weight
-from camshaft.workers.group import Group
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.weights.checkpoint import Weight
 
 Linear = tuple[Tensor, Tensor | None]
 

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import cdiv
 
-from camshaft.messages import NO_LOGPROBS
-from camshaft.steps import NOT_FINITE
-from camshaft.workers.backends.cuda.race import race
+from camshaft.protocol.messages import NO_LOGPROBS
+from camshaft.protocol.steps import NOT_FINITE
+from camshaft.workers.backends.cuda.kernels.race import race
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays
 from camshaft.workers.backends.interface import Ints
-from camshaft.workers.constraint import Mask
+from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
 
 _RACE_BLOCK = 2048

@@ -1,0 +1,1 @@
+"""All that crosses a process boundary: messages, steps, the ring, and a model's shape."""

@@ -1,0 +1,195 @@
+"""What the frontend and the engine core say to each other, as msgpack over ZeroMQ."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from camshaft.config import EngineConfig
+from camshaft.protocol.model_config import ModelConfig
+
+PROTOCOL_VERSION = 1
+MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
+NO_LOGPROBS = -1
+# For llguidance. Free white space would let a small model write nothing else.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+
+
+class Thinking(Struct, frozen=True):
+    """A thought between these tokens may come before the text that a grammar shapes."""
+
+    start_token: int
+    end_token: int
+    has_begun: bool  # the prompt has opened it
+
+
+class Sampling(Struct, frozen=True):
+    """How one sequence picks its tokens. Every value is final: the frontend has checked it."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # the model's EOS ids too, unless they are ignored
+    min_tokens: int = 0
+    logprobs: int = NO_LOGPROBS
+    prompt_logprobs: int = NO_LOGPROBS
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
+
+
+class TokenScore(Struct, array_like=True, gc=False):
+    """The logprob of the token at one position, and the likeliest tokens there."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+# Frontend to engine core
+
+
+class ModelSource(Struct):
+    shape: ModelConfig
+    weight_files: list[str]
+
+
+class Start(Struct, tag=True):
+    """The first message. The core passes it on to the workers."""
+
+    config: EngineConfig
+    model: ModelSource
+    draft_model: ModelSource | None = None
+    tokenizer_file: str = ""  # these two are for grammars
+    eos_token_ids: list[int] = []
+    is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
+
+
+class AddRequest(Struct, tag=True):
+    id: int
+    token_ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    priority: int = 0
+    queue_timeout: float | None = None
+    # For a request that another engine core has begun
+    has_started: bool = False
+    generated: list[int] = []
+    scored: int = 1  # leading tokens whose prompt logprobs have been delivered
+
+
+class Abort(Struct, tag=True):
+    ids: list[int]
+
+
+class SetPriority(Struct, tag=True):
+    ids: list[int]
+    priority: int
+
+
+class CompileGrammar(Struct, tag=True):
+    """The core passes it on to the workers, and passes back their `GrammarCompiled`."""
+
+    id: int
+    grammar: Grammar
+
+
+class ReportLoad(Struct, tag=True):
+    """Answered by one `Load`."""
+
+
+class Shutdown(Struct, tag=True):
+    """Stop the workers, reap them, and exit."""
+
+
+class Receipt(Struct, tag=True):
+    """The core sends one every few steps, and the frontend sends it back on reading it."""
+
+
+ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown | Receipt
+
+
+# Engine core to frontend
+
+
+class Hello(Struct, tag=True):
+    protocol_version: int
+
+
+class Drafting(Struct, frozen=True):
+    """All that the scheduler knows of a drafter."""
+
+    max_drafts: int = 0
+    extra_rows: int = 0
+
+
+class Ready(Struct, tag=True):
+    """The model is loaded. Rank 0 sends this to the core, which passes it on."""
+
+    num_blocks: int
+    max_model_len: int
+    steps_in_flight: int = 1
+    drafting: Drafting = Drafting()
+    num_host_blocks: int = 0
+    is_interruptible: bool = False  # workers can drop a step that they have begun
+
+
+Ending = Literal[
+    "stop", "length", "not_finite", "grammar_failed", "queue_full", "shed", "queue_timeout"
+]
+
+
+class RequestStats(Struct):
+    queue_seconds: float
+    cached_tokens: int
+    preemptions: int
+
+
+class Output(Struct, array_like=True, gc=False):
+    """One request's news from one step. New fields go last: the position is the name."""
+
+    id: int
+    token_ids: list[int]
+    scores: list[TokenScore] | None = None
+    prompt_scores: list[TokenScore] | None = None
+    ending: Ending | None = None
+    stats: RequestStats | None = None  # sent when they have changed
+    drafts: int = 0  # verified in this step
+
+
+class Outputs(Struct, tag=True):
+    outputs: list[Output]
+
+
+class Load(Struct, tag=True):
+    running: dict[int, int] = {}  # sequences, by priority
+    waiting: dict[int, int] = {}
+    kv_cache_usage: float = 0.0
+    progress: int = 0  # it changes for as long as the workers are alive and have work
+    in_flight: list[int] = []
+
+
+class GrammarCompiled(Struct, tag=True):
+    id: int
+    error: str | None
+
+
+class WorkerLost(Struct, tag=True):
+    """The core's last message."""
+
+    error_class: str
+    cause: str
+    in_flight: list[int]
+
+
+ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost | Receipt

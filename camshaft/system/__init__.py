@@ -1,0 +1,1 @@
+"""All that asks the operating system: child processes, memory, cores and GPUs."""

@@ -1,0 +1,32 @@
+"""The cores and the memory that this process may use."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from camshaft.config import EngineConfig
+from camshaft.system import cgroups
+
+
+def usable_cores() -> int:
+    """Physical cores, because two threads on one core would share its vector units."""
+    cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
+    return min([cores, *map(math.ceil, cgroups.cpu_limits())])
+
+
+def available_memory() -> int:
+    return min([psutil.virtual_memory().available, *cgroups.memory_headrooms()])
+
+
+def threads_for(config: EngineConfig) -> int:
+    return config.num_threads or max(usable_cores() // config.tensor_parallel_size, 1)
+
+
+def _core_of(cpu: int) -> str:
+    """A name that logical CPUs share if they are threads of one core."""
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)

@@ -1,0 +1,130 @@
+"""One step while it is being planned, and then while it is in flight."""
+
+from operator import add, attrgetter
+
+from camshaft.engine_core.request import Lease, Request
+from camshaft.engine_core.scheduling.budget import Budget
+from camshaft.engine_core.scheduling.policies.pacing import Pace
+from camshaft.engine_core.scheduling.policies.step_cost import Work
+from camshaft.protocol.steps import Admission, Step
+
+
+class Plan:
+    priority: int  # of its most urgent work, the *leaders*
+    # Set by `seal`: the step, and for each of its requests the tokens behind it and the rows
+    step: Step
+    computed: list[int]
+    rows: list[int]
+
+    def __init__(self, running: list[Lease], budget: Budget, chunk_limit: int, now: float) -> None:
+        self.budget, self._chunk_limit, self.now = budget, chunk_limit, now
+        self.order = sorted(running, key=attrgetter("pass_key"))
+        self.cursor = 0  # the next lease of `order` to visit
+        self.tokens: dict[Lease, int] = {}
+        self.drafts: dict[Lease, int] = {}
+        self.preempted: set[Request] = set()
+        self.pace: Pace | None = None
+        self.admitting = True
+        self.has_riders = False  # the pass has reached work that is less urgent than the leaders
+        self.passed_over: tuple[int, int] | None = None  # the rank of the first left waiting
+
+    def has_room(self) -> bool:
+        return self.budget.room() > 0 and not (self.pace and self.pace.spent)
+
+    def unvisited(self) -> list[Lease]:
+        """While a priority's waiting requests are admitted: all the less urgent leases."""
+        return self.order[self.cursor :]
+
+    def work(self) -> Work:
+        rows = [tokens + self.drafts.get(lease, 0) for lease, tokens in self.tokens.items()]
+        return Work.of([lease.planned for lease in self.tokens], rows, sum(self.drafts.values()))
+
+    def offer(self, computed: int, wanted: int) -> int:
+        """How many tokens a request could have."""
+        tokens = min(wanted, self._chunk_limit, self.budget.room())
+        return self.pace.fit(computed, tokens) if self.pace and tokens > 0 else tokens
+
+    def grant(self, lease: Lease, tokens: int) -> None:
+        self.tokens[lease] = tokens
+        self.budget.charge(tokens)
+        if self.pace:
+            self.pace.charge(lease.planned, tokens)
+
+    def grant_plain_decodes(self, priority: int, block_size: int) -> None:
+        """Move the cursor over leases that want one token and have the block for it.
+
+        `offer` and `grant` would do the same, but nearly every row of every step is one of these.
+        """
+        if self.has_riders:
+            return
+        granted, before = self.tokens, len(self.tokens)
+        most = self.budget.room_for_decodes()
+        for place in range(self.cursor, min(self.cursor + most, len(self.order))):
+            lease = self.order[place]
+            request, end = lease.request, lease.planned + 1
+            is_decode = len(request.tokens) <= end < request.max_length
+            if (
+                not is_decode
+                or end > len(lease.blocks) * block_size
+                or request.priority != priority
+            ):
+                break
+            granted[lease] = 1
+        self.cursor += (count := len(granted) - before)
+        self.budget.charge(count, requests=count)
+
+    def grant_drafts(self, lease: Lease, drafts: int) -> None:
+        self.drafts[lease] = drafts
+        self.budget.charge_drafts(drafts)
+
+    def withdraw(self, victim: Lease) -> None:
+        """Take a lease out of the pass, with all that it was granted."""
+        self.preempted.add(victim.request)
+        place = self.order.index(victim)
+        del self.order[place]
+        if place < self.cursor:  # all later leases have moved down: don't skip one
+            self.cursor -= 1
+        if victim in self.tokens:
+            self.budget.refund(self.tokens.pop(victim) + self.drafts.pop(victim, 0))
+
+    def seal(self, step_id: int) -> None:
+        """Write the step. Only now do leases advance, so a withdrawal has nothing to undo."""
+        step = self.step = Step(step_id)
+        step.slots = [lease.slot for lease in self.tokens]
+        step.num_tokens = list(self.tokens.values())
+        step.num_drafts = [0] * len(self.tokens)
+        if self.drafts:
+            step.num_drafts = [self.drafts.get(lease, 0) for lease in self.tokens]
+        self.computed = [lease.planned for lease in self.tokens]
+        self.rows = list(map(add, step.num_tokens, step.num_drafts))
+        for lease, rows in zip(self.tokens, self.rows, strict=True):
+            if lease.blocks_sent < len(lease.blocks):
+                _send_news(lease, step)
+            lease.planned += rows
+            if lease.pass_key[1]:  # its prompt may be done now
+                lease.update_pass_key()
+
+    def undo(self) -> None:
+        """The step was interrupted. Workers have taken its admissions and blocks, but no row."""
+        for lease, rows in zip(self.tokens, self.rows, strict=True):
+            lease.planned -= rows
+            lease.update_pass_key()
+
+
+def _send_news(lease: Lease, step: Step) -> None:
+    request, sent = lease.request, lease.blocks_sent
+    if not sent:
+        step.admissions.append(
+            Admission(
+                slot=lease.slot,
+                token_ids=request.tokens.copy(),
+                prompt_length=request.prompt_length,
+                computed=lease.planned,
+                scored=request.scored,
+                sampling=request.sampling,
+            )
+        )
+    step.block_slots += [lease.slot] * (len(lease.blocks) - sent)
+    step.block_indexes += range(sent, len(lease.blocks))
+    step.block_ids += lease.blocks[sent:]
+    lease.blocks_sent = len(lease.blocks)

@@ -1,0 +1,1 @@
+"""The decisions that the planner hands off, a file for each."""

@@ -1,0 +1,209 @@
+"""Keeps track of requests from arrival to finish. It does no I/O and reads no clock.
+
+`plan` returns a step and `commit` takes its result. Several steps may be in flight, and must be
+committed in order. Workers run them in that order too, so a freed block can be reused at once.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import count
+from operator import add
+
+from camshaft.config import EngineConfig
+from camshaft.engine_core.cache.blocks import BlockPool
+from camshaft.engine_core.cache.holdings import Device
+from camshaft.engine_core.cache.host_tier import HostTier
+from camshaft.engine_core.request import Request
+from camshaft.engine_core.scheduling.budget import Budget
+from camshaft.engine_core.scheduling.plan import Plan
+from camshaft.engine_core.scheduling.planner import Planner
+from camshaft.engine_core.scheduling.policies.alarms import Aging, Alarms
+from camshaft.engine_core.scheduling.policies.draft_lengths import DraftLengths
+from camshaft.engine_core.scheduling.policies.pacing import Pacer
+from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
+from camshaft.engine_core.scheduling.waiting import FcfsQueue, PriorityQueue
+from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready
+from camshaft.protocol.steps import NOT_FINITE, StepResult
+
+# Nearly all requests stop at the same tokens, and one set stays in the CPU's cache.
+_shared_set: Callable[[tuple[int, ...]], frozenset[int]] = lru_cache(16)(frozenset)
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, ready: Ready) -> None:
+        self.config, self.ready = config, ready
+        self._by_priority = config.scheduling_policy == "priority"
+        self.requests: dict[int, Request] = {}
+        self.waiting = PriorityQueue() if self._by_priority else FcfsQueue()
+        host = HostTier(ready.num_host_blocks)
+        self.pool = BlockPool(
+            ready.num_blocks, config.block_size, config.enable_prefix_caching, host
+        )
+        self.device = Device(self.pool, config.max_num_seqs)
+        self.in_flight: deque[Plan] = deque()
+        self.cost = StepCost()
+        slowdown = config.max_slowdown
+        pacer = Pacer(self.cost, slowdown, ready.is_interruptible) if slowdown else None
+        self._draft_lengths = DraftLengths(self.cost)
+        self.planner = Planner(
+            self.device, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts
+        )
+        self._deadlines = Alarms(self.requests)
+        period = config.priority_aging_seconds
+        self._aging = Aging(self.requests, period) if period and self._by_priority else None
+        self._arrivals, self._step_ids = count(), count(1)
+        self._interrupting = False
+        # Or a request could wait for ever, in front of everybody else.
+        assert self.pool.blocks_for(self.ready.max_model_len) <= ready.num_blocks
+
+    def add(self, message: AddRequest, now: float) -> list[Output]:
+        """If the queue is full, its least urgent request is shed, which may be this one."""
+        sampling, prompt_length = message.sampling, len(message.token_ids)
+        request = self.requests[message.id] = Request(
+            id=message.id,
+            tokens=message.token_ids + message.generated,
+            prompt_length=prompt_length,
+            max_length=min(prompt_length + message.max_tokens, self.ready.max_model_len),
+            sampling=sampling,
+            stop_tokens=_shared_set(tuple(sampling.stop_token_ids)),
+            scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
+            given_priority=message.priority,
+            # With one priority for all, rank is arrival order, which is all that FCFS needs.
+            priority=message.priority if self._by_priority else 0,
+            arrival=next(self._arrivals),
+            arrival_time=now,
+            last_served=now,
+        )
+        self.waiting.add(request)
+        if message.queue_timeout is not None:
+            self._deadlines.set(request, now + message.queue_timeout)
+        if self._aging:
+            self._aging.watch(request)
+        if message.has_started or len(self.waiting) <= self.config.max_waiting_requests:
+            return []
+        shed = self.waiting.last()
+        return [self._fail(shed, "queue_full" if shed is request else "shed")]
+
+    def ids_in_flight(self) -> list[int]:
+        return list({lease.request.id: None for plan in self.in_flight for lease in plan.tokens})
+
+    def abort(self, request_id: int) -> None:
+        if request := self.requests.get(request_id):
+            self._remove(request)
+
+    def set_priority(self, request_id: int, priority: int) -> None:
+        if request := self.requests.get(request_id):
+            request.given_priority = priority
+            self._change_priority(request, priority if self._by_priority else 0)
+
+    def expire(self, now: float) -> list[Output]:
+        """Fail requests whose time to start has run out. Call after `plan`: their last chance."""
+        late = [request for request in self._deadlines.due(now) if request.stats is None]
+        return [self._fail(request, "queue_timeout") for request in late]
+
+    def interrupt(self) -> int | None:
+        """If a waiting request is more urgent than all that is in flight, the last step to drop.
+
+        Workers may or may not get to them in time, so nothing is planned until all have returned.
+        """
+        first = self.waiting.first()
+        if self._interrupting or not first or not self.in_flight:
+            return None
+        if any(plan.priority <= first.priority for plan in self.in_flight):
+            return None
+        # One that was there to be planned and didn't get in won't get in the next time either.
+        if self.in_flight[-1].passed_over == first.rank:
+            return None
+        self._interrupting = True
+        return self.in_flight[-1].step.id
+
+    def plan(self, now: float) -> Plan | None:
+        if self._interrupting:
+            return None
+        for request, priority in self._aging.promotions(now) if self._aging else ():
+            self._change_priority(request, priority)
+        config, running = self.config, list(self.device.running.values())
+        budget = Budget(
+            config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
+        )
+        plan = Plan(running, budget, config.long_prefill_token_threshold or budget.tokens, now)
+        self.planner.fill(plan)
+        if not plan.tokens:
+            return None
+        if first := self.waiting.first():
+            plan.passed_over = first.rank
+        plan.seal(next(self._step_ids))
+        plan.step.copies = self.pool.host.take_copies()
+        self.in_flight.append(plan)
+        return plan
+
+    def commit(self, result: StepResult) -> list[Output]:
+        plan = self.in_flight.popleft()
+        assert result.id == plan.step.id
+        if not self.in_flight:
+            self._interrupting = False
+        if result.interrupted:
+            plan.undo()
+            return []
+        rows = list(map(add, plan.step.num_tokens, result.num_drafts))
+        self.cost.observe(Work.of(plan.computed, rows, sum(result.num_drafts)), result.seconds)
+        self._draft_lengths.observe(result)
+        return self._take_tokens(plan, result)
+
+    def _take_tokens(self, plan: Plan, result: StepResult) -> list[Output]:
+        outputs, step, block_size = [], plan.step, self.pool.block_size
+        served = plan.now + result.seconds
+        rows = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
+        for row, (lease, tokens, drafts, sampled) in enumerate(rows):
+            request = lease.request
+            if request.lease is not lease:
+                continue
+            if sampled and sampled[0] < 0:  # before indexing, so that its blocks are never shared
+                cause: Ending = "not_finite" if sampled[0] == NOT_FINITE else "grammar_failed"
+                outputs.append(self._fail(request, cause))
+                continue
+            if self._aging and served > request.last_served:
+                request.last_served = served
+            lease.confirmed += tokens
+            if drafts:
+                lease.confirmed += (accepted := len(sampled) - 1)
+                lease.planned -= drafts - accepted
+            kept, ending = request.extend(sampled) if sampled else (sampled, None)
+            if lease.confirmed // block_size > lease.blocks_indexed:
+                self.pool.index_confirmed(lease)
+            if ending:
+                self._remove(request)
+            if not sampled and row not in result.prompt_scores:
+                continue
+            output = Output(request.id, kept, None, None, ending)
+            if drafts and (drafted := result.num_drafts[row]):
+                request.acceptance.record(drafted, accepted)
+                output.drafts = drafted
+            if row in result.scores:
+                output.scores = result.scores[row][: len(kept)]
+            if row in result.prompt_scores:
+                output.prompt_scores = result.prompt_scores[row]
+                request.scored += len(output.prompt_scores)
+            if request.stats_changed:
+                output.stats, request.stats_changed = request.stats, False
+            outputs.append(output)
+        return outputs
+
+    def _change_priority(self, request: Request, priority: int) -> None:
+        changed, request.priority = priority != request.priority, priority
+        if request.lease:
+            request.lease.update_pass_key()
+        elif changed:
+            self.waiting.remove(request)
+            self.waiting.add(request)
+
+    def _fail(self, request: Request, ending: Ending) -> Output:
+        self._remove(request)
+        return Output(request.id, [], ending=ending)
+
+    def _remove(self, request: Request) -> None:
+        del self.requests[request.id]
+        if not request.lease:
+            self.waiting.remove(request)
+        self.device.release(request)

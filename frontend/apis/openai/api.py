@@ -1,0 +1,136 @@
+"""What each route does, with no HTTP in it."""
+
+import asyncio
+import reprlib
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
+from camshaft.frontend.apis.bodies import Json, decode_object
+from camshaft.frontend.apis.openai import requests
+from camshaft.frontend.apis.openai.chat_reply import ChatReply
+from camshaft.frontend.apis.openai.errors import StatusError, describe_error
+from camshaft.frontend.apis.openai.exchange import Exchange
+from camshaft.frontend.apis.openai.replies import CompletionReply
+from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.requests import checks
+
+GENERATING_ROUTES = {
+    "/v1/chat/completions": (requests.parse_chat, ChatReply),
+    "/v1/completions": (requests.parse_completion, CompletionReply),
+}
+_MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What is known of a request apart from its body."""
+
+    request_id: str
+    priority: int | None = None  # beats the body's
+    allowance: Allowance = field(default_factory=Allowance)
+
+
+class OpenAIApi:
+    def __init__(
+        self,
+        engine: LocalEngine,
+        model_names: Sequence[str],
+        tiers: Mapping[str, int] = SERVICE_TIERS,
+        tool_call_parser: str | None = None,
+    ) -> None:
+        self.engine, self._tiers = engine, tiers
+        has_reasoning = engine.config.reasoning_parser is not None
+        self._served = requests.Served(
+            engine.info.sampling_defaults,
+            engine.info.max_tokens_cap,
+            tool_call_parser,
+            has_reasoning,
+        )
+        self.model_names = list(model_names) or [engine.info.model]
+        self._created = int(time.time())
+
+    async def open(self, route: str, body: Json, caller: Caller) -> Exchange:
+        parse, reply_class = GENERATING_ROUTES[route]
+        model = self._model_name(body)
+        request = parse(body, self._served)
+        reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
+        asked = request.priority if caller.priority is None else caller.priority
+        tier = body.get("service_tier", "auto")
+        request.priority = choose_priority(asked, tier, self._tiers, caller.allowance)
+        exchange = Exchange(self.engine, request, reply)
+        await exchange.start()
+        return exchange
+
+    async def answer(
+        self,
+        route: str,
+        body: bytes,
+        default_priority: int,
+        abort_with: Callable[[Callable[[], None]], None] = lambda abort: None,
+    ) -> tuple[int, bytes]:
+        """The status and the body for one line of a batch file, which is never streamed.
+
+        Raises only those errors that aren't the line's own, so that it may be tried again.
+        """
+        try:
+            if route not in GENERATING_ROUTES:
+                checks.refuse("url", route, " or ".join(GENERATING_ROUTES))
+            caller = Caller(uuid.uuid4().hex, allowance=Allowance(default_priority))
+            exchange = await self.open(route, decode_object(body) | {"stream": False}, caller)
+            try:
+                abort_with(exchange.abort)
+                status, reply = 200, await exchange.whole()
+            finally:
+                exchange.abort()
+        except Exception as error:
+            is_passing = isinstance(error, OverloadedError | EngineDeadError)
+            if is_passing and not isinstance(error, QueueTimeoutError):
+                raise
+            status, reply = describe_error(error)
+        return status, msgspec.json.encode(reply)
+
+    def describe_model(self, name: str) -> Json:
+        return {
+            "id": self._model_name({"model": name}),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "camshaft",
+            "root": self.engine.info.model,
+            "parent": None,
+            "max_model_len": self.engine.info.max_model_len,
+        }
+
+    async def tokenize(self, body: Json) -> Json:
+        self._model_name(body)
+        tokenizer, with_names = self.engine.tokenizer, requests.flag(body, "return_token_strs")
+        prompt = await tokenizer.encode(
+            requests.chat_prompt(body)
+            if "messages" in body
+            else requests.text_prompt(body, requests.required(body, "prompt"))
+        )
+        tokens = prompt.token_ids
+        names = await asyncio.to_thread(tokenizer.token_names, tokens) if with_names else None
+        limit = self.engine.info.max_model_len
+        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+
+    async def detokenize(self, body: Json) -> Json:
+        self._model_name(body)
+        given = checks.items("tokens", requests.required(body, "tokens"), _MAX_DETOKENIZED)
+        tokens = checks.token_ids("tokens", given, self.engine.info.vocab_size)
+        return {"prompt": self.engine.tokenizer.decode(tokens)}
+
+    def _model_name(self, body: Json) -> str:
+        name = checks.text("model", body.get("model", "")) or self.model_names[0]
+        if name not in self.model_names:
+            problem = (
+                f"The model {reprlib.repr(name)} is not served here. Use {self.model_names[0]!r}, "
+                "or add the name with --served-model-name."
+            )
+            raise StatusError(problem, "model", status=404)
+        return name

@@ -1,0 +1,58 @@
+"""How a request's priority follows from what it asks for, and from who is asking."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from camshaft.errors import ConfigError
+from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import Priority
+
+BULK_PRIORITY = 10
+SERVICE_TIERS = {"priority": -10, "default": 0, "scale": 0, "flex": BULK_PRIORITY}
+
+
+class Allowance(msgspec.Struct, frozen=True):
+    default: int = 0
+    most_urgent: int = checks.INT32[0]
+
+
+def choose_priority(
+    asked: int | None, tier: object, tiers: Mapping[str, int], allowance: Allowance
+) -> int:
+    if tier not in ("auto", *tiers):
+        checks.refuse("service_tier", tier, f"one of auto, {', '.join(tiers)}")
+    priority = tiers.get(str(tier), allowance.default) if asked is None else asked
+    return max(priority, allowance.most_urgent)
+
+
+class _Key(msgspec.Struct, forbid_unknown_fields=True):
+    key: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")]
+    default_priority: Priority | None = None
+    most_urgent_priority: Priority | None = None
+
+
+def read_key_file(path: Path) -> dict[str, Allowance]:
+    """TOML, with a table for each client. No message quotes a key."""
+    try:
+        tables = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"Can't read the keys in {path}: {error}") from None
+    allowances: dict[str, Allowance] = {}
+    for client, table in tables.items():
+        try:
+            entry = msgspec.convert(table, _Key)
+            default, limit = entry.default_priority, entry.most_urgent_priority
+            default = max(limit or 0, 0) if default is None else default
+            if limit is not None and default < limit:
+                raise ValueError("default_priority is more urgent than most_urgent_priority")
+            if entry.key in allowances:
+                raise ValueError("another client has the same key")
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ConfigError(f"[{client}] in {path} is not valid: {error}.") from None
+        allowances[entry.key] = Allowance(default, default if limit is None else limit)
+    if not allowances:
+        raise ConfigError(f"{path} holds no keys, which would leave the server open.")
+    return allowances

@@ -1,0 +1,128 @@
+"""The `Service` that runs a model in child processes of this one."""
+
+import asyncio
+import logging
+from typing import Self
+
+from camshaft.config import EngineConfig
+from camshaft.errors import EngineDeadError
+from camshaft.frontend.engine.background import in_background
+from camshaft.frontend.engine.grammar_checks import GrammarChecks
+from camshaft.frontend.engine.live_request import LiveRequest
+from camshaft.frontend.engine.recovery.supervisor import Supervisor
+from camshaft.frontend.engine.reporting.observer import Observer
+from camshaft.frontend.engine.request_rules import RequestRules
+from camshaft.frontend.model.loading import find_model
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import EngineInfo, Job, refuse_duplicate_id
+from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.text.tokenizer import Tokenizer
+from camshaft.protocol.messages import Load
+
+logger = logging.getLogger(__name__)
+
+
+class LocalEngine:
+    info: EngineInfo
+    tokenizer: Tokenizer
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.observer = Observer()
+        self.failure: EngineDeadError | None = None  # why it takes no more requests
+        self.gave_up = asyncio.Event()
+        self.supervisor = Supervisor(config, self._on_give_up)
+        self._journal = self.supervisor.journal
+        self._warned_of_priority = False
+        self._grammars = GrammarChecks(config, self.supervisor)
+
+    @classmethod
+    async def start(cls, config: EngineConfig) -> Self:
+        engine = cls(config)
+        try:
+            await engine._load()
+        except BaseException:
+            await engine.close()
+            raise
+        return engine
+
+    async def _load(self) -> None:
+        config = self.config
+        start, settings, tokenizer_files = await in_background(find_model, config)
+        # The worker is busy importing for longer than this takes.
+        self.tokenizer = await in_background(
+            Tokenizer, tokenizer_files, config.chat_template, config.default_chat_template_kwargs
+        )
+        eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
+        start.eos_token_ids = sorted(
+            t for t in eos if t is not None and t < settings.shape.vocab_size
+        )
+        start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
+        ready = await self.supervisor.start(start)
+        self.info = EngineInfo(
+            model=config.model,
+            max_model_len=ready.max_model_len,
+            max_num_seqs=config.max_num_seqs,
+            max_waiting_requests=config.max_waiting_requests,
+            vocab_size=settings.shape.vocab_size,
+            has_chat_template=self.tokenizer.chat_template.exists,
+            sampling_defaults=settings.sampling_defaults,
+            max_tokens_cap=settings.max_tokens_cap,
+        )
+        self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
+
+    async def check(self, job: Job) -> TokenPrompt:
+        prompt = await self.tokenizer.encode(job.prompt)
+        self._rules.check(prompt.token_ids, job.params)
+        if job.params.structured_outputs:
+            await self._grammars.check(job.params.structured_outputs.to_grammar())
+        return prompt
+
+    async def submit(self, job: Job, stream: ResultStream) -> None:
+        prompt = await self.check(job)
+        if self.failure:
+            raise EngineDeadError(*self.failure.args)
+        refuse_duplicate_id(job, self._journal.requests)
+        if (
+            job.priority
+            and self.config.scheduling_policy == "fcfs"
+            and not self._warned_of_priority
+        ):
+            self._warned_of_priority = True
+            logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
+
+        request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
+        self._journal.add(request, self._rules.resolve(job.params, prompt.token_ids))
+
+    def abort(self, request_id: str) -> None:
+        self._journal.abort(request_id)
+
+    def set_priority(self, request_id: str, priority: int) -> None:
+        self._journal.set_priority(request_id, priority)
+
+    async def measure_load(self) -> Load:
+        """With no engine core to ask, everything is waiting."""
+        return await self.supervisor.measure_load() or Load(
+            waiting=self._journal.count_by_priority()
+        )
+
+    def health_problem(self) -> EngineDeadError | None:
+        """Why it can't generate now. Unless that is `failure`, it still takes requests."""
+        if self.failure or self.supervisor.state == "ready":
+            return self.failure
+        return EngineDeadError(f"The engine is {self.supervisor.state}. Requests wait for it.")
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the live ones."""
+        self.failure = self.failure or EngineDeadError("The engine is shutting down.")
+        await self._journal.is_empty.wait()
+
+    async def close(self) -> None:
+        self.failure = self.failure or EngineDeadError("The engine is closed. Start a new one.")
+        self.supervisor.stop()
+        self._journal.fail_all(self.failure)
+
+    def _on_give_up(self, failure: EngineDeadError) -> None:
+        self.failure = failure
+        self._journal.fail_all(failure)
+        self.gave_up.set()

@@ -1,0 +1,156 @@
+"""One engine core process, and the socket to it."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error
+from camshaft.frontend.service.sockets import new_context, receive_each, send_now
+from camshaft.protocol.messages import (
+    PROTOCOL_VERSION,
+    AddRequest,
+    CompileGrammar,
+    Grammar,
+    GrammarCompiled,
+    Hello,
+    Load,
+    Outputs,
+    Ready,
+    Receipt,
+    ReportLoad,
+    Shutdown,
+    Start,
+    ToCore,
+    ToFrontend,
+    WorkerLost,
+)
+from camshaft.system.children import Child
+
+_LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 107 bytes
+_SHUTDOWN_SECONDS = 2.0
+_REPORT_SECONDS = 2.0
+
+
+class CoreProcess:
+    """Starts the process at once, so that it loads its code while the frontend reads files."""
+
+    def __init__(self, workers: int, on_outputs: Callable[[Outputs], None]) -> None:
+        self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()  # and the ids in flight
+        self._on_outputs, self._forward_outputs = on_outputs, True
+        self._loop = asyncio.get_running_loop()
+        self._encoder = msgspec.msgpack.Encoder()
+        self._news: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
+        self._load_reports: deque[asyncio.Future[Load]] = deque()
+        self._compiling: dict[int, asyncio.Future[GrammarCompiled | None]] = {}
+        self._grammar_ids = count()
+
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
+        self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
+        endpoint = f"ipc://{self._folder}/core"
+        self._context = new_context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.SNDHWM, 0)  # the core drains it, and bounds its own queue
+        self._socket.bind(endpoint)
+
+        self._child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
+        self._loop.add_reader(self._child.lifeline, self._notice_death)
+        self._reader = self._loop.create_task(self._read())
+
+    async def load_model(self, start: Start) -> Ready:
+        hello = await self._next_news()
+        if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
+            raise EngineDeadError("Camshaft was upgraded while this program ran. Start it again.")
+        self.send(start)
+        ready = await self._next_news()
+        assert isinstance(ready, Ready)
+        return ready
+
+    async def generate_one_token(self) -> None:
+        self._forward_outputs = False
+        self.send(AddRequest(id=-1, token_ids=[0], max_tokens=1))
+        await self._next_news()
+        self._forward_outputs = True
+
+    async def compile_grammar(self, grammar: Grammar) -> GrammarCompiled | None:
+        """None if the engine stops first."""
+        if self._socket.closed:
+            return None
+        self._compiling[id := next(self._grammar_ids)] = answer = self._loop.create_future()
+        self.send(CompileGrammar(id, grammar))
+        compiled: GrammarCompiled | None = await asyncio.shield(answer)
+        return compiled
+
+    async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
+        """None if the core doesn't answer in that time."""
+        if not self._socket.closed:
+            report = asyncio.Future[Load]()
+            self._load_reports.append(report)
+            self.send(ReportLoad())
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(asyncio.shield(report), seconds)
+        return None
+
+    def send(self, message: ToCore) -> None:
+        """Never waits. If the core is gone the message is lost, and `death` will say so."""
+        with contextlib.suppress(zmq.ZMQError):
+            send_now(self._socket, self._encoder.encode(message))
+
+    def stop(self, grace_seconds: float = _SHUTDOWN_SECONDS) -> None:
+        if self._socket.closed:
+            return
+        self._loop.remove_reader(self._child.lifeline)
+        self.send(Shutdown())
+        self._child.stop(grace_seconds)
+        self._reader.cancel()
+        while self._compiling:
+            self._compiling.popitem()[1].set_result(None)
+        self._context.destroy(linger=0)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kill(self, cause: CamshaftError, in_flight: Sequence[int] = ()) -> None:
+        self.stop(grace_seconds=0)
+        self._news.put_nowait(cause)
+        if not self.death.done():
+            self.death.set_result((cause, list(in_flight)))
+
+    async def _next_news(self) -> ToFrontend:
+        news = await self._news.get()
+        if isinstance(news, CamshaftError):
+            raise news
+        return news
+
+    async def _read(self) -> None:
+        decoder = msgspec.msgpack.Decoder(ToFrontend)
+        try:
+            async for frames in receive_each(self._socket):
+                message = decoder.decode(frames[0])
+                if isinstance(message, Outputs) and self._forward_outputs:
+                    self._on_outputs(message)
+                elif isinstance(message, Receipt):
+                    self.send(message)
+                elif isinstance(message, WorkerLost):
+                    self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
+                    return
+                elif isinstance(message, GrammarCompiled):
+                    self._compiling.pop(message.id).set_result(message)
+                elif isinstance(message, Load):
+                    self._load_reports.popleft().set_result(message)
+                else:
+                    # Connected: from here on, not even SIGKILL leaves a file behind.
+                    shutil.rmtree(self._folder, ignore_errors=True)
+                    self._news.put_nowait(message)
+        except Exception:  # a bug, but callers must not wait for ever
+            self.kill(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
+
+    def _notice_death(self) -> None:
+        self.kill(self._child.cause_of_death())

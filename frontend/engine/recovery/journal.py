@@ -1,0 +1,131 @@
+"""Every live request, with all that it takes to carry it on in another engine core."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+
+from camshaft.config import EngineConfig
+from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
+from camshaft.frontend.engine.live_request import Choice, LiveRequest
+from camshaft.frontend.engine.recovery.quarantine import Quarantine
+from camshaft.protocol.messages import Abort, Outputs, Sampling, SetPriority, ToCore
+
+_FULL, _TRY_AGAIN = "The waiting queue is full", "Try again later, or raise max_waiting_requests."
+_FAILURES: dict[str, CamshaftError] = {
+    "not_finite": GenerationError(
+        "The model produced NaN or infinite logits for this request. Its weights may be damaged."
+    ),
+    "grammar_failed": GenerationError(
+        "The schema or grammar took too much work in mid-answer. Make it simpler."
+    ),
+    "crashed": GenerationError(
+        "This request crashed the engine three times, so it was dropped. The log has the cause."
+    ),
+    "queue_full": OverloadedError(f"{_FULL}. {_TRY_AGAIN}"),
+    "shed": OverloadedError(
+        f"{_FULL}, and a more urgent request took this one's place. {_TRY_AGAIN}"
+    ),
+    "queue_timeout": QueueTimeoutError(
+        "The request didn't start within its queue_timeout. Try again later, or more urgently."
+    ),
+}
+
+
+class Journal:
+    def __init__(self, config: EngineConfig, send: Callable[[ToCore], None]) -> None:
+        """`send` may lose messages, as long as `replay` follows."""
+        self.requests: dict[str, LiveRequest] = {}
+        self.is_empty, self.has_work = asyncio.Event(), asyncio.Event()
+        self.is_empty.set()
+        self._send, self._by_priority = send, config.scheduling_policy == "priority"
+        self._sequences: dict[int, LiveRequest] = {}  # by the id that the engine core knows
+        self._ids = count()  # never reused, so a late output can't reach another request
+        self._quarantine = Quarantine()
+        # The core bounds its own queue. This bound is for when it isn't there to do so.
+        self._most_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
+
+    def add(self, request: LiveRequest, samplings: list[Sampling]) -> None:
+        self.requests[request.job.request_id] = request
+        self.is_empty.clear()
+        self.has_work.set()
+        for index, sampling in enumerate(samplings):
+            request.unfinished[id := next(self._ids)] = Choice(request, index, sampling)
+            self._sequences[id] = request
+            self._send(request.to_message(id))
+        while len(self._sequences) > self._most_sequences:
+            worst = self._sequences[max(self._sequences, key=self._rank)]
+            self._fail(worst, "queue_full" if worst is request else "shed")
+
+    def abort(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            self._withdraw(request)
+            request.abort()
+
+    def set_priority(self, request_id: str, priority: int) -> None:
+        if request := self.requests.get(request_id):
+            request.job.priority = priority
+            self._send(SetPriority(list(request.unfinished), priority))
+
+    def on_outputs(self, message: Outputs) -> None:
+        for output in message.outputs:
+            request = self._sequences.get(output.id)
+            if request is None:
+                continue  # it was on its way when the request was aborted
+            if output.ending and output.ending in _FAILURES:
+                self._fail(request, output.ending)
+                continue
+            request.on_output(output)
+            if output.id not in request.unfinished:
+                del self._sequences[output.id]
+                if not output.ending:  # a stop string, which the core knows nothing of
+                    self._send(Abort([output.id]))
+                if not request.unfinished:
+                    self._forget(request)
+        if self._quarantine.strikes:
+            self._acquit([output.id for output in message.outputs])
+
+    def on_crash(self, in_flight: list[int]) -> bool:
+        """Whether it brings the search for a culprit nearer to its end."""
+        live = [id for id in in_flight if id in self._sequences]
+        if (culprit := self._quarantine.on_crash(live)) is not None:
+            self._fail(self._sequences[culprit], "crashed")
+        return bool(live)
+
+    def replay(self) -> None:
+        """Send everything to a new engine core, most urgent first."""
+        for id in sorted(self._sequences.keys() - self._quarantine.held, key=self._rank):
+            self._send(self._sequences[id].to_message(id))
+
+    def count_by_priority(self) -> dict[int, int]:
+        return Counter(request.job.priority for request in self._sequences.values())
+
+    def fail_all(self, error: CamshaftError) -> None:
+        for request in list(self.requests.values()):
+            self._withdraw(request)
+            request.fail(error, "engine_dead")
+
+    def _rank(self, id: int) -> tuple[int, int]:
+        return self._sequences[id].job.priority if self._by_priority else 0, id
+
+    def _acquit(self, ids: list[int]) -> None:
+        for id in self._quarantine.clear(ids):
+            self._send(self._sequences[id].to_message(id))
+
+    def _fail(self, request: LiveRequest, outcome: str) -> None:
+        self._withdraw(request)
+        request.fail(_FAILURES[outcome], outcome)
+
+    def _withdraw(self, request: LiveRequest) -> None:
+        self._forget(request)
+        for id in request.unfinished:
+            del self._sequences[id]
+        self._send(Abort(list(request.unfinished)))
+        if self._quarantine.strikes:
+            self._acquit(list(request.unfinished))
+
+    def _forget(self, request: LiveRequest) -> None:
+        del self.requests[request.job.request_id]
+        if not self.requests:
+            self.is_empty.set()
+            self.has_work.clear()

@@ -1,0 +1,156 @@
+"""Keeps an engine running. When a process dies or hangs, it replaces them all."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from camshaft.config import EngineConfig
+from camshaft.errors import CamshaftError, EngineDeadError
+from camshaft.frontend.engine.recovery.core_process import CoreProcess
+from camshaft.frontend.engine.recovery.journal import Journal
+from camshaft.protocol.messages import Grammar, Load, Outputs, Ready, Start, ToCore
+
+logger = logging.getLogger(__name__)
+
+State = Literal["loading", "ready", "stalled", "restarting", "dead"]
+
+_CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS = 8, 1.0
+_STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
+_HEALTHY_SECONDS = 60.0  # an engine that lives this long wasn't in a crash loop
+_COMPILE_ATTEMPTS = 3
+_NOTABLY_SMALLER = 0.9  # of a KV cache. Free memory always varies a little
+_RELOAD_ALLOWANCE = 5  # times the first load
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig, on_give_up: Callable[[EngineDeadError], None]) -> None:
+        self.journal = Journal(config, self._send)
+        self.state: State = "loading"
+        self.restarts = 0
+        self._config, self._on_give_up = config, on_give_up
+        self._fruitless = 0  # restarts in a row that have led to nothing
+        self._has_new_outputs = False
+        self._task: asyncio.Task[None] | None = None
+        self._core = self._spawn()
+
+    async def start(self, start: Start) -> Ready:
+        began = time.monotonic()
+        ready = await self._core.load_model(start)
+        # Requests are checked against this limit, so every later engine must have it too.
+        start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
+        start.is_restart, self._first_num_blocks = True, ready.num_blocks
+        allowance = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * (
+            time.monotonic() - began
+        )
+        self.state, self._task = "ready", asyncio.create_task(self._supervise(start, allowance))
+        return ready
+
+    async def measure_load(self) -> Load | None:
+        return await self._core.measure_load() if self.state in ("ready", "stalled") else None
+
+    async def compile_grammar(self, grammar: Grammar) -> str | None:
+        """What is wrong with it, if anything. It waits through restarts."""
+        for _ in range(_COMPILE_ATTEMPTS):
+            while self.state == "restarting":  # noqa: ASYNC110  (rare, and a restart takes seconds)
+                await asyncio.sleep(0.05)
+            if self.state == "dead":
+                raise EngineDeadError("The engine has stopped.")
+            if compiled := await self._core.compile_grammar(grammar):
+                return compiled.error
+            await asyncio.sleep(0.05)  # for the restart to begin
+        return "the engine crashed each time that it was compiled"
+
+    def stop(self) -> None:
+        self.state = "dead"
+        if self._task:
+            self._task.cancel()
+        self._core.stop()
+
+    def _spawn(self) -> CoreProcess:
+        return CoreProcess(self._config.tensor_parallel_size, self._on_outputs)
+
+    def _send(self, message: ToCore) -> None:
+        if self.state in ("ready", "stalled"):
+            self._core.send(message)
+
+    def _on_outputs(self, message: Outputs) -> None:
+        self._fruitless, self._has_new_outputs = 0, True
+        self.journal.on_outputs(message)
+
+    async def _supervise(self, start: Start, load_seconds: float) -> None:
+        while True:
+            since, watchdog = time.monotonic(), asyncio.create_task(self._watch_progress())
+            try:
+                cause, in_flight = await asyncio.shield(self._core.death)
+            finally:
+                watchdog.cancel()
+            self.state = "restarting"
+            if not self._config.max_restarts:
+                return self._give_up(str(cause))
+            if self.journal.on_crash(in_flight) or time.monotonic() - since > _HEALTHY_SECONDS:
+                self._fruitless = 0
+            if last_cause := await self._restart(start, load_seconds, cause):
+                return self._give_up(f"Gave up after {self._fruitless} restarts. {last_cause}")
+            self.state = "ready"
+            self.journal.replay()
+            logger.warning(
+                "The engine is back. Requests carried on: %d.", len(self.journal.requests)
+            )
+
+    async def _restart(self, start: Start, seconds: float, cause: Exception) -> Exception | None:
+        """Returns the last failure if no attempt is left."""
+        while self._fruitless < self._config.max_restarts:
+            pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._fruitless, 10) - 1)
+            pause = min(pause, _LONGEST_PAUSE_SECONDS)
+            logger.warning(
+                "%s Restarting the engine%s.", cause, f" in {pause:g} s" if pause else ""
+            )
+            self._fruitless, self.restarts = self._fruitless + 1, self.restarts + 1
+            await asyncio.sleep(pause)
+            try:
+                self._core = self._spawn()
+                async with asyncio.timeout(seconds):
+                    ready = await self._core.load_model(start)
+                    # An engine that can't generate at all must not get requests blamed for it.
+                    await self._core.generate_one_token()
+            except TimeoutError:
+                cause = EngineDeadError(f"The model didn't load within {seconds:.0f} s.")
+                self._core.kill(cause)
+            except (CamshaftError, OSError) as error:
+                cause = error
+            else:
+                if (share := ready.num_blocks / self._first_num_blocks) < _NOTABLY_SMALLER:
+                    logger.warning(
+                        "Less memory is free now, so the KV cache has %.0f%% of its first size.",
+                        100 * share,
+                    )
+                return None
+        return cause
+
+    async def _watch_progress(self) -> None:
+        """It counts its own checks and not the clock, so a pause of this process kills nobody."""
+        deadline = self._config.step_timeout_seconds
+        period = min(deadline / _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS)
+        last, silence = Load(), 0.0
+        while silence < deadline:
+            self.state = "stalled" if silence >= min(_STALLED_SECONDS, deadline / 2) else "ready"
+            if not silence:
+                await self.journal.has_work.wait()
+            self._has_new_outputs = False
+            load, _ = await asyncio.gather(self._core.measure_load(period), asyncio.sleep(period))
+            is_live = self._has_new_outputs  # a missing report may only be queued behind them
+            if load:
+                is_live = load.progress != last.progress or not load.in_flight
+            last, silence = load or last, 0.0 if is_live else silence + period
+        who = "A worker" if load else "The engine core"
+        cause = EngineDeadError(f"{who} made no progress for {deadline:g} s, and was killed.")
+        self._core.kill(cause, load.in_flight if load else [])
+
+    def _give_up(self, reason: str) -> None:
+        self.state = "dead"
+        self._on_give_up(EngineDeadError(reason))

@@ -1,0 +1,1 @@
+"""What operators see of requests: metrics and the request log."""

@@ -1,0 +1,178 @@
+"""Prometheus series: vLLM's for the whole engine, and Camshaft's own for each priority."""
+
+import time
+from collections import Counter as Tally
+from collections import deque
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from camshaft.frontend.engine.reporting.observer import Observer
+from camshaft.frontend.remote.protocol import Latency, PriorityStatus
+from camshaft.protocol.messages import Load, RequestStats
+
+MAX_PRIORITY_LABELS = 16
+_FINISH_REASONS = "stop", "length", "abort"
+_RECENT_SECONDS, _RECENT_SAMPLES = 60, 1024
+_BUCKETS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
+
+# Each is exported as vllm:NAME, and as camshaft:NAME with a priority label.
+_BY_PRIORITY: dict[str, tuple[type[Counter | Gauge | Histogram], str]] = {
+    "num_requests_running": (Gauge, "Sequences that hold a slot."),
+    "num_requests_waiting": (Gauge, "Sequences in the queue."),
+    "prompt_tokens": (Counter, "Prompt tokens of admitted requests."),
+    "generation_tokens": (Counter, "Tokens generated."),
+    "num_preemptions": (Counter, "Times that a sequence lost its place."),
+    "request_queue_time_seconds": (Histogram, "From arrival to the first admission."),
+    "time_to_first_token_seconds": (Histogram, "From arrival to the first token."),
+    "inter_token_latency_seconds": (Histogram, "Between one output of a sequence and the next."),
+    "e2e_request_latency_seconds": (Histogram, "From arrival to the finish."),
+}
+_TOTALS: dict[str, tuple[type[Counter | Gauge | Histogram], str]] = {
+    "kv_cache_usage_perc": (Gauge, "The share of KV blocks in use, from 0 to 1."),
+    "prefix_cache_queries": (Counter, "Prompt tokens looked up in the prefix cache."),
+    "prefix_cache_hits": (Counter, "Prompt tokens found in the prefix cache."),
+    "spec_decode_num_draft_tokens": (Counter, "Draft tokens verified."),
+    "spec_decode_num_accepted_tokens": (Counter, "Draft tokens accepted."),
+}
+
+
+class Metrics(Observer):
+    def __init__(self, model_name: str) -> None:
+        self._model, self._registry = model_name, CollectorRegistry()
+        self._total = {
+            name: self._family(f"vllm:{name}", *how).labels(model_name)
+            for name, how in (_BY_PRIORITY | _TOTALS).items()
+        }
+        self._families = {
+            name: self._family(f"camshaft:{name}", *how, "priority")
+            for name, how in _BY_PRIORITY.items()
+        }
+        self._successes = self._family(
+            "vllm:request_success", Counter, "Sequences finished.", "finished_reason"
+        )
+        self._outcomes = self._family(
+            "camshaft:request_outcomes", Counter, "Sequences ended.", "priority", "outcome"
+        )
+        self._up, self._restarts = (
+            self._family(*family).labels(model_name)
+            for family in (
+                ("camshaft:engine_up", Gauge, "1 while /health is 200."),
+                ("camshaft:engine_restarts", Counter, "Times that the engine was replaced."),
+            )
+        )
+        for reason in _FINISH_REASONS:
+            self._successes.labels(model_name, reason)
+        self._levels: dict[str, _Level] = {}
+        self.totals = Tally[str]()
+        self._level(0)
+
+    def on_admitted(self, priority: int, prompt_tokens: int, stats: RequestStats) -> None:
+        level = self._level(priority)
+        self._count("prompt_tokens", prompt_tokens, level)
+        self._count("prefix_cache_queries", prompt_tokens)
+        self._count("prefix_cache_hits", stats.cached_tokens)
+        self._time("request_queue_time_seconds", stats.queue_seconds, level)
+
+    def on_preempted(self, priority: int, times: int) -> None:
+        self._count("num_preemptions", times, self._level(priority))
+
+    def on_first_tokens(self, priority: int, count: int, seconds: float) -> None:
+        level = self._level(priority)
+        self._count("generation_tokens", count, level)
+        self._time("time_to_first_token_seconds", seconds, level)
+
+    def on_later_tokens(self, priority: int, count: int, seconds_since_last: float) -> None:
+        level = self._level(priority)
+        self._count("generation_tokens", count, level)
+        self._time("inter_token_latency_seconds", seconds_since_last, level)
+
+    def on_drafts(self, verified: int, accepted: int) -> None:
+        self._count("spec_decode_num_draft_tokens", verified)
+        self._count("spec_decode_num_accepted_tokens", accepted)
+
+    def on_ended(self, priority: int, outcome: str, seconds: float) -> None:
+        level = self._level(priority)
+        self._outcomes.labels(self._model, level.label, outcome).inc()
+        if outcome in _FINISH_REASONS:
+            self._successes.labels(self._model, outcome).inc()
+            self._time("e2e_request_latency_seconds", seconds, level)
+
+    def export(self, load: Load, is_up: bool, restarts: int) -> bytes:
+        self._up.set(is_up)
+        self._restarts.inc(restarts - self.totals["restarts"])
+        self.totals["restarts"] = restarts
+        self._total["kv_cache_usage_perc"].set(load.kv_cache_usage)
+        for state, by_priority in (("running", load.running), ("waiting", load.waiting)):
+            name, counts = f"num_requests_{state}", self._by_label(by_priority)
+            self._total[name].set(counts.total())
+            for label, level in self._levels.items():
+                level.series[name].set(counts[label])
+        return generate_latest(self._registry)
+
+    def summarize(self, load: Load) -> list[PriorityStatus]:
+        running, waiting = self._by_label(load.running), self._by_label(load.waiting)
+        return [
+            PriorityStatus(
+                priority=level.label,
+                running=running[level.label],
+                waiting=waiting[level.label],
+                prompt_tokens=level.totals["prompt_tokens"],
+                generated_tokens=level.totals["generation_tokens"],
+                preemptions=level.totals["num_preemptions"],
+                first_token=level.recent_latency("time_to_first_token_seconds"),
+                inter_token=level.recent_latency("inter_token_latency_seconds"),
+            )
+            for level in sorted(self._levels.values(), key=_Level.order)
+        ]
+
+    def _family(self, name: str, kind: Any, text: str, *labels: str) -> Any:
+        options = {"buckets": _BUCKETS} if kind is Histogram else {}
+        return kind(name, text, ["model_name", *labels], registry=self._registry, **options)
+
+    def _level(self, priority: int) -> "_Level":
+        """The first few priorities seen get a label each, and the rest share one."""
+        label = str(priority)
+        if label not in self._levels and len(self._levels) >= MAX_PRIORITY_LABELS:
+            label = "other"
+        if label not in self._levels:
+            series = {n: family.labels(self._model, label) for n, family in self._families.items()}
+            self._levels[label] = _Level(label, series)
+        return self._levels[label]
+
+    def _by_label(self, by_priority: dict[int, int]) -> Tally[str]:
+        counts = Tally[str]()
+        for priority, count in by_priority.items():
+            counts[self._level(priority).label] += count
+        return counts
+
+    def _count(self, name: str, amount: int, level: "_Level | None" = None) -> None:
+        self._total[name].inc(amount)
+        self.totals[name] += amount
+        if level:
+            level.series[name].inc(amount)
+            level.totals[name] += amount
+
+    def _time(self, name: str, seconds: float, level: "_Level") -> None:
+        self._total[name].observe(seconds)
+        level.series[name].observe(seconds)
+        level.recent[name].append((time.monotonic(), seconds))
+
+
+class _Level:
+    """One priority label's series, and the exact figures that `status` and `top` show."""
+
+    def __init__(self, label: str, series: dict[str, Any]) -> None:
+        self.label, self.series = label, series
+        self.totals = Tally[str]()
+        self.recent = {name: deque[tuple[float, float]](maxlen=_RECENT_SAMPLES) for name in series}
+
+    def order(self) -> float:
+        return float("inf" if self.label == "other" else self.label)
+
+    def recent_latency(self, name: str) -> Latency | None:
+        since = time.monotonic() - _RECENT_SECONDS
+        values = sorted(seconds for when, seconds in self.recent[name] if when >= since)
+        if not values:
+            return None
+        return Latency(values[len(values) // 2], values[len(values) * 99 // 100])

@@ -1,0 +1,1 @@
+"""What the public classes `LLM` and `AsyncLLM` share."""

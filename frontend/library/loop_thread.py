@@ -1,0 +1,106 @@
+"""A uvloop on a thread of its own, which other threads hand coroutines to.
+
+So the frontend works alike in a script, a notebook and a server, and leaves the caller's loop and
+loop policy alone. The thread also parents the child processes, which the kernel would kill if the
+thread that started them ended.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from camshaft.errors import EngineDeadError
+from camshaft.frontend.service.blocking import take_interruptibly
+
+Result = TypeVar("Result")
+Work = Callable[[], Coroutine[Any, Any, Result]]
+
+
+class LoopThread:
+    """No task is reachable from a caller. Freeing one runs a weak reference's callback, and that
+    would swallow a Ctrl-C on the main thread, so `run_coroutine_threadsafe` won't do.
+    """
+
+    def __init__(self, shut_down: Callable[[], Awaitable[None]]) -> None:
+        import uvloop
+
+        self._loop, self._shut_down = uvloop.new_event_loop(), shut_down
+        self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
+        self._pid = os.getpid()
+        self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
+        self._closed = False
+        self._thread = threading.Thread(target=self._run_loop, name="camshaft", daemon=True)
+        self._thread.start()
+
+    def run(
+        self, work: Work[Result], ended: SimpleQueue[Future[Result]] | None = None
+    ) -> Future[Result]:
+        """Doesn't wait. The future can't be cancelled, and is put in `ended` when it is done."""
+        future = _new_future(ended)
+        self._hand_over(self._begin, work, future)
+        return future
+
+    def call(self, work: Work[Result]) -> Result:
+        """Waits. Ctrl-C cancels the work, even one that comes while it is being handed over."""
+        future = _new_future(ended := SimpleQueue[Future[Result]]())
+        try:
+            self._hand_over(self._begin, work, future)
+            take_interruptibly(ended)
+        except BaseException:
+            with contextlib.suppress(EngineDeadError):
+                self._hand_over(self._cancel, future)
+            raise
+        return future.result()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if threading.current_thread() is not self._thread:  # the garbage collector runs anywhere
+            self._thread.join()
+
+    def _hand_over(self, callback: Callable[..., None], *arguments: Any) -> None:
+        with self._lock:
+            if self._closed:
+                raise EngineDeadError("The engine is closed. Start a new one.")
+            if os.getpid() != self._pid:
+                problem = "An engine can't be used after a fork. Start one in this process."
+                raise EngineDeadError(problem)
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _begin(self, work: Work[Result], future: Future[Result]) -> None:
+        self._tasks[future] = self._loop.create_task(work())
+        self._tasks[future].add_done_callback(partial(self._settle, future))
+
+    def _cancel(self, future: Future[Any]) -> None:
+        if task := self._tasks.get(future):
+            task.cancel()
+
+    def _settle(self, future: Future[Result], task: asyncio.Task[Result]) -> None:
+        del self._tasks[future]
+        if error := CancelledError() if task.cancelled() else task.exception():
+            future.set_exception(error)
+        else:
+            future.set_result(task.result())
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._loop.run_until_complete(self._shut_down())
+        self._loop.close()
+
+
+def _new_future(ended: SimpleQueue[Future[Result]] | None) -> Future[Result]:
+    future = Future[Result]()
+    future.set_running_or_notify_cancel()
+    if ended is not None:
+        future.add_done_callback(ended.put)
+    return future

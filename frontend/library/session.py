@@ -1,0 +1,103 @@
+"""The `Service` behind an `LLM` or an `AsyncLLM`, as callers on any thread use it."""
+
+import asyncio
+import contextlib
+import sys
+import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
+
+from camshaft.errors import ConfigError, EngineDeadError
+from camshaft.frontend.library.loop_thread import LoopThread
+from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import Prompt
+from camshaft.frontend.sampling_params import SamplingParams
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, Job, Service
+from camshaft.frontend.service.result_stream import ResultStream
+
+
+class Session:
+    service: Service
+
+    def __init__(self, open_service: Callable[[], Awaitable[Service]]) -> None:
+        if sys.platform != "linux":
+            raise ConfigError("Camshaft runs only on Linux. Elsewhere, use WSL 2 or a container.")
+        self.loop = LoopThread(self._shut_down)
+
+        async def open_it() -> None:
+            self.service = await open_service()
+
+        try:
+            self.loop.call(open_it)
+        except BaseException:
+            self.close()
+            raise
+
+    def make_job(
+        self, prompt: Prompt, params: Any, priority: Any, queue_timeout: Any, request_id: Any = None
+    ) -> Job:
+        """Check and copy the caller's values on the caller's thread."""
+        if params is None:
+            params = SamplingParams(**self.service.info.sampling_defaults)
+        elif not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", params, "a SamplingParams")
+        if request_id is None:
+            request_id = uuid.uuid4().hex
+        elif len(checks.text("request_id", request_id)) > MAX_REQUEST_ID_LENGTH:
+            checks.refuse("request_id", request_id, f"at most {MAX_REQUEST_ID_LENGTH} characters")
+        urgency = checks.priority(priority), checks.queue_timeout(queue_timeout)
+        return Job(request_id, prompt, params.clone(), *urgency)
+
+    def set_priority(self, request_id: Any, priority: Any) -> Future[None]:
+        request_id, priority = checks.text("request_id", request_id), checks.priority(priority)
+
+        async def set_it() -> None:
+            self.service.set_priority(request_id, priority)
+
+        return self.loop.run(set_it)
+
+    def start(self, job: Job, stream: ResultStream) -> Callable[[], None]:
+        """Doesn't wait: a refusal arrives on the stream. Returns what abandons the job."""
+        accepted = abandoned = False
+
+        async def submit() -> None:
+            nonlocal accepted
+            try:
+                await self.service.submit(job, stream)
+            except Exception as error:
+                stream.fail(error)
+            else:
+                accepted = True
+                if abandoned:
+                    await abandon()
+
+        async def abandon() -> None:
+            nonlocal abandoned
+            abandoned = True
+            if accepted and not stream.ended:  # or the id may be another request's by now
+                self.service.abort(job.request_id)
+
+        def abandon_from_any_thread() -> None:
+            if not stream.ended:
+                with contextlib.suppress(EngineDeadError):
+                    self.loop.run(abandon)
+
+        try:
+            self.loop.run(submit)
+        except BaseException:  # Ctrl-C, perhaps after the job was handed over
+            abandon_from_any_thread()
+            raise
+        return abandon_from_any_thread
+
+    def close(self) -> None:
+        self.loop.close()
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        if hasattr(self, "service"):
+            await self.service.close()  # every task then ends with the service's own error
+        else:
+            for task in tasks:
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

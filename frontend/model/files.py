@@ -1,0 +1,107 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub, in that order."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from camshaft.errors import ModelError
+from camshaft.frontend.model.hub import HubRepository
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
+
+
+class ModelFiles:
+    """Fetches the small files at once, and the weights only when asked: a refusal is quick."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        needs: str | None = "config.json",
+        cache_dir: str | None = None,
+        token: str | bool | None = None,
+    ) -> None:
+        self.name = name
+        self.folder = Path(name).expanduser()
+        self._repository: HubRepository | None = None
+        if not name or not self.folder.is_dir():
+            self._repository = HubRepository(name, revision, cache_dir, token)
+            self.folder = self._repository.open(_SETTINGS_FILES)
+            if not self._repository.is_reachable:
+                self._check_partial_cache(self._repository.unknown_among(_SETTINGS_FILES))
+        if needs:
+            self.require(needs)
+
+    def require(self, file_name: str) -> None:
+        if (self.folder / file_name).is_file():
+            return
+        if self._repository and not self._repository.is_reachable:
+            raise self._partial_cache_error(file_name)
+        raise ModelError(
+            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format."
+        )
+
+    def read_text(self, file_name: str) -> str | None:
+        try:
+            return (self.folder / file_name).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"Can't read {file_name} of {self.name}: {error}") from None
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """A missing file reads as empty."""
+        try:
+            content = json.loads(self.read_text(file_name) or "{}")
+        except json.JSONDecodeError as error:
+            raise ModelError(f"{file_name} of {self.name} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{file_name} of {self.name} must hold a JSON object.")
+        return content
+
+    def fetch_weights(self) -> list[str]:
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        names = sorted(set(shards.values())) or ["model.safetensors"]
+        if self._repository:
+            self._repository.fetch(names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise ModelError(
+                    f"{self.name} has no {name}. Camshaft reads only safetensors: fetch the file, "
+                    "or save the model again with transformers."
+                )
+        return [str((self.folder / name).absolute()) for name in names]
+
+    def _check_partial_cache(self, unknown: list[str]) -> None:
+        """`unknown` files aren't cached, and the hub couldn't be asked whether it has them."""
+        if "tokenizer_config.json" in unknown and "tokenizer.json" not in unknown:
+            raise self._partial_cache_error("tokenizer_config.json")
+        # Many models have neither of these, so a complete copy may look just the same.
+        doubtful = ["generation_config.json"]
+        if "chat_template" not in self.read_json("tokenizer_config.json"):
+            doubtful.append("chat_template.jinja")
+        if missing := [file for file in unknown if file in doubtful]:
+            logger.warning(
+                "The cached copy of %s has no %s, and the hub can't be asked whether it should. "
+                "Start once with a connection to settle that.",
+                self.name,
+                " or ".join(missing),
+            )
+
+    def _partial_cache_error(self, file_name: str) -> ModelError:
+        return ModelError(
+            f"The cache holds only part of {self.name}: it lacks {file_name}, and the hub can't be "
+            "reached. Start once with a connection, and without HF_HUB_OFFLINE."
+        )

@@ -1,0 +1,66 @@
+"""Everything that the frontend reads and checks before a worker can load the model."""
+
+from functools import partial
+from typing import NamedTuple
+
+from camshaft.config import EngineConfig
+from camshaft.errors import ConfigError
+from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.settings import ModelSettings, read_model_settings, read_model_shape
+from camshaft.protocol.messages import ModelSource, Start
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.sharding import shard_model
+
+
+class FoundModel(NamedTuple):
+    start: Start
+    settings: ModelSettings
+    tokenizer_files: ModelFiles
+
+
+def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
+    """Downloads what is missing, and the weights last: a refusal is quick."""
+    open_files = partial(ModelFiles, cache_dir=config.download_dir, token=config.hf_token)
+    files = open_files(config.model, config.revision)
+    settings = read_model_settings(files, config)
+    longest = settings.shape.max_position_embeddings
+    if (config.max_model_len or 0) > longest:
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
+            "tokens. Lower it or leave it out."
+        )
+    is_dummy = config.load_format == "dummy"
+    tokenizer_files = files
+    if config.tokenizer or config.tokenizer_revision:
+        name = config.tokenizer or config.model
+        tokenizer_files = open_files(name, config.tokenizer_revision, needs=None)
+    if not is_dummy:
+        tokenizer_files.require("tokenizer.json")
+    shard_model(settings.shape, config.tensor_parallel_size)
+
+    def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
+        return ModelSource(
+            shape, its_files.fetch_weights() if with_weights and not is_dummy else []
+        )
+
+    draft_model = None
+    if (speculation := config.speculative_config) and speculation.model:
+        draft_files = open_files(speculation.model, speculation.revision)
+        shape = read_model_shape(draft_files)
+        sizes = shape.vocab_size, settings.shape.vocab_size
+        _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
+        shard_model(shape, config.tensor_parallel_size)
+        draft_model = source(shape, draft_files)
+    start = Start(config, source(settings.shape, files), draft_model)
+    return FoundModel(start, settings, tokenizer_files)
+
+
+def _refuse_other_vocabulary(draft: ModelFiles, target: ModelFiles, size: int, wanted: int) -> None:
+    ours, theirs = (files.read_json("tokenizer.json").get("model", {}) for files in (draft, target))
+    if size != wanted:
+        problem = f"has {size} tokens in its vocabulary, but the model has {wanted}"
+    elif ours and ours.get("vocab") != theirs.get("vocab"):
+        problem = "has another tokenizer than the model"
+    else:
+        return
+    raise ConfigError(f"The draft model {draft.name} {problem}. Use one of the same family.")

@@ -1,0 +1,134 @@
+"""What clients and the daemon say to each other, as msgpack over ZeroMQ.
+
+A client numbers its *calls*, and every reply names its call. A `Failure` ends any call.
+"""
+
+from msgspec import Struct
+
+from camshaft.frontend.outputs import RequestOutput
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import EngineInfo, Job, Priority
+
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_OPEN_CALLS = 16384  # for each client
+
+
+class Latency(Struct):
+    p50_seconds: float
+    p99_seconds: float
+
+
+class PriorityStatus(Struct):
+    priority: str
+    running: int
+    waiting: int
+    prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    first_token: Latency | None
+    inter_token: Latency | None
+
+
+class Status(Struct):
+    """`camshaft status --json` prints this, so its fields are public."""
+
+    name: str
+    state: str
+    pid: int | None = None
+    version: str | None = None
+    model: str | None = None
+    url: str | None = None
+    uptime_seconds: float = 0.0
+    restarts: int = 0
+    max_model_len: int | None = None
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    prefix_cache_hit_rate: float | None = None
+    draft_acceptance_rate: float | None = None
+    priorities: list[PriorityStatus] = []
+
+
+class Numbered(Struct, tag=True):
+    call: int
+
+
+# Client to daemon
+
+
+class Join(Numbered):
+    """Answered by `Joined` once the model is ready."""
+
+
+class AskStatus(Numbered):
+    """Answered by `StatusReport`."""
+
+
+class Check(Numbered):
+    """Answered by `Accepted`."""
+
+    job: Job
+
+
+class Submit(Numbered):
+    """Answered by `Accepted`, and then by a `Delta` until one is finished."""
+
+    job: Job
+    final_only: bool
+
+
+class AskApi(Numbered):
+    """One line of a batch file. Answered by `ApiAnswer`."""
+
+    route: str
+    body: bytes  # JSON
+    default_priority: Priority
+
+
+class AbortCall(Numbered):
+    """The call still gets its last reply."""
+
+
+class SetCallPriority(Numbered):
+    priority: Priority
+
+
+Call = Join | AskStatus | Check | Submit | AskApi
+ToDaemon = Call | AbortCall | SetCallPriority
+
+
+# Daemon to client
+
+
+class Joined(Numbered):
+    info: EngineInfo
+
+
+class StatusReport(Numbered):
+    status: Status
+
+
+class Accepted(Numbered):
+    prompt: TokenPrompt
+
+
+class Delta(Numbered):
+    output: RequestOutput  # without its prompt, which the client has
+
+
+class ApiAnswer(Numbered):
+    status: int
+    body: bytes  # JSON
+
+
+class Failure(Numbered):
+    error_class: str
+    message: str
+    param: str | None = None
+
+
+class Ping(Numbered):
+    """Sending it fails if the client is gone, which is all that it is for."""
+
+
+ToClient = Joined | StatusReport | Accepted | Delta | ApiAnswer | Failure | Ping

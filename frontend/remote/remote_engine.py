@@ -1,0 +1,75 @@
+"""The `Service` that uses a running daemon."""
+
+import asyncio
+from typing import Self
+
+from camshaft.errors import CamshaftError, DaemonError
+from camshaft.frontend.remote import protocol
+from camshaft.frontend.remote.connection import Connection
+from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import (
+    CONNECT_SECONDS,
+    EngineInfo,
+    Job,
+    refuse_duplicate_id,
+)
+from camshaft.frontend.service.result_stream import ResultStream
+
+
+class RemoteEngine:
+    def __init__(self, connection: Connection, info: EngineInfo) -> None:
+        self.connection, self.info = connection, info
+        self._calls: dict[str, int] = {}  # by request id, which only this client need keep unique
+
+    @classmethod
+    async def connect(cls, name: str, timeout_seconds: float = CONNECT_SECONDS) -> Self:
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                connection = await Connection.open(RuntimeFiles(name))
+                try:
+                    joined = await connection.ask(protocol.Join, answer=protocol.Joined)
+                except BaseException:
+                    connection.close()
+                    raise
+        except TimeoutError:
+            problem = f"The daemon {name!r} was not ready within {timeout_seconds:g} s."
+            raise DaemonError(f"{problem} See `camshaft status`.") from None
+        return cls(connection, joined.info)
+
+    async def check(self, job: Job) -> TokenPrompt:
+        return (await self.connection.ask(protocol.Check, job, answer=protocol.Accepted)).prompt
+
+    async def submit(self, job: Job, stream: ResultStream) -> None:
+        """Doesn't wait for the daemon: a refusal arrives on the stream."""
+        refuse_duplicate_id(job, self._calls)
+        prompt = TokenPrompt([])
+
+        def on_reply(reply: protocol.Numbered | CamshaftError) -> None:
+            nonlocal prompt
+            if isinstance(reply, protocol.Accepted):
+                prompt = reply.prompt
+                return
+            if not isinstance(reply, protocol.Delta) or reply.output.finished:
+                self.connection.end(self._calls.pop(job.request_id))
+            if isinstance(reply, protocol.Delta):
+                delta = reply.output
+                delta.request_id = job.request_id
+                delta.prompt, delta.prompt_token_ids = prompt.text, prompt.token_ids
+                stream.put(delta)
+            elif isinstance(reply, CamshaftError):
+                stream.fail(reply)
+
+        call = self.connection.begin(protocol.Submit, job, stream.final_only, listener=on_reply)
+        self._calls[job.request_id] = call
+
+    def abort(self, request_id: str) -> None:
+        if call := self._calls.get(request_id):
+            self.connection.send(protocol.AbortCall(call))
+
+    def set_priority(self, request_id: str, priority: int) -> None:
+        if call := self._calls.get(request_id):
+            self.connection.send(protocol.SetCallPriority(call, priority))
+
+    async def close(self) -> None:
+        self.connection.close()

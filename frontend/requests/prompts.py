@@ -1,0 +1,52 @@
+"""The forms that a prompt takes on its way in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from camshaft.frontend.requests import checks
+
+PromptLike: TypeAlias = str | Mapping[str, Any] | Sequence[int]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class TextPrompt(Struct, tag=True):
+    text: str
+    add_special_tokens: bool = True
+
+
+class ChatPrompt(Struct, tag=True):
+    messages: Any
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Any = None
+    tools: Any = None
+
+
+class TokenPrompt(Struct, tag=True):
+    token_ids: list[int]
+    text: str | None = None  # what they were made from, if known
+
+
+Prompt: TypeAlias = TextPrompt | ChatPrompt | TokenPrompt
+
+
+def parse_prompt(given: Any) -> Prompt:
+    """Accept what vLLM accepts, and a list of messages."""
+    if isinstance(given, str):
+        return TextPrompt(checks.text("prompt", given))
+    if isinstance(given, Mapping):
+        if given.keys() == {"prompt"}:
+            return TextPrompt(checks.text("prompt", given["prompt"]))
+        if given.keys() - {"prompt"} == {"prompt_token_ids"}:
+            tokens = checks.items("prompt_token_ids", given["prompt_token_ids"])
+            text = None if given.get("prompt") is None else checks.text("prompt", given["prompt"])
+            return TokenPrompt(checks.token_ids("prompt", tokens), text)
+    elif isinstance(given, list | tuple) or hasattr(given, "tolist"):
+        entries = checks.items("prompt", given)
+        if entries and isinstance(entries[0], Mapping):
+            return ChatPrompt(entries)
+        return TokenPrompt(checks.token_ids("prompt", entries))
+    wanted = 'a string, {"prompt_token_ids": [...]} or a list of messages'
+    return checks.refuse("prompt", given, wanted)

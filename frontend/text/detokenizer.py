@@ -1,0 +1,95 @@
+"""Turns a stream of tokens into a stream of text, and finds stop strings in it."""
+
+from collections.abc import Sequence
+
+from camshaft.frontend.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 16  # a character has at most four bytes, so by now it is just invalid
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: a character may span several, and a decoder may
+    drop a leading space. So new tokens are decoded behind a few old ones, whose text is cut off.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._pending: list[int] = []
+        self._context: list[int] = []
+        self._context_text = ""
+        for length in range(_CONTEXT_TOKENS, 0, -1):  # the longest tail made of whole characters
+            if _INCOMPLETE not in (text := self._decode(prompt[-length:])):
+                self._context, self._context_text = list(prompt[-length:]), text
+                break
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text.endswith(_INCOMPLETE):
+            return self._settle(len(self._pending), text)
+        if len(self._pending) < _MAX_PENDING_TOKENS:
+            return ""
+        # Give up the older part, cutting where that splits no character.
+        for count in range(len(self._pending) - _CONTEXT_TOKENS, 0, -1):
+            older = self._pending_text(count)
+            if older + self._decode(self._pending[count:]) == text:
+                return self._settle(count, older)
+        return ""
+
+    def flush(self) -> str:
+        return self._settle(len(self._pending), self._pending_text())
+
+    def _pending_text(self, count: int | None = None) -> str:
+        tokens = self._pending[:count]
+        text = self._decode(self._context + tokens)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(tokens)  # a bad byte has spoilt the characters before it
+
+    def _settle(self, count: int, text: str) -> str:
+        settled, self._pending = self._pending[:count], self._pending[count:]
+        if text:  # a skipped special token is no context
+            self._context, self._context_text = settled, self._decode(settled)
+        return text
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip_special)
+
+
+class StopStrings:
+    """Passes text on, holding back only what may yet become a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops, self._include = stops, include
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        if not self._stops:
+            return text
+        already_searched, text = len(self._held), self._held + text
+        matches = [
+            (start + len(stop), start, stop)
+            for stop in (self._stops if may_stop else ())
+            if (start := text.find(stop, max(already_searched - len(stop) + 1, 0))) >= 0
+        ]
+        if matches:
+            end, start, self.matched = min(matches)  # the first to be complete
+            self._held = ""
+            return text[: end if self._include else start]
+        cut = min(start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def start_of_partial(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,175 @@
+"""The real scheduler under random settings and traffic, against sequential generation.
+
+To replay a failure, call `simulate` with the seed in its note.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from camshaft.engine_core.scheduling.plan import Plan
+from camshaft.protocol.messages import Drafting
+from tests.engine_core.simulator.fake_worker import VOCAB
+from tests.engine_core.simulator.rig import Rig
+from tests.engine_core.simulator.rules import StepCheck
+
+SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "600"))
+RARE_BRANCHES = {
+    "abort in flight",
+    "abort while waiting",
+    "a victim that was not the worst sufficed",
+    "aged",
+    "cache hit",
+    "copied back from the host",
+    "displacing would not have sufficed",
+    "drafts at depth 1",
+    "drafts at depth 2",
+    "drafts at depth 3",
+    "eviction",
+    "eviction with a step in flight",
+    "held back by the pace",
+    "interrupted",
+    "interrupted too late",
+    "pause",
+    "paused, then evicted",
+    "queue_full",
+    "queue_timeout",
+    "resumed after a pause",
+    "rode along",
+    "shed",
+    "resumed after eviction",
+    "rows ran out before tokens",
+    "shared block",
+    "stop",
+    "victim before the cursor",
+}
+
+
+def random_rig(rng):
+    block_size, max_model_len = rng.choice([1, 2, 4, 16]), rng.randint(8, 64)
+    drafting = rng.choice([Drafting(), Drafting(rng.randint(1, 5), rng.randint(0, 3))])
+    rows = drafting.extra_rows + rng.choice([1, 4, 8, 16, 64])
+    return Rig(
+        blocks=int(-(-max_model_len // block_size) * rng.choice([1, 1.2, 1.5, 2, 8])),
+        max_model_len=max_model_len,
+        drafting=drafting,
+        host_blocks=rng.choice([0, 2, 100]),
+        block_size=block_size,
+        max_num_seqs=rng.choice([1, 2, 4, 8]),
+        max_num_batched_tokens=rows,
+        max_num_scheduled_tokens=rng.choice([None, rng.randint(1, rows)]),
+        long_prefill_token_threshold=rng.choice([0, 2, 5]),
+        scheduling_policy=rng.choice(["priority", "priority", "fcfs"]),
+        enable_prefix_caching=rng.random() < 0.7,
+        max_waiting_requests=rng.choice([3, 100]),
+        max_slowdown=rng.choice([None, 1, 1.1, 2]),
+        priority_aging_seconds=rng.choice([None, None, 0.05]),
+    )
+
+
+def add_random_request(rig, rng, stems, priorities):
+    length = rng.randint(1, rng.choice([4, rig.max_model_len - 1]))
+    stem = rng.choice(stems)[: rng.randint(0, 2 * length)]
+    waiting = list(rig.scheduler.waiting)
+    rig.add(
+        name=len(rig.ids),
+        prompt=(stem + [rng.randrange(VOCAB) for _ in range(length)])[:length],
+        max_tokens=rng.randint(0, 30),
+        priority=rng.choice(priorities),
+        queue_timeout=rng.choice([None] * 9 + [0.1]),
+        stop_token_ids=rng.choice([[], [0]]),
+        logprobs=rng.choice([-1, 0]),
+        prompt_logprobs=rng.choice([-1, -1, 0]),
+    )
+    left = list(rig.scheduler.waiting)
+    assert len(left) == len(waiting) + (len(waiting) < rig.config.max_waiting_requests)
+    for shed in set(waiting) - set(left):
+        assert all(request.rank < shed.rank for request in left)
+    if rig.ending(len(rig.ids) - 1) and rig.config.scheduling_policy == "priority":
+        assert all(request.priority <= rig.added[len(rig.ids) - 1].priority for request in left)
+
+
+def interrupt_at_random(rig, rng, seen):
+    """Workers may see it at any of the steps in flight, or at none."""
+    if last := rig.scheduler.interrupt():
+        first = rig.scheduler.waiting.first()
+        assert all(first.priority < plan.priority for plan in rig.in_flight)
+        while rig.in_flight:
+            assert not rig.dispatch()
+            if rng.random() < 0.6:
+                rig.worker.dropped_through = last
+            seen["interrupted" if rig.complete().interrupted else "interrupted too late"] += 1
+
+
+def abort_at_random(rig, rng, seen):
+    name = rng.choice(list(rig.ids))
+    if request := rig.scheduler.requests.get(rig.ids[name]):
+        seen["abort while waiting"] += request.lease is None
+        seen["abort in flight"] += any(request.lease in plan.tokens for plan in rig.in_flight)
+    rig.abort(name)
+
+
+def simulate(seed, seen):
+    rng = random.Random(seed)
+    rig, depth, to_add = random_rig(rng), rng.randint(1, 3), rng.randint(2, 25)
+    rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
+    stems = [[rng.randrange(VOCAB) for _ in range(64)] for _ in range(2)]
+    priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7]])
+    arrival_rate = rng.choice([0.05, 0.2, 0.8])
+    for _ in range(20_000):
+        if not (to_add or rig.scheduler.requests):
+            break
+        rig.now += 0.01
+        if to_add and rng.random() < arrival_rate:
+            add_random_request(rig, rng, stems, priorities)
+            to_add -= 1
+        if rig.ids and rng.random() < 0.02:
+            abort_at_random(rig, rng, seen)
+        if rig.ids and rng.random() < 0.01:
+            rig.set_priority(rng.choice(list(rig.ids)), rng.choice(priorities))
+        interrupt_at_random(rig, rng, seen)
+        dispatched = False
+        if len(rig.in_flight) < depth:
+            check = StepCheck(rig, seen)
+            dispatched = bool(rig.dispatch())
+            seen[f"drafts at depth {len(rig.in_flight)}"] += dispatched and bool(
+                rig.in_flight[-1].drafts
+            )
+            check.check(rig.in_flight[-1] if dispatched else None)
+        if rig.in_flight and (not dispatched or rng.random() < 0.3):
+            rig.complete()
+    assert not rig.scheduler.requests, "no progress"
+    rig.finish()
+    seen["copied back from the host"] += rig.worker.blocks_loaded
+    seen.update(rig.endings.values())
+
+
+def simulate_many(seeds):
+    seen = Counter()
+    for seed in range(seeds):
+        try:
+            simulate(seed, seen)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    return seen
+
+
+def test_every_schedule_gives_the_sequential_answer():
+    seen = simulate_many(SEEDS)
+    assert {branch for branch in RARE_BRANCHES if seen[branch] < 10} == set()
+
+
+def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):
+    withdraw = Plan.withdraw
+
+    def withdraw_without_stepping_back(plan, victim):
+        cursor = plan.cursor
+        withdraw(plan, victim)
+        plan.cursor = cursor
+
+    monkeypatch.setattr(Plan, "withdraw", withdraw_without_stepping_back)
+    with pytest.raises(AssertionError):
+        simulate_many(1000)

@@ -1,0 +1,128 @@
+"""A worker whose samples depend on paged memory read through the block table.
+
+A wrong, stale or unwritten block changes its output or trips an assertion.
+"""
+
+import random
+
+import msgspec
+
+from camshaft.protocol.messages import NO_LOGPROBS, TokenScore
+from camshaft.protocol.steps import Step, StepResult
+
+VOCAB = 23
+
+
+def kv_value(earlier, token):
+    return hash((sum(earlier), len(earlier), token)) % 2**31
+
+
+def sample(kv, seed):
+    return hash((sum(kv), seed)) % VOCAB
+
+
+def kv_of(tokens):
+    kv = []
+    for token in tokens:
+        kv.append(kv_value(kv, token))
+    return kv
+
+
+def generate_alone(request, max_model_len):
+    """The oracle: (tokens, ending), with no scheduler and no pages."""
+    kv, tokens = kv_of(request.token_ids), []
+    while len(tokens) < request.max_tokens and len(kv) < max_model_len:
+        tokens.append(sample(kv, request.sampling.seed))
+        if tokens[-1] in request.sampling.stop_token_ids:
+            return tokens, "stop"
+        kv.append(kv_value(kv, tokens[-1]))
+    return tokens, "length"
+
+
+def step_seconds(rows, context):
+    """Like a small model on a CPU: six rows cost no more than one."""
+    return 0.010 + 0.001 * max(rows - 6, 0) + 2e-6 * context
+
+
+class FakeWorker:
+    def __init__(self, block_size, max_model_len, acceptance=0.6):
+        self.block_size, self.max_model_len, self.acceptance = block_size, max_model_len, acceptance
+        self.memory = {}  # reading a place that was never written is a KeyError
+        self.slots, self.tables = {}, {}
+        self.rows_computed = self.blocks_loaded = 0
+        self.dropped_through = 0
+        self.patchy = False  # like prompt lookup, make fewer drafts than were granted
+        self.draft_turn_seconds = 0.0
+        self.random = random.Random(0)
+
+    def run(self, step):
+        """Both ways through the real codec."""
+        step = msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step)
+        for admission in step.admissions:
+            self.slots[admission.slot], self.tables[admission.slot] = admission, {}
+        for slot, index, block in zip(
+            step.block_slots, step.block_indexes, step.block_ids, strict=True
+        ):
+            self.tables[slot][index] = block
+        for copy in step.copies:
+            self._copy(copy)
+        if step.id <= self.dropped_through:
+            self._leave_junk(step)
+            return StepResult(step.id, [], interrupted=True)
+        context = sum(self.slots[slot].computed for slot in step.slots) + sum(step.num_tokens)
+        made = [self.random.randint(0, most) if self.patchy else most for most in step.num_drafts]
+        seconds = step_seconds(sum(step.num_tokens) + sum(made), context)
+        result = StepResult(step.id, [], num_drafts=made, seconds=seconds)
+        result.draft_seconds = self.draft_turn_seconds * max(max(made) - 1, 0)
+        rows = zip(step.slots, step.num_tokens, made, strict=True)
+        for row, (slot, tokens, drafts) in enumerate(rows):
+            result.token_ids.append(self._run_row(slot, tokens, drafts, result, row))
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
+
+    def _copy(self, copy):
+        source, target = copy.block, ("host", copy.host_block)
+        if not copy.to_host:
+            source, target, self.blocks_loaded = target, source, self.blocks_loaded + 1
+        for offset in range(self.block_size):
+            self.memory[target, offset] = self.memory[source, offset]
+
+    def _leave_junk(self, step):
+        """A step that stops half way has written some layers and not others."""
+        for slot, tokens in zip(step.slots, step.num_tokens, strict=True):
+            for position in range(self.slots[slot].computed, self.slots[slot].computed + tokens):
+                self.memory[self._place(slot, position)] = -1
+
+    def _place(self, slot, position):
+        assert position < self.max_model_len
+        return self.tables[slot][position // self.block_size], position % self.block_size
+
+    def _run_row(self, slot, tokens, drafts, result, row):
+        state = self.slots[slot]
+        kv = [self.memory[self._place(slot, position)] for position in range(state.computed)]
+
+        def write(token):
+            value = self.memory[self._place(slot, len(kv))] = kv_value(kv, token)
+            kv.append(value)
+            self.rows_computed += 1
+
+        assert state.computed + tokens <= len(state.token_ids)
+        for token in state.token_ids[state.computed : state.computed + tokens]:
+            write(token)
+            if state.scored <= len(kv) < state.prompt_length:
+                result.prompt_scores.setdefault(row, []).append(TokenScore(0.0, kv[-1], [], []))
+        state.computed += tokens
+        if state.computed < len(state.token_ids):
+            assert not drafts
+            return []
+
+        sampled, all_accepted = [sample(kv, state.sampling.seed)], True
+        for _ in range(drafts):
+            all_accepted &= self.random.random() < self.acceptance
+            write(sampled[-1] if all_accepted else VOCAB)  # a rejected draft leaves junk behind
+            if all_accepted:
+                sampled.append(sample(kv, state.sampling.seed))
+        state.token_ids += sampled
+        state.computed += len(sampled) - 1
+        if state.sampling.logprobs != NO_LOGPROBS:
+            result.scores[row] = [TokenScore(0.0, token, [], []) for token in sampled]
+        return sampled

@@ -1,0 +1,121 @@
+"""The real scheduler joined to the fake worker, with a record of what each request received."""
+
+from collections import defaultdict
+
+from camshaft.config import EngineConfig
+from camshaft.engine_core.scheduling.scheduler import Scheduler
+from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling
+from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
+
+
+class Rig:
+    def __init__(
+        self,
+        blocks=1000,
+        max_model_len=None,
+        drafting=None,
+        host_blocks=0,
+        is_interruptible=False,
+        **settings,
+    ):
+        self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
+        self.max_model_len = max_model_len or blocks * self.config.block_size
+        self.drafting = drafting or Drafting()
+        self.scheduler = Scheduler(
+            self.config,
+            Ready(blocks, self.max_model_len, 1, self.drafting, host_blocks, is_interruptible),
+        )
+        self.worker = FakeWorker(self.config.block_size, self.max_model_len)
+        self.now = 0.0
+        self.in_flight = self.scheduler.in_flight
+        self.added, self.ids, self.aborted = {}, {}, set()
+        self.priorities_used = set()
+        self.outputs, self.endings = defaultdict(list), {}
+
+    def add(self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, **sampling):
+        """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
+        number = self.ids[name] = len(self.ids)
+        if isinstance(prompt, int):
+            prompt = [VOCAB + 1 + number] * prompt
+        message = AddRequest(
+            number, prompt, max_tokens, Sampling(number, **sampling), priority, queue_timeout
+        )
+        self.added[number] = message
+        self.priorities_used.add(priority)
+        self.receive(self.scheduler.add(message, self.now))
+
+    def abort(self, name):
+        self.scheduler.abort(self.ids[name])
+        if self.ids[name] not in self.endings:
+            self.aborted.add(self.ids[name])
+
+    def set_priority(self, name, priority):
+        self.priorities_used.add(priority)
+        self.scheduler.set_priority(self.ids[name], priority)
+
+    def request(self, name):
+        return self.scheduler.requests[self.ids[name]]
+
+    def dispatch(self):
+        """Plan one step. Returns the tokens granted, by name, in the step's order."""
+        plan = self.scheduler.plan(self.now)
+        if plan is None:
+            return {}
+        self.receive(self.scheduler.expire(self.now))
+        names = list(self.ids)
+        return {names[lease.request.id]: tokens for lease, tokens in plan.tokens.items()}
+
+    def complete(self):
+        result = self.worker.run(self.in_flight[0].step)
+        self.now += result.seconds
+        self.receive(self.scheduler.commit(result))
+        return result
+
+    def step(self):
+        granted = self.dispatch()
+        if granted:
+            self.complete()
+        return granted
+
+    def receive(self, outputs):
+        for output in outputs:
+            assert output.id not in self.endings and output.id not in self.aborted
+            self.outputs[output.id].append(output)
+            if output.ending:
+                self.endings[output.id] = output.ending
+
+    def tokens(self, name):
+        return [token for output in self.outputs[self.ids[name]] for token in output.token_ids]
+
+    def ending(self, name):
+        return self.endings.get(self.ids[name])
+
+    def preemptions(self, name):
+        return self.request(name).stats.preemptions
+
+    def finish(self):
+        """Run to the end. Every answer must be the one it would be alone, and all must be free."""
+        while self.in_flight:
+            self.complete()
+        while self.step():
+            pass
+        for name, number in self.ids.items():
+            self._check_answer(name, self.added[number])
+        scheduler = self.scheduler
+        assert (
+            not scheduler.requests and not scheduler.device.holders() and not len(scheduler.waiting)
+        )
+        assert scheduler.pool.num_free == scheduler.pool.num_blocks
+
+    def _check_answer(self, name, request):
+        expected, ending = generate_alone(request, self.max_model_len)
+        tokens, outputs = self.tokens(name), self.outputs[request.id]
+        if request.id in self.aborted or self.endings[request.id] not in ("stop", "length"):
+            assert tokens == expected[: len(tokens)]
+            return
+        assert (tokens, self.endings[request.id]) == (expected, ending)
+        if request.sampling.logprobs != NO_LOGPROBS:
+            assert [score.rank for output in outputs for score in output.scores or ()] == tokens
+        if request.sampling.prompt_logprobs != NO_LOGPROBS:
+            scores = [score.rank for output in outputs for score in output.prompt_scores or ()]
+            assert scores == kv_of(request.token_ids)[:-1]

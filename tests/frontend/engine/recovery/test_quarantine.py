@@ -1,0 +1,29 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from camshaft.frontend.engine.recovery.quarantine import Quarantine
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=40))
+def test_every_culprit_is_found_and_nobody_else(is_poison):
+    quarantine, live, convicted, crashes = Quarantine(), list(range(len(is_poison))), set(), 0
+    while live:
+        running = [id for id in live if id not in quarantine.held]
+        assert running
+        ended = running
+        if any(is_poison[id] for id in running):
+            crashes, culprit = crashes + 1, quarantine.on_crash(running)
+            ended = [] if culprit is None else [culprit]
+            convicted.update(ended)
+        if ended:
+            quarantine.clear(ended)
+        live = [id for id in live if id not in ended]
+    assert convicted == {id for id, bad in enumerate(is_poison) if bad}
+    assert crashes <= 9 * len(convicted) and not quarantine.strikes
+
+
+def test_crashes_with_outputs_between_them_convict_nobody():
+    quarantine = Quarantine()
+    for _ in range(10):
+        assert quarantine.on_crash([1]) is quarantine.on_crash([1]) is None
+        quarantine.clear([1])

@@ -1,0 +1,100 @@
+import pytest
+
+from camshaft import ConfigError, InvalidRequestError
+from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.requests.prompts import ChatPrompt
+from camshaft.frontend.text.chat_template import ChatTemplate
+from tests.support.models import save_tokenizer
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def template(tmp_path):
+    def make(override=None, **saved):
+        save_tokenizer(tmp_path, **saved)
+        return ChatTemplate(ModelFiles(str(tmp_path), needs="tokenizer.json"), override)
+
+    return make
+
+
+def test_text_parts_are_joined_and_never_run_as_jinja(template):
+    parts = [{"type": "text", "text": "{{ 1 + 1 }}"}, {"type": "text", "text": "b"}]
+    text = template().render(ChatPrompt([{"role": "user", "content": parts}]))
+    assert text == "<s>user\n{{ 1 + 1 }}\nb</s><s>assistant\n"
+
+
+def test_the_final_message_can_be_continued(template):
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    chat = ChatPrompt(messages, add_generation_prompt=False, continue_final_message=True)
+    assert template().render(chat) == "<s>user\nHi</s><s>assistant\nHi"
+    assert messages[-1]["content"] == "Hi"
+
+
+def test_what_templates_expect_of_their_environment(template):
+    source = "{{ bos_token }}{% generation %}\n{{ extra | tojson }}{% endgeneration %}"
+    chat = ChatPrompt(HELLO, chat_template_kwargs={"extra": {"é": "<"}})
+    assert template(source).render(chat) == '<s>{"é": "<"}'
+
+
+def test_a_jinja_file_beats_the_tokenizer_config(template, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert template().render(ChatPrompt(HELLO)) == "Hi!"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__base__ }}", "unsafe"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_template_that_fails_names_the_cause(template, source, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        template(chat_template=source).render(ChatPrompt(HELLO))
+
+
+@pytest.mark.parametrize(
+    ("chat", "cause"),
+    [
+        (ChatPrompt([]), "empty"),
+        (ChatPrompt(["Hi"]), "role"),
+        (ChatPrompt([{"role": "user"}]), "content must be a string"),
+        (ChatPrompt([{"role": "user", "content": [{"type": "image_url"}]}]), '"text"'),
+        (ChatPrompt(HELLO, chat_template_kwargs={"chat_template": "{{ 1 }}"}), "may not set"),
+        (ChatPrompt(HELLO, continue_final_message=True), "add_generation_prompt"),
+    ],
+)
+def test_bad_messages(template, chat, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        template().render(chat)
+
+
+@pytest.mark.parametrize(("override", "cause"), [("{% if %}", "line 1"), ("nope.jinja", "file")])
+def test_a_bad_override_is_refused_at_start(template, override, cause):
+    with pytest.raises(ConfigError, match=cause):
+        template(override)
+
+
+def test_tools_and_calls_render_as_transformers_does(tmp_path):
+    from transformers import AutoTokenizer
+
+    for_tools = (
+        "{% for tool in tools %}{{ tool | tojson(indent=2) }}{% endfor %}{% for m in messages %}"
+        "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+        "{% endfor %}"
+    )
+    named = [{"name": "default", "template": "none"}, {"name": "tool_use", "template": for_tools}]
+    save_tokenizer(tmp_path, chat_template=named)
+    tools = [{"type": "function", "function": {"name": "<é>", "parameters": {"type": "object"}}}]
+
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "<é>", "arguments": arguments}}
+        return [{"role": "assistant", "content": "a", "tool_calls": [call]}]
+
+    template = ChatTemplate(ModelFiles(str(tmp_path), needs="tokenizer.json"), None)
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    expected = reference.apply_chat_template(chat({"b": 1}), tools=tools, tokenize=False)
+    assert template.render(ChatPrompt(chat('{"b": 1}'), tools=tools)) == expected != "none"
+    assert template.render(ChatPrompt(chat("{}"))) == "none"

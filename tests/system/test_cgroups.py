@@ -1,0 +1,58 @@
+"""The files are laid out as the kernel and container runtimes lay them out."""
+
+import pytest
+
+from camshaft.system import cgroups, machine
+
+V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n0::/\n"
+NO_V1_LIMIT = "9223372036854771712"
+
+
+def v1_files(folder):
+    return {
+        f"memory/{folder}memory.limit_in_bytes": "5000",
+        f"memory/{folder}memory.stat": "cache 9\nrss 7\ntotal_cache 3000\ntotal_rss 1000\n",
+        f"cpu/{folder}cpu.cfs_quota_us": "50000",
+        f"cpu/{folder}cpu.cfs_period_us": "100000",
+    }
+
+
+@pytest.fixture
+def lay_out(tmp_path, monkeypatch):
+    def write(membership, files):
+        for name, text in {"self": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "self")
+        monkeypatch.setattr(cgroups, "_MOUNTS", tmp_path)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (V1, v1_files("docker/abc/")),
+        (V1, v1_files("")),
+        (V1, v1_files("docker/") | {"memory/docker/abc/memory.limit_in_bytes": NO_V1_LIMIT}),
+        (
+            "0::/a/b\n",
+            {
+                "a/b/memory.max": "max",
+                "a/memory.max": "5000",
+                "a/memory.stat": "anon 1000\nfile 3000\n",
+                "a/b/cpu.max": "50000 100000",
+            },
+        ),
+    ],
+    ids=["v1 on the host", "v1 in a container", "v1 set by a parent", "v2"],
+)
+def test_limits_count(lay_out, membership, files):
+    lay_out(membership, files)
+    assert (machine.available_memory(), list(cgroups.cpu_limits())) == (4000, [0.5])
+    assert machine.usable_cores() == 1
+
+
+def test_no_limit_is_no_limit(lay_out):
+    lay_out(V1, {"memory/memory.limit_in_bytes": NO_V1_LIMIT, "cpu/cpu.cfs_quota_us": "-1"})
+    assert not list(cgroups.cpu_limits()) and 1e8 < machine.available_memory() < 1e14

@@ -1,0 +1,1 @@
+"""What the kernels are built from: LLVM vectors, the matrix tile, and the compile cache."""

@@ -1,0 +1,65 @@
+"""Keeps compiled kernels on disk, in a folder named for all that went into them.
+
+numba's own check sees an edit only to the file of the outermost function, and it can't cope with
+a missing home folder or a damaged entry.
+"""
+
+import hashlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from camshaft.protocol import signals
+from camshaft.workers.backends.cpu.codegen.host import FEATURES
+from camshaft.workers.backends.cpu.codegen.simd import KERNEL_OPTIONS
+
+logger = logging.getLogger(__name__)
+
+
+@cache
+def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
+    """Compile a kernel that Python calls, for these types only: nothing compiles in mid-request."""
+    entry = numba.njit(**KERNEL_OPTIONS)(function)
+    if folder := _cache_folder():
+        numba.config.CACHE_DIR = str(folder)
+        entry.enable_caching()
+    try:
+        entry.compile(argument_types)
+    except Exception:  # a damaged entry can fail in any way, and so can saving to a full disk
+        if folder is None:
+            raise
+        logger.warning("Clearing %s from the kernel cache in %s.", function.__name__, folder)
+        for file in folder.rglob(f"*.{function.__name__}-*"):
+            file.unlink(missing_ok=True)
+        entry = numba.njit(**KERNEL_OPTIONS)(function)
+        entry.compile(argument_types)
+    entry.disable_compile()
+    return entry  # type: ignore[no-any-return]
+
+
+@cache
+def _cache_folder() -> Path | None:
+    here = Path(__file__).resolve().parent.parent  # the CPU back end
+    workers = here.parent.parent
+    digest = hashlib.sha256(f"{here} {sys.version} {numba.__version__} {FEATURES}".encode())
+    shared = workers / "sampling" / "noise.py", workers / "slots.py", Path(signals.__file__)
+    for source in [*sorted(here.rglob("*.py")), *shared]:
+        digest.update(source.read_bytes())
+    try:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = base / "camshaft" / "kernels" / digest.hexdigest()[:16]
+        if not folder.exists():
+            logger.warning("Compiling kernels for this CPU. Later starts will skip this.")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:
+        logger.warning("Kernels compile at every start (%s). Set XDG_CACHE_HOME.", error)
+        return None
+    return folder

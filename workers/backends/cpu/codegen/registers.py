@@ -1,0 +1,74 @@
+"""Pieces of LLVM IR that keep a tight loop's values in registers.
+
+A tile uses nearly every register and every load that a core has, so one spilled value slows it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from camshaft.workers.backends.cpu.codegen.host import VECTOR_IS_ONE_REGISTER
+from camshaft.workers.backends.cpu.codegen.simd import F32, FLOATS, I64
+
+# Rows 0 to 5 as (strides, times). An x86 address can add 1, 2 or 4 times a register for nothing.
+_ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
+
+
+@contextmanager
+def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
+    """LLVM may not unroll it, or row pointers would spill."""
+    before = builder.block
+    body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
+    builder.cbranch(builder.icmp_signed("<", I64(0), stop), body, after)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    yield index
+    following = builder.add(index, I64(1))
+    index.add_incoming(I64(0), before)
+    index.add_incoming(following, builder.block)
+    branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+    module = builder.module
+    # A loop's metadata must begin with a reference to itself.
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+    branch.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+
+
+def in_order(builder: Any, vector: Any) -> Any:
+    """Has it computed here. Or LLVM starts later loads first, and runs out of registers."""
+    if not VECTOR_IS_ONE_REGISTER:
+        return vector
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [vector], True)
+
+
+def opaque(builder: Any, value: Any) -> Any:
+    """Keeps it in a register. Or LLVM works it out again in every turn, from how it came about."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
+class RowWalker:
+    """Goes along several rows of floats at once, with one pointer for every six."""
+
+    def __init__(self, builder: Any, start: Any, stride: Any, rows: int) -> None:
+        self._builder = builder
+        self._bytes = {n: opaque(builder, builder.mul(stride, I64(4 * n))) for n in (1, 3, 5)}
+        self._cursors = [
+            cgutils.alloca_once_value(builder, builder.gep(start, [builder.mul(stride, I64(row))]))
+            for row in range(0, rows, len(_ROW_OFFSETS))
+        ]
+
+    def at(self, row: int, column: int = 0) -> Any:
+        builder, (cursor, place) = self._builder, divmod(row, len(_ROW_OFFSETS))
+        strides, times = _ROW_OFFSETS[place]
+        base = builder.bitcast(builder.load(self._cursors[cursor]), cgutils.voidptr_t)
+        start = builder.gep(base, [builder.mul(self._bytes[strides], I64(times))])
+        return builder.gep(builder.bitcast(start, F32.as_pointer()), [I64(column)])
+
+    def advance(self, columns: Any) -> None:
+        builder = self._builder
+        for cursor in self._cursors:
+            builder.store(opaque(builder, builder.gep(builder.load(cursor), [columns])), cursor)

@@ -1,0 +1,289 @@
+"""Vectors, pointers and atomics for numba kernels.
+
+A vector is an LLVM vector of `LANES` float32 values, so LLVM picks the instructions for the host.
+Nothing here allows reassociation: a kernel's sums happen in the order in which it is written.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from camshaft.workers.backends.cpu.codegen.host import LANES
+
+# These exist only in compiled code, where numba infers them. The names are for the reader.
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
+Record: TypeAlias = Any
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Bfloat16Type(ir.Type):  # type: ignore[misc]
+    """LLVM has it, and llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I32, I64, F32, BF16 = ir.IntType(32), ir.IntType(64), ir.FloatType(), _Bfloat16Type()
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+# Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
+_ROUNDER = 12582912.0
+
+# No reference counts, which threads would fight over, and no checks for division by zero.
+KERNEL_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **KERNEL_OPTIONS)(function))
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+VECTOR = _VectorType()
+FLOAT_POINTER = types.CPointer(types.float32)
+
+
+def instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn `emit(builder, *values)`, which writes LLVM IR, into something kernels can call."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, packed[0]), call.args[0], strict=True)
+            values = [
+                context.cast(builder, value, kind, wanted)
+                for (value, kind), wanted in zip(given, signature.args, strict=True)
+            ]
+            result = emit(builder, *values)
+            return context.get_dummy_value() if result is None else result
+
+        def resolve(typing_context: Any, *kinds: Any) -> Any:
+            return signature.return_type(types.StarArgTuple.from_types(kinds)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return decorate
+
+
+# Pieces of IR
+
+
+def call_llvm(builder: Any, name: str, returns: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(returns, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
+
+
+def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    for_reading, into_l2, is_data = I32(0), I32(2), I32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, is_data)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+
+
+def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
+
+
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    distance = LANES // 2
+    while distance:
+        partners = INTS([lane ^ distance for lane in range(LANES)])
+        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+        distance //= 2
+    return builder.extract_element(vector, I32(0))
+
+
+# Pointers: `floats(address)[i]` is a value, and `pointer + n` is n values further on.
+
+
+@instruction(FLOAT_POINTER(types.int64))
+def floats(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, F32.as_pointer())
+
+
+def _view_as(kind: Any, element: Any) -> Callable[..., Any]:
+    return instruction(types.CPointer(kind)(FLOAT_POINTER))(
+        lambda builder, memory: builder.bitcast(memory, element.as_pointer())
+    )
+
+
+as_pointers = _view_as(FLOAT_POINTER, F32.as_pointer())
+as_int32, as_int8 = _view_as(types.int32, I32), _view_as(types.int8, ir.IntType(8))
+
+
+@instruction(FLOAT_POINTER(FLOAT_POINTER, types.int64))
+def _advance(builder: Any, pointer: Any, count: Any) -> Any:
+    return builder.gep(pointer, [count])
+
+
+@overload(operator.add, strict=False)  # type: ignore[untyped-decorator]
+def _add_to_pointer(pointer: Any, count: Any) -> Any:
+    if pointer == FLOAT_POINTER and isinstance(count, types.Integer):
+        return lambda pointer, count: _advance(pointer, count)
+    return None
+
+
+@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
+def store_float16(builder: Any, memory: Any, index: Any, value: Any) -> None:
+    """What is too large becomes the largest float16, not infinity. A NaN stays one."""
+    for beyond, limit in ((">", F32(65504)), ("<", F32(-65504))):
+        value = builder.select(builder.fcmp_ordered(beyond, value, limit), limit, value)
+    halves = builder.bitcast(memory, ir.HalfType().as_pointer())
+    builder.store(builder.fptrunc(value, ir.HalfType()), builder.gep(halves, [index]))
+
+
+@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
+def store_one_bfloat16(builder: Any, memory: Any, index: Any, value: Any) -> None:
+    halves = builder.bitcast(memory, BF16.as_pointer())
+    builder.store(builder.fptrunc(value, BF16), builder.gep(halves, [index]))
+
+
+prefetch = instruction(types.none(FLOAT_POINTER))(emit_prefetch)
+
+# Vectors
+
+load = instruction(VECTOR(FLOAT_POINTER))(emit_load)
+store = instruction(types.none(FLOAT_POINTER, VECTOR))(emit_store)
+splat = instruction(VECTOR(types.float32))(emit_splat)
+multiply_add = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_multiply_add)
+maximum = instruction(VECTOR(VECTOR, VECTOR))(_emit_maximum)  # a NaN on the right comes through
+
+
+def _define_operator(symbol: Any, emit: Callable[..., Any]) -> None:
+    apply = instruction(VECTOR(VECTOR, VECTOR))(emit)
+
+    @overload(symbol, strict=False)  # type: ignore[untyped-decorator]
+    def on_vectors(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if left == right == VECTOR else None
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@instruction(types.none(FLOAT_POINTER, VECTOR))
+def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Each lane, rounded to the nearest whole number."""
+    rounded = builder.bitcast(builder.fadd(vector, FLOATS([_ROUNDER] * LANES)), INTS)
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
+
+
+@instruction(types.none(FLOAT_POINTER, VECTOR))
+def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Each lane, rounded to the nearest."""
+    narrow = ir.VectorType(BF16, LANES)
+    builder.store(builder.fptrunc(vector, narrow), builder.bitcast(pointer, narrow.as_pointer()), 4)
+
+
+@instruction(VECTOR(VECTOR))
+def first_of_pairs(builder: Any, pairs: Any) -> Any:
+    """Each lane holds two bfloat16 values."""
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), INTS([16] * LANES)), FLOATS)
+
+
+@instruction(VECTOR(VECTOR, VECTOR, VECTOR))
+def where_at_most(builder: Any, values: Any, limit: Any, kept: Any) -> Any:
+    """`kept` in the lanes where `values <= limit`, and zero in the others."""
+    return builder.select(builder.fcmp_ordered("<=", values, limit), kept, FLOATS([0.0] * LANES))
+
+
+@instruction(types.boolean(VECTOR, VECTOR))
+def any_greater(builder: Any, left: Any, right: Any) -> Any:
+    mask = builder.bitcast(builder.fcmp_ordered(">", left, right), ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+
+@instruction(types.float32(VECTOR))
+def sum_lanes(builder: Any, vector: Any) -> Any:
+    return _emit_fold(builder, vector, builder.fadd)
+
+
+@instruction(types.float32(VECTOR))
+def max_lane(builder: Any, vector: Any) -> Any:
+    return _emit_fold(builder, vector, lambda left, right: _emit_maximum(builder, left, right))
+
+
+@instruction(VECTOR(VECTOR))
+def exp(builder: Any, x: Any) -> Any:
+    """e**x to within two units in the last place. Exactly 0 below -87; capped at e**88."""
+
+    def constant(value: float) -> Any:
+        return FLOATS([value] * LANES)
+
+    underflows = builder.fcmp_ordered("<", x, constant(-87.0))
+    x = builder.select(underflows, constant(0.0), x)
+    x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
+    # x = n ln 2 + r
+    shifted = emit_multiply_add(builder, x, constant(1.4426950408889634), constant(_ROUNDER))
+    n = builder.fsub(shifted, constant(_ROUNDER))
+    r = emit_multiply_add(builder, n, constant(-0.693359375), x)  # ln 2 in two parts
+    r = emit_multiply_add(builder, n, constant(2.1219444005469057e-4), r)
+    series = constant(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = emit_multiply_add(builder, series, r, constant(1 / factorial))
+    exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
+    two_to_the_n = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
+    return builder.select(underflows, constant(0.0), builder.fmul(series, two_to_the_n))
+
+
+# Counters shared between threads, by address
+
+
+@instruction(types.int64(types.int64, types.int64))
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@instruction(types.int64(types.int64))
+def load_acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8, typ=I64)
+
+
+@instruction(types.none())
+def spin_hint(builder: Any) -> None:
+    if platform.machine() == "x86_64":
+        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif platform.machine() == "aarch64":
+        call_llvm(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
+
+
+@instruction(types.none())
+def yield_core(builder: Any) -> None:
+    call_llvm(builder, "sched_yield", I32)

@@ -1,0 +1,1 @@
+"""The numba kernels, and the threads that run them."""

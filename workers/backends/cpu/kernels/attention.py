@@ -1,0 +1,248 @@
+"""Attention that reads the paged KV cache in place.
+
+A *query* is one head of one row. The queries that share a KV head are numbered row by row, and a
+task takes a run of them from one request. It goes through the context a *span* of pages at a time,
+keeping a running softmax, so that all its queries use a span while it is in the core's cache. Spans
+begin at fixed positions, so a decode and a prompt run the same sums in the same order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from camshaft.workers.backends.cpu.codegen import tile
+from camshaft.workers.backends.cpu.codegen.host import (
+    LANES,
+    MULTIPLIES_BFLOAT16,
+    STREAMS,
+    TILE_ROWS,
+    TILE_WIDTH,
+    padded,
+)
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Pointer,
+    Record,
+    any_greater,
+    as_int32,
+    as_pointers,
+    exp,
+    first_of_pairs,
+    floats,
+    kernel,
+    load,
+    max_lane,
+    maximum,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    store_bfloat16,
+    sum_lanes,
+)
+from camshaft.workers.backends.cpu.kernels.kv_cache import PAGE_TOKENS, find_page, words
+from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16
+from camshaft.workers.backends.cpu.kernels.threads import divide_up, share
+from camshaft.workers.backends.interface import Ints
+
+QUERIES_IN_TASK = 96
+_SPAN = STREAMS * PAGE_TOKENS
+_padded = kernel(padded)
+
+
+class _Scratch(NamedTuple):
+    # For each query
+    queries: Pointer  # [padded head_dim], scaled
+    sums: Pointer  # [padded head_dim], of values times weights
+    totals: Pointer  # [LANES], of weights
+    peaks: Pointer  # the highest score so far, which weights are relative to
+    positions: Pointer
+    # For the span
+    scores: Pointer  # [TILE_ROWS][_SPAN]
+    value_rows: Pointer  # room for a pointer to each row of values
+    pages: Pointer  # pointers to its pages, and then to the next span's
+
+
+def scratch_floats(head_dim: int) -> int:
+    for_queries = QUERIES_IN_TASK * (2 * padded(head_dim) + LANES + 2)
+    return for_queries + (TILE_ROWS + 2) * _SPAN + 4 * STREAMS
+
+
+@kernel
+def _lay_out(memory: Pointer, width: int) -> _Scratch:
+    sums = memory + QUERIES_IN_TASK * width
+    totals = sums + QUERIES_IN_TASK * width
+    peaks = totals + QUERIES_IN_TASK * LANES
+    positions, scores = as_int32(peaks + QUERIES_IN_TASK), peaks + 2 * QUERIES_IN_TASK
+    rows = scores + TILE_ROWS * _SPAN
+    pages = as_pointers(rows + 2 * _SPAN)
+    return _Scratch(memory, sums, totals, peaks, positions, scores, rows, pages)
+
+
+@kernel
+def attend(
+    op: Record, kv_head: int, first: int, end: int, position: int, blocks: Ints, memory: Pointer
+) -> None:
+    """Queries `first` to `end` of one KV head. `position` is that of the first."""
+    group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
+    scratch, count, scale = _lay_out(memory, width), end - first, np.float32(op.scale)
+    for index in range(count):
+        row, head = divmod(first + index, group)
+        query = floats(op.source) + row * op.source_stride + (kv_head * group + head) * dim
+        scaled = scratch.queries + index * width
+        for i in range(dim):
+            scaled[i] = query[i] * scale
+        for i in range(0, width, LANES):
+            store(scratch.sums + index * width + i, splat(0))
+        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            _round_in_place(scaled, width)
+        store(scratch.totals + index * LANES, splat(0))
+        scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
+        scratch.positions[index] = position + row - first // group
+
+    last, tiles = scratch.positions[count - 1], divide_up(count, TILE_ROWS)
+    # Spans before the window would add exact zeros.
+    origin = max(position + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
+    _find_next_pages(op, scratch, blocks, kv_head, origin, last)
+    for line in range(0, words(op, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
+        for page in range(STREAMS):
+            prefetch(scratch.pages[STREAMS + page] + line)
+    for start in range(origin, last + 1, _SPAN):
+        _find_next_pages(op, scratch, blocks, kv_head, start + _SPAN, last)
+        _find_value_rows(op, scratch)
+        for index in range(tiles):
+            tile_first, tile_end = share(count, tiles, index)
+            seen = min(scratch.positions[tile_end - 1] + 1 - start, _SPAN)
+            if seen > 0:
+                _score(op, scratch, tile_first, tile_end, seen)
+                for query in range(tile_first, tile_end):
+                    _weigh(op, scratch, query, (query - tile_first) * _SPAN, start)
+                _add_values(op, scratch, tile_first, tile_end, start, seen)
+
+    for index in range(count):
+        row, head = divmod(first + index, group)
+        result = floats(op.target) + row * op.target_stride + (kv_head * group + head) * dim
+        total = sum_lanes(load(scratch.totals + index * LANES))
+        for i in range(dim):
+            result[i] = scratch.sums[index * width + i] / total
+
+
+@kernel
+def _find_next_pages(
+    op: Record, scratch: _Scratch, blocks: Ints, kv_head: int, start: int, last: int
+) -> None:
+    """The last page stands in for those after it."""
+    for page in range(STREAMS):
+        scratch.pages[page] = scratch.pages[STREAMS + page]
+        position = min(start + page * PAGE_TOKENS, last)
+        scratch.pages[STREAMS + page] = find_page(op, blocks, position, kv_head)
+
+
+@kernel
+def _find_value_rows(op: Record, scratch: _Scratch) -> None:
+    count = PAGE_TOKENS // 2 if op.cache_format == BFLOAT16_PAIRS else PAGE_TOKENS
+    rows, size = as_pointers(scratch.value_rows), _row_words(op, _padded(op.head_dim))
+    for page in range(STREAMS):
+        values = scratch.pages[page] + words(op, op.head_dim * PAGE_TOKENS)
+        for row in range(count):
+            rows[page * count + row] = values + row * size
+
+
+@kernel
+def _row_words(op: Record, columns: int) -> int:
+    return columns >> 1 if op.cache_format == FLOAT16 else columns
+
+
+@kernel
+def _round_in_place(row: Pointer, width: int) -> None:
+    """A row of a tile's left side, to go with a cache in bfloat16 pairs."""
+    for column in range(0, width, LANES):
+        store_bfloat16(row + (column >> 1), load(row + column))
+
+
+@kernel
+def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
+    """While the first tile reads a part of this span, it fetches as much of the next."""
+    pages, offset = scratch.pages, words(op, values)
+    coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
+    return coming, _row_words(op, TILE_WIDTH), -1 if first else 0
+
+
+@kernel
+def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> None:
+    width, key_row = _padded(op.head_dim), _row_words(op, PAGE_TOKENS)
+    queries = scratch.queries + first * width, width
+    for token in range(0, seen, TILE_WIDTH):
+        low = scratch.pages[token // PAGE_TOKENS] + words(op, token % PAGE_TOKENS)
+        middle = token + LANES
+        high = scratch.pages[middle // PAGE_TOKENS] + words(op, middle % PAGE_TOKENS)
+        keys, scores = (low, high, key_row, STREAMS * key_row), (scratch.scores + token, _SPAN)
+        ahead = _ahead(op, scratch, token * op.head_dim // STREAMS, first)
+        if op.cache_format == FLOAT16:
+            tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
+        elif MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            pairs = op.head_dim // 2
+            tile.multiply_bfloat16_pairs(end - first, pairs, queries, keys, scores, ahead)
+        else:
+            tile.multiply_float32(end - first, op.head_dim, queries, keys, scores, ahead)
+
+
+@kernel
+def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
+    """Turn one query's scores for the span into weights."""
+    scores, visible = scratch.scores + offset, scratch.positions[query] + 1 - start
+    for token in range(min(visible - op.window, _SPAN) if op.window else 0):
+        scores[token] = -np.inf
+    for token in range(max(visible, 0), _SPAN):
+        scores[token] = -np.inf
+    peak, totals = splat(scratch.peaks[query]), load(scratch.totals + query * LANES)
+    highest = peak
+    for token in range(0, _SPAN, LANES):
+        highest = maximum(highest, load(scores + token))
+    if any_greater(highest, peak):
+        scratch.peaks[query] = max_lane(highest)
+        shrink = exp(peak - splat(scratch.peaks[query]))
+        peak, totals, width = splat(scratch.peaks[query]), totals * shrink, _padded(op.head_dim)
+        for column in range(query * width, (query + 1) * width, LANES):
+            store(scratch.sums + column, load(scratch.sums + column) * shrink)
+    for token in range(0, min(visible, _SPAN), LANES):
+        weights = exp(load(scores + token) - peak)
+        store(scores + token, weights)
+        totals = totals + weights
+    store(scratch.totals + query * LANES, totals)
+    if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        _round_in_place(scores, _SPAN)
+
+
+@kernel
+def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int, seen: int) -> None:
+    """First the tokens that every query sees, then more for the later queries alone. Multiplying
+    hidden values by zero instead would let a later token's NaN reach back.
+    """
+    width, done = _padded(op.head_dim), 0
+    in_pairs = int(MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS)
+    for query in range(first, end):
+        visible = max(min(scratch.positions[query] + 1 - start, seen), 0)
+        depth = (visible >> in_pairs) - done
+        weights = scratch.scores + (query - first) * _SPAN + done, _SPAN
+        for column in range(0, width if depth > 0 else 0, TILE_WIDTH):
+            values = as_pointers(scratch.value_rows + 2 * done), _row_words(op, column)
+            sums = scratch.sums + query * width + column, width
+            ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
+            if op.cache_format == FLOAT16:
+                tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
+            elif MULTIPLIES_BFLOAT16 and in_pairs:
+                tile.accumulate_bfloat16_pairs(end - query, depth, weights, values, sums, ahead)
+            else:
+                tile.accumulate_float32(end - query, depth, weights, values, sums, ahead)
+        done += depth
+        if MULTIPLIES_BFLOAT16 and in_pairs and visible % 2:
+            _add_half_a_pair(scratch, query, weights[0][depth], done, width)
+
+
+@kernel
+def _add_half_a_pair(scratch: _Scratch, query: int, weights: float, pair: int, width: int) -> None:
+    """The query's own token, without the later one that shares its row."""
+    weight, values = first_of_pairs(splat(weights)), as_pointers(scratch.value_rows)[pair]
+    for column in range(0, width, LANES):
+        sums = scratch.sums + query * width + column
+        store(sums, multiply_add(weight, first_of_pairs(load(values + column)), load(sums)))

@@ -1,0 +1,80 @@
+"""The paged KV cache, and the operation that fills it.
+
+A layer's cache is [pages][KV heads][keys, values], a page being 16 tokens of a block. Keys are
+stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
+In bfloat16 pairs, every two rows are interleaved: dimensions of keys, and tokens of values.
+"""
+
+import numpy as np
+
+from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Pointer,
+    Record,
+    floats,
+    kernel,
+    store_float16,
+    store_one_bfloat16,
+)
+from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
+from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
+from camshaft.workers.backends.interface import Ints
+
+PAGE_TOKENS = 16
+_padded = kernel(padded)
+
+
+def page_words(head_dim: int, cache_format: int) -> int:
+    return PAGE_TOKENS * (head_dim + padded(head_dim)) // (1 if cache_format == FLOAT32 else 2)
+
+
+@kernel
+def words(op: Record, values: int) -> int:
+    """The room that this many values take in the cache."""
+    return values if op.cache_format == FLOAT32 else values >> 1
+
+
+@kernel
+def find_page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
+    place = blocks[position // op.block_size] * op.block_size + position % op.block_size
+    size = words(op, PAGE_TOKENS * (op.head_dim + _padded(op.head_dim)))
+    return floats(op.cache) + (place // PAGE_TOKENS * op.kv_heads + kv_head) * size
+
+
+@kernel
+def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
+    """Rotate a row's queries and keys in place, by the angles in `source`, and cache its KV."""
+    dim, half = op.head_dim, op.head_dim // 2
+    qkv = floats(op.target) + row * op.target_stride
+    cos = floats(op.source) + row * op.source_stride
+    sin = cos + half
+    for head in range(op.heads + op.kv_heads):
+        low, high = qkv + head * dim, qkv + head * dim + half
+        if op.query_norm:
+            scale = np.float32(inverse_rms(low, dim, op.epsilon))
+            weights = floats(op.query_norm if head < op.heads else op.key_norm)
+            for i in range(dim):
+                low[i] = low[i] * scale * weights[i]
+        for i in range(half if op.rotates else 0):
+            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+    for kv_head in range(op.kv_heads):
+        key = qkv + (op.heads + kv_head) * dim
+        page, offset = find_page(op, blocks, position, kv_head), position % PAGE_TOKENS
+        value, values = key + op.kv_heads * dim, page + words(op, dim * PAGE_TOKENS)
+        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+            for i in range(dim):
+                store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])
+                store_one_bfloat16(values + offset // 2 * _padded(dim) + i, offset % 2, value[i])
+        else:
+            _store(op, key, page, offset, PAGE_TOKENS)
+            _store(op, value, values, offset * _padded(dim), 1)
+
+
+@kernel
+def _store(op: Record, head: Pointer, page: Pointer, first: int, stride: int) -> None:
+    if op.cache_format == FLOAT16:
+        for i in range(op.head_dim):
+            store_float16(page, first + i * stride, head[i])
+    else:
+        for i in range(op.head_dim):
+            page[first + i * stride] = head[i]

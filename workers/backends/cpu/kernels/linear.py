@@ -1,0 +1,163 @@
+"""Linear layers and the embedding, over packed panels."""
+
+from camshaft.workers.backends.cpu.codegen import tile
+from camshaft.workers.backends.cpu.codegen.host import (
+    LANES,
+    MULTIPLIES_BFLOAT16,
+    STREAMS,
+    TILE_ROWS,
+    TILE_WIDTH,
+)
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Pointer,
+    Record,
+    Vector,
+    as_int8,
+    as_int32,
+    exp,
+    floats,
+    kernel,
+    load,
+    splat,
+    store,
+)
+from camshaft.workers.backends.cpu.kernels.operation import (
+    ACTIVATED_LINEAR,
+    ADD_LINEAR,
+    BFLOAT16,
+    BFLOAT16_PAIRS,
+    FLOAT16,
+    FLOAT32,
+    GATED_LINEAR,
+    INT8,
+)
+from camshaft.workers.backends.cpu.kernels.threads import divide_up, share, tapering_share
+
+_BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
+_TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
+_PREFETCH_WORDS = 256
+
+
+@kernel
+def _row_words(op: Record) -> int:
+    """The 4-byte words in a row of a panel."""
+    return TILE_WIDTH if op.weight_format in (FLOAT32, BFLOAT16_PAIRS) else LANES
+
+
+@kernel
+def _row_blocks(op: Record) -> int:
+    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * TILE_ROWS), 4)
+    return divide_up(op.rows, tiles_in_block * TILE_ROWS)
+
+
+@kernel
+def count_linear_tasks(op: Record, threads: int) -> int:
+    """A task is a block of rows times a run of panels."""
+    blocks = _row_blocks(op)
+    # Below a tile of rows the time goes on reading the weights, whatever the rows.
+    products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.panels * TILE_WIDTH
+    runs = 2 * threads * divide_up(products, threads * _TASK_PRODUCTS)
+    return blocks * int(min(runs, op.panels))
+
+
+@kernel
+def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
+    blocks = _row_blocks(op)
+    runs = op.tasks // blocks
+    first_panel, end_panel = tapering_share(op.panels, runs, task % runs)
+    all_tiles = divide_up(op.rows, TILE_ROWS)
+    first_tile, end_tile = share(all_tiles, blocks, task // runs)
+    tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
+    depth = op.source_width - (op.weight_format == INT8)  # see `quantize_row`
+    turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
+    skip = 0
+    while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
+        skip = 2 * skip + 1
+
+    for panel in range(first_panel, end_panel):
+        weights = floats(op.weights) + panel * turns * words
+        narrow = weights, weights + LANES // 2, apart, LANES
+        wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)
+        for index in range(tiles):
+            # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
+            part = turns * (words + min(index * step, words - step))
+            coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
+            ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
+            first, end = share(op.rows, all_tiles, first_tile + index)
+            source = floats(op.source) + first * op.source_stride, op.source_stride
+            if op.weight_format == BFLOAT16:
+                tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
+            elif op.weight_format == INT8:
+                tile.multiply_int8(end - first, depth, source, narrow, products, ahead)
+            elif MULTIPLIES_BFLOAT16 and op.weight_format == BFLOAT16_PAIRS:
+                tile.multiply_bfloat16_pairs(end - first, depth, source, wide, products, ahead)
+            elif op.weight_format == FLOAT16:
+                tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
+            else:
+                tile.multiply_float32(end - first, depth, source, wide, products, ahead)
+            _write_tile(op, panel, first, end, scratch)
+
+
+@kernel
+def _activate(op: Record, x: Vector) -> Vector:
+    return x / (splat(1) + exp(x * (splat(-op.scale) - splat(op.cubic) * x * x)))
+
+
+@kernel
+def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) -> None:
+    for row in range(first, end):
+        product = products + (row - first) * TILE_WIDTH
+        low, high = load(product), load(product + LANES)
+        if op.weight_format == INT8:
+            step = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
+            steps = floats(op.weight_steps) + panel * TILE_WIDTH
+            low, high = low * step * load(steps), high * step * load(steps + LANES)
+        if op.bias:
+            bias = floats(op.bias) + panel * TILE_WIDTH
+            low, high = low + load(bias), high + load(bias + LANES)
+        target = floats(op.target) + row * op.target_stride
+        if op.kind == GATED_LINEAR:
+            store(target + panel * LANES, _activate(op, low) * high)
+            continue
+        target = target + panel * TILE_WIDTH
+        if op.kind == ADD_LINEAR:
+            low, high = load(target) + low, load(target + LANES) + high
+        elif op.kind == ACTIVATED_LINEAR:
+            low, high = _activate(op, low), _activate(op, high)
+        store(target, low)
+        store(target + LANES, high)
+
+
+@kernel
+def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
+    """Read a token's column out of its panel, so that a tied head needs no second copy."""
+    words, target = _row_words(op), floats(op.target) + row * op.target_stride
+    if not op.first_token <= token < op.end_token:
+        for k in range(op.target_width):
+            target[k] = 0
+        return
+    token -= op.first_token
+    inputs_in_row = 2 if op.weight_format in (INT8, BFLOAT16_PAIRS) else 1
+    column = token % TILE_WIDTH
+    turns = divide_up(op.target_width, inputs_in_row * STREAMS)
+    panel = floats(op.weights) + token // TILE_WIDTH * turns * words
+    for k in range(op.target_width):
+        turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
+        weights = panel + stream * op.plane_stride + turn * words
+        if op.weight_format == INT8:
+            step = floats(op.weight_steps)[token]
+            target[k] = as_int8(weights)[2 * column + k % 2] * step * op.scale
+            continue
+        if op.weight_format == BFLOAT16_PAIRS:
+            as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16
+            target[k] *= op.scale
+            continue
+        if op.weight_format == BFLOAT16:
+            low, high = tile.read_bfloat16(weights, weights + words // 2)
+        elif op.weight_format == FLOAT16:
+            low, high = tile.read_float16(weights, weights + words // 2)
+        else:
+            low, high = tile.read_float32(weights, weights + words // 2)
+        store(scratch, low)
+        store(scratch + LANES, high)
+        target[k] = scratch[column] * op.scale

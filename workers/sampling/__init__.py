@@ -1,0 +1,1 @@
+"""The parts of sampling that all back ends share: the noise, and grammars."""

@@ -1,0 +1,1 @@
+"""Reads tensors from a model's files."""
