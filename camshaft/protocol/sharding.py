@@ -6,6 +6,7 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.protocol.messages import Start
 from camshaft.protocol.model_config import ModelConfig
+from camshaft.system.machine import usable_cores
 
 
 class Shard(NamedTuple):
@@ -41,6 +42,11 @@ def shard_model(shape: ModelConfig, ranks: int) -> list[Shard]:
         ]
     rest = _split(shape.intermediate_size, ranks), _split(shape.vocab_size, ranks)
     return [Shard(*heads, *others) for heads, *others in zip(attention, *rest, strict=True)]
+
+
+def threads_for(config: EngineConfig) -> int:
+    """The threads of each CPU rank."""
+    return config.num_threads or max(usable_cores() // config.tensor_parallel_size, 1)
 
 
 def weight_bytes_by_rank(start: Start) -> list[int]:

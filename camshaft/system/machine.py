@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from camshaft.config import EngineConfig
 from camshaft.system import cgroups
 
 
@@ -18,10 +17,6 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroups.memory_headrooms()])
-
-
-def threads_for(config: EngineConfig) -> int:
-    return config.num_threads or max(usable_cores() // config.tensor_parallel_size, 1)
 
 
 def _core_of(cpu: int) -> str:

@@ -10,9 +10,9 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import VllmCommand
-from camshaft.protocol.sharding import Shard, shard_model, weight_bytes_by_rank
+from camshaft.protocol.sharding import Shard, shard_model, threads_for, weight_bytes_by_rank
 from camshaft.system.gpus import find_gpus
-from camshaft.system.machine import available_memory, threads_for
+from camshaft.system.machine import available_memory
 
 
 @click.command(cls=VllmCommand, params=list(SERVING))

@@ -10,8 +10,8 @@ import click
 from camshaft.frontend.cli.options import NAME
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon.control import read_status
-from camshaft.frontend.remote.protocol import Latency, Status
 from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.service.status import Latency, Status
 
 if TYPE_CHECKING:
     from rich.console import Group

@@ -12,12 +12,13 @@ from camshaft.frontend.remote import protocol
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.service.status import Status
 
 Replies = AsyncGenerator[protocol.ToClient, None]
 
 
 class Calls:
-    def __init__(self, measure_status: Callable[[], Awaitable[protocol.Status]]) -> None:
+    def __init__(self, measure_status: Callable[[], Awaitable[Status]]) -> None:
         self._measure_status = measure_status
         self.api: asyncio.Future[OpenAIApi] = asyncio.get_running_loop().create_future()
 

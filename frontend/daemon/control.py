@@ -15,6 +15,7 @@ from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
 from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import PROTOCOL_VERSION
 from camshaft.system.children import child_environment
 from camshaft.system.syscalls import pidfd_open, pidfd_send_signal
@@ -71,8 +72,8 @@ def stop(files: RuntimeFiles, drain: bool) -> bool:
     return True
 
 
-async def read_status(files: RuntimeFiles) -> protocol.Status:
-    status = protocol.Status(files.name, "unresponsive")
+async def read_status(files: RuntimeFiles) -> Status:
+    status = Status(files.name, "unresponsive")
     try:
         async with asyncio.timeout(_STATUS_SECONDS):
             with contextlib.closing(await Connection.open(files)) as connection:
@@ -82,6 +83,6 @@ async def read_status(files: RuntimeFiles) -> protocol.Status:
         pass
     except DaemonError:
         if (record := files.record()) and record.protocol_version != PROTOCOL_VERSION:
-            status = protocol.Status(files.name, "incompatible", None, record.version, record.model)
+            status = Status(files.name, "incompatible", None, record.version, record.model)
     status.pid = files.holder()
-    return protocol.Status(files.name, "stopped") if status.pid is None else status
+    return Status(files.name, "stopped") if status.pid is None else status

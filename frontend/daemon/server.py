@@ -22,8 +22,8 @@ from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.addresses import is_loopback
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
-from camshaft.frontend.remote.protocol import Status
 from camshaft.frontend.remote.runtime import Record, RuntimeFiles
+from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import PROTOCOL_VERSION
 
 logger = logging.getLogger(__name__)

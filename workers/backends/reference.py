@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.system.machine import threads_for
+from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from camshaft.frontend.engine.reporting.observer import Observer
-from camshaft.frontend.remote.protocol import Latency, PriorityStatus
+from camshaft.frontend.service.status import Latency, PriorityStatus
 from camshaft.protocol.messages import Load, RequestStats
 
 MAX_PRIORITY_LABELS = 16

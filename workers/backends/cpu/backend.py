@@ -6,7 +6,7 @@ import numpy as np
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.system.machine import threads_for
+from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.kernels import attention, kv_cache, sampler
 from camshaft.workers.backends.cpu.kernels.threads import Threads

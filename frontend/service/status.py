@@ -1,0 +1,39 @@
+"""A daemon's state and load, as `camshaft status` and `camshaft top` show them."""
+
+from msgspec import Struct
+
+
+class Latency(Struct):
+    p50_seconds: float
+    p99_seconds: float
+
+
+class PriorityStatus(Struct):
+    priority: str
+    running: int
+    waiting: int
+    prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    first_token: Latency | None
+    inter_token: Latency | None
+
+
+class Status(Struct):
+    """`camshaft status --json` prints this, so its fields are public."""
+
+    name: str
+    state: str
+    pid: int | None = None
+    version: str | None = None
+    model: str | None = None
+    url: str | None = None
+    uptime_seconds: float = 0.0
+    restarts: int = 0
+    max_model_len: int | None = None
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    prefix_cache_hit_rate: float | None = None
+    draft_acceptance_rate: float | None = None
+    priorities: list[PriorityStatus] = []
