@@ -6,7 +6,7 @@ import time
 from workloads import describe_machine, random_prompt
 
 from camshaft.config import EngineConfig
-from camshaft.engine_core.engine import quiet_the_collector
+from camshaft.engine_core.engine import tune_garbage_collector
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Ready
 from camshaft.protocol.steps import StepResult
@@ -36,7 +36,7 @@ def milliseconds_per_step(running: int, waiting: int) -> float:
 
 
 def main() -> None:
-    quiet_the_collector()  # as the engine core does
+    tune_garbage_collector()  # as the engine core does
     cases = [(32, 0), (256, 0), (256, 100_000), (1024, 0)]
     rounds = [[milliseconds_per_step(*case) for case in cases] for _ in range(ROUNDS)]
     print(

@@ -158,7 +158,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc("An engine that has work and shows no progress for this long is replaced."),
     ] = 60.0
     max_restarts: Annotated[
-        int, Meta(ge=0, le=2**24), _doc("Fruitless restarts in a row before the engine gives up.")
+        int, Meta(ge=0, le=2**24), _doc("Restarts in a row, with no output, before giving up.")
     ] = 5
     spin_seconds: Annotated[
         float,
@@ -228,7 +228,7 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
 
 
 def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
-    """Settles both "auto"s, and the defaults that follow from them."""
+    """Resolves "auto" for `device` and `backend`, and fills in the defaults that depend on them."""
     device, backend = given.get("device", "auto"), given.get("backend", "auto")
     if device == "auto":
         wants_gpu = backend == "cuda" or (backend == "auto" and find_gpus())

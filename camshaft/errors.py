@@ -62,3 +62,8 @@ def refuse_unknown_names(
         if close := get_close_matches(name, known, n=1, cutoff=0.75):
             raise error(f"Unknown {noun} {name!r}. Did you mean {close[0]!r}?")
         raise error(f"Unknown {noun} {name!r}. Remove it, or use one of: {', '.join(known)}.")
+
+
+def sendable_text(error: Exception) -> str:
+    """An error's message without lone surrogates, which msgpack and JSON encoders refuse."""
+    return str(error).encode(errors="replace").decode()

@@ -23,7 +23,8 @@ from camshaft.frontend.text.parsers import TOOL_PARSERS
 
 __all__ = ["build_app"]
 
-# Ray's own queue ignores priorities, so requests must never wait there. Engines queue and shed.
+# Ray's own queue ignores priorities. With a limit that is never reached, every request goes
+# straight to an engine, which queues or sheds it by priority.
 _NEVER_REACHED = 1 << 20
 
 
@@ -63,7 +64,7 @@ class _Replica:
     async def __init__(  # type: ignore[misc]
         self, settings: dict[str, Any], names: list[str], keys: list[str], parser: str | None
     ) -> None:
-        self._engine = await LocalEngine.start(build_config(settings))
+        self._engine = await LocalEngine.open(build_config(settings))
         api = OpenAIApi(self._engine, names, tool_call_parser=parser)
         self._engine.observer = metrics = Metrics(api.model_names[0])
         allowances = dict.fromkeys(keys, Allowance())

@@ -29,13 +29,15 @@ from camshaft.protocol.steps import FromWorker
 
 logger = logging.getLogger(__name__)
 
-# Steps wait for a frontend that falls behind. An urgent token can't pass what it has yet to read.
+# The core stops planning when the frontend is this many steps behind. Outputs are read in order, so
+# an urgent request's token would otherwise queue behind any amount of bulk output.
 MAX_UNREAD_STEPS, _STEPS_IN_RECEIPT = 32, 8
 
 
-def quiet_the_collector() -> None:
-    """A large step makes thousands of short-lived lists, and no cycles. At the usual threshold
-    each such step would set off collections that walk every request's tokens.
+def tune_garbage_collector() -> None:
+    """Collect rarely. A large step makes thousands of short-lived lists, and no reference cycles.
+
+    At the default threshold, each such step would start collections that walk all requests' tokens.
     """
     gc.freeze()
     gc.set_threshold(100_000)
@@ -49,7 +51,7 @@ class Engine:
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
         self._steps_done = 0
-        self._unread_steps = 0  # that had outputs
+        self._unread_steps = 0  # steps whose outputs the frontend has not acknowledged
 
     def on_frontend_message(self, message: ToCore) -> None:
         scheduler = self._scheduler
@@ -70,7 +72,7 @@ class Engine:
             self._unread_steps -= _STEPS_IN_RECEIPT
         elif isinstance(message, ReportLoad):
             self._replies.append(
-                _measure_load(scheduler, self._steps_done + self._workers.pulse())
+                _measure_load(scheduler, self._steps_done + self._workers.heartbeat())
                 if scheduler
                 else Load()
             )
@@ -82,7 +84,7 @@ class Engine:
             assert self._start
             self._scheduler = Scheduler(self._start.config, message)
             self._replies.append(message)
-            quiet_the_collector()
+            tune_garbage_collector()
         elif isinstance(message, GrammarCompiled):
             self._replies.append(message)
         else:
@@ -94,7 +96,7 @@ class Engine:
                 if self._unread_steps % _STEPS_IN_RECEIPT == 0:
                     self._replies.append(Receipt())
 
-    def last_words(self, cause: CamshaftError) -> WorkerLost:
+    def worker_lost(self, cause: CamshaftError) -> WorkerLost:
         in_flight = self._scheduler.ids_in_flight() if self._scheduler else []
         return WorkerLost(type(cause).__name__, str(cause), in_flight)
 
@@ -120,7 +122,7 @@ class Engine:
 
     @property
     def spin_seconds(self) -> float:
-        """Polling pays only while a result is on its way."""
+        """How long the loop should poll before it sleeps. Only worth it while a step is running."""
         scheduler = self._scheduler
         return scheduler.config.spin_seconds if scheduler and scheduler.in_flight else 0.0
 
@@ -128,7 +130,7 @@ class Engine:
 def _measure_load(scheduler: Scheduler, progress: int) -> Load:
     return Load(
         running=Counter(
-            lease.request.given_priority for lease in scheduler.device.running.values()
+            lease.request.given_priority for lease in scheduler.holdings.running.values()
         ),
         waiting=Counter(request.given_priority for request in scheduler.waiting),
         kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_blocks,

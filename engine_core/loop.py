@@ -41,7 +41,7 @@ def _run(frontend: zmq.Socket[bytes], workers: WorkerGroup) -> None:
             engine.on_worker_message(result)
         if cause := workers.find_death(readable):
             workers.stop()
-            for reply in [*engine.take_replies(), engine.last_words(cause)]:
+            for reply in [*engine.take_replies(), engine.worker_lost(cause)]:
                 frontend.send(encode(reply))
             signal.pause()  # the frontend ends this process once it has read that
         engine.dispatch()  # before replying: the workers are idle until then

@@ -1,4 +1,4 @@
-"""A request, and a lease: one stay of that request on the device."""
+"""A request as the scheduler sees it, and the lease that it holds while it runs."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_tokens: frozenset[int]
-    scored: int  # leading tokens that need no prompt logprob, or have had it
+    scored: int  # prompt logprobs are still wanted from this position on
     given_priority: int
     priority: int  # the same, unless it has aged or the policy is FCFS
     arrival: int
@@ -53,30 +53,39 @@ class Request:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """Preemption, abort or finish ends a lease, and a result for an ended lease is dropped.
+    """A request's slot, blocks and progress, from one admission until it is preempted or ends.
 
-    That one test is all that steps in flight need: the next lease starts from confirmed facts.
+    A result that arrives for an ended lease is dropped. That is all that it takes to keep several
+    steps in flight safely, because the request's next lease starts from what was confirmed.
     """
 
     request: Request
     slot: int
     blocks: list[int]
-    confirmed: int  # tokens whose KV a result has vouched for
-    planned: int  # the same after the steps in flight, if all their drafts are accepted
+    confirmed: int  # tokens whose KV a worker has reported written: vLLM's num_computed_tokens
+    planned: int  # what that will be after the steps in flight, if all their drafts are accepted
     blocks_indexed: int  # leading blocks already offered to the prefix index
     blocks_sent: int = 0  # leading blocks that the workers know of. 0: they know nothing yet
-    pass_key: tuple[int, bool, int] = field(init=False)  # kept, because every step sorts by it
+    # Both follow from the fields above. They are stored because every step reads them.
+    is_prefilling: bool = field(init=False)
+    pass_key: tuple[int, bool, int] = field(init=False)
 
     def __post_init__(self) -> None:
         self.update_pass_key()
 
     def update_pass_key(self) -> None:
-        """By priority; then decodes before prompt chunks, so a long prompt stalls no stream."""
+        """A pass goes by priority, and then takes decodes first, so that prefills stall no
+        stream.
+        """
         request = self.request
-        self.pass_key = request.priority, len(request.tokens) - self.planned > 1, request.arrival
+        self.is_prefilling = len(request.tokens) - self.planned > 1
+        self.pass_key = request.priority, self.is_prefilling, request.arrival
 
     def wanted_tokens(self) -> int:
-        """There are no phases: the computed count catches up with the length."""
+        """The tokens that are known but not yet planned.
+
+        As in vLLM, a decode is just a count of 1.
+        """
         behind = len(self.request.tokens) - self.planned
         if behind > 0:
             return behind

@@ -6,7 +6,7 @@ import msgspec
 
 from camshaft.errors import CamshaftError
 from camshaft.protocol.ring import RingReader, RingWriter, create_ring
-from camshaft.protocol.signals import INTERRUPTED, PULSE, create_signals, map_signals
+from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED, create_signals, map_signals
 from camshaft.protocol.steps import FromWorker, ToWorker, WorkerLinks
 from camshaft.system.children import Child
 from camshaft.system.syscalls import memfd_create
@@ -44,13 +44,14 @@ class WorkerGroup:
 
     def find_death(self, readable: Container[object]) -> CamshaftError | None:
         dead = (worker for worker in self._workers if worker.lifeline.fileno() in readable)
-        # A rank that loses its peer crashes too, with a traceback: the short story is the cause.
+        # When one rank dies, its peers crash too, with long tracebacks. The shortest report is
+        # therefore that of the rank that died first.
         return min(
             (worker.cause_of_death() for worker in dead), key=lambda c: len(str(c)), default=None
         )
 
-    def pulse(self) -> int:
-        return self._signals[PULSE]
+    def heartbeat(self) -> int:
+        return self._signals[HEARTBEAT]
 
     def receive(self) -> list[FromWorker]:
         self._writer.flush()

@@ -12,12 +12,12 @@ from camshaft.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MEMORY_SHARE = 0.5  # on a CPU the memory is everybody's
+_DEFAULT_MEMORY_SHARE = 0.5  # on a CPU, other programs need memory too
 _DEFAULT_HOST_TIER_BYTES = 4 << 30
 
 
 class Memory(NamedTuple):
-    """Bytes for a rank's KV cache."""
+    """The bytes that are there for one rank's KV cache."""
 
     free: int
     allowed: int  # by `gpu_memory_utilization`
@@ -29,7 +29,7 @@ def host_memory(config: EngineConfig) -> Memory:
 
 
 def size_host_tier(start: Start, token_bytes: int) -> int:
-    """In blocks."""
+    """The number of KV blocks to keep in host memory beside a GPU."""
     config = start.config
     free, wanted = available_memory(), config.kv_offloading_size
     if config.backend != "cuda" or not config.enable_prefix_caching:

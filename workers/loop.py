@@ -22,7 +22,7 @@ def serve(argument: str) -> None:
     writer, encode = links.results and RingWriter(links.results), msgspec.msgpack.Encoder().encode
 
     def answer(message: FromWorker) -> None:
-        if writer:  # every rank gets the same result, and rank 0 speaks for all
+        if writer:  # every rank computes the same result, so only rank 0 sends it
             with lock:  # grammars are compiled on other threads
                 writer.send_and_wait(encode(message))
 
@@ -31,13 +31,13 @@ def serve(argument: str) -> None:
     if links.rank:
         logging.disable(logging.WARNING)  # rank 0 says the same
     runner = Runner(start, map_signals(links.signals), _join_group(start, links))
-    gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
+    gc.freeze()  # a full collection of all imported objects would stall the streams
     answer(runner.ready)
 
     inbox: deque[Step] = deque()
     running: deque[RunningStep] = deque()
     while True:
-        # A device that works by itself is given its next step before the last one is collected.
+        # A GPU computes asynchronously, so its next step is launched before the last is collected.
         if running and (not runner.can_run_ahead_of(running[-1]) or running[0].is_done()):
             answer(runner.collect(running.popleft()))
         elif inbox:

@@ -16,12 +16,12 @@ from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.sampling.constraint import Constraint
 from camshaft.workers.sampling.grammars import Grammars
-from camshaft.workers.slots import PENDING, Progress, SlotTables
+from camshaft.workers.slots import PENDING, SlotState, SlotTables
 
 
 class RunningStep(NamedTuple):
     step: Step
-    states: list[Progress]  # for each request, since a later step may give its slot to another
+    states: list[SlotState]  # for each request, since a later step may give its slot to another
     targets: list[list[int]]  # for each request, the positions that are scored or sampled
     drafts: Proposal
     launched: Launched
@@ -37,7 +37,7 @@ class Runner:
         config, self._start, self.grammars = start.config, start, Grammars(start)
         self._signals, self._last_finish = np.frombuffer(signals, np.int64), 0.0
         capacity.check_weights_fit(start)
-        group.minimum(0)  # no rank loads before all have looked at the free memory
+        group.minimum(0)  # a barrier: no rank loads until all have checked the free memory
         self.backend = load_backend(config, start.model, group)
         self._drafter = drafter = create_drafter(start, group)
         self._backends = [self.backend, *(drafter.backends if drafter else ())]
@@ -72,7 +72,7 @@ class Runner:
         self.tables.apply(step)
         for admission in step.admissions:
             if grammar := admission.sampling.grammar:
-                self.tables.progress[admission.slot].constraint = Constraint(
+                self.tables.states[admission.slot].constraint = Constraint(
                     self.grammars.new_matcher(grammar),
                     admission.prompt_length,
                     admission.sampling.thinking,
@@ -83,7 +83,7 @@ class Runner:
             backend.copy_blocks(step.copies)
         if self._drafter:
             drafts = self._drafter.propose(step, self._signals)
-        states = [self.tables.progress[slot] for slot in step.slots]
+        states = [self.tables.states[slot] for slot in step.slots]
         batch, targets = self._build_batch(step, states, drafts.counts)
         launched = Finished(None) if batch.is_interrupted() else self.backend.launch(batch)
         if not isinstance(launched, Finished) or launched.samples:
@@ -101,7 +101,7 @@ class Runner:
         return result
 
     def _build_batch(
-        self, step: Step, states: list[Progress], num_drafts: list[int]
+        self, step: Step, states: list[SlotState], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         """Lowers `num_drafts` where a grammar rules a draft out."""
         batch, all_targets = BatchBuilder(step.id, self._signals), []
@@ -117,8 +117,12 @@ class Runner:
             all_targets.append(targets)
         return batch.build(), all_targets
 
-    def _advance(self, step: Step, states: list[Progress], num_drafts: list[int]) -> None:
-        """By what is certain: the rows, and one token for each request that has caught up."""
+    def _advance(self, step: Step, states: list[SlotState], num_drafts: list[int]) -> None:
+        """Advance each slot by what is certain before the samples are known.
+
+        That is its computed tokens, and one sampled token if it has caught up. Accepted drafts are
+        added in `_record`.
+        """
         rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
         for slot, state, count, drafts in rows:
             state.computed += count
@@ -142,7 +146,7 @@ class Runner:
                     continue
                 sampled.append(token)
                 if position == targets[-1] or table[position] != token:  # no draft, or a wrong one
-                    if self.tables.progress[slot] is state:
+                    if self.tables.states[slot] is state:
                         table[position] = max(token, 0)  # a later step may read it, even after NaN
                     break
                 state.computed += 1

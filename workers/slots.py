@@ -36,7 +36,7 @@ PENDING = -1  # in the token table: a step that hasn't been collected is samplin
 
 
 class Changes(NamedTuple):
-    """What a back end with copies of the tables has yet to copy."""
+    """The entries that have changed since a GPU back end last updated its copies of the tables."""
 
     admitted: list[int]
     block_slots: list[int]
@@ -44,17 +44,17 @@ class Changes(NamedTuple):
 
 
 @dataclass(slots=True)
-class Progress:
+class SlotState:
     sampling: Sampling
     prompt_length: int
     length: int  # tokens known
     computed: int  # tokens whose KV is written
-    scored: int  # leading tokens that need no prompt logprob
+    scored: int  # prompt logprobs are wanted only from this position on
     constraint: Constraint | None = None
 
 
 class SlotTables:
-    """The arrays are for back ends to read. `progress` is the runner's."""
+    """The arrays are for back ends to read. `states` is the runner's own."""
 
     def __init__(self, num_slots: int, max_model_len: int, block_size: int) -> None:
         self.tokens = lazy_zeros((num_slots, max_model_len + 1), np.int32)
@@ -63,7 +63,7 @@ class SlotTables:
         self.bias_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
         self.bias_values = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.float32)
         self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
-        self.progress: dict[int, Progress] = {}
+        self.states: dict[int, SlotState] = {}
         self._watchers: list[Changes] = []
 
     def watch(self) -> Changes:
@@ -84,7 +84,7 @@ class SlotTables:
         slot, sampling = admission.slot, admission.sampling
         biases, stops = sampling.logit_bias, sampling.stop_token_ids
         self.tokens[slot, : len(admission.token_ids)] = admission.token_ids
-        self.progress[slot] = Progress(
+        self.states[slot] = SlotState(
             sampling,
             prompt_length=admission.prompt_length,
             length=len(admission.token_ids),

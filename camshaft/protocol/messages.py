@@ -10,7 +10,7 @@ from camshaft.protocol.model_config import ModelConfig
 PROTOCOL_VERSION = 1
 MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
-# For llguidance. Free white space would let a small model write nothing else.
+# How llguidance lays JSON out. If white space were free, a small model might write nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -20,11 +20,11 @@ class Grammar(Struct, frozen=True):
 
 
 class Thinking(Struct, frozen=True):
-    """A thought between these tokens may come before the text that a grammar shapes."""
+    """A reasoning model may think between these two tokens. The grammar applies only after that."""
 
     start_token: int
     end_token: int
-    has_begun: bool  # the prompt has opened it
+    has_begun: bool  # the prompt ends with the start token
 
 
 class Sampling(Struct, frozen=True):
@@ -82,10 +82,10 @@ class AddRequest(Struct, tag=True):
     sampling: Sampling = Sampling()
     priority: int = 0
     queue_timeout: float | None = None
-    # For a request that another engine core has begun
-    has_started: bool = False
-    generated: list[int] = []
-    scored: int = 1  # leading tokens whose prompt logprobs have been delivered
+    # The rest is for a request that is sent again after a restart.
+    has_started: bool = False  # it had been admitted, so a full queue must not refuse it now
+    generated: list[int] = []  # the output that the caller already has
+    scored: int = 1  # prompt logprobs before this position have been delivered
 
 
 class Abort(Struct, tag=True):
@@ -113,7 +113,10 @@ class Shutdown(Struct, tag=True):
 
 
 class Receipt(Struct, tag=True):
-    """The core sends one every few steps, and the frontend sends it back on reading it."""
+    """Flow control. The core sends one every few steps, and the frontend echoes it on reading it.
+
+    So the core knows how far behind the frontend is, and can wait for it.
+    """
 
 
 ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown | Receipt
@@ -127,10 +130,10 @@ class Hello(Struct, tag=True):
 
 
 class Drafting(Struct, frozen=True):
-    """All that the scheduler knows of a drafter."""
+    """What the scheduler needs to know about speculative decoding."""
 
-    max_drafts: int = 0
-    extra_rows: int = 0
+    max_drafts: int = 0  # for one request in one step
+    extra_rows: int = 0  # input rows that the drafter adds for each request
 
 
 class Ready(Struct, tag=True):
@@ -156,7 +159,7 @@ class RequestStats(Struct):
 
 
 class Output(Struct, array_like=True, gc=False):
-    """One request's news from one step. New fields go last: the position is the name."""
+    """What one step did for one request. It is encoded as an array, so new fields must go last."""
 
     id: int
     token_ids: list[int]
@@ -175,8 +178,8 @@ class Load(Struct, tag=True):
     running: dict[int, int] = {}  # sequences, by priority
     waiting: dict[int, int] = {}
     kv_cache_usage: float = 0.0
-    progress: int = 0  # it changes for as long as the workers are alive and have work
-    in_flight: list[int] = []
+    progress: int = 0  # a counter that keeps growing while the workers compute, for the watchdog
+    in_flight: list[int] = []  # ids of the requests in steps that haven't returned
 
 
 class GrammarCompiled(Struct, tag=True):
@@ -185,7 +188,7 @@ class GrammarCompiled(Struct, tag=True):
 
 
 class WorkerLost(Struct, tag=True):
-    """The core's last message."""
+    """A worker has died. This is the core's last message."""
 
     error_class: str
     cause: str

@@ -11,12 +11,12 @@ from camshaft.system.machine import usable_cores
 
 class Shard(NamedTuple):
     heads: range
-    kv_heads: range  # each has the same number of `heads`
-    inner: range  # of the MLP
+    kv_heads: range  # each serves the same number of the shard's query heads
+    inner: range  # of the MLP's intermediate dimension
     vocabulary: range
 
     def count_weights(self, shape: ModelConfig) -> int:
-        """Those of its matrices, which are nearly all."""
+        """The number of weights in its matrices. Norms and biases are too small to count."""
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * shape.head_dim
         mlp = (3 if shape.tensor_names.gate else 2) * len(self.inner)
         tables = (1 if shape.tie_word_embeddings else 2) * len(self.vocabulary)
@@ -50,7 +50,7 @@ def threads_for(config: EngineConfig) -> int:
 
 
 def weight_bytes_by_rank(start: Start) -> list[int]:
-    """Once loaded, with the draft model's."""
+    """The memory that each rank's weights take once loaded, the draft model's included."""
     config, totals = start.config, [0] * start.config.tensor_parallel_size
     for source in filter(None, [start.model, start.draft_model]):
         for rank, shard in enumerate(shard_model(source.shape, len(totals))):
@@ -62,7 +62,7 @@ def _weight_size(config: EngineConfig, shape: ModelConfig) -> int:
     if config.quantization:
         return 1
     is_wide = config.dtype in ("float32", "float")
-    if config.backend == "cpu":  # it never widens, and narrows only if asked
+    if config.backend == "cpu":  # it keeps 16-bit weights as they are, and rounds only if asked
         is_wide = shape.dtype == "float32" and (is_wide or config.dtype == "auto")
     return 4 if is_wide or config.backend == "reference" else 2
 

@@ -1,6 +1,6 @@
 """Two numbers in shared memory, for what the engine core and a worker must say in mid-step.
 
-Both only grow, and nothing else is published through them, so they need no ordering.
+Both only grow, and no other data depends on them, so they need no locks or memory barriers.
 """
 
 import mmap
@@ -8,9 +8,12 @@ import os
 
 from camshaft.system.syscalls import memfd_create
 
-INTERRUPTED = 0  # the last step that the core no longer wants. Seen late, the step just finishes
-PULSE = 8  # a worker adds to it as it works, so that a slow step isn't taken for a hang
-SIZE = 16  # in numbers, so that each has a cache line
+# Indexes into the shared array of int64, 64 bytes apart so that each has its own cache line.
+# The core writes the id of the last step that it wants dropped. If a worker reads that too late,
+# the step simply finishes.
+INTERRUPTED = 0
+HEARTBEAT = 8  # a worker adds to it as it computes, so that a slow step isn't taken for a hang
+SIZE = 16
 
 
 def create_signals() -> int:

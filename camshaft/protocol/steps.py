@@ -16,7 +16,7 @@ from camshaft.protocol.messages import (
 )
 from camshaft.protocol.ring import RingEnd
 
-# In place of a request's tokens
+# Error codes that a result holds in place of a request's sampled tokens
 NOT_FINITE = -1  # the logits held a NaN or an infinity
 GRAMMAR_FAILED = -2
 
@@ -26,9 +26,9 @@ class WorkerLinks(Struct):
 
     rank: int
     steps: RingEnd
-    results: RingEnd | None  # for rank 0
-    signals: int
-    store: int  # an empty file, in which ranks find each other
+    results: RingEnd | None  # only rank 0 answers
+    signals: int  # a descriptor of the shared memory in `signals.py`
+    store: int  # a descriptor of an empty file, for torch.distributed's rendezvous
 
     def descriptors(self) -> list[int]:
         results = self.results.descriptors() if self.results else []
@@ -36,6 +36,8 @@ class WorkerLinks(Struct):
 
 
 class BlockCopy(Struct, array_like=True):
+    """One KV block goes from the GPU to the host tier, or back."""
+
     block: int
     host_block: int
     to_host: bool
@@ -48,7 +50,7 @@ class Admission(Struct):
     token_ids: list[int]
     prompt_length: int
     computed: int  # leading tokens whose KV is already in its blocks
-    scored: int  # leading tokens that need no prompt logprob
+    scored: int  # prompt logprobs are wanted only from this position on
     sampling: Sampling
 
 
@@ -61,7 +63,7 @@ class Step(Struct, tag=True):
     block_slots: list[int] = []
     block_indexes: list[int] = []
     block_ids: list[int] = []
-    # Three columns, a row for each request.
+    # Three columns with an entry for each request: its slot, its tokens to compute, its drafts.
     slots: list[int] = []
     num_tokens: list[int] = []
     num_drafts: list[int] = []
@@ -70,13 +72,14 @@ class Step(Struct, tag=True):
 
 class StepResult(Struct, tag=True):
     id: int
-    token_ids: list[list[int]]  # for each row: none in mid-prompt, else 1 + the accepted drafts
-    scores: dict[int, list[TokenScore]] = {}  # by row, where asked for
+    # For each request of the step: nothing in mid-prefill, else its accepted drafts and one more
+    token_ids: list[list[int]]
+    scores: dict[int, list[TokenScore]] = {}  # by place in the step, where logprobs were asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
-    num_drafts: list[int] = []  # really made, which may be fewer than were granted
-    seconds: float = 0.0  # all but the next
-    draft_seconds: float = 0.0  # spent on drafts beyond each request's first
-    interrupted: bool = False  # no row ran, and the rest is empty
+    num_drafts: list[int] = []  # the drafter may make fewer than the step allowed
+    seconds: float = 0.0  # the step's time, without draft_seconds
+    draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
+    interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 
 ToWorker = Start | Step | CompileGrammar

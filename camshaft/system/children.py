@@ -20,14 +20,16 @@ from typing import NoReturn
 
 import msgspec
 
-from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error
+from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error, sendable_text
 
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
 
 
 class Child:
-    """Start one only from a thread that outlives it: the kernel ties its life to that thread."""
+    """A child process. The kernel kills it when the thread that started it ends, so start it from
+    a thread that lives as long as the child should.
+    """
 
     def __init__(self, name: str, module: str, argument: str, keep_fds: Sequence[int] = ()) -> None:
         self.name = name
@@ -47,10 +49,10 @@ class Child:
     def cause_of_death(self) -> CamshaftError:
         """Call once the lifeline is readable."""
         with self.lifeline.makefile("rb") as stream:
-            last_words = stream.read()
+            report = stream.read()
         status = self._process.wait()
         with contextlib.suppress(msgspec.DecodeError):
-            return rebuild_error(*msgspec.json.decode(last_words, type=tuple[str, str]))
+            return rebuild_error(*msgspec.json.decode(report, type=tuple[str, str]))
         how = f"exited with status {status}"
         if status < 0:
             how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -71,7 +73,7 @@ class Child:
 def child_environment() -> dict[str, str]:
     environment = dict(os.environ)
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's pool is never used
-    # The child must import this very copy, even if only a changed sys.path led the parent to it.
+    # The child must import the same copy of Camshaft, even if the parent found it through sys.path.
     root = str(Path(__file__).parents[2])
     if root != sysconfig.get_path("purelib"):
         paths = [root, environment.get("PYTHONPATH", "")]
@@ -83,7 +85,8 @@ def run_as_child(name: str, main: Callable[[str], None]) -> NoReturn:
     """The child's side of `Child`. Call it before any slow import."""
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
-    # The signal works while C code holds the GIL; the thread covers a parent that is already dead.
+    # Two ways to die with the parent. The kernel's signal works even while C code holds the GIL.
+    # The thread covers a parent that died before the signal was set up.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_with_parent, args=[lifeline], daemon=True).start()
     try:
@@ -91,9 +94,8 @@ def run_as_child(name: str, main: Callable[[str], None]) -> NoReturn:
     except Exception as error:
         if not isinstance(error, CamshaftError):
             error = EngineDeadError(f"The {name} crashed:\n{traceback.format_exc()}")
-        message = str(error).encode(errors="replace").decode()
         with contextlib.suppress(OSError):
-            lifeline.sendall(msgspec.json.encode([type(error).__name__, message]))
+            lifeline.sendall(msgspec.json.encode([type(error).__name__, sendable_text(error)]))
         os._exit(1)
     os._exit(0)
 

@@ -1,4 +1,8 @@
-"""KV block numbers: who holds them, and which can be found again by their contents."""
+"""The pool of KV blocks, and the prefix cache.
+
+A block is *held* by one or more requests, or it is free. A free block is either empty or *cached*:
+it still has its hash, so a request with the same prefix can take it back, until it is reclaimed.
+"""
 
 import heapq
 from array import array
@@ -17,35 +21,39 @@ class BlockPool:
         self.num_blocks, self.block_size = num_blocks, block_size
         self.num_free = num_blocks
         self._prefix_caching = prefix_caching
-        self.holders = [0] * num_blocks
+        self.holders = [0] * num_blocks  # each block's reference count
         # A stack, low numbers on top: workers commit memory only for blocks that get used.
-        self._blank = list(range(num_blocks - 1, -1, -1))
-        self._idle = _IdleBlocks()
+        self._empty = list(range(num_blocks - 1, -1, -1))
+        self._free_cached = _FreeCachedBlocks()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._worth_saving: set[int] = set()
+        self._to_save_on_host: set[int] = set()
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
     def allocate(self, count: int) -> list[int]:
         self.num_free -= count
-        blocks = [self._blank.pop() if self._blank else self._forget_one() for _ in range(count)]
+        blocks = [
+            self._empty.pop() if self._empty else self._reclaim_cached_block() for _ in range(count)
+        ]
         for block in blocks:
             self.holders[block] = 1
         return blocks
 
     def release(self, blocks: list[int], priority: int) -> None:
-        for block in reversed(blocks):  # so that a prefix outlives what follows it
+        # Last block first, so that it is reclaimed first: a block is useless without those before
+        # it.
+        for block in reversed(blocks):
             self.holders[block] -= 1
             if block in self._hash_of:
-                self._idle.note_user(block, priority)
+                self._free_cached.note_user(block, priority)
             if self.holders[block] == 0:
                 self.num_free += 1
                 if block in self._hash_of:
-                    self._idle.add(block)
+                    self._free_cached.add(block)
                 else:
-                    self._blank.append(block)
+                    self._empty.append(block)
 
     def find_prefix(self, request: Request) -> list[int]:
         """The blocks that already hold the start of this request."""
@@ -65,6 +73,7 @@ class BlockPool:
         return index - first
 
     def restore(self, request: Request, first: int, count: int) -> list[int]:
+        """Allocate blocks, and have the workers fill them from the host tier."""
         places = self.host.claim(request.block_hashes[first : first + count])
         blocks = self.allocate(count)
         for place, block in zip(places, blocks, strict=True):
@@ -72,22 +81,30 @@ class BlockPool:
         return blocks
 
     def keep_if_reclaimed(self, blocks: list[int]) -> None:
-        """Only an evicted request's blocks go to the host. Saving all would slow every step."""
-        self._worth_saving.update(block for block in blocks if block in self._hash_of)
+        """Have these blocks copied to the host tier before they are reused.
+
+        This is only for an evicted request's blocks. Copying every cached block would slow each
+        step.
+        """
+        self._to_save_on_host.update(block for block in blocks if block in self._hash_of)
 
     def count_free(self, blocks: list[int]) -> int:
         return sum(self.holders[block] == 0 for block in blocks)
 
     def share(self, blocks: list[int]) -> None:
+        """Take one more reference to each block of a prefix cache hit."""
         for block in blocks:
             if self.holders[block] == 0:
-                self._idle.remove(block)
-                self._worth_saving.discard(block)
+                self._free_cached.remove(block)
+                self._to_save_on_host.discard(block)
                 self.num_free -= 1
             self.holders[block] += 1
 
     def index_confirmed(self, lease: Lease) -> None:
-        """Make full blocks findable. Only confirmed ones: a planned write may never happen."""
+        """Add the lease's full blocks to the prefix cache, once a worker has reported them written.
+
+        A block that is only planned may never be written, since its step can be interrupted.
+        """
         request = lease.request
         full = min(lease.confirmed, len(request.tokens)) // self.block_size
         for index in range(lease.blocks_indexed, full if self._prefix_caching else 0):
@@ -97,24 +114,27 @@ class BlockPool:
         lease.blocks_indexed = full
 
     def _hash(self, request: Request, index: int) -> bytes:
-        """Chained, so it names the whole prefix; cryptographic, so no prompt can forge another."""
+        """A block's hash includes the previous block's, so it identifies the whole prefix.
+
+        It is cryptographic, so that nobody can craft a prompt that collides with another's.
+        """
         hashes, size = request.block_hashes, self.block_size
         while len(hashes) <= index:
             tokens = array("i", request.tokens[len(hashes) * size : (len(hashes) + 1) * size])
             hashes.append(sha256((hashes[-1] if hashes else b"") + tokens.tobytes()).digest())
         return hashes[index]
 
-    def _forget_one(self) -> int:
-        block = self._idle.pop()
+    def _reclaim_cached_block(self) -> int:
+        block = self._free_cached.pop()
         del self._block_of[digest := self._hash_of.pop(block)]
-        if block in self._worth_saving:
-            self._worth_saving.remove(block)
+        if block in self._to_save_on_host:
+            self._to_save_on_host.remove(block)
             self.host.save(digest, block)
         return block
 
 
-class _IdleBlocks:
-    """Blocks that are free but indexed. Those of less urgent requests go first, then the oldest."""
+class _FreeCachedBlocks:
+    """The order in which cached blocks are reclaimed: least urgent user first, then oldest."""
 
     def __init__(self) -> None:
         self._priority_of: dict[int, int] = {}  # the most urgent of all that have used it

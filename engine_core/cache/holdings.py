@@ -1,22 +1,27 @@
-"""Who holds the device's slots and blocks, and the ways in which they come and go."""
+"""Which requests hold slots and KV blocks, and how they get them and give them up."""
 
 from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.request import Lease, Request
 
 
-class Device:
+class Holdings:
     def __init__(self, pool: BlockPool, num_slots: int) -> None:
         self.pool = pool
         self.free_slots = list(range(num_slots - 1, -1, -1))
         self.running: dict[int, Lease] = {}  # by slot
         self.paused: dict[Request, Lease] = {}  # ended leases that have kept their blocks
-        self._in_prompt: list[Lease] = []
+        self._in_prompt: list[Lease] = []  # leases that may still lack blocks for their prompts
 
-    def holders(self) -> list[Lease]:
+    def leases(self) -> list[Lease]:
+        """All that hold blocks."""
         return [*self.running.values(), *self.paused.values()]
 
     def spare_blocks(self, priority: int | None = None) -> int:
-        """Free blocks, less those that admitted prompts (at least this urgent) have yet to take."""
+        """Free blocks, less those that are promised to admitted prompts.
+
+        A prompt takes its blocks chunk by chunk. With `priority`, only prompts that are at least
+        that urgent count.
+        """
         owed = {
             lease: blocks
             for lease in self._in_prompt
@@ -30,9 +35,11 @@ class Device:
             if priority is None or lease.request.priority <= priority
         )
 
-    def find_head_start(self, request: Request) -> tuple[list[int], int]:
-        """The blocks that a waiting request would begin with, and the tokens that they and the
-        host tier hold.
+    def find_computed_prefix(self, request: Request) -> tuple[list[int], int]:
+        """The blocks that a waiting request would begin with, and how many tokens it could skip.
+
+        They are its own if it was paused. Otherwise they are prefix cache hits, and the count of
+        tokens includes hits in the host tier.
         """
         if kept := self.paused.get(request):
             return kept.blocks, kept.confirmed

@@ -25,7 +25,9 @@ class HostTier:
             self._copies.append(BlockCopy(block, place, to_host=True))
 
     def claim(self, digests: list[bytes]) -> list[int]:
-        """Take places out of reach of `save`, until `load`."""
+        """Reserve the host blocks of these hashes, so that `save` can't reuse them before
+        `load`.
+        """
         return [self._place_of.pop(digest) for digest in digests]
 
     def load(self, place: int, block: int) -> None:

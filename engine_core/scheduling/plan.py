@@ -11,10 +11,10 @@ from camshaft.protocol.steps import Admission, Step
 
 class Plan:
     priority: int  # of its most urgent work, the *leaders*
-    # Set by `seal`: the step, and for each of its requests the tokens behind it and the rows
+    # Set by `seal`
     step: Step
-    computed: list[int]
-    rows: list[int]
+    computed: list[int]  # for each request, the tokens that were computed before this step
+    rows: list[int]  # for each request, its tokens and drafts in this step
 
     def __init__(self, running: list[Lease], budget: Budget, chunk_limit: int, now: float) -> None:
         self.budget, self._chunk_limit, self.now = budget, chunk_limit, now
@@ -24,15 +24,18 @@ class Plan:
         self.drafts: dict[Lease, int] = {}
         self.preempted: set[Request] = set()
         self.pace: Pace | None = None
-        self.admitting = True
+        self.admitting = True  # false once a waiting request has failed to get in
         self.has_riders = False  # the pass has reached work that is less urgent than the leaders
-        self.passed_over: tuple[int, int] | None = None  # the rank of the first left waiting
+        # The rank of the first in line after the pass. It had its chance, so it may not interrupt.
+        self.passed_over: tuple[int, int] | None = None
 
     def has_room(self) -> bool:
         return self.budget.room() > 0 and not (self.pace and self.pace.spent)
 
     def unvisited(self) -> list[Lease]:
-        """While a priority's waiting requests are admitted: all the less urgent leases."""
+        """The running leases after the cursor. During admission, all are less urgent than the
+        request that is being admitted.
+        """
         return self.order[self.cursor :]
 
     def work(self) -> Work:
@@ -40,7 +43,7 @@ class Plan:
         return Work.of([lease.planned for lease in self.tokens], rows, sum(self.drafts.values()))
 
     def offer(self, computed: int, wanted: int) -> int:
-        """How many tokens a request could have."""
+        """How many of the `wanted` tokens the budget and the pace allow. May be zero or less."""
         tokens = min(wanted, self._chunk_limit, self.budget.room())
         return self.pace.fit(computed, tokens) if self.pace and tokens > 0 else tokens
 
@@ -53,7 +56,8 @@ class Plan:
     def grant_plain_decodes(self, priority: int, block_size: int) -> None:
         """Move the cursor over leases that want one token and have the block for it.
 
-        `offer` and `grant` would do the same, but nearly every row of every step is one of these.
+        This is a fast path. `offer` and `grant` would do the same, but most rows of most steps
+        are such decodes.
         """
         if self.has_riders:
             return
@@ -82,7 +86,7 @@ class Plan:
         self.preempted.add(victim.request)
         place = self.order.index(victim)
         del self.order[place]
-        if place < self.cursor:  # all later leases have moved down: don't skip one
+        if place < self.cursor:  # the corrected cursor: later leases have moved down by one
             self.cursor -= 1
         if victim in self.tokens:
             self.budget.refund(self.tokens.pop(victim) + self.drafts.pop(victim, 0))
@@ -99,19 +103,19 @@ class Plan:
         self.rows = list(map(add, step.num_tokens, step.num_drafts))
         for lease, rows in zip(self.tokens, self.rows, strict=True):
             if lease.blocks_sent < len(lease.blocks):
-                _send_news(lease, step)
+                _add_admission_and_new_blocks(lease, step)
             lease.planned += rows
-            if lease.pass_key[1]:  # its prompt may be done now
+            if lease.is_prefilling:  # this step may have finished its prefill
                 lease.update_pass_key()
 
     def undo(self) -> None:
-        """The step was interrupted. Workers have taken its admissions and blocks, but no row."""
+        """Roll back an interrupted step. Workers keep its admissions and blocks, so those stand."""
         for lease, rows in zip(self.tokens, self.rows, strict=True):
             lease.planned -= rows
             lease.update_pass_key()
 
 
-def _send_news(lease: Lease, step: Step) -> None:
+def _add_admission_and_new_blocks(lease: Lease, step: Step) -> None:
     request, sent = lease.request, lease.blocks_sent
     if not sent:
         step.admissions.append(

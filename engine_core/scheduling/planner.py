@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from camshaft.engine_core.cache.holdings import Device
+from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.displacement import choose_victims
@@ -15,13 +15,13 @@ from camshaft.protocol.messages import RequestStats
 class Planner:
     def __init__(
         self,
-        device: Device,
+        holdings: Holdings,
         waiting: WaitingQueue,
         pacer: Pacer | None,
         draft_lengths: DraftLengths,
         max_drafts: int,
     ) -> None:
-        self._device, self._pool, self.waiting = device, device.pool, waiting
+        self._holdings, self._pool, self.waiting = holdings, holdings.pool, waiting
         self._pacer, self._draft_lengths, self._max_drafts = pacer, draft_lengths, max_drafts
 
     def fill(self, plan: Plan) -> None:
@@ -60,14 +60,17 @@ class Planner:
                 plan.grant(lease, tokens)
 
     def _grow_or_evict(self, plan: Plan, lease: Lease, tokens: int) -> bool:
-        """Get blocks, evicting from the worst rank up. False if that was the asker itself."""
+        """Allocate blocks for `tokens` more, evicting the request of worst rank until they fit.
+
+        Returns False if `lease` itself had to be evicted.
+        """
         missing = self._pool.blocks_for(lease.planned + tokens) - len(lease.blocks)
         while missing > self._pool.num_free:
-            victim = max(self._device.holders(), key=lambda other: other.request.rank)
+            victim = max(self._holdings.leases(), key=lambda other: other.request.rank)
             self._preempt(plan, victim, keep_blocks=False)
             if victim is lease:
                 return False
-        self._device.grow(lease, lease.planned + tokens)
+        self._holdings.grow(lease, lease.planned + tokens)
         return True
 
     def _admit_waiting(self, plan: Plan, priority: int) -> None:
@@ -76,17 +79,17 @@ class Planner:
             plan.admitting = first not in plan.preempted and self._admit(plan, first)
 
     def _admit(self, plan: Plan, request: Request) -> bool:
-        device = self._device
-        if not plan.has_room() or not (device.free_slots or plan.unvisited()):
+        holdings = self._holdings
+        if not plan.has_room() or not (holdings.free_slots or plan.unvisited()):
             return False
-        blocks, computed = device.find_head_start(request)
+        blocks, computed = holdings.find_computed_prefix(request)
         tokens = plan.offer(computed, len(request.tokens) - computed)
         if tokens <= 0 or not self._make_room(plan, request, blocks):
             return False
 
         self.waiting.remove(request)
-        lease = device.start(request, blocks, computed)
-        device.grow(lease, computed + tokens)
+        lease = holdings.start(request, blocks, computed)
+        holdings.grow(lease, computed + tokens)
         plan.grant(lease, tokens)
         if request.stats is None:
             request.stats = RequestStats(plan.now - request.arrival_time, computed, preemptions=0)
@@ -94,20 +97,24 @@ class Planner:
         return True
 
     def _make_room(self, plan: Plan, request: Request, blocks: list[int]) -> bool:
-        """Displace what it takes to get a slot and blocks, or nobody if that wouldn't do."""
-        device, pool = self._device, self._pool
+        """Free a slot and blocks for `request`, by preempting less urgent requests if need be.
+
+        If that could not free enough, nobody is preempted and the result is False.
+        """
+        holdings, pool = self._holdings, self._pool
         # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
         needed = pool.blocks_for(len(request.tokens)) - len(blocks) + pool.count_free(blocks)
-        missing = min(needed, needed - device.spare_blocks(request.priority))
+        missing = min(needed, needed - holdings.spare_blocks(request.priority))
         if missing > 0:
-            # The first in line outranks all who are paused, and mustn't wait on them for ever.
-            paused = [lease for other, lease in device.paused.items() if other is not request]
+            # Paused requests are behind this one in the queue. If they couldn't be evicted, it
+            # would wait for their blocks while they waited for their turn.
+            paused = [lease for other, lease in holdings.paused.items() if other is not request]
             victims = choose_victims(plan.unvisited() + paused, missing, pool, blocks)
             if victims is None:
                 return False
             for victim in victims:
                 self._preempt(plan, victim, keep_blocks=False)
-        if not device.free_slots:
+        if not holdings.free_slots:
             victim = max(plan.unvisited(), key=lambda other: other.request.rank)
             self._preempt(plan, victim, keep_blocks=True)
         return True
@@ -121,13 +128,13 @@ class Planner:
             plan.withdraw(victim)
             self.waiting.put_back(request)
         if keep_blocks:
-            self._device.pause(victim)
+            self._holdings.pause(victim)
         else:
             self._pool.keep_if_reclaimed(victim.blocks)
-            self._device.release(request)
+            self._holdings.release(request)
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
-        """Drafts get what real tokens have left, and only blocks that nobody is counting on."""
+        """Drafts get the budget that real tokens have left, and only blocks that are spare."""
         ends = {lease: lease.planned + plan.tokens[lease] for lease in leases}
         limits = {
             lease: min(self._max_drafts, lease.request.max_length - 1 - end)
@@ -137,10 +144,10 @@ class Planner:
         if not limits:
             return
         chosen = self._draft_lengths.choose(limits, plan.work(), plan.budget.room_for_drafts())
-        spare = max(self._device.spare_blocks(), 0)
+        spare = max(self._holdings.spare_blocks(), 0)
         for lease, wanted in chosen.items():
             held = len(lease.blocks)
             if drafts := min(wanted, (held + spare) * self._pool.block_size - ends[lease]):
-                self._device.grow(lease, ends[lease] + drafts)
+                self._holdings.grow(lease, ends[lease] + drafts)
                 spare -= len(lease.blocks) - held
                 plan.grant_drafts(lease, drafts)

@@ -12,7 +12,7 @@ from operator import add
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
-from camshaft.engine_core.cache.holdings import Device
+from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.budget import Budget
@@ -40,21 +40,21 @@ class Scheduler:
         self.pool = BlockPool(
             ready.num_blocks, config.block_size, config.enable_prefix_caching, host
         )
-        self.device = Device(self.pool, config.max_num_seqs)
+        self.holdings = Holdings(self.pool, config.max_num_seqs)
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost()
         slowdown = config.max_slowdown
         pacer = Pacer(self.cost, slowdown, ready.is_interruptible) if slowdown else None
         self._draft_lengths = DraftLengths(self.cost)
         self.planner = Planner(
-            self.device, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts
+            self.holdings, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts
         )
         self._deadlines = Alarms(self.requests)
         period = config.priority_aging_seconds
         self._aging = Aging(self.requests, period) if period and self._by_priority else None
         self._arrivals, self._step_ids = count(), count(1)
         self._interrupting = False
-        # Or a request could wait for ever, in front of everybody else.
+        # A request that could never fit would block the queue for ever.
         assert self.pool.blocks_for(self.ready.max_model_len) <= ready.num_blocks
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
@@ -98,21 +98,26 @@ class Scheduler:
             self._change_priority(request, priority if self._by_priority else 0)
 
     def expire(self, now: float) -> list[Output]:
-        """Fail requests whose time to start has run out. Call after `plan`: their last chance."""
+        """Fail requests whose `queue_timeout` has passed.
+
+        Call after `plan`, which may admit them.
+        """
         late = [request for request in self._deadlines.due(now) if request.stats is None]
         return [self._fail(request, "queue_timeout") for request in late]
 
     def interrupt(self) -> int | None:
-        """If a waiting request is more urgent than all that is in flight, the last step to drop.
+        """Decide whether to drop the steps in flight. If so, returns the id of the last one.
 
-        Workers may or may not get to them in time, so nothing is planned until all have returned.
+        They are dropped when a waiting request is more urgent than everything in them. A worker may
+        finish a step before it sees the signal, so nothing is planned until all have returned.
         """
         first = self.waiting.first()
         if self._interrupting or not first or not self.in_flight:
             return None
         if any(plan.priority <= first.priority for plan in self.in_flight):
             return None
-        # One that was there to be planned and didn't get in won't get in the next time either.
+        # It was already first in line when that step was planned, and didn't get in. Planning the
+        # step again would most likely only waste it.
         if self.in_flight[-1].passed_over == first.rank:
             return None
         self._interrupting = True
@@ -123,7 +128,7 @@ class Scheduler:
             return None
         for request, priority in self._aging.promotions(now) if self._aging else ():
             self._change_priority(request, priority)
-        config, running = self.config, list(self.device.running.values())
+        config, running = self.config, list(self.holdings.running.values())
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
         )
@@ -206,4 +211,4 @@ class Scheduler:
         del self.requests[request.id]
         if not request.lease:
             self.waiting.remove(request)
-        self.device.release(request)
+        self.holdings.release(request)

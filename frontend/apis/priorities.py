@@ -15,6 +15,8 @@ SERVICE_TIERS = {"priority": -10, "default": 0, "scale": 0, "flex": BULK_PRIORIT
 
 
 class Allowance(msgspec.Struct, frozen=True):
+    """The priorities of one API key: its default, and the most urgent that it may ask for."""
+
     default: int = 0
     most_urgent: int = checks.INT32[0]
 

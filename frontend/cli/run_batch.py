@@ -108,7 +108,7 @@ def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answ
 
     parser = read_tool_call_parser(flags)
     config = build_config({"model": model, **take_given(flags, _ENGINE)})
-    with contextlib.closing(Session(lambda: LocalEngine.start(config))) as session:
+    with contextlib.closing(Session(lambda: LocalEngine.open(config))) as session:
         assert isinstance(session.service, LocalEngine)
         api = OpenAIApi(session.service, flags["served_model_names"], tool_call_parser=parser)
         yield session, lambda route, body: api.answer(route, body, flags["priority"])

@@ -10,7 +10,7 @@ import sys
 
 import msgspec
 
-from camshaft.errors import CamshaftError
+from camshaft.errors import CamshaftError, sendable_text
 from camshaft.frontend.daemon.log import flush_log, log_to_file
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote.runtime import RuntimeFiles
@@ -34,7 +34,7 @@ def main() -> None:
         Daemon(settings, files).run(on_ready=report)
     except CamshaftError as error:
         logging.error("%s", error)
-        report((type(error).__name__, str(error).encode(errors="replace").decode()))
+        report((type(error).__name__, sendable_text(error)))
         sys.exit(1)
 
 

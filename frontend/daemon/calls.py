@@ -42,7 +42,7 @@ class Calls:
             job.log_id, job.request_id = job.request_id[:MAX_REQUEST_ID_LENGTH], uuid.uuid4().hex
             job.prompt = await api.engine.check(job)
             job.priority = job.priority if state.new_priority is None else state.new_priority
-            await api.engine.submit(job, stream)
+            api.engine.start(job, stream)
             state.set_priority = partial(api.engine.set_priority, job.request_id)
             state.abort_with(partial(api.engine.abort, job.request_id))
             yield protocol.Accepted(call, job.prompt)

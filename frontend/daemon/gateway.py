@@ -10,7 +10,13 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from camshaft.errors import CamshaftError, GenerationError, InvalidRequestError, OverloadedError
+from camshaft.errors import (
+    CamshaftError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    sendable_text,
+)
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.service.sockets import new_context, receive_each, send_now
 
@@ -23,7 +29,7 @@ _LINGER_MS = 1000
 
 
 class CallState:
-    """Lets an abort or a new priority reach a call at any stage."""
+    """Passes an abort or a new priority on to a call, even if it comes before the call is ready."""
 
     def __init__(self) -> None:
         self.set_priority: Callable[[int], object] = self._remember_priority
@@ -50,7 +56,7 @@ Handler = Callable[[protocol.Call, CallState], AsyncGenerator[protocol.ToClient,
 
 @dataclass
 class _Client:
-    """It exists while it has calls open."""
+    """A connected client. It is forgotten whenever it has no open calls."""
 
     identity: bytes
     calls: dict[int, CallState] = field(default_factory=dict)
@@ -93,7 +99,7 @@ class Gateway:
                 self._refuse_unreadable(identity, frames, error)
 
     def _refuse_unreadable(self, identity: bytes, frames: list[bytes], error: Exception) -> None:
-        """If it at least names its call, its sender is waiting."""
+        """If the message has at least a readable call number, answer it: its sender is waiting."""
         with suppress(msgspec.DecodeError, ValueError, RecursionError, IndexError, zmq.ZMQError):
             call = msgspec.msgpack.decode(frames[0], type=_HasCall).call
             refusal = InvalidRequestError(f"The daemon can't read this request: {error}")
@@ -149,12 +155,14 @@ class Gateway:
         return True
 
     async def _ping(self) -> None:
-        """A request that waits sends nothing, so nothing else would show that its client left."""
+        """Find clients that have gone. ZeroMQ tells us only when we send, and a queued request has
+        nothing to send.
+        """
         ping = self._encode(protocol.Ping(0))
         while await self._has_calls.wait():
             await asyncio.sleep(_PING_SECONDS)
             for client in self._clients.values():
-                client.is_gone = False  # it may have had calls queued behind its departure
+                client.is_gone = False  # calls that were read after it left must be aborted too
                 self._try_to_send(client, ping)
             if not self._clients:
                 self._has_calls.clear()
@@ -168,5 +176,5 @@ def _failure(call: int, error: Exception) -> protocol.Failure:
     if not isinstance(error, CamshaftError):
         logger.error("A request failed because of a bug.", exc_info=error)
         error = GenerationError("The daemon failed on this request. Its log has the cause.")
-    message = str(error).encode(errors="replace").decode()
+    message = sendable_text(error)
     return protocol.Failure(call, type(error).__name__, message, getattr(error, "param", None))

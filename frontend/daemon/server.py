@@ -61,7 +61,7 @@ class Daemon:
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
         self._files.publish(record)
 
-        loading = asyncio.create_task(LocalEngine.start(settings.engine))
+        loading = asyncio.create_task(LocalEngine.open(settings.engine))
         await _until_first(asyncio.shield(loading), self._stop.wait())
         if not loading.done() or loading.exception():
             loading.cancel()
@@ -93,7 +93,7 @@ class Daemon:
         logger.info("Stopped.")
 
     def _announce(self) -> None:
-        gc.freeze()  # or a full collection would walk all that was imported, in mid-stream
+        gc.freeze()  # a full collection of all imported objects would stall the streams
         self._state = "ready"
         where = f" at {self._url}" if self._url else ""
         logger.info("Serving %s%s, as the daemon %r.", self._model_name, where, self._files.name)

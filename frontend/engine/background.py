@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 async def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Like `asyncio.to_thread`, whose threads are waited for even after Ctrl-C."""
+    """Like `asyncio.to_thread`, but Python doesn't wait for this thread at exit or after Ctrl-C."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 

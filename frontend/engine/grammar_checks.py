@@ -18,7 +18,7 @@ class GrammarChecks:
         self._compiled: OrderedDict[Grammar, int] = OrderedDict()  # and after how many restarts
 
     async def check(self, grammar: Grammar) -> None:
-        """Asking costs the rest of a step, which an urgent request shouldn't pay each time."""
+        """The worker answers only between steps, so grammars that are known to be good skip it."""
         if self._compiled.get(grammar) != self._supervisor.restarts:
             await self._compile(grammar)
         self._compiled[grammar] = self._supervisor.restarts

@@ -37,7 +37,7 @@ class LocalEngine:
         self._grammars = GrammarChecks(config, self.supervisor)
 
     @classmethod
-    async def start(cls, config: EngineConfig) -> Self:
+    async def open(cls, config: EngineConfig) -> Self:
         engine = cls(config)
         try:
             await engine._load()
@@ -49,7 +49,7 @@ class LocalEngine:
     async def _load(self) -> None:
         config = self.config
         start, settings, tokenizer_files = await in_background(find_model, config)
-        # The worker is busy importing for longer than this takes.
+        # This delays nothing: the worker is still importing its libraries.
         self.tokenizer = await in_background(
             Tokenizer, tokenizer_files, config.chat_template, config.default_chat_template_kwargs
         )
@@ -79,7 +79,12 @@ class LocalEngine:
         return prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
-        prompt = await self.check(job)
+        job.prompt = await self.check(job)
+        self.start(job, stream)
+
+    def start(self, job: Job, stream: ResultStream) -> None:
+        prompt = job.prompt
+        assert isinstance(prompt, TokenPrompt)
         if self.failure:
             raise EngineDeadError(*self.failure.args)
         refuse_duplicate_id(job, self._journal.requests)
@@ -101,13 +106,13 @@ class LocalEngine:
         self._journal.set_priority(request_id, priority)
 
     async def measure_load(self) -> Load:
-        """With no engine core to ask, everything is waiting."""
+        """While the engine core is down, every live request counts as waiting."""
         return await self.supervisor.measure_load() or Load(
             waiting=self._journal.count_by_priority()
         )
 
     def health_problem(self) -> EngineDeadError | None:
-        """Why it can't generate now. Unless that is `failure`, it still takes requests."""
+        """Why the engine can't generate now, if it can't. During a restart, requests just wait."""
         if self.failure or self.supervisor.state == "ready":
             return self.failure
         return EngineDeadError(f"The engine is {self.supervisor.state}. Requests wait for it.")

@@ -1,4 +1,4 @@
-"""Holds a request up against the loaded model, and turns it into the engine core's terms."""
+"""Checks a request against the loaded model's limits, and turns its parameters into `Sampling`."""
 
 import random
 
@@ -25,7 +25,7 @@ class RequestRules:
     def check(self, token_ids: list[int], params: SamplingParams) -> None:
         limit, vocab_size = self._info.max_model_len, self._info.vocab_size
         if not token_ids:
-            raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+            checks.refuse_empty_prompt()
         if len(token_ids) >= limit:
             raise InvalidRequestError(
                 f"The prompt has {len(token_ids)} tokens, but the context limit is {limit}, and "
@@ -75,7 +75,7 @@ class RequestRules:
 
 
 def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:
-    """They arrive together, so a full queue would refuse them however often they were sent."""
+    """A request's sequences arrive together. More than the queue holds would be shed every time."""
     if sequences > info.max_waiting_requests:
         raise InvalidRequestError(
             f"The request has {sequences} sequences, but the queue holds "

@@ -9,7 +9,8 @@ from starlette.types import Receive, Scope, Send
 from camshaft.frontend.apis.openai.errors import describe_error
 from camshaft.frontend.apis.openai.exchange import Exchange
 
-# Until a stream's first bytes, a refusal can still have its own status, which clients retry on.
+# The first keep-alive comment waits a little. Sending it commits us to status 200, and until then
+# a refusal can still be a 503, which clients know to retry.
 _FIRST_COMMENT_SECONDS = 1.0
 _COMMENT_SECONDS = 10.0
 _STREAM_HEADERS = [

@@ -18,7 +18,7 @@ class EngineHandle:
         def start_engine() -> Awaitable[Service]:
             from camshaft.frontend.engine.local_engine import LocalEngine
 
-            return LocalEngine.start(config)
+            return LocalEngine.open(config)
 
         self._open(start_engine)
 

@@ -23,8 +23,11 @@ Work = Callable[[], Coroutine[Any, Any, Result]]
 
 
 class LoopThread:
-    """No task is reachable from a caller. Freeing one runs a weak reference's callback, and that
-    would swallow a Ctrl-C on the main thread, so `run_coroutine_threadsafe` won't do.
+    """Does the job of `asyncio.run_coroutine_threadsafe`, without ever losing a Ctrl-C.
+
+    That function leaves the caller holding the task. Freeing a task runs a weak reference's
+    callback, and Python discards a `KeyboardInterrupt` that is raised inside one. Here, only the
+    loop's thread ever holds a task.
     """
 
     def __init__(self, shut_down: Callable[[], Awaitable[None]]) -> None:
@@ -41,7 +44,10 @@ class LoopThread:
     def run(
         self, work: Work[Result], ended: SimpleQueue[Future[Result]] | None = None
     ) -> Future[Result]:
-        """Doesn't wait. The future can't be cancelled, and is put in `ended` when it is done."""
+        """Start `work` without waiting.
+
+        The future can't be cancelled. It goes into `ended` when done.
+        """
         future = _new_future(ended)
         self._hand_over(self._begin, work, future)
         return future

@@ -58,7 +58,10 @@ class Session:
         return self.loop.run(set_it)
 
     def start(self, job: Job, stream: ResultStream) -> Callable[[], None]:
-        """Doesn't wait: a refusal arrives on the stream. Returns what abandons the job."""
+        """Submit without waiting: a refusal arrives on the stream.
+
+        Returns a function that aborts.
+        """
         accepted = abandoned = False
 
         async def submit() -> None:
@@ -75,7 +78,7 @@ class Session:
         async def abandon() -> None:
             nonlocal abandoned
             abandoned = True
-            if accepted and not stream.ended:  # or the id may be another request's by now
+            if accepted and not stream.ended:  # after its end, the id may belong to a new request
                 self.service.abort(job.request_id)
 
         def abandon_from_any_thread() -> None:

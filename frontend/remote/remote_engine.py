@@ -41,7 +41,10 @@ class RemoteEngine:
         return (await self.connection.ask(protocol.Check, job, answer=protocol.Accepted)).prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
-        """Doesn't wait for the daemon: a refusal arrives on the stream."""
+        self.start(job, stream)
+
+    def start(self, job: Job, stream: ResultStream) -> None:
+        """The daemon checks every job that it is sent. A refusal arrives on the stream."""
         refuse_duplicate_id(job, self._calls)
         prompt = TokenPrompt([])
 

@@ -36,7 +36,7 @@ class RuntimeFiles:
         self._lock, self._socket = self.folder / f"{name}.lock", self.folder / f"{name}.sock"
         self._folder_fd = _open_private(self.folder)
         weakref.finalize(self, os.close, self._folder_fd)
-        # By way of the descriptor, because a socket's path may have only 107 bytes.
+        # The path goes through the folder's descriptor, because it may be only 107 bytes long.
         self.endpoint = f"ipc:///proc/self/fd/{self._folder_fd}/{self._socket.name}"
 
     def claim(self) -> None:
@@ -104,7 +104,9 @@ def _runtime_folder() -> Path:
 
 
 def _open_private(folder: Path) -> int:
-    """Whoever can enter the folder can use the daemon, or pose as it."""
+    """Open the folder, which must be private: whoever can enter it can use or imitate the
+    daemon.
+    """
     remedy = "Fix that, or name another folder in CAMSHAFT_RUNTIME_DIR."
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -17,6 +17,10 @@ def refuse(name: str, value: Any, wanted: str) -> NoReturn:
     raise InvalidRequestError(f"{name} must be {wanted}, not {shown}.", name)
 
 
+def refuse_empty_prompt() -> NoReturn:
+    raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+
+
 def integer(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         refuse(name, value, f"an integer from {low} to {high}")

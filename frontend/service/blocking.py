@@ -10,9 +10,10 @@ _WAKE_SECONDS = 0.25
 
 
 def take_interruptibly(queue: SimpleQueue[Item]) -> Item:
-    """Python misses a signal that comes just before it blocks, until the thread next wakes.
+    """Wait for an item, waking now and then.
 
-    An `Event` or a `Future` won't do: interrupted at the wrong line, they leave their lock broken.
+    Python doesn't notice a signal that comes just before it blocks until the thread next wakes.
+    This takes a `SimpleQueue`, because Ctrl-C can leave the lock of an `Event` or a `Future` held.
     """
     while True:
         with contextlib.suppress(Empty):

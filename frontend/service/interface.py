@@ -51,6 +51,9 @@ class Service(Protocol):
     async def submit(self, job: Job, stream: ResultStream) -> None:
         """Check the job and start it. Unless this raises, the stream ends exactly once."""
 
+    def start(self, job: Job, stream: ResultStream) -> None:
+        """Like `submit`, for a job that has passed `check` and has the prompt that it returned."""
+
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". Unknown and finished ids are ignored."""
 

@@ -10,7 +10,10 @@ from camshaft.frontend.service.result_stream import ResultStream
 
 
 def sequences_to_keep_open(info: EngineInfo) -> int:
-    """Enough to refill every slot at once, and few enough to leave the queue to other callers."""
+    """How many sequences one caller should have in the engine at a time.
+
+    Enough to refill every slot at once, but few enough to leave room in the queue for others.
+    """
     return max(min(2 * info.max_num_seqs, info.max_waiting_requests // 2), 1)
 
 
@@ -20,7 +23,8 @@ async def check_all(service: Service, jobs: list[Job]) -> None:
             job.prompt = await service.check(job)
         except InvalidRequestError as error:
             raise name_the_prompt(error, index, len(jobs)) from None
-        await asyncio.sleep(0)  # other callers' streams go on
+        if index + 1 < len(jobs):
+            await asyncio.sleep(0)  # other callers' streams go on
 
 
 async def run_jobs(
@@ -35,7 +39,7 @@ async def run_jobs(
         for job in queue:
             stream = ResultStream(final_only=True)
             try:
-                await service.submit(job, stream)
+                service.start(job, stream)
                 results[job.request_id] = await stream.get()
             finally:
                 if not stream.ended:

@@ -33,7 +33,7 @@ class ResultStream:
 
     def fail(self, error: Exception) -> None:
         with self._lock:
-            self._error, self.ended = copy.copy(error), True  # a traceback each
+            self._error, self.ended = copy.copy(error), True  # a copy has its own traceback
             self._wake_if_ready()
 
     def get_blocking(self) -> RequestOutput:

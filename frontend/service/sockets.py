@@ -10,8 +10,10 @@ _TURN_SECONDS = 0.02
 
 
 def new_context(linger_ms: int = 0) -> zmq.asyncio.Context:
-    """A connection keeps the linger that its socket had when it was bound. Set only on closing,
-    it comes too late for a peer that has just died, and ending the context hangs for ever.
+    """A context whose sockets have their linger set from the start.
+
+    A connection keeps the linger that its socket had when it was bound. If that is set only on
+    closing, destroying the context can wait for ever on a peer that has just died.
     """
     context = zmq.asyncio.Context()
     context.setsockopt(zmq.LINGER, linger_ms)
@@ -24,9 +26,10 @@ def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
 
 
 async def receive_each(socket: zmq.asyncio.Socket) -> AsyncIterator[list[bytes]]:
-    """Receiving doesn't yield to the loop while messages are queued, so this does now and then.
+    """Yield each message, and let the event loop's other tasks run now and then.
 
-    Not after every message: on a busy loop they would come faster than its turns, and pile up.
+    pyzmq's `recv` never suspends while messages are queued, which would starve those tasks. But
+    suspending after every message would let messages pile up whenever the loop is busy.
     """
     turn_ends = 0.0
     while True:

@@ -6,7 +6,7 @@ from camshaft.frontend.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4
-_MAX_PENDING_TOKENS = 16  # a character has at most four bytes, so by now it is just invalid
+_MAX_PENDING_TOKENS = 16  # a character has at most 4 bytes, so a longer run is invalid UTF-8
 
 
 class Detokenizer:
@@ -50,7 +50,7 @@ class Detokenizer:
 
     def _settle(self, count: int, text: str) -> str:
         settled, self._pending = self._pending[:count], self._pending[count:]
-        if text:  # a skipped special token is no context
+        if text:  # a skipped special token leaves no text, so keep the older context
             self._context, self._context_text = settled, self._decode(settled)
         return text
 
@@ -89,6 +89,7 @@ class StopStrings:
 
 
 def start_of_partial(text: str, stop: str) -> int:
+    """Where the longest tail of `text` begins that could still grow into `stop`; else its end."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

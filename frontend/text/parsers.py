@@ -29,7 +29,7 @@ class Parsed:
 
 
 class Parser:
-    """This base class finds nothing."""
+    """The base class, which passes all text on as content."""
 
     def feed(self, text: str, is_last: bool) -> Parsed:
         return Parsed(text)
@@ -61,7 +61,9 @@ class HermesParser(Parser):
     def _take_call(self, is_last: bool) -> ToolCall | None:
         inside = self._held.partition(_CALL_START)[2]
         # The end tag may also stand inside a string, and a model may leave out the last one.
-        ends = [match.start() for match in re.finditer(_CALL_END, inside)] + [len(inside)] * is_last
+        ends = [match.start() for match in re.finditer(_CALL_END, inside)]
+        if is_last:
+            ends.append(len(inside))
         for end in ends:
             if len(calls := _read_calls(inside[:end])) == 1:
                 self._held, self._follows_call = inside[end + len(_CALL_END) :], True
@@ -120,7 +122,7 @@ TOOL_PARSERS: dict[str, type[Parser]] = {"hermes": HermesParser, "llama3_json": 
 
 
 def _read_calls(text: str) -> list[ToolCall]:
-    """None at all, unless the whole text is calls."""
+    """The calls in `text`. Empty unless the whole text consists of calls."""
     calls, decode, rest = [], json.JSONDecoder().raw_decode, text.strip()
     while rest:
         try:

@@ -29,7 +29,8 @@ class Tokenizer:
         self.chat_template = ChatTemplate(files, chat_template, template_variables)
         eos_token = self.chat_template.special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._inner.token_to_id(eos_token) if eos_token else None
-        # Decoders may drop the space that starts a text, so a lone token is decoded after this one.
+        # Some decoders drop the space at the start of a text. So `token_text` decodes a token
+        # behind this lead-in, and then cuts the lead-in off.
         self._lead_in = encode_text(self._inner, "a", add_special_tokens=False)[-1:]
         self._lead_in_length = len(self.decode(self._lead_in))
 
@@ -57,7 +58,7 @@ class Tokenizer:
         return self._inner.token_to_id(name)
 
     def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
-        """Some chat templates open the thought themselves."""
+        """Whether a prompt ends with `<think>`, as it does with some chat templates."""
         return self.decode(token_ids[-len(THINK_START) - 4 :]).rstrip().endswith(THINK_START)
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
@@ -65,7 +66,10 @@ class Tokenizer:
         return [self._inner.id_to_token(token) or "" for token in token_ids]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Unlike its text, these are right for a token that holds part of a character."""
+        """A token's bytes.
+
+        Unlike its text, they are exact even if it is only part of a character.
+        """
         text, [name] = self.token_text(token_id), self.token_names([token_id])
         if "\ufffd" in text:
             if re.fullmatch(r"<0x[0-9A-F]{2}>", name):

@@ -10,7 +10,7 @@ from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.interface import Samples
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.sampling.noise import random_bits
-from camshaft.workers.slots import Progress, SlotTables
+from camshaft.workers.slots import SlotState, SlotTables
 
 
 def sample_row(
@@ -26,7 +26,7 @@ def sample_row(
     if not logits.isfinite().all():
         samples.tokens[index] = NOT_FINITE
         return
-    state = tables.progress[slot]
+    state = tables.states[slot]
     if position < state.prompt_length:
         token = int(tables.tokens[slot, position])
     else:
@@ -46,7 +46,7 @@ def sample_row(
     samples.top_logprobs[index, : len(top)] = logprobs[top].numpy()
 
 
-def _adjust(logits: Tensor, state: Progress, history: Tensor) -> Tensor:
+def _adjust(logits: Tensor, state: SlotState, history: Tensor) -> Tensor:
     sampling, generated = state.sampling, history[state.prompt_length :]
     for token, bias in sampling.logit_bias.items():
         logits[token] += bias
@@ -58,7 +58,7 @@ def _adjust(logits: Tensor, state: Progress, history: Tensor) -> Tensor:
     return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
 
 
-def _choose(logits: Tensor, state: Progress, position: int) -> int:
+def _choose(logits: Tensor, state: SlotState, position: int) -> int:
     sampling = state.sampling
     if sampling.temperature == 0:
         return int(logits.argmax())

@@ -17,8 +17,9 @@ from camshaft.workers.slots import SlotTables
 
 
 class DraftModel:
-    # It never reads its own last draft, so if all are accepted it is one token behind. Should the
-    # lease end just then, that token's KV stays unwritten, which can only spoil guesses.
+    # The drafter never computes KV for its own last draft. If all drafts are accepted, it has one
+    # token to catch up on in the next step: the extra row. If the request is preempted just then,
+    # that KV stays unwritten, which can make later drafts worse but never changes an answer.
     extra_rows = 1
 
     def __init__(self, backend: Backend) -> None:
@@ -32,7 +33,7 @@ class DraftModel:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
         requests = []  # the slot, the end of its known tokens, and its drafts
         for slot, count, drafts in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
-            computed = self._tables.progress[slot].computed
+            computed = self._tables.states[slot].computed
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
             requests.append((slot, computed + count, drafts))
 

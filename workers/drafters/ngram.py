@@ -11,7 +11,7 @@ from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.slots import SlotTables
 
-_LONGEST_MATCH = 16  # that is worth telling from a longer one
+_LONGEST_MATCH = 16  # matches are compared only up to this length
 _DRAFTS_PER_MATCHED_TOKEN = 2
 
 
@@ -41,7 +41,7 @@ class NgramDrafter:
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
             history, table = self._histories[slot], self._tables.tokens[slot]
-            end = self._tables.progress[slot].computed + count
+            end = self._tables.states[slot].computed + count
             self._extend(history, table[len(history.tokens) : end].tolist())
             drafts = self._guess(history, granted) if granted else []
             if drafts:
@@ -50,7 +50,9 @@ class NgramDrafter:
         return Proposal(counts)
 
     def _extend(self, history: _History, new_tokens: list[int]) -> None:
-        """An n-gram is indexed once something follows it, so the text's end can't find itself."""
+        """An n-gram is indexed only once a token follows it, so the text's end can't match
+        itself.
+        """
         tokens = history.tokens
         for token in new_tokens:
             for size in self._sizes:

@@ -65,7 +65,7 @@ class Decoder:
         for layer in self.layers:
             qkv = ops.linear(ops.normalize(hidden, layer.attention_norm), layer.qkv)
             attended = ops.attend(qkv, layer.rotary and angles[layer.rotary], layer.attention)
-            if layer is self.layers[-1]:  # every row's KV is stored: the others' work is done
+            if layer is self.layers[-1]:  # all KV is stored, so only sampled rows need go on
                 hidden, attended = ops.keep_output_rows(hidden), ops.keep_output_rows(attended)
             hidden = self._add(
                 hidden, attended, layer.attention_output, layer.attention_output_norm

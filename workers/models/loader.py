@@ -10,8 +10,8 @@ Part = tuple[str, int, range]  # a matrix's name, all its outputs, and those to 
 
 
 class Loader:
-    """Matrices into a block are split by output, and the one out of it by input. So ranks need
-    to add up their results just once for each block.
+    """Splits matrices as Megatron does: qkv, gate and up by output, and the two that follow them by
+    input. So ranks need just one all-reduce after attention, and one after the MLP.
     """
 
     def __init__(self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops) -> None:
@@ -24,7 +24,8 @@ class Loader:
         bias = None
         if shape.norm == "layer":
             bias = self._ops.load_parameter(self._checkpoint.read(f"{name}.bias", width))
-        weight += shape.norm == "rms_plus_one"
+        if shape.norm == "rms_plus_one":
+            weight += 1
         return Norm(self._ops.load_parameter(weight), bias, shape.rms_norm_eps)
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:

@@ -36,4 +36,4 @@ def _yarn_band(config: RotaryConfig, head_dim: int) -> tuple[float, float]:
     if config.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
-    return first, last + 0.001 * (first == last)
+    return first, last + 0.001 if first == last else last  # the caller divides by the difference

@@ -14,7 +14,9 @@ Mask = NDArray[np.uint32]
 
 
 class Constraint:
-    """It follows the slot's token table, so a request that resumes needs nothing special.
+    """One request's place in its grammar.
+
+    It catches up by reading the slot's tokens, so it needs no saved state after a preemption.
 
     A model that reasons may think freely first: the grammar begins after the thought.
     """
@@ -38,7 +40,10 @@ class Constraint:
         return self._matcher.is_error()
 
     def masks(self, tokens: NDArray[np.int32], length: int, drafts: int) -> list[Mask]:
-        """One for the position `length`, and one after each draft, up to the first not allowed."""
+        """The mask for the token at `length`, and one for the token after each draft.
+
+        The list ends early at the first draft that the grammar rules out.
+        """
         for token in tokens[self._consumed : length].tolist():
             self._consume(token)
         self._consumed = length
@@ -49,8 +54,8 @@ class Constraint:
                 break
             if not int(masks[-1][draft // 32]) >> draft % 32 & 1:
                 break
-            if not self._is_thinking:
-                tried += self._matcher.consume_token(draft)
+            if not self._is_thinking and self._matcher.consume_token(draft):
+                tried += 1
             masks.append(self._mask())
         if tried:
             self._matcher.rollback(tried)

@@ -12,7 +12,7 @@ class Alarms:
         self._heap: list[tuple[float, int]] = []
 
     def set(self, request: Request, when: float) -> None:
-        """At most one for each request."""
+        """Set at most one for each request. Alarms of finished requests are dropped lazily."""
         if len(self._heap) > 2 * len(self._live) + 64:
             self._heap = sorted(alarm for alarm in self._heap if alarm[1] in self._live)
         heapq.heappush(self._heap, (when, request.id))
@@ -24,7 +24,7 @@ class Alarms:
 
 
 class Aging:
-    """A request earns one step of priority for each period without service, and keeps it."""
+    """Improves a request's priority by one for each period in which it is not scheduled."""
 
     def __init__(self, live: Mapping[int, Request], period: float) -> None:
         self._alarms, self._period = Alarms(live), period
@@ -33,7 +33,7 @@ class Aging:
         self._alarms.set(request, request.last_served + self._period)
 
     def promotions(self, now: float) -> Iterator[tuple[Request, int]]:
-        """Requests with their new priorities."""
+        """The requests that have waited for another period, each with its new priority."""
         for request in list(self._alarms.due(now)):
             if periods := int((now - request.last_served) / self._period):
                 request.last_served += periods * self._period

@@ -1,4 +1,4 @@
-"""Chooses who gives up their blocks for a more urgent request."""
+"""Chooses which requests to evict so that a more urgent one can be admitted."""
 
 from collections import Counter
 
@@ -9,9 +9,10 @@ from camshaft.engine_core.request import Lease
 def choose_victims(
     candidates: list[Lease], missing: int, pool: BlockPool, reused: list[int]
 ) -> list[Lease] | None:
-    """The fewest that free `missing` blocks, from the worst priority up. None if all would not.
+    """The fewest candidates whose eviction frees `missing` blocks, least urgent first.
 
-    The newcomer will share the `reused` blocks, so freeing those gains nothing.
+    None if evicting all of them would not be enough. `reused` is the newcomer's prefix cache hit.
+    It will hold those blocks itself, so freeing them gains nothing.
     """
     if sum(len(lease.blocks) for lease in candidates) < missing:
         return None
@@ -38,7 +39,9 @@ def choose_victims(
 
 
 class _Gain:
-    """The blocks that a set of victims would free. A shared block needs all of its holders."""
+    """Counts the blocks that a set of victims would free. A shared block is freed only if all of
+    its holders are victims.
+    """
 
     def __init__(self, pool: BlockPool, reused: set[int]) -> None:
         self._holders, self._reused = pool.holders, reused
@@ -46,9 +49,13 @@ class _Gain:
         self._freed = 0
 
     def change(self, lease: Lease, by: int) -> int:
+        """Add a victim to the set (`by` is +1) or take one out (-1). Returns the new count."""
         for block in lease.blocks:
-            if block not in self._reused:
-                self._freed -= self._leaving[block] == self._holders[block]
-                self._leaving[block] += by
-                self._freed += self._leaving[block] == self._holders[block]
+            if block in self._reused:
+                continue
+            if self._leaving[block] == self._holders[block]:
+                self._freed -= 1
+            self._leaving[block] += by
+            if self._leaving[block] == self._holders[block]:
+                self._freed += 1
         return self._freed

@@ -10,11 +10,14 @@ _REFUSALS_BEFORE_A_TRIAL = 8
 
 
 class DraftLengths:
-    """A draft is worth it if it would add tokens faster than the step makes them without it."""
+    """A draft is worthwhile if it raises the step's expected tokens per second.
+
+    Drafts are made in *turns*: turn n makes the nth draft of every request that gets that many.
+    """
 
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
-        self._drafter_cost = StepCost()  # of one turn of the drafter, after its first
+        self._drafter_cost = StepCost()  # the time of one turn, from the second on
         self._refusals = 0  # steps in a row without a draft
 
     def observe(self, result: StepResult) -> None:
@@ -24,14 +27,18 @@ class DraftLengths:
             self._drafter_cost.observe(Work(rows, rows), result.draft_seconds / turns)
 
     def choose(self, limits: dict[Lease, int], work: Work, budget: int) -> dict[Lease, int]:
-        """Turn by turn, one more for each request that gains most, while that pays."""
+        """How many drafts each request gets, within its limit and the step's token budget.
+
+        Each turn gives one more draft to the requests with the best acceptance rates, for as long
+        as that is worthwhile. `work` is the step without drafts.
+        """
         chosen: dict[Lease, int] = {}
         chance = {lease: lease.request.acceptance.chance() for lease in limits}
         context = work.context // work.outputs
         candidates = sorted(limits, key=chance.__getitem__, reverse=True)
         tokens, drafter_seconds, turn = float(work.outputs), 0.0, 1
         while candidates := [lease for lease in candidates if limits[lease] >= turn][:budget]:
-            gains = [chance[lease] ** turn for lease in candidates]  # all before it must hold too
+            gains = [chance[lease] ** turn for lease in candidates]  # expected tokens from each
             seconds_so_far = self._cost.predict(work) + drafter_seconds
             count = self._count_worthwhile(gains, work, context, turn, seconds_so_far / tokens)
             if turn == 1:
@@ -46,9 +53,15 @@ class DraftLengths:
         return chosen
 
     def _at_least_a_trial(self, count: int) -> int:
-        """Or one slow step with drafts would rule them out for good: none would correct it."""
-        self._refusals = 0 if count else self._refusals + 1
-        return count or int(self._refusals % _REFUSALS_BEFORE_A_TRIAL == 0)
+        """Try a draft now and then even when it looks unprofitable.
+
+        Otherwise one slow step would turn drafting off for ever.
+        """
+        if count:
+            self._refusals = 0
+            return count
+        self._refusals += 1
+        return 1 if self._refusals % _REFUSALS_BEFORE_A_TRIAL == 0 else 0
 
     def _count_worthwhile(
         self, gains: list[float], work: Work, context: int, turn: int, token_seconds: float

@@ -1,17 +1,26 @@
-"""Keeps less urgent work from slowing more urgent work, now or when it next arrives."""
+"""Limits how long less urgent work may make a step.
+
+A step's most urgent requests are its *leaders*, and any others are *riders*. Riders may lengthen
+the step only by `max_slowdown`. Leaders have no limit, unless more urgent work has run lately and
+may return. Then their prefills are cut into short steps.
+"""
 
 from bisect import bisect_right
 
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
 
 _URGENT_WORK_MEMORY_SECONDS = 30.0
-# In one-token steps. An arrival waits for the first kind, and only wastes part of the second.
+# The length of a short step, in multiples of a one-token step. An urgent arrival has to wait for a
+# step that can't be interrupted, so that kind is shorter.
 _SHORT_STEP, _SHORT_INTERRUPTIBLE_STEP = 10, 24
-_FEWEST_PROMPT_TOKENS = 16  # in a short step, whatever the model of costs says
+_FEWEST_PROMPT_TOKENS = 16  # a short step gets this many, even if they are predicted not to fit
 
 
 class Pace:
-    """An allowance of time in one step. Once it has cut a request short, it admits no other."""
+    """A limit on a step's predicted time. Once it has cut one request short, it is `spent`.
+
+    With `only_prompts`, decodes are neither limited nor counted.
+    """
 
     def __init__(self, cost: StepCost, work: Work, seconds: float, only_prompts: bool) -> None:
         self._cost, self._work, self._seconds = cost, work, seconds

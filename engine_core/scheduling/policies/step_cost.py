@@ -19,8 +19,8 @@ _RIDGE = 1e-5
 class Work(NamedTuple):
     rows: int = 0
     outputs: int = 0  # rows that are sampled: one for each request, and one for each draft
-    context: int = 0
-    products: int = 0  # each request's rows times its context
+    context: int = 0  # tokens of KV that attention reads
+    products: int = 0  # query-key pairs: the sum of each request's rows times its context
 
     def plus(self, computed: int, rows: int) -> "Work":
         """With one more request, which has `computed` tokens behind it."""
@@ -47,7 +47,10 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class _Group:
-    """The mean of recent steps of about one shape. Means keep rare shapes from being forgotten."""
+    """The running mean of steps of about one shape.
+
+    The fit is made to these means, so a rare shape isn't drowned out by thousands of decodes.
+    """
 
     terms: list[float]
     seconds: float
@@ -67,7 +70,8 @@ class StepCost:
         shape = (work.rows**2).bit_length(), *(n.bit_length() // 2 for n in work[1:3])
         terms, seconds = work.terms(), max(seconds, 1e-6)
         group = self._groups.setdefault(shape, _Group(terms, seconds))
-        # A hiccup only ever adds time: one is capped, and a mean that began with one is dropped.
+        # Noise only ever makes a step slower. So cap an outlier at three times the mean, and start
+        # afresh if the mean itself turns out to have been one.
         if seconds < group.seconds / 3:
             group.count = 0
         seconds = min(seconds, 3 * group.seconds)
@@ -109,7 +113,9 @@ class StepCost:
 
 def _solve(gram: list[list[float]], moments: list[float], kept: list[int]) -> list[float]:
     """Gauss-Jordan. The ridge makes the matrix positive definite, so it needs no pivoting."""
-    rows = [[gram[i][j] * (1 + _RIDGE * (i == j)) for j in kept] + [moments[i]] for i in kept]
+    rows = [[gram[i][j] for j in kept] + [moments[i]] for i in kept]
+    for index, row in enumerate(rows):
+        row[index] *= 1 + _RIDGE
     for index in range(len(rows)):
         pivot = [value / rows[index][index] for value in rows[index]]
         rows = [[a - row[index] * b for a, b in zip(row, pivot, strict=True)] for row in rows]

@@ -2,7 +2,13 @@
 
 import logging
 
-from camshaft.errors import CamshaftError, EngineDeadError, InvalidRequestError, OverloadedError
+from camshaft.errors import (
+    CamshaftError,
+    EngineDeadError,
+    InvalidRequestError,
+    OverloadedError,
+    sendable_text,
+)
 from camshaft.frontend.apis.bodies import Json
 
 logger = logging.getLogger(__name__)
@@ -27,7 +33,7 @@ _TYPES = {
 
 def describe_error(error: Exception) -> tuple[int, Json]:
     """The status and the body."""
-    status, message = 500, str(error)
+    status, message = 500, sendable_text(error)
     if isinstance(error, InvalidRequestError):
         status = error.status if isinstance(error, StatusError) else 400
     elif isinstance(error, OverloadedError | EngineDeadError):
@@ -36,7 +42,7 @@ def describe_error(error: Exception) -> tuple[int, Json]:
         logger.error("A request failed because of a bug.", exc_info=error)
         message = "The server failed on this request. Its log has the cause."
     fields = {
-        "message": message.encode(errors="replace").decode(),
+        "message": message,
         "type": _TYPES.get(status, "invalid_request_error"),
         "param": getattr(error, "param", None),
         "code": status,

@@ -14,7 +14,7 @@ from camshaft.frontend.service.interface import Job, Service
 from camshaft.frontend.service.job_lists import check_all
 from camshaft.frontend.service.result_stream import ResultStream
 
-_QUICK_LOGPROBS = 256  # positions. More take milliseconds to write, so a thread does it
+_QUICK_LOGPROBS = 256  # a reply with more scored positions is built in a thread
 
 
 class Exchange:
@@ -41,10 +41,10 @@ class Exchange:
     async def start(self) -> None:
         if len(self._jobs) > 1:
             refuse_more_than_the_queue(len(self._jobs) * self.request.params.n, self._service.info)
-            await check_all(self._service, self._jobs)
+        await check_all(self._service, self._jobs)
         try:
             for job, stream in zip(self._jobs, self._streams, strict=True):
-                await self._service.submit(job, stream)
+                self._service.start(job, stream)
         except BaseException:
             self.abort()
             raise
@@ -54,7 +54,7 @@ class Exchange:
             self._service.abort(job.request_id)
 
     def nudge(self) -> None:
-        """Make `chunks` yield now, if only an empty list."""
+        """Make `chunks` yield now, if only an empty list, so that a keep-alive can be sent."""
         self._woken.set()
 
     async def whole(self) -> Json:

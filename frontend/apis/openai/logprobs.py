@@ -49,7 +49,7 @@ def logprobs_by_id(entries: list[TokenLogprobs | None] | None) -> list[TokenLogp
 
 
 def _by_text(entry: TokenLogprobs) -> dict[str, float]:
-    """Tokens can read alike. The likeliest stands for them, so the maximum is the true one."""
+    """Different tokens can have the same text. The likeliest of them gets the entry."""
     by_text: dict[str, float] = {}
     for score in sorted(entry.values(), key=lambda score: score.rank):
         by_text.setdefault(score.decoded_token, _finite(score))

@@ -11,7 +11,9 @@ from camshaft.frontend.text.tokenizer import Tokenizer
 
 
 class Reply(ABC):
-    """A whole body is written as a single delta is, so the two forms can't drift apart."""
+    """The same code writes a choice of a whole body and of a stream's chunk, so they can't
+    differ.
+    """
 
     id_prefix: str
     body_kind: str
@@ -56,7 +58,7 @@ class Reply(ABC):
         return chunks
 
     def _opening(self, first: RequestOutput) -> Json:
-        """Fields beside `choices` that are sent just once."""
+        """Top-level fields that go only in a stream's first chunk, or in the whole body."""
         return {}
 
     @abstractmethod
@@ -76,7 +78,8 @@ class Reply(ABC):
             fields["token_ids"] = choice.token_ids
         self._begun.add(index)
         self._completion_tokens += len(choice.token_ids)
-        self._unfinished -= choice.finished()
+        if choice.finished():
+            self._unfinished -= 1
         return fields
 
     def _prompt_fields(self, first: RequestOutput) -> Json:

@@ -177,7 +177,7 @@ def _completion_prompts(body: Json) -> list[Prompt]:
         if not isinstance(each, str | list):
             checks.refuse("prompt", each, "a string, a list of token ids, or a list of either")
         if not each:
-            raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+            checks.refuse_empty_prompt()
         prompts.append(TokenPrompt(each) if isinstance(each, list) else text_prompt(body, each))
     return prompts
 

@@ -45,14 +45,16 @@ class CoreProcess:
     """Starts the process at once, so that it loads its code while the frontend reads files."""
 
     def __init__(self, workers: int, on_outputs: Callable[[Outputs], None]) -> None:
-        self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()  # and the ids in flight
+        # Why the engine died, and the ids of the requests that were being computed just then
+        self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()
         self._on_outputs, self._forward_outputs = on_outputs, True
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder()
-        self._news: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
+        self._replies: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
         self._load_reports: deque[asyncio.Future[Load]] = deque()
         self._compiling: dict[int, asyncio.Future[GrammarCompiled | None]] = {}
         self._grammar_ids = count()
+        self._has_connected = False
 
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
         self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
@@ -67,18 +69,18 @@ class CoreProcess:
         self._reader = self._loop.create_task(self._read())
 
     async def load_model(self, start: Start) -> Ready:
-        hello = await self._next_news()
+        hello = await self._next_reply()
         if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
             raise EngineDeadError("Camshaft was upgraded while this program ran. Start it again.")
         self.send(start)
-        ready = await self._next_news()
+        ready = await self._next_reply()
         assert isinstance(ready, Ready)
         return ready
 
     async def generate_one_token(self) -> None:
         self._forward_outputs = False
         self.send(AddRequest(id=-1, token_ids=[0], max_tokens=1))
-        await self._next_news()
+        await self._next_reply()
         self._forward_outputs = True
 
     async def compile_grammar(self, grammar: Grammar) -> GrammarCompiled | None:
@@ -110,7 +112,8 @@ class CoreProcess:
             return
         self._loop.remove_reader(self._child.lifeline)
         self.send(Shutdown())
-        self._child.stop(grace_seconds)
+        # Until it has said hello it can't hear the shutdown, so waiting would be in vain.
+        self._child.stop(grace_seconds if self._has_connected else 0)
         self._reader.cancel()
         while self._compiling:
             self._compiling.popitem()[1].set_result(None)
@@ -119,15 +122,15 @@ class CoreProcess:
 
     def kill(self, cause: CamshaftError, in_flight: Sequence[int] = ()) -> None:
         self.stop(grace_seconds=0)
-        self._news.put_nowait(cause)
+        self._replies.put_nowait(cause)
         if not self.death.done():
             self.death.set_result((cause, list(in_flight)))
 
-    async def _next_news(self) -> ToFrontend:
-        news = await self._news.get()
-        if isinstance(news, CamshaftError):
-            raise news
-        return news
+    async def _next_reply(self) -> ToFrontend:
+        reply = await self._replies.get()
+        if isinstance(reply, CamshaftError):
+            raise reply
+        return reply
 
     async def _read(self) -> None:
         decoder = msgspec.msgpack.Decoder(ToFrontend)
@@ -146,9 +149,11 @@ class CoreProcess:
                 elif isinstance(message, Load):
                     self._load_reports.popleft().set_result(message)
                 else:
-                    # Connected: from here on, not even SIGKILL leaves a file behind.
+                    # The core has connected, so the socket's file can go. From here on, not even
+                    # SIGKILL leaves anything behind.
                     shutil.rmtree(self._folder, ignore_errors=True)
-                    self._news.put_nowait(message)
+                    self._has_connected = True
+                    self._replies.put_nowait(message)
         except Exception:  # a bug, but callers must not wait for ever
             self.kill(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
 

@@ -34,7 +34,7 @@ _FAILURES: dict[str, CamshaftError] = {
 
 class Journal:
     def __init__(self, config: EngineConfig, send: Callable[[ToCore], None]) -> None:
-        """`send` may lose messages, as long as `replay` follows."""
+        """`send` drops messages while the engine is down. `replay` then sends everything again."""
         self.requests: dict[str, LiveRequest] = {}
         self.is_empty, self.has_work = asyncio.Event(), asyncio.Event()
         self.is_empty.set()
@@ -83,10 +83,10 @@ class Journal:
                 if not request.unfinished:
                     self._forget(request)
         if self._quarantine.strikes:
-            self._acquit([output.id for output in message.outputs])
+            self._release_from_quarantine([output.id for output in message.outputs])
 
     def on_crash(self, in_flight: list[int]) -> bool:
-        """Whether it brings the search for a culprit nearer to its end."""
+        """Put the requests that were in flight under suspicion. Returns whether there were any."""
         live = [id for id in in_flight if id in self._sequences]
         if (culprit := self._quarantine.on_crash(live)) is not None:
             self._fail(self._sequences[culprit], "crashed")
@@ -108,7 +108,7 @@ class Journal:
     def _rank(self, id: int) -> tuple[int, int]:
         return self._sequences[id].job.priority if self._by_priority else 0, id
 
-    def _acquit(self, ids: list[int]) -> None:
+    def _release_from_quarantine(self, ids: list[int]) -> None:
         for id in self._quarantine.clear(ids):
             self._send(self._sequences[id].to_message(id))
 
@@ -122,7 +122,7 @@ class Journal:
             del self._sequences[id]
         self._send(Abort(list(request.unfinished)))
         if self._quarantine.strikes:
-            self._acquit(list(request.unfinished))
+            self._release_from_quarantine(list(request.unfinished))
 
     def _forget(self, request: LiveRequest) -> None:
         del self.requests[request.job.request_id]

@@ -1,4 +1,9 @@
-"""Finds a sequence that crashes the engine, without failing those that only ran beside it."""
+"""Finds a sequence that crashes the engine, without failing those that only ran beside it.
+
+Each crash is a *strike* against every sequence in flight, and any output clears a sequence's
+strikes. One with enough strikes is a *suspect*. Suspects are bisected: half are *held* out of the
+engine while the others run, until one crashes the engine as the only suspect.
+"""
 
 from collections import Counter
 
@@ -7,8 +12,6 @@ _GUILTY_AT = 2  # crashes as the only suspect in flight
 
 
 class Quarantine:
-    """Suspects that crash together are halved: some run, and the others wait for the outcome."""
-
     def __init__(self) -> None:
         self.strikes = Counter[int]()
         self.held: list[int] = []
@@ -25,7 +28,10 @@ class Quarantine:
         return suspects[0] if self._alone[suspects[0]] >= _GUILTY_AT else None
 
     def clear(self, ids: list[int]) -> list[int]:
-        """These have had an output, or have ended. Returns held ones that may now run."""
+        """Clear sequences that have had an output or have ended.
+
+        Returns held ones to send again.
+        """
         for id in ids:
             del self.strikes[id], self._alone[id]
         self.held = [id for id in self.held if id in self.strikes]

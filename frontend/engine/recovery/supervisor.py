@@ -21,10 +21,10 @@ State = Literal["loading", "ready", "stalled", "restarting", "dead"]
 _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS = 8, 1.0
 _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
-_HEALTHY_SECONDS = 60.0  # an engine that lives this long wasn't in a crash loop
+_HEALTHY_SECONDS = 60.0  # an engine that has lived this long is not in a crash loop
 _COMPILE_ATTEMPTS = 3
 _NOTABLY_SMALLER = 0.9  # of a KV cache. Free memory always varies a little
-_RELOAD_ALLOWANCE = 5  # times the first load
+_RELOAD_ALLOWANCE = 5  # a reload may take this many times as long as the first load
 
 
 class Supervisor:
@@ -33,7 +33,7 @@ class Supervisor:
         self.state: State = "loading"
         self.restarts = 0
         self._config, self._on_give_up = config, on_give_up
-        self._fruitless = 0  # restarts in a row that have led to nothing
+        self._restarts_in_a_row = 0  # since the engine last gave any output
         self._has_new_outputs = False
         self._task: asyncio.Task[None] | None = None
         self._core = self._spawn()
@@ -79,7 +79,7 @@ class Supervisor:
             self._core.send(message)
 
     def _on_outputs(self, message: Outputs) -> None:
-        self._fruitless, self._has_new_outputs = 0, True
+        self._restarts_in_a_row, self._has_new_outputs = 0, True
         self.journal.on_outputs(message)
 
     async def _supervise(self, start: Start, load_seconds: float) -> None:
@@ -93,9 +93,11 @@ class Supervisor:
             if not self._config.max_restarts:
                 return self._give_up(str(cause))
             if self.journal.on_crash(in_flight) or time.monotonic() - since > _HEALTHY_SECONDS:
-                self._fruitless = 0
+                self._restarts_in_a_row = 0
             if last_cause := await self._restart(start, load_seconds, cause):
-                return self._give_up(f"Gave up after {self._fruitless} restarts. {last_cause}")
+                return self._give_up(
+                    f"Gave up after {self._restarts_in_a_row} restarts. {last_cause}"
+                )
             self.state = "ready"
             self.journal.replay()
             logger.warning(
@@ -104,13 +106,13 @@ class Supervisor:
 
     async def _restart(self, start: Start, seconds: float, cause: Exception) -> Exception | None:
         """Returns the last failure if no attempt is left."""
-        while self._fruitless < self._config.max_restarts:
-            pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._fruitless, 10) - 1)
+        while self._restarts_in_a_row < self._config.max_restarts:
+            pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._restarts_in_a_row, 10) - 1)
             pause = min(pause, _LONGEST_PAUSE_SECONDS)
             logger.warning(
                 "%s Restarting the engine%s.", cause, f" in {pause:g} s" if pause else ""
             )
-            self._fruitless, self.restarts = self._fruitless + 1, self.restarts + 1
+            self._restarts_in_a_row, self.restarts = self._restarts_in_a_row + 1, self.restarts + 1
             await asyncio.sleep(pause)
             try:
                 self._core = self._spawn()
@@ -133,7 +135,11 @@ class Supervisor:
         return cause
 
     async def _watch_progress(self) -> None:
-        """It counts its own checks and not the clock, so a pause of this process kills nobody."""
+        """The watchdog: kills an engine that has work and shows no progress.
+
+        It counts its own checks instead of reading the clock. Otherwise suspending this process
+        (or the laptop) would look like a hang of the engine.
+        """
         deadline = self._config.step_timeout_seconds
         period = min(deadline / _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS)
         last, silence = Load(), 0.0

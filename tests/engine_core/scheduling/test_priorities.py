@@ -41,7 +41,7 @@ def test_a_paused_request_is_evicted_like_any_other():
     assert rig.step() == {"first": 8, "A": 1}
     rig.add("second", 40)
     assert rig.step() == {"first": 1, "second": 40}
-    assert list(rig.scheduler.device.paused) == [rig.request("A")]
+    assert list(rig.scheduler.holdings.paused) == [rig.request("A")]
     rig.finish()
 
 

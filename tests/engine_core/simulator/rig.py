@@ -103,7 +103,9 @@ class Rig:
             self._check_answer(name, self.added[number])
         scheduler = self.scheduler
         assert (
-            not scheduler.requests and not scheduler.device.holders() and not len(scheduler.waiting)
+            not scheduler.requests
+            and not scheduler.holdings.leases()
+            and not len(scheduler.waiting)
         )
         assert scheduler.pool.num_free == scheduler.pool.num_blocks
 

@@ -10,15 +10,15 @@ class StepCheck:
 
     def __init__(self, rig, seen):
         self.rig, self.scheduler, self.seen = rig, rig.scheduler, seen
-        self.device, self.pool = self.scheduler.device, self.scheduler.pool
-        running = self.device.running.values()
+        self.holdings, self.pool = self.scheduler.holdings, self.scheduler.pool
+        running = self.holdings.running.values()
         self.wanted = {lease: lease.wanted_tokens() for lease in running}
         self.decoding = {
             lease for lease in running if len(lease.request.tokens) - lease.planned <= 1
         }
         self.blocks_held = {lease: len(lease.blocks) for lease in running}
         self.planned = {lease: lease.planned for lease in running}
-        self.was_paused = dict(self.device.paused)
+        self.was_paused = dict(self.holdings.paused)
         self.waiting = list(self.scheduler.waiting)
         self.priorities = {
             request: request.priority for request in self.scheduler.requests.values()
@@ -58,7 +58,7 @@ class StepCheck:
             assert (plan.budget.tokens, plan.budget.rows) == (tokens_left, rows_left)
             assert len(set(plan.step.slots)) == len(plan.step.slots)
         assert all(0 < tokens <= self.chunk for tokens in self.granted.values())
-        assert len(self.device.running) <= config.max_num_seqs
+        assert len(self.holdings.running) <= config.max_num_seqs
         self.seen["rows ran out before tokens"] += self.room <= 0 < tokens_left
 
     def check_queue_order(self):
@@ -92,7 +92,7 @@ class StepCheck:
             assert victim not in self.granted
             displacers = [new for new in self.admitted if new.request.priority < request.priority]
             is_worst = all(lease.request.rank < request.rank for lease in self.survivors)
-            if request in self.device.paused:
+            if request in self.holdings.paused:
                 assert displacers and is_worst
                 self.seen["pause"] += 1
                 continue
@@ -105,7 +105,7 @@ class StepCheck:
                 for lease in self.survivors
             )
         self.seen["paused, then evicted"] += any(
-            not request.lease and request not in self.device.paused for request in self.was_paused
+            not request.lease and request not in self.holdings.paused for request in self.was_paused
         )
 
     def check_nobody_waits_behind_the_less_urgent(self):
@@ -115,7 +115,7 @@ class StepCheck:
             return
         if any(victim.request.rank < first.rank for victim in self.victims):
             return  # one that was just evicted stands before it
-        peers = [x for x in self.device.running.values() if x.request.priority <= first.priority]
+        peers = [x for x in self.holdings.running.values() if x.request.priority <= first.priority]
         blocks = sum(max(len(x.blocks), self.pool.blocks_for(len(x.request.tokens))) for x in peers)
         fits = blocks + self.pool.blocks_for(len(first.tokens)) <= self.pool.num_blocks
         assert len(peers) == self.rig.config.max_num_seqs or not fits
@@ -159,7 +159,7 @@ class StepCheck:
                     assert full or self.paced or self.victims or self.rig.drafting.extra_rows
 
     def check_blocks(self):
-        pool, leases = self.pool, self.device.holders()
+        pool, leases = self.pool, self.holdings.leases()
         holders = Counter(block for lease in leases for block in lease.blocks)
         assert pool.num_free == pool.num_blocks - len(holders)
         for lease in leases:

@@ -7,7 +7,7 @@ import time
 CRASH, CRASH_LATER, CRAWL = 201, 202, 203  # as a prompt's first token
 
 if "camshaft.workers" in sys.orig_argv:
-    from camshaft.protocol.signals import PULSE
+    from camshaft.protocol.signals import HEARTBEAT
     from camshaft.workers import capacity
     from camshaft.workers.runner import Runner
 
@@ -23,7 +23,7 @@ if "camshaft.workers" in sys.orig_argv:
                 raise RuntimeError("planted")
             for _ in range(45 if first == CRAWL else 0):  # a step of 4.5 s that shows life
                 time.sleep(0.1)
-                runner._signals[PULSE] += 1
+                runner._signals[HEARTBEAT] += 1
         return running
 
     Runner.launch = launch_with_faults

@@ -41,7 +41,7 @@ _VALUES_ROUNDED_AT_ONCE = 1 << 16  # as float32, they stay in the L2 cache
 class PackedMatrix:
     planes: NDArray[np.uint16]  # [STREAMS, panels, rows / STREAMS, a row's 16-bit words]
     weight_format: int
-    steps: NDArray[np.float32] | None  # [panels, TILE_WIDTH]: what an int8 weight of 1 stands for
+    scales: NDArray[np.float32] | None  # [panels, TILE_WIDTH], for int8 weights
     bias: NDArray[np.float32] | None  # [panels, TILE_WIDTH]
     inputs: int
     outputs: int
@@ -79,9 +79,9 @@ class Packer:
                 return None
             return np.where(columns >= 0, values.astype(np.float32)[columns], np.float32(0))
 
-        inputs, weight_format, steps = weight.shape[1], _FORMATS[weight.dtype], None
+        inputs, weight_format, scales = weight.shape[1], _FORMATS[weight.dtype], None
         if self._to_int8:
-            weight_format, (weight, steps) = INT8, _round_to_int8(weight)
+            weight_format, (weight, scales) = INT8, _round_to_int8(weight)
         elif self._in_pairs and weight_format == BFLOAT16:
             even = np.pad(weight, [(0, 0), (0, 1)]) if inputs % 2 else weight
             weight_format, weight = BFLOAT16_PAIRS, even.view(np.uint32)
@@ -92,7 +92,7 @@ class Packer:
         self._gather(words, order, memory := self._allocate(size))
         planes = memory[:, :size].reshape(STREAMS, *shape)
         return PackedMatrix(
-            planes, weight_format, by_column(steps), by_column(bias), inputs, outputs
+            planes, weight_format, by_column(scales), by_column(bias), inputs, outputs
         )
 
     def _allocate(self, size: int) -> NDArray[np.uint16]:
@@ -109,14 +109,14 @@ def _round_to_int8(weight: Weight) -> tuple[NDArray[np.int8], NDArray[np.float32
     """Each output's largest weight becomes 127 or -127. Inputs are padded to an even number."""
     outputs, inputs = weight.shape
     rounded = np.zeros((outputs, inputs + inputs % 2), np.int8)
-    steps, rows = np.empty(outputs, np.float32), max(_VALUES_ROUNDED_AT_ONCE // inputs, 1)
+    scales, rows = np.empty(outputs, np.float32), max(_VALUES_ROUNDED_AT_ONCE // inputs, 1)
     for first in range(0, outputs, rows):
         part = weight[first : first + rows].astype(np.float32)
-        steps[first : first + rows] = step = np.maximum(np.abs(part).max(axis=1), 1e-30) / 127
-        with np.errstate(invalid="ignore"):  # a NaN or an infinity lives on in the step
-            part /= step[:, None]
+        scales[first : first + rows] = scale = np.maximum(np.abs(part).max(axis=1), 1e-30) / 127
+        with np.errstate(invalid="ignore"):  # a NaN or an infinity lives on in the scale
+            part /= scale[:, None]
             rounded[first : first + rows, :inputs] = np.rint(part, out=part)
-    return rounded, steps
+    return rounded, scales
 
 
 def _gather_panels(words: Any, columns: Any, planes: Any) -> None:

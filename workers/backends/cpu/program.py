@@ -11,7 +11,7 @@ import numba
 from numba import types
 from numpy.typing import NDArray
 
-from camshaft.protocol.signals import INTERRUPTED, PULSE
+from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import Record, fetch_add, floats, load_acquire
@@ -122,9 +122,9 @@ def _run_tasks(
         wait_until_finished(counters, op.first_task)
 
         if task == 0:
-            fetch_add(signals + 8 * PULSE, 1)
+            fetch_add(signals + 8 * HEARTBEAT, 1)
         if load_acquire(signals + 8 * INTERRUPTED) >= step_id:
-            pass  # the tickets that are left go by in microseconds
+            pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
         elif op.kind >= LINEAR:
             linear.run_linear_task(op, task, scratch)
         elif op.kind == ATTEND:

@@ -30,7 +30,7 @@ class Buffer:
 
 
 class SumOverRanks(NamedTuple):
-    """A break in the table, at which Python has the ranks add up some rows."""
+    """An all-reduce. The table is run up to this point, and Python then calls torch.distributed."""
 
     operations_before: int
     memory: Floats
@@ -175,7 +175,7 @@ def _matrix_fields(matrix: PackedMatrix) -> dict[str, int]:
         "weight_format": matrix.weight_format,
         "panels": matrix.planes.shape[1],
         "plane_stride": matrix.planes.strides[0] // 4,
-        "weight_steps": _address(matrix.steps),
+        "weight_scales": _address(matrix.scales),
         "bias": _address(matrix.bias),
     }
 

@@ -50,7 +50,10 @@ class CudaBackend(CudaOps, Backend):
             )
 
     def measure_memory(self) -> Memory:
-        """What is left beside the peak of the largest steps. They also compile the kernels."""
+        """Profile the largest steps, as vLLM does, and return what their peak leaves free.
+
+        Running them also compiles the kernels.
+        """
         if not self.on_gpu:
             return super().measure_memory()
         torch.cuda.reset_peak_memory_stats()
@@ -146,7 +149,7 @@ class CudaBackend(CudaOps, Backend):
         )
 
     def _lay_out(self, batch: Batch, rows: int, tile: int) -> Arrays:
-        """With rows beyond the batch's own, which write to the spare slot."""
+        """The step's inputs, padded to `rows`. Padding rows write their KV to the spare slot."""
         columns = np.zeros((3, -(-rows // 4) * 4), np.int32)  # each starts on 16 bytes
         columns[1] = self._tables.spare_slot
         tokens = self._tables.host.tokens[batch.slots, batch.positions]

@@ -120,7 +120,7 @@ class CudaOps(Ops):
     def _read_cache(self, qkv: Tensor, keys: Tensor, values: Tensor, how: Attention) -> Tensor:
         inputs, rows, dim = self.inputs, len(qkv), self.shape.head_dim
         tiles, padded_dim = len(inputs.query_bounds) - 1, max(next_power_of_2(dim), 16)
-        # By the number of tiles alone, so that a graph's grid holds for any context.
+        # The splits don't depend on the contexts' lengths, so a captured graph suits any context.
         splits = min(cdiv(self._programs_to_fill, tiles * self.kv_heads), _MOST_SPLITS)
         parts = target = qkv.new_empty(rows, self.heads * dim)
         log_totals = None

@@ -28,7 +28,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class SamplingPlan:
-    """For some output rows. `positions` are those of the tokens to choose."""
+    """The sampler's inputs for some output rows. `positions` are those of the tokens to choose."""
 
     def __init__(
         self, tables: SlotTables, slots: Ints, positions: Ints, masks: dict[int, Mask]

@@ -25,7 +25,7 @@ class DeviceTables:
     def take_patches(self) -> Arrays:
         host, (admitted, slots, indexes) = self.host, self._changes
         width = host.tokens.shape[1]
-        spans = [np.arange(host.progress[slot].length) + slot * width for slot in set(admitted)]
+        spans = [np.arange(host.states[slot].length) + slot * width for slot in set(admitted)]
         tokens = np.concatenate([np.empty(0, np.int64), *spans])
         blocks = np.array(slots, np.int64) * host.blocks.shape[1] + np.array(indexes, np.int64)
         for column in self._changes:

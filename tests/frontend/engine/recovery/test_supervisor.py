@@ -121,7 +121,7 @@ def test_a_frontend_whose_loop_turns_slowly_keeps_up_with_the_engine(slow_model)
 
     async def count_turns():
         engine, stream = (
-            await LocalEngine.start(build_config({"model": slow_model})),
+            await LocalEngine.open(build_config({"model": slow_model})),
             ResultStream(),
         )
         params = SamplingParams(max_tokens=1000, ignore_eos=True)

@@ -7,7 +7,8 @@ from llvmlite import binding
 FEATURES: str = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 _HAS_AVX512 = "+avx512f" in FEATURES.split(",")
 VECTOR_IS_ONE_REGISTER = _HAS_AVX512 or "+avx2" in FEATURES.split(",")
-# Only AMD has SSE4a. The instruction doubles its rate of products, and is unmeasured on Intel.
+# AVX-512's bfloat16 dot product doubles the rate of multiplication on AMD. It is unmeasured on
+# Intel, so it is used only where SSE4a is there too, which only AMD has.
 MULTIPLIES_BFLOAT16 = {"+avx512bf16", "+sse4a"} <= set(FEATURES.split(","))
 
 # A tile is TILE_ROWS by two vectors, and must stay in registers with three vectors of operands:

@@ -19,7 +19,7 @@ _ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
 
 @contextmanager
 def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
-    """LLVM may not unroll it, or row pointers would spill."""
+    """A loop from 0 to `stop` that LLVM must not unroll, because row pointers would spill."""
     before = builder.block
     body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
     builder.cbranch(builder.icmp_signed("<", I64(0), stop), body, after)
@@ -39,14 +39,20 @@ def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
 
 
 def in_order(builder: Any, vector: Any) -> Any:
-    """Has it computed here. Or LLVM starts later loads first, and runs out of registers."""
+    """Make LLVM compute `vector` at this point.
+
+    Otherwise it hoists later loads above the computation, and runs out of registers.
+    """
     if not VECTOR_IS_ONE_REGISTER:
         return vector
     return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [vector], True)
 
 
 def opaque(builder: Any, value: Any) -> Any:
-    """Keeps it in a register. Or LLVM works it out again in every turn, from how it came about."""
+    """Hide how `value` was computed, so that LLVM keeps it in a register.
+
+    Otherwise it recomputes the value in every iteration of the loop.
+    """
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
 

@@ -130,7 +130,10 @@ def attend(
 def _find_next_pages(
     op: Record, scratch: _Scratch, blocks: Ints, kv_head: int, start: int, last: int
 ) -> None:
-    """The last page stands in for those after it."""
+    """Move on by one span, and look up the span after it.
+
+    Past the context, the last page repeats.
+    """
     for page in range(STREAMS):
         scratch.pages[page] = scratch.pages[STREAMS + page]
         position = min(start + page * PAGE_TOKENS, last)
@@ -154,14 +157,14 @@ def _row_words(op: Record, columns: int) -> int:
 
 @kernel
 def _round_in_place(row: Pointer, width: int) -> None:
-    """A row of a tile's left side, to go with a cache in bfloat16 pairs."""
+    """Round queries or attention weights to bfloat16, to multiply a cache in bfloat16 pairs."""
     for column in range(0, width, LANES):
         store_bfloat16(row + (column >> 1), load(row + column))
 
 
 @kernel
 def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
-    """While the first tile reads a part of this span, it fetches as much of the next."""
+    """The tile's prefetch argument. The first tile prefetches the same part of the next span."""
     pages, offset = scratch.pages, words(op, values)
     coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
     return coming, _row_words(op, TILE_WIDTH), -1 if first else 0

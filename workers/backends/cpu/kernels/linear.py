@@ -68,9 +68,11 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
     all_tiles = divide_up(op.rows, TILE_ROWS)
     first_tile, end_tile = share(all_tiles, blocks, task // runs)
     tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
-    depth = op.source_width - (op.weight_format == INT8)  # see `quantize_row`
+    depth = op.source_width
+    if op.weight_format == INT8:
+        depth -= 1  # the row's last word is its scale
     turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
-    skip = 0
+    skip = 0  # a mask of the turns that don't prefetch: see `tile`
     while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
         skip = 2 * skip + 1
 
@@ -109,9 +111,9 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
         product = products + (row - first) * TILE_WIDTH
         low, high = load(product), load(product + LANES)
         if op.weight_format == INT8:
-            step = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
-            steps = floats(op.weight_steps) + panel * TILE_WIDTH
-            low, high = low * step * load(steps), high * step * load(steps + LANES)
+            row_scale = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
+            scales = floats(op.weight_scales) + panel * TILE_WIDTH
+            low, high = low * row_scale * load(scales), high * row_scale * load(scales + LANES)
         if op.bias:
             bias = floats(op.bias) + panel * TILE_WIDTH
             low, high = low + load(bias), high + load(bias + LANES)
@@ -145,8 +147,8 @@ def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
         turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
         weights = panel + stream * op.plane_stride + turn * words
         if op.weight_format == INT8:
-            step = floats(op.weight_steps)[token]
-            target[k] = as_int8(weights)[2 * column + k % 2] * step * op.scale
+            weight_scale = floats(op.weight_scales)[token]
+            target[k] = as_int8(weights)[2 * column + k % 2] * weight_scale * op.scale
             continue
         if op.weight_format == BFLOAT16_PAIRS:
             as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16

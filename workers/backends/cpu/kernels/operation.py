@@ -22,7 +22,7 @@ OPERATION = np.dtype(
         ("weight_format", np.int64),
         ("panels", np.int64),
         ("plane_stride", np.int64),
-        ("weight_steps", np.int64),  # what 1 stands for in each output's int8 weights
+        ("weight_scales", np.int64),  # the address of each output's scale, for int8 weights
         ("bias", np.int64),  # 0 for none
         ("epsilon", np.float64),
         ("scale", np.float64),  # of an embedding, of queries, or an activation's slope

@@ -56,7 +56,7 @@ def normalize_row(op: Record, row: int) -> None:
 
 @kernel
 def quantize_row(op: Record, row: int) -> None:
-    """To int16, for int8 weights. The row's last word says what 1 stands for."""
+    """Quantize activations to int16, for int8 weights. The row's last word gets their scale."""
     source = floats(op.source) + row * op.source_stride
     target, width = floats(op.target) + row * op.target_stride, op.source_width
     for column in range(width, width + -width % LANES):
@@ -66,12 +66,12 @@ def quantize_row(op: Record, row: int) -> None:
         values = load(source + column)
         sizes = maximum(splat(0) - values, values)
         peaks, totals = maximum(peaks, sizes), totals + sizes
-    step = sum_lanes(totals) / _LARGEST_TOTAL  # a NaN stays, and reaches every output
-    if max_lane(peaks) / _LARGEST_INT16 > step:
-        step = max_lane(peaks) / _LARGEST_INT16
+    scale = sum_lanes(totals) / _LARGEST_TOTAL  # a NaN stays, and reaches every output
+    if max_lane(peaks) / _LARGEST_INT16 > scale:
+        scale = max_lane(peaks) / _LARGEST_INT16
     for column in range(0, width, LANES):
-        store_int16(target + column // 2, load(source + column) * splat(1 / step))
-    target[op.target_width - 1] = step
+        store_int16(target + column // 2, load(source + column) * splat(1 / scale))
+    target[op.target_width - 1] = scale
 
 
 @kernel
