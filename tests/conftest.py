@@ -9,6 +9,7 @@ import pytest
 
 from camshaft import LLM
 from tests.support.models import save_scripted_model, save_tiny_model
+from tests.support.processes import CHECKOUT
 from tests.support.servers import Server
 
 with contextlib.suppress(ImportError):
@@ -28,6 +29,8 @@ def pytest_configure(config):
     """
     if config.option.markexpr != "gpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    # Tests run side by side, and torch's threads spin while they wait for a busy core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,3 +89,12 @@ def rough_copy(tmp_path_factory):
         model.lm_head.weight.mul_(model.lm_head.weight.clone().uniform_(0.7, 1.3))
 
     return save_tiny_model(tmp_path_factory.mktemp("draft"), edit=blur)
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """For a test that counts drafts: engines that it starts report the same step times every
+    run.
+    """
+    folder = CHECKOUT / "tests" / "support" / "steady_clock"
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

@@ -82,6 +82,7 @@ def test_displaced_interrupted_and_paced(case, scarce):
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.usefixtures("steady_clock")
 def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method, depth):
     model, prompts, params, alone = case
     if model == REAL_MODEL and (method, depth) != ("ngram", 2):

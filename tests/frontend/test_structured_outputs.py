@@ -64,6 +64,7 @@ def test_each_kind_embedded_and_over_the_daemon_and_http(llm, server, shape, pat
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.usefixtures("steady_clock")
 def test_it_holds_under_preemption_speculation_overlap_and_a_crash(
     llm, tiny_model, rough_copy, method
 ):

@@ -45,6 +45,7 @@ def test_three_requests_in_a_bucket_of_four(device, tmp_path):
     check(model, device=device, max_num_batched_tokens=16)
 
 
+@pytest.mark.usefixtures("steady_clock")
 def test_with_a_draft_model(device, model, tmp_path):
     speculation = {"model": save_random_model(tmp_path, blur=0.3), "num_speculative_tokens": 2}
     results = check(model, (5, 9), device=device, speculative_config=speculation)

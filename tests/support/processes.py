@@ -21,10 +21,11 @@ def run(*command, timeout=200, **options):
 
 
 def engine_processes(parent_pid, known=()):
-    """(core, worker) of the one engine under this parent that isn't `known` already."""
+    """The core and then the workers of the one engine under this parent that isn't `known`
+    already.
+    """
     [core] = [child for child in psutil.Process(parent_pid).children() if child not in known]
-    [worker] = core.children()
-    return core, worker
+    return [core, *sorted(core.children(), key=lambda worker: worker.pid)]
 
 
 class ExitWatch:

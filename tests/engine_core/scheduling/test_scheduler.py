@@ -23,6 +23,7 @@ RARE_BRANCHES = {
     "aged",
     "cache hit",
     "copied back from the host",
+    "crash",
     "displacing would not have sufficed",
     "drafts at depth 1",
     "drafts at depth 2",
@@ -129,6 +130,9 @@ def simulate(seed, seen):
             abort_at_random(rig, rng, seen)
         if rig.ids and rng.random() < 0.01:
             rig.set_priority(rng.choice(list(rig.ids)), rng.choice(priorities))
+        if rng.random() < 0.002:
+            rig.crash()
+            seen["crash"] += 1
         interrupt_at_random(rig, rng, seen)
         dispatched = False
         if len(rig.in_flight) < depth:
@@ -144,6 +148,7 @@ def simulate(seed, seen):
     rig.finish()
     seen["copied back from the host"] += rig.worker.blocks_loaded
     seen.update(rig.endings.values())
+    seen.update({"rows spent": rig.rows_spent(), "rows needed": rig.rows_needed()})
 
 
 def simulate_many(seeds):
@@ -160,6 +165,9 @@ def simulate_many(seeds):
 def test_every_schedule_gives_the_sequential_answer():
     seen = simulate_many(SEEDS)
     assert {branch for branch in RARE_BRANCHES if seen[branch] < 10} == set()
+    # Scarce blocks, crashes and aborts waste rows, and the prefix cache and drafts save them.
+    # These settings are harsh on purpose: the ratio is 1.26.
+    assert seen["rows spent"] < 1.3 * seen["rows needed"]
 
 
 def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):

@@ -49,7 +49,7 @@ class FakeWorker:
         self.block_size, self.max_model_len, self.acceptance = block_size, max_model_len, acceptance
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
-        self.rows_computed = self.blocks_loaded = 0
+        self.rows_computed = self.rows_spent = self.blocks_loaded = 0
         self.dropped_through = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
         self.draft_turn_seconds = 0.0
@@ -66,6 +66,7 @@ class FakeWorker:
             self.tables[slot][index] = block
         for copy in step.copies:
             self._copy(copy)
+        self.rows_spent += sum(step.num_tokens)
         if step.id <= self.dropped_through:
             self._leave_junk(step)
             return StepResult(step.id, [], interrupted=True)

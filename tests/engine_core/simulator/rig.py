@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling
@@ -21,16 +23,50 @@ class Rig:
         self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
         self.max_model_len = max_model_len or blocks * self.config.block_size
         self.drafting = drafting or Drafting()
-        self.scheduler = Scheduler(
-            self.config,
-            Ready(blocks, self.max_model_len, 1, self.drafting, host_blocks, is_interruptible),
+        self.ready = Ready(
+            blocks, self.max_model_len, 1, self.drafting, host_blocks, is_interruptible
         )
         self.worker = FakeWorker(self.config.block_size, self.max_model_len)
         self.now = 0.0
-        self.in_flight = self.scheduler.in_flight
+        self._start_scheduler()
         self.added, self.ids, self.aborted = {}, {}, set()
         self.priorities_used = set()
         self.outputs, self.endings = defaultdict(list), {}
+
+    def _start_scheduler(self):
+        self.scheduler = Scheduler(self.config, self.ready)
+        self.in_flight = self.scheduler.in_flight
+
+    def crash(self):
+        """Lose the scheduler and all KV, and send each live request again as the journal does."""
+        live = sorted(self.scheduler.requests.values(), key=lambda request: request.rank)
+        self._start_scheduler()
+        self.worker.memory.clear()
+        self.worker.dropped_through = 0
+        for request in live:
+            outputs = self.outputs[request.id]
+            message = replace(
+                self.added[request.id],
+                priority=request.given_priority,
+                has_started=bool(outputs),
+                generated=[token for output in outputs for token in output.token_ids],
+                scored=1 + sum(len(output.prompt_scores or ()) for output in outputs),
+                queue_timeout=None,
+            )
+            self.receive(self.scheduler.add(message, self.now))
+
+    def rows_spent(self):
+        """Rows that the worker computed or began to, without drafts."""
+        return self.worker.rows_spent
+
+    def rows_needed(self):
+        """The rows that the answers so far take when each request runs alone, with no cache."""
+        delivered = {n: sum(len(o.token_ids) for o in self.outputs[n]) for n in self.added}
+        return sum(
+            len(self.added[number].token_ids) + max(tokens - 1, 0)
+            for number, tokens in delivered.items()
+            if self.outputs[number] and (tokens or self.endings.get(number) == "length")
+        )
 
     def add(self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, **sampling):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""

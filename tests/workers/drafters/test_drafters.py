@@ -8,6 +8,7 @@ from tests.support.processes import CAMSHAFT, run
 from tests.support.servers import Server
 
 
+@pytest.mark.usefixtures("steady_clock")
 def test_a_model_that_drafts_for_itself_is_always_right_and_stops_are_kept(tiny_model, llm):
     """So the drafter keeps up, reads cached prefixes, and samples with the target's noise."""
     prompt, common = "A prompt that fills two blocks and more.", {"seed": 1, "max_tokens": 60}
@@ -26,6 +27,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_and_stops_are_kept(tiny_
     assert results[3].num_cached_tokens == 32
 
 
+@pytest.mark.usefixtures("steady_clock")
 def test_lookup_copies_a_repeating_text_and_shows_in_metrics_and_top(tiny_model):
     with Server(tiny_model, "--speculative-config", json.dumps({"method": "ngram"})) as server:
         reply = server.complete(prompt="a", max_tokens=100, logit_bias={70: 100}).json()

@@ -31,6 +31,7 @@ def workers_of(known):
 
 
 @pytest.mark.parametrize(("ranks", "drafter"), [(2, "draft_model"), (3, None), (4, "ngram")])
+@pytest.mark.usefixtures("steady_clock")
 def test_ranks_give_one_ranks_logprobs_under_preemption(one_rank, rough_copy, ranks, drafter):
     (model, expected), known = one_rank, psutil.Process().children()
     settings = {"tensor_parallel_size": ranks, "num_gpu_blocks_override": 12}

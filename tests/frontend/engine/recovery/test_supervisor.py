@@ -20,17 +20,11 @@ from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
 from tests.support.faults.sitecustomize import CRASH, CRASH_LATER, CRAWL
-from tests.support.processes import CAMSHAFT, CHECKOUT, ExitWatch, run
+from tests.support.processes import CAMSHAFT, CHECKOUT, ExitWatch, engine_processes, run
 from tests.support.servers import ENDLESS, Server, read_answer, until
 
 FAULTS = {"PYTHONPATH": str(CHECKOUT / "tests" / "support" / "faults")}
 STYLE = {"seed": 3, "ignore_eos": True, "logprobs": 1, "frequency_penalty": 0.3}
-
-
-def engine_of(parent, known=()):
-    """The core, then its workers."""
-    [core] = [child for child in psutil.Process(parent).children() if child not in known]
-    return [core, *sorted(core.children(), key=lambda worker: worker.pid)]
 
 
 def whole(deltas):
@@ -63,7 +57,7 @@ def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothin
 
             def kill(victim=victim):
                 llm.generate("there", SamplingParams(max_tokens=1), priority=-1)
-                watch = ExitWatch(processes := engine_of(me.pid, known))
+                watch = ExitWatch(processes := engine_processes(me.pid, known))
                 processes[victim].kill()
                 assert watch.all_gone_within(2)
 
@@ -83,7 +77,7 @@ def test_one_of_two_ranks_is_killed(tiny_model):
     known, params = psutil.Process().children(), SamplingParams(max_tokens=100, **STYLE)
     with LLM(tiny_model, tensor_parallel_size=2) as llm:
         expected, stream = whole(llm.stream("a", params)), llm.stream("a", params)
-        first, watch = next(stream), ExitWatch(processes := engine_of(os.getpid(), known))
+        first, watch = next(stream), ExitWatch(processes := engine_processes(os.getpid(), known))
         processes[2].kill()
         assert watch.all_gone_within(2) and whole([first, *stream]) == expected
 
@@ -95,7 +89,7 @@ def test_a_hang_shows_in_health_and_is_ended_at_the_deadline(faulty, victim, nam
     with connect(faulty.name) as client:
         remote = client.stream("a", SamplingParams(max_tokens=1500, **STYLE))
         streamed, first = faulty.begin(**body, stream=True), next(remote)
-        watch = ExitWatch(processes := engine_of(faulty.process.pid))
+        watch = ExitWatch(processes := engine_processes(faulty.process.pid))
         processes[victim].send_signal(signal.SIGSTOP)
         until(lambda: b"stalled" in faulty.request("/health").body)
         faulty.read_log_until(f"{name} made no progress")
@@ -140,7 +134,7 @@ def test_a_frontend_whose_loop_turns_slowly_keeps_up_with_the_engine(slow_model)
 def test_a_request_that_crashes_the_worker_fails_alone(faulty):
     bodies = [{"prompt": f"p{number}", "max_tokens": 30, **STYLE} for number in range(3)]
     expected = [faulty.complete(**body).json()["choices"] for body in bodies]
-    worker = engine_of(faulty.process.pid)[1]
+    worker = engine_processes(faulty.process.pid)[1]
     worker.suspend()  # so that all four share their first step
     pending = [faulty.begin(**body) for body in bodies[:2]]
     pending += [faulty.begin(prompt=[CRASH]), faulty.begin(**bodies[2])]
@@ -181,7 +175,7 @@ def test_a_restart_that_finds_less_memory_shrinks_the_cache(slow_model, tmp_path
     body = {"prompt": "a", "max_tokens": 300, **STYLE}
     with Server(slow_model, "--max-restarts", 1, *flags, env=environment) as server:
         expected = server.complete(**body).json()["choices"]
-        worker = engine_of(server.process.pid)[1]
+        worker = engine_processes(server.process.pid)[1]
         worker.suspend()
         pending = server.begin(**body)
         server.wait_for_load(running=1)
@@ -194,7 +188,7 @@ def test_a_restart_that_finds_less_memory_shrinks_the_cache(slow_model, tmp_path
 @pytest.mark.parametrize("engine_is_down", [False, True])
 def test_at_ten_times_the_queue_limit_only_bulk_work_is_refused(slow_model, engine_is_down):
     with Server(slow_model, "--max-num-seqs", 2, "--max-waiting-requests", 20) as server:
-        core = engine_of(server.process.pid)[0]
+        core = engine_processes(server.process.pid)[0]
         if engine_is_down:
             core.suspend()
         bulk, urgent = [], []

@@ -1,4 +1,4 @@
-"""The sampling race of `workers/noise.py`, on 32-bit integers and in logarithms."""
+"""The sampling race of `workers/sampling/noise.py`, on 32-bit integers and in logarithms."""
 
 import triton
 import triton.language as tl
