@@ -2,7 +2,7 @@
 
 With the loads of contention.py, one is given priorities and one isn't. An urgent request arrives in
 the middle of each turn. In `one-priority` both run the throughput workload, and the second has
-`--scheduling-policy fcfs`.
+`--scheduling-policy fcfs`, or is the other version of Camshaft that --against names.
 """
 
 import argparse
@@ -54,11 +54,14 @@ async def with_one_priority(first: OwnServer, second: OwnServer) -> float:
     return second.seconds_in_turns() / first.seconds_in_turns()
 
 
-def measure(model: str, case: str) -> float:
+def measure(model: str, case: str, against: str | None) -> float:
     bulk_shape, flags = CASES.get(case, (None, []))
     command = model, "--max-num-seqs", SLOTS, *flags
-    plain = [] if bulk_shape else ["--scheduling-policy", "fcfs"]
-    with camshaft_server(*command) as first, camshaft_server(*command, *plain) as second:
+    plain = [] if bulk_shape or against else ["--scheduling-policy", "fcfs"]
+    with (
+        camshaft_server(*command) as first,
+        camshaft_server(*command, *plain, checkout=against) as second,
+    ):
         for server in (first, second):
             server.run([URGENT])
             server.suspend()
@@ -72,10 +75,13 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="CHECKOUT", help="what the second server runs")
     arguments = parser.parse_args()
     print(f"{arguments.model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
     for case in arguments.cases:
-        rounds = [measure(arguments.model, case) for _ in range(arguments.rounds)]
+        rounds = [
+            measure(arguments.model, case, arguments.against) for _ in range(arguments.rounds)
+        ]
         print(f"| {case} | {summary(rounds, 2)} |", flush=True)
 
 

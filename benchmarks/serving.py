@@ -6,6 +6,7 @@ The client is a bare socket, because it shares the machine's cores with what it 
 import asyncio
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,18 +15,26 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import psutil
 from workloads import Shape, random_prompt
 
+KEYS = "first", "second"  # for benchmarks that start the server with API keys
+
 
 @contextlib.contextmanager
-def camshaft_server(model: str, *flags: object) -> Iterator["OwnServer"]:
+def camshaft_server(
+    model: str, *flags: object, checkout: str | None = None
+) -> Iterator["OwnServer"]:
+    """`checkout` is another version of Camshaft to run, in place of the installed one."""
+    environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
     name = f"benchmark-{uuid.uuid4().hex[:8]}"
-    command = [sys.executable, "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
+    command = [sys.executable, "-P", "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
     command += flags
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
+    ) as server:
         try:
             log = ""
             while not (url := re.search(r"http://[\d.:]+", log)):
@@ -43,6 +52,7 @@ class Timing:
     start: float = field(default_factory=time.perf_counter)
     chunks: list[float] = field(default_factory=list)
     tokens: int = 0
+    metrics: dict = field(default_factory=dict)  # Camshaft's own account of the request
 
     def note(self, tokens: int) -> None:
         self.chunks += [time.perf_counter()] * tokens
@@ -60,10 +70,16 @@ class Timing:
 class Client:
     def __init__(self, url: str) -> None:
         self.url = url
-        self.model = json.load(urlopen(f"{url}/v1/models"))["data"][0]["id"]
+        ask = Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {KEYS[0]}"})
+        self.model = json.load(urlopen(ask))["data"][0]["id"]
 
     async def complete(
-        self, prompt_tokens: int, tokens: int, timing: Timing | None = None, **fields: object
+        self,
+        prompt_tokens: int,
+        tokens: int,
+        timing: Timing | None = None,
+        key: str = "",
+        **fields: object,
     ) -> Timing:
         """Pass a `timing` to watch it fill."""
         body = {"model": self.model, "prompt": random_prompt(prompt_tokens), "max_tokens": tokens}
@@ -74,10 +90,12 @@ class Client:
         with contextlib.closing(writer):
             # HTTP/1.0: the reply then has no chunked framing to undo.
             head = "POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\n"
+            head += f"Authorization: Bearer {key}\r\n" if key else ""
             writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
             async for line in reader:
                 if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
+                    timing.metrics = event.get("metrics", timing.metrics)
                     timing.chunks += [time.perf_counter()] if event.get("choices") else []
                     timing.tokens = (event.get("usage") or {}).get(
                         "completion_tokens", timing.tokens

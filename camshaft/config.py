@@ -11,6 +11,7 @@ from camshaft.errors import ConfigError, refuse_unknown_names
 from camshaft.system.gpus import find_gpus
 from camshaft.vllm_names import translate_engine_settings
 
+BULK_PRIORITY = 10
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
@@ -133,13 +134,22 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         int, Meta(ge=0, le=2**24), _doc("The most tokens of one prompt in one step. 0: no limit.")
     ] = 0
     scheduling_policy: Annotated[
-        Literal["priority", "fcfs"], _doc("`fcfs` serves in arrival order and ignores priorities.")
+        Literal["priority", "fcfs"], _doc("`fcfs` serves in arrival order, whatever the priority.")
     ] = "priority"
     max_waiting_requests: Annotated[Count, _doc("The length of the waiting queue.")] = 4096
     max_slowdown: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
         _doc("How much longer less urgent work may make a step. `None` in Python: no pacing."),
     ] = 1.1
+    target_tokens_per_second: Annotated[
+        Annotated[float, Meta(ge=0.01, le=1e6)] | None,
+        _doc("Less urgent work may exceed `max_slowdown` while urgent streams keep this rate."),
+    ] = None
+    bulk_priority: Annotated[
+        int,
+        Meta(ge=-(2**31), le=2**31 - 1),
+        _doc("From here up, priorities only set the order. A daemon's default is its `flex` tier."),
+    ] = BULK_PRIORITY
     priority_aging_seconds: Annotated[
         Annotated[float, Meta(ge=0.001, le=1e9)] | None,
         _doc("A request's priority improves by one for each such period without service."),
@@ -178,6 +188,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     enable_prefix_caching: Annotated[
         bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
     ] = True
+    prefix_protection_seconds: Annotated[
+        float,
+        Meta(ge=0, le=1e9),
+        _doc("How long less urgent work must leave a finished request's blocks in the cache."),
+    ] = 300.0
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         _doc(

@@ -25,7 +25,9 @@ class InvalidRequestError(CamshaftError, ValueError):
 
 
 class OverloadedError(CamshaftError):
-    """The waiting queue is full. The same request may succeed later."""
+    """The waiting queue is full. The same request may succeed after `retry_after` seconds."""
+
+    retry_after: int = 1
 
 
 class QueueTimeoutError(OverloadedError):

@@ -15,7 +15,7 @@ from camshaft.config import build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.openai.api import OpenAIApi
-from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.priorities import plain_keys
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.routes import build_http_app
@@ -67,8 +67,7 @@ class _Replica:
         self._engine = await LocalEngine.open(build_config(settings))
         api = OpenAIApi(self._engine, names, tool_call_parser=parser)
         self._engine.observer = metrics = Metrics(api.model_names[0])
-        allowances = dict.fromkeys(keys, Allowance())
-        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, allowances)
+        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, plain_keys(keys))
 
     async def __call__(self, request: Request) -> Response:
         return _HandOver(self._app)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from camshaft.engine_core.acceptance import Acceptance
-from camshaft.protocol.messages import Ending, RequestStats, Sampling
+from camshaft.engine_core.shares import Share
+from camshaft.protocol.messages import Ending, RequestStats, Sampling, Tenant
 
 
 @dataclass(slots=True, eq=False)
@@ -17,13 +18,16 @@ class Request:
     scored: int  # prompt logprobs are still wanted from this position on
     given_priority: int
     priority: int  # the same, unless it has aged or the policy is FCFS
+    tenant: Tenant
+    share: Share  # its user's, at its priority
     arrival: int
     arrival_time: float
     last_served: float
     block_hashes: list[bytes] = field(default_factory=list)
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
-    stats: RequestStats | None = None  # from the first admission on
+    stats: RequestStats | None = None  # from the first step that it is in
+    is_prompt_charged: bool = False
     stats_changed: bool = False
 
     @property
@@ -32,9 +36,19 @@ class Request:
         return self.priority, self.arrival
 
     @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
     def reusable_tokens(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
         return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
+
+    def charge_prompt(self, cached_tokens: int) -> None:
+        """Only at the first admission: a preemption isn't the tenant's fault."""
+        if not self.is_prompt_charged:
+            self.is_prompt_charged = True
+            self.share.charge(len(self.tokens) - cached_tokens)
 
     def extend(self, sampled: list[int]) -> tuple[list[int], Ending | None]:
         """Append tokens up to the first that ends the request. Returns those kept."""
@@ -80,6 +94,16 @@ class Lease:
         request = self.request
         self.is_prefilling = len(request.tokens) - self.planned > 1
         self.pass_key = request.priority, self.is_prefilling, request.arrival
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it has been in a step. A prompt may be admitted long before that."""
+        return self.blocks_sent > 0
+
+    def can_take_cached_block(self, block_size: int) -> bool:
+        """Whether its next block could come from the prefix cache. Only before it has started."""
+        is_aligned = self.confirmed == len(self.blocks) * block_size
+        return is_aligned and self.confirmed + block_size <= self.request.reusable_tokens
 
     def wanted_tokens(self) -> int:
         """The tokens that are known but not yet planned.

@@ -33,9 +33,8 @@ class WorkerGroup:
         self._writer.send(self._encoder.encode(message))
 
     def interrupt(self, step_id: int) -> None:
-        """Have the worker drop this step and all before it, if it can."""
-        if len(self._workers) == 1:  # several would not all stop at the same point
-            self._signals[INTERRUPTED] = step_id
+        """Have the worker drop this step and all before it."""
+        self._signals[INTERRUPTED] = step_id
 
     def descriptors(self) -> list[int]:
         """What to wait on before calling `receive`."""

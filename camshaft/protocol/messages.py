@@ -75,6 +75,13 @@ class Start(Struct, tag=True):
     is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
 
 
+class Tenant(Struct, frozen=True, array_like=True):
+    """Whose request it is. Within a priority, tenants take turns, and so do a tenant's users."""
+
+    name: str = "default"
+    user: str = ""
+
+
 class AddRequest(Struct, tag=True):
     id: int
     token_ids: list[int]
@@ -82,6 +89,7 @@ class AddRequest(Struct, tag=True):
     sampling: Sampling = Sampling()
     priority: int = 0
     queue_timeout: float | None = None
+    tenant: Tenant = Tenant()
     # The rest is for a request that is sent again after a restart.
     has_started: bool = False  # it had been admitted, so a full queue must not refuse it now
     generated: list[int] = []  # the output that the caller already has

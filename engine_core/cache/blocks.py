@@ -4,33 +4,42 @@ A block is *held* by one or more requests, or it is free. A free block is either
 it still has its hash, so a request with the same prefix can take it back, until it is reclaimed.
 """
 
-import heapq
 from array import array
-from collections import OrderedDict
 from hashlib import sha256
 
+from camshaft.config import EngineConfig
+from camshaft.engine_core.cache.free_blocks import FreeCachedBlocks
 from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.request import Lease, Request
 
 
 class BlockPool:
-    def __init__(
-        self, num_blocks: int, block_size: int, prefix_caching: bool, host: HostTier
-    ) -> None:
+    def __init__(self, config: EngineConfig, num_blocks: int, host: HostTier) -> None:
         self.host = host
-        self.num_blocks, self.block_size = num_blocks, block_size
+        self.num_blocks, self.block_size = num_blocks, config.block_size
         self.num_free = num_blocks
-        self._prefix_caching = prefix_caching
+        self.caches_prefixes = config.enable_prefix_caching
         self.holders = [0] * num_blocks  # each block's reference count
         # A stack, low numbers on top: workers commit memory only for blocks that get used.
         self._empty = list(range(num_blocks - 1, -1, -1))
-        self._free_cached = _FreeCachedBlocks()
+        self.free_cached = FreeCachedBlocks(
+            num_blocks, config.bulk_priority, config.prefix_protection_seconds
+        )
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._to_save_on_host: set[int] = set()
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def free_for(self, priority: int, total_blocks: int = 0) -> int:
+        """The free blocks that a request may take: those that aren't protected from its priority.
+
+        A request of `total_blocks` that could never fit beside the protected ones may take any.
+        Otherwise it would block the queue while the machine stood idle.
+        """
+        protected = self.free_cached.count_protected_from(priority)
+        return self.num_free - (protected if total_blocks + protected <= self.num_blocks else 0)
 
     def allocate(self, count: int) -> list[int]:
         self.num_free -= count
@@ -47,19 +56,21 @@ class BlockPool:
         for block in reversed(blocks):
             self.holders[block] -= 1
             if block in self._hash_of:
-                self._free_cached.note_user(block, priority)
+                self.free_cached.note_user(block, priority)
             if self.holders[block] == 0:
                 self.num_free += 1
                 if block in self._hash_of:
-                    self._free_cached.add(block)
+                    self.free_cached.add(block)
                 else:
                     self._empty.append(block)
 
-    def find_prefix(self, request: Request) -> list[int]:
-        """The blocks that already hold the start of this request."""
+    def find_prefix(self, request: Request, first: int = 0) -> list[int]:
+        """The cached blocks that hold the start of this request, from index `first` on."""
         found: list[int] = []
-        for index in range(request.reusable_tokens // self.block_size if self._block_of else 0):
-            block = self._block_of.get(self._hash(request, index))
+        for index in range(
+            first, request.reusable_tokens // self.block_size if self._block_of else 0
+        ):
+            block = self._block_of.get(self.block_hash(request, index))
             if block is None:
                 break
             found.append(block)
@@ -68,7 +79,9 @@ class BlockPool:
     def count_on_host(self, request: Request, first: int) -> int:
         """How many of the request's blocks, from index `first` on, the host tier holds."""
         index, most = first, request.reusable_tokens // self.block_size
-        while self._prefix_caching and index < most and self._hash(request, index) in self.host:
+        while (
+            self.caches_prefixes and index < most and self.block_hash(request, index) in self.host
+        ):
             index += 1
         return index - first
 
@@ -95,7 +108,7 @@ class BlockPool:
         """Take one more reference to each block of a prefix cache hit."""
         for block in blocks:
             if self.holders[block] == 0:
-                self._free_cached.remove(block)
+                self.free_cached.remove(block)
                 self._to_save_on_host.discard(block)
                 self.num_free -= 1
             self.holders[block] += 1
@@ -107,13 +120,13 @@ class BlockPool:
         """
         request = lease.request
         full = min(lease.confirmed, len(request.tokens)) // self.block_size
-        for index in range(lease.blocks_indexed, full if self._prefix_caching else 0):
-            block, digest = lease.blocks[index], self._hash(request, index)
+        for index in range(lease.blocks_indexed, full if self.caches_prefixes else 0):
+            block, digest = lease.blocks[index], self.block_hash(request, index)
             if digest not in self._block_of:
                 self._block_of[digest], self._hash_of[block] = block, digest
         lease.blocks_indexed = full
 
-    def _hash(self, request: Request, index: int) -> bytes:
+    def block_hash(self, request: Request, index: int) -> bytes:
         """A block's hash includes the previous block's, so it identifies the whole prefix.
 
         It is cryptographic, so that nobody can craft a prompt that collides with another's.
@@ -125,41 +138,9 @@ class BlockPool:
         return hashes[index]
 
     def _reclaim_cached_block(self) -> int:
-        block = self._free_cached.pop()
+        block = self.free_cached.pop()
         del self._block_of[digest := self._hash_of.pop(block)]
         if block in self._to_save_on_host:
             self._to_save_on_host.remove(block)
             self.host.save(digest, block)
-        return block
-
-
-class _FreeCachedBlocks:
-    """The order in which cached blocks are reclaimed: least urgent user first, then oldest."""
-
-    def __init__(self) -> None:
-        self._priority_of: dict[int, int] = {}  # the most urgent of all that have used it
-        self._by_priority: dict[int, OrderedDict[int, None]] = {}
-        self._negated_priorities: list[int] = []  # a heap of the keys above
-
-    def note_user(self, block: int, priority: int) -> None:
-        self._priority_of[block] = min(priority, self._priority_of.get(block, priority))
-
-    def add(self, block: int) -> None:
-        priority = self._priority_of[block]
-        if priority not in self._by_priority:
-            if len(self._by_priority) > 2 * len(self._priority_of):  # most of them are empty
-                self._by_priority = {key: its for key, its in self._by_priority.items() if its}
-                self._negated_priorities = sorted(-key for key in self._by_priority)
-            self._by_priority[priority] = OrderedDict()
-            heapq.heappush(self._negated_priorities, -priority)
-        self._by_priority[priority][block] = None
-
-    def remove(self, block: int) -> None:
-        del self._by_priority[self._priority_of[block]][block]
-
-    def pop(self) -> int:
-        while not (blocks := self._by_priority[-self._negated_priorities[0]]):
-            del self._by_priority[-heapq.heappop(self._negated_priorities)]
-        block, _ = blocks.popitem(last=False)
-        del self._priority_of[block]
         return block

@@ -16,24 +16,25 @@ class Holdings:
         """All that hold blocks."""
         return [*self.running.values(), *self.paused.values()]
 
-    def spare_blocks(self, priority: int | None = None) -> int:
-        """Free blocks, less those that are promised to admitted prompts.
+    def promised_blocks(self, priority: int | None = None) -> int:
+        """The blocks that admitted prompts have yet to take, since they take them chunk by chunk.
 
-        A prompt takes its blocks chunk by chunk. With `priority`, only prompts that are at least
-        that urgent count.
+        With `priority`, only prompts that are at least that urgent count.
         """
         owed = {
             lease: blocks
             for lease in self._in_prompt
-            if lease.request.lease is lease
-            and (blocks := self.pool.blocks_for(len(lease.request.tokens)) - len(lease.blocks)) > 0
+            if lease.request.lease is lease and (blocks := self.blocks_to_come(lease)) > 0
         }
         self._in_prompt = list(owed)
-        return self.pool.num_free - sum(
+        return sum(
             blocks
             for lease, blocks in owed.items()
             if priority is None or lease.request.priority <= priority
         )
+
+    def blocks_to_come(self, lease: Lease) -> int:
+        return self.pool.blocks_for(len(lease.request.tokens)) - len(lease.blocks)
 
     def find_computed_prefix(self, request: Request) -> tuple[list[int], int]:
         """The blocks that a waiting request would begin with, and how many tokens it could skip.
@@ -59,6 +60,13 @@ class Holdings:
         request.lease = self.running[lease.slot] = lease
         self._in_prompt.append(lease)
         return lease
+
+    def take_cached_blocks(self, lease: Lease) -> None:
+        """Before a lease starts, skip whatever has reached the prefix cache since its admission."""
+        if lease.can_take_cached_block(self.pool.block_size):
+            self.pool.share(cached := self.pool.find_prefix(lease.request, len(lease.blocks)))
+            lease.blocks += cached
+            lease.confirmed = lease.planned = len(lease.blocks) * self.pool.block_size
 
     def grow(self, lease: Lease, tokens: int) -> None:
         """Take the blocks for this many tokens in all."""

@@ -21,7 +21,8 @@ class Budget:
     def room_for_decodes(self) -> int:
         return min(self.tokens, self.rows // (1 + self.extra_rows))
 
-    def room_for_drafts(self) -> int:
+    def room_for_more(self) -> int:
+        """For drafts, or further tokens, of requests that have paid their extra rows already."""
         return min(self.tokens, self.rows)
 
     def charge(self, tokens: int, requests: int = 1) -> None:

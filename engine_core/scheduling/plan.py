@@ -1,11 +1,13 @@
 """One step while it is being planned, and then while it is in flight."""
 
+from bisect import bisect_right
 from operator import add, attrgetter
 
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.scheduling.budget import Budget
 from camshaft.engine_core.scheduling.policies.pacing import Pace
 from camshaft.engine_core.scheduling.policies.step_cost import Work
+from camshaft.protocol.messages import RequestStats
 from camshaft.protocol.steps import Admission, Step
 
 
@@ -25,33 +27,52 @@ class Plan:
         self.preempted: set[Request] = set()
         self.pace: Pace | None = None
         self.admitting = True  # false once a waiting request has failed to get in
-        self.has_riders = False  # the pass has reached work that is less urgent than the leaders
+        self.has_riders = False  # the pass has reached work that is paced for the leaders' sake
         # The rank of the first in line after the pass. It had its chance, so it may not interrupt.
         self.passed_over: tuple[int, int] | None = None
 
     def has_room(self) -> bool:
         return self.budget.room() > 0 and not (self.pace and self.pace.spent)
 
-    def unvisited(self) -> list[Lease]:
-        """The running leases after the cursor. During admission, all are less urgent than the
-        request that is being admitted.
-        """
-        return self.order[self.cursor :]
+    def at_cursor(self, priority: int) -> Lease | None:
+        """The next lease to visit, if it has this priority."""
+        if self.cursor < len(self.order) and self.order[self.cursor].request.priority == priority:
+            return self.order[self.cursor]
+        return None
+
+    def end_of(self, priority: int) -> int:
+        """The place in `order` after the last lease of this priority."""
+        return bisect_right(self.order, priority, self.cursor, key=attrgetter("request.priority"))
+
+    def less_urgent_than(self, priority: int) -> list[Lease]:
+        return self.order[self.end_of(priority) :]
 
     def work(self) -> Work:
         rows = [tokens + self.drafts.get(lease, 0) for lease, tokens in self.tokens.items()]
         return Work.of([lease.planned for lease in self.tokens], rows, sum(self.drafts.values()))
 
-    def offer(self, computed: int, wanted: int) -> int:
-        """How many of the `wanted` tokens the budget and the pace allow. May be zero or less."""
-        tokens = min(wanted, self._chunk_limit, self.budget.room())
-        return self.pace.fit(computed, tokens) if self.pace and tokens > 0 else tokens
+    def room_for_prompts(self, computed: int) -> int:
+        """About how many more prompt tokens the step can take, by its budget and its pace."""
+        tokens = self.budget.room()
+        return self.pace.most_tokens(computed, tokens) if self.pace and tokens > 0 else tokens
+
+    def offer(self, lease: Lease, most: int | None = None) -> int:
+        """How many more of its tokens the budget and the pace allow. May be zero or less."""
+        granted = self.tokens.get(lease, 0)
+        room = self.budget.room_for_more() if granted else self.budget.room()
+        tokens = min(min(lease.wanted_tokens(), self._chunk_limit) - granted, room)
+        tokens = tokens if most is None else min(tokens, most)
+        if self.pace and tokens > 0:
+            return self.pace.fit(lease.planned + granted, tokens)
+        return tokens
 
     def grant(self, lease: Lease, tokens: int) -> None:
-        self.tokens[lease] = tokens
-        self.budget.charge(tokens)
+        """A prompt may be granted tokens twice: as a short prompt, and then in its turn."""
+        granted = self.tokens.get(lease, 0)
+        self.tokens[lease] = granted + tokens
+        self.budget.charge(tokens, requests=0 if granted else 1)
         if self.pace:
-            self.pace.charge(lease.planned, tokens)
+            self.pace.charge(lease.planned + granted, tokens)
 
     def grant_plain_decodes(self, priority: int, block_size: int) -> None:
         """Move the cursor over leases that want one token and have the block for it.
@@ -103,7 +124,7 @@ class Plan:
         self.rows = list(map(add, step.num_tokens, step.num_drafts))
         for lease, rows in zip(self.tokens, self.rows, strict=True):
             if lease.blocks_sent < len(lease.blocks):
-                _add_admission_and_new_blocks(lease, step)
+                _add_admission_and_new_blocks(lease, step, self.now)
             lease.planned += rows
             if lease.is_prefilling:  # this step may have finished its prefill
                 lease.update_pass_key()
@@ -115,9 +136,11 @@ class Plan:
             lease.update_pass_key()
 
 
-def _add_admission_and_new_blocks(lease: Lease, step: Step) -> None:
+def _add_admission_and_new_blocks(lease: Lease, step: Step, now: float) -> None:
     request, sent = lease.request, lease.blocks_sent
     if not sent:
+        request.stats = request.stats or RequestStats(now - request.arrival_time, lease.planned, 0)
+        request.stats_changed = True
         step.admissions.append(
             Admission(
                 slot=lease.slot,

@@ -8,8 +8,9 @@ from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.displacement import choose_victims
 from camshaft.engine_core.scheduling.policies.draft_lengths import DraftLengths
 from camshaft.engine_core.scheduling.policies.pacing import Pacer
+from camshaft.engine_core.scheduling.policies.prefill_order import shortest_first, take_turn
+from camshaft.engine_core.scheduling.policies.shared_prefixes import PrefixWriters
 from camshaft.engine_core.scheduling.waiting import WaitingQueue
-from camshaft.protocol.messages import RequestStats
 
 
 class Planner:
@@ -17,24 +18,25 @@ class Planner:
         self,
         holdings: Holdings,
         waiting: WaitingQueue,
-        pacer: Pacer | None,
+        pacer: Pacer,
         draft_lengths: DraftLengths,
         max_drafts: int,
+        favours_short_prompts: bool,
     ) -> None:
         self._holdings, self._pool, self.waiting = holdings, holdings.pool, waiting
         self._pacer, self._draft_lengths, self._max_drafts = pacer, draft_lengths, max_drafts
+        self._favours_short_prompts = favours_short_prompts
 
     def fill(self, plan: Plan) -> None:
-        """Serve one priority at a time: its running requests, its waiting ones, their drafts."""
+        """Serve one priority at a time: its decodes, its waiting requests, its prompts, its
+        drafts.
+        """
         while plan.has_room() and (priority := self._next_priority(plan)) is not None:
             more_urgent = len(plan.tokens)
-            if not more_urgent:
-                plan.priority = priority
-                plan.pace = self._pacer.for_leaders(priority, plan.now) if self._pacer else None
-            elif self._pacer and not plan.has_riders:
-                plan.pace, plan.has_riders = self._pacer.for_riders(plan.work()), True
-            self._advance_running(plan, priority)
+            self._set_pace(plan, priority)
+            self._advance_decodes(plan, priority)
             self._admit_waiting(plan, priority)
+            self._advance_prefills(plan, priority)
             if self._max_drafts and not plan.has_riders:
                 self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
 
@@ -44,78 +46,127 @@ class Planner:
             heads.append(first)
         return min((request.priority for request in heads), default=None)
 
-    def _advance_running(self, plan: Plan, priority: int) -> None:
-        order, block_size = plan.order, self._pool.block_size
-        while True:
-            plan.grant_plain_decodes(priority, block_size)
-            if plan.cursor >= len(order) or order[plan.cursor].request.priority != priority:
-                return
-            lease = order[plan.cursor]
-            plan.cursor += 1
-            tokens = plan.offer(lease.planned, lease.wanted_tokens())
-            if tokens <= 0:
-                continue
-            fits = lease.planned + tokens <= len(lease.blocks) * block_size
-            if fits or self._grow_or_evict(plan, lease, tokens):
-                plan.grant(lease, tokens)
+    def _set_pace(self, plan: Plan, priority: int) -> None:
+        if not plan.tokens:
+            plan.priority, plan.pace = priority, self._pacer.for_leaders(priority, plan.now)
+        elif not plan.has_riders and self._pacer.protects(plan.priority):
+            plan.pace, plan.has_riders = self._pacer.for_riders(plan.work()), True
 
-    def _grow_or_evict(self, plan: Plan, lease: Lease, tokens: int) -> bool:
-        """Allocate blocks for `tokens` more, evicting the request of worst rank until they fit.
+    def _advance_decodes(self, plan: Plan, priority: int) -> None:
+        while True:
+            plan.grant_plain_decodes(priority, self._pool.block_size)
+            lease = plan.at_cursor(priority)
+            if lease is None or lease.is_prefilling:
+                return
+            plan.cursor += 1
+            self._grant(plan, lease)
+
+    def _advance_prefills(self, plan: Plan, priority: int) -> None:
+        level = slice(plan.cursor, plan.end_of(priority))
+        if level.start == level.stop or not plan.has_room():
+            plan.cursor = level.stop
+            return
+        plan.order[level] = in_turn = take_turn(plan.order[level])
+        writers = PrefixWriters(self._pool, plan.order[: level.stop], plan.tokens)
+        if self._favours_short_prompts and (shortest := shortest_first(in_turn)):
+            half = plan.room_for_prompts(in_turn[0].planned) // 2
+            for lease in shortest:
+                if half > 0 and lease.request.lease is lease:  # it may just have been evicted
+                    half -= self._prefill(plan, lease, writers, half) + plan.budget.extra_rows
+        while (prefill := plan.at_cursor(priority)) is not None:
+            plan.cursor += 1
+            self._prefill(plan, prefill, writers)
+
+    def _prefill(
+        self, plan: Plan, lease: Lease, writers: PrefixWriters, most: int | None = None
+    ) -> int:
+        """Give a prompt its turn.
+
+        If another is computing the same prefix, that one gets the turn.
+        """
+        if lease.has_started or lease in plan.tokens:
+            return self._grant(plan, lease, most)
+        if not plan.has_room():
+            return 0
+        self._holdings.take_cached_blocks(lease)
+        if writer := writers.find(lease):
+            can_use_it = writer.is_prefilling and writer.request.priority == lease.request.priority
+            return self._grant(plan, writer, most or lease.wanted_tokens()) if can_use_it else 0
+        if tokens := self._grant(plan, lease, most):
+            writers.add(lease)
+        return tokens
+
+    def _grant(self, plan: Plan, lease: Lease, most: int | None = None) -> int:
+        """Give a lease as many tokens as it can have, with their blocks. Returns how many."""
+        tokens = plan.offer(lease, most)
+        end = lease.planned + plan.tokens.get(lease, 0) + tokens
+        if tokens <= 0 or not self._grow_or_evict(plan, lease, end):
+            return 0
+        plan.grant(lease, tokens)
+        return tokens
+
+    def _grow_or_evict(self, plan: Plan, lease: Lease, end: int) -> bool:
+        """Allocate blocks up to token `end`, evicting the request of worst rank until they fit.
 
         Returns False if `lease` itself had to be evicted.
         """
-        missing = self._pool.blocks_for(lease.planned + tokens) - len(lease.blocks)
-        while missing > self._pool.num_free:
+        total = self._pool.blocks_for(end)
+        if (missing := total - len(lease.blocks)) <= 0:
+            return True
+        whole_length = max(total, self._pool.blocks_for(len(lease.request.tokens)))
+        while missing > self._pool.free_for(lease.request.priority, whole_length):
             victim = max(self._holdings.leases(), key=lambda other: other.request.rank)
             self._preempt(plan, victim, keep_blocks=False)
             if victim is lease:
                 return False
-        self._holdings.grow(lease, lease.planned + tokens)
+        self._holdings.grow(lease, end)
         return True
 
     def _admit_waiting(self, plan: Plan, priority: int) -> None:
-        while plan.admitting and (first := self.waiting.first()) and first.priority == priority:
+        """Admission takes a slot and a promise of blocks, but no tokens.
+
+        So it doesn't wait for the prompts ahead to be computed, and a short prompt can pass them.
+        """
+        holdings, promised = self._holdings, None
+        while plan.admitting and (request := self.waiting.first()) and request.priority == priority:
             # Nobody overtakes the first in line, or a long prompt would never get in.
-            plan.admitting = first not in plan.preempted and self._admit(plan, first)
+            has_slot = holdings.free_slots or plan.end_of(priority) < len(plan.order)
+            if request in plan.preempted or not has_slot or not plan.has_room():
+                plan.admitting = False
+                return
+            promised = holdings.promised_blocks(priority) if promised is None else promised
+            blocks, computed = holdings.find_computed_prefix(request)
+            plan.admitting = self._make_room(plan, request, blocks, promised)
+            if plan.admitting:
+                self.waiting.remove(request)
+                request.charge_prompt(computed)
+                lease = holdings.start(request, blocks, computed)
+                plan.order.insert(plan.end_of(priority), lease)
+                promised += max(holdings.blocks_to_come(lease), 0)
 
-    def _admit(self, plan: Plan, request: Request) -> bool:
-        holdings = self._holdings
-        if not plan.has_room() or not (holdings.free_slots or plan.unvisited()):
-            return False
-        blocks, computed = holdings.find_computed_prefix(request)
-        tokens = plan.offer(computed, len(request.tokens) - computed)
-        if tokens <= 0 or not self._make_room(plan, request, blocks):
-            return False
-
-        self.waiting.remove(request)
-        lease = holdings.start(request, blocks, computed)
-        holdings.grow(lease, computed + tokens)
-        plan.grant(lease, tokens)
-        if request.stats is None:
-            request.stats = RequestStats(plan.now - request.arrival_time, computed, preemptions=0)
-        request.stats_changed = True
-        return True
-
-    def _make_room(self, plan: Plan, request: Request, blocks: list[int]) -> bool:
+    def _make_room(self, plan: Plan, request: Request, blocks: list[int], promised: int) -> bool:
         """Free a slot and blocks for `request`, by preempting less urgent requests if need be.
 
         If that could not free enough, nobody is preempted and the result is False.
         """
-        holdings, pool = self._holdings, self._pool
+        holdings, pool, priority = self._holdings, self._pool, request.priority
         # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
-        needed = pool.blocks_for(len(request.tokens)) - len(blocks) + pool.count_free(blocks)
-        missing = min(needed, needed - holdings.spare_blocks(request.priority))
+        total = pool.blocks_for(len(request.tokens))
+        needed = total - len(blocks) + pool.count_free(blocks)
+        missing = min(needed, needed + promised - pool.free_for(priority, total))
         if missing > 0:
             # Paused requests are behind this one in the queue. If they couldn't be evicted, it
             # would wait for their blocks while they waited for their turn.
             paused = [lease for other, lease in holdings.paused.items() if other is not request]
-            victims = choose_victims(plan.unvisited() + paused, missing, pool, blocks)
+            victims = choose_victims(
+                plan.less_urgent_than(priority) + paused, missing, pool, blocks
+            )
             if victims is None:
                 return False
             for victim in victims:
                 self._preempt(plan, victim, keep_blocks=False)
         if not holdings.free_slots:
-            victim = max(plan.unvisited(), key=lambda other: other.request.rank)
+            victim = max(plan.less_urgent_than(priority), key=lambda other: other.request.rank)
             self._preempt(plan, victim, keep_blocks=True)
         return True
 
@@ -123,10 +174,10 @@ class Planner:
         """The request keeps its tokens and its rank, and waits again."""
         request = victim.request
         if request.lease is victim:  # not paused already
-            assert request.stats
-            request.stats.preemptions += 1
+            if request.stats and victim.has_started:
+                request.stats.preemptions += 1
             plan.withdraw(victim)
-            self.waiting.put_back(request)
+            self.waiting.add(request, was_preempted=True)
         if keep_blocks:
             self._holdings.pause(victim)
         else:
@@ -143,8 +194,9 @@ class Planner:
         }
         if not limits:
             return
-        chosen = self._draft_lengths.choose(limits, plan.work(), plan.budget.room_for_drafts())
-        spare = max(self._holdings.spare_blocks(), 0)
+        chosen = self._draft_lengths.choose(limits, plan.work(), plan.budget.room_for_more())
+        free = self._pool.free_for(leases[0].request.priority)
+        spare = max(free - self._holdings.promised_blocks(), 0)
         for lease, wanted in chosen.items():
             held = len(lease.blocks)
             if drafts := min(wanted, (held + spare) * self._pool.block_size - ends[lease]):

@@ -23,7 +23,8 @@ from camshaft.engine_core.scheduling.policies.draft_lengths import DraftLengths
 from camshaft.engine_core.scheduling.policies.pacing import Pacer
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
 from camshaft.engine_core.scheduling.waiting import FcfsQueue, PriorityQueue
-from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready
+from camshaft.engine_core.shares import Share
+from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready, Tenant
 from camshaft.protocol.steps import NOT_FINITE, StepResult
 
 # Nearly all requests stop at the same tokens, and one set stays in the CPU's cache.
@@ -35,19 +36,20 @@ class Scheduler:
         self.config, self.ready = config, ready
         self._by_priority = config.scheduling_policy == "priority"
         self.requests: dict[int, Request] = {}
-        self.waiting = PriorityQueue() if self._by_priority else FcfsQueue()
-        host = HostTier(ready.num_host_blocks)
-        self.pool = BlockPool(
-            ready.num_blocks, config.block_size, config.enable_prefix_caching, host
-        )
+        self._shares = Share("all", None)
+        self.waiting = PriorityQueue(self._shares) if self._by_priority else FcfsQueue()
+        self.pool = BlockPool(config, ready.num_blocks, HostTier(ready.num_host_blocks))
         self.holdings = Holdings(self.pool, config.max_num_seqs)
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost()
-        slowdown = config.max_slowdown
-        pacer = Pacer(self.cost, slowdown, ready.is_interruptible) if slowdown else None
         self._draft_lengths = DraftLengths(self.cost)
         self.planner = Planner(
-            self.holdings, self.waiting, pacer, self._draft_lengths, ready.drafting.max_drafts
+            self.holdings,
+            self.waiting,
+            Pacer(self.cost, config, ready.is_interruptible),
+            self._draft_lengths,
+            ready.drafting.max_drafts,
+            favours_short_prompts=self._by_priority,
         )
         self._deadlines = Alarms(self.requests)
         period = config.priority_aging_seconds
@@ -58,8 +60,12 @@ class Scheduler:
         assert self.pool.blocks_for(self.ready.max_model_len) <= ready.num_blocks
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
-        """If the queue is full, its least urgent request is shed, which may be this one."""
+        """If the queue is full, a request is shed, which may be this one."""
         sampling, prompt_length = message.sampling, len(message.token_ids)
+        # With one priority and one tenant for all, the order is that of arrival, as FCFS needs.
+        priority, tenant = (
+            (message.priority, message.tenant) if self._by_priority else (0, Tenant())
+        )
         request = self.requests[message.id] = Request(
             id=message.id,
             tokens=message.token_ids + message.generated,
@@ -69,8 +75,9 @@ class Scheduler:
             stop_tokens=_shared_set(tuple(sampling.stop_token_ids)),
             scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
             given_priority=message.priority,
-            # With one priority for all, rank is arrival order, which is all that FCFS needs.
-            priority=message.priority if self._by_priority else 0,
+            priority=priority,
+            tenant=tenant,
+            share=self._shares.join(priority, tenant),
             arrival=next(self._arrivals),
             arrival_time=now,
             last_served=now,
@@ -82,7 +89,7 @@ class Scheduler:
             self._aging.watch(request)
         if message.has_started or len(self.waiting) <= self.config.max_waiting_requests:
             return []
-        shed = self.waiting.last()
+        shed = self.waiting.shedding.choose(request)
         return [self._fail(shed, "queue_full" if shed is request else "shed")]
 
     def ids_in_flight(self) -> list[int]:
@@ -114,6 +121,8 @@ class Scheduler:
         first = self.waiting.first()
         if self._interrupting or not first or not self.in_flight:
             return None
+        if not self.ready.is_interruptible or first.priority >= self.config.bulk_priority:
+            return None
         if any(plan.priority <= first.priority for plan in self.in_flight):
             return None
         # It was already first in line when that step was planned, and didn't get in. Planning the
@@ -128,6 +137,7 @@ class Scheduler:
             return None
         for request, priority in self._aging.promotions(now) if self._aging else ():
             self._change_priority(request, priority)
+        self.pool.free_cached.advance_clock(now)
         config, running = self.config, list(self.holdings.running.values())
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
@@ -175,6 +185,7 @@ class Scheduler:
                 lease.confirmed += (accepted := len(sampled) - 1)
                 lease.planned -= drafts - accepted
             kept, ending = request.extend(sampled) if sampled else (sampled, None)
+            request.share.charge(len(kept))
             if lease.confirmed // block_size > lease.blocks_indexed:
                 self.pool.index_confirmed(lease)
             if ending:
@@ -196,11 +207,15 @@ class Scheduler:
         return outputs
 
     def _change_priority(self, request: Request, priority: int) -> None:
-        changed, request.priority = priority != request.priority, priority
+        if priority == request.priority:
+            return
+        if not request.lease:
+            self.waiting.remove(request)
+        request.share.leave()
+        request.priority, request.share = priority, self._shares.join(priority, request.tenant)
         if request.lease:
             request.lease.update_pass_key()
-        elif changed:
-            self.waiting.remove(request)
+        else:
             self.waiting.add(request)
 
     def _fail(self, request: Request, ending: Ending) -> Output:
@@ -212,3 +227,4 @@ class Scheduler:
         if not request.lease:
             self.waiting.remove(request)
         self.holdings.release(request)
+        request.share.leave()

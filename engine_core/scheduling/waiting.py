@@ -1,7 +1,8 @@
-"""The waiting queue: a heap by rank, or a deque for first come, first served.
+"""The waiting queue: heaps by priority, tenant and arrival, or a deque for first come, first
+served.
 
-Both remove lazily, so an abort costs the same however long the queue is. `_requests` says who is
-really waiting, and entries for anybody else are skipped when they reach the front.
+Both remove lazily, so an abort costs the same however long the queue is. Entries of requests that
+have left are skipped when they reach the front.
 """
 
 import heapq
@@ -10,12 +11,14 @@ from collections import deque
 from collections.abc import Iterator
 
 from camshaft.engine_core.request import Request
+from camshaft.engine_core.scheduling.policies.shedding import Shedding
+from camshaft.engine_core.shares import Share
 
 
 class WaitingQueue(ABC):
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}  # by arrival
-        self._removals = 0
+        self.shedding = Shedding()
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -23,77 +26,68 @@ class WaitingQueue(ABC):
     def __iter__(self) -> Iterator[Request]:
         return iter(self._requests.values())
 
-    @abstractmethod
-    def add(self, request: Request) -> None: ...
+    def add(self, request: Request, was_preempted: bool = False) -> None:
+        """A preempted request goes ahead of those that arrived after it."""
+        self._requests[request.arrival] = request
+        self.shedding.add(request)
+        self._enter(request, was_preempted)
 
-    @abstractmethod
-    def put_back(self, request: Request) -> None:
-        """Add an evicted request, ahead of those that arrived after it."""
+    def remove(self, request: Request) -> None:
+        del self._requests[request.arrival]
+        self.shedding.remove(request)
+        self._leave(request)
 
     @abstractmethod
     def first(self) -> Request | None: ...
 
     @abstractmethod
-    def last(self) -> Request:
-        """Call only when somebody is waiting."""
-
-    def remove(self, request: Request) -> None:
-        del self._requests[request.arrival]
-        self._removals += 1
-        if self._removals > len(self._requests) + 64:
-            self._removals = 0
-            self._rebuild()
+    def _enter(self, request: Request, was_preempted: bool) -> None: ...
 
     @abstractmethod
-    def _rebuild(self) -> None:
-        """Drop the stale entries."""
+    def _leave(self, request: Request) -> None: ...
 
 
 class PriorityQueue(WaitingQueue):
-    def __init__(self) -> None:
+    """The most urgent priority; within it, the tenant and then the user whose turn it is."""
+
+    def __init__(self, shares: Share) -> None:
         super().__init__()
-        self._heap: list[tuple[int, int]] = []
-        self._negated_heap: list[tuple[int, int]] = []  # to find the last
-
-    def add(self, request: Request) -> None:
-        self._requests[request.arrival] = request
-        heapq.heappush(self._heap, request.rank)
-        heapq.heappush(self._negated_heap, (-request.priority, -request.arrival))
-
-    def put_back(self, request: Request) -> None:
-        self.add(request)
+        self._levels = shares.members
+        self._priorities = _MinSet()
+        self._arrivals: dict[Share, _MinSet] = {}  # for each user
 
     def first(self) -> Request | None:
-        return self._top(self._heap, 1) if self._requests else None
+        if not self._requests:
+            return None
+        user = self._levels[self._priorities.least()].next_member().next_member()
+        return self._requests[self._arrivals[user].least()]
 
-    def last(self) -> Request:
-        return self._top(self._negated_heap, -1)
+    def _enter(self, request: Request, was_preempted: bool) -> None:
+        user, tenant = request.share, request.share.parent
+        if user not in self._arrivals:
+            self._arrivals[user] = _MinSet()
+            tenant.add_waiting(user)
+            tenant.parent.add_waiting(tenant)
+            self._priorities.add(request.priority)
+        self._arrivals[user].add(request.arrival)
 
-    def _top(self, heap: list[tuple[int, int]], sign: int) -> Request:
-        while True:
-            priority, arrival = heap[0]
-            request = self._requests.get(sign * arrival)
-            if request and request.priority == sign * priority:
-                return request
-            heapq.heappop(heap)
-
-    def _rebuild(self) -> None:
-        self._heap = sorted(request.rank for request in self)
-        self._negated_heap = [(-priority, -arrival) for priority, arrival in reversed(self._heap)]
+    def _leave(self, request: Request) -> None:
+        user, tenant = request.share, request.share.parent
+        self._arrivals[user].remove(request.arrival)
+        if self._arrivals[user]:
+            return
+        del self._arrivals[user]
+        tenant.remove_waiting(user)
+        if not tenant.has_waiting_members:
+            tenant.parent.remove_waiting(tenant)
+            if not tenant.parent.has_waiting_members:
+                self._priorities.remove(request.priority)
 
 
 class FcfsQueue(WaitingQueue):
     def __init__(self) -> None:
         super().__init__()
         self._arrivals: deque[int] = deque()
-
-    def add(self, request: Request) -> None:
-        self._requests[request.arrival] = request
-        self._arrivals.append(request.arrival)
-
-    def put_back(self, request: Request) -> None:
-        self._requests[request.arrival] = request
-        self._arrivals.appendleft(request.arrival)
 
     def first(self) -> Request | None:
         while self._arrivals:
@@ -102,10 +96,38 @@ class FcfsQueue(WaitingQueue):
             self._arrivals.popleft()
         return None
 
-    def last(self) -> Request:
-        while self._arrivals[-1] not in self._requests:
-            self._arrivals.pop()
-        return self._requests[self._arrivals[-1]]
+    def _enter(self, request: Request, was_preempted: bool) -> None:
+        if was_preempted:
+            self._arrivals.appendleft(request.arrival)
+        else:
+            self._arrivals.append(request.arrival)
 
-    def _rebuild(self) -> None:
-        self._arrivals = deque(sorted(self._requests))
+    def _leave(self, request: Request) -> None:
+        if len(self._arrivals) > 2 * len(self._requests) + 64:
+            self._arrivals = deque(sorted(self._requests))
+
+
+class _MinSet:
+    """A set of numbers that finds its least one quickly."""
+
+    def __init__(self) -> None:
+        self._numbers: set[int] = set()
+        self.heap: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers)
+
+    def add(self, number: int) -> None:
+        if number not in self._numbers:
+            self._numbers.add(number)
+            heapq.heappush(self.heap, number)
+
+    def remove(self, number: int) -> None:
+        self._numbers.remove(number)
+        if len(self.heap) > 2 * len(self._numbers) + 64:
+            self.heap = sorted(self._numbers)
+
+    def least(self) -> int:
+        while self.heap[0] not in self._numbers:
+            heapq.heappop(self.heap)
+        return self.heap[0]

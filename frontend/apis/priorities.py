@@ -1,24 +1,27 @@
 """How a request's priority follows from what it asks for, and from who is asking."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from camshaft.config import BULK_PRIORITY
 from camshaft.errors import ConfigError
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import Priority
 
-BULK_PRIORITY = 10
 SERVICE_TIERS = {"priority": -10, "default": 0, "scale": 0, "flex": BULK_PRIORITY}
 
 
 class Allowance(msgspec.Struct, frozen=True):
-    """The priorities of one API key: its default, and the most urgent that it may ask for."""
+    """What goes with one API key: its default priority, the most urgent that it may have, its
+    tenant.
+    """
 
     default: int = 0
     most_urgent: int = checks.INT32[0]
+    tenant: str = "anonymous"  # it shows in /metrics, so it never holds a key
 
 
 def choose_priority(
@@ -28,6 +31,11 @@ def choose_priority(
         checks.refuse("service_tier", tier, f"one of auto, {', '.join(tiers)}")
     priority = tiers.get(str(tier), allowance.default) if asked is None else asked
     return max(priority, allowance.most_urgent)
+
+
+def plain_keys(keys: Iterable[str]) -> dict[str, Allowance]:
+    """Keys with no limit on their priority. Each is a tenant, named by its place in the list."""
+    return {key: Allowance(tenant=f"key:{number}") for number, key in enumerate(keys, 1)}
 
 
 class _Key(msgspec.Struct, forbid_unknown_fields=True):
@@ -43,6 +51,7 @@ def read_key_file(path: Path) -> dict[str, Allowance]:
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(f"Can't read the keys in {path}: {error}") from None
     allowances: dict[str, Allowance] = {}
+    keys = [str(table.get("key")) for table in tables.values() if isinstance(table, dict)]
     for client, table in tables.items():
         try:
             entry = msgspec.convert(table, _Key)
@@ -54,7 +63,10 @@ def read_key_file(path: Path) -> dict[str, Allowance]:
                 raise ValueError("another client has the same key")
         except (ValueError, msgspec.ValidationError) as error:
             raise ConfigError(f"[{client}] in {path} is not valid: {error}.") from None
-        allowances[entry.key] = Allowance(default, default if limit is None else limit)
+        name = f"file-{len(allowances) + 1}" if any(key in client for key in keys) else client
+        allowances[entry.key] = Allowance(
+            default, default if limit is None else limit, f"key:{name}"
+        )
     if not allowances:
         raise ConfigError(f"{path} holds no keys, which would leave the server open.")
     return allowances

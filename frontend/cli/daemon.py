@@ -15,7 +15,7 @@ import msgspec
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, read_key_file
+from camshaft.frontend.apis.priorities import SERVICE_TIERS, plain_keys, read_key_file
 from camshaft.frontend.cli.options import (
     MODEL_FLAG,
     NAME,
@@ -109,11 +109,14 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
         raise click.UsageError("--api-key is empty.")
     if (model := flags["model"] or flags["model_flag"]) is None:
         raise click.UsageError("Missing argument 'MODEL'.")
-    engine = build_config({"model": model, **take_given(flags, _ENGINE)})
+    tiers = SERVICE_TIERS | dict(flags["service_tiers"])
+    engine = build_config(
+        {"model": model, "bulk_priority": tiers["flex"], **take_given(flags, _ENGINE)}
+    )
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["tool_call_parser"] = read_tool_call_parser(flags)
-    given["service_tiers"] = SERVICE_TIERS | dict(flags["service_tiers"])
-    given["api_keys"] = dict.fromkeys(flags["api_keys"], Allowance())
+    given["service_tiers"] = tiers
+    given["api_keys"] = plain_keys(flags["api_keys"])
     if flags["api_key_file"]:
         given["api_keys"] |= read_key_file(flags["api_key_file"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]

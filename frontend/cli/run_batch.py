@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from camshaft.config import build_config
+from camshaft.config import BULK_PRIORITY, build_config
 from camshaft.errors import EngineDeadError
-from camshaft.frontend.apis.priorities import BULK_PRIORITY
+from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.batches.lines import read_lines
 from camshaft.frontend.batches.results import ResultFile
 from camshaft.frontend.batches.runner import Answer, run_lines
@@ -111,7 +111,7 @@ def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answ
     with contextlib.closing(Session(lambda: LocalEngine.open(config))) as session:
         assert isinstance(session.service, LocalEngine)
         api = OpenAIApi(session.service, flags["served_model_names"], tool_call_parser=parser)
-        yield session, lambda route, body: api.answer(route, body, flags["priority"])
+        yield session, lambda route, body: api.answer(route, body, Allowance(flags["priority"]))
 
 
 @contextlib.contextmanager

@@ -11,22 +11,25 @@ from camshaft.frontend.cli.options import NAME
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon.control import read_status
 from camshaft.frontend.remote.runtime import RuntimeFiles
-from camshaft.frontend.service.status import Latency, Status
+from camshaft.frontend.service.status import Latency, Status, TenantStatus
 
 if TYPE_CHECKING:
     from rich.console import Group
+    from rich.table import Table
 
 _COLUMNS = (
     *("priority", "running", "waiting", "prompt\ntok/s", "output\ntok/s"),
     *("first token, ms\np50 / p99", "per token, ms\np50 / p99", "pre-\nempted"),
 )
+_TENANT_COLUMNS = "tenant", "prompt tok/s", "output tok/s", "prompt tokens", "output tokens"
+_MOST_TENANTS = 12
 
 
 @click.command(params=[NAME])
 @click.option("--interval", type=click.FloatRange(0.1), default=1.0, help="Seconds between views.")
 @click.option("--once", is_flag=True, help="Print one view. The default outside a terminal.")
 def top(name: str, interval: float, once: bool) -> None:
-    """Watch the daemon's load and latencies by priority. Ctrl-C ends."""
+    """Watch the daemon's load and latencies by priority, and tokens by tenant. Ctrl-C ends."""
     from rich.console import Console
     from rich.live import Live
 
@@ -46,25 +49,18 @@ def top(name: str, interval: float, once: bool) -> None:
 
 
 def _draw(before: Status, now: Status) -> "Group":
-    from rich import box
     from rich.console import Group
-    from rich.table import Column, Table
     from rich.text import Text
 
-    seconds = now.uptime_seconds - before.uptime_seconds
     earlier = {row.priority: row for row in before.priorities}
-    columns = [Column(title, justify="right") for title in _COLUMNS]
-    table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
+    table = _table(_COLUMNS)
+    seconds = now.uptime_seconds - before.uptime_seconds
     for row in now.priorities:
-        rates = [
-            getattr(row, total) - getattr(earlier.get(row.priority), total, 0)
-            for total in ("prompt_tokens", "generated_tokens")
-        ]
         table.add_row(
             row.priority,
             str(row.running),
             str(row.waiting),
-            *(f"{tokens / seconds:.0f}" if seconds > 0 else "-" for tokens in rates),
+            *_rates(earlier.get(row.priority), row, seconds),
             _milliseconds(row.first_token),
             _milliseconds(row.inter_token),
             str(row.preemptions),
@@ -77,7 +73,41 @@ def _draw(before: Status, now: Status) -> "Group":
         cache += f"   prefix hits {now.prefix_cache_hit_rate:.0%}"
     if now.draft_acceptance_rate is not None:
         cache += f"   drafts accepted {now.draft_acceptance_rate:.0%}"
-    return Group(Text(printable(title), style="bold"), Text(cache), Text(), table)
+    tenants = _draw_tenants(before.tenants, now.tenants, seconds)
+    return Group(Text(printable(title), style="bold"), Text(cache), Text(), table, Text(), tenants)
+
+
+def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> "Table":
+    """The busiest first."""
+    from rich.text import Text
+
+    earlier = {row.tenant: row for row in before}
+
+    def recent_tokens(row: TenantStatus) -> int:
+        then = earlier.get(row.tenant, TenantStatus(row.tenant))
+        return row.prompt_tokens + row.generated_tokens - then.prompt_tokens - then.generated_tokens
+
+    table = _table(_TENANT_COLUMNS)
+    for row in sorted(now, key=recent_tokens, reverse=True)[:_MOST_TENANTS]:
+        totals = f"{row.prompt_tokens:,}", f"{row.generated_tokens:,}"
+        rates = _rates(earlier.get(row.tenant), row, seconds)
+        table.add_row(Text(printable(row.tenant)), *rates, *totals)
+    return table
+
+
+def _table(titles: tuple[str, ...]) -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    columns = [Column(title, justify="right") for title in titles]
+    return Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
+
+
+def _rates(before: object, now: object, seconds: float) -> list[str]:
+    """Of prompt tokens and output tokens, for one priority or one tenant."""
+    totals = "prompt_tokens", "generated_tokens"
+    counts = [getattr(now, total) - getattr(before, total, 0) for total in totals]
+    return [f"{count / seconds:.0f}" if seconds > 0 else "-" for count in counts]
 
 
 def _milliseconds(latency: Latency | None) -> str:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from itertools import count
 
 import msgspec
 import zmq
@@ -31,7 +32,8 @@ _LINGER_MS = 1000
 class CallState:
     """Passes an abort or a new priority on to a call, even if it comes before the call is ready."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str) -> None:
+        self.tenant = tenant
         self.set_priority: Callable[[int], object] = self._remember_priority
         self.new_priority: int | None = None  # if it came before anybody listened
         self._aborted = False
@@ -59,6 +61,7 @@ class _Client:
     """A connected client. It is forgotten whenever it has no open calls."""
 
     identity: bytes
+    tenant: str = ""
     calls: dict[int, CallState] = field(default_factory=dict)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_gone: bool = False
@@ -118,10 +121,17 @@ class Gateway:
             with suppress(zmq.ZMQError):
                 send_now(self._socket, identity, self._encode(_failure(message.call, error)))
         elif message.call not in client.calls:
-            self._clients[identity], client.calls[message.call] = client, CallState()
+            client.tenant = client.tenant or self._name_tenant(message)
+            self._clients[identity], client.calls[message.call] = client, CallState(client.tenant)
             self._calls.add(task := asyncio.create_task(self._serve(client, message)))
             task.add_done_callback(self._calls.discard)
             self._has_calls.set()
+
+    def _name_tenant(self, first_call: protocol.Call) -> str:
+        """Each client is a tenant. Numbers are reused, so that metrics need only a few labels."""
+        kind = "batch" if isinstance(first_call, protocol.AskApi) else "client"
+        in_use = {client.tenant for client in self._clients.values()}
+        return next(name for number in count(1) if (name := f"{kind}:{number}") not in in_use)
 
     async def _serve(self, client: _Client, message: protocol.Call) -> None:
         try:
@@ -177,4 +187,10 @@ def _failure(call: int, error: Exception) -> protocol.Failure:
         logger.error("A request failed because of a bug.", exc_info=error)
         error = GenerationError("The daemon failed on this request. Its log has the cause.")
     message = sendable_text(error)
-    return protocol.Failure(call, type(error).__name__, message, getattr(error, "param", None))
+    return protocol.Failure(
+        call,
+        type(error).__name__,
+        message,
+        getattr(error, "param", None),
+        getattr(error, "retry_after", None),
+    )

@@ -125,6 +125,7 @@ class Daemon:
             status.running, status.waiting = sum(load.running.values()), sum(load.waiting.values())
             status.kv_cache_usage = load.kv_cache_usage
             status.priorities = self._metrics.summarize(load)
+            status.tenants = list(self._metrics.tenants.by_label.values())
             if queries := totals["prefix_cache_queries"]:
                 status.prefix_cache_hit_rate = totals["prefix_cache_hits"] / queries
             if drafts := totals["spec_decode_num_draft_tokens"]:

@@ -50,6 +50,7 @@ class LiveRequest:
         most = job.params.max_tokens
         message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, choice.sampling)
         message.priority, message.generated, choice.preemptions = job.priority, choice.tokens, 0
+        message.tenant = job.tenant
         message.scored = len(self._prompt_logprobs or tokens)
         message.has_started = self._metrics.queue_seconds is not None
         if job.queue_timeout is not None and not message.has_started:
@@ -99,11 +100,13 @@ class LiveRequest:
         if metrics.queue_seconds is None:
             metrics.queue_seconds, self._cached_tokens = stats.queue_seconds, stats.cached_tokens
             self._observer.on_admitted(priority, len(self.prompt.token_ids), stats)
+            self._observer.on_tenant_served(self.job.tenant.name, len(self.prompt.token_ids), 0)
 
     def _note_tokens(self, choice: "Choice", count: int) -> None:
         now, previous = time.monotonic(), choice.last_token_time
         choice.last_token_time = now
         self._output_tokens += count
+        self._observer.on_tenant_served(self.job.tenant.name, 0, count)
         if previous is not None:
             self._observer.on_later_tokens(self.job.priority, count, now - previous)
             return

@@ -1,9 +1,9 @@
-"""What every request passes first: its API key is checked, and its headers are read."""
+"""What every request passes first: its API key is checked, and its headers and tier are read."""
 
 import hmac
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,18 +21,20 @@ _OPEN_PATHS = "/health", "/metrics"
 class Gate:
     """Plain ASGI, because Starlette's own middleware class hides disconnects."""
 
-    def __init__(self, app: ASGIApp, api_keys: Mapping[str, Allowance]) -> None:
-        self._app = app
+    def __init__(
+        self, app: ASGIApp, api_keys: Mapping[str, Allowance], tiers: Container[str]
+    ) -> None:
+        self._app, self._tiers = app, tiers
         self._keys = {key.encode(): allowance for key, allowance in api_keys.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers, tier = Headers(scope=scope), self._take_tier(scope)
         try:
             allowance = Allowance()
             if self._keys and scope["path"] not in _OPEN_PATHS:
                 allowance = self._check_key(headers.get("authorization", ""))
             request_id = _read_request_id(headers) or uuid.uuid4().hex
-            scope["caller"] = Caller(request_id, _read_priority(headers), allowance)
+            scope["caller"] = Caller(request_id, _read_priority(headers), allowance, tier)
         except InvalidRequestError as error:
             return await error_response(error)(scope, receive, send)
         id_header = b"x-request-id", request_id.encode()
@@ -43,6 +45,14 @@ class Gate:
             await send(message)
 
         return await self._app(scope, receive, send_with_id)
+
+    def _take_tier(self, scope: Scope) -> str | None:
+        """Turns /flex/v1/... into /v1/..., for clients that can set nothing but their base URL."""
+        tier, slash, rest = scope["path"][1:].partition("/")
+        if not slash or tier == "v1" or tier not in self._tiers:
+            return None
+        scope["path"] = slash + rest
+        return str(tier)
 
     def _check_key(self, authorization: str) -> Allowance:
         scheme, _, given = authorization.encode("latin-1").partition(b" ")

@@ -18,17 +18,19 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _encode = msgspec.json.Encoder().encode
 
 
-def json_response(body: object, status: int = 200) -> Response:
-    return Response(_encode(body), status, _ERROR_HEADERS.get(status), "application/json")
+def json_response(body: object) -> Response:
+    return Response(_encode(body), media_type="application/json")
 
 
 def error_response(error: Exception) -> Response:
     status, body = describe_error(error)
-    return json_response(body, status)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if status == 503:
+        headers["Retry-After"] = str(getattr(error, "retry_after", 1))
+    return Response(_encode(body), status, headers, "application/json")
 
 
 class ExchangeResponse(Response):

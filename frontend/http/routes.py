@@ -27,7 +27,7 @@ _QUICK_BODY_BYTES = 1 << 16
 def build_http_app(
     api: OpenAIApi, metrics: Metrics, max_body_bytes: int, api_keys: Mapping[str, Allowance]
 ) -> ASGIApp:
-    return Gate(_Routes(api, metrics, max_body_bytes).build_app(), api_keys)
+    return Gate(_Routes(api, metrics, max_body_bytes).build_app(), api_keys, api.tiers)
 
 
 class _Routes:

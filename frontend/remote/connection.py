@@ -15,6 +15,7 @@ from camshaft.errors import (
     DaemonError,
     EngineDeadError,
     InvalidRequestError,
+    OverloadedError,
     rebuild_error,
 )
 from camshaft.frontend.remote import protocol
@@ -118,7 +119,10 @@ class Connection:
                 reply = decoder.decode(frames[0])
                 listener = self._listeners.get(reply.call)
                 if listener and isinstance(reply, protocol.Failure):
-                    listener(rebuild_error(reply.error_class, reply.message, reply.param))
+                    error = rebuild_error(reply.error_class, reply.message, reply.param)
+                    if isinstance(error, OverloadedError) and reply.retry_after:
+                        error.retry_after = reply.retry_after
+                    listener(error)
                 elif listener:
                     listener(reply)
         except msgspec.DecodeError as error:

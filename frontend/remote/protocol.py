@@ -90,6 +90,7 @@ class Failure(Numbered):
     error_class: str
     message: str
     param: str | None = None
+    retry_after: int | None = None
 
 
 class Ping(Numbered):

@@ -10,6 +10,7 @@ from camshaft.frontend.requests.checks import INT32
 from camshaft.frontend.requests.prompts import Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.protocol.messages import Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
 MAX_REQUEST_ID_LENGTH = 256
@@ -33,6 +34,7 @@ class Job(Struct):
     params: SamplingParams
     priority: Priority = 0
     queue_timeout: float | None = None
+    tenant: Tenant = Tenant()
     log_id: str | None = None  # the id that the client knows, where `request_id` is one of our own
 
 

@@ -19,6 +19,12 @@ class PriorityStatus(Struct):
     inter_token: Latency | None
 
 
+class TenantStatus(Struct):
+    tenant: str
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+
 class Status(Struct):
     """`camshaft status --json` prints this, so its fields are public."""
 
@@ -37,3 +43,4 @@ class Status(Struct):
     prefix_cache_hit_rate: float | None = None
     draft_acceptance_rate: float | None = None
     priorities: list[PriorityStatus] = []
+    tenants: list[TenantStatus] = []

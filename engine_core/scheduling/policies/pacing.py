@@ -1,12 +1,13 @@
 """Limits how long less urgent work may make a step.
 
 A step's most urgent requests are its *leaders*, and any others are *riders*. Riders may lengthen
-the step only by `max_slowdown`. Leaders have no limit, unless more urgent work has run lately and
-may return. Then their prefills are cut into short steps.
+the step only by `max_slowdown`, or while the leaders keep their target rate. Leaders have no limit,
+unless more urgent work has run lately and may return. Then their prefills are cut into short steps.
 """
 
 from bisect import bisect_right
 
+from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
 
 _URGENT_WORK_MEMORY_SECONDS = 30.0
@@ -14,6 +15,8 @@ _URGENT_WORK_MEMORY_SECONDS = 30.0
 # step that can't be interrupted, so that kind is shorter.
 _SHORT_STEP, _SHORT_INTERRUPTIBLE_STEP = 10, 24
 _FEWEST_PROMPT_TOKENS = 16  # a short step gets this many, even if they are predicted not to fit
+# Of the time between two tokens at the target rate. The rest covers messages and prediction errors.
+_SHARE_OF_TARGET = 0.9
 
 
 class Pace:
@@ -33,13 +36,18 @@ class Pace:
             return 1
         if self.spent:
             return 0
+        fitting = self.most_tokens(computed, tokens)
+        self.spent = fitting < tokens
+        return fitting
+
+    def most_tokens(self, computed: int, tokens: int) -> int:
+        """The same as `fit`, without spending the pace."""
 
         def seconds_with(rows: int) -> float:
             return self._cost.predict(self._work.plus(computed, rows))
 
         if seconds_with(tokens) <= self._seconds:
             return tokens
-        self.spent = True
         fitting = bisect_right(range(1, tokens), self._seconds, key=seconds_with)
         if self.only_prompts and not self._work.rows:
             return min(max(fitting, _FEWEST_PROMPT_TOKENS), tokens)
@@ -51,8 +59,11 @@ class Pace:
 
 
 class Pacer:
-    def __init__(self, cost: StepCost, max_slowdown: float, is_interruptible: bool) -> None:
-        self._cost, self._max_slowdown = cost, max_slowdown
+    def __init__(self, cost: StepCost, config: EngineConfig, is_interruptible: bool) -> None:
+        self._cost, self._max_slowdown = cost, config.max_slowdown
+        self._bulk_priority = config.bulk_priority
+        target = config.target_tokens_per_second
+        self._target_seconds = _SHARE_OF_TARGET / target if target else 0.0
         self._short_step = _SHORT_INTERRUPTIBLE_STEP if is_interruptible else _SHORT_STEP
         self._most_urgent: tuple[int, float] | None = None  # a priority, and when it last ran
 
@@ -61,15 +72,25 @@ class Pacer:
 
         Then prompts go in short chunks, so that an arrival waits for little, or wastes little.
         """
-        recent = self._most_urgent
+        if not self._max_slowdown:
+            return None
+        recent, priority = self._most_urgent, min(priority, self._bulk_priority)
         if not recent or priority <= recent[0] or now - recent[1] > _URGENT_WORK_MEMORY_SECONDS:
             self._most_urgent = priority, now
             return None
         seconds = self._short_step * self._cost.predict(Work().plus(0, 1))
         return Pace(self._cost, Work(), seconds, only_prompts=True)
 
+    def protects(self, leaders_priority: int) -> bool:
+        """Whether less urgent work in the step is held back. Nobody is waiting on bulk leaders."""
+        return bool(self._max_slowdown) and leaders_priority < self._bulk_priority
+
     def for_riders(self, leaders: Work) -> Pace:
         """The pace for all other work in the step."""
-        seconds = self._max_slowdown * self._cost.predict(leaders)
-        # With no step measured yet, nothing is known to fit.
-        return Pace(self._cost, leaders, seconds or -1.0, only_prompts=False)
+        assert self._max_slowdown
+        if not (
+            alone := self._cost.predict(leaders)
+        ):  # no step is measured, so none is known to fit
+            return Pace(self._cost, leaders, -1.0, only_prompts=False)
+        seconds = max(self._max_slowdown * alone, self._target_seconds)
+        return Pace(self._cost, leaders, seconds, only_prompts=False)

@@ -20,7 +20,7 @@ class Work(NamedTuple):
     rows: int = 0
     outputs: int = 0  # rows that are sampled: one for each request, and one for each draft
     context: int = 0  # tokens of KV that attention reads
-    products: int = 0  # query-key pairs: the sum of each request's rows times its context
+    products: int = 0  # twice the query-key pairs, which keeps it a whole number
 
     def plus(self, computed: int, rows: int) -> "Work":
         """With one more request, which has `computed` tokens behind it."""
@@ -28,17 +28,17 @@ class Work(NamedTuple):
             self.rows + rows,
             self.outputs + 1,
             self.context + computed + rows,
-            self.products + rows * (computed + rows // 2),
+            self.products + rows * (2 * computed + rows),
         )
 
     def plus_drafts(self, count: int, context: int) -> "Work":
-        products = self.products + count * context
+        products = self.products + 2 * count * context
         return Work(self.rows + count, self.outputs + count, self.context + count, products)
 
     @classmethod
     def of(cls, computed: list[int], rows: list[int], drafts: int = 0) -> "Work":
         """`rows` include the drafts."""
-        products = sum(map(mul, rows, computed)) + sum(map(mul, rows, rows)) // 2
+        products = 2 * sum(map(mul, rows, computed)) + sum(map(mul, rows, rows))
         return cls(sum(rows), len(rows) + drafts, sum(computed) + sum(rows), products)
 
     def terms(self) -> list[float]:

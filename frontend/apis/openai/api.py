@@ -19,6 +19,7 @@ from camshaft.frontend.apis.openai.replies import CompletionReply
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.requests import checks
+from camshaft.protocol.messages import Tenant
 
 GENERATING_ROUTES = {
     "/v1/chat/completions": (requests.parse_chat, ChatReply),
@@ -34,6 +35,7 @@ class Caller:
     request_id: str
     priority: int | None = None  # beats the body's
     allowance: Allowance = field(default_factory=Allowance)
+    tier: str | None = None  # from the URL. The body's fields and the model's name beat it
 
 
 class OpenAIApi:
@@ -44,7 +46,7 @@ class OpenAIApi:
         tiers: Mapping[str, int] = SERVICE_TIERS,
         tool_call_parser: str | None = None,
     ) -> None:
-        self.engine, self._tiers = engine, tiers
+        self.engine, self.tiers = engine, tiers
         has_reasoning = engine.config.reasoning_parser is not None
         self._served = requests.Served(
             engine.info.sampling_defaults,
@@ -57,12 +59,15 @@ class OpenAIApi:
 
     async def open(self, route: str, body: Json, caller: Caller) -> Exchange:
         parse, reply_class = GENERATING_ROUTES[route]
-        model = self._model_name(body)
+        model, models_tier = self._read_model(body)
         request = parse(body, self._served)
         reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
         asked = request.priority if caller.priority is None else caller.priority
         tier = body.get("service_tier", "auto")
-        request.priority = choose_priority(asked, tier, self._tiers, caller.allowance)
+        if tier == "auto":
+            tier = models_tier or caller.tier or "auto"
+        request.priority = choose_priority(asked, tier, self.tiers, caller.allowance)
+        request.tenant = Tenant(caller.allowance.tenant, requests.end_user(body))
         exchange = Exchange(self.engine, request, reply)
         await exchange.start()
         return exchange
@@ -71,7 +76,7 @@ class OpenAIApi:
         self,
         route: str,
         body: bytes,
-        default_priority: int,
+        allowance: Allowance,
         abort_with: Callable[[Callable[[], None]], None] = lambda abort: None,
     ) -> tuple[int, bytes]:
         """The status and the body for one line of a batch file, which is never streamed.
@@ -81,7 +86,7 @@ class OpenAIApi:
         try:
             if route not in GENERATING_ROUTES:
                 checks.refuse("url", route, " or ".join(GENERATING_ROUTES))
-            caller = Caller(uuid.uuid4().hex, allowance=Allowance(default_priority))
+            caller = Caller(uuid.uuid4().hex, allowance=allowance)
             exchange = await self.open(route, decode_object(body) | {"stream": False}, caller)
             try:
                 abort_with(exchange.abort)
@@ -97,7 +102,7 @@ class OpenAIApi:
 
     def describe_model(self, name: str) -> Json:
         return {
-            "id": self._model_name({"model": name}),
+            "id": self._read_model({"model": name})[0],
             "object": "model",
             "created": self._created,
             "owned_by": "camshaft",
@@ -107,7 +112,7 @@ class OpenAIApi:
         }
 
     async def tokenize(self, body: Json) -> Json:
-        self._model_name(body)
+        self._read_model(body)
         tokenizer, with_names = self.engine.tokenizer, requests.flag(body, "return_token_strs")
         prompt = await tokenizer.encode(
             requests.chat_prompt(body)
@@ -120,17 +125,21 @@ class OpenAIApi:
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
 
     async def detokenize(self, body: Json) -> Json:
-        self._model_name(body)
+        self._read_model(body)
         given = checks.items("tokens", requests.required(body, "tokens"), _MAX_DETOKENIZED)
         tokens = checks.token_ids("tokens", given, self.engine.info.vocab_size)
         return {"prompt": self.engine.tokenizer.decode(tokens)}
 
-    def _model_name(self, body: Json) -> str:
+    def _read_model(self, body: Json) -> tuple[str, str | None]:
+        """The name to answer with, and the tier that `MODEL:TIER` selects."""
         name = checks.text("model", body.get("model", "")) or self.model_names[0]
-        if name not in self.model_names:
-            problem = (
-                f"The model {reprlib.repr(name)} is not served here. Use {self.model_names[0]!r}, "
-                "or add the name with --served-model-name."
-            )
-            raise StatusError(problem, "model", status=404)
-        return name
+        if name in self.model_names:
+            return name, None
+        for served in self.model_names:
+            if name.startswith(f"{served}:") and (tier := name[len(served) + 1 :]) in self.tiers:
+                return name, tier
+        problem = (
+            f"The model {reprlib.repr(name)} is not served here. Use {self.model_names[0]!r}, "
+            "or add the name with --served-model-name."
+        )
+        raise StatusError(problem, "model", status=404)

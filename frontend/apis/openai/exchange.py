@@ -30,6 +30,7 @@ class Exchange:
                 request.params,
                 request.priority or 0,
                 request.queue_timeout,
+                request.tenant,
                 log_id=f"{reply.id}-{index}" if len(request.prompts) > 1 else reply.id,
             )
             for index, prompt in enumerate(request.prompts)

@@ -1,6 +1,7 @@
 """Reads the body of a completion or chat request. Unknown fields are ignored."""
 
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
@@ -15,6 +16,7 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.text.parsers import HermesParser
+from camshaft.protocol.messages import Tenant
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 
@@ -73,6 +75,7 @@ class ApiRequest:
     continuous_usage: bool
     tool_use: ToolUse = field(default_factory=ToolUse)
     has_reasoning: bool = False
+    tenant: Tenant = field(default_factory=Tenant)
 
 
 def parse_completion(body: Json, served: Served) -> ApiRequest:
@@ -130,6 +133,12 @@ def chat_prompt(body: Json) -> ChatPrompt:
 
 def text_prompt(body: Json, text: Any) -> TextPrompt:
     return TextPrompt(checks.text("prompt", text), flag(body, "add_special_tokens", default=True))
+
+
+def end_user(body: Json) -> str:
+    """Who the client says that it asks for. Only a digest is kept, since the field may be long."""
+    user = body.get("safety_identifier") or body.get("user")
+    return sha256(user.encode()).hexdigest()[:16] if user and isinstance(user, str) else ""
 
 
 def required(body: Json, name: str) -> Any:

@@ -1,12 +1,16 @@
 """Every live request, with all that it takes to carry it on in another engine core."""
 
 import asyncio
+import copy
+import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
+from camshaft.frontend.engine.drain_rate import DrainRate
 from camshaft.frontend.engine.live_request import Choice, LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 from camshaft.protocol.messages import Abort, Outputs, Sampling, SetPriority, ToCore
@@ -24,7 +28,8 @@ _FAILURES: dict[str, CamshaftError] = {
     ),
     "queue_full": OverloadedError(f"{_FULL}. {_TRY_AGAIN}"),
     "shed": OverloadedError(
-        f"{_FULL}, and a more urgent request took this one's place. {_TRY_AGAIN}"
+        f"{_FULL}, and a more urgent request, or one of a smaller tenant, took this one's "
+        f"place. {_TRY_AGAIN}"
     ),
     "queue_timeout": QueueTimeoutError(
         "The request didn't start within its queue_timeout. Try again later, or more urgently."
@@ -41,11 +46,15 @@ class Journal:
         self._send, self._by_priority = send, config.scheduling_policy == "priority"
         self._sequences: dict[int, LiveRequest] = {}  # by the id that the engine core knows
         self._ids = count()  # never reused, so a late output can't reach another request
-        self._quarantine = Quarantine()
+        self._quarantine, self._drain_rate = Quarantine(), DrainRate()
+        # With a tenth of the queue free again, those who come back will find room.
+        self._room_for_retries = math.ceil(config.max_waiting_requests / 10)
         # The core bounds its own queue. This bound is for when it isn't there to do so.
         self._most_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
 
     def add(self, request: LiveRequest, samplings: list[Sampling]) -> None:
+        if not self.requests:
+            self._drain_rate.start(time.monotonic())
         self.requests[request.job.request_id] = request
         self.is_empty.clear()
         self.has_work.set()
@@ -54,7 +63,7 @@ class Journal:
             self._sequences[id] = request
             self._send(request.to_message(id))
         while len(self._sequences) > self._most_sequences:
-            worst = self._sequences[max(self._sequences, key=self._rank)]
+            worst = self._choose_to_shed()
             self._fail(worst, "queue_full" if worst is request else "shed")
 
     def abort(self, request_id: str) -> None:
@@ -78,6 +87,7 @@ class Journal:
             request.on_output(output)
             if output.id not in request.unfinished:
                 del self._sequences[output.id]
+                self._drain_rate.note_finish(time.monotonic())
                 if not output.ending:  # a stop string, which the core knows nothing of
                     self._send(Abort([output.id]))
                 if not request.unfinished:
@@ -108,13 +118,31 @@ class Journal:
     def _rank(self, id: int) -> tuple[int, int]:
         return self._sequences[id].job.priority if self._by_priority else 0, id
 
+    def _choose_to_shed(self) -> LiveRequest:
+        """Roughly as the engine core would: by priority, sparing streams, from the largest
+        tenant.
+        """
+        sizes = Counter(request.job.tenant.name for request in self._sequences.values())
+
+        def dispensability(id: int) -> tuple[int, bool, int, int]:
+            request = self._sequences[id]
+            size = sizes[request.job.tenant.name] if self._by_priority else 0
+            return self._rank(id)[0], not request.unfinished[id].tokens, size, id
+
+        return self._sequences[max(self._sequences, key=dispensability)]
+
     def _release_from_quarantine(self, ids: list[int]) -> None:
         for id in self._quarantine.clear(ids):
             self._send(self._sequences[id].to_message(id))
 
     def _fail(self, request: LiveRequest, outcome: str) -> None:
         self._withdraw(request)
-        request.fail(_FAILURES[outcome], outcome)
+        error = copy.copy(_FAILURES[outcome])
+        if isinstance(error, OverloadedError):
+            error.retry_after = self._drain_rate.seconds_to_finish(
+                self._room_for_retries, time.monotonic()
+            )
+        request.fail(error, outcome)
 
     def _withdraw(self, request: LiveRequest) -> None:
         self._forget(request)

@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from camshaft.frontend.engine.reporting.observer import Observer
+from camshaft.frontend.engine.reporting.tenant_metrics import TenantMetrics
 from camshaft.frontend.service.status import Latency, PriorityStatus
 from camshaft.protocol.messages import Load, RequestStats
 
@@ -63,6 +64,8 @@ class Metrics(Observer):
         )
         for reason in _FINISH_REASONS:
             self._successes.labels(model_name, reason)
+        self.tenants = TenantMetrics(model_name)
+        self._registry.register(self.tenants)
         self._levels: dict[str, _Level] = {}
         self.totals = Tally[str]()
         self._level(0)
@@ -86,6 +89,9 @@ class Metrics(Observer):
         level = self._level(priority)
         self._count("generation_tokens", count, level)
         self._time("inter_token_latency_seconds", seconds_since_last, level)
+
+    def on_tenant_served(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
+        self.tenants.count(tenant, prompt_tokens, output_tokens)
 
     def on_drafts(self, verified: int, accepted: int) -> None:
         self._count("spec_decode_num_draft_tokens", verified)

@@ -16,6 +16,9 @@ class Observer:
     def on_later_tokens(self, priority: int, count: int, seconds_since_last: float) -> None:
         pass
 
+    def on_tenant_served(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
+        pass
+
     def on_drafts(self, verified: int, accepted: int) -> None:
         pass
 

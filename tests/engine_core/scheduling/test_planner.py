@@ -153,5 +153,6 @@ def test_aborts_leave_no_growing_trail_in_the_queue(policy):
         rig.add(name, 1)
         rig.abort(name)
     queue = rig.scheduler.waiting
-    assert len(queue._heap if policy == "priority" else queue._arrivals) < 100
+    trail = queue._arrivals
+    assert len(trail[rig.request("stays").share].heap if policy == "priority" else trail) < 100
     rig.finish()

@@ -150,7 +150,7 @@ def test_bulk_prompts_go_in_short_steps_while_urgent_work_is_about(is_interrupti
 
 
 def test_only_a_more_urgent_arrival_interrupts_and_no_token_is_lost():
-    rig = running_bulk({"A": 8})
+    rig = running_bulk({"A": 8}, is_interruptible=True)
     rig.dispatch(), rig.dispatch()
     rig.add("equal", 8, priority=10)
     assert rig.scheduler.interrupt() is None

@@ -20,7 +20,15 @@ RARE_BRANCHES = {
     "abort in flight",
     "abort while waiting",
     "a victim that was not the worst sufficed",
+    "a later tenant or user went first",
+    "a short prompt went ahead",
+    "admitted without tokens",
     "aged",
+    "bulk beside bulk",
+    "evicted to spare protected blocks",
+    "rode along within the target",
+    "too large to leave protected blocks",
+    "waited for a shared prefix",
     "cache hit",
     "copied back from the host",
     "crash",
@@ -67,10 +75,13 @@ def random_rig(rng):
         max_waiting_requests=rng.choice([3, 100]),
         max_slowdown=rng.choice([None, 1, 1.1, 2]),
         priority_aging_seconds=rng.choice([None, None, 0.05]),
+        is_interruptible=rng.random() < 0.8,
+        target_tokens_per_second=rng.choice([None, 30]),
+        prefix_protection_seconds=rng.choice([0, 0.3, 300]),
     )
 
 
-def add_random_request(rig, rng, stems, priorities):
+def add_random_request(rig, rng, stems, priorities, tenants):
     length = rng.randint(1, rng.choice([4, rig.max_model_len - 1]))
     stem = rng.choice(stems)[: rng.randint(0, 2 * length)]
     waiting = list(rig.scheduler.waiting)
@@ -80,22 +91,37 @@ def add_random_request(rig, rng, stems, priorities):
         max_tokens=rng.randint(0, 30),
         priority=rng.choice(priorities),
         queue_timeout=rng.choice([None] * 9 + [0.1]),
+        tenant=rng.choice(tenants),
         stop_token_ids=rng.choice([[], [0]]),
         logprobs=rng.choice([-1, 0]),
         prompt_logprobs=rng.choice([-1, -1, 0]),
     )
     left = list(rig.scheduler.waiting)
     assert len(left) == len(waiting) + (len(waiting) < rig.config.max_waiting_requests)
-    for shed in set(waiting) - set(left):
-        assert all(request.rank < shed.rank for request in left)
-    if rig.ending(len(rig.ids) - 1) and rig.config.scheduling_policy == "priority":
-        assert all(request.priority <= rig.added[len(rig.ids) - 1].priority for request in left)
+    if len(left) == len(waiting):
+        check_shedding(rig, waiting, left, rig.added[len(rig.ids) - 1])
+
+
+def check_shedding(rig, before, left, newcomer):
+    shed = next(iter(set(before) - set(left)), newcomer)
+    if rig.config.scheduling_policy == "fcfs":
+        assert shed is newcomer
+        return
+    assert shed.priority >= newcomer.priority
+    fresh = [request for request in left if not request.has_output]
+    if shed is not newcomer and shed.has_output:
+        assert all(request.priority <= newcomer.priority < shed.priority for request in fresh)
+        return
+    assert all(request.priority <= shed.priority for request in fresh)
+    sizes = Counter(request.tenant.name for request in fresh if request.priority == shed.priority)
+    assert sizes[shed.tenant.name] + 1 >= max(sizes.values(), default=0)
 
 
 def interrupt_at_random(rig, rng, seen):
     """Workers may see it at any of the steps in flight, or at none."""
     if last := rig.scheduler.interrupt():
         first = rig.scheduler.waiting.first()
+        assert rig.ready.is_interruptible and first.priority < rig.config.bulk_priority
         assert all(first.priority < plan.priority for plan in rig.in_flight)
         while rig.in_flight:
             assert not rig.dispatch()
@@ -117,14 +143,15 @@ def simulate(seed, seen):
     rig, depth, to_add = random_rig(rng), rng.randint(1, 3), rng.randint(2, 25)
     rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
     stems = [[rng.randrange(VOCAB) for _ in range(64)] for _ in range(2)]
-    priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7]])
+    priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
+    tenants = rng.choice([[()], [("a",), ("b",)], [("a", "x"), ("a", "y"), ("b", "x")]])
     arrival_rate = rng.choice([0.05, 0.2, 0.8])
     for _ in range(20_000):
         if not (to_add or rig.scheduler.requests):
             break
         rig.now += 0.01
         if to_add and rng.random() < arrival_rate:
-            add_random_request(rig, rng, stems, priorities)
+            add_random_request(rig, rng, stems, priorities, tenants)
             to_add -= 1
         if rig.ids and rng.random() < 0.02:
             abort_at_random(rig, rng, seen)

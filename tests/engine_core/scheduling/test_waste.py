@@ -43,6 +43,7 @@ def a_crash_with_more_running_than_the_queue_holds(rng):
     for name in range(rng.randint(4, 8)):
         rig.add(name, rng.randint(1, 40), max_tokens=30)
         rig.step()
+    rig.add("new and urgent", 4, priority=-1)
     lost = rig.rows_spent()
     rig.crash()
     rig.finish()
@@ -52,7 +53,10 @@ def a_crash_with_more_running_than_the_queue_holds(rng):
 
 def urgent_requests_that_wait_for_each_other(rng):
     """Steps are dropped when urgent work arrives, and not again each time that it has to wait."""
-    rig, size = Rig(blocks=12, is_interruptible=True), rng.randint(100, 120)
+    rig, size = (
+        Rig(blocks=12, is_interruptible=True, prefix_protection_seconds=0),
+        rng.randint(100, 120),
+    )
     rig.add("bulk", 4, max_tokens=60, priority=10)
     rig.step()
     for name in range(6):  # the cache holds one of them at a time
@@ -67,7 +71,7 @@ def urgent_requests_that_wait_for_each_other(rng):
 
 
 def ignore_the_blocks_owed_to_admitted_prompts(patch):
-    patch.setattr(Holdings, "spare_blocks", lambda self, priority=None: self.pool.num_free)
+    patch.setattr(Holdings, "blocks_to_come", lambda self, lease: 0)
 
 
 def release_blocks_front_first(patch):

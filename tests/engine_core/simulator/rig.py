@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.scheduler import Scheduler
-from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling
+from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling, Tenant
 from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
 
 
@@ -68,13 +68,21 @@ class Rig:
             if self.outputs[number] and (tokens or self.endings.get(number) == "length")
         )
 
-    def add(self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, **sampling):
+    def add(
+        self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, tenant=(), **sampling
+    ):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
         number = self.ids[name] = len(self.ids)
         if isinstance(prompt, int):
             prompt = [VOCAB + 1 + number] * prompt
         message = AddRequest(
-            number, prompt, max_tokens, Sampling(number, **sampling), priority, queue_timeout
+            number,
+            prompt,
+            max_tokens,
+            Sampling(number, **sampling),
+            priority,
+            queue_timeout,
+            Tenant(*tenant),
         )
         self.added[number] = message
         self.priorities_used.add(priority)
@@ -143,6 +151,7 @@ class Rig:
             and not scheduler.holdings.leases()
             and not len(scheduler.waiting)
         )
+        assert not scheduler._shares.members and not scheduler.waiting.shedding._tenants
         assert scheduler.pool.num_free == scheduler.pool.num_blocks
 
     def _check_answer(self, name, request):

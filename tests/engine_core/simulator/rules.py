@@ -16,36 +16,91 @@ class StepCheck:
         self.decoding = {
             lease for lease in running if len(lease.request.tokens) - lease.planned <= 1
         }
+        self.had_started = {lease for lease in running if lease.has_started}
         self.blocks_held = {lease: len(lease.blocks) for lease in running}
         self.planned = {lease: lease.planned for lease in running}
         self.was_paused = dict(self.holdings.paused)
-        self.waiting = list(self.scheduler.waiting)
         self.priorities = {
             request: request.priority for request in self.scheduler.requests.values()
         }
+        cached = self.pool.free_cached
+        self.protected = {
+            block: cached._claims[block][0]
+            for blocks in cached._protected.values()
+            for block in blocks
+            if cached._claims[block][1] > rig.now
+        }
+        # The order of the queue changes with each admission, so it is checked as they happen.
+        self.admitted, self.evicted_anybody = [], False
+        self.holdings.start = self.start_and_check
+        self.holdings.release = self.release_and_note
+
+    def start_and_check(self, request, blocks, computed):
+        for other in self.scheduler.waiting:
+            self.check_queue_order(request, other, computed)
+        self.admitted.append(
+            lease := type(self.holdings).start(self.holdings, request, blocks, computed)
+        )
+        return lease
+
+    def release_and_note(self, request):
+        self.evicted_anybody = True
+        type(self.holdings).release(self.holdings, request)
 
     def check(self, plan):
+        del self.holdings.start, self.holdings.release
         self.plan = plan
         self.granted = plan.tokens if plan else {}
         self.drafts = plan.drafts if plan else {}
-        self.waiting.sort(key=lambda request: request.rank)  # only now, because planning ages them
         self.survivors = [lease for lease in self.wanted if lease.request.lease is lease]
-        self.victims = [lease for lease in self.wanted if lease.request.lease is not lease]
-        self.admitted = [lease for lease in self.granted if lease not in self.wanted]
+        gone = [lease for lease in self.wanted if lease.request.lease is not lease]
+        self.victims = [lease for lease in gone if lease.request.id not in self.rig.endings]
         self.chunk = self.rig.config.long_prefill_token_threshold or self.rig.config.token_budget
         self.paced = bool(plan and plan.pace and plan.pace.spent)
         self.check_budgets(plan)
-        self.check_queue_order()
+        self.check_admissions()
         self.check_pass_order()
+        self.check_short_and_long_prompts()
+        self.check_shared_prefixes()
         self.check_victims()
         self.check_nobody_waits_behind_the_less_urgent()
         self.check_pace()
         self.check_aging()
         self.check_drafts()
         self.check_blocks()
+        self.check_protected_blocks()
 
     def pass_key(self, lease):
-        return lease.request.priority, lease not in self.decoding, lease.request.arrival
+        """Prompts of one priority tie: their order is checked apart."""
+        is_prompt = lease not in self.decoding
+        return lease.request.priority, is_prompt, 0 if is_prompt else lease.request.arrival
+
+    def computed_before(self, lease):
+        return lease.planned - self.granted.get(lease, 0) - self.drafts.get(lease, 0)
+
+    def find_writer(self, lease):
+        """One that is at least as urgent, is under way, and has yet to confirm this one's next
+        block.
+        """
+        size, tokens = self.pool.block_size, lease.request.tokens
+        end = self.computed_before(lease) + size
+        if lease in self.had_started or not self.rig.config.enable_prefix_caching:
+            return None
+        if lease.request in self.was_paused or end % size or end > lease.request.reusable_tokens:
+            return None
+        for other in self.holdings.running.values():
+            if (
+                other is not lease
+                and other.has_started
+                and other.request.priority <= lease.request.priority
+                and other.confirmed < end
+                and (
+                    other.confirmed < len(other.request.tokens) - 1 or other not in self.had_started
+                )
+                and other.request.tokens[:end] == tokens[:end]
+            ):
+                return other
+        return None
 
     def check_budgets(self, plan):
         config, extra = self.rig.config, self.rig.drafting.extra_rows
@@ -61,30 +116,80 @@ class StepCheck:
         assert len(self.holdings.running) <= config.max_num_seqs
         self.seen["rows ran out before tokens"] += self.room <= 0 < tokens_left
 
-    def check_queue_order(self):
-        admitted = [lease.request for lease in self.admitted]
-        assert admitted == self.waiting[: len(admitted)]
+    def check_queue_order(self, admitted, other, cached_tokens):
+        """`admitted` has just been charged for its prompt, if this is its first admission."""
+        if other.priority != admitted.priority:
+            assert other.priority > admitted.priority
+            return
+        ours, theirs = admitted.share, other.share
+        if ours is theirs:
+            assert other.arrival > admitted.arrival or self.rig.config.scheduling_policy == "fcfs"
+            return
+        if ours.parent is not theirs.parent:
+            ours, theirs = ours.parent, theirs.parent
+        assert ours.tokens - (len(admitted.tokens) - cached_tokens) <= theirs.tokens
+        self.seen["a later tenant or user went first"] += other.arrival < admitted.arrival
+
+    def check_admissions(self):
         for lease in self.admitted:
+            if lease.request.lease is not lease:
+                continue
             assert len(lease.request.tokens) <= self.pool.block_size * (
                 len(lease.blocks) + self.pool.num_free + sum(map(self.blocks_taken, self.granted))
             )
             kept = self.was_paused.get(lease.request)
             self.seen["resumed after a pause"] += bool(kept and kept.blocks is lease.blocks)
             self.seen["cache hit"] += lease.confirmed > 0 and not kept
-            self.seen["resumed after eviction"] += lease.request.stats.preemptions > 0
+            self.seen["resumed after eviction"] += lease.request.has_output and not kept
+            self.seen["admitted without tokens"] += lease not in self.granted
 
     def blocks_taken(self, lease):
         return len(lease.blocks) - self.blocks_held.get(lease, 0)
 
     def check_pass_order(self):
-        served = [lease for lease in self.granted if lease in self.wanted]
-        assert served == sorted(served, key=self.pass_key)
-        priorities = [lease.request.priority for lease in self.granted]
-        assert priorities == sorted(priorities)
-        for lease in self.survivors:
-            if self.wanted[lease] and lease not in self.granted:  # only for want of budget or time
-                assert self.room <= 0 or self.paced
-                assert all(self.pass_key(other) < self.pass_key(lease) for other in served)
+        assert list(self.granted) == sorted(self.granted, key=self.pass_key)
+        for lease in self.holdings.running.values():
+            if lease in self.granted or not lease.wanted_tokens():
+                continue
+            if self.find_writer(lease):
+                self.seen["waited for a shared prefix"] += 1
+            elif not (self.evicted_anybody and not lease.has_started):  # its writer may have gone
+                assert self.room <= 0 or self.paced  # only for want of budget or time
+                assert all(self.pass_key(other) <= self.pass_key(lease) for other in self.granted)
+
+    def check_short_and_long_prompts(self):
+        """Where the budget is all that limits them, the shortest and the first both advance."""
+        if not self.plan or self.plan.pace or self.evicted_anybody:
+            return
+        prompts = [
+            lease
+            for lease in self.holdings.running.values()
+            if lease not in self.decoding and lease.request.priority == self.plan.priority
+        ]
+        if (
+            not prompts
+            or any(x not in self.had_started for x in prompts)
+            or self.rig.drafting.extra_rows
+        ):
+            return
+        given = [self.granted.get(lease, 0) for lease in prompts]
+        if sum(given) >= 2 and self.rig.config.scheduling_policy == "priority":
+            least = min(self.wanted[lease] for lease in prompts)
+            assert any(self.wanted[lease] == least for lease in prompts if lease in self.granted)
+        if sum(given) and len({lease.request.share for lease in prompts}) == 1:
+            first = min(prompts, key=lambda lease: lease.request.arrival)
+            assert self.granted[first] >= min(self.wanted[first], self.chunk, sum(given) / 2)
+            unfinished = self.granted[first] < min(self.wanted[first], self.chunk)
+            self.seen["a short prompt went ahead"] += (
+                unfinished and sum(given) > self.granted[first]
+            )
+
+    def check_shared_prefixes(self):
+        """Of two that start on the same block, the later one should have waited."""
+        order = list(self.granted)
+        for lease in order:
+            if writer := self.find_writer(lease):
+                assert writer not in self.had_started and order.index(writer) > order.index(lease)
 
     def check_victims(self):
         for victim in self.victims:
@@ -110,13 +215,14 @@ class StepCheck:
 
     def check_nobody_waits_behind_the_less_urgent(self):
         """If less urgent work runs, the first in line wouldn't have fitted even without it."""
-        first = next((r for r in self.waiting if not r.lease), None)
+        first = self.scheduler.waiting.first()
         if not first or not any(lease.request.priority > first.priority for lease in self.granted):
             return
-        if any(victim.request.rank < first.rank for victim in self.victims):
-            return  # one that was just evicted stands before it
+        if any(victim.priority <= first.priority for victim in self.plan.preempted):
+            return  # one that was just evicted stood before it
         peers = [x for x in self.holdings.running.values() if x.request.priority <= first.priority]
         blocks = sum(max(len(x.blocks), self.pool.blocks_for(len(x.request.tokens))) for x in peers)
+        blocks += sum(priority < first.priority for priority in self.protected.values())
         fits = blocks + self.pool.blocks_for(len(first.tokens)) <= self.pool.num_blocks
         assert len(peers) == self.rig.config.max_num_seqs or not fits
         self.seen["displacing would not have sufficed"] += 1
@@ -133,9 +239,13 @@ class StepCheck:
 
         most_urgent = min(lease.request.priority for lease in self.granted)
         leaders = [lease for lease in self.granted if lease.request.priority == most_urgent]
-        if len(leaders) < len(self.granted):
-            # Products are rounded a little differently when added up one request at a time.
-            assert seconds(list(self.granted)) <= 1.01 * slowdown * seconds(leaders)
+        if most_urgent >= self.rig.config.bulk_priority:
+            assert not self.plan.has_riders
+            self.seen["bulk beside bulk"] += len(leaders) < len(self.granted)
+        elif len(leaders) < len(self.granted):
+            limit, target = slowdown * seconds(leaders), self.rig.config.target_tokens_per_second
+            self.seen["rode along within the target"] += seconds(list(self.granted)) > 1.01 * limit
+            assert seconds(list(self.granted)) <= 1.0001 * max(limit, 1 / target if target else 0)
             self.seen["rode along"] += 1
         self.seen["held back by the pace"] += self.paced
         if not self.rig.config.priority_aging_seconds and len(self.rig.priorities_used) == 1:
@@ -156,7 +266,8 @@ class StepCheck:
             for lease in self.survivors:
                 if lease.request.priority <= drafting.request.priority and self.wanted[lease]:
                     full = self.granted.get(lease) == min(self.wanted[lease], self.chunk)
-                    assert full or self.paced or self.victims or self.rig.drafting.extra_rows
+                    excused = self.paced or self.evicted_anybody or self.rig.drafting.extra_rows
+                    assert full or excused or lease not in self.had_started
 
     def check_blocks(self):
         pool, leases = self.pool, self.holdings.leases()
@@ -167,3 +278,18 @@ class StepCheck:
             unwritten = lease.blocks[lease.confirmed // pool.block_size :]
             assert all(holders[block] == 1 for block in unwritten)
         self.seen["shared block"] += any(count > 1 for count in holders.values())
+
+    def check_protected_blocks(self):
+        pool, size = self.pool, self.pool.block_size
+        assert len(self.protected) <= pool.num_blocks // 2
+        for lease in self.granted if not self.evicted_anybody else ():
+            from_it = [
+                b for b, priority in self.protected.items() if priority < lease.request.priority
+            ]
+            length = max(len(lease.blocks), pool.blocks_for(len(lease.request.tokens)))
+            overwritten = set(lease.blocks[lease.confirmed // size :]).intersection(from_it)
+            assert not overwritten or length + len(from_it) > pool.num_blocks
+            self.seen["too large to leave protected blocks"] += bool(overwritten)
+        self.seen["evicted to spare protected blocks"] += self.evicted_anybody and any(
+            pool.holders[block] == 0 for block in self.protected
+        )

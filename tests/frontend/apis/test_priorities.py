@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 import pytest
@@ -22,7 +23,7 @@ from camshaft.frontend.requests.prompts import parse_prompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
 from tests.support.processes import CAMSHAFT, run
-from tests.support.servers import ENDLESS, Server, read_answer
+from tests.support.servers import ENDLESS, Server, read_answer, until
 
 FOREVER = SamplingParams(max_tokens=None, ignore_eos=True)
 KEYS = """
@@ -93,8 +94,8 @@ def test_shedding_and_timeouts_over_http(one_slot):
         one_slot.wait_for_load(running=1, waiting=3)
         assert one_slot.complete(prompt="a", priority=-1).status == 200
         shed = read_answer(bulk)
-        assert (shed.status, shed.headers["Retry-After"]) == (503, "1")
-        assert "more urgent request took" in shed.json()["error"]["message"]
+        assert shed.status == 503 and 1 <= int(shed.headers["Retry-After"]) <= 60
+        assert "more urgent request" in shed.json()["error"]["message"]
     one_slot.wait_until_idle()
 
 
@@ -142,6 +143,36 @@ def test_a_frontend_that_falls_behind_lets_little_pile_up_before_an_urgent_token
         assert any(count > 10 * MAX_UNREAD_STEPS for count in tokens)  # and it goes on
 
 
+def test_another_client_or_user_gets_the_next_free_slot(slow_model):
+    """The flood's later requests never end, so the newcomer returns only if it goes before them."""
+    with Server(slow_model, "--max-num-seqs", 1) as server, connect(server.name) as llm:
+
+        def goes_before_the_flood(ask):
+            with server.begin(**ENDLESS) as running, ThreadPoolExecutor() as threads:
+                server.wait_for_load(running=1)
+                with server.begin(**ENDLESS, n=5):
+                    server.wait_for_load(running=1, waiting=5)
+                    answer = threads.submit(ask)
+                    server.wait_for_load(running=1, waiting=6)
+                    before = server.metric("vllm:generation_tokens_total")
+                    until(lambda: server.metric("vllm:generation_tokens_total") > before + 40)
+                    running.close()
+                    assert answer.result(timeout=30)
+            server.wait_until_idle()
+
+        goes_before_the_flood(lambda: llm.generate("a"))
+        goes_before_the_flood(lambda: server.complete(prompt="a", user="Ada").status == 200)
+        goes_before_the_flood(
+            lambda: server.complete(prompt="a", safety_identifier="x").status == 200
+        )
+        assert server.metric("camshaft:tenant_prompt_tokens_total", tenant="client:1") == 1
+
+
+def test_a_name_that_holds_a_key_is_no_label(tmp_path):
+    (tmp_path / "keys.toml").write_text('[for-s3cret]\nkey = "s3cret"')
+    assert read_key_file(tmp_path / "keys.toml")["s3cret"].tenant == "key:file-1"
+
+
 def test_a_key_sets_the_default_and_the_limit(tiny_model, tmp_path):
     (tmp_path / "keys.toml").write_text(KEYS, encoding="utf-8-sig", newline="\r\n")
     flags = (
@@ -152,6 +183,7 @@ def test_a_key_sets_the_default_and_the_limit(tiny_model, tmp_path):
         "--service-tier",
         "flex",
         20,
+        *("--served-model-name", "m", "m:default"),
     )
     with Server(tiny_model, *flags) as server:
 
@@ -169,6 +201,26 @@ def test_a_key_sets_the_default_and_the_limit(tiny_model, tmp_path):
         assert [priority("bulk", service_tier=t) for t in tiers] == [10, 10, 10, 20, "service_tier"]
         assert priority("root", service_tier="priority") == -10
         assert server.metric("camshaft:generation_tokens_total", priority="-5") > 0
+
+        def by_route(prefix, key="root", **body):
+            headers = {"Authorization": f"Bearer {key}"}
+            answer = server.request(f"{prefix}/v1/completions", {"prompt": "a", **body}, headers)
+            return answer.json()["metrics"]["priority"] if answer.status == 200 else answer.status
+
+        assert [by_route(prefix) for prefix in ("/flex", "/priority", "/gold")] == [20, -10, 404]
+        assert [by_route("", model=f"m:{t}") for t in ("flex", "priority", "x")] == [20, -10, 404]
+        assert by_route("/priority", model="m:flex") == by_route("/flex", service_tier="auto") == 20
+        assert by_route("/flex", model="m:flex", service_tier="default") == 0
+        assert by_route("/flex", priority=3) == 3 and by_route("", model="m:scale") == 0
+        assert by_route("/priority", model="m:default") == -10  # a served name, not a tier
+        assert by_route("/priority", key="bulk") == 10 and by_route("/flex", key="wrong") == 401
+        assert server.request("/flex/health").status == 200
+
+        tenants = {sample.labels.get("tenant") for sample in server.samples()} - {None}
+        assert tenants == {"key:nightly", "key:website", "key:1"}
+        assert server.metric("camshaft:tenant_prompt_tokens_total", tenant="key:website") == 2
+        view = run(CAMSHAFT, "top", "--name", server.name, "--interval", 0.1).stdout
+        assert "key:nightly" in view and "root" not in view
 
 
 @pytest.mark.parametrize(

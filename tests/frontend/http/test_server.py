@@ -54,7 +54,7 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_gets_503(small):
             )
             for stream in (False, True):
                 answer = small.complete(prompt="a", stream=stream)
-                assert (answer.status, answer.headers["Retry-After"]) == (503, "1")
+                assert answer.status == 503 and int(answer.headers["Retry-After"]) >= 2  # none ends
     assert small.complete(prompt="a", n=5).status == 400  # it would never fit
     assert small.complete(prompt=["a"] * 5).status == 400
     small.wait_until_idle()

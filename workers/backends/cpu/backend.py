@@ -23,7 +23,7 @@ _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long a
 class CpuBackend(Recorder, Backend):
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
-        self.is_interruptible = group.size == 1
+        self.is_interruptible = group.size == 1  # several ranks wouldn't stop at the same point
         page_words = kv_cache.page_words(shape.head_dim, self.cache_format)
         self._layer_floats_per_token = self.kv_heads * page_words // kv_cache.PAGE_TOKENS
         self.kv_bytes_per_token = 4 * shape.num_hidden_layers * self._layer_floats_per_token

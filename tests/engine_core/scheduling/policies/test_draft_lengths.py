@@ -54,7 +54,7 @@ def test_drafts_never_evict():
     rig = Rig(blocks=2, drafting=Drafting(5))
     rig.add("A", 14, max_tokens=10)
     rig.add("B", 4, max_tokens=1)
-    assert drafts_in_next_step(rig) == [2, 0]
+    assert drafts_in_next_step(rig) == [0, 2]  # the shorter prompt is first in the step
     rig.finish()
 
 

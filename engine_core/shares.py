@@ -1,0 +1,93 @@
+"""Counts the tokens that each tenant has had, and says whose turn it is.
+
+This is the Virtual Token Counter of Sheng et al., "Fairness in Serving Large Language Models"
+(OSDI 2024), at two levels. Each priority has a tree: its tenants, and each tenant's users. A node
+is a *share*, and exists only while it has live requests.
+"""
+
+import heapq
+from itertools import count
+
+from camshaft.protocol.messages import Tenant
+
+_tickets = count()
+
+
+class Share:
+    __slots__ = (
+        "_heap",
+        "_last_to_leave",
+        "_waiting",
+        "last_turn",
+        "live",
+        "members",
+        "name",
+        "parent",
+        "tokens",
+    )
+
+    def __init__(self, name: str | int, parent: "Share | None") -> None:
+        self.name, self.parent = name, parent or self
+        self.tokens = 0  # prompt tokens count on admission, and output tokens as they come
+        self.last_turn = 0  # when one of its prompts was last first in a step
+        self.live = 0
+        self.members: dict[str | int, Share] = {}
+        # The members that have requests in the waiting queue, each with a ticket that breaks ties
+        self._waiting: dict[Share, int] = {}
+        self._heap: list[tuple[int, int, Share]] = []  # entries go stale, and are mended at the top
+        self._last_to_leave: Share | None = None
+
+    def join(self, priority: int, tenant: Tenant) -> "Share":
+        """Call on the root, for a new request. Returns its user's share."""
+        share = self
+        for name in (priority, tenant.name, tenant.user):
+            if name not in share.members:
+                share.members[name] = Share(name, share)
+            share = share.members[name]
+            share.live += 1
+        return share
+
+    def leave(self) -> None:
+        """Call on a user's share, when one of its requests ends."""
+        for share in (self, self.parent, self.parent.parent):
+            share.live -= 1
+            if not share.live:
+                del share.parent.members[share.name]
+
+    def charge(self, tokens: int) -> None:
+        """Call on a user's share. Its tenant pays too, so inventing users gains nothing."""
+        self.tokens += tokens
+        self.parent.tokens += tokens
+
+    @property
+    def has_waiting_members(self) -> bool:
+        return bool(self._waiting)
+
+    def add_waiting(self, member: "Share") -> None:
+        if member in self._waiting:
+            return
+        # No credit for time spent idle: it starts level with the member whose turn is next.
+        if level := self.next_member() if self._waiting else self._last_to_leave:
+            member.tokens = max(member.tokens, level.tokens)
+        self._waiting[member] = ticket = next(_tickets)
+        heapq.heappush(self._heap, (member.tokens, ticket, member))
+
+    def remove_waiting(self, member: "Share") -> None:
+        del self._waiting[member]
+        self._last_to_leave = member
+        if len(self._heap) > 2 * len(self._waiting) + 64:
+            self._heap = sorted((m.tokens, ticket, m) for m, ticket in self._waiting.items())
+
+    def next_member(self) -> "Share":
+        """The waiting member with the fewest tokens.
+
+        Counts only grow, so a stale entry is too low.
+        """
+        while True:
+            tokens, ticket, member = self._heap[0]
+            if self._waiting.get(member) != ticket:
+                heapq.heappop(self._heap)
+            elif tokens != member.tokens:
+                heapq.heapreplace(self._heap, (member.tokens, ticket, member))
+            else:
+                return member
