@@ -51,6 +51,22 @@ def test_batched_and_then_from_the_prefix_cache(case):
     assert answers(again) == alone
 
 
+def test_short_prompts_that_pass_long_ones_and_choices_that_share_their_prompt(tiny_model, llm):
+    rng = random.Random(0)
+    prompts = [[rng.randrange(3, 250) for _ in range(length)] for length in (900, 500, 20, 300, 7)]
+    common = {"max_tokens": 10, "ignore_eos": True, "logprobs": 2}
+    together = llm.generate(prompts, SamplingParams(n=3, seed=0, **common))
+    opening = [rng.randrange(3, 250) for _ in range(1000)]
+    shared = llm.generate([[*opening, last] for last in range(8)], SamplingParams(seed=0, **common))
+    assert sorted(result.num_cached_tokens for result in shared) == [0] + [992] * 7
+    with LLM(tiny_model, max_num_seqs=1, enable_prefix_caching=False) as alone:
+        for results, n in ((together, 3), (shared, 1)):
+            same = [result.prompt_token_ids for result in results]
+            assert answers(alone.generate(same, SamplingParams(n=n, seed=0, **common))) == answers(
+                results
+            )
+
+
 def test_chunked_on_three_threads_with_larger_blocks(case):
     model, prompts, params, alone = case
     settings = {"max_num_batched_tokens": 13, "long_prefill_token_threshold": 5}

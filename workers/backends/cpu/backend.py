@@ -30,9 +30,10 @@ class CpuBackend(Recorder, Backend):
 
     def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
         config, shape = self.config, self.shape
-        layer_floats = num_blocks * config.block_size * self._layer_floats_per_token
+        pages = num_blocks * config.block_size // kv_cache.PAGE_TOKENS
+        layer_floats = kv_cache.PAGE_TOKENS * self._layer_floats_per_token
         self.cache = lazy_zeros(
-            (shape.num_hidden_layers, layer_floats), np.float32, huge_pages=True
+            (pages, shape.num_hidden_layers, layer_floats), np.float32, huge_pages=True
         )
 
         self._logits = self.linear(self.model.forward(), self.model.head, max_rows=_LOGIT_ROWS)

@@ -38,7 +38,7 @@ class SumOverRanks(NamedTuple):
 
 
 class Recorder(Ops):
-    cache: Floats  # [layers, ...], needed before `attend`
+    cache: Floats  # [pages, layers, ...], needed before `attend`
 
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
@@ -103,7 +103,8 @@ class Recorder(Ops):
 
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
         fields = {
-            "cache": _address(self.cache[attention.layer]),
+            "cache": _address(self.cache[0, attention.layer]),
+            "page_stride": self.cache[0].size,
             "cache_format": self.cache_format,
             "heads": self.heads,
             "kv_heads": self.kv_heads,

@@ -1,8 +1,12 @@
 """The paged KV cache, and the operation that fills it.
 
-A layer's cache is [pages][KV heads][keys, values], a page being 16 tokens of a block. Keys are
+The cache is [pages][layers][KV heads][keys, values], a page being 16 tokens of a block. Keys are
 stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
 In bfloat16 pairs, every two rows are interleaved: dimensions of keys, and tokens of values.
+
+Pages come before layers because memory is committed on first use, 2 MB at a time. With layers
+first, one new block would now and then commit 2 MB for every layer, and double the time of its
+step.
 """
 
 import numpy as np
@@ -38,7 +42,7 @@ def words(op: Record, values: int) -> int:
 def find_page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
     place = blocks[position // op.block_size] * op.block_size + position % op.block_size
     size = words(op, PAGE_TOKENS * (op.head_dim + _padded(op.head_dim)))
-    return floats(op.cache) + (place // PAGE_TOKENS * op.kv_heads + kv_head) * size
+    return floats(op.cache) + place // PAGE_TOKENS * op.page_stride + kv_head * size
 
 
 @kernel

@@ -34,7 +34,8 @@ OPERATION = np.dtype(
         ("window", np.int64),
         ("query_norm", np.int64),  # 0 for none
         ("key_norm", np.int64),
-        ("cache", np.int64),
+        ("cache", np.int64),  # this layer's part of the first page
+        ("page_stride", np.int64),
         ("cache_format", np.int64),
         ("heads", np.int64),
         ("kv_heads", np.int64),
