@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
+.PHONY: install run test properties lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -22,6 +22,10 @@ run: .venv/runnable
 
 test: install
 	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+# The property tests, with 20,000 fresh examples each.
+properties: install
+	.venv/bin/pytest --numprocesses 2 -m hypothesis --hypothesis-profile long
 
 lint: install
 	.venv/bin/ruff check .

@@ -130,15 +130,15 @@ class OwnServer(Client):
 
     def __init__(self, url: str, pid: int) -> None:
         super().__init__(url)
-        self._processes = [frontend := psutil.Process(pid), *frontend.children(recursive=True)]
+        self.processes = [frontend := psutil.Process(pid), *frontend.children(recursive=True)]
         self.turns: list[tuple[float, float]] = []
 
     def suspend(self) -> None:
-        for process in self._processes:
+        for process in self.processes:
             process.suspend()
 
     def resume(self) -> None:
-        for process in self._processes:
+        for process in self.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
 

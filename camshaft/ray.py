@@ -18,6 +18,7 @@ from camshaft.frontend.apis.openai.api import OpenAIApi
 from camshaft.frontend.apis.priorities import plain_keys
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.reporting.metrics import Metrics
+from camshaft.frontend.http.addresses import read_origins
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.text.parsers import TOOL_PARSERS
 
@@ -37,10 +38,15 @@ def build_app(
     served_model_names: Sequence[str] = (),
     api_keys: Sequence[str] = (),
     tool_call_parser: str | None = None,
+    allowed_origins: Sequence[str] = (),
     **settings: Any,
 ) -> Any:
     """A Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
-    for name, value in (("served_model_names", served_model_names), ("api_keys", api_keys)):
+    for name, value in (
+        ("served_model_names", served_model_names),
+        ("api_keys", api_keys),
+        ("allowed_origins", allowed_origins),
+    ):
         if isinstance(value, str) or not all(isinstance(each, str) and each for each in value):
             raise ConfigError(f"{name} must be a list of strings, none of them empty.")
     if tool_call_parser not in (None, *TOOL_PARSERS):
@@ -57,17 +63,30 @@ def build_app(
         max_ongoing_requests=_NEVER_REACHED,
         ray_actor_options={"num_cpus": cpus_per_replica, "num_gpus": gpus_per_replica},
     )
-    return deployment.bind(settings, list(served_model_names), list(api_keys), tool_call_parser)
+    return deployment.bind(
+        settings,
+        list(served_model_names),
+        list(api_keys),
+        tool_call_parser,
+        read_origins(allowed_origins),
+    )
 
 
 class _Replica:
     async def __init__(  # type: ignore[misc]
-        self, settings: dict[str, Any], names: list[str], keys: list[str], parser: str | None
+        self,
+        settings: dict[str, Any],
+        names: list[str],
+        keys: list[str],
+        parser: str | None,
+        origins: list[str],
     ) -> None:
         self._engine = await LocalEngine.open(build_config(settings))
         api = OpenAIApi(self._engine, names, tool_call_parser=parser)
-        self._engine.observer = metrics = Metrics(api.model_names[0])
-        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, plain_keys(keys))
+        self._engine.observer = metrics = Metrics(
+            api.model_names[0], self._engine.config.bulk_priority
+        )
+        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, plain_keys(keys), origins)
 
     async def __call__(self, request: Request) -> Response:
         return _HandOver(self._app)

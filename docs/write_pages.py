@@ -66,7 +66,8 @@ WORKING = [
     (
         "server",
         "host port served_model_name api_key config shutdown_timeout uvicorn_log_level "
-        "enable_log_requests disable_log_requests enable_auto_tool_choice tool_call_parser",
+        "enable_log_requests disable_log_requests enable_auto_tool_choice tool_call_parser "
+        "allowed_origins",
         "See [Daemon](daemon.md).",
     ),
     (

@@ -5,6 +5,8 @@ import logging
 import time
 from collections import Counter
 
+from msgspec.structs import replace
+
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.errors import CamshaftError
@@ -50,6 +52,7 @@ class Engine:
         self._scheduler: Scheduler | None = None
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
+        self._last_added = AddRequest(0, [], 0)
         self._steps_done = 0
         self._unread_steps = 0  # steps whose outputs the frontend has not acknowledged
 
@@ -59,6 +62,7 @@ class Engine:
             self._start = message
             self._workers.send(message)
         elif isinstance(message, AddRequest) and scheduler:
+            self._fill_in_sibling(message)
             self._outputs += scheduler.add(message, time.monotonic())
         elif isinstance(message, Abort) and scheduler:
             for request_id in message.ids:
@@ -68,6 +72,9 @@ class Engine:
                 scheduler.set_priority(request_id, message.priority)
         elif isinstance(message, CompileGrammar) and scheduler:
             self._workers.send(message)
+            # Workers read their messages only between steps.
+            if step_id := scheduler.interrupt_for(message.priority):
+                self._workers.interrupt(step_id)
         elif isinstance(message, Receipt):
             self._unread_steps -= _STEPS_IN_RECEIPT
         elif isinstance(message, ReportLoad):
@@ -78,6 +85,12 @@ class Engine:
             )
         else:
             logger.warning("Dropped a %s message that came out of turn.", type(message).__name__)
+
+    def _fill_in_sibling(self, message: AddRequest) -> None:
+        if message.is_sibling:
+            message.token_ids = self._last_added.token_ids
+            message.sampling = replace(message.sampling, grammar=self._last_added.sampling.grammar)
+        self._last_added = message
 
     def on_worker_message(self, message: FromWorker) -> None:
         if isinstance(message, Ready):

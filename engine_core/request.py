@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from camshaft.engine_core.acceptance import Acceptance
 from camshaft.engine_core.shares import Share
-from camshaft.protocol.messages import Ending, RequestStats, Sampling, Tenant
+from camshaft.protocol.messages import Ending, GrammarCost, RequestStats, Sampling, Tenant
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +19,7 @@ class Request:
     given_priority: int
     priority: int  # the same, unless it has aged or the policy is FCFS
     tenant: Tenant
+    grammar_cost: GrammarCost | None
     share: Share  # its user's, at its priority
     arrival: int
     arrival_time: float
@@ -99,6 +100,14 @@ class Lease:
     def has_started(self) -> bool:
         """Whether it has been in a step. A prompt may be admitted long before that."""
         return self.blocks_sent > 0
+
+    def grammar_seconds(self) -> float:
+        """What its grammar adds to its next step. Before its first, the worker may have dropped
+        the compiled grammar from its cache.
+        """
+        if not (cost := self.request.grammar_cost):
+            return 0.0
+        return cost.mask_seconds + (0.0 if self.has_started else cost.compile_seconds)
 
     def can_take_cached_block(self, block_size: int) -> bool:
         """Whether its next block could come from the prefix cache. Only before it has started."""

@@ -1,5 +1,6 @@
 """Results, shaped as vLLM's are."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 
@@ -56,7 +57,11 @@ def merge_delta(total: RequestOutput, delta: RequestOutput) -> None:
     choices = {choice.index: choice for choice in total.outputs}
     for new in delta.outputs:
         choice = choices.setdefault(new.index, CompletionOutput(new.index))
-        choice.text += new.text
+        # CPython grows a string in place only through its sole reference, in a local variable.
+        # `choice.text += ...` would copy the whole answer for every token.
+        text, choice.text = choice.text, ""
+        text += new.text
+        choice.text = text
         choice.token_ids += new.token_ids
         if new.logprobs is not None:
             choice.logprobs = choice.logprobs or []
@@ -78,3 +83,22 @@ def accumulate(earlier: RequestOutput | None, delta: RequestOutput) -> RequestOu
         if part:
             merge_delta(total, part)
     return total
+
+
+def split_delta(delta: RequestOutput, most_tokens: int) -> Iterator[RequestOutput]:
+    """Deltas of at most so many tokens with logprobs each, which merge into `delta` again."""
+    if sum(len(choice.logprobs or ()) for choice in delta.outputs) <= most_tokens:
+        yield delta
+        return
+    piece = replace(delta, finished=False)
+    for choice in delta.outputs:
+        for start in range(0, len(choice.token_ids) or 1, most_tokens):
+            span = slice(start, start + most_tokens)
+            part = replace(choice, token_ids=choice.token_ids[span])
+            part.logprobs = choice.logprobs and choice.logprobs[span]
+            if span.stop < len(choice.token_ids):  # the text and the ending go with the last part
+                part.text, part.finish_reason, part.stop_reason = "", None, None
+            elif choice is delta.outputs[-1]:
+                piece.finished = delta.finished
+            yield replace(piece, outputs=[part])
+            piece.prompt_logprobs = None

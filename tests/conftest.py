@@ -16,7 +16,8 @@ with contextlib.suppress(ImportError):
     from hypothesis import settings
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-    settings.load_profile("seeded")
+    settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
+    settings.load_profile("seeded")  # `make properties` picks the other
 
 # A background job inherits an ignored SIGINT, and would pass that on to what tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 from collections import deque
 
@@ -32,6 +33,7 @@ def serve(argument: str) -> None:
         logging.disable(logging.WARNING)  # rank 0 says the same
     runner = Runner(start, map_signals(links.signals), _join_group(start, links))
     gc.freeze()  # a full collection of all imported objects would stall the streams
+    sys.setswitchinterval(0.0005)  # a step must not wait long for a thread that reads a grammar
     answer(runner.ready)
 
     inbox: deque[Step] = deque()

@@ -70,15 +70,6 @@ class Runner:
     def launch(self, step: Step) -> RunningStep:
         started, drafts = time.perf_counter(), Proposal(step.num_drafts)
         self.tables.apply(step)
-        for admission in step.admissions:
-            if grammar := admission.sampling.grammar:
-                self.tables.states[admission.slot].constraint = Constraint(
-                    self.grammars.new_matcher(grammar),
-                    admission.prompt_length,
-                    admission.sampling.thinking,
-                    self._start.eos_token_ids,
-                    self._start.model.shape.vocab_size,
-                )
         for backend in self._backends:
             backend.copy_blocks(step.copies)
         if self._drafter:
@@ -109,13 +100,31 @@ class Runner:
             first, end, masks = state.computed, state.computed + step.num_tokens[row], []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
-                if state.constraint:
-                    masks = state.constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
+                # Masks take time, so an interrupted step stops making them.
+                if (constraint := self._constraint(state, batch)) and not batch.is_interrupted():
+                    masks = constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
                     num_drafts[row] = len(masks) - 1
                 targets += range(end, end + num_drafts[row] + 1)
             batch.add(slot, first, end + num_drafts[row], targets, masks)
             all_targets.append(targets)
         return batch.build(), all_targets
+
+    def _constraint(self, state: SlotState, batch: BatchBuilder) -> Constraint | None:
+        """None if the request has no grammar, or the step is interrupted while it compiles."""
+        grammar = state.sampling.grammar
+        if (
+            grammar
+            and not state.constraint
+            and (matcher := self.grammars.new_matcher(grammar, batch.is_interrupted))
+        ):
+            state.constraint = Constraint(
+                matcher,
+                state.prompt_length,
+                state.sampling.thinking,
+                self._start.eos_token_ids,
+                self._start.model.shape.vocab_size,
+            )
+        return state.constraint
 
     def _advance(self, step: Step, states: list[SlotState], num_drafts: list[int]) -> None:
         """Advance each slot by what is certain before the samples are known.

@@ -10,6 +10,7 @@ from camshaft.protocol.model_config import ModelConfig
 PROTOCOL_VERSION = 1
 MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
+MAX_COMPILE_SECONDS = 5.0  # for one grammar
 # How llguidance lays JSON out. If white space were free, a small model might write nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -17,6 +18,13 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 class Grammar(Struct, frozen=True):
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str
+
+
+class GrammarCost(Struct, frozen=True):
+    """The worker's processor time, as measured when it compiled the grammar and tried it out."""
+
+    compile_seconds: float = 0.0
+    mask_seconds: float = 0.0  # for one token
 
 
 class Thinking(Struct, frozen=True):
@@ -90,6 +98,10 @@ class AddRequest(Struct, tag=True):
     priority: int = 0
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
+    grammar_cost: GrammarCost | None = None
+    # Its prompt and its grammar are left out, and are those of the message before. That keeps the
+    # cost of a request's further choices from growing with their size.
+    is_sibling: bool = False
     # The rest is for a request that is sent again after a restart.
     has_started: bool = False  # it had been admitted, so a full queue must not refuse it now
     generated: list[int] = []  # the output that the caller already has
@@ -110,6 +122,7 @@ class CompileGrammar(Struct, tag=True):
 
     id: int
     grammar: Grammar
+    priority: int = 0
 
 
 class ReportLoad(Struct, tag=True):
@@ -193,6 +206,7 @@ class Load(Struct, tag=True):
 class GrammarCompiled(Struct, tag=True):
     id: int
     error: str | None
+    cost: GrammarCost = GrammarCost()
 
 
 class WorkerLost(Struct, tag=True):

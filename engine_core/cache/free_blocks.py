@@ -17,9 +17,8 @@ class FreeCachedBlocks:
         self._by_age: OrderedDict[int, None] = OrderedDict()
         self._protected: dict[int, OrderedDict[int, None]] = {}  # by priority, and then by age
         self._num_protected = 0
-        self._claims: dict[
-            int, tuple[int, float]
-        ] = {}  # a block's most urgent user, and until when
+        # By block: the priority of its most urgent user, and until when that counts
+        self._claims: dict[int, tuple[int, float]] = {}
 
     def advance_clock(self, now: float) -> None:
         self._now = now

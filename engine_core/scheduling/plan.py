@@ -63,6 +63,8 @@ class Plan:
         tokens = min(min(lease.wanted_tokens(), self._chunk_limit) - granted, room)
         tokens = tokens if most is None else min(tokens, most)
         if self.pace and tokens > 0:
+            if self.has_riders and not granted:
+                self.pace.set_aside(lease.grammar_seconds())
             return self.pace.fit(lease.planned + granted, tokens)
         return tokens
 

@@ -77,6 +77,7 @@ class Scheduler:
             given_priority=message.priority,
             priority=priority,
             tenant=tenant,
+            grammar_cost=message.grammar_cost,
             share=self._shares.join(priority, tenant),
             arrival=next(self._arrivals),
             arrival_time=now,
@@ -119,15 +120,17 @@ class Scheduler:
         finish a step before it sees the signal, so nothing is planned until all have returned.
         """
         first = self.waiting.first()
-        if self._interrupting or not first or not self.in_flight:
+        # If it was already first in line when the last step was planned, it didn't get in. Planning
+        # that step again would most likely only waste it.
+        if not first or not self.in_flight or self.in_flight[-1].passed_over == first.rank:
             return None
-        if not self.ready.is_interruptible or first.priority >= self.config.bulk_priority:
+        return self.interrupt_for(first.priority)
+
+    def interrupt_for(self, priority: int) -> int | None:
+        if self._interrupting or not self.in_flight or not self.ready.is_interruptible:
             return None
-        if any(plan.priority <= first.priority for plan in self.in_flight):
-            return None
-        # It was already first in line when that step was planned, and didn't get in. Planning the
-        # step again would most likely only waste it.
-        if self.in_flight[-1].passed_over == first.rank:
+        most_urgent = min(plan.priority for plan in self.in_flight)
+        if not self._by_priority or priority >= min(most_urgent, self.config.bulk_priority):
             return None
         self._interrupting = True
         return self.in_flight[-1].step.id

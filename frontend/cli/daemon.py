@@ -29,7 +29,7 @@ from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand, missing_options
 from camshaft.frontend.daemon import control
 from camshaft.frontend.daemon.settings import DaemonSettings
-from camshaft.frontend.http.addresses import is_loopback
+from camshaft.frontend.http.addresses import is_loopback, read_origins
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.requests import checks
 from camshaft.vllm_names import SERVER_FLAGS
@@ -64,6 +64,11 @@ SERVING: list[click.Parameter] = [
         "--api-key-file",
         type=click.Path(path_type=Path),
         help="A TOML file of keys, each with its default and its most urgent priority.",
+    ),
+    _option(
+        "--allowed-origins",
+        multiple=True,
+        help="Web origins, besides loopback ones, whose pages may use the server. * allows all.",
     ),
     _option(
         "--service-tier",
@@ -119,6 +124,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     given["api_keys"] = plain_keys(flags["api_keys"])
     if flags["api_key_file"]:
         given["api_keys"] |= read_key_file(flags["api_key_file"])
+    given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
     settings = DaemonSettings(engine=engine, **given)
     if settings.http and not settings.api_keys:

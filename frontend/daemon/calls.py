@@ -8,13 +8,17 @@ from functools import partial
 
 from camshaft.frontend.apis.openai.api import OpenAIApi
 from camshaft.frontend.apis.priorities import Allowance
-from camshaft.frontend.daemon.gateway import CallState
+from camshaft.frontend.daemon.gateway import Aborted, CallState
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.outputs import CompletionOutput, RequestOutput, split_delta
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import Tenant
+
+_MOST_LOGPROBS_IN_MESSAGE = 1024  # positions. Encoding more would hold up the loop
 
 Replies = AsyncGenerator[protocol.ToClient, None]
 
@@ -33,28 +37,39 @@ class Calls:
         if isinstance(message, protocol.Join):
             yield protocol.Joined(call, api.engine.info)
         elif isinstance(message, protocol.Check):
-            yield protocol.Accepted(call, await api.engine.check(message.job))
+            message.job.tenant = Tenant(state.tenant)
+            yield protocol.Accepted(call, await state.unless_aborted(api.engine.check(message.job)))
         elif isinstance(message, protocol.AskApi):
-            fields = (
-                message.route,
-                message.body,
-                Allowance(message.default_priority, tenant=state.tenant),
-            )
-            yield protocol.ApiAnswer(call, *await api.answer(*fields, state.abort_with))
+            allowance = Allowance(message.default_priority, tenant=state.tenant)
+            answer = api.answer(message.route, message.body, allowance)
+            yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
         else:
-            job, stream = message.job, ResultStream(message.final_only)
-            checks.queue_timeout(job.queue_timeout)
-            # Each client chooses its ids alone, so the engine gets one of our own.
-            job.log_id, job.request_id = job.request_id[:MAX_REQUEST_ID_LENGTH], uuid.uuid4().hex
-            job.tenant = Tenant(state.tenant)
-            job.prompt = await api.engine.check(job)
-            job.priority = job.priority if state.new_priority is None else state.new_priority
-            api.engine.start(job, stream)
-            state.set_priority = partial(api.engine.set_priority, job.request_id)
-            state.abort_with(partial(api.engine.abort, job.request_id))
-            yield protocol.Accepted(call, job.prompt)
-            while True:
-                delta = await stream.get()
-                yield protocol.Delta(call, replace(delta, prompt=None, prompt_token_ids=[]))
-                if delta.finished:
-                    return
+            async for reply in _run_job(api.engine, message, state):
+                yield reply
+
+
+async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallState) -> Replies:
+    job, stream = message.job, ResultStream(message.final_only)
+    checks.queue_timeout(job.queue_timeout)
+    # Each client chooses its ids alone, so the engine gets one of our own.
+    job.log_id, job.request_id = job.request_id[:MAX_REQUEST_ID_LENGTH], uuid.uuid4().hex
+    job.tenant = Tenant(state.tenant)
+    try:
+        job.prompt = await state.unless_aborted(engine.check(job))
+    except Aborted:
+        choices = [CompletionOutput(n, finish_reason="abort") for n in range(job.params.n)]
+        yield protocol.Delta(message.call, RequestOutput("", None, [], choices, finished=True))
+        return
+    job.priority = job.priority if state.new_priority is None else state.new_priority
+    engine.start(job, stream)
+    state.set_priority = partial(engine.set_priority, job.request_id)
+    state.abort_with(partial(engine.abort, job.request_id))
+    yield protocol.Accepted(message.call, job.prompt)
+    while True:
+        delta = replace(await stream.get(), prompt=None, prompt_token_ids=[])
+        for piece in split_delta(delta, _MOST_LOGPROBS_IN_MESSAGE):
+            yield protocol.Delta(message.call, piece)
+            if piece is not delta:
+                await asyncio.sleep(0)
+        if delta.finished:
+            return

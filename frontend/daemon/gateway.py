@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TypeVar
 
 import msgspec
 import zmq
@@ -23,10 +24,16 @@ from camshaft.frontend.service.sockets import new_context, receive_each, send_no
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 _BACKLOG_MESSAGES = 256  # for each client. Beyond it, each request's deltas merge into one
 _RETRY_SECONDS = 0.02
 _PING_SECONDS = 0.2
 _LINGER_MS = 1000
+
+
+class Aborted(CamshaftError):
+    """The client gave the call up, or left, before its job had started."""
 
 
 class CallState:
@@ -43,6 +50,24 @@ class CallState:
         self._abort = abort
         if self._aborted:
             abort()
+
+    async def unless_aborted(self, work: Awaitable[Result]) -> Result:
+        """An abort cancels `work`, and raises `Aborted`."""
+        deadline = asyncio.timeout(None)  # asyncio's safe way for a task to be cut short
+
+        def expire() -> None:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+        try:
+            async with deadline:
+                self.abort_with(expire)
+                try:
+                    return await work
+                finally:
+                    self._abort = None
+        except TimeoutError:
+            raise Aborted("The call was aborted.") from None
 
     def abort(self) -> None:
         self._aborted = True
@@ -116,14 +141,13 @@ class Gateway:
         elif isinstance(message, protocol.SetCallPriority):
             if state := client.calls.get(message.call):
                 state.set_priority(message.priority)
-        elif len(client.calls) >= protocol.MAX_OPEN_CALLS:
-            error = OverloadedError(f"A client may have {protocol.MAX_OPEN_CALLS} requests open.")
-            with suppress(zmq.ZMQError):
-                send_now(self._socket, identity, self._encode(_failure(message.call, error)))
+        elif len(client.calls) >= 2 * protocol.MAX_OPEN_CALLS:
+            return  # it doesn't even read its refusals
         elif message.call not in client.calls:
+            is_refused = len(client.calls) >= protocol.MAX_OPEN_CALLS
             client.tenant = client.tenant or self._name_tenant(message)
             self._clients[identity], client.calls[message.call] = client, CallState(client.tenant)
-            self._calls.add(task := asyncio.create_task(self._serve(client, message)))
+            self._calls.add(task := asyncio.create_task(self._serve(client, message, is_refused)))
             task.add_done_callback(self._calls.discard)
             self._has_calls.set()
 
@@ -133,8 +157,10 @@ class Gateway:
         in_use = {client.tenant for client in self._clients.values()}
         return next(name for number in count(1) if (name := f"{kind}:{number}") not in in_use)
 
-    async def _serve(self, client: _Client, message: protocol.Call) -> None:
+    async def _serve(self, client: _Client, message: protocol.Call, is_refused: bool) -> None:
         try:
+            if is_refused:  # here, so that the refusal waits for room as any reply does
+                raise OverloadedError(f"A client may have {protocol.MAX_OPEN_CALLS} requests open.")
             async with aclosing(self._handler(message, client.calls[message.call])) as replies:
                 async for reply in replies:
                     await self._send(client, reply)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import signal
+import sys
 import time
 from collections.abc import Awaitable, Callable
 
@@ -29,6 +30,8 @@ from camshaft.protocol.messages import PROTOCOL_VERSION
 logger = logging.getLogger(__name__)
 
 _LAST_REPLIES_SECONDS = 2.0
+# While a thread does slow work, the loop waits this long for the GIL after each system call.
+_GIL_TURN_SECONDS = 0.0005
 
 
 class Daemon:
@@ -38,7 +41,7 @@ class Daemon:
         self._settings, self._files = settings, files
         self._state, self._started = "loading", time.monotonic()
         self._model_name = (settings.served_model_names or [settings.engine.model])[0]
-        self._metrics = Metrics(self._model_name)
+        self._metrics = Metrics(self._model_name, settings.engine.bulk_priority)
         self._engine: LocalEngine | None = None
         self._url: str | None = None
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
@@ -76,7 +79,9 @@ class Daemon:
             engine, settings.served_model_names, settings.service_tiers, settings.tool_call_parser
         )
         calls.api.set_result(api)
-        app = build_http_app(api, self._metrics, settings.max_body_bytes, settings.api_keys)
+        app = build_http_app(
+            api, self._metrics, settings.max_body_bytes, settings.api_keys, settings.allowed_origins
+        )
         http = HttpServer(app, settings.uvicorn_log_level)
         await http.start(listener)
         try:
@@ -94,6 +99,7 @@ class Daemon:
 
     def _announce(self) -> None:
         gc.freeze()  # a full collection of all imported objects would stall the streams
+        sys.setswitchinterval(_GIL_TURN_SECONDS)
         self._state = "ready"
         where = f" at {self._url}" if self._url else ""
         logger.info("Serving %s%s, as the daemon %r.", self._model_name, where, self._files.name)

@@ -14,6 +14,7 @@ class DaemonSettings(Struct, kw_only=True):
     port: int
     served_model_names: list[str]
     api_keys: dict[str, Allowance]
+    allowed_origins: list[str]
     service_tiers: dict[str, int]
     tool_call_parser: str | None
     max_body_bytes: int

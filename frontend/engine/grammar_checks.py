@@ -2,41 +2,83 @@
 
 import asyncio
 from collections import OrderedDict
+from typing import Any
 
 from camshaft.config import EngineConfig
-from camshaft.errors import InvalidRequestError, OverloadedError
+from camshaft.errors import EngineDeadError, InvalidRequestError
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
-from camshaft.protocol.messages import Grammar
+from camshaft.frontend.service.turnstile import Turnstile, Urgency
+from camshaft.protocol.messages import MAX_COMPILE_SECONDS, Grammar, GrammarCompiled, GrammarCost
 
 _REMEMBERED = 128  # fewer than the worker keeps
+_MODERATE_CHARACTERS = 8192
+_MAX_OVERDUE = 2
 
 
 class GrammarChecks:
     def __init__(self, config: EngineConfig, supervisor: Supervisor) -> None:
-        self._config, self._supervisor = config, supervisor
-        self._waiting = 0
-        self._compiled: OrderedDict[Grammar, int] = OrderedDict()  # and after how many restarts
+        self._supervisor = supervisor
+        # Two queues, so that an everyday schema doesn't wait for a huge one of its own priority.
+        self._moderate, self._large = (
+            Turnstile("schemas and grammars", config.max_waiting_requests, config.bulk_priority)
+            for _ in range(2)
+        )
+        self._results: OrderedDict[Grammar, GrammarCompiled] = OrderedDict()
+        self._overdue: set[asyncio.Task[Any]] = set()  # past their time and turn
 
-    async def check(self, grammar: Grammar) -> None:
-        """The worker answers only between steps, so grammars that are known to be good skip it."""
-        if self._compiled.get(grammar) != self._supervisor.restarts:
-            await self._compile(grammar)
-        self._compiled[grammar] = self._supervisor.restarts
-        self._compiled.move_to_end(grammar)
-        if len(self._compiled) > _REMEMBERED:
-            self._compiled.popitem(last=False)
+    async def check(self, grammar: Grammar, urgency: Urgency) -> GrammarCost:
+        compiled = self._results.get(grammar) or await self._compile_in_turn(grammar, urgency)
+        self._remember(grammar, compiled)
+        if compiled.error:
+            what = "schema" if grammar.kind == "json" else grammar.kind
+            problem = f"The {what} can't be used: {compiled.error}"
+            raise InvalidRequestError(problem, "structured_outputs")
+        return compiled.cost
 
-    async def _compile(self, grammar: Grammar) -> None:
-        what = "schema" if grammar.kind == "json" else grammar.kind
-        if self._waiting >= self._config.max_waiting_requests:
-            raise OverloadedError("Too many schemas are waiting to be compiled. Try again later.")
-        self._waiting += 1
-        try:
-            async with asyncio.timeout(seconds := self._config.step_timeout_seconds):
-                problem = await self._supervisor.compile_grammar(grammar)
-        except TimeoutError:
-            raise OverloadedError(f"The {what} wasn't compiled within {seconds:g} s.") from None
-        finally:
-            self._waiting -= 1
-        if problem:
-            raise InvalidRequestError(f"The {what} can't be used: {problem}", "structured_outputs")
+    async def _compile_in_turn(self, grammar: Grammar, urgency: Urgency) -> GrammarCompiled:
+        size = len(grammar.source)
+        turnstile = self._moderate if size <= _MODERATE_CHARACTERS else self._large
+        await turnstile.enter(urgency, size)
+        if compiled := self._results.get(grammar):  # a request ahead of this one had the same
+            turnstile.leave(urgency)
+            return compiled
+
+        # The worker can't stop compiling, so the turn goes on even if this request is given up.
+        turn = asyncio.create_task(self._compile(grammar, urgency, turnstile))
+        if (compiled := await asyncio.shield(turn)) is None:
+            raise EngineDeadError("The engine has stopped.")
+        return compiled
+
+    async def _compile(
+        self, grammar: Grammar, urgency: Urgency, turnstile: Turnstile
+    ) -> GrammarCompiled | None:
+        compiling = asyncio.create_task(self._supervisor.compile_grammar(grammar, urgency.priority))
+        if await self._ends_in_time(compiling):
+            turnstile.leave(urgency)
+            compiled = compiling.result()
+            return self._remember(grammar, compiled) if compiled else None
+        if len(self._overdue) < _MAX_OVERDUE:
+            self._overdue.add(compiling)
+            compiling.add_done_callback(self._overdue.discard)
+            turnstile.leave(urgency)
+        else:  # enough of the worker's threads are taken: the next in line waits for this one
+            compiling.add_done_callback(lambda _: turnstile.leave(urgency))
+        too_slow = GrammarCompiled(0, f"it takes over {MAX_COMPILE_SECONDS:g} s to compile.")
+        return self._remember(grammar, too_slow)
+
+    async def _ends_in_time(self, compiling: asyncio.Task[Any]) -> bool:
+        """Time during which the worker was being replaced doesn't count."""
+        while True:
+            restarts = self._supervisor.restarts
+            await asyncio.wait([compiling], timeout=MAX_COMPILE_SECONDS)
+            if compiling.done():
+                return True
+            if self._supervisor.state == "ready" and self._supervisor.restarts == restarts:
+                return False
+
+    def _remember(self, grammar: Grammar, compiled: GrammarCompiled) -> GrammarCompiled:
+        self._results[grammar] = compiled
+        self._results.move_to_end(grammar)
+        if len(self._results) > _REMEMBERED:
+            self._results.popitem(last=False)
+        return compiled

@@ -11,12 +11,13 @@ from camshaft.frontend.outputs import (
     RequestMetrics,
     RequestOutput,
     TokenLogprobs,
-    accumulate,
+    merge_delta,
 )
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.text.detokenizer import Detokenizer, StopStrings
+from camshaft.frontend.text.detokenizer import Detokenizer
+from camshaft.frontend.text.stop_strings import StopString, StopStrings
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import AddRequest, Output, RequestStats, Sampling, TokenScore
 
@@ -34,6 +35,7 @@ class LiveRequest:
     ) -> None:
         self.job, self.prompt, self.stream, self.tokenizer = job, prompt, stream, tokenizer
         self.unfinished: dict[int, Choice] = {}  # by the id that the engine core knows
+        self.stop_strings = list(map(StopString, job.params.stop or ()))
         self._observer = observer
         self._submitted = time.monotonic()
         self._held: RequestOutput | None = None
@@ -50,7 +52,7 @@ class LiveRequest:
         most = job.params.max_tokens
         message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, choice.sampling)
         message.priority, message.generated, choice.preemptions = job.priority, choice.tokens, 0
-        message.tenant = job.tenant
+        message.tenant, message.grammar_cost = job.tenant, job.grammar_cost
         message.scored = len(self._prompt_logprobs or tokens)
         message.has_started = self._metrics.queue_seconds is not None
         if job.queue_timeout is not None and not message.has_started:
@@ -148,7 +150,9 @@ class LiveRequest:
             metrics=replace(self._metrics),
         )
         if self._prompt_logprobs:  # they go out whole, in the first delta
-            delta = self._held = accumulate(self._held, delta)
+            if self._held:
+                merge_delta(self._held, delta)
+            delta = self._held = self._held or delta
             if len(self._prompt_logprobs) == len(prompt.token_ids):
                 delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
             elif not finished:
@@ -167,7 +171,7 @@ class Choice:
         self._detokenizer = Detokenizer(
             request.tokenizer, request.prompt.token_ids, params.skip_special_tokens
         )
-        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._stops = StopStrings(request.stop_strings, params.include_stop_str_in_output)
         self._total_logprob = 0.0
         self.preemptions = 0
         self.last_token_time: float | None = None

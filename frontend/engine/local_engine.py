@@ -6,16 +6,17 @@ from typing import Self
 
 from camshaft.config import EngineConfig
 from camshaft.errors import EngineDeadError
-from camshaft.frontend.engine.background import in_background
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
 from camshaft.frontend.engine.live_request import LiveRequest
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.loading import find_model
-from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.requests.prompts import TokenPrompt, estimate_size
+from camshaft.frontend.service.background import in_background
 from camshaft.frontend.service.interface import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.service.slow_work import SlowWork
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
 
@@ -34,6 +35,7 @@ class LocalEngine:
         self.supervisor = Supervisor(config, self._on_give_up)
         self._journal = self.supervisor.journal
         self._warned_of_priority = False
+        self.slow_work = SlowWork(config)
         self._grammars = GrammarChecks(config, self.supervisor)
 
     @classmethod
@@ -72,10 +74,15 @@ class LocalEngine:
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
 
     async def check(self, job: Job) -> TokenPrompt:
-        prompt = await self.tokenizer.encode(job.prompt)
+        prompt = await self.slow_work.run(job.urgency, estimate_size(job.prompt), self._read, job)
+        job.grammar_cost = None
+        if shape := job.params.structured_outputs:
+            job.grammar_cost = await self._grammars.check(shape.to_grammar(), job.urgency)
+        return prompt
+
+    def _read(self, job: Job) -> TokenPrompt:
+        prompt = self.tokenizer.encode(job.prompt, self.info.max_model_len)
         self._rules.check(prompt.token_ids, job.params)
-        if job.params.structured_outputs:
-            await self._grammars.check(job.params.structured_outputs.to_grammar())
         return prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:

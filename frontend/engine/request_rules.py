@@ -27,12 +27,7 @@ class RequestRules:
         if not token_ids:
             checks.refuse_empty_prompt()
         if len(token_ids) >= limit:
-            raise InvalidRequestError(
-                f"The prompt has {len(token_ids)} tokens, but the context limit is {limit}, and "
-                "that includes the answer. Shorten the prompt, or raise max_model_len if the model "
-                "and the KV cache allow.",
-                "prompt",
-            )
+            checks.refuse_long_prompt(len(token_ids), limit)
         refuse_more_than_the_queue(params.n, self._info)
         checks.token_ids("prompt", token_ids, vocab_size)
         checks.token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)

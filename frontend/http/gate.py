@@ -12,6 +12,7 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.openai.api import Caller
 from camshaft.frontend.apis.openai.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.http.connections import HEAD_TOO_LARGE
 from camshaft.frontend.http.responses import error_response
 from camshaft.frontend.requests import checks
 
@@ -30,6 +31,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, tier = Headers(scope=scope), self._take_tier(scope)
         try:
+            if scope.get("state", {}).get("is_head_too_large"):
+                raise InvalidRequestError(HEAD_TOO_LARGE)
             allowance = Allowance()
             if self._keys and scope["path"] not in _OPEN_PATHS:
                 allowance = self._check_key(headers.get("authorization", ""))

@@ -1,11 +1,14 @@
 """Sends results and errors, and notices a client that has gone."""
 
 import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
 
-import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.openai.errors import describe_error
 from camshaft.frontend.apis.openai.exchange import Exchange
 
@@ -18,11 +21,12 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_encode = msgspec.json.Encoder().encode
+
+Result = TypeVar("Result")
 
 
 def json_response(body: object) -> Response:
-    return Response(_encode(body), media_type="application/json")
+    return Response(encode(body), media_type="application/json")
 
 
 def error_response(error: Exception) -> Response:
@@ -30,7 +34,26 @@ def error_response(error: Exception) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status == 503:
         headers["Retry-After"] = str(getattr(error, "retry_after", 1))
-    return Response(_encode(body), status, headers, "application/json")
+    return Response(encode(body), status, headers, "application/json")
+
+
+async def unless_disconnected(receive: Receive, work: Awaitable[Result]) -> Result:
+    """Cancels `work` if the client leaves. Call it only when the whole body has been read."""
+
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:  # the library's way to cancel one's own task
+            watcher = asyncio.create_task(cancel_on_disconnect())
+            try:
+                return await work
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None
 
 
 class ExchangeResponse(Response):
@@ -39,31 +62,29 @@ class ExchangeResponse(Response):
         self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
             if self._exchange.request.stream:
-                await self._stream(send)
+                await unless_disconnected(receive, self._stream(send))
             else:
-                await json_response(await self._exchange.whole())(scope, receive, send)
+                body = await unless_disconnected(receive, self._exchange.whole())
+                await Response(body, media_type="application/json")(scope, receive, send)
+        except ClientDisconnect:
+            pass
         except Exception as error:
             if self._started:  # no [DONE] follows, so no client takes this for a normal finish
-                await self._send(send, _event(describe_error(error)[1]), more=False)
+                await self._send(
+                    send, b"data: %s\n\n" % encode(describe_error(error)[1]), more=False
+                )
             else:
                 await error_response(error)(scope, receive, send)
         finally:
-            watcher.cancel()
             self._exchange.abort()
-
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._exchange.abort()
 
     async def _stream(self, send: Send) -> None:
         self._timer = asyncio.get_running_loop().call_later(_FIRST_COMMENT_SECONDS, self._comment)
         try:
-            async for chunks in self._exchange.chunks():
-                await self._send(send, b"".join(map(_event, chunks)) or b": waiting\n\n")
+            async for events in self._exchange.events():
+                await self._send(send, events or b": waiting\n\n")
         finally:
             self._timer.cancel()
         await self._send(send, b"data: [DONE]\n\n", more=False)
@@ -78,11 +99,3 @@ class ExchangeResponse(Response):
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": data, "more_body": more})
-
-
-def _event(chunk: object) -> bytes:
-    data = _encode(chunk)
-    if not data.isascii():  # JSON allows these raw, but some clients end a line at them
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + data + b"\n\n"

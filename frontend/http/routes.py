@@ -1,7 +1,8 @@
 """The routes."""
 
-import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -13,21 +14,31 @@ from starlette.types import ASGIApp
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
-from camshaft.frontend.apis.bodies import Json, decode_object
-from camshaft.frontend.apis.openai.api import GENERATING_ROUTES, OpenAIApi
+from camshaft.frontend.apis.openai.api import GENERATING_ROUTES, Caller, OpenAIApi
 from camshaft.frontend.apis.openai.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.gate import Gate
-from camshaft.frontend.http.responses import ExchangeResponse, error_response, json_response
+from camshaft.frontend.http.origins import OriginGuard
+from camshaft.frontend.http.responses import (
+    ExchangeResponse,
+    error_response,
+    json_response,
+    unless_disconnected,
+)
 
-_QUICK_BODY_BYTES = 1 << 16
+Result = TypeVar("Result")
 
 
 def build_http_app(
-    api: OpenAIApi, metrics: Metrics, max_body_bytes: int, api_keys: Mapping[str, Allowance]
+    api: OpenAIApi,
+    metrics: Metrics,
+    max_body_bytes: int,
+    api_keys: Mapping[str, Allowance],
+    allowed_origins: list[str],
 ) -> ASGIApp:
-    return Gate(_Routes(api, metrics, max_body_bytes).build_app(), api_keys, api.tiers)
+    routes = _Routes(api, metrics, max_body_bytes).build_app()
+    return OriginGuard(Gate(routes, api_keys, api.tiers), allowed_origins)
 
 
 class _Routes:
@@ -51,8 +62,8 @@ class _Routes:
         )
 
     async def generate(self, request: Request) -> Response:
-        body, scope = await self._read_body(request), request.scope
-        return ExchangeResponse(await self._api.open(scope["path"], body, scope["caller"]))
+        opening = partial(self._api.open, request.scope["path"])
+        return ExchangeResponse(await self._with_body(request, opening))
 
     async def list_models(self, request: Request) -> Response:
         models = [self._api.describe_model(name) for name in self._api.model_names]
@@ -62,10 +73,11 @@ class _Routes:
         return json_response(self._api.describe_model(request.path_params["name"]))
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await self._api.tokenize(await self._read_body(request)))
+        answer = await self._with_body(request, self._api.tokenize)
+        return Response(answer, media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._api.detokenize(await self._read_body(request)))
+        return json_response(await self._with_body(request, self._api.detokenize))
 
     async def health(self, request: Request) -> Response:
         failure = self._api.engine.health_problem()
@@ -80,15 +92,19 @@ class _Routes:
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})
 
-    async def _read_body(self, request: Request) -> Json:
+    async def _with_body(
+        self, request: Request, handle: Callable[[bytes, Caller], Awaitable[Result]]
+    ) -> Result:
+        body = await self._read_body(request)
+        return await unless_disconnected(request.receive, handle(body, request.scope["caller"]))
+
+    async def _read_body(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         async for piece in request.stream():
             data += piece
             self._check_size(len(data))
-        if len(data) > _QUICK_BODY_BYTES:
-            return await asyncio.to_thread(decode_object, bytes(data))
-        return decode_object(bytes(data))
+        return bytes(data)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:

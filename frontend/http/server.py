@@ -7,11 +7,10 @@ import socket
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from camshaft.errors import ConfigError
+from camshaft.frontend.http.connections import BoundedProtocol
 
-MAX_HEAD_BYTES = 1 << 16
 _BACKLOG = 4096
 _LAST_HANDLER_SECONDS = 1.0
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so they never race us
@@ -40,7 +39,7 @@ class HttpServer:
     def __init__(self, app: ASGIApp, log_level: str) -> None:
         config = uvicorn.Config(
             app,
-            http=_BoundedProtocol,
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -67,28 +66,3 @@ class HttpServer:
             connection.transport.abort()
         if handlers := self._server.server_state.tasks:  # they end when they see the disconnect
             await asyncio.wait(handlers, timeout=_LAST_HANDLER_SECONDS)
-
-
-class _BoundedProtocol(HttpToolsProtocol):
-    """httptools sets no limit on the request line and the headers."""
-
-    _head_bytes: int | None = 0  # None while a body is read
-
-    def data_received(self, data: bytes) -> None:
-        for start in range(0, len(data), MAX_HEAD_BYTES // 4):
-            piece = data[start : start + MAX_HEAD_BYTES // 4]
-            if self._head_bytes is not None:
-                self._head_bytes += len(piece)
-            super().data_received(piece)
-            if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
-            if self.transport.is_closing():
-                return
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()

@@ -62,23 +62,23 @@ class Session:
 
         Returns a function that aborts.
         """
-        accepted = abandoned = False
+        accepted = False
+        submitting: asyncio.Task[Any] | None = None
 
         async def submit() -> None:
-            nonlocal accepted
+            nonlocal accepted, submitting
+            submitting = asyncio.current_task()
             try:
                 await self.service.submit(job, stream)
             except Exception as error:
                 stream.fail(error)
             else:
                 accepted = True
-                if abandoned:
-                    await abandon()
 
         async def abandon() -> None:
-            nonlocal abandoned
-            abandoned = True
-            if accepted and not stream.ended:  # after its end, the id may belong to a new request
+            if not accepted and submitting:  # it may still be waiting to be tokenized
+                submitting.cancel()
+            elif accepted and not stream.ended:  # after its end, the id may belong to a new request
                 self.service.abort(job.request_id)
 
         def abandon_from_any_thread() -> None:

@@ -21,6 +21,14 @@ def refuse_empty_prompt() -> NoReturn:
     raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
 
 
+def refuse_long_prompt(tokens: int | str, limit: int) -> NoReturn:
+    raise InvalidRequestError(
+        f"The prompt has {tokens} tokens, but the context limit is {limit}, and that includes the "
+        "answer. Shorten the prompt, or raise max_model_len if the model and the KV cache allow.",
+        "prompt",
+    )
+
+
 def integer(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         refuse(name, value, f"an integer from {low} to {high}")

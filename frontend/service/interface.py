@@ -10,7 +10,8 @@ from camshaft.frontend.requests.checks import INT32
 from camshaft.frontend.requests.prompts import Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.protocol.messages import Tenant
+from camshaft.frontend.service.turnstile import Urgency
+from camshaft.protocol.messages import GrammarCost, Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
 MAX_REQUEST_ID_LENGTH = 256
@@ -36,6 +37,11 @@ class Job(Struct):
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
     log_id: str | None = None  # the id that the client knows, where `request_id` is one of our own
+    grammar_cost: GrammarCost | None = None  # set by `check`
+
+    @property
+    def urgency(self) -> Urgency:
+        return Urgency(self.priority, self.tenant)
 
 
 def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 MAX_MESSAGES = 4096
+MAX_TOOL_CALLS = 16384  # in a whole conversation
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt")
 _CUT_HERE = "\ue000camshaft-continue\ue000"
@@ -59,9 +60,9 @@ class ChatTemplate:
         return self._source is not None
 
     def render(self, chat: ChatPrompt) -> str:
-        messages = [
-            flatten_message(m) for m in checks.items("messages", chat.messages, MAX_MESSAGES)
-        ]
+        given = checks.items("messages", chat.messages, MAX_MESSAGES)
+        _refuse_too_many_calls(given)
+        messages = list(map(flatten_message, given))
         if not messages:
             raise InvalidRequestError("messages is empty. Give at least one.", "messages")
         defaults, variables = self.special_tokens | self._default_variables, _check_variables(chat)
@@ -120,6 +121,13 @@ def _read_override(override: str) -> str:
     if not source.strip():
         raise ConfigError(f"The chat template in {override} is empty.")
     return source
+
+
+def _refuse_too_many_calls(messages: list[Any]) -> None:
+    lists = (message.get("tool_calls") for message in messages if isinstance(message, Mapping))
+    if (total := sum(len(calls) for calls in lists if isinstance(calls, Sized))) > MAX_TOOL_CALLS:
+        problem = f"The messages hold {total} tool calls; the limit is {MAX_TOOL_CALLS}."
+        raise InvalidRequestError(problem, "messages")
 
 
 def _check_variables(chat: ChatPrompt) -> dict[str, Any]:

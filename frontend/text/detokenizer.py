@@ -1,4 +1,4 @@
-"""Turns a stream of tokens into a stream of text, and finds stop strings in it."""
+"""Turns a stream of tokens into a stream of text."""
 
 from collections.abc import Sequence
 
@@ -56,41 +56,3 @@ class Detokenizer:
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, self._skip_special)
-
-
-class StopStrings:
-    """Passes text on, holding back only what may yet become a stop string."""
-
-    def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops, self._include = stops, include
-        self._held = ""
-        self.matched: str | None = None
-
-    def add(self, text: str, may_stop: bool = True) -> str:
-        if not self._stops:
-            return text
-        already_searched, text = len(self._held), self._held + text
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in (self._stops if may_stop else ())
-            if (start := text.find(stop, max(already_searched - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            end, start, self.matched = min(matches)  # the first to be complete
-            self._held = ""
-            return text[: end if self._include else start]
-        cut = min(start_of_partial(text, stop) for stop in self._stops)
-        self._held = text[cut:]
-        return text[:cut]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` begins that could still grow into `stop`; else its end."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

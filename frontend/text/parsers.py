@@ -8,10 +8,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from camshaft.frontend.text.detokenizer import start_of_partial
 from camshaft.frontend.text.tokenizer import THINK_END, THINK_START
 
 _CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
+_CALL_ENDS = re.compile(_CALL_END)
 _PYTHON_TAG = "<|python_tag|>"
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
@@ -40,6 +40,7 @@ class HermesParser(Parser):
 
     def __init__(self) -> None:
         self._held, self._follows_call = "", False
+        self._searched = 0  # in the call that is held: no end tag before this closes it
 
     def feed(self, text: str, is_last: bool) -> Parsed:
         parsed, self._held = Parsed(), self._held + text
@@ -48,7 +49,7 @@ class HermesParser(Parser):
                 self._held = self._held.lstrip()
                 self._follows_call = not self._held
             start = self._held.find(_CALL_START)
-            cut = start if start >= 0 else start_of_partial(self._held, _CALL_START)
+            cut = start if start >= 0 else _start_of_partial(self._held, _CALL_START)
             before = self._held[:cut].rstrip()  # white space goes with a call that follows
             parsed.content, self._held = parsed.content + before, self._held[len(before) :]
             if start < 0 or not (call := self._take_call(is_last)):
@@ -61,12 +62,14 @@ class HermesParser(Parser):
     def _take_call(self, is_last: bool) -> ToolCall | None:
         inside = self._held.partition(_CALL_START)[2]
         # The end tag may also stand inside a string, and a model may leave out the last one.
-        ends = [match.start() for match in re.finditer(_CALL_END, inside)]
+        ends = [match.start() for match in _CALL_ENDS.finditer(inside, self._searched)]
+        self._searched = max(len(inside) - len(_CALL_END) + 1, 0)
         if is_last:
             ends.append(len(inside))
         for end in ends:
             if len(calls := _read_calls(inside[:end])) == 1:
                 self._held, self._follows_call = inside[end + len(_CALL_END) :], True
+                self._searched = 0
                 return calls[0]
         return None
 
@@ -109,7 +112,7 @@ class ThinkingParser(Parser):
             if found:
                 self._state = "gap"
             elif not is_last:
-                cut = start_of_partial(reasoning, THINK_END)
+                cut = _start_of_partial(reasoning, THINK_END)
                 reasoning, self._held = reasoning[:cut], reasoning[cut:]
         if self._state == "gap" and (text := text.lstrip("\n")):
             self._state = "answer"
@@ -119,6 +122,14 @@ class ThinkingParser(Parser):
 
 
 TOOL_PARSERS: dict[str, type[Parser]] = {"hermes": HermesParser, "llama3_json": JsonParser}
+
+
+def _start_of_partial(text: str, tag: str) -> int:
+    """Where the longest tail of `text` begins that could still grow into `tag`; else its end."""
+    start = text.find(tag[0], max(len(text) - len(tag) + 1, 0))
+    while start >= 0 and not tag.startswith(text[start:]):
+        start = text.find(tag[0], start + 1)
+    return start if start >= 0 else len(text)
 
 
 def _read_calls(text: str) -> list[ToolCall]:

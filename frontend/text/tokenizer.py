@@ -1,6 +1,5 @@
 """Text to token ids and back."""
 
-import asyncio
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +13,9 @@ from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, encode_text
 
 MAX_PROMPT_CHARACTERS = 8 << 20
 THINK_START, THINK_END = "<think>", "</think>"
-_QUICK_CHARACTERS = 2048  # under a millisecond: not worth a thread
-_QUICK_MESSAGES = 16
+_SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4. A shorter text is simply tokenized
+_PIECE_CHARACTERS = 1 << 14
+_TOKENS_ADDED_BY_A_CUT = 64  # at most. Cutting through a word adds one or two
 
 
 class Tokenizer:
@@ -32,27 +32,35 @@ class Tokenizer:
         # Some decoders drop the space at the start of a text. So `token_text` decodes a token
         # behind this lead-in, and then cuts the lead-in off.
         self._lead_in = encode_text(self._inner, "a", add_special_tokens=False)[-1:]
+        self._token_texts: dict[int, str] = {}  # logprobs ask for the same tokens over and over
         self._lead_in_length = len(self.decode(self._lead_in))
 
-    async def encode(self, prompt: Prompt) -> TokenPrompt:
-        """Long prompts are done in a thread, so that other requests keep streaming."""
-        if isinstance(prompt, ChatPrompt):
-            render = self.chat_template.render
-            is_short = isinstance(prompt.messages, list) and len(prompt.messages) <= _QUICK_MESSAGES
-            text = render(prompt) if is_short else await asyncio.to_thread(render, prompt)
-            prompt = TextPrompt(text, add_special_tokens=False)  # the template has written them
+    def encode(self, prompt: Prompt, limit: int | None = None) -> TokenPrompt:
+        """A text that is far over `limit` tokens is refused before all of it is tokenized."""
         if isinstance(prompt, TokenPrompt):
             return prompt
-        if len(prompt.text) <= _QUICK_CHARACTERS:
-            return self._encode_text(prompt)
-        return await asyncio.to_thread(self._encode_text, prompt)
+        if isinstance(prompt, ChatPrompt):  # the template writes the special tokens
+            prompt = TextPrompt(self.chat_template.render(prompt), add_special_tokens=False)
+        if len(prompt.text) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequestError(
+                f"The prompt has {len(prompt.text)} characters; the limit is "
+                f"{MAX_PROMPT_CHARACTERS}. Shorten it.",
+                "prompt",
+            )
+        text = checks.text("prompt", prompt.text)
+        if limit and len(text) > max(_SUSPICIOUS_CHARACTERS_PER_TOKEN * limit, _PIECE_CHARACTERS):
+            self._refuse_if_far_over(text, limit)
+        return TokenPrompt(encode_text(self._inner, text, prompt.add_special_tokens), text)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._inner.decode(token_ids, skip_special_tokens)
 
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text."""
-        return self.decode([*self._lead_in, token_id])[self._lead_in_length :]
+        if token_id not in self._token_texts:
+            text = self.decode([*self._lead_in, token_id])[self._lead_in_length :]
+            self._token_texts[token_id] = text
+        return self._token_texts[token_id]
 
     def token_id(self, name: str) -> int | None:
         return self._inner.token_to_id(name)
@@ -78,12 +86,11 @@ class Tokenizer:
                 return bytes(BYTE_OF_CHARACTER[character] for character in name)
         return text.encode()
 
-    def _encode_text(self, prompt: TextPrompt) -> TokenPrompt:
-        if len(prompt.text) > MAX_PROMPT_CHARACTERS:
-            raise InvalidRequestError(
-                f"The prompt has {len(prompt.text)} characters; the limit is "
-                f"{MAX_PROMPT_CHARACTERS}. Shorten it.",
-                "prompt",
-            )
-        text = checks.text("prompt", prompt.text)
-        return TokenPrompt(encode_text(self._inner, text, prompt.add_special_tokens), text)
+    def _refuse_if_far_over(self, text: str, limit: int) -> None:
+        """Counts tokens piece by piece, and stops as soon as there are certainly too many."""
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            at_least += len(encode_text(self._inner, piece, False)) - _TOKENS_ADDED_BY_A_CUT
+            if at_least >= limit:
+                checks.refuse_long_prompt(f"more than {at_least}", limit)

@@ -21,7 +21,7 @@ FIELDS = [
     *SamplingParams.__dataclass_fields__,
     *["prompt", "messages", "model", "echo", "stream", "stream_options", "priority", "tokens"],
     *["top_logprobs", "return_token_ids", "chat_template_kwargs", "continue_final_message"],
-    *["service_tier", "queue_timeout", "tools", "tool_choice", "response_format"],
+    *["user", "service_tier", "queue_timeout", "tools", "tool_choice", "response_format"],
 ]
 KEYS = st.sampled_from(
     ["role", "content", "type", "text", "5", "include_usage", "self", "function"]
@@ -54,7 +54,7 @@ def damaged(message):
     return st.binary() | edit.map(lambda e: data[: e[0]] + e[2] + data[e[0] + e[1] :])
 
 
-@settings(max_examples=1000)
+@settings(max_examples=max(1000, settings.default.max_examples))
 @given(st.sampled_from(ROUTES), st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=3))
 def test_any_http_body(scripted_server, route, changes):
     answer = scripted_server.request(route, json.dumps(VALID | changes))
@@ -74,7 +74,7 @@ def pipe():
         yield ours, core
 
 
-@settings(max_examples=500)
+@settings(max_examples=max(500, settings.default.max_examples))
 @given(damaged(AddRequest(1, [1, 2], 3)))
 def test_any_frame_to_the_core_leaves_the_next_readable(pipe, frame):
     for data in (frame, msgspec.msgpack.encode(Shutdown())):
@@ -90,7 +90,7 @@ def test_any_frame_to_the_daemon_leaves_it_serving(tiny_model):
     ):
         junk.connect((files := RuntimeFiles(server.name)).endpoint)
 
-        @settings(max_examples=200)
+        @settings(max_examples=max(200, settings.default.max_examples))
         @given(damaged(protocol.Submit(1, job, False)))
         def send(frame):
             junk.send(frame)

@@ -34,6 +34,16 @@ class Cylinder(pydantic.BaseModel):
     valves: list[Valve] = pydantic.Field(min_length=1, max_length=3)
 
 
+def chain_of_references(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "boolean"}}}
+
+
+def optional_properties(count):
+    fields = {f"{n:x}_field": {"type": "boolean"} for n in range(count)}
+    return {"type": "object", "properties": fields, "additionalProperties": False}
+
+
 def params(seed=0, max_tokens=400, **shape):
     return SamplingParams(
         seed=seed,
@@ -48,6 +58,9 @@ def params(seed=0, max_tokens=400, **shape):
     [
         ({"regex": r"[0-9]{3}-[a-cé]{2}"}, r"[0-9]{3}-[a-cé]{2}"),
         ({"choice": ['"yes"', "no 😀"]}, '"yes"|no 😀'),
+        ({"choice": ["", "a", "ab"]}, "|a|ab"),
+        ({"choice": [""]}, ""),
+        ({"regex": r"a{0,50000}\{20000\}b"}, r"a*\{20000\}b"),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "a" [0-9] "b"'}, r"a\db"),
     ],
@@ -112,6 +125,13 @@ def test_json_object(server):
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": "{"}, "schema can't be used"),
         ({"json": {"description": "x" * 300_000}}, "the limit is"),
+        ({"json": chain_of_references(6000)}, "refers to is 6001; the limit is 2048"),
+        ({"json": '{"items": ' * 121 + "{}" + "}" * 121}, "deeper than the limit of 120"),
+        ({"json": "[" * 100_000}, "deeper than the limit of 120"),
+        ({"json": optional_properties(2049)}, "is 2049; the limit is 2048"),
+        ({"json": {"type": "string", "pattern": "(ab{200}c){51}"}}, "is 10200; the limit is 10000"),
+        ({"regex": "(a{1000}){1000002}"}, "the limit is 10000"),
+        ({"grammar": "".join(f"r{n} ::= r{n + 1}\n" for n in range(2049))}, "rules is 2049"),
         ({"regex": "("}, "regex can't be used"),
         ({"grammar": "start: missing"}, "missing"),
         ({"choice": []}, "choice"),
@@ -126,9 +146,31 @@ def test_a_bad_schema_is_refused(server, llm, shape, cause):
         llm.generate("a", SamplingParams(structured_outputs=shape))
 
 
+def test_large_but_ordinary_grammars_are_answered_to_the_end(llm):
+    labels = [f"{n * 7919:x} label" for n in range(10_000)]
+    for result in llm.generate(["a"] * 4, [params(seed, choice=labels) for seed in range(4)]):
+        assert result.outputs[0].text in labels
+    for schema in (optional_properties(1000), optional_properties(2048), chain_of_references(2047)):
+        for result in llm.generate(["a"] * 2, [params(n, 4000, json=schema) for n in range(2)]):
+            jsonschema.validate(
+                json.loads(result.outputs[0].text),
+                schema if "type" in schema else {"type": "boolean"},
+            )
+
+
+def test_the_deepest_grammar_that_fits_the_size_limit_overflows_no_stack(server):
+    """A schema inside a Lark grammar gets past the limit on the number of references."""
+    links = {f"{n:x}": {"$ref": f"#/$defs/{n + 1:x}"} for n in range(6000)}
+    inner = json.dumps({"$ref": "#/$defs/0", "$defs": links | {f"{6000:x}": {"const": 1}}})
+    before = server.metric("camshaft:engine_restarts_total")
+    answer = server.complete(prompt="a", structured_outputs={"grammar": f"start: %json {inner}"})
+    assert answer.json()["choices"][0]["text"] == "1"
+    assert server.metric("camshaft:engine_restarts_total") == before
+
+
 def test_others_are_served_while_a_large_schema_compiles(server):
     fields = {
-        f"f{n}": {"type": "number", "minimum": n + 0.123, "maximum": 9e8 + n} for n in range(2500)
+        f"f{n}": {"type": "number", "minimum": n + 0.123, "maximum": 9e8 + n} for n in range(2000)
     }
     served = 0
     with server.begin(

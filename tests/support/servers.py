@@ -48,20 +48,20 @@ class Client:
 
         return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def request(self, path, body=None, headers=None):
+    def request(self, path, body=None, headers=None, method=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         with connection.getresponse() as response:
             return Answer(response.status, response.headers, response.read())
 
     def complete(self, **body):
         return self.request("/v1/completions", body)
 
-    def begin(self, **body):
-        """Send a completion request, and return its socket unread."""
+    def begin(self, path="/v1/completions", /, **body):
+        """Send a request, and return its socket unread."""
         data, connection = json.dumps(body).encode(), socket.create_connection(self.address, 120)
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
+        head = b"POST %s HTTP/1.1\r\nHost: x\r\nConnection: close\r\n" % path.encode()
         connection.sendall(head + b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
         return connection
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.protocol.signals import INTERRUPTED
 from camshaft.workers.backends.interface import Batch
 from camshaft.workers.sampling.constraint import Mask
 
@@ -31,6 +32,9 @@ class BatchBuilder:
         self._slots += [slot] * (end - first)
         self._positions += range(first, end)
         self._request_starts.append(len(self._slots))
+
+    def is_interrupted(self) -> bool:
+        return bool(self._signals[INTERRUPTED] >= self._step_id)
 
     def build(self) -> Batch:
         columns = self._slots, self._positions, self._output_rows

@@ -1,60 +1,105 @@
 """Compiles grammars with llguidance, beside the steps, and keeps the latest."""
 
+import json
+import random
 import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from camshaft.protocol.messages import JSON_LAYOUT, CompileGrammar, Grammar, GrammarCompiled, Start
+import numpy as np
+
+from camshaft.protocol.messages import (
+    JSON_LAYOUT,
+    CompileGrammar,
+    Grammar,
+    GrammarCompiled,
+    GrammarCost,
+    Start,
+)
+from camshaft.workers.sampling.grammar_limits import check_limits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT = 256
-_THREADS = 2
+_THREADS = 12  # more than the frontend asks for at once, so that nothing queues here
+# llguidance recurses as deeply as a grammar nests, and an overflow would kill the process. This is
+# enough for any grammar within the size limit. Pages that are never touched cost nothing.
+_STACK_BYTES = 256 << 20
+_TRIAL_TOKENS = 12
+_SLOWEST_MASK_SECONDS = 1
 _LONGEST_ERROR = 500
+
+
+class _Compiled(NamedTuple):
+    matcher: "LLMatcher"
+    seconds: float
 
 
 class Grammars:
     def __init__(self, start: Start) -> None:
-        self._start, self._lock = start, threading.Lock()
+        self._start, self._tokenizer_lock = start, threading.Lock()
+        threading.stack_size(_STACK_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._compile = lru_cache(_KEPT)(self._build)
+        self._kept: OrderedDict[Grammar, Future[_Compiled]] = OrderedDict()
 
     def compile_in_background(
         self, order: CompileGrammar, answer: Callable[[GrammarCompiled], None]
     ) -> None:
         """The frontend waits for the answer before it sends the request, so no step waits."""
+        compiling = self._compile(order.grammar)
 
-        def compile_and_answer() -> None:
+        def try_out_and_answer() -> None:
             try:
-                self._compile(order.grammar)
+                matcher, seconds = compiling.result()
+                cost = GrammarCost(seconds, _try_out(matcher.deep_copy()))
             except BaseException as error:  # a panic in Rust is no `Exception`
                 answer(GrammarCompiled(order.id, str(error)[:_LONGEST_ERROR] or repr(error)))
             else:
-                answer(GrammarCompiled(order.id, None))
+                answer(GrammarCompiled(order.id, None, cost))
 
-        self._threads.submit(compile_and_answer)
+        compiling.add_done_callback(lambda _: self._threads.submit(try_out_and_answer))
 
-    def new_matcher(self, grammar: Grammar) -> "LLMatcher":
-        """It compiles on the spot if the grammar has dropped out, or this worker is a new one."""
-        return self._compile(grammar).deep_copy()
+    def new_matcher(self, grammar: Grammar, gives_up: Callable[[], bool]) -> "LLMatcher | None":
+        """It waits for a compilation if the grammar has dropped out, or this worker is new."""
+        compiling = self._compile(grammar)
+        while not compiling.done():
+            if gives_up():
+                return None
+            wait([compiling], timeout=0.002)
+        return compiling.result().matcher.deep_copy()
 
-    def _build(self, grammar: Grammar) -> "LLMatcher":
-        from llguidance import LLMatcher, grammar_from
+    def _compile(self, grammar: Grammar) -> Future[_Compiled]:
+        if grammar not in self._kept:
+            self._kept[grammar] = self._threads.submit(self._build, grammar)
+        self._kept.move_to_end(grammar)
+        if len(self._kept) > _KEPT:
+            self._kept.popitem(last=False)
+        return self._kept[grammar]
 
-        if grammar.kind == "json":
-            text = LLMatcher.grammar_from_json_schema(grammar.source, JSON_LAYOUT)
-        else:
-            text = grammar_from(grammar.kind, grammar.source)
-        with self._lock:
+    def _build(self, grammar: Grammar) -> _Compiled:
+        from llguidance import LLMatcher, LLParserLimits
+
+        check_limits(grammar)
+        with self._tokenizer_lock:
             tokenizer = self._tokenizer
-        matcher = LLMatcher(tokenizer, text, log_level=0)
+        # The defaults run out in mid-answer for an object with a thousand optional properties.
+        limits = LLParserLimits(
+            max_items_in_row=20_000,
+            step_max_items=1_000_000,
+            initial_lexer_fuel=4_000_000,
+            verbose_errors=False,
+        )
+        began = time.thread_time()
+        matcher = LLMatcher(tokenizer, _to_llguidance(grammar), log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest, and shows up some faults
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return matcher
+        return _Compiled(matcher, time.thread_time() - began)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -64,3 +109,37 @@ class Grammars:
         if not start.eos_token_ids:
             raise ValueError("this model has no EOS token to end an answer with")
         return LLTokenizer(start.tokenizer_file, start.model.shape.vocab_size, start.eos_token_ids)
+
+
+def _to_llguidance(grammar: Grammar) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    if grammar.kind == "json":
+        return LLMatcher.grammar_from_json_schema(grammar.source, JSON_LAYOUT)
+    if grammar.kind == "choice":
+        # As one terminal. As alternatives of a rule, each label would be an item for the parser.
+        labels = json.loads(grammar.source)
+        if alternatives := " | ".join(json.dumps(label) for label in labels if label):
+            return f"start: LABEL{'?' if '' in labels else ''}\nLABEL: {alternatives}"
+    return grammar_from(grammar.kind, grammar.source)
+
+
+def _try_out(matcher: "LLMatcher") -> float:
+    """Writes the start of a random answer, and returns the mean time of a mask.
+
+    A grammar that fails here, or is very slow, is better refused now than in mid-answer.
+    """
+    choose, seconds = random.Random(0).choice, list[float]()
+    while len(seconds) < _TRIAL_TOKENS and not matcher.is_stopped():
+        began = time.thread_time()
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        seconds.append(time.thread_time() - began)
+        if seconds[-1] > _SLOWEST_MASK_SECONDS:
+            raise ValueError(
+                f"one token takes it longer than the limit of {_SLOWEST_MASK_SECONDS} s."
+            )
+        if len(allowed := np.flatnonzero(np.unpackbits(mask, bitorder="little"))):
+            matcher.consume_token(int(choose(allowed)))
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return sum(seconds) / max(len(seconds), 1)

@@ -53,6 +53,10 @@ class Pace:
             return min(max(fitting, _FEWEST_PROMPT_TOKENS), tokens)
         return fitting
 
+    def set_aside(self, seconds: float) -> None:
+        """For work that the cost model doesn't know of."""
+        self._seconds -= seconds
+
     def charge(self, computed: int, tokens: int) -> None:
         if tokens > 1 or not self.only_prompts:
             self._work = self._work.plus(computed, tokens)

@@ -1,16 +1,14 @@
 """What each route does, with no HTTP in it."""
 
-import asyncio
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-
-import msgspec
 
 from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.apis.bodies import Json, decode_object
+from camshaft.frontend.apis.encoding import encode, encode_in_slices
 from camshaft.frontend.apis.openai import requests
 from camshaft.frontend.apis.openai.chat_reply import ChatReply
 from camshaft.frontend.apis.openai.errors import StatusError, describe_error
@@ -19,6 +17,7 @@ from camshaft.frontend.apis.openai.replies import CompletionReply
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.turnstile import Urgency
 from camshaft.protocol.messages import Tenant
 
 GENERATING_ROUTES = {
@@ -26,6 +25,7 @@ GENERATING_ROUTES = {
     "/v1/completions": (requests.parse_completion, CompletionReply),
 }
 _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
+_BODY_BYTES_PER_TEXT_BYTE = 8  # reading a body is about this much quicker than tokenizing
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,28 +57,21 @@ class OpenAIApi:
         self.model_names = list(model_names) or [engine.info.model]
         self._created = int(time.time())
 
-    async def open(self, route: str, body: Json, caller: Caller) -> Exchange:
+    async def open(
+        self, route: str, data: bytes, caller: Caller, may_stream: bool = True
+    ) -> Exchange:
         parse, reply_class = GENERATING_ROUTES[route]
-        model, models_tier = self._read_model(body)
-        request = parse(body, self._served)
+        body, model, urgency = await self._decode(data, caller)
+        body = body if may_stream else body | {"stream": False}
+        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
+        request = await self.engine.slow_work.run(urgency, size, parse, body, self._served)
+        request.priority, request.tenant = urgency
         reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
-        asked = request.priority if caller.priority is None else caller.priority
-        tier = body.get("service_tier", "auto")
-        if tier == "auto":
-            tier = models_tier or caller.tier or "auto"
-        request.priority = choose_priority(asked, tier, self.tiers, caller.allowance)
-        request.tenant = Tenant(caller.allowance.tenant, requests.end_user(body))
         exchange = Exchange(self.engine, request, reply)
         await exchange.start()
         return exchange
 
-    async def answer(
-        self,
-        route: str,
-        body: bytes,
-        allowance: Allowance,
-        abort_with: Callable[[Callable[[], None]], None] = lambda abort: None,
-    ) -> tuple[int, bytes]:
+    async def answer(self, route: str, body: bytes, allowance: Allowance) -> tuple[int, bytes]:
         """The status and the body for one line of a batch file, which is never streamed.
 
         Raises only those errors that aren't the line's own, so that it may be tried again.
@@ -87,10 +80,9 @@ class OpenAIApi:
             if route not in GENERATING_ROUTES:
                 checks.refuse("url", route, " or ".join(GENERATING_ROUTES))
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
-            exchange = await self.open(route, decode_object(body) | {"stream": False}, caller)
+            exchange = await self.open(route, body, caller, may_stream=False)
             try:
-                abort_with(exchange.abort)
-                status, reply = 200, await exchange.whole()
+                return 200, await exchange.whole()
             finally:
                 exchange.abort()
         except Exception as error:
@@ -98,7 +90,7 @@ class OpenAIApi:
             if is_passing and not isinstance(error, QueueTimeoutError):
                 raise
             status, reply = describe_error(error)
-        return status, msgspec.json.encode(reply)
+            return status, encode(reply)
 
     def describe_model(self, name: str) -> Json:
         return {
@@ -111,24 +103,45 @@ class OpenAIApi:
             "max_model_len": self.engine.info.max_model_len,
         }
 
-    async def tokenize(self, body: Json) -> Json:
-        self._read_model(body)
+    async def tokenize(self, data: bytes, caller: Caller) -> bytes:
+        body, _, urgency = await self._decode(data, caller)
+        return await self.engine.slow_work.run(urgency, len(data), self._tokenize, body)
+
+    async def detokenize(self, data: bytes, caller: Caller) -> Json:
+        body, _, urgency = await self._decode(data, caller)
+        return await self.engine.slow_work.run(urgency, len(data) // 4, self._detokenize, body)
+
+    def _tokenize(self, body: Json) -> bytes:
         tokenizer, with_names = self.engine.tokenizer, requests.flag(body, "return_token_strs")
-        prompt = await tokenizer.encode(
+        tokens = tokenizer.encode(
             requests.chat_prompt(body)
             if "messages" in body
             else requests.text_prompt(body, requests.required(body, "prompt"))
-        )
-        tokens = prompt.token_ids
-        names = await asyncio.to_thread(tokenizer.token_names, tokens) if with_names else None
-        limit = self.engine.info.max_model_len
-        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+        ).token_ids
+        names = tokenizer.token_names(tokens) if with_names else None
+        counts = {"count": len(tokens), "max_model_len": self.engine.info.max_model_len}
+        return encode_in_slices(counts | {"tokens": tokens, "token_strs": names})
 
-    async def detokenize(self, body: Json) -> Json:
-        self._read_model(body)
+    def _detokenize(self, body: Json) -> Json:
         given = checks.items("tokens", requests.required(body, "tokens"), _MAX_DETOKENIZED)
         tokens = checks.token_ids("tokens", given, self.engine.info.vocab_size)
         return {"prompt": self.engine.tokenizer.decode(tokens)}
+
+    async def _decode(self, data: bytes, caller: Caller) -> tuple[Json, str, Urgency]:
+        """The body, the model's name, and the priority and tenant for all further work on it."""
+        urgency = self._read_urgency({}, caller, None)  # as far as is known before it is read
+        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
+        body = await self.engine.slow_work.run(urgency, size, decode_object, data)
+        model, models_tier = self._read_model(body)
+        return body, model, self._read_urgency(body, caller, models_tier)
+
+    def _read_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:
+        in_body = requests.priority(body)
+        asked = in_body if caller.priority is None else caller.priority
+        if (tier := body.get("service_tier", "auto")) == "auto":
+            tier = models_tier or caller.tier or "auto"
+        priority = choose_priority(asked, tier, self.tiers, caller.allowance)
+        return Urgency(priority, Tenant(caller.allowance.tenant, requests.end_user(body)))
 
     def _read_model(self, body: Json) -> tuple[str, str | None]:
         """The name to answer with, and the tier that `MODEL:TIER` selects."""

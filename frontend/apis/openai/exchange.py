@@ -2,33 +2,42 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from camshaft.frontend.apis.bodies import Json
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.apis.encoding import encode, encode_in_slices
 from camshaft.frontend.apis.openai.replies import Reply
 from camshaft.frontend.apis.openai.requests import ApiRequest
+from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.outputs import RequestOutput
-from camshaft.frontend.service.interface import Job, Service
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.job_lists import check_all
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.service.turnstile import Urgency
 
-_QUICK_LOGPROBS = 256  # a reply with more scored positions is built in a thread
+Encoder = Callable[[object], bytes]
+
+# Each choice repeats its prompt's logprobs, so a small request could ask for a reply of gigabytes.
+MAX_REPEATED_LOGPROBS = 1 << 22
+_QUICK_LOGPROBS = 2048  # a reply with more is built in a thread
+_SEQUENCES_BETWEEN_PAUSES = 32
 
 
 class Exchange:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
-    def __init__(self, service: Service, request: ApiRequest, reply: Reply) -> None:
-        self.request, self._service, self._reply = request, service, reply
+    def __init__(self, engine: LocalEngine, request: ApiRequest, reply: Reply) -> None:
+        self.request, self._engine, self._reply = request, engine, reply
         # Ids of our own, because clients repeat theirs.
         self._jobs = [
             Job(
                 uuid.uuid4().hex,
                 prompt,
                 request.params,
-                request.priority or 0,
+                request.priority,
                 request.queue_timeout,
                 request.tenant,
                 log_id=f"{reply.id}-{index}" if len(request.prompts) > 1 else reply.id,
@@ -40,34 +49,82 @@ class Exchange:
         self._woken = asyncio.Event()
 
     async def start(self) -> None:
+        choices = self.request.params.n
         if len(self._jobs) > 1:
-            refuse_more_than_the_queue(len(self._jobs) * self.request.params.n, self._service.info)
-        await check_all(self._service, self._jobs)
+            refuse_more_than_the_queue(len(self._jobs) * choices, self._engine.info)
+        await check_all(self._engine, self._jobs)
+        self._refuse_a_huge_reply()
         try:
-            for job, stream in zip(self._jobs, self._streams, strict=True):
-                self._service.start(job, stream)
+            for count, (job, stream) in enumerate(zip(self._jobs, self._streams, strict=True)):
+                if count and count * choices % _SEQUENCES_BETWEEN_PAUSES < choices:
+                    await asyncio.sleep(0)
+                self._engine.start(job, stream)
         except BaseException:
             self.abort()
             raise
 
     def abort(self) -> None:
         for job in self._jobs:
-            self._service.abort(job.request_id)
+            self._engine.abort(job.request_id)
 
     def nudge(self) -> None:
-        """Make `chunks` yield now, if only an empty list, so that a keep-alive can be sent."""
+        """Make `events` yield now, if only nothing, so that a keep-alive can be sent."""
         self._woken.set()
 
-    async def whole(self) -> Json:
+    async def whole(self) -> bytes:
         finished = {prompt: result async for news in self._news() for prompt, result in news}
         results = [finished[prompt] for prompt in sorted(finished)]
-        if sum(map(_count_logprobs, results)) > _QUICK_LOGPROBS:
-            return await asyncio.to_thread(self._reply.whole, results)
-        return self._reply.whole(results)
+        return await self._write(
+            list(finished.items()), lambda encode: encode(self._reply.whole(results))
+        )
 
-    async def chunks(self) -> AsyncIterator[list[Json]]:
+    async def events(self) -> AsyncIterator[bytes]:
+        """Server-sent events, several at a time."""
         async for news in self._news():
-            yield [chunk for prompt, delta in news for chunk in self._reply.chunks(prompt, delta)]
+            yield await self._write(news, partial(self._as_events, news))
+
+    def _as_events(self, news: list[tuple[int, RequestOutput]], encode: Encoder) -> bytes:
+        chunks = (chunk for prompt, delta in news for chunk in self._reply.chunks(prompt, delta))
+        return b"".join(piece for chunk in chunks for piece in (b"data: ", encode(chunk), b"\n\n"))
+
+    async def _write(
+        self, news: list[tuple[int, RequestOutput]], write: Callable[[Encoder], bytes]
+    ) -> bytes:
+        if (size := sum(self._estimate_size(*each) for each in news)) <= _QUICK_LOGPROBS:
+            return write(encode)
+        urgency = Urgency(self.request.priority, self.request.tenant)
+        return await self._engine.slow_work.run(
+            urgency, size, write, encode_in_slices, is_owed=True
+        )
+
+    def _estimate_size(self, prompt: int, result: RequestOutput) -> int:
+        """In logprobs, each of which costs about as much as a byte of text does to tokenize."""
+        params, size = self.request.params, 0
+        for choice in result.outputs:
+            size += len(choice.token_ids) // 16 + len(choice.logprobs or ()) * (
+                1 + (params.logprobs or 0)
+            )
+            if self._reply.will_repeat_prompt(prompt, choice):
+                size += self._estimate_prompt_size(len(result.prompt_token_ids))
+        return size
+
+    def _estimate_prompt_size(self, tokens: int) -> int:
+        alternatives = self.request.params.prompt_logprobs
+        return tokens // 16 if alternatives is None else tokens * (1 + alternatives)
+
+    def _refuse_a_huge_reply(self) -> None:
+        if self.request.params.prompt_logprobs is None or not self._reply.has_prompt_in_each_choice:
+            return
+        tokens = sum(
+            len(job.prompt.token_ids) for job in self._jobs if isinstance(job.prompt, TokenPrompt)
+        )
+        repeated = (self.request.params.n - 1) * self._estimate_prompt_size(tokens)
+        if repeated > MAX_REPEATED_LOGPROBS:
+            raise InvalidRequestError(
+                f"The choices would repeat {repeated} logprobs of the prompt; the limit is "
+                f"{MAX_REPEATED_LOGPROBS}. Ask for those once, with n=1.",
+                "n",
+            )
 
     async def _news(self) -> AsyncIterator[list[tuple[int, RequestOutput]]]:
         unfinished = len(self._jobs)
@@ -94,8 +151,3 @@ class Exchange:
     def _wake(self, prompt: int) -> None:
         self._ready[prompt] = None
         self._woken.set()
-
-
-def _count_logprobs(result: RequestOutput) -> int:
-    prompt = len(result.prompt_logprobs or ())
-    return sum(prompt + len(choice.logprobs or ()) for choice in result.outputs)

@@ -18,6 +18,7 @@ class Reply(ABC):
     id_prefix: str
     body_kind: str
     chunk_kind: str
+    has_prompt_in_each_choice = False  # whatever is asked for of it: its text, ids or logprobs
 
     def __init__(self, request: ApiRequest, id: str, model: str, tokenizer: Tokenizer) -> None:
         self._request, self._tokenizer = request, tokenizer
@@ -31,6 +32,7 @@ class Reply(ABC):
         self._first: dict[int, RequestOutput] = {}  # each prompt's first delta, and its latest
         self._latest: dict[int, RequestOutput] = {}
         self._begun: set[int] = set()
+        self._prompt_logprobs: dict[str, object] = {}  # made once, for all choices of a prompt
         self._unfinished = len(request.prompts) * request.params.n
         self._completion_tokens = 0
 
@@ -56,6 +58,13 @@ class Reply(ABC):
                 chunks.append(self._head | {"choices": [], "usage": self._usage()})
             chunks[-1]["metrics"] = self._metrics()
         return chunks
+
+    def will_repeat_prompt(self, prompt: int, choice: CompletionOutput) -> bool:
+        """Whether the next thing that is written for this choice may hold the whole prompt."""
+        request = self._request
+        if not (request.echo or request.return_token_ids or request.return_prompt_logprobs):
+            return False
+        return prompt * request.params.n + choice.index not in self._begun
 
     def _opening(self, first: RequestOutput) -> Json:
         """Top-level fields that go only in a stream's first chunk, or in the whole body."""
@@ -87,7 +96,9 @@ class Reply(ABC):
         if self._request.return_token_ids:
             fields["prompt_token_ids"] = first.prompt_token_ids
         if self._request.return_prompt_logprobs:
-            fields["prompt_logprobs"] = logprobs_by_id(first.prompt_logprobs)
+            if first.request_id not in self._prompt_logprobs:
+                self._prompt_logprobs[first.request_id] = logprobs_by_id(first.prompt_logprobs)
+            fields["prompt_logprobs"] = self._prompt_logprobs[first.request_id]
         return fields
 
     def _usage(self) -> Json:
@@ -117,23 +128,32 @@ class Reply(ABC):
 
 class CompletionReply(Reply):
     id_prefix, body_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    has_prompt_in_each_choice = True
 
     def __init__(self, request: ApiRequest, id: str, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(request, id, model, tokenizer)
         self._text_offsets: dict[int, int] = {}
+        self._echoes: dict[str, tuple[str, Json]] = {}  # made once, for all choices of a prompt
 
     def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
-        echoed = first if self._request.echo else None
-        fields: Json = {"text": choice.text, "logprobs": None}
-        if echoed:
-            prompt = echoed.prompt or self._tokenizer.decode(echoed.prompt_token_ids)
-            fields["text"] = prompt + choice.text
+        text, logprobs = self._echo(first) if first and self._request.echo else ("", {})
+        fields: Json = {"text": text + choice.text, "logprobs": None}
         if choice.logprobs is not None:
-            tokens, entries = choice.token_ids, list[TokenLogprobs | None](choice.logprobs)
-            if echoed and echoed.prompt_logprobs:
-                tokens = echoed.prompt_token_ids + tokens
-                entries = echoed.prompt_logprobs + entries
-            offset = self._text_offsets.get(index, 0)
-            fields["logprobs"] = completion_logprobs(tokens, entries, offset, self._tokenizer)
-            self._text_offsets[index] = offset + sum(map(len, fields["logprobs"]["tokens"]))
+            offset = self._text_offsets.get(index) or sum(map(len, logprobs.get("tokens", ())))
+            entries = list[TokenLogprobs | None](choice.logprobs)
+            own = completion_logprobs(choice.token_ids, entries, offset, self._tokenizer)
+            self._text_offsets[index] = offset + sum(map(len, own["tokens"]))
+            fields["logprobs"] = {name: logprobs.get(name, []) + own[name] for name in own}
         return fields | self._prompt_fields(first) if first else fields
+
+    def _echo(self, first: RequestOutput) -> tuple[str, Json]:
+        """The prompt's text, and its logprobs if they were asked for."""
+        if first.request_id not in self._echoes:
+            tokens, logprobs = first.prompt_token_ids, {}
+            if first.prompt_logprobs and self._request.params.logprobs is not None:
+                logprobs = completion_logprobs(tokens, first.prompt_logprobs, 0, self._tokenizer)
+            self._echoes[first.request_id] = (
+                first.prompt or self._tokenizer.decode(tokens),
+                logprobs,
+            )
+        return self._echoes[first.request_id]

@@ -22,7 +22,7 @@ MAX_SEQUENCES = 1024  # prompts times n, in one request
 
 _SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "output_kind"}
 _WHOLE_NUMBERS = (
-    *("n", "max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed", "priority"),
+    *("n", "max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed"),
     *("logprobs", "top_logprobs", "prompt_logprobs"),
 )
 # Fields that would change the answer, and the values with which they change nothing
@@ -65,7 +65,6 @@ class Served(NamedTuple):
 class ApiRequest:
     prompts: list[Prompt]
     params: SamplingParams
-    priority: int | None
     queue_timeout: float | None
     echo: bool
     return_token_ids: bool
@@ -75,6 +74,7 @@ class ApiRequest:
     continuous_usage: bool
     tool_use: ToolUse = field(default_factory=ToolUse)
     has_reasoning: bool = False
+    priority: int = 0
     tenant: Tenant = field(default_factory=Tenant)
 
 
@@ -133,6 +133,12 @@ def chat_prompt(body: Json) -> ChatPrompt:
 
 def text_prompt(body: Json, text: Any) -> TextPrompt:
     return TextPrompt(checks.text("prompt", text), flag(body, "add_special_tokens", default=True))
+
+
+def priority(body: Json) -> int | None:
+    if (given := body.get("priority")) is None:
+        return None
+    return checks.priority(int(given) if isinstance(given, float) and given.is_integer() else given)
 
 
 def end_user(body: Json) -> str:
@@ -195,14 +201,13 @@ def _finish(body: Json, prompts: list[Prompt], params: SamplingParams) -> ApiReq
     if len(prompts) * params.n > MAX_SEQUENCES:
         problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
         raise InvalidRequestError(problem, "n")
-    options, priority = body.get("stream_options", {}), body.get("priority")
+    options = body.get("stream_options", {})
     if not isinstance(options, dict):
         checks.refuse("stream_options", options, "an object")
     options = without_nulls(options)
     return ApiRequest(
         prompts=prompts,
         params=params,
-        priority=None if priority is None else checks.priority(priority),
         queue_timeout=checks.queue_timeout(body.get("queue_timeout")),
         echo=flag(body, "echo"),
         return_token_ids=flag(body, "return_token_ids"),

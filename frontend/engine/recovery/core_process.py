@@ -52,7 +52,7 @@ class CoreProcess:
         self._encoder = msgspec.msgpack.Encoder()
         self._replies: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
         self._load_reports: deque[asyncio.Future[Load]] = deque()
-        self._compiling: dict[int, asyncio.Future[GrammarCompiled | None]] = {}
+        self._compiling: dict[int, tuple[Grammar, asyncio.Future[GrammarCompiled | None]]] = {}
         self._grammar_ids = count()
         self._has_connected = False
 
@@ -83,14 +83,17 @@ class CoreProcess:
         await self._next_reply()
         self._forward_outputs = True
 
-    async def compile_grammar(self, grammar: Grammar) -> GrammarCompiled | None:
+    async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
         """None if the engine stops first."""
         if self._socket.closed:
             return None
-        self._compiling[id := next(self._grammar_ids)] = answer = self._loop.create_future()
-        self.send(CompileGrammar(id, grammar))
-        compiled: GrammarCompiled | None = await asyncio.shield(answer)
-        return compiled
+        answer: asyncio.Future[GrammarCompiled | None] = self._loop.create_future()
+        self._compiling[id := next(self._grammar_ids)] = grammar, answer
+        self.send(CompileGrammar(id, grammar, priority))
+        return await asyncio.shield(answer)
+
+    def unanswered_grammars(self) -> list[Grammar]:
+        return [grammar for grammar, _ in self._compiling.values()]
 
     async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
         """None if the core doesn't answer in that time."""
@@ -115,8 +118,8 @@ class CoreProcess:
         # Until it has said hello it can't hear the shutdown, so waiting would be in vain.
         self._child.stop(grace_seconds if self._has_connected else 0)
         self._reader.cancel()
-        while self._compiling:
-            self._compiling.popitem()[1].set_result(None)
+        for _, answer in self._compiling.values():
+            answer.set_result(None)
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -145,7 +148,7 @@ class CoreProcess:
                     self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
                     return
                 elif isinstance(message, GrammarCompiled):
-                    self._compiling.pop(message.id).set_result(message)
+                    self._compiling.pop(message.id)[1].set_result(message)
                 elif isinstance(message, Load):
                     self._load_reports.popleft().set_result(message)
                 else:

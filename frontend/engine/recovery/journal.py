@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
+from msgspec.structs import replace
+
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.engine.drain_rate import DrainRate
@@ -45,6 +47,7 @@ class Journal:
         self.is_empty.set()
         self._send, self._by_priority = send, config.scheduling_policy == "priority"
         self._sequences: dict[int, LiveRequest] = {}  # by the id that the engine core knows
+        self._withheld: set[int] = set()  # by the quarantine
         self._ids = count()  # never reused, so a late output can't reach another request
         self._quarantine, self._drain_rate = Quarantine(), DrainRate()
         # With a tenth of the queue free again, those who come back will find room.
@@ -61,7 +64,7 @@ class Journal:
         for index, sampling in enumerate(samplings):
             request.unfinished[id := next(self._ids)] = Choice(request, index, sampling)
             self._sequences[id] = request
-            self._send(request.to_message(id))
+        self._send_unless_quarantined(list(request.unfinished))
         while len(self._sequences) > self._most_sequences:
             worst = self._choose_to_shed()
             self._fail(worst, "queue_full" if worst is request else "shed")
@@ -95,17 +98,16 @@ class Journal:
         if self._quarantine.strikes:
             self._release_from_quarantine([output.id for output in message.outputs])
 
-    def on_crash(self, in_flight: list[int]) -> bool:
-        """Put the requests that were in flight under suspicion. Returns whether there were any."""
+    def on_crash(self, in_flight: list[int]) -> None:
+        """Put the requests that were in flight under suspicion."""
         live = [id for id in in_flight if id in self._sequences]
         if (culprit := self._quarantine.on_crash(live)) is not None:
             self._fail(self._sequences[culprit], "crashed")
-        return bool(live)
 
     def replay(self) -> None:
         """Send everything to a new engine core, most urgent first."""
-        for id in sorted(self._sequences.keys() - self._quarantine.held, key=self._rank):
-            self._send(self._sequences[id].to_message(id))
+        self._withheld.clear()
+        self._send_unless_quarantined(sorted(self._sequences, key=self._rank))
 
     def count_by_priority(self) -> dict[int, int]:
         return Counter(request.job.priority for request in self._sequences.values())
@@ -132,8 +134,22 @@ class Journal:
         return self._sequences[max(self._sequences, key=dispensability)]
 
     def _release_from_quarantine(self, ids: list[int]) -> None:
-        for id in self._quarantine.clear(ids):
-            self._send(self._sequences[id].to_message(id))
+        self._quarantine.clear(ids)
+        withheld, self._withheld = self._withheld & self._sequences.keys(), set()
+        self._send_unless_quarantined(sorted(withheld, key=self._rank))
+
+    def _send_unless_quarantined(self, ids: list[int]) -> None:
+        previous = None
+        for id in ids:
+            if not self._quarantine.allows(id):
+                self._withheld.add(id)
+                continue
+            message = (request := self._sequences[id]).to_message(id)
+            if request is previous:
+                message.is_sibling, message.token_ids = True, []
+                message.sampling = replace(message.sampling, grammar=None)
+            self._send(message)
+            previous = request
 
     def _fail(self, request: LiveRequest, outcome: str) -> None:
         self._withdraw(request)

@@ -1,8 +1,10 @@
 """Keeps an engine running. When a process dies or hangs, it replaces them all."""
 
 import asyncio
+import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,7 +14,16 @@ from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, EngineDeadError
 from camshaft.frontend.engine.recovery.core_process import CoreProcess
 from camshaft.frontend.engine.recovery.journal import Journal
-from camshaft.protocol.messages import Grammar, Load, Outputs, Ready, Start, ToCore
+from camshaft.protocol.messages import (
+    MAX_COMPILE_SECONDS,
+    Grammar,
+    GrammarCompiled,
+    Load,
+    Outputs,
+    Ready,
+    Start,
+    ToCore,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +33,6 @@ _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS = 8, 1.0
 _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
 _HEALTHY_SECONDS = 60.0  # an engine that has lived this long is not in a crash loop
-_COMPILE_ATTEMPTS = 3
 _NOTABLY_SMALLER = 0.9  # of a KV cache. Free memory always varies a little
 _RELOAD_ALLOWANCE = 5  # a reload may take this many times as long as the first load
 
@@ -35,6 +45,7 @@ class Supervisor:
         self._config, self._on_give_up = config, on_give_up
         self._restarts_in_a_row = 0  # since the engine last gave any output
         self._has_new_outputs = False
+        self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
         self._task: asyncio.Task[None] | None = None
         self._core = self._spawn()
 
@@ -53,17 +64,16 @@ class Supervisor:
     async def measure_load(self) -> Load | None:
         return await self._core.measure_load() if self.state in ("ready", "stalled") else None
 
-    async def compile_grammar(self, grammar: Grammar) -> str | None:
-        """What is wrong with it, if anything. It waits through restarts."""
-        for _ in range(_COMPILE_ATTEMPTS):
-            while self.state == "restarting":  # noqa: ASYNC110  (rare, and a restart takes seconds)
-                await asyncio.sleep(0.05)
+    async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
+        """It waits through restarts. None if the engine stops for good."""
+        while grammar not in self._fatal_grammars:
             if self.state == "dead":
-                raise EngineDeadError("The engine has stopped.")
-            if compiled := await self._core.compile_grammar(grammar):
-                return compiled.error
-            await asyncio.sleep(0.05)  # for the restart to begin
-        return "the engine crashed each time that it was compiled"
+                return None
+            is_up = self.state in ("ready", "stalled")
+            if is_up and (compiled := await self._core.compile_grammar(grammar, priority)):
+                return compiled
+            await asyncio.sleep(0.05)  # polling will do: this is rare, and a restart takes seconds
+        return GrammarCompiled(0, "compiling it crashed the engine.")
 
     def stop(self) -> None:
         self.state = "dead"
@@ -92,17 +102,35 @@ class Supervisor:
             self.state = "restarting"
             if not self._config.max_restarts:
                 return self._give_up(str(cause))
-            if self.journal.on_crash(in_flight) or time.monotonic() - since > _HEALTHY_SECONDS:
+            grammars = self._core.unanswered_grammars()
+            # A crash that a request may have caused doesn't count, or enough of those would stop
+            # the engine for everybody. An engine that is broken fails its trial in `_restart`.
+            if in_flight or grammars or time.monotonic() - since > _HEALTHY_SECONDS:
                 self._restarts_in_a_row = 0
-            if last_cause := await self._restart(start, load_seconds, cause):
+            last_cause = await self._restart(start, load_seconds, cause)
+            for grammar in grammars:
+                if not last_cause and await self._crashes_an_idle_engine(grammar):
+                    self._fatal_grammars.append(grammar)
+                    self._restarts_in_a_row, in_flight = 0, []  # the requests were bystanders
+                    last_cause = await self._restart(
+                        start, load_seconds, self._core.death.result()[0]
+                    )
+            if last_cause:
                 return self._give_up(
                     f"Gave up after {self._restarts_in_a_row} restarts. {last_cause}"
                 )
+            self.journal.on_crash(in_flight)
             self.state = "ready"
             self.journal.replay()
             logger.warning(
                 "The engine is back. Requests carried on: %d.", len(self.journal.requests)
             )
+
+    async def _crashes_an_idle_engine(self, grammar: Grammar) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(MAX_COMPILE_SECONDS):
+                return not await self._core.compile_grammar(grammar, priority=0)
+        return False
 
     async def _restart(self, start: Start, seconds: float, cause: Exception) -> Exception | None:
         """Returns the last failure if no attempt is left."""

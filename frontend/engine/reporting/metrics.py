@@ -39,7 +39,9 @@ _TOTALS: dict[str, tuple[type[Counter | Gauge | Histogram], str]] = {
 
 
 class Metrics(Observer):
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, bulk_priority: int) -> None:
+        self._bulk_priority = bulk_priority
+        self._labels_used = Tally[bool]()  # by whether the priority is bulk
         self._model, self._registry = model_name, CollectorRegistry()
         self._total = {
             name: self._family(f"vllm:{name}", *how).labels(model_name)
@@ -137,10 +139,16 @@ class Metrics(Observer):
         return kind(name, text, ["model_name", *labels], registry=self._registry, **options)
 
     def _level(self, priority: int) -> "_Level":
-        """The first few priorities seen get a label each, and the rest share one."""
-        label = str(priority)
-        if label not in self._levels and len(self._levels) >= MAX_PRIORITY_LABELS:
-            label = "other"
+        """The first few priorities seen get a label each, and the rest share one.
+
+        Bulk priorities are counted apart, so that bulk work can't take the labels of urgent work.
+        """
+        label, is_bulk = str(priority), priority >= self._bulk_priority
+        if label not in self._levels:
+            if self._labels_used[is_bulk] < MAX_PRIORITY_LABELS:
+                self._labels_used[is_bulk] += 1
+            else:
+                label = "other"
         if label not in self._levels:
             series = {n: family.labels(self._model, label) for n, family in self._families.items()}
             self._levels[label] = _Level(label, series)

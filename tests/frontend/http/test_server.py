@@ -1,5 +1,6 @@
 """The server with many requests, waiting requests, and clients that leave."""
 
+import re
 import select
 
 import pytest
@@ -61,12 +62,28 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_gets_503(small):
 
 
 def test_a_long_prompt_is_tokenized_while_others_are_served(server):
-    with server.begin(prompt="ab " * 1_000_000) as long:
+    with server.begin("/tokenize", prompt="ab " * 1_000_000) as long:
         served = 0
         while not _has_data(long):
             served += server.complete(prompt="a", max_tokens=1).status == 200
-        assert "3000000 tokens" in read_answer(long).json()["error"]["message"]
+        assert read_answer(long).json()["count"] == 3_000_000
     assert served >= 10  # with the loop blocked, at most those that got in first
+
+
+def test_a_prompt_far_beyond_the_context_is_refused_before_it_is_all_tokenized(server):
+    message = server.complete(prompt="ab " * 1_000_000).json()["error"]["message"]
+    assert (
+        int(re.search(r"more than (\d+) tokens, but the context limit is 4096", message)[1])
+        < 20_000
+    )
+
+
+def test_an_urgent_prompt_is_tokenized_before_bulk_ones_that_came_first(server):
+    bulk = [server.begin("/tokenize", prompt="ab " * 100_000, priority=10) for _ in range(12)]
+    select.select(bulk, [], [])
+    assert server.request("/tokenize", {"prompt": "ab " * 100_000}).status == 200
+    assert sum(map(_has_data, bulk)) < 8
+    assert {read_answer(connection).status for connection in bulk} == {200}
 
 
 def _has_data(connection):
@@ -93,5 +110,6 @@ def test_metrics_count_by_priority_with_few_labels(tiny_model):
             assert server.metric(name, **labels) == value, name
         for priority in range(100, 140):
             server.complete(prompt="a", max_tokens=1, priority=priority)
+        server.complete(prompt="a", max_tokens=1, priority=1)
         labels = {sample.labels.get("priority") for sample in server.samples()} - {None}
-        assert len(labels) == 17 and "other" in labels
+        assert labels == {"-3", "0", "1", "7", *map(str, range(100, 116)), "other"}

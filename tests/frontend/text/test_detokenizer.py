@@ -1,11 +1,11 @@
-"""Incremental detokenizing and stop strings."""
+"""Incremental detokenizing."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from camshaft.frontend.model.files import ModelFiles
-from camshaft.frontend.text.detokenizer import Detokenizer, StopStrings
+from camshaft.frontend.text.detokenizer import Detokenizer
 from camshaft.frontend.text.tokenizer import Tokenizer
 from tests.support.models import byte_fallback_tokenizer, byte_level_tokenizer, save_tokenizer
 
@@ -58,29 +58,3 @@ def test_invalid_bytes_are_not_held_for_ever(tokenizers):
     raw, tokenizer = tokenizers
     continuation_byte = raw.encode("é").ids[-1]
     assert len(pieces(tokenizer, [1], [continuation_byte] * 100)[-1]) < 16
-
-
-def test_only_what_may_begin_a_stop_string_is_held_back():
-    stops = StopStrings(["END"], include=False)
-    assert [stops.add(piece) for piece in ("x", "EN", "D")] == ["x", "", ""]
-    assert stops.matched == "END"
-    stops = StopStrings(["END"], include=False)
-    assert [stops.add("x"), stops.add("EN"), stops.flush()] == ["x", "", "EN"]
-
-
-@given(
-    chunks=st.lists(st.text("abc", max_size=4)),
-    strings=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=5),
-    include=st.booleans(),
-)
-def test_stop_strings_do_not_depend_on_the_chunks(chunks, strings, include):
-    expected = whole = "".join(chunks)
-    for end in range(len(whole) + 1):
-        if ending_here := [len(string) for string in strings if whole[:end].endswith(string)]:
-            expected = whole[: end if include else end - max(ending_here)]
-            break
-    stops, text = StopStrings(strings, include), ""
-    for chunk in chunks:
-        if not stops.matched:
-            text += stops.add(chunk)
-    assert text + stops.flush() == expected

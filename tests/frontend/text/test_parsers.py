@@ -67,7 +67,7 @@ def test_examples_whole_and_by_character(name, text, expected):
     assert parse(name, [text]) == parse(name, list(text)) == (expected or (text, "", []))
 
 
-@settings(max_examples=1500)
+@settings(max_examples=max(1500, settings.default.max_examples))
 @given(st.sampled_from(list(PARSERS)), st.lists(st.sampled_from(PIECES), max_size=10), st.data())
 def test_how_the_text_is_cut_changes_nothing(name, pieces, data):
     text = "".join(pieces)

@@ -2,14 +2,17 @@
 
 import os
 import sys
+import threading
 import time
 
 CRASH, CRASH_LATER, CRAWL = 201, 202, 203  # as a prompt's first token
+FATAL_REGEX, ENDLESS_REGEX = "crash|boom", "never|ends"  # to compile
 
 if "camshaft.workers" in sys.orig_argv:
     from camshaft.protocol.signals import HEARTBEAT
     from camshaft.workers import capacity
     from camshaft.workers.runner import Runner
+    from camshaft.workers.sampling import grammars
 
     launch = Runner.launch
 
@@ -27,6 +30,16 @@ if "camshaft.workers" in sys.orig_argv:
         return running
 
     Runner.launch = launch_with_faults
+    check_limits = grammars.check_limits
+
+    def check_limits_with_faults(grammar):
+        if grammar.source.startswith(FATAL_REGEX):
+            os.abort()
+        if grammar.source == ENDLESS_REGEX:
+            threading.Event().wait()
+        check_limits(grammar)
+
+    grammars.check_limits = check_limits_with_faults
 
     if os.path.exists(os.environ.get("LITTLE_MEMORY_WHILE_THIS_EXISTS", "")):  # noqa: PTH110
         capacity.available_memory = lambda: 1_000_000

@@ -8,7 +8,7 @@ from camshaft.frontend.engine.recovery.quarantine import Quarantine
 def test_every_culprit_is_found_and_nobody_else(is_poison):
     quarantine, live, convicted, crashes = Quarantine(), list(range(len(is_poison))), set(), 0
     while live:
-        running = [id for id in live if id not in quarantine.held]
+        running = [id for id in live if quarantine.allows(id)]
         assert running
         ended = running
         if any(is_poison[id] for id in running):
@@ -27,3 +27,11 @@ def test_crashes_with_outputs_between_them_convict_nobody():
     for _ in range(10):
         assert quarantine.on_crash([1]) is quarantine.on_crash([1]) is None
         quarantine.clear([1])
+
+
+def test_the_last_suspect_runs_alone_so_that_no_newcomer_can_get_it_convicted():
+    quarantine = Quarantine()
+    assert quarantine.on_crash([1, 2]) is quarantine.on_crash([1, 3]) is None
+    assert [id for id in (1, 2, 3, 4) if quarantine.allows(id)] == [1]
+    quarantine.clear([1])
+    assert all(map(quarantine.allows, (2, 3, 4)))

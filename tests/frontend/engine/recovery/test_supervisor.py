@@ -19,7 +19,7 @@ from camshaft.frontend.outputs import accumulate
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
-from tests.support.faults.sitecustomize import CRASH, CRASH_LATER, CRAWL
+from tests.support.faults.sitecustomize import CRASH, CRASH_LATER, CRAWL, ENDLESS_REGEX, FATAL_REGEX
 from tests.support.processes import CAMSHAFT, CHECKOUT, ExitWatch, engine_processes, run
 from tests.support.servers import ENDLESS, Server, read_answer, until
 
@@ -145,6 +145,35 @@ def test_a_request_that_crashes_the_worker_fails_alone(faulty):
     assert poison.status == 500 and b"crashed the engine" in poison.body
     assert [answer.json()["choices"] for answer in answers] == expected
     faulty.wait_until_idle()
+
+
+def test_no_number_of_crashing_requests_uses_up_the_restarts_of_others(slow_model):
+    body = {"prompt": "a", "max_tokens": 3000, **STYLE}
+    with Server(slow_model, "--max-restarts", 1, env=os.environ | FAULTS) as server:
+        server.tracebacks_are_expected = True
+        expected, bystander = server.complete(**body).json()["choices"], server.begin(**body)
+        for number in range(2):
+            answer = server.complete(
+                prompt="a", structured_outputs={"regex": f"{FATAL_REGEX}{number}"}
+            )
+            assert answer.status == 400 and b"compiling it crashed" in answer.body
+        assert read_answer(bystander).json()["choices"] == expected
+        for _ in range(2):  # with no output between them
+            assert b"crashed the engine" in server.complete(prompt=[CRASH]).body
+        assert server.complete(prompt="a").status == 200 and restarts(server) >= 10
+
+
+def test_a_grammar_that_compiles_for_ever_is_refused_and_delays_no_urgent_one(slow_model):
+    with Server(slow_model, env=os.environ | FAULTS) as server:
+        stuck = server.begin(prompt="a", priority=10, structured_outputs={"regex": ENDLESS_REGEX})
+        for regex in ("a|b", "c|d"):
+            assert server.complete(prompt="a", structured_outputs={"regex": regex}).status == 200
+        assert not select.select([stuck], [], [], 0)[0]
+        assert b"over 5 s to compile" in read_answer(stuck).body
+        assert (
+            server.complete(prompt="a", priority=10, structured_outputs={"regex": "e|f"}).status
+            == 200
+        )
 
 
 def test_an_error_in_mid_stream_is_raised_by_the_sdk(faulty):
