@@ -42,7 +42,12 @@ class SpeculativeConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknow
 
 
 class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
-    model: Annotated[str, _doc("A Hugging Face name, or a folder.")]
+    model: Annotated[
+        str,
+        _doc(
+            "A Hugging Face name, a folder, a GGUF file, or `owner/repo:Q4_K_M` for one on the hub."
+        ),
+    ]
     tokenizer: Annotated[
         str | None, _doc("A name or folder to take the tokenizer from. Default: the model's.")
     ] = None
@@ -82,18 +87,21 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc("Sets `<think>` text apart in chats, and lets it come before structured output."),
     ] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"],
+        Literal["auto", "safetensors", "gguf", "dummy"],
         _doc("`dummy` makes up the weights, for benchmarks. It needs only config.json."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _doc(
-            "A 16-bit type rounds the weights to it. Arithmetic on the CPU stays float32, except "
-            "with `bfloat16` on AMD Zen 4 and later."
+            "`auto` is the fastest arithmetic that changes perplexity by under 0.1%. `float32` is "
+            "exact. A 16-bit type rounds the weights to it: see [Numbers](models.md#numbers)."
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None, _doc("Rounds the weights to 8 bits as they load. CPU only.")
+        Literal["int8", "gguf"] | None,
+        _doc(
+            "`int8` rounds the weights to 8 bits as they load. CPU only. GGUF files need nothing."
+        ),
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"], _doc("Where the model runs. `auto` takes a GPU if it can.")
@@ -183,7 +191,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = 16
     kv_cache_dtype: Annotated[
         Literal["auto", "float16"],
-        _doc("`auto` is the type of the arithmetic: see `dtype`. `float16` is for the CPU only."),
+        _doc("`auto` goes by `dtype`. `float16` is for the CPU only."),
     ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
@@ -228,6 +236,8 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
         # vLLM takes None for "the default". Only max_slowdown gives it another meaning.
         if value is not None or name in ("model", "max_slowdown")
     }
+    if given.get("quantization") == "gguf":  # vLLM takes either for the other
+        given |= {"quantization": None, "load_format": "gguf"}
     config = EngineConfig(**_choose_device(given))
     if config.token_budget > config.max_num_batched_tokens:
         raise ConfigError(

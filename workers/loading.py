@@ -7,10 +7,19 @@ from camshaft.workers.backends.interface import Backend
 from camshaft.workers.models.decoder import Decoder
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
+from camshaft.workers.weights.gguf_files import GgufCheckpoint
+from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 
 def load_backend(config: EngineConfig, source: ModelSource, group: Group) -> Backend:
     backend = create_backend(config, source.shape, group)
-    kind = DummyCheckpoint if config.load_format == "dummy" else Checkpoint
-    backend.model = Decoder(source.shape, kind(source.weight_files, config.dtype), backend)
+    backend.model = Decoder(source.shape, _open_checkpoint(config, source), backend)
     return backend
+
+
+def _open_checkpoint(config: EngineConfig, source: ModelSource) -> Checkpoint:
+    if config.load_format == "dummy":
+        return DummyCheckpoint(config.dtype)
+    if source.gguf_tensors is None:
+        return SafetensorsCheckpoint(source.weight_files, config.dtype)
+    return GgufCheckpoint(source.weight_files, source.gguf_tensors, config.dtype)

@@ -59,9 +59,8 @@ class Runner:
                 config.speculative_config.num_speculative_tokens, drafter.extra_rows
             )
         depth = config.steps_in_flight or self.backend.steps_in_flight
-        self.ready = Ready(
-            blocks, length, depth, drafting, host_blocks, self.backend.is_interruptible
-        )
+        interruptible, numbers = self.backend.is_interruptible, self.backend.describe_numbers()
+        self.ready = Ready(blocks, length, depth, drafting, host_blocks, interruptible, numbers)
 
     def can_run_ahead_of(self, running: RunningStep) -> bool:
         """Whether the next step can be laid out without knowing what this one samples."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from camshaft.config import EngineConfig
+from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.model_config import ModelConfig
 
 PROTOCOL_VERSION = 1
@@ -70,6 +71,7 @@ class TokenScore(Struct, array_like=True, gc=False):
 class ModelSource(Struct):
     shape: ModelConfig
     weight_files: list[str]
+    gguf_tensors: dict[str, GgufTensor] | None = None  # None for safetensors
 
 
 class Start(Struct, tag=True):
@@ -166,6 +168,7 @@ class Ready(Struct, tag=True):
     drafting: Drafting = Drafting()
     num_host_blocks: int = 0
     is_interruptible: bool = False  # workers can drop a step that they have begun
+    numbers: str = ""  # the arithmetic that the back end chose, for the log
 
 
 Ending = Literal[

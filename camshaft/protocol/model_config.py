@@ -13,6 +13,7 @@ class RotaryConfig(msgspec.Struct, frozen=True):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
+    frequency_divisors: tuple[Positive, ...] = ()  # from a GGUF file, one for each frequency
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0

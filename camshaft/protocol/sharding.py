@@ -1,10 +1,11 @@
 """Which part of a model each rank holds under tensor parallelism."""
 
+import math
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.protocol.messages import Start
+from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.system.machine import usable_cores
 
@@ -54,16 +55,22 @@ def weight_bytes_by_rank(start: Start) -> list[int]:
     config, totals = start.config, [0] * start.config.tensor_parallel_size
     for source in filter(None, [start.model, start.draft_model]):
         for rank, shard in enumerate(shard_model(source.shape, len(totals))):
-            totals[rank] += shard.count_weights(source.shape) * _weight_size(config, source.shape)
+            totals[rank] += int(shard.count_weights(source.shape) * _weight_size(config, source))
     return totals
 
 
-def _weight_size(config: EngineConfig, shape: ModelConfig) -> int:
-    if config.quantization:
-        return 1
+def _weight_size(config: EngineConfig, source: ModelSource) -> float:
+    """In bytes, and roughly."""
     is_wide = config.dtype in ("float32", "float")
-    if config.backend == "cpu":  # it keeps 16-bit weights as they are, and rounds only if asked
-        is_wide = shape.dtype == "float32" and (is_wide or config.dtype == "auto")
+    if config.backend == "cpu":
+        stored = 4.0 if source.shape.dtype == "float32" else 2.0
+        if tensors := (source.gguf_tensors or {}).values():
+            stored = sum(t.size for t in tensors) / sum(math.prod(t.shape) for t in tensors)
+        if config.quantization:
+            return min(stored, 1)
+        if not is_wide:
+            return min(stored, 2)
+        return stored if stored >= 2 else 4  # 16-bit weights are kept, and quantized ones expanded
     return 4 if is_wide or config.backend == "reference" else 2
 
 

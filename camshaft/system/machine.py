@@ -25,3 +25,8 @@ def _core_of(cpu: int) -> str:
         return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:
         return str(cpu)
+
+
+def cache_folder() -> Path:
+    """For what can be made again. Raises `RuntimeError` if the user has no home folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "camshaft"

@@ -61,6 +61,7 @@ class LocalEngine:
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         ready = await self.supervisor.start(start)
+        logger.info("Computing with %s (dtype=%s).", ready.numbers, config.dtype)
         self.info = EngineInfo(
             model=config.model,
             max_model_len=ready.max_model_len,

@@ -7,6 +7,8 @@ from typing import Any
 
 from camshaft.errors import ModelError
 from camshaft.frontend.model.hub import HubRepository
+from camshaft.protocol.messages import ModelSource
+from camshaft.protocol.model_config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ class ModelFiles:
         if self._repository and not self._repository.is_reachable:
             raise self._partial_cache_error(file_name)
         raise ModelError(
-            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format."
+            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format. For a "
+            "GGUF file, add its tag, as in :Q4_K_M."
         )
 
     def read_text(self, file_name: str) -> str | None:
@@ -71,7 +74,11 @@ class ModelFiles:
             raise ModelError(f"{file_name} of {self.name} must hold a JSON object.")
         return content
 
-    def fetch_weights(self) -> list[str]:
+    def adapt_shape(self, shape: ModelConfig) -> ModelConfig:
+        """For a format whose tensors differ from those that config.json implies."""
+        return shape
+
+    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
         if self._repository:
@@ -79,10 +86,10 @@ class ModelFiles:
         for name in names:
             if not (self.folder / name).is_file():
                 raise ModelError(
-                    f"{self.name} has no {name}. Camshaft reads only safetensors: fetch the file, "
-                    "or save the model again with transformers."
+                    f"{self.name} has no {name}. Fetch the file, or save the model again with "
+                    "transformers. For a GGUF file, add its tag, as in :Q4_K_M."
                 )
-        return [str((self.folder / name).absolute()) for name in names]
+        return ModelSource(shape, [str((self.folder / name).absolute()) for name in names])
 
     def _check_partial_cache(self, unknown: list[str]) -> None:
         """`unknown` files aren't cached, and the hub couldn't be asked whether it has them."""

@@ -42,6 +42,19 @@ class HubRepository:
             with self._explaining_errors():
                 self._snapshot(self._folder.name, files)
 
+    def list_files(self) -> list[str] | None:
+        """None if the hub can't be reached."""
+        from huggingface_hub import HfApi
+
+        try:
+            info = HfApi(token=self._token).model_info(
+                self._name, revision=self._folder.name, timeout=_LISTING_SECONDS
+            )
+        except Exception:  # the HTTP library's own errors come through too
+            self.is_reachable = False
+            return None
+        return [file.rfilename for file in info.siblings or ()]
+
     def unknown_among(self, files: Sequence[str]) -> list[str]:
         places = self._folder, self._absence_notes
         return [file for file in files if not any((place / file).is_file() for place in places)]
@@ -52,16 +65,8 @@ class HubRepository:
 
     def _ask_about(self, files: list[str]) -> None:
         """Fetch each or note its absence. If the hub can't be reached, they stay unknown."""
-        from huggingface_hub import HfApi
-
-        try:
-            info = HfApi(token=self._token).model_info(
-                self._name, revision=self._folder.name, timeout=_LISTING_SECONDS
-            )
-        except Exception:  # the HTTP library's own errors come through too
-            self.is_reachable = False
+        if (listed := self.list_files()) is None:
             return
-        listed = {file.rfilename for file in info.siblings or ()}
         self.fetch([file for file in files if file in listed])
         for note in (self._absence_notes / file for file in files if file not in listed):
             with contextlib.suppress(OSError):  # the cache may be read-only

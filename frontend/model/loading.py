@@ -1,11 +1,13 @@
 """Everything that the frontend reads and checks before a worker can load the model."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
+from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.settings import ModelSettings, read_model_settings, read_model_shape
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
@@ -20,8 +22,8 @@ class FoundModel(NamedTuple):
 
 def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     """Downloads what is missing, and the weights last: a refusal is quick."""
-    open_files = partial(ModelFiles, cache_dir=config.download_dir, token=config.hf_token)
-    files = open_files(config.model, config.revision)
+    open_files = partial(_open_files, config)
+    files = open_files(config.model, config.revision, is_gguf=config.load_format == "gguf")
     settings = read_model_settings(files, config)
     longest = settings.shape.max_position_embeddings
     if (config.max_model_len or 0) > longest:
@@ -39,9 +41,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     shard_model(settings.shape, config.tensor_parallel_size)
 
     def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
-        return ModelSource(
-            shape, its_files.fetch_weights() if with_weights and not is_dummy else []
-        )
+        is_needed = with_weights and not is_dummy
+        return its_files.fetch_weights(shape) if is_needed else ModelSource(shape, [])
 
     draft_model = None
     if (speculation := config.speculative_config) and speculation.model:
@@ -55,11 +56,30 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     return FoundModel(start, settings, tokenizer_files)
 
 
+def _open_files(
+    config: EngineConfig,
+    name: str,
+    revision: str | None,
+    needs: str | None = "config.json",
+    is_gguf: bool = False,
+) -> ModelFiles:
+    if is_gguf or names_gguf(name):
+        return GgufFiles(name, find_parts(name, revision, config.download_dir, config.hf_token))
+    return ModelFiles(name, revision, needs, config.download_dir, config.hf_token)
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """A GGUF file's vocabulary includes the added tokens, which tokenizer.json may list apart."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.items() <= second.items() or second.items() <= first.items()
+    return bool(first == second)
+
+
 def _refuse_other_vocabulary(draft: ModelFiles, target: ModelFiles, size: int, wanted: int) -> None:
     ours, theirs = (files.read_json("tokenizer.json").get("model", {}) for files in (draft, target))
     if size != wanted:
         problem = f"has {size} tokens in its vocabulary, but the model has {wanted}"
-    elif ours and ours.get("vocab") != theirs.get("vocab"):
+    elif ours and not _agree(ours.get("vocab"), theirs.get("vocab")):
         problem = "has another tokenizer than the model"
     else:
         return

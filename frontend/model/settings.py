@@ -62,7 +62,8 @@ def read_model_settings(files: ModelFiles, config: EngineConfig) -> ModelSetting
 
 def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:
     try:
-        return read_shape(_override(files.read_json("config.json"), overrides or {}))
+        config = _override(files.read_json("config.json"), overrides or {})
+        return files.adapt_shape(read_shape(config))
     except Unsupported as error:
         raise ModelError(f"{files.name} is not supported: {error}") from None
     except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:

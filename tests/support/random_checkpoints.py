@@ -25,13 +25,16 @@ class _Inventor(Checkpoint):
     """Makes up each tensor that the model asks for, and keeps it."""
 
     def __init__(self):
-        super().__init__([])
+        super().__init__()
         self.tensors, self._random = {}, np.random.default_rng(0)
 
-    def read(self, name, *shape, part=None, axis=0):
+    def __contains__(self, name):
+        return False
+
+    def _read(self, name, shape, part, axis):
         mean = 1.0 if "norm" in name or "ln_" in name else 0.0
         whole = self.tensors.setdefault(name, self._random.normal(mean, 0.2, shape))
-        return (whole if part is None else whole.take(part, axis)).astype(np.float32)
+        return whole.take(part, axis).astype(np.float32)
 
 
 def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **changes):

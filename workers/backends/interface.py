@@ -17,7 +17,7 @@ from camshaft.workers.capacity import Memory, host_memory
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
-from camshaft.workers.weights.checkpoint import Weight
+from camshaft.workers.weights.matrices import Stored, Weight
 
 # Opaque to models: each back end has its own types for these.
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
@@ -126,11 +126,11 @@ class Ops(ABC):
         self.vocabulary_widths = [len(shard.vocabulary) for shard in shards]
 
     @abstractmethod
-    def load_matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
-        """From [outputs, inputs]."""
+    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Matrix:
+        """One matrix with the outputs of all parts, which may be stored in different types."""
 
-    def load_gated_matrix(self, gate_then_up: Weight, bias: Weight | None = None) -> Matrix:
-        return self.load_matrix(gate_then_up, bias)
+    def load_gated_matrix(self, gate_and_up: list[Stored], bias: Weight | None = None) -> Matrix:
+        return self.load_matrix(gate_and_up, bias)
 
     @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
@@ -191,6 +191,10 @@ class Backend(Ops):
     is_asynchronous = False  # `launch` returns while the device works
     is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
     steps_in_flight = 1  # the default
+
+    def describe_numbers(self) -> str:
+        """For the log, once it is prepared."""
+        return "float32 arithmetic"
 
     def measure_memory(self) -> Memory:
         return host_memory(self.config)

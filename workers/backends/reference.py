@@ -23,7 +23,7 @@ from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
-from camshaft.workers.weights.checkpoint import Weight
+from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 Linear = tuple[Tensor, Tensor | None]
 
@@ -58,8 +58,9 @@ class ReferenceBackend(Backend):
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32))
 
-    def load_matrix(self, weight: Weight, bias: Weight | None = None) -> Linear:
-        return self.load_parameter(weight), None if bias is None else self.load_parameter(bias)
+    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Linear:
+        weight = self.load_parameter(stack(parts))
+        return weight, None if bias is None else self.load_parameter(bias)
 
     def embed(self, table: Linear, scale: float) -> Tensor:
         tokens = torch.from_numpy(self._tables.tokens[self.batch.slots, self.batch.positions])

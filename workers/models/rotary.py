@@ -12,7 +12,7 @@ def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float3
     # Rounded to float32 at each stage, as in training: an angle multiplies any difference.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies = 1 / periods
+    frequencies = 1 / periods / np.asarray(config.frequency_divisors or 1, np.float32)
     if config.rope_type == "default":
         return np.asarray(frequencies, np.float32)
     # Waves that turned many times in the original context are kept; slow ones are stretched.

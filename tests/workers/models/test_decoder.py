@@ -20,7 +20,7 @@ GREEDY = SamplingParams(
 def check_tiny_model(folder, **settings):
     rng = random.Random(0)
     prompts = [[rng.randrange(261) for _ in range(length)] for length in (1, 7, 33, 300)]
-    with LLM(folder, **settings) as llm:
+    with LLM(folder, dtype="float32", **settings) as llm:
         results = llm.generate(prompts, GREEDY)
     reference = load_reference(folder)
     for result in results:
@@ -77,7 +77,7 @@ def test_real_model():
         ],
     ]
     params = SamplingParams(temperature=0, max_tokens=48, logprobs=5, prompt_logprobs=1)
-    with LLM(REAL_MODEL) as llm:
+    with LLM(REAL_MODEL, dtype="float32") as llm:
         results = llm.chat(conversations, params)
     reference, tokenizer = load_reference(REAL_MODEL), AutoTokenizer.from_pretrained(REAL_MODEL)
     for conversation, result in zip(conversations, results, strict=True):

@@ -8,7 +8,13 @@ from camshaft.config import EngineConfig
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.cpu.codegen.host import padded
-from camshaft.workers.backends.cpu.kernels import attention, kv_cache, sampler
+from camshaft.workers.backends.cpu.kernels import (
+    attention,
+    kv_cache,
+    operation,
+    quantized_linear,
+    sampler,
+)
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.program import Executor
 from camshaft.workers.backends.cpu.recorder import Floats, Recorder
@@ -42,6 +48,7 @@ class CpuBackend(Recorder, Backend):
         scratch_floats = max(
             attention.scratch_floats(shape.head_dim),
             sampler.scratch_floats(shape.vocab_size),
+            quantized_linear.PRODUCT_FLOATS + int(self._program["unpacked_strip_bytes"].max()) // 2,
         )
         threads = Threads(threads_for(config), scratch_floats)
         self._executor = Executor(threads, tables)
@@ -61,6 +68,16 @@ class CpuBackend(Recorder, Backend):
                 break
             self._sampler.sample(self._whole_logits(len(part.output_rows)), part, samples, first)
         return Finished(None if batch.is_interrupted() else samples)
+
+    def describe_numbers(self) -> str:
+        formats = self._program["weight_format"][self._program["kind"] >= operation.LINEAR]
+        names = {
+            operation.INT16_PAIRS: "int16",
+            operation.BFLOAT16_PAIRS: "bfloat16",
+            operation.QUANTIZED: "int8",
+        }
+        products = " and ".join(sorted({names.get(each, "float32") for each in formats}))
+        return f"{products} arithmetic and a {self.arithmetic.cache_name} KV cache"
 
     def _run_program(self, batch: Batch, query_bounds: Ints) -> None:
         done = 0

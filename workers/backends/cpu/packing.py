@@ -2,11 +2,12 @@
 
 A *panel* holds TILE_WIDTH outputs for every input. Its rows are dealt out in turn to STREAMS
 *planes*, so that a linear layer reads each plane front to back, all at once. Padding is zeros.
-Weights keep the checkpoint's type, or become int8. A row holds one input, or two side by side where
-one instruction multiplies both: in int8, and in bfloat16 pairs.
+A row holds one input, or two side by side where one instruction multiplies both: in int16, and in
+bfloat16 pairs. Quantized matrices have two planes instead, one for each strip of a panel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,8 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from camshaft.workers.backends.cpu import rounding
+from camshaft.workers.backends.cpu.arithmetic import Arithmetic
 from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.kernels.operation import (
@@ -21,10 +24,16 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     BFLOAT16_PAIRS,
     FLOAT16,
     FLOAT32,
-    INT8,
+    INT16_PAIRS,
+    QUANTIZED,
 )
+from camshaft.workers.backends.cpu.quantized.gguf_types import TYPES
+from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
+from camshaft.workers.backends.cpu.quantized.packing import write_strips
 from camshaft.workers.memory import lazy_zeros
-from camshaft.workers.weights.checkpoint import Weight
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight, stack
+
+Columns = NDArray[np.int64]  # [panels, TILE_WIDTH]: the output in each column, or -1 for padding
 
 _FORMATS = {
     np.dtype(ml_dtypes.bfloat16): BFLOAT16,
@@ -32,104 +41,139 @@ _FORMATS = {
     np.dtype(np.float32): FLOAT32,
 }
 _ARENA_BYTES = 256 << 20
-_PAGE_SHORTS = 2048
+_PAGE_BYTES = 4096
 _INTERLEAVED = np.arange(TILE_WIDTH).reshape(2, LANES).T.ravel()
-_VALUES_ROUNDED_AT_ONCE = 1 << 16  # as float32, they stay in the L2 cache
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Consecutive outputs of a matrix that are stored in one type."""
+
+    planes: NDArray[np.uint8]  # [planes, panels, bytes]
+    weight_format: int
+    outputs: int
+    bias: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH]
+    scales: NDArray[np.float32] | None = None  # likewise, for int16 weights
+    # For quantized weights
+    layout: Layout | None = None
+    blocks: int = 0
+    first_input: int = 0
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    planes: NDArray[np.uint16]  # [STREAMS, panels, rows / STREAMS, a row's 16-bit words]
-    weight_format: int
-    scales: NDArray[np.float32] | None  # [panels, TILE_WIDTH], for int8 weights
-    bias: NDArray[np.float32] | None  # [panels, TILE_WIDTH]
+    parts: list[Panels]
     inputs: int
-    outputs: int
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts)
 
 
 class Packer:
     """Packs matrices one after another into large arenas, which can use huge pages."""
 
-    def __init__(self, to_int8: bool, in_pairs: bool) -> None:
-        self._to_int8, self._in_pairs, self._room = to_int8, in_pairs, np.empty(0, np.uint16)
-        words = types.uint16
-        self._gather = compile_entry(
-            _gather_panels, words[:, :, ::1], types.int64[:, ::1], words[:, ::1]
-        )
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic, self._room = arithmetic, np.empty(0, np.uint8)
 
-    def pack(self, weight: Weight, bias: Weight | None) -> PackedMatrix:
-        outputs = len(weight)
-        columns = np.arange(padded(outputs)).reshape(-1, TILE_WIDTH)
-        return self._pack(weight, bias, np.where(columns < outputs, columns, -1), outputs)
+    def pack(self, parts: list[Stored], bias: Weight | None, is_gated: bool) -> PackedMatrix:
+        """A gated matrix in one type gets a vector of gates and one of ups in each panel."""
+        joined, packed, first = self._join_like_types(parts), [], 0
+        for weight in joined:
+            outputs, columns = _choose_columns(len(weight), is_gated and len(joined) == 1)
+            if isinstance(weight, Quantized):
+                panels = self._pack_quantized(weight, columns, outputs)
+            else:
+                panels = self._pack_floats(weight, columns, outputs)
+            if bias is not None:
+                panels = replace(panels, bias=_by_column(bias[first:], columns))
+            packed.append(panels)
+            first += len(weight)
+        inputs = len(parts[0].inputs) if isinstance(parts[0], Quantized) else parts[0].shape[1]
+        return PackedMatrix(packed, inputs)
 
-    def pack_gated(self, gate_then_up: Weight, bias: Weight | None) -> PackedMatrix:
-        """Each panel gets a vector of gates and the matching vector of ups."""
-        outputs = len(gate_then_up) // 2
-        gates = np.arange(padded(outputs)).reshape(-1, LANES)
-        columns = [np.where(gates < outputs, gates + offset, -1) for offset in (0, outputs)]
-        return self._pack(gate_then_up, bias, np.hstack(columns), outputs)
+    def _join_like_types(self, parts: list[Stored]) -> list[Stored]:
+        def quantized_type(part: Stored) -> str | None:
+            is_kept = isinstance(part, Quantized) and not self._arithmetic.expands_quantized
+            return part.type_name if is_kept else None  # type: ignore[union-attr]
 
-    def _pack(
-        self, weight: Weight, bias: Weight | None, columns: NDArray[np.int64], outputs: int
-    ) -> PackedMatrix:
-        """`columns[panel, column]` is a row of `weight`, or -1 for padding."""
+        joined: list[Stored] = []
+        for type_name, alike in groupby(parts, quantized_type):
+            run: list[Any] = list(alike)
+            if type_name:
+                blocks = [part.blocks for part in run]
+                joined.append(replace(run[0], blocks=np.concatenate(blocks)) if run[1:] else run[0])
+            elif self._arithmetic.linear == "int8":
+                joined.append(rounding.to_int8(stack(run)))
+            else:
+                joined.append(stack(run))
+        return joined
 
-        def by_column(values: Weight | None) -> NDArray[np.float32] | None:
-            if values is None:
-                return None
-            return np.where(columns >= 0, values.astype(np.float32)[columns], np.float32(0))
+    def _pack_quantized(self, weight: Quantized, columns: Columns, outputs: int) -> Panels:
+        layout = TYPES[weight.type_name][0]
+        blocks = weight.blocks.shape[1] * weight.block_size // BLOCK
+        planes = self._allocate(2, len(columns), layout.strip_bytes(blocks))
+        for strips, rows in zip(planes, np.hsplit(columns, 2), strict=True):
+            write_strips(weight.type_name, weight.blocks, rows, strips)
+        first = weight.inputs.start
+        return Panels(planes, QUANTIZED, outputs, layout=layout, blocks=blocks, first_input=first)
 
-        inputs, weight_format, scales = weight.shape[1], _FORMATS[weight.dtype], None
-        if self._to_int8:
-            weight_format, (weight, scales) = INT8, _round_to_int8(weight)
-        elif self._in_pairs and weight_format == BFLOAT16:
-            even = np.pad(weight, [(0, 0), (0, 1)]) if inputs % 2 else weight
-            weight_format, weight = BFLOAT16_PAIRS, even.view(np.uint32)
+    def _pack_floats(self, weight: Weight, columns: Columns, outputs: int) -> Panels:
+        depth, weight_format, scales = weight.shape[1], _FORMATS[weight.dtype], None
+        if self._arithmetic.linear == "int16":
+            weight_format, (weight, row_scales) = INT16_PAIRS, rounding.to_int16(weight)
+            scales = _by_column(row_scales, columns)
+        elif self._arithmetic.linear == "bfloat16" and weight_format == BFLOAT16:
+            weight_format = BFLOAT16_PAIRS
+            weight = np.pad(weight, [(0, 0), (0, 1)]) if depth % 2 else weight
+        if weight_format in (INT16_PAIRS, BFLOAT16_PAIRS):
+            weight, depth = weight.view(np.uint32), -(-depth // 2)
         order = columns[:, _INTERLEAVED].copy() if weight_format == BFLOAT16 else columns
-        words = weight.view(np.uint16).reshape(len(weight), -1, max(weight.itemsize // 2, 1))
-        shape = len(columns), -(-words.shape[1] // STREAMS), TILE_WIDTH * words.shape[2]
-        size = int(np.prod(shape))
-        self._gather(words, order, memory := self._allocate(size))
-        planes = memory[:, :size].reshape(STREAMS, *shape)
-        return PackedMatrix(
-            planes, weight_format, by_column(scales), by_column(bias), inputs, outputs
+        turns, word = -(-depth // STREAMS), f"uint{8 * weight.itemsize}"
+        planes = self._allocate(STREAMS, len(columns), turns * TILE_WIDTH * weight.itemsize)
+        kind = getattr(types, word)
+        gather = compile_entry(
+            _gather_panels, kind[:, ::1], types.int64[:, ::1], types.int64, kind[:, :, ::1]
         )
+        for stream, plane in enumerate(planes):
+            panels = plane.view(word).reshape(len(columns), turns, TILE_WIDTH)
+            gather(weight.view(word), order, stream, panels)
+        return Panels(planes, weight_format, outputs, scales=scales)
 
-    def _allocate(self, size: int) -> NDArray[np.uint16]:
+    def _allocate(self, planes: int, panels: int, panel_bytes: int) -> NDArray[np.uint8]:
         """Planes start at different places in a page, so that they use different cache sets."""
-        stride = size + (_PAGE_SHORTS // STREAMS - size) % _PAGE_SHORTS
-        count = STREAMS * stride
+        size = panels * panel_bytes
+        stride = size + (_PAGE_BYTES // STREAMS - size) % _PAGE_BYTES
+        count = planes * stride
         if count > len(self._room):
-            self._room = lazy_zeros((max(count, _ARENA_BYTES // 2),), np.uint16, huge_pages=True)
+            self._room = lazy_zeros((max(count, _ARENA_BYTES),), np.uint8, huge_pages=True)
         taken, self._room = self._room[:count], self._room[count:]
-        return taken.reshape(STREAMS, stride)
+        return taken.reshape(planes, stride)[:, :size].reshape(planes, panels, panel_bytes)
 
 
-def _round_to_int8(weight: Weight) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """Each output's largest weight becomes 127 or -127. Inputs are padded to an even number."""
-    outputs, inputs = weight.shape
-    rounded = np.zeros((outputs, inputs + inputs % 2), np.int8)
-    scales, rows = np.empty(outputs, np.float32), max(_VALUES_ROUNDED_AT_ONCE // inputs, 1)
-    for first in range(0, outputs, rows):
-        part = weight[first : first + rows].astype(np.float32)
-        scales[first : first + rows] = scale = np.maximum(np.abs(part).max(axis=1), 1e-30) / 127
-        with np.errstate(invalid="ignore"):  # a NaN or an infinity lives on in the scale
-            part /= scale[:, None]
-            rounded[first : first + rows, :inputs] = np.rint(part, out=part)
-    return rounded, scales
+def _choose_columns(rows: int, is_gated: bool) -> tuple[int, Columns]:
+    """The number of outputs, and which of the matrix's rows goes where."""
+    if not is_gated:
+        columns = np.arange(padded(rows)).reshape(-1, TILE_WIDTH)
+        return rows, np.where(columns < rows, columns, -1)
+    outputs = rows // 2
+    gates = np.arange(padded(outputs)).reshape(-1, LANES)
+    return outputs, np.hstack([np.where(gates < outputs, gates + n, -1) for n in (0, outputs)])
 
 
-def _gather_panels(words: Any, columns: Any, planes: Any) -> None:
-    depth, size = words.shape[1:]
-    turns, row_size = -(-depth // STREAMS), TILE_WIDTH * size
+def _by_column(values: Weight, columns: Columns) -> NDArray[np.float32]:
+    return np.where(columns >= 0, values.astype(np.float32)[columns], np.float32(0))
+
+
+def _gather_panels(words: Any, columns: Any, stream: int, panels: Any) -> None:
+    turns = min(panels.shape[1], (words.shape[1] - stream + STREAMS - 1) // STREAMS)
     for panel in range(len(columns)):
-        for first in range(0, depth, 256):  # as much of the panel as stays in the L1 cache
-            start = (panel * turns + first // STREAMS) * row_size
+        for first in range(0, turns, 64):  # as much of the panel as stays in the L1 cache
             for column in range(TILE_WIDTH):
                 row = columns[panel, column]
-                for word in range(size if row >= 0 else 0):
-                    for stream in range(STREAMS):
-                        source = words[row, first + stream : first + 256 : STREAMS, word]
-                        target = planes[stream, start + column * size + word :: row_size]
-                        for k in range(len(source)):
-                            target[k] = source[k]
+                if row < 0:
+                    continue
+                source = words[row, STREAMS * first + stream :: STREAMS]
+                target = panels[panel, first:, column]
+                for turn in range(min(64, turns - first)):
+                    target[turn] = source[turn]

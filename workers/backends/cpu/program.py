@@ -14,19 +14,34 @@ from numpy.typing import NDArray
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.codegen.simd import Record, fetch_add, floats, load_acquire
-from camshaft.workers.backends.cpu.kernels import attention, kv_cache, linear, rowwise
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Pointer,
+    Record,
+    fetch_add,
+    floats,
+    kernel,
+    load_acquire,
+)
+from camshaft.workers.backends.cpu.kernels import (
+    attention,
+    kv_cache,
+    linear,
+    quantized_linear,
+    rowwise,
+)
 from camshaft.workers.backends.cpu.kernels.operation import (
     ADD,
     ANGLES,
     ATTEND,
     EMBED,
     EMBED_POSITIONS,
+    GATE,
+    INT16_PAIRS,
     KEEP_ROWS,
     LINEAR,
     NORMALIZE,
     OPERATION,
-    QUANTIZE,
+    QUANTIZED,
     ROUND,
 )
 from camshaft.workers.backends.cpu.kernels.threads import (
@@ -125,6 +140,8 @@ def _run_tasks(
             fetch_add(signals + 8 * HEARTBEAT, 1)
         if load_acquire(signals + 8 * INTERRUPTED) >= step_id:
             pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
+        elif op.kind >= LINEAR and op.weight_format == QUANTIZED:
+            quantized_linear.run_task(op, task, scratch)
         elif op.kind >= LINEAR:
             linear.run_linear_task(op, task, scratch)
         elif op.kind == ATTEND:
@@ -138,10 +155,10 @@ def _run_tasks(
             for row in range(first, end):
                 if op.kind == NORMALIZE:
                     rowwise.normalize_row(op, row)
-                elif op.kind == QUANTIZE:
-                    rowwise.quantize_row(op, row)
-                elif MULTIPLIES_BFLOAT16 and op.kind == ROUND:
-                    rowwise.round_row(op, row)
+                elif op.kind == ROUND:
+                    _round_row(op, row, scratch)
+                elif op.kind == GATE:
+                    linear.gate_row(op, row)
                 elif op.kind == ADD:
                     rowwise.add_row(op, row)
                 elif op.kind == KEEP_ROWS:
@@ -150,12 +167,33 @@ def _run_tasks(
                     rowwise.write_angles(op, row, positions[row])
                 elif op.kind in (EMBED, EMBED_POSITIONS):
                     token = tokens[slots[row], positions[row]]
-                    linear.embed_row(
-                        op, row, token if op.kind == EMBED else positions[row], scratch
-                    )
+                    _embed_row(op, row, token if op.kind == EMBED else positions[row], scratch)
                 else:
                     kv_cache.rotate_and_store(op, row, positions[row], blocks[slots[row]])
         finish_task(counters)
         ticket = take_ticket(counters)
     if is_caller:
         wait_until_finished(counters, tasks)
+
+
+@kernel
+def _round_row(op: Record, row: int, scratch: Pointer) -> None:
+    """Activations take the form that the next matrix multiplies."""
+    if op.weight_format == QUANTIZED:
+        quantized_linear.quantize_row(op, row, scratch)
+    elif op.weight_format == INT16_PAIRS:
+        rowwise.round_row_to_int16(op, row)
+    elif MULTIPLIES_BFLOAT16:
+        rowwise.round_row_to_bfloat16(op, row)
+
+
+@kernel
+def _embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
+    target = floats(op.target) + row * op.target_stride
+    is_held = op.first_token <= token < op.end_token  # by this rank
+    if is_held and op.weight_format == QUANTIZED:
+        quantized_linear.read_output(op, token - op.first_token, target, scratch)
+    elif is_held:
+        linear.read_output(op, token - op.first_token, target, scratch)
+    for k in range(op.target_width):
+        target[k] = target[k] * op.scale if is_held else 0

@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
+from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS, TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.kernels import operation
-from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
+from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer, Panels
+from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
+from camshaft.workers.backends.cpu.quantized.tile import tile_rows
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.weights.checkpoint import Weight
+from camshaft.workers.weights.matrices import Stored, Weight
 
 Floats = NDArray[np.float32]
 
@@ -42,13 +45,8 @@ class Recorder(Ops):
 
     def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
         super().__init__(config, shape, group)
-        in_pairs = MULTIPLIES_BFLOAT16 and config.dtype == "bfloat16"
-        self._packer = Packer(to_int8=config.quantization == "int8", in_pairs=in_pairs)
-        self.cache_format = operation.FLOAT32
-        if config.kv_cache_dtype == "float16":
-            self.cache_format = operation.FLOAT16
-        elif in_pairs:
-            self.cache_format = operation.BFLOAT16_PAIRS
+        self.arithmetic = choose_arithmetic(config)
+        self._packer, self.cache_format = Packer(self.arithmetic), self.arithmetic.cache_format
         self._operations: list[dict[str, float]] = []
         self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
         self.sums: list[SumOverRanks] = []
@@ -59,11 +57,13 @@ class Recorder(Ops):
         rows = [tuple(fields.get(name, 0) for name in names) for fields in self._operations]
         return np.array(rows, operation.OPERATION)
 
-    def load_matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
-        return self._packer.pack(weight, bias)
+    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> PackedMatrix:
+        return self._packer.pack(parts, bias, is_gated=False)
 
-    def load_gated_matrix(self, gate_then_up: Weight, bias: Weight | None = None) -> PackedMatrix:
-        return self._packer.pack_gated(gate_then_up, bias)
+    def load_gated_matrix(
+        self, gate_and_up: list[Stored], bias: Weight | None = None
+    ) -> PackedMatrix:
+        return self._packer.pack(gate_and_up, bias, is_gated=True)
 
     def load_parameter(self, vector: Weight) -> Floats:
         memory = np.zeros(padded(len(vector)), np.float32)
@@ -99,7 +99,11 @@ class Recorder(Ops):
         return self._activate(operation.ACTIVATED_LINEAR, x, matrix, activation)
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        return self._activate(operation.GATED_LINEAR, x, matrix, activation)
+        if len(matrix.parts) == 1:
+            return self._activate(operation.GATED_LINEAR, x, matrix, activation)
+        both, how = self.linear(x, matrix), {"scale": activation.slope, "cubic": activation.cubic}
+        target = self._buffer(both.width // 2, x.only_output_rows)
+        return self._record(operation.GATE, both, target, **how)
 
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
         fields = {
@@ -132,7 +136,7 @@ class Recorder(Ops):
     def _look_up(self, kind: int, table: PackedMatrix, scale: float, first: int) -> Buffer:
         target = self._buffer(table.inputs, only_output_rows=False)
         held = {"first_token": first, "end_token": first + table.outputs}
-        return self._record(kind, target, target, scale=scale, **held, **_matrix_fields(table))
+        return self._record(kind, target, target, scale=scale, **held, **_fields(table.parts[0]))
 
     def _activate(self, kind: int, x: Buffer, matrix: PackedMatrix, how: Activation) -> Buffer:
         target = self._buffer(matrix.outputs, x.only_output_rows)
@@ -141,17 +145,31 @@ class Recorder(Ops):
     def _multiply(
         self, kind: int, x: Buffer, matrix: PackedMatrix, target: Buffer, **fields: float
     ) -> Buffer:
-        if matrix.weight_format == operation.INT8:
-            pairs = self._buffer((x.width + 1) // 2 + 1, x.only_output_rows)
-            x = self._record(operation.QUANTIZE, x, pairs)
-        elif matrix.weight_format == operation.BFLOAT16_PAIRS:
-            pairs = self._buffer((x.width + 1) // 2, x.only_output_rows)
-            x = self._record(operation.ROUND, x, pairs)
-        return self._record(kind, x, target, **fields, **_matrix_fields(matrix))
+        first_output = 0
+        for part in matrix.parts:  # each overwrites the padding that the last one wrote
+            self._record(kind, self._round(x, part), target, **fields, **_fields(part))
+            self._operations[-1]["target"] += 4 * first_output
+            first_output += part.outputs
+        return target
+
+    def _round(self, x: Buffer, part: Panels) -> Buffer:
+        """The activations in the form that these weights multiply."""
+        if part.layout:
+            words = part.blocks * part.layout.activation_words
+        elif part.weight_format == operation.INT16_PAIRS:
+            words = (x.width + 1) // 2 + 1
+        elif part.weight_format == operation.BFLOAT16_PAIRS:
+            words = (x.width + 1) // 2
+        else:
+            return x
+        rounded = self._buffer(words, x.only_output_rows)
+        return self._record(operation.ROUND, x, rounded, **_fields(part))
 
     def _buffer(self, width: int, only_output_rows: bool, max_rows: int | None = None) -> Buffer:
-        # Without the extra cache line, rows of a power-of-two width would share one cache set.
-        shape = max_rows or self.config.max_num_batched_tokens, padded(width) + _CACHE_LINE_FLOATS
+        # A matrix's last part may write a whole tile past the end. And rows are an odd number of
+        # cache lines apart, or those of a power-of-two width would share one cache set.
+        lines = -(-(padded(width) + TILE_WIDTH) // _CACHE_LINE_FLOATS) | 1
+        shape = max_rows or self.config.max_num_batched_tokens, lines * _CACHE_LINE_FLOATS
         spare = self._spare[shape]
         memory = spare.pop() if spare else lazy_zeros(shape, np.float32, huge_pages=True)
         buffer = Buffer(memory, width, only_output_rows)
@@ -170,15 +188,26 @@ class Recorder(Ops):
         return target
 
 
-def _matrix_fields(matrix: PackedMatrix) -> dict[str, int]:
-    return {
-        "weights": matrix.planes.ctypes.data,
-        "weight_format": matrix.weight_format,
-        "panels": matrix.planes.shape[1],
-        "plane_stride": matrix.planes.strides[0] // 4,
-        "weight_scales": _address(matrix.scales),
-        "bias": _address(matrix.bias),
+def _fields(part: Panels) -> dict[str, int]:
+    fields = {
+        "weights": part.planes.ctypes.data,
+        "weight_format": part.weight_format,
+        "panels": part.planes.shape[1],
+        "plane_stride": part.planes.strides[0] // 4,
+        "weight_scales": _address(part.scales),
+        "bias": _address(part.bias),
+        "tile_rows": TILE_ROWS,
     }
+    if layout := part.layout:
+        fields |= kernels_for(layout)._asdict() | {
+            "tile_rows": tile_rows(layout),
+            "blocks": part.blocks,
+            "first_input": part.first_input,
+            "strip_bytes": layout.strip_bytes(part.blocks),
+            "numbers_offset": layout.numbers_offset(part.blocks),
+            "unpacked_strip_bytes": layout.unpacked().strip_bytes(part.blocks),
+        }
+    return fields
 
 
 def _address(memory: Floats | None) -> int:

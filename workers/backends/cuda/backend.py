@@ -49,6 +49,9 @@ class CudaBackend(CudaOps, Backend):
                 ", like NCCL across GPUs," if group.size > 1 else "",
             )
 
+    def describe_numbers(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} arithmetic"
+
     def measure_memory(self) -> Memory:
         """Profile the largest steps, as vLLM does, and return what their peak leaves free.
 

@@ -15,7 +15,7 @@ from camshaft.workers.backends.cuda.kernels import attention as attention_kernel
 from camshaft.workers.backends.cuda.kernels import rowwise
 from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.weights.checkpoint import Weight
+from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 Linear = tuple[Tensor, Tensor | None]
 
@@ -60,8 +60,8 @@ class CudaOps(Ops):
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32)).to(self.device)
 
-    def load_matrix(self, weight: Weight, bias: Weight | None = None) -> Linear:
-        return self._load(weight), None if bias is None else self._load(bias)
+    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Linear:
+        return self._load(stack(parts)), None if bias is None else self._load(bias)
 
     def embed(self, table: Linear, scale: float) -> Tensor:
         if self.group.size == 1:

@@ -1,4 +1,4 @@
-"""`dtype="bfloat16"` on a CPU that multiplies it. Any other CPU computes as it does by default."""
+"""`dtype="bfloat16"` on a CPU that multiplies it. Any other CPU computes in float32."""
 
 import math
 
@@ -8,7 +8,7 @@ from camshaft import LLM, GenerationError
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from tests.frontend.model.test_families import FAMILIES
 from tests.support.models import load_reference, reference_logprobs, save_tiny_model
-from tests.workers.backends.cpu.test_int8_and_float16 import PROMPT, scores
+from tests.workers.backends.cpu.test_arithmetic import PROMPT, scores
 
 
 def mean_error(found, exact):

@@ -10,7 +10,9 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     BF16,
     FLOATS,
     INTS,
+    SHORTS,
     call_llvm,
+    call_x86,
     emit_load,
     emit_multiply_add,
 )
@@ -41,24 +43,11 @@ def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
-_BYTE_PAIRS, _SHORT_PAIRS, _INT_PAIRS = (
-    ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32)
-)
-
-
-def _widen_int8(builder: Any, low: Any, high: Any) -> list[Any]:
-    return [builder.sext(emit_load(builder, half, _BYTE_PAIRS), _INT_PAIRS) for half in (low, high)]
-
-
-def _multiply_add_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
-    """Each word is two int16 inputs. Written so that x86 does both in one `pmaddwd`."""
-    products = builder.mul(builder.sext(builder.bitcast(words, _SHORT_PAIRS), _INT_PAIRS), weights)
-    even, odd = (
-        builder.shuffle_vector(products, products, INTS(list(range(first, 2 * LANES, 2))))
-        for first in (0, 1)
-    )
-    total = builder.add(builder.bitcast(sums, INTS), builder.add(even, odd))
-    return builder.bitcast(total, FLOATS)
+def _multiply_add_int16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
+    """With VNNI, LLVM makes one instruction of the product and the sum."""
+    pairs = (builder.bitcast(vector, SHORTS) for vector in (weights, words))
+    products = call_x86(builder, "pmadd.wd", INTS, *pairs)
+    return builder.bitcast(builder.add(builder.bitcast(sums, INTS), products), FLOATS)
 
 
 def _multiply_add_bfloat16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
@@ -73,5 +62,6 @@ def _ints_to_floats(builder: Any, sums: Any) -> Any:
 FLOAT32 = Format(TILE_WIDTH, _widen_float32)
 FLOAT16 = Format(LANES, _widen_float16)
 BFLOAT16 = Format(LANES, _widen_bfloat16)
-INT8 = Format(LANES, _widen_int8, _multiply_add_pairs, _ints_to_floats)  # a row is two inputs
-BFLOAT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs)  # likewise
+# In these two, a row holds two inputs.
+INT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_int16_pairs, _ints_to_floats)
+BFLOAT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs)

@@ -5,11 +5,26 @@ from llvmlite import binding
 
 # NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
 FEATURES: str = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
-_HAS_AVX512 = "+avx512f" in FEATURES.split(",")
-VECTOR_IS_ONE_REGISTER = _HAS_AVX512 or "+avx2" in FEATURES.split(",")
+_HAS = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+_HAS_AVX512 = "avx512f" in _HAS
+VECTOR_IS_ONE_REGISTER = _HAS_AVX512 or "avx2" in _HAS
+VECTOR_REGISTERS = 32 if _HAS_AVX512 else 16
 # AVX-512's bfloat16 dot product doubles the rate of multiplication on AMD. It is unmeasured on
 # Intel, so it is used only where SSE4a is there too, which only AMD has.
-MULTIPLIES_BFLOAT16 = {"+avx512bf16", "+sse4a"} <= set(FEATURES.split(","))
+MULTIPLIES_BFLOAT16 = {"avx512bf16", "sse4a"} <= _HAS
+
+
+def _choose_byte_dot() -> str:
+    """The instruction that multiplies bytes: see `quantized.dot`."""
+    if ("avx512vnni" if _HAS_AVX512 else "avxvnni") in _HAS:
+        return "vnni"
+    if ("avx512bw" if _HAS_AVX512 else "avx2") in _HAS:
+        return "pairs"
+    return "sdot" if "dotprod" in _HAS else "plain"
+
+
+BYTE_DOT = _choose_byte_dot()
+MULTIPLIES_INT16 = BYTE_DOT in ("vnni", "pairs")  # twice as fast as float32
 
 # A tile is TILE_ROWS by two vectors, and must stay in registers with three vectors of operands:
 # 27 of AVX-512's 32 registers, 15 of AVX2's 16, and 29 of NEON's 32 (two to a vector).

@@ -4,9 +4,9 @@ numba's own check sees an edit only to the file of the outermost function, and i
 a missing home folder or a damaged entry.
 """
 
+import contextlib
 import hashlib
 import logging
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,10 +17,13 @@ from typing import Any
 import numba
 
 from camshaft.protocol import signals
+from camshaft.system.machine import cache_folder
 from camshaft.workers.backends.cpu.codegen.host import FEATURES
 from camshaft.workers.backends.cpu.codegen.simd import KERNEL_OPTIONS
 
 logger = logging.getLogger(__name__)
+
+_HASH_BYTES = 32
 
 
 @cache
@@ -44,6 +47,20 @@ def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callabl
     return entry  # type: ignore[no-any-return]
 
 
+def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
+    """The file holds their hash too: damaged machine code must never be run."""
+    if (folder := _cache_folder()) is None:
+        return make()
+    with contextlib.suppress(OSError):
+        stored = (folder / name).read_bytes()
+        if hashlib.sha256(stored[_HASH_BYTES:]).digest() == stored[:_HASH_BYTES]:
+            return stored[_HASH_BYTES:]
+    content = make()
+    with contextlib.suppress(OSError):  # the disk may be full
+        (folder / name).write_bytes(hashlib.sha256(content).digest() + content)
+    return content
+
+
 @cache
 def _cache_folder() -> Path | None:
     here = Path(__file__).resolve().parent.parent  # the CPU back end
@@ -53,8 +70,7 @@ def _cache_folder() -> Path | None:
     for source in [*sorted(here.rglob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = base / "camshaft" / "kernels" / digest.hexdigest()[:16]
+        folder = cache_folder() / "kernels" / digest.hexdigest()[:16]
         if not folder.exists():
             logger.warning("Compiling kernels for this CPU. Later starts will skip this.")
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from camshaft.workers.backends.cpu.codegen.host import VECTOR_IS_ONE_REGISTER
-from camshaft.workers.backends.cpu.codegen.simd import F32, FLOATS, I64
+from camshaft.workers.backends.cpu.codegen.simd import F32, I64
 
 # Rows 0 to 5 as (strides, times). An x86 address can add 1, 2 or 4 times a register for nothing.
 _ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
@@ -45,7 +45,8 @@ def in_order(builder: Any, vector: Any) -> Any:
     """
     if not VECTOR_IS_ONE_REGISTER:
         return vector
-    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [vector], True)
+    kind = ir.FunctionType(vector.type, [vector.type])
+    return builder.asm(kind, "", "=v,0,~{memory}", [vector], True)
 
 
 def opaque(builder: Any, value: Any) -> Any:

@@ -34,9 +34,11 @@ class _Bfloat16Type(ir.Type):  # type: ignore[misc]
 
 I32, I64, F32, BF16 = ir.IntType(32), ir.IntType(64), ir.FloatType(), _Bfloat16Type()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+SHORTS, BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
+_AVX512_NAMES = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d", "pshuf.b": "pshuf.b"}
 
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
-_ROUNDER = 12582912.0
+ROUNDER = 12582912.0
 
 # No reference counts, which threads would fight over, and no checks for division by zero.
 KERNEL_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -92,6 +94,12 @@ def call_llvm(builder: Any, name: str, returns: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def call_x86(builder: Any, name: str, returns: Any, *values: Any) -> Any:
+    """One of AVX2's intrinsics, or its twin in AVX-512."""
+    whole_name = f"avx512.{_AVX512_NAMES[name]}.512" if LANES == 16 else f"avx2.{name}"
+    return call_llvm(builder, f"llvm.x86.{whole_name}", returns, *values)
+
+
 def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
 
@@ -142,7 +150,7 @@ def _view_as(kind: Any, element: Any) -> Callable[..., Any]:
 
 
 as_pointers = _view_as(FLOAT_POINTER, F32.as_pointer())
-as_int32, as_int8 = _view_as(types.int32, I32), _view_as(types.int8, ir.IntType(8))
+as_int32, as_int16 = _view_as(types.int32, I32), _view_as(types.int16, ir.IntType(16))
 
 
 @instruction(FLOAT_POINTER(FLOAT_POINTER, types.int64))
@@ -200,7 +208,7 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 @instruction(types.none(FLOAT_POINTER, VECTOR))
 def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
     """Each lane, rounded to the nearest whole number."""
-    rounded = builder.bitcast(builder.fadd(vector, FLOATS([_ROUNDER] * LANES)), INTS)
+    rounded = builder.bitcast(builder.fadd(vector, FLOATS([ROUNDER] * LANES)), INTS)
     shorts = ir.VectorType(ir.IntType(16), LANES)
     builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
 
@@ -251,8 +259,8 @@ def exp(builder: Any, x: Any) -> Any:
     x = builder.select(underflows, constant(0.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
     # x = n ln 2 + r
-    shifted = emit_multiply_add(builder, x, constant(1.4426950408889634), constant(_ROUNDER))
-    n = builder.fsub(shifted, constant(_ROUNDER))
+    shifted = emit_multiply_add(builder, x, constant(1.4426950408889634), constant(ROUNDER))
+    n = builder.fsub(shifted, constant(ROUNDER))
     r = emit_multiply_add(builder, n, constant(-0.693359375), x)  # ln 2 in two parts
     r = emit_multiply_add(builder, n, constant(2.1219444005469057e-4), r)
     series = constant(1 / 5040)

@@ -162,7 +162,7 @@ def _row_reader(numbers: formats.Format) -> Callable[..., Any]:
 multiply_float32 = _tile_of(formats.FLOAT32)
 multiply_float16 = _tile_of(formats.FLOAT16)
 multiply_bfloat16 = _tile_of(formats.BFLOAT16)
-multiply_int8 = _tile_of(formats.INT8)
+multiply_int16_pairs = _tile_of(formats.INT16_PAIRS)  # only if host.MULTIPLIES_INT16
 multiply_bfloat16_pairs = _tile_of(formats.BFLOAT16_PAIRS)  # only if host.MULTIPLIES_BFLOAT16
 
 accumulate_float32 = _tile_of(formats.FLOAT32, from_table=True)

@@ -1,9 +1,10 @@
-"""Linear layers and the embedding, over packed panels."""
+"""Linear layers and the embedding, over panels of floats or int16."""
 
 from camshaft.workers.backends.cpu.codegen import tile
 from camshaft.workers.backends.cpu.codegen.host import (
     LANES,
     MULTIPLIES_BFLOAT16,
+    MULTIPLIES_INT16,
     STREAMS,
     TILE_ROWS,
     TILE_WIDTH,
@@ -12,7 +13,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
     Record,
     Vector,
-    as_int8,
+    as_int16,
     as_int32,
     exp,
     floats,
@@ -27,27 +28,30 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     BFLOAT16,
     BFLOAT16_PAIRS,
     FLOAT16,
-    FLOAT32,
     GATED_LINEAR,
-    INT8,
+    INT16_PAIRS,
+    QUANTIZED,
 )
 from camshaft.workers.backends.cpu.kernels.threads import divide_up, share, tapering_share
 
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
+_LEAST_QUANTIZED_TILES = 24
 
 
 @kernel
 def _row_words(op: Record) -> int:
     """The 4-byte words in a row of a panel."""
-    return TILE_WIDTH if op.weight_format in (FLOAT32, BFLOAT16_PAIRS) else LANES
+    return LANES if op.weight_format in (FLOAT16, BFLOAT16) else TILE_WIDTH
 
 
 @kernel
 def _row_blocks(op: Record) -> int:
-    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * TILE_ROWS), 4)
-    return divide_up(op.rows, tiles_in_block * TILE_ROWS)
+    # A quantized panel is unpacked again for each block, and its tiles read their rows slowly.
+    least_tiles = _LEAST_QUANTIZED_TILES if op.weight_format == QUANTIZED else 4
+    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * op.tile_rows), least_tiles)
+    return int(divide_up(op.rows, tiles_in_block * op.tile_rows))
 
 
 @kernel
@@ -61,15 +65,22 @@ def count_linear_tasks(op: Record, threads: int) -> int:
 
 
 @kernel
-def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
+def task_bounds(op: Record, task: int) -> tuple[int, int, int, int, int]:
+    """The first and end panel, the first and end tile of rows, and the number of tiles."""
     blocks = _row_blocks(op)
     runs = op.tasks // blocks
     first_panel, end_panel = tapering_share(op.panels, runs, task % runs)
-    all_tiles = divide_up(op.rows, TILE_ROWS)
+    all_tiles = divide_up(op.rows, op.tile_rows)
     first_tile, end_tile = share(all_tiles, blocks, task // runs)
+    return first_panel, end_panel, first_tile, end_tile, all_tiles
+
+
+@kernel
+def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
+    first_panel, end_panel, first_tile, end_tile, all_tiles = task_bounds(op, task)
     tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
     depth = op.source_width
-    if op.weight_format == INT8:
+    if op.weight_format == INT16_PAIRS:
         depth -= 1  # the row's last word is its scale
     turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
     skip = 0  # a mask of the turns that don't prefetch: see `tile`
@@ -89,15 +100,15 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:
                 tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
-            elif op.weight_format == INT8:
-                tile.multiply_int8(end - first, depth, source, narrow, products, ahead)
+            elif MULTIPLIES_INT16 and op.weight_format == INT16_PAIRS:
+                tile.multiply_int16_pairs(end - first, depth, source, wide, products, ahead)
             elif MULTIPLIES_BFLOAT16 and op.weight_format == BFLOAT16_PAIRS:
                 tile.multiply_bfloat16_pairs(end - first, depth, source, wide, products, ahead)
             elif op.weight_format == FLOAT16:
                 tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
             else:
                 tile.multiply_float32(end - first, depth, source, wide, products, ahead)
-            _write_tile(op, panel, first, end, scratch)
+            write_tile(op, panel, first, end, scratch)
 
 
 @kernel
@@ -106,11 +117,11 @@ def _activate(op: Record, x: Vector) -> Vector:
 
 
 @kernel
-def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) -> None:
+def write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) -> None:
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
         low, high = load(product), load(product + LANES)
-        if op.weight_format == INT8:
+        if op.weight_format == INT16_PAIRS:
             row_scale = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
             scales = floats(op.weight_scales) + panel * TILE_WIDTH
             low, high = low * row_scale * load(scales), high * row_scale * load(scales + LANES)
@@ -131,28 +142,29 @@ def _write_tile(op: Record, panel: int, first: int, end: int, products: Pointer)
 
 
 @kernel
-def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
-    """Read a token's column out of its panel, so that a tied head needs no second copy."""
-    words, target = _row_words(op), floats(op.target) + row * op.target_stride
-    if not op.first_token <= token < op.end_token:
-        for k in range(op.target_width):
-            target[k] = 0
-        return
-    token -= op.first_token
-    inputs_in_row = 2 if op.weight_format in (INT8, BFLOAT16_PAIRS) else 1
-    column = token % TILE_WIDTH
+def gate_row(op: Record, row: int) -> None:
+    """For a gate and an up that are stored in different types, and so can't share panels."""
+    gates = floats(op.source) + row * op.source_stride
+    ups, target = gates + op.target_width, floats(op.target) + row * op.target_stride
+    for column in range(0, op.target_width, LANES):
+        store(target + column, _activate(op, load(gates + column)) * load(ups + column))
+
+
+@kernel
+def read_output(op: Record, output: int, target: Pointer, scratch: Pointer) -> None:
+    """One output's weights. So the embedding of a tied head needs no second copy."""
+    words, column = _row_words(op), output % TILE_WIDTH
+    inputs_in_row = 2 if op.weight_format in (INT16_PAIRS, BFLOAT16_PAIRS) else 1
     turns = divide_up(op.target_width, inputs_in_row * STREAMS)
-    panel = floats(op.weights) + token // TILE_WIDTH * turns * words
+    panel = floats(op.weights) + output // TILE_WIDTH * turns * words
     for k in range(op.target_width):
         turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
         weights = panel + stream * op.plane_stride + turn * words
-        if op.weight_format == INT8:
-            weight_scale = floats(op.weight_scales)[token]
-            target[k] = as_int8(weights)[2 * column + k % 2] * weight_scale * op.scale
+        if op.weight_format == INT16_PAIRS:
+            target[k] = as_int16(weights)[2 * column + k % 2] * floats(op.weight_scales)[output]
             continue
         if op.weight_format == BFLOAT16_PAIRS:
             as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16
-            target[k] *= op.scale
             continue
         if op.weight_format == BFLOAT16:
             low, high = tile.read_bfloat16(weights, weights + words // 2)
@@ -162,4 +174,4 @@ def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
             low, high = tile.read_float32(weights, weights + words // 2)
         store(scratch, low)
         store(scratch + LANES, high)
-        target[k] = scratch[column] * op.scale
+        target[k] = scratch[column]

@@ -22,7 +22,8 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 )
 
 _LARGEST_INT16 = 32767
-_LARGEST_TOTAL = 16e6  # times a weight of 127, with room for rounding, it fits an int32 sum
+# A dot product is at most the product of the two lengths, and this one's square fits an int32.
+_LARGEST_LENGTH = 46000
 
 
 @kernel
@@ -55,28 +56,35 @@ def normalize_row(op: Record, row: int) -> None:
 
 
 @kernel
-def quantize_row(op: Record, row: int) -> None:
-    """Quantize activations to int16, for int8 weights. The row's last word gets their scale."""
+def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
+    """A row of weights or activations, padded with zeros to whole vectors. Returns its scale."""
+    peaks, squares = splat(1e-30), splat(0)
+    for column in range(0, width, LANES):
+        values = load(source + column)
+        peaks = maximum(peaks, maximum(splat(0) - values, values))
+    peak = max_lane(peaks)
+    for column in range(0, width, LANES):
+        values = load(source + column) * splat(1 / peak)  # or the squares could overflow
+        squares = multiply_add(values, values, squares)
+    share = math.sqrt(sum_lanes(squares)) / _LARGEST_LENGTH  # a NaN stays, and reaches every output
+    scale = np.float32(peak * (1 / _LARGEST_INT16 if share < 1 / _LARGEST_INT16 else share))
+    for column in range(0, width, LANES):
+        store_int16(target + column // 2, load(source + column) * splat(1 / scale))
+    return scale  # type: ignore[return-value]
+
+
+@kernel
+def round_row_to_int16(op: Record, row: int) -> None:
+    """The row's last word gets its scale."""
     source = floats(op.source) + row * op.source_stride
     target, width = floats(op.target) + row * op.target_stride, op.source_width
     for column in range(width, width + -width % LANES):
         source[column] = 0
-    peaks, totals = splat(1e-30), splat(0)
-    for column in range(0, width, LANES):
-        values = load(source + column)
-        sizes = maximum(splat(0) - values, values)
-        peaks, totals = maximum(peaks, sizes), totals + sizes
-    scale = sum_lanes(totals) / _LARGEST_TOTAL  # a NaN stays, and reaches every output
-    if max_lane(peaks) / _LARGEST_INT16 > scale:
-        scale = max_lane(peaks) / _LARGEST_INT16
-    for column in range(0, width, LANES):
-        store_int16(target + column // 2, load(source + column) * splat(1 / scale))
-    target[op.target_width - 1] = scale
+    target[op.target_width - 1] = round_to_int16(source, width, target)
 
 
 @kernel
-def round_row(op: Record, row: int) -> None:
-    """To bfloat16, for weights in bfloat16 pairs."""
+def round_row_to_bfloat16(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
     target, width = floats(op.target) + row * op.target_stride, op.source_width
     source[width] = 0  # the partner of an odd last input

@@ -1,0 +1,99 @@
+"""Finds the GGUF files that a model's name means: a file, or `owner/repo:TAG`, or `folder:TAG`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from camshaft.errors import ModelError
+from camshaft.frontend.model.hub import HubRepository
+
+DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def names_gguf(name: str) -> bool:
+    """Whether the name alone says so. By custom, such a repository is called *-GGUF."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return not any(path.glob("*.safetensors")) and any(path.glob("*.gguf"))
+    return path.is_file() or ":" in name or "gguf" in path.name.lower()
+
+
+def find_parts(
+    name: str, revision: str | None, cache_dir: str | None, token: str | bool | None
+) -> list[Path]:
+    """Downloads them if need be."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return _require([path.with_name(part) for part in _all_parts(path.name)])
+    place, _, tag = name.rpartition(":") if ":" in name and not path.is_dir() else (name, "", "")
+    tags = (tag,) if tag else DEFAULT_TAGS
+    if (folder := Path(place).expanduser()).is_dir():
+        return _require([folder / part for part in _choose(place, _list(folder), tags)])
+    if place.lower().endswith(".gguf"):
+        raise ModelError(f"There is no file {name}. On the hub, a file is owner/repo:Q4_K_M.")
+
+    repository = HubRepository(place, revision, cache_dir, token)
+    folder = repository.open([])
+    cached = _list(folder)
+    # The cache may hold any of the files. With the first choice there, the hub isn't asked.
+    listed = cached if _matches(cached, tags[0]) else repository.list_files() or cached
+    if not repository.is_reachable and not any(_matches(cached, tag) for tag in tags):
+        raise ModelError(
+            f"The cache has no {' or '.join(tags)} file of {place}, and the hub can't be reached. "
+            "Start once with a connection, and without HF_HUB_OFFLINE."
+        )
+    repository.fetch(parts := _choose(place, listed, tags))
+    return _require([folder / part for part in parts])
+
+
+def _list(folder: Path) -> list[str]:
+    """Large models often have a subfolder for each type."""
+    files = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+    return [str(file.relative_to(folder)) for file in files]
+
+
+def _models_among(files: Iterable[str]) -> dict[str, str]:
+    """A file of each model, by its name without part numbers. Vision parts are no models."""
+    return {
+        _PART.sub("", file): file
+        for file in files
+        if file.lower().endswith(".gguf") and "mmproj" not in file.lower()
+    }
+
+
+def _matches(files: Iterable[str], tag: str) -> list[str]:
+    """The whole tag must match: F16 isn't BF16."""
+    ending = re.escape(tag.lower().removesuffix(".gguf")) + r"\.gguf$"
+    models = _models_among(files)
+    found = [name for name in models if re.search(rf"(^|[-._/]){ending}", name.lower())]
+    plain = [name for name in found if not re.search(rf"-ud-{ending}", name.lower())]
+    return [models[name] for name in plain or found]  # UD-Q4_K_M is a tag of its own
+
+
+def _choose(place: str, files: list[str], tags: tuple[str, ...]) -> list[str]:
+    models = _models_among(files)
+    found = next(filter(None, (_matches(files, tag) for tag in tags)), [])
+    if not found and tags is DEFAULT_TAGS and len(models) == 1:
+        found = list(models.values())
+    if len(found) == 1:
+        return _all_parts(found[0])
+    problem = "several files" if found else "no GGUF file"
+    choices = ", ".join(sorted(found or models)) or "none"
+    raise ModelError(
+        f"{place} has {problem} for {' or '.join(tags)}. Put a tag or a file's name after a colon. "
+        f"It has: {choices}."
+    )
+
+
+def _all_parts(file: str) -> list[str]:
+    if not (part := _PART.search(file)):
+        return [file]
+    return [_PART.sub(f"-{n:05}-of-{part[2]}", file) for n in range(1, max(int(part[2]), 1) + 1)]
+
+
+def _require(parts: list[Path]) -> list[Path]:
+    for part in parts:
+        if not part.is_file():
+            raise ModelError(f"The part {part} of this split model is missing. Fetch it too.")
+    return [part.absolute() for part in parts]

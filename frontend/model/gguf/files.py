@@ -1,0 +1,122 @@
+"""A GGUF model as a folder of settings files, which is kept in the cache.
+
+Parsing a large vocabulary takes several seconds, so that is done only once for each file.
+"""
+
+import atexit
+import hashlib
+import logging
+import shutil
+import tempfile
+from array import array
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from camshaft.errors import ModelError
+from camshaft.frontend.model.families.options import Unsupported
+from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.gguf import architectures
+from camshaft.frontend.model.gguf.container import read_container
+from camshaft.frontend.model.gguf.vocabulary import Vocabulary
+from camshaft.protocol.gguf_tensors import GgufTensor
+from camshaft.protocol.messages import ModelSource
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.system.machine import cache_folder
+
+logger = logging.getLogger(__name__)
+
+_DETAILS_FILE = "gguf.json"
+_SAMPLING = {
+    **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
+    **{"top_k": "top_k", "top_p": "top_p", "min_p": "min_p"},
+}
+
+
+class _Details(msgspec.Struct):
+    """What a Hugging Face folder has no place for."""
+
+    tensors: dict[str, GgufTensor]
+    frequency_divisors: list[float]
+    tokenizer_problem: str = ""  # it matters only if no other tokenizer is given
+
+
+class GgufFiles(ModelFiles):
+    def __init__(self, name: str, parts: list[Path]) -> None:
+        super().__init__(str(_translated_folder(name, parts)), needs=None)
+        self.name, self._parts = name, parts
+        self._details = msgspec.convert(self.read_json(_DETAILS_FILE), _Details)
+
+    def require(self, file_name: str) -> None:
+        if file_name == "tokenizer.json" and (problem := self._details.tokenizer_problem):
+            raise ModelError(
+                f"The tokenizer of {self.name} can't be rebuilt: {problem} Or name the original "
+                "model's with --tokenizer."
+            )
+        super().require(file_name)
+
+    def adapt_shape(self, shape: ModelConfig) -> ModelConfig:
+        details = self._details
+        return architectures.adapt_shape(shape, details.tensors, details.frequency_divisors)
+
+    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
+        return ModelSource(shape, list(map(str, self._parts)), self._details.tensors)
+
+
+def _translated_folder(name: str, parts: list[Path]) -> Path:
+    """Its name changes with the model's files, and with the code that translates them."""
+    digest = hashlib.sha256()
+    for path in [*parts, *sorted(Path(__file__).parent.glob("*.py"))]:
+        found = path.stat()
+        digest.update(ascii((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
+    try:
+        folder = cache_folder() / "gguf" / digest.hexdigest()[:16]
+        if (folder / _DETAILS_FILE).is_file():
+            return folder
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    except (OSError, RuntimeError) as error:
+        logger.warning("%s is parsed at every start (%s). Set XDG_CACHE_HOME.", name, error)
+        folder = draft = Path(tempfile.mkdtemp(prefix="camshaft-"))
+    atexit.register(shutil.rmtree, draft, ignore_errors=True)  # unless it has been renamed
+    for file_name, content in _translate(name, parts).items():
+        (draft / file_name).write_bytes(msgspec.json.encode(content))
+    try:
+        return draft.rename(folder)
+    except OSError:  # another process was quicker
+        return draft
+
+
+def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
+    metadata, tensors = read_container(parts)
+    try:
+        config = architectures.write_config(metadata, tensors)
+        vocabulary = Vocabulary(metadata)
+        sampling = {
+            ours: metadata.get(f"general.sampling.{its}") for ours, its in _SAMPLING.items()
+        }
+        details = _Details(tensors, _read_floats(parts, tensors.get("rope_freqs.weight")))
+        files = {
+            "config.json": config,
+            "generation_config.json": sampling | {"eos_token_id": vocabulary.eos_token_ids()},
+            "tokenizer_config.json": vocabulary.tokenizer_config(),
+            _DETAILS_FILE: details,
+        }
+        try:
+            files["tokenizer.json"] = vocabulary.tokenizer()
+        except Unsupported as error:
+            details.tokenizer_problem = str(error)
+    except Unsupported as error:
+        raise ModelError(f"{name} is not supported: {error}") from None
+    except (TypeError, ValueError, AttributeError, LookupError, ZeroDivisionError) as error:
+        raise ModelError(f"The metadata of {name} is not valid: {error}") from None
+    return files
+
+
+def _read_floats(parts: list[Path], tensor: GgufTensor | None) -> list[float]:
+    if tensor is None:
+        return []
+    with parts[tensor.file].open("rb") as file:
+        file.seek(tensor.offset)
+        return array("f", file.read(tensor.size)).tolist()

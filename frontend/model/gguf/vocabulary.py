@@ -1,0 +1,156 @@
+"""Rebuilds a tokenizer's files from GGUF metadata, to give the ids that llama.cpp gives."""
+
+from typing import Any, NamedTuple
+
+from camshaft.frontend.model.families.options import Fields, refuse_unless
+
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # the types of token
+_SPACE_MARK = "\u2581"
+_TURN_ENDS = {
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<eos>", "</s>"),
+}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+
+_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words_and(digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words_and(digits: str, ending: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+class _Splitting(NamedTuple):
+    patterns: tuple[str, ...]  # applied one after another
+    is_like_llama3: bool = (
+        False  # a word in the vocabulary is one token, and a text starts with BOS
+    )
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 phi-2": _Splitting((_GPT2,)),
+        "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3": _Splitting((_words_and(r"\p{N}{1,3}"),), True),
+        "dbrx smaug-bpe": _Splitting((_words_and(r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen": _Splitting((_words_and(r"\p{N}"),)),
+        "tekken pixtral": _Splitting((_cased_words_and(r"\p{N}", ""),), True),
+        "gpt-4o": _Splitting((_cased_words_and(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    }.items()
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self._metadata = metadata
+        self._given = Fields({k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()})
+        self._tokens: list[str] = self._given.get("tokens", [])
+        self._types: list[int] = self._given.get("token_type", [1] * len(self._tokens))
+
+    def eos_token_ids(self) -> list[int]:
+        """Metadata often names only one, though a turn may end with another."""
+        named = self._given.pick("eos_token_id", "eot_token_id", "eom_token_id").values()
+        turn_ends = [
+            index
+            for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=False))
+            # In Gemma's files `</s>` is an HTML tag, and the turn's end isn't always marked.
+            if token in _TURN_ENDS and (kind == _CONTROL or token == "<end_of_turn>")
+        ]
+        return list(dict.fromkeys([*named, *turn_ends]))
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        config: dict[str, Any] = {f"{ours}_token": self._named(its) for ours, its in roles.items()}
+        templates = {
+            "default": "tokenizer.chat_template",
+            "tool_use": "tokenizer.chat_template.tool_use",
+        }
+        config["chat_template"] = [
+            {"name": name, "template": self._metadata[key]}
+            for name, key in templates.items()
+            if self._metadata.get(key)
+        ]
+        return config
+
+    def tokenizer(self) -> dict[str, Any]:
+        """tokenizer.json. Raises `Unsupported` for a kind that can't be rebuilt."""
+        kind = self._given.get("model", "missing")
+        refuse_unless({"tokenizer": kind}, tokenizer=("gpt2", "llama"))
+        numbered = list(enumerate(zip(self._tokens, self._types, strict=True)))
+        # Backwards, so that of two tokens with one spelling the first wins.
+        vocab = {token: index for index, (token, kind) in numbered[::-1] if kind != _UNUSED}
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        added = [
+            {"id": index, "content": token, "special": kind != _USER_DEFINED, **flags}
+            for index, (token, kind) in numbered
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token and vocab[token] == index
+        ]
+        parts, adds_bos = self._byte_level() if kind == "gpt2" else self._sentence_piece(vocab)
+        parts["model"] |= {"type": "BPE", "vocab": vocab}
+        if self._given.get("add_bos_token", adds_bos) and (bos := self._named("bos")):
+            parts["post_processor"] = _starting_with(bos, self._given["bos_token_id"])
+        return {"version": "1.0", "added_tokens": added, **parts}
+
+    def _named(self, role: str) -> str | None:
+        index = self._given.get(f"{role}_token_id", -1)
+        return self._tokens[index] if 0 <= index < len(self._tokens) else None
+
+    def _byte_level(self) -> tuple[dict[str, Any], bool]:
+        name = self._given.get("pre", "missing")
+        refuse_unless({"pre-tokenizer": name}, **{"pre-tokenizer": tuple(_SPLITTINGS)})
+        patterns, is_like_llama3 = _SPLITTINGS[name]
+        steps = [
+            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+            for each in patterns
+        ]
+        steps.append(_BYTE_LEVEL | {"use_regex": False})
+        merges = [merge.split(" ") for merge in self._given.get("merges", [])]
+        return {
+            "model": {"merges": merges, "ignore_merges": is_like_llama3},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "decoder": _BYTE_LEVEL,
+        }, is_like_llama3
+
+    def _sentence_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
+        """It joins the pair whose result has the best score. As merges, those are in that order."""
+        scores = self._given.get("scores", [0] * len(self._tokens))
+        merges = [
+            (token[:cut], token[cut:])
+            for token in sorted(vocab, key=lambda token: (-scores[vocab[token]], vocab[token]))
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in vocab and token[cut:] in vocab
+        ]
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}]
+        decoders: list[dict[str, Any]] = [
+            {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if self._given.get("add_space_prefix", True):
+            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE_MARK})
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        return {
+            "model": {"merges": merges, "byte_fallback": True, "unk_token": self._named("unknown")},
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }, True
+
+
+def _starting_with(token: str, token_id: int) -> dict[str, Any]:
+    start = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+    }

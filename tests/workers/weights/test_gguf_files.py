@@ -1,0 +1,122 @@
+"""GGUF models from end to end."""
+
+import json
+import os
+
+import numpy as np
+import psutil
+import pytest
+
+from camshaft import LLM, SamplingParams, StructuredOutputsParams
+from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
+from camshaft.protocol.model_config import RotaryConfig
+from camshaft.workers.models.rotary import rotary_frequencies
+from tests.support.gguf_models import convert, save_quantized_model
+from tests.support.models import (
+    GEMMA_ROTARY,
+    LLAMA3_ROTARY,
+    SLIDES,
+    YARN,
+    load_reference,
+    reference_logprobs,
+    save_tiny_model,
+)
+from tests.support.processes import engine_processes
+from tests.support.random_checkpoints import score_in_one_step, start_runner
+from tests.workers.backends.cpu.test_arithmetic import PROMPT, scores
+
+LIKE_Q4_K_M = ["Q6_K", "Q4_K", "Q4_K", "Q4_K", "Q6_K", "Q4_K", "Q4_K", "Q4_K"]
+SMALL = {"max_num_seqs": 2, "max_model_len": 256}
+
+
+def scores_in_process(model, **settings):
+    runner = start_runner(str(model), **SMALL | settings)
+    return np.array([score.logprob for score in score_in_one_step(runner, PROMPT)])
+
+
+def llama3_divisors():
+    plain = rotary_frequencies(RotaryConfig(LLAMA3_ROTARY["rope_theta"]), 10)
+    return {"rope_freqs.weight": plain / rotary_frequencies(RotaryConfig(**LLAMA3_ROTARY), 10)}
+
+
+# The family, the changes to its config, and the metadata that the converter writes for those
+CASES = {
+    "llama 3.1": ("llama", {"rope_parameters": LLAMA3_ROTARY}, {"*.rope.freq_base": 500.0}),
+    "llama with biases": ("llama", {"attention_bias": True, "tie_word_embeddings": True}, {}),
+    "qwen2 with yarn": (
+        "qwen2",
+        {"rope_parameters": YARN | {"rope_theta": 100.0}},
+        {"*.rope.freq_base": 100.0, "*.rope.scaling.type": "yarn", "*.rope.scaling.factor": 4.0}
+        | {"*.rope.scaling.original_context_length": 1024},
+    ),
+    "qwen3": ("qwen3", {}, {}),
+    "gemma3": (
+        "gemma3_text",
+        SLIDES | {"query_pre_attn_scalar": 10, "rope_parameters": GEMMA_ROTARY},
+        {"*.attention.sliding_window": 21, "*.attention.sliding_window_pattern": 2}
+        | {"*.rope.freq_base_swa": 100.0, "*.rope.freq_base": 1e6}
+        | {"*.rope.scaling.type": "linear", "*.rope.scaling.factor": 8.0},
+    ),
+    "gpt2": ("gpt2", {"hidden_size": 60}, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_architecture_matches_transformers(tmp_path, case):
+    family, changes, metadata = CASES[case]
+    folder = save_tiny_model(tmp_path / "model", family, "float32", **changes)
+    extra = llama3_divisors() if case == "llama 3.1" else None
+    found = scores_in_process(convert(folder, tmp_path / "tiny.gguf", metadata, extra))
+    expected = reference_logprobs(load_reference(folder), PROMPT)[range(len(found)), PROMPT[1:]]
+    assert np.abs(found - expected).max() < 1e-3
+
+
+def test_a_file_of_every_type_matches_the_expanded_model(tmp_path):
+    """No two neighbours have one type, so qkv has three parts, and the gate and the up two."""
+    model = save_quantized_model(tmp_path / "mixed.gguf", QUANTIZED_TYPES)
+    expected = scores_in_process(model, backend="reference")
+    assert np.abs(scores_in_process(model, dtype="float32") - expected).max() < 1e-3
+    assert 1e-3 < np.abs(scores_in_process(model, dtype="auto") - expected).mean() < 0.05
+    assert expected.std() > 0.5
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """Split into three files."""
+    folder = tmp_path_factory.mktemp("split")
+    save_quantized_model(folder / "tiny-Q4_K_M.gguf", LIKE_Q4_K_M, tensors_in_part=8)
+    return str(folder / "tiny-Q4_K_M-00001-of-00003.gguf")
+
+
+def test_ranks_may_split_a_block(quantized):
+    """Of three ranks, two have half a block of the attention's output matrix each."""
+    with LLM(quantized, tensor_parallel_size=3) as llm:
+        found = scores(llm, PROMPT)
+    assert np.abs(found - scores_in_process(quantized, backend="reference")).mean() < 0.05
+
+
+def test_answers_are_the_same_alone_and_crowded_with_drafts_and_a_crash(quantized, tmp_path):
+    params = SamplingParams(max_tokens=40, temperature=0.8, seed=1, ignore_eos=True, logprobs=2)
+    prompts = [PROMPT[:length] for length in (1, 7, 20, 33, 100, 150)]
+    with LLM(quantized, max_num_batched_tokens=16, enable_prefix_caching=False) as llm:
+        alone = [llm.generate([prompt], params)[0].outputs for prompt in prompts]
+    draft = save_quantized_model(tmp_path / "draft.gguf", LIKE_Q4_K_M)
+    crowded = {"num_gpu_blocks_override": 20, "speculative_config": {"model": str(draft)}}
+    known = psutil.Process().children()
+    with LLM(quantized, **crowded) as llm:
+        results = llm.generate(prompts, params)
+        assert [result.outputs for result in results] == alone
+        assert sum(result.metrics.accepted_draft_tokens for result in results)
+        engine_processes(os.getpid(), known)[-1].kill()
+        assert [result.outputs for result in llm.generate(prompts, params)] == alone
+
+
+def test_the_file_alone_gives_chats_and_structured_output(quantized):
+    shape = StructuredOutputsParams(json={"type": "object", "additionalProperties": False})
+    with LLM(quantized, quantization="gguf") as llm:
+        [result] = llm.chat(
+            [{"role": "user", "content": "END"}], SamplingParams(structured_outputs=shape)
+        )
+    assert result.prompt == "<s>user\nEND</s><s>assistant\n"
+    assert result.prompt_token_ids.count(259) == 1 and result.prompt_token_ids[0] == 1
+    assert json.loads(result.outputs[0].text) == {} and result.outputs[0].finish_reason == "stop"

@@ -1,0 +1,128 @@
+"""IR that multiplies a few rows of quantized activations by a panel.
+
+A group's dot product is an exact integer. It is scaled and added to a float, group after group in
+one order. So an output's bits depend neither on the other rows, nor on whether the panel was
+unpacked first.
+"""
+
+from typing import Any, NamedTuple
+
+from numba.core import cgutils
+
+from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS, VECTOR_REGISTERS
+from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
+from camshaft.workers.backends.cpu.codegen.registers import RowWalker, in_order, rolled_loop
+from camshaft.workers.backends.cpu.codegen.simd import (
+    F32,
+    FLOATS,
+    I64,
+    INTS,
+    emit_multiply_add,
+    emit_prefetch,
+    emit_splat,
+)
+from camshaft.workers.backends.cpu.quantized.dot import choose_dot
+from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, VECTOR_BYTES, Layout
+from camshaft.workers.backends.cpu.quantized.strips import Strip
+
+
+class Arguments(NamedTuple):
+    """Addresses, and distances in bytes."""
+
+    rows: Any
+    blocks: Any
+    source: Any
+    source_stride: Any  # in words
+    first_strip: Any
+    second_strip: Any
+    target: Any  # [rows][TILE_WIDTH] floats
+    first_coming: Any  # two places to prefetch from
+    second_coming: Any
+    coming_step: Any  # how far they move with each block
+
+
+def tile_rows(layout: Layout) -> int:
+    return TILE_ROWS - choose_dot(layout).spare_registers // 2
+
+
+def emit_multiply(builder: Any, layout: Layout, lines: int, *values: Any) -> None:
+    """With each block, it prefetches `lines` cache lines from each of the two places."""
+    given, done = Arguments(*values), builder.append_basic_block("tile_done")
+    switch = builder.switch(given.rows, done)
+    for rows in range(1, tile_rows(layout) + 1):
+        switch.add_case(I64(rows), block := builder.append_basic_block(f"tile_of_{rows}"))
+        builder.position_at_end(block)
+        _Tile(builder, layout, rows, given).emit(lines)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+class _Tile:
+    def __init__(self, builder: Any, layout: Layout, rows: int, given: Arguments) -> None:
+        self._builder, self._layout, self._rows, self._given = builder, layout, rows, given
+        self._dot = choose_dot(layout)(builder)
+        starts = given.first_strip, given.second_strip
+        self._strips = [Strip(builder, layout, start, given.blocks) for start in starts]
+        source = builder.bitcast(at(builder, given.source), F32.as_pointer())
+        self._left = RowWalker(builder, source, given.source_stride, rows)
+        self._targets = {
+            (row, half): at(builder, given.target, (2 * row + half) * VECTOR_BYTES)
+            for row in range(rows)
+            for half in range(2)
+        }
+        # The integer sums need registers most. The floats get some only if there is room.
+        self._totals = self._targets
+        if 4 * rows + 8 <= VECTOR_REGISTERS:
+            self._totals = {cell: cgutils.alloca_once(builder, FLOATS) for cell in self._targets}
+
+    def emit(self, lines: int) -> None:
+        builder, layout = self._builder, self._layout
+        for total in self._totals.values():
+            store_at(builder, total, FLOATS(None))
+        apart = builder.udiv(self._given.coming_step, I64(lines))
+        with rolled_loop(builder, self._given.blocks) as block:
+            offset = builder.mul(block, self._given.coming_step)
+            for coming in (self._given.first_coming, self._given.second_coming):
+                for line in range(lines):
+                    emit_prefetch(builder, at(builder, coming, (offset, 1), (apart, line)))
+            for group in range(layout.groups_in_block):
+                self._scale_and_add(block, group, self._dot_products(block, group))
+            self._left.advance(I64(layout.activation_words))
+        for cell, total in self._totals.items():
+            store_at(builder, self._targets[cell], load_at(builder, total, FLOATS))
+
+    def _word(self, row: int, word: int, kind: Any = FLOATS) -> Any:
+        """One word of a row's block, in every lane."""
+        builder = self._builder
+        return builder.bitcast(emit_splat(builder, builder.load(self._left.at(row, word))), kind)
+
+    def _dot_products(self, block: Any, group: int) -> dict[tuple[int, int], Any]:
+        layout, dot, sums = self._layout, self._dot, dict[tuple[int, int], Any]()
+        quads = range(group * layout.group // 4, (group + 1) * layout.group // 4)
+        for quad in quads:
+            weights = [dot.prepare(strip.numbers(block, quad)) for strip in self._strips]
+            for row in range(self._rows):
+                if quad == quads[0]:
+                    start = INTS(None)
+                    if layout.zero:
+                        start = self._word(row, layout.zero_word(group), INTS)
+                    sums[row, 0] = sums[row, 1] = start
+                activations = self._word(row, quad, INTS)
+                for half in range(2):
+                    added = dot.add(sums[row, half], weights[half], activations)
+                    sums[row, half] = in_order(self._builder, added)
+        return sums
+
+    def _scale_and_add(self, block: Any, group: int, sums: dict[tuple[int, int], Any]) -> None:
+        builder, layout = self._builder, self._layout
+        for half, strip in enumerate(self._strips):
+            scale, *minimum = strip.factors(block, group)
+            for row in range(self._rows):
+                place = self._totals[row, half]
+                product = builder.sitofp(self._dot.finish(sums[row, half]), FLOATS)
+                row_scale, total = self._word(row, QUADS_IN_BLOCK), load_at(builder, place, FLOATS)
+                total = emit_multiply_add(builder, builder.fmul(product, scale), row_scale, total)
+                if minimum:
+                    row_sum = self._word(row, layout.minimum_word(group))
+                    total = emit_multiply_add(builder, minimum[0], row_sum, total)
+                store_at(builder, place, in_order(builder, total))

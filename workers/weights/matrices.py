@@ -1,0 +1,39 @@
+"""A matrix as a checkpoint stores it: floats, or blocks of a quantized GGUF type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weight = NDArray[Any]  # bfloat16, float16 or float32
+
+
+@dataclass(frozen=True)
+class Quantized:
+    type_name: str
+    blocks: NDArray[np.uint8]  # [outputs, blocks, a block's bytes]
+    block_size: int  # the inputs in a block
+    inputs: range  # among those of `blocks`. A rank's share may begin and end within a block
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def to_floats(self) -> Weight:
+        import gguf
+
+        kind = gguf.GGMLQuantizationType[self.type_name]
+        whole = gguf.dequantize(self.blocks.reshape(len(self), -1), kind)
+        return np.ascontiguousarray(whole[:, self.inputs.start : self.inputs.stop])
+
+
+Stored = Weight | Quantized  # [outputs, inputs]
+
+
+def stack(parts: Sequence[Stored]) -> Weight:
+    """Join matrices that share an input into one, of floats."""
+    weights = [part.to_floats() if isinstance(part, Quantized) else part for part in parts]
+    if len({weight.dtype for weight in weights}) > 1:
+        weights = [weight.astype(np.float32) for weight in weights]
+    return np.concatenate(weights) if len(weights) > 1 else weights[0]
