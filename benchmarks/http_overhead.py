@@ -6,7 +6,7 @@ import sys
 import time
 
 from serving import camshaft_server
-from side_by_side import THROUGHPUT, throughput
+from side_by_side import output_rate
 from workloads import (
     DEFAULT_MODEL,
     SLOTS,
@@ -45,7 +45,7 @@ def main() -> None:
         camshaft_server(model, "--max-num-seqs", SLOTS) as client,
         LLM(model, max_num_seqs=SLOTS) as llm,
     ):
-        pairs = [(throughput(client, shorten=1)[THROUGHPUT], in_process(llm)) for _ in rounds]
+        pairs = [(output_rate(client, throughput_shapes(), 1), in_process(llm)) for _ in rounds]
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in rounds]
 
     print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")

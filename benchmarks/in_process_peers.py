@@ -9,14 +9,16 @@ from workloads import SLOTS, Shape, random_prompt
 
 
 class OpenVino:
-    """OpenVINO GenAI's continuous batching, with its own defaults."""
+    """OpenVINO GenAI's continuous batching, with room in its cache for every workload."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, properties: dict[str, str]) -> None:
         import openvino_genai
 
         scheduling = openvino_genai.SchedulerConfig()
-        scheduling.max_num_seqs, scheduling.cache_size = SLOTS, 1  # GB
-        self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU")
+        scheduling.max_num_seqs, scheduling.cache_size = SLOTS, 3  # GB
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(
+            folder, scheduling, "CPU", properties
+        )
 
     def run(self, shapes: list[Shape]) -> list[Timing]:
         import openvino

@@ -10,7 +10,7 @@ from workloads import describe_machine
 
 from camshaft import LLM
 from camshaft.frontend.model.files import ModelFiles
-from camshaft.frontend.model.settings import read_model_settings
+from camshaft.frontend.model.settings import read_model_shape
 from camshaft.protocol.sharding import shard_model
 
 EMPTY = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     model = parser.parse_args().model
-    shape = read_model_settings(ModelFiles(model)).shape
+    shape = read_model_shape(ModelFiles(model))
     print(f"{model} on {describe_machine()}\n| ranks | MB above an empty model's | share, MB |")
     with tempfile.TemporaryDirectory() as empty:
         Path(empty, "config.json").write_text(json.dumps(EMPTY))

@@ -39,7 +39,8 @@ def main() -> None:
         speculation = {"method": "ngram", "num_speculative_tokens": 11}
         everyday = PROMPTS["prose"] + PROMPTS["chat"]
         batch = [f"{everyday[i % 4]} Keep it to {100 + 10 * i} words." for i in range(SLOTS)]
-        cases = [(name, PROMPTS[name], 0.0, False) for name in ("copying", "prose")]
+        cases = [(prompt[:40], [prompt], 0.0, False) for prompt in PROMPTS["copying"]]
+        cases.append(("prose", PROMPTS["prose"], 0.0, False))
         cases.append(("a full batch of prose", batch, 0.7, True))
     else:
         model = arguments.model or "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -54,16 +55,17 @@ def main() -> None:
         LLM(model, speculative_config=speculation, **settings) as on,
     ):
         for name, *case in cases:
-            rates, ratios, metrics = [], [], []
+            plain, speculative, metrics = [], [], []
             for _ in range(arguments.rounds):
                 (slow, expected), (fast, found) = run(off, *case), run(on, *case)
                 assert [r.outputs for r in found] == [r.outputs for r in expected]
-                rates.append(slow)
-                ratios.append(fast / slow)
+                plain.append(slow)
+                speculative.append(fast)
                 metrics += [result.metrics for result in found]
             drafts = sum(m.draft_tokens for m in metrics)
             accepted = f"{sum(m.accepted_draft_tokens for m in metrics):,} of {drafts:,}"
-            figures = f"{statistics.median(rates):.1f} | {summary(ratios, 2)} | {accepted}"
+            speed_up = statistics.median(speculative) / statistics.median(plain)
+            figures = f"{summary(plain)} | {speed_up:.2f} | {accepted}"
             print(f"| {name} | {case[1]:g} | {figures} |", flush=True)
 
 

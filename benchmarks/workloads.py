@@ -15,6 +15,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = 32
 Shape = tuple[int, int]  # tokens in, tokens out
 SINGLE, LONG = (128, 128), (4096, 64)
+PROMPT_TOKENS = 512
+BATCH = [(128, 64)] * 16
 
 
 def throughput_shapes() -> list[Shape]:

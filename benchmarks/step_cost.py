@@ -1,0 +1,65 @@
+"""The time of a worker's step by its number of rows, without the processes around it.
+
+A step of a few rows reads the same weights as a step of one, so it should cost little more. That
+sets what speculation gains, and how much bulk work can ride along with an urgent request.
+"""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+
+from workloads import DEFAULT_MODEL, describe_machine, random_prompt
+
+from camshaft.config import build_config
+from camshaft.frontend.model.loading import find_model
+from camshaft.protocol.messages import Sampling
+from camshaft.protocol.steps import Admission, Step
+from camshaft.workers.ranks.group import Group
+from camshaft.workers.runner import Runner
+
+BLOCK_SIZE = 16
+
+
+def time_step(runner: Runner, requests: int, rows: int, context: int) -> float:
+    """Each request computes `rows` tokens after `context` others, and samples one."""
+    length, slots = context + rows, list(range(requests))
+    blocks = -(-length // BLOCK_SIZE)
+    admissions = [
+        Admission(slot, random_prompt(length), length, context, 1, Sampling(temperature=0))
+        for slot in slots
+    ]
+    owners = [slot for slot in slots for _ in range(blocks)]
+    places, ids = list(range(blocks)) * requests, list(range(blocks * requests))
+    step = Step(1, admissions, owners, places, ids, slots, [rows] * requests, [0] * requests)
+    began = time.perf_counter()
+    runner.collect(runner.launch(step))
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization")
+    parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--steps", nargs="+", default=["1x1", "1x6", "6x1", "16x1"], metavar="REQUESTSxROWS"
+    )
+    arguments = parser.parse_args()
+    settings = {name: getattr(arguments, name) for name in ("model", "dtype", "quantization")}
+    config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
+    runner = Runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    times = defaultdict(list)
+    for _ in range(arguments.rounds + 1):
+        for step in arguments.steps:
+            times[step].append(time_step(runner, *map(int, step.split("x")), arguments.context))
+    print(f"{arguments.model} with {runner.ready.numbers}, on {describe_machine()}")
+    medians = {step: statistics.median(seconds[1:]) for step, seconds in times.items()}
+    for step, seconds in medians.items():
+        print(f"| {step} | {1000 * seconds:.1f} ms | {seconds / medians[arguments.steps[0]]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
