@@ -30,20 +30,21 @@ def run(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=["ngram", "draft_model"])
-    parser.add_argument("--model", help="default: SmolLM2-360M for ngram, and 1.7B for draft_model")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-copying", action="store_true", help="Skips the prose, for ngram.")
     arguments = parser.parse_args()
+    model = arguments.model
     if arguments.method == "ngram":
-        model = arguments.model or "HuggingFaceTB/SmolLM2-360M-Instruct"
         speculation = {"method": "ngram", "num_speculative_tokens": 11}
         everyday = PROMPTS["prose"] + PROMPTS["chat"]
         batch = [f"{everyday[i % 4]} Keep it to {100 + 10 * i} words." for i in range(SLOTS)]
         cases = [(prompt[:40], [prompt], 0.0, False) for prompt in PROMPTS["copying"]]
-        cases.append(("prose", PROMPTS["prose"], 0.0, False))
-        cases.append(("a full batch of prose", batch, 0.7, True))
+        if not arguments.only_copying:
+            cases.append(("prose", PROMPTS["prose"], 0.0, False))
+            cases.append(("a full batch of prose", batch, 0.7, True))
     else:
-        model = arguments.model or "HuggingFaceTB/SmolLM2-1.7B-Instruct"
         speculation = {"model": arguments.draft_model}
         cases = [(name, PROMPTS[name], t, False) for t in (0.0, 0.7) for name in ("chat", "code")]
 

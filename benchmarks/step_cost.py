@@ -22,7 +22,7 @@ BLOCK_SIZE = 16
 
 
 def time_step(runner: Runner, requests: int, rows: int, context: int) -> float:
-    """Each request computes `rows` tokens after `context` others, and samples one."""
+    """Each request computes `rows` tokens after `context` others, with logits for every one."""
     length, slots = context + rows, list(range(requests))
     blocks = -(-length // BLOCK_SIZE)
     admissions = [

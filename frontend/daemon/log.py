@@ -72,7 +72,7 @@ class _BackgroundWriter(logging.Handler):
     def flush(self) -> None:
         """Waits a little for the lines so far. `logging` calls this at exit too."""
         with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(reached := threading.Event())
+            self._lines.put(reached := threading.Event(), timeout=_FLUSH_SECONDS)
             reached.wait(_FLUSH_SECONDS)
 
     def _write_lines(self) -> None:

@@ -62,7 +62,7 @@ def test_norms_and_activations(device, dtype):
     weight = (torch.randn(2200, 1100) / 30).to(cuda.dtype).float().numpy()
     for name in ("gated_linear", "activated_linear"):
         ours, theirs = (
-            getattr(ops, name)(rows, ops.load_matrix(weight), Activation(1.6, 0.07))
+            getattr(ops, name)(rows, ops.load_matrix([weight]), Activation(1.6, 0.07))
             for ops, rows in ((cuda, x.to(device)), (reference, x.float()))
         )
         assert_close(ours, theirs, dtype)

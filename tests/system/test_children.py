@@ -107,13 +107,15 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
 def test_a_damaged_kernel_cache_is_cleared(tmp_path):
     program = (
         "from camshaft.workers.backends.cpu.packing import Packer; import numpy as np\n"
-        "packer = Packer(to_int8=False, in_pairs=False)\n"
-        "print(packer.pack(np.ones((1, 1), np.float16), None).planes.max())"
+        "from camshaft.workers.backends.cpu.arithmetic import *\n"
+        "packer = Packer(Arithmetic('float32', FLOAT32, False))\n"
+        "[panels] = packer.pack([np.ones((1, 1), np.float16)], None, False).parts\n"
+        "print(panels.planes.view(np.float16).max())"
     )
 
     def pack(cache):
         done = run(sys.executable, "-c", program, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
-        assert done.stdout == "15360\n", done.stderr
+        assert done.stdout == "1.0\n", done.stderr
         return done.stderr
 
     assert "Compiling" in pack(tmp_path) and pack(tmp_path) == ""

@@ -142,7 +142,7 @@ def test_output_of_format_1_still_resumes(server, files):
 
 
 def test_a_full_queue_delays_lines_but_fails_none(tiny_model, files):
-    files[0].write_text("\n".join(entry(number, n=4, max_tokens=30) for number in range(6)))
+    files[0].write_text("\n".join(entry(number, n=4, max_tokens=200) for number in range(6)))
     flags = "--served-model-name", "tiny", "--max-num-seqs", 2, "--max-waiting-requests", 4
     with Server(tiny_model, *flags) as server:
         run_batch(files, "--name", server.name)

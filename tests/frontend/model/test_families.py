@@ -31,7 +31,8 @@ def checkpoint(request, tmp_path_factory):
 def test_on_the_cpu_and_alike_however_it_is_chunked(checkpoint):
     rng = random.Random(0)
     prompts = [[rng.randrange(261) for _ in range(length)] for length in (1, 33, 150)]
-    with LLM(checkpoint, max_num_batched_tokens=37, enable_prefix_caching=False) as llm:
+    settings = {"dtype": "float32", "max_num_batched_tokens": 37, "enable_prefix_caching": False}
+    with LLM(checkpoint, **settings) as llm:
         results, [alone] = llm.generate(prompts, GREEDY), llm.generate(prompts[2], GREEDY)
     assert (alone.outputs, alone.prompt_logprobs) == (
         results[2].outputs,
@@ -111,6 +112,6 @@ def test_an_option_that_would_change_the_result_is_refused_by_name(family, optio
 @pytest.mark.real_model
 def test_real_gpt2():
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=3, prompt_logprobs=1)
-    with LLM("distilbert/distilgpt2") as llm:
+    with LLM("distilbert/distilgpt2", dtype="float32") as llm:
         [result] = llm.generate("The camshaft opens the valves, and", params)
     assert_matches_reference(result, load_reference("distilbert/distilgpt2"), tolerance=1e-3)

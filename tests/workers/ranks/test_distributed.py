@@ -21,7 +21,7 @@ UNEVEN = {
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
     model = save_tiny_model(tmp_path_factory.mktemp("uneven"), **UNEVEN)
-    with LLM(model) as llm:
+    with LLM(model, dtype="float32") as llm:
         return model, llm.generate(*workload(6))
 
 
@@ -34,7 +34,7 @@ def workers_of(known):
 @pytest.mark.usefixtures("steady_clock")
 def test_ranks_give_one_ranks_logprobs_under_preemption(one_rank, rough_copy, ranks, drafter):
     (model, expected), known = one_rank, psutil.Process().children()
-    settings = {"tensor_parallel_size": ranks, "num_gpu_blocks_override": 12}
+    settings = {"tensor_parallel_size": ranks, "num_gpu_blocks_override": 12, "dtype": "float32"}
     if drafter:
         extra = {"model": rough_copy} if drafter == "draft_model" else {"prompt_lookup_min": 1}
         settings["speculative_config"] = {"method": drafter, **extra}
