@@ -6,7 +6,9 @@ A row holds one input, or two side by side where one instruction multiplies both
 bfloat16 pairs. Quantized matrices have two planes instead, one for each strip of a panel.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -113,8 +115,9 @@ class Packer:
         layout = TYPES[weight.type_name][0]
         blocks = weight.blocks.shape[1] * weight.block_size // BLOCK
         planes = self._allocate(2, len(columns), layout.strip_bytes(blocks))
-        for strips, rows in zip(planes, np.hsplit(columns, 2), strict=True):
-            write_strips(weight.type_name, weight.blocks, rows, strips)
+        write_plane = partial(write_strips, weight.type_name, weight.blocks)
+        with ThreadPoolExecutor(len(planes)) as threads:  # numpy lets go of the GIL
+            list(threads.map(write_plane, np.hsplit(columns, 2), planes))
         first = weight.inputs.start
         return Panels(planes, QUANTIZED, outputs, layout=layout, blocks=blocks, first_input=first)
 

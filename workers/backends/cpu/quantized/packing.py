@@ -7,7 +7,7 @@ from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.quantized.gguf_types import EVERY_BYTE, TYPES, Array
 from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, Layout
 
-_BYTES_AT_ONCE = 1 << 17  # so that the steps between stay in the L2 cache
+_BYTES_AT_ONCE = 1 << 20  # enough to hide the cost of numpy's calls, and few enough to stay cached
 
 
 def write_strips(
