@@ -1,6 +1,7 @@
 """Uses an installed Camshaft as a new user would, so that every dependency gets used.
 
 Run it with the environment's own Python, from outside the checkout. It needs no test packages.
+Its arguments are GGUF files to try as well.
 """
 
 import json
@@ -70,6 +71,12 @@ def use_no_tokenizer(folder: Path) -> None:
     run(CAMSHAFT, "generate", str(folder), "Hi", "--load-format", "dummy", "--max-tokens", "1")
 
 
+def use_gguf(file: str) -> None:
+    flags = "--temperature", "0", "--max-tokens", "4"
+    run(CAMSHAFT, "generate", file, "Hi", *flags)
+    run(CAMSHAFT, "generate", file, "Hi", *flags, "--dtype", "float32")  # `gguf` expands it
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAMSHAFT_RUNTIME_DIR"] = scratch  # away from the user's own daemons
@@ -78,4 +85,6 @@ if __name__ == "__main__":
         use_the_daemon(Path(scratch))
         use_torch()
         use_no_tokenizer(Path(scratch))
+        for gguf_file in sys.argv[1:]:
+            use_gguf(gguf_file)
     print("The installed Camshaft works.")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
+from camshaft.workers.backends.cpu.codegen import native
 from camshaft.workers.backends.cpu.codegen.host import FEATURES, LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.quantized.gguf_types import TYPES
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
 from camshaft.workers.backends.cpu.quantized.packing import write_strips
-from camshaft.workers.backends.cpu.quantized.tile import tile_rows
+from camshaft.workers.backends.cpu.quantized.tile import Arguments, emit_multiply, tile_rows
 from tests.support.gguf_models import Type, random_blocks
 from tests.support.processes import CHECKOUT
 
@@ -118,3 +120,18 @@ def test_older_instruction_sets(features):
     if not set(features.split(",")) <= set(FEATURES.split(",")):
         pytest.skip("this CPU lacks it")
     run_with(features, f"from {__name__} import *; check_type('Q6_K'); check_type('IQ4_NL')")
+
+
+def test_vnni_compiles_to_its_instruction_on_any_x86():
+    """Few CPUs can run AVX-VNNI, and LLVM has changed this intrinsic's types between releases."""
+    if "+avx2" not in FEATURES:
+        pytest.skip("not an x86 CPU")
+    run_with(f"{AVX2},+avxvnni", f"from {__name__} import *; check_vnni_encoding()")
+
+
+def check_vnni_encoding():
+    layout = TYPES["Q4_0"][0].unpacked()
+    function = native.Function(emit_multiply, (layout, 1), len(Arguments._fields))
+    code = native.emit_object([function], native._host_machine())
+    # vpdpbusd at 256 bits with a VEX prefix. The EVEX form would need AVX-512.
+    assert len(re.findall(rb"\xc4[\x02\x22\x42\x62\x82\xa2\xc2\xe2].\x50", code, re.DOTALL)) > 300
