@@ -14,11 +14,13 @@ _SUSPECT_AT = 2  # crashes in a row with no output between them
 class Quarantine:
     def __init__(self) -> None:
         self.strikes = Counter[int]()
-        self._held: list[int] = []
+        self._held: list[list[int]] = []  # the half that was held last comes last
         self._isolated: int | None = None
 
     def allows(self, id: int) -> bool:
-        return id not in self._held if self._isolated is None else id == self._isolated
+        if self._isolated is not None:
+            return id == self._isolated
+        return not any(id in half for half in self._held)
 
     def on_crash(self, in_flight: list[int]) -> int | None:
         """`in_flight` has the most urgent first. Returns the culprit, once that is certain."""
@@ -28,8 +30,8 @@ class Quarantine:
         suspects = [id for id in in_flight if self.strikes[id] >= _SUSPECT_AT]
         if len(suspects) == 1:
             [self._isolated] = suspects
-        else:
-            self._held[:0] = suspects[len(suspects) // 2 :]
+        elif suspects:
+            self._held.append(suspects[len(suspects) // 2 :])
         return None
 
     def clear(self, ids: list[int]) -> None:
@@ -38,7 +40,11 @@ class Quarantine:
             del self.strikes[id]
         if self._isolated not in self.strikes:
             self._isolated = None
-        self._held = [id for id in self._held if id in self.strikes]
-        if sum(count >= _SUSPECT_AT for count in self.strikes.values()) <= len(self._held):
-            # No suspect is running, so try the next half.
-            del self._held[: (len(self._held) + 1) // 2]
+        halves = ([id for id in half if id in self.strikes] for half in self._held)
+        self._held = [half for half in halves if half]
+        suspects = sum(count >= _SUSPECT_AT for count in self.strikes.values())
+        if self._held and suspects <= sum(map(len, self._held)):
+            # No suspect is running, so the latest crash points to the half that was held with it.
+            latest = self._held.pop()
+            if len(latest) > 1:
+                self._held.append(latest[len(latest) // 2 :])

@@ -1,10 +1,12 @@
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=40))
+@example([id == 2 for id in range(12)])
+@example([id == 21 for id in range(256)])
 def test_every_culprit_is_found_and_nobody_else(is_poison):
     quarantine, live, convicted, crashes = Quarantine(), list(range(len(is_poison))), set(), 0
     while live:
@@ -19,7 +21,8 @@ def test_every_culprit_is_found_and_nobody_else(is_poison):
             quarantine.clear(ended)
         live = [id for id in live if id not in ended]
     assert convicted == {id for id, bad in enumerate(is_poison) if bad}
-    assert crashes <= 9 * len(convicted) and not quarantine.strikes
+    halvings = (len(is_poison) - 1).bit_length()
+    assert crashes <= (3 + halvings) * len(convicted) and not quarantine.strikes
 
 
 def test_crashes_with_outputs_between_them_convict_nobody():
