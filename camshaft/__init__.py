@@ -21,7 +21,14 @@ from camshaft.errors import (
 if TYPE_CHECKING:
     from camshaft.frontend.async_llm import AsyncLLM
     from camshaft.frontend.llm import LLM, connect
-    from camshaft.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+    from camshaft.frontend.outputs import (
+        ChatOutput,
+        CompletionOutput,
+        Logprob,
+        RequestMetrics,
+        RequestOutput,
+        ToolCall,
+    )
     from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
     from camshaft.frontend.structured_outputs import StructuredOutputsParams
 
@@ -31,6 +38,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CamshaftError",
+    "ChatOutput",
     "CompletionOutput",
     "ConfigError",
     "DaemonError",
@@ -46,6 +54,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "ToolCall",
     "connect",
 ]
 
@@ -54,7 +63,9 @@ _FRONTEND_MODULES = {
     "AsyncLLM": "async_llm",
     "LLM": "llm",
     "connect": "llm",
+    "ChatOutput": "outputs",
     "CompletionOutput": "outputs",
+    "ToolCall": "outputs",
     "Logprob": "outputs",
     "RequestMetrics": "outputs",
     "RequestOutput": "outputs",

@@ -11,6 +11,9 @@ from camshaft.errors import ConfigError, refuse_unknown_names
 from camshaft.system.gpus import find_gpus
 from camshaft.vllm_names import translate_engine_settings
 
+CallSyntaxName = Literal[
+    "hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder", "gemma4", "granite", "pythonic"
+]
 BULK_PRIORITY = 10
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
@@ -83,8 +86,15 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc('Template variables for chats that set none: `{"enable_thinking": false}`.'),
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3"] | None,
-        _doc("Sets `<think>` text apart in chats, and lets it come before structured output."),
+        Literal["qwen3", "deepseek_r1", "gemma4", "mistral"] | None,
+        _doc(
+            "Sets a thought apart in chat completions, and lets it come before structured output. "
+            "The other chat APIs always do."
+        ),
+    ] = None
+    tool_call_parser: Annotated[
+        CallSyntaxName | None,
+        _doc("How the model writes tool calls. Default: found from the chat template."),
     ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],

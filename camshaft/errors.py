@@ -24,6 +24,13 @@ class InvalidRequestError(CamshaftError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(InvalidRequestError):
+    """Each API has its own words for this, which clients match before they compact a chat."""
+
+    tokens: int = 0  # at least this many
+    limit: int = 0
+
+
 class OverloadedError(CamshaftError):
     """The waiting queue is full. The same request may succeed after `retry_after` seconds."""
 
@@ -49,7 +56,7 @@ class DaemonError(EngineDeadError):
 def rebuild_error(class_name: str, message: str, param: str | None = None) -> CamshaftError:
     """The error that another process reported by the name of its class."""
     kind = globals().get(class_name)
-    if kind is InvalidRequestError:
+    if kind in (InvalidRequestError, PromptTooLongError):
         return InvalidRequestError(message, param)
     is_ours = isinstance(kind, type) and issubclass(kind, CamshaftError)
     return (kind if kind and is_ours else CamshaftError)(message)

@@ -1,9 +1,9 @@
-"""Several engines behind one OpenAI endpoint, on Ray Serve. Needs `camshaft[ray]`.
+"""Several engines behind one endpoint, on Ray Serve. Needs `camshaft[ray]`.
 
 `build_app` is public. Ray places and restarts the replicas, and spreads requests over them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ray import serve
@@ -13,14 +13,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
+from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.openai.api import OpenAIApi
 from camshaft.frontend.apis.priorities import plain_keys
+from camshaft.frontend.apis.store import MemoryStore, Stored
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.addresses import read_origins
 from camshaft.frontend.http.routes import build_http_app
-from camshaft.frontend.text.parsers import TOOL_PARSERS
 
 __all__ = ["build_app"]
 
@@ -49,12 +49,10 @@ def build_app(
     ):
         if isinstance(value, str) or not all(isinstance(each, str) and each for each in value):
             raise ConfigError(f"{name} must be a list of strings, none of them empty.")
-    if tool_call_parser not in (None, *TOOL_PARSERS):
-        raise ConfigError(f"tool_call_parser must be one of: {', '.join(TOOL_PARSERS)}.")
     placed = {"device": "cuda", "tensor_parallel_size": gpus_per_replica}
     if not gpus_per_replica:
         placed = {"device": "cpu", "num_threads": cpus_per_replica}
-    settings = placed | settings | {"model": model}
+    settings = placed | settings | {"model": model, "tool_call_parser": tool_call_parser}
     build_config(settings | {"device": "cpu", "kv_offloading_size": None})  # refuse mistakes here
     deployment = serve.deployment(
         _Replica,
@@ -63,13 +61,16 @@ def build_app(
         max_ongoing_requests=_NEVER_REACHED,
         ray_actor_options={"num_cpus": cpus_per_replica, "num_gpus": gpus_per_replica},
     )
-    return deployment.bind(
-        settings,
-        list(served_model_names),
-        list(api_keys),
-        tool_call_parser,
-        read_origins(allowed_origins),
-    )
+    store = None
+    if replicas > 1:  # a conversation's next request may go to any of them
+        store = serve.deployment(
+            MemoryStore,
+            name="camshaft-responses",
+            max_ongoing_requests=_NEVER_REACHED,
+            ray_actor_options={"num_cpus": 0},
+        ).bind()
+    origins = read_origins(allowed_origins)
+    return deployment.bind(settings, list(served_model_names), list(api_keys), origins, store)
 
 
 class _Replica:
@@ -78,11 +79,11 @@ class _Replica:
         settings: dict[str, Any],
         names: list[str],
         keys: list[str],
-        parser: str | None,
         origins: list[str],
+        store: Any,
     ) -> None:
         self._engine = await LocalEngine.open(build_config(settings))
-        api = OpenAIApi(self._engine, names, tool_call_parser=parser)
+        api = Api(self._engine, names, store=None if store is None else _SharedStore(store))
         self._engine.observer = metrics = Metrics(
             api.model_names[0], self._engine.config.bulk_priority
         )
@@ -98,6 +99,22 @@ class _Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_engine"):
             await self._engine.close()
+
+
+class _SharedStore:
+    """The `Store` of a deployment of its own."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    async def put(self, owner: str, stored: Stored) -> None:
+        await self._handle.put.remote(owner, stored)
+
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+        return dict(await self._handle.get.remote(owner, ids))
+
+    async def delete(self, owner: str, id: str) -> bool:
+        return bool(await self._handle.delete.remote(owner, id))
 
 
 class _HandOver(Response):

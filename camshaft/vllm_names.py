@@ -152,10 +152,10 @@ SAMPLING_PARAMETERS = [
     _refused("best_of", "Use n with logprobs=0, and compare cumulative_logprob.", (1,)),
     _refused("use_beam_search", "There is no beam search. Use n.", (False,)),
     _refused("guided_decoding", "Use structured_outputs."),
-    _refused("allowed_token_ids bad_words logits_processors", _NO_PROCESSORS, ([],)),
+    _refused("allowed_token_ids logits_processors", _NO_PROCESSORS, ([],)),
     _refused("truncate_prompt_tokens", "Shorten the prompt, or pass the token ids to keep."),
     _refused("logprob_token_ids", "Use logprobs, which gives the likeliest tokens.", ([],)),
-    _refused("thinking_token_budget repetition_detection", "Use max_tokens."),
+    _refused("repetition_detection", "Use max_tokens."),
     _refused("extra_args", "There are no plugins to read it.", ({},)),
 ]
 

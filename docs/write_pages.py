@@ -59,14 +59,14 @@ WORKING = [
     ("engine", "max_model_len", "-1 and `auto` are the default: as long as fits."),
     (
         "engine",
-        "quantization kv_cache_dtype load_format block_size reasoning_parser speculative_config "
-        "spec_method spec_model spec_tokens",
+        "quantization kv_cache_dtype load_format block_size reasoning_parser tool_call_parser "
+        "speculative_config spec_method spec_model spec_tokens",
         "With [fewer values](settings.md). Another is refused, with those that work.",
     ),
     (
         "server",
         "host port served_model_name api_key config shutdown_timeout uvicorn_log_level "
-        "enable_log_requests disable_log_requests enable_auto_tool_choice tool_call_parser "
+        "enable_log_requests disable_log_requests enable_auto_tool_choice "
         "allowed_origins",
         "See [Daemon](daemon.md).",
     ),

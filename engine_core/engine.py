@@ -11,6 +11,7 @@ from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.errors import CamshaftError
 from camshaft.protocol.messages import (
+    SHARED_BY_SIBLINGS,
     Abort,
     AddRequest,
     CompileGrammar,
@@ -89,7 +90,8 @@ class Engine:
     def _fill_in_sibling(self, message: AddRequest) -> None:
         if message.is_sibling:
             message.token_ids = self._last_added.token_ids
-            message.sampling = replace(message.sampling, grammar=self._last_added.sampling.grammar)
+            shared = {name: getattr(self._last_added.sampling, name) for name in SHARED_BY_SIBLINGS}
+            message.sampling = replace(message.sampling, **shared)
         self._last_added = message
 
     def on_worker_message(self, message: FromWorker) -> None:

@@ -24,6 +24,7 @@ class Request:
     arrival: int
     arrival_time: float
     last_served: float
+    cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None

@@ -11,15 +11,18 @@ from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import (
     ChatPrompt,
+    Markup,
     Messages,
     Prompt,
     PromptLike,
     parse_prompt,
 )
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import Job
+from camshaft.frontend.service.interface import Job, require_call_syntax
 from camshaft.frontend.service.job_lists import name_the_prompt, run_jobs
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.text.answers.reader import AnswerReader, parse_output, schemas_by_name
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 
 
 class LLM(EngineHandle):
@@ -43,7 +46,8 @@ class LLM(EngineHandle):
         )
         if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
             listed = [listed]
-        return self._run(listed, parse_prompt, sampling_params, priority, queue_timeout, use_tqdm)
+        jobs = self._make_jobs(listed, parse_prompt, sampling_params, priority, queue_timeout)
+        return self._run(jobs, use_tqdm)
 
     def chat(
         self,
@@ -57,16 +61,37 @@ class LLM(EngineHandle):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        parse: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each in a list of them."""
+        """Answer one conversation, or each in a list of them.
 
-        def parse(conversation: Any) -> Prompt:
+        With `parse`, each answer is a `ChatOutput`, with its thought and tool calls set apart.
+        """
+        markup, info = Markup(), self._session.service.info
+        tools = None if tools is None else checks.items("tools", tools)
+        if checks.boolean("parse", parse):
+            markup = Markup(info.markup.thoughts, require_call_syntax(info) if tools else None)
+
+        def to_prompt(conversation: Any) -> Prompt:
             options = add_generation_prompt, continue_final_message, chat_template_kwargs, tools
             return ChatPrompt(checks.items("messages", conversation), *options)
 
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        return self._run(conversations, parse, sampling_params, priority, queue_timeout, use_tqdm)
+        jobs = self._make_jobs(conversations, to_prompt, sampling_params, priority, queue_timeout)
+        if not parse:
+            return self._run(jobs, use_tqdm)
+        schemas = schemas_by_name(tools)
+        for job in jobs:
+            job.markup = markup
+            if job.params.structured_outputs and markup.calls:
+                job.call_openings = CALL_SYNTAXES[markup.calls].openings(schemas)
+        results = self._run(jobs, use_tqdm)
+        for job, result in zip(jobs, results, strict=True):
+            result.outputs = [
+                parse_output(choice, AnswerReader(job, schemas)) for choice in result.outputs
+            ]
+        return results
 
     def stream(
         self,
@@ -94,15 +119,14 @@ class LLM(EngineHandle):
         """Change a live request's priority. Unknown and finished ids are ignored."""
         self._session.set_priority(request_id, priority).result()
 
-    def _run(
+    def _make_jobs(
         self,
         inputs: list[Any],
         parse: Callable[[Any], Prompt],
         params: Any,
         priority: Any,
         queue_timeout: float | None,
-        show_progress: bool,
-    ) -> list[RequestOutput]:
+    ) -> list[Job]:
         jobs: list[Job] = []
         all_params = _one_each("sampling_params", params, len(inputs))
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
@@ -113,7 +137,9 @@ class LLM(EngineHandle):
                 )
             except InvalidRequestError as error:
                 raise name_the_prompt(error, len(jobs), len(inputs)) from None
+        return jobs
 
+    def _run(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
         with progress_bar(len(jobs), show_progress) as advance:
 
             def on_result(result: RequestOutput) -> None:

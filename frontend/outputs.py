@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -26,6 +27,32 @@ class CompletionOutput:
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(slots=True)
+class ChatOutput(CompletionOutput):
+    """An answer whose thought and tool calls have been taken out of its `text`."""
+
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def to_message(self) -> dict[str, Any]:
+        """The assistant's message, for the conversation's next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 @dataclass(slots=True)

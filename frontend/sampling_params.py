@@ -18,6 +18,8 @@ Class = TypeVar("Class")
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 _MAX_COUNT = checks.INT32[1]
 _LARGE = 1e6
 
@@ -61,6 +63,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
@@ -92,7 +96,9 @@ class SamplingParams:
 
     def _check_numbers(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_CHOICES)
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+        if self.thinking_token_budget == -1:  # vLLM's spelling of no limit
+            self.thinking_token_budget = None
+        for name in ("max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), 0, _MAX_COUNT))
         most = _MAX_COUNT if self.max_tokens is None else self.max_tokens
@@ -119,6 +125,13 @@ class SamplingParams:
                 checks.refuse(
                     "stop", string, f"made of strings of 1 to {MAX_STOP_LENGTH} characters"
                 )
+
+        if self.bad_words is not None:
+            self.bad_words = checks.items("bad_words", self.bad_words, MAX_BAD_WORDS)
+            for word in self.bad_words:
+                if not checks.text("bad_words", word).strip() or len(word) > MAX_BAD_WORD_LENGTH:
+                    wanted = f"made of words of 1 to {MAX_BAD_WORD_LENGTH} characters"
+                    checks.refuse("bad_words", word, wanted)
 
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = checks.token_ids(

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from camshaft import LLM
+from tests.support.agent_model import save_agent_model
 from tests.support.models import save_scripted_model, save_tiny_model
 from tests.support.processes import CHECKOUT
 from tests.support.servers import Server
@@ -73,6 +74,18 @@ def server(tiny_model, runtime_folder):
 def scripted_server(tmp_path_factory, runtime_folder):
     model = save_scripted_model(tmp_path_factory.mktemp("scripted"))
     with Server(model, "--max-model-len", 32, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    return save_agent_model(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def agent_server(agent_model, runtime_folder):
+    """With no flag for tools or thoughts."""
+    with Server(agent_model, "--served-model-name", "tiny") as running:
         yield running
 
 

@@ -83,3 +83,22 @@ def test_replicas_take_a_tool_call_parser(cluster):
         max_tokens=3,
     )
     assert answer.usage.completion_tokens > 0
+
+
+def test_every_replica_speaks_every_dialect_and_finds_a_stored_response(cluster):
+    previous, counts = None, []
+    for _ in range(8):
+        made = cluster.openai.responses.create(
+            model="tiny", input="Hi", max_output_tokens=1, previous_response_id=previous
+        )
+        previous = made.id
+        assert cluster.openai.responses.retrieve(previous) == made
+        counts.append(made.usage.input_tokens)
+    assert counts == sorted(set(counts))
+    asked = {
+        "model": "claude-any",
+        "max_tokens": 3,
+        "messages": [{"role": "user", "content": "Hi"}],
+    }
+    with cluster.anthropic.messages.stream(**asked) as events:
+        assert events.get_final_message().usage.output_tokens > 0

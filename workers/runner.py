@@ -109,20 +109,16 @@ class Runner:
         return batch.build(), all_targets
 
     def _constraint(self, state: SlotState, batch: BatchBuilder) -> Constraint | None:
-        """None if the request has no grammar, or the step is interrupted while it compiles."""
-        grammar = state.sampling.grammar
-        if (
-            grammar
-            and not state.constraint
-            and (matcher := self.grammars.new_matcher(grammar, batch.is_interrupted))
+        """None if the request needs none, or the step is interrupted while its grammar compiles."""
+        sampling, matcher = state.sampling, None
+        if state.constraint or not sampling.needs_masks:
+            return state.constraint
+        if sampling.grammar and not (
+            matcher := self.grammars.new_matcher(sampling.grammar, batch.is_interrupted)
         ):
-            state.constraint = Constraint(
-                matcher,
-                state.prompt_length,
-                state.sampling.thinking,
-                self._start.eos_token_ids,
-                self._start.model.shape.vocab_size,
-            )
+            return None
+        eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size
+        state.constraint = Constraint(sampling, matcher, state.prompt_length, eos, vocab_size)
         return state.constraint
 
     def _advance(self, step: Step, states: list[SlotState], num_drafts: list[int]) -> None:

@@ -33,7 +33,8 @@ class Thinking(Struct, frozen=True):
 
     start_token: int
     end_token: int
-    has_begun: bool  # the prompt ends with the start token
+    has_begun: bool  # the prompt has opened the thought
+    budget: int | None = None  # after so many tokens of thought, the end token is forced
 
 
 class Sampling(Struct, frozen=True):
@@ -54,6 +55,12 @@ class Sampling(Struct, frozen=True):
     prompt_logprobs: int = NO_LOGPROBS
     grammar: Grammar | None = None
     thinking: Thinking | None = None
+    call_openings: list[list[int]] = []  # the grammar doesn't apply to an answer that begins so
+    banned_sequences: list[list[int]] = []  # the output never holds one
+
+    @property
+    def needs_masks(self) -> bool:
+        return bool(self.grammar or self.thinking or self.banned_sequences)
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -92,6 +99,10 @@ class Tenant(Struct, frozen=True, array_like=True):
     user: str = ""
 
 
+# Fields of `Sampling`, and what stands in for each in a sibling
+SHARED_BY_SIBLINGS: dict[str, Any] = {"grammar": None, "call_openings": [], "banned_sequences": []}
+
+
 class AddRequest(Struct, tag=True):
     id: int
     token_ids: list[int]
@@ -101,8 +112,9 @@ class AddRequest(Struct, tag=True):
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
     grammar_cost: GrammarCost | None = None
-    # Its prompt and its grammar are left out, and are those of the message before. That keeps the
-    # cost of a request's further choices from growing with their size.
+    cache_salt: bytes = b""
+    # Its prompt and `SHARED_BY_SIBLINGS` are left out, and are those of the message before. That
+    # keeps the cost of a request's further choices from growing with their size.
     is_sibling: bool = False
     # The rest is for a request that is sent again after a restart.
     has_started: bool = False  # it had been admitted, so a full queue must not refuse it now

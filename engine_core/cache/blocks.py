@@ -134,7 +134,8 @@ class BlockPool:
         hashes, size = request.block_hashes, self.block_size
         while len(hashes) <= index:
             tokens = array("i", request.tokens[len(hashes) * size : (len(hashes) + 1) * size])
-            hashes.append(sha256((hashes[-1] if hashes else b"") + tokens.tobytes()).digest())
+            parent = hashes[-1] if hashes else request.cache_salt
+            hashes.append(sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
 
     def _reclaim_cached_block(self) -> int:

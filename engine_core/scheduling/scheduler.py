@@ -82,6 +82,7 @@ class Scheduler:
             arrival=next(self._arrivals),
             arrival_time=now,
             last_served=now,
+            cache_salt=message.cache_salt,
         )
         self.waiting.add(request)
         if message.queue_timeout is not None:

@@ -11,7 +11,14 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import Priority
 
-SERVICE_TIERS = {"priority": -10, "default": 0, "scale": 0, "flex": BULK_PRIORITY}
+SERVICE_TIERS = {
+    "priority": -10,
+    "fast": -10,
+    "ultrafast": -10,
+    "default": 0,
+    "scale": 0,
+    "flex": BULK_PRIORITY,
+}
 
 
 class Allowance(msgspec.Struct, frozen=True):

@@ -26,6 +26,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 
 class _Usage(msgspec.Struct):
     completion_tokens: int = 0
+    output_tokens: int = 0  # its name in a response
 
 
 class _HasUsage(msgspec.Struct):
@@ -75,5 +76,6 @@ async def _run_line(line: Line, answer: Answer) -> tuple[Record, int]:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         else:
-            tokens = msgspec.json.decode(reply, type=_HasUsage).usage.completion_tokens
+            usage = msgspec.json.decode(reply, type=_HasUsage).usage
+            tokens = usage.completion_tokens + usage.output_tokens
             return make_record(line, entry["custom_id"], status, reply), tokens

@@ -17,12 +17,11 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, plain_keys, read_key_file
 from camshaft.frontend.cli.options import (
+    AUTO_TOOL_CHOICE,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
-    TOOL_OPTIONS,
     engine_options,
-    read_tool_call_parser,
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
@@ -103,7 +102,7 @@ SERVING: list[click.Parameter] = [
         default="warning",
         help="The level of the HTTP server's own messages.",
     ),
-    *TOOL_OPTIONS,
+    AUTO_TOOL_CHOICE,
     *_ENGINE,
     *missing_options(SERVER_FLAGS),
 ]
@@ -119,7 +118,6 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
         {"model": model, "bulk_priority": tiers["flex"], **take_given(flags, _ENGINE)}
     )
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
-    given["tool_call_parser"] = read_tool_call_parser(flags)
     given["service_tiers"] = tiers
     given["api_keys"] = plain_keys(flags["api_keys"])
     if flags["api_key_file"]:

@@ -114,23 +114,9 @@ def refuse_engine_flags(given: dict[str, Any]) -> None:
         raise click.UsageError(f"{flag} needs a MODEL: the running daemon has its own settings.")
 
 
-TOOL_OPTIONS: list[click.Parameter] = [
-    click.Option(
-        ["--enable-auto-tool-choice"],
-        is_flag=True,
-        default=None,
-        help="Let the model decide whether to call a tool. Needs --tool-call-parser.",
-    ),
-    click.Option(
-        ["--tool-call-parser"],
-        type=click.Choice(["hermes", "llama3_json"]),  # importing them would slow every command
-        help="The form in which the model writes its calls.",
-    ),
-]
-
-
-def read_tool_call_parser(flags: dict[str, Any]) -> str | None:
-    if bool(flags["enable_auto_tool_choice"]) != bool(flags["tool_call_parser"]):
-        raise click.UsageError("--enable-auto-tool-choice and --tool-call-parser go together.")
-    parser: str | None = flags["tool_call_parser"]
-    return parser
+AUTO_TOOL_CHOICE = click.Option(
+    ["--enable-auto-tool-choice"],
+    is_flag=True,
+    default=None,
+    hidden=True,  # it is always on
+)

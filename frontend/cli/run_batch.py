@@ -17,12 +17,11 @@ from camshaft.frontend.batches.lines import read_lines
 from camshaft.frontend.batches.results import ResultFile
 from camshaft.frontend.batches.runner import Answer, run_lines
 from camshaft.frontend.cli.options import (
+    AUTO_TOOL_CHOICE,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
-    TOOL_OPTIONS,
     engine_options,
-    read_tool_call_parser,
     refuse_engine_flags,
     take_given,
 )
@@ -41,7 +40,7 @@ _RESUME = "Run the same command again to resume."
 @click.command(
     "run-batch",
     cls=VllmCommand,
-    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE],
+    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, AUTO_TOOL_CHOICE, *_ENGINE],
 )
 @click.argument("model", required=False)
 @click.option("-i", "--input-file", required=True, help="Requests, one to a line. - for stdin.")
@@ -60,7 +59,7 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
     """
     model = model or flags["model_flag"]
     if not model:
-        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *TOOL_OPTIONS, *_ENGINE]))
+        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *_ENGINE]))
     try:
         with (
             _open_input(input_file) as source,
@@ -103,14 +102,13 @@ def _run(
 
 @contextlib.contextmanager
 def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answer]]:
-    from camshaft.frontend.apis.openai.api import OpenAIApi
+    from camshaft.frontend.apis.api import Api
     from camshaft.frontend.engine.local_engine import LocalEngine
 
-    parser = read_tool_call_parser(flags)
     config = build_config({"model": model, **take_given(flags, _ENGINE)})
     with contextlib.closing(Session(lambda: LocalEngine.open(config))) as session:
         assert isinstance(session.service, LocalEngine)
-        api = OpenAIApi(session.service, flags["served_model_names"], tool_call_parser=parser)
+        api = Api(session.service, flags["served_model_names"])
         yield session, lambda route, body: api.answer(route, body, Allowance(flags["priority"]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from camshaft.frontend.apis.openai.api import OpenAIApi
+from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.daemon.gateway import Aborted, CallState
 from camshaft.frontend.engine.local_engine import LocalEngine
@@ -26,7 +26,7 @@ Replies = AsyncGenerator[protocol.ToClient, None]
 class Calls:
     def __init__(self, measure_status: Callable[[], Awaitable[Status]]) -> None:
         self._measure_status = measure_status
-        self.api: asyncio.Future[OpenAIApi] = asyncio.get_running_loop().create_future()
+        self.api: asyncio.Future[Api] = asyncio.get_running_loop().create_future()
 
     async def handle(self, message: protocol.Call, state: CallState) -> Replies:
         call = message.call

@@ -13,7 +13,7 @@ import uvloop
 
 from camshaft import __version__
 from camshaft.errors import EngineDeadError
-from camshaft.frontend.apis.openai.api import OpenAIApi
+from camshaft.frontend.apis.api import Api
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
@@ -75,9 +75,7 @@ class Daemon:
 
         engine = self._engine = loading.result()
         engine.observer = self._metrics
-        api = OpenAIApi(
-            engine, settings.served_model_names, settings.service_tiers, settings.tool_call_parser
-        )
+        api = Api(engine, settings.served_model_names, settings.service_tiers)
         calls.api.set_result(api)
         app = build_http_app(
             api, self._metrics, settings.max_body_bytes, settings.api_keys, settings.allowed_origins

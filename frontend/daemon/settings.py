@@ -16,7 +16,6 @@ class DaemonSettings(Struct, kw_only=True):
     api_keys: dict[str, Allowance]
     allowed_origins: list[str]
     service_tiers: dict[str, int]
-    tool_call_parser: str | None
     max_body_bytes: int
     shutdown_timeout: float
     log_requests: bool

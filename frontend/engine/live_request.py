@@ -16,8 +16,10 @@ from camshaft.frontend.outputs import (
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES
+from camshaft.frontend.text.answers.thoughts import ThoughtParser
 from camshaft.frontend.text.detokenizer import Detokenizer
-from camshaft.frontend.text.stop_strings import StopString, StopStrings
+from camshaft.frontend.text.stop_strings import StopString, StopStrings, StopStringsAfterThought
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import AddRequest, Output, RequestStats, Sampling, TokenScore
 
@@ -35,7 +37,8 @@ class LiveRequest:
     ) -> None:
         self.job, self.prompt, self.stream, self.tokenizer = job, prompt, stream, tokenizer
         self.unfinished: dict[int, Choice] = {}  # by the id that the engine core knows
-        self.stop_strings = list(map(StopString, job.params.stop or ()))
+        self.markers = tokenizer.marker_token_ids(job.markup)
+        self._stop_strings = list(map(StopString, job.params.stop or ()))
         self._observer = observer
         self._submitted = time.monotonic()
         self._held: RequestOutput | None = None
@@ -53,6 +56,7 @@ class LiveRequest:
         message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, choice.sampling)
         message.priority, message.generated, choice.preemptions = job.priority, choice.tokens, 0
         message.tenant, message.grammar_cost = job.tenant, job.grammar_cost
+        message.cache_salt = job.cache_salt
         message.scored = len(self._prompt_logprobs or tokens)
         message.has_started = self._metrics.queue_seconds is not None
         if job.queue_timeout is not None and not message.has_started:
@@ -84,6 +88,14 @@ class LiveRequest:
     def fail(self, error: Exception, outcome: str) -> None:
         self._note_end(outcome, len(self.unfinished))
         self.stream.fail(error)
+
+    def watch_for_stop_strings(self) -> StopStrings:
+        stops, include = self._stop_strings, self.job.params.include_stop_str_in_output
+        if not stops or not self.job.markup.thoughts:
+            return StopStrings(stops, include)
+        syntax = THOUGHT_SYNTAXES[self.job.markup.thoughts]
+        thoughts = ThoughtParser(syntax, self.tokenizer.thought_state(self.prompt))
+        return StopStringsAfterThought(stops, include, thoughts)
 
     def describe(self, token: int, score: TokenScore) -> TokenLogprobs:
         text_of = self.tokenizer.token_text
@@ -169,9 +181,9 @@ class Choice:
         params = request.job.params
         self._request, self._index, self._params = request, index, params
         self._detokenizer = Detokenizer(
-            request.tokenizer, request.prompt.token_ids, params.skip_special_tokens
+            request.tokenizer, request.prompt.token_ids, params.skip_special_tokens, request.markers
         )
-        self._stops = StopStrings(request.stop_strings, params.include_stop_str_in_output)
+        self._stops = request.watch_for_stop_strings()
         self._total_logprob = 0.0
         self.preemptions = 0
         self.last_token_time: float | None = None

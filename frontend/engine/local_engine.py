@@ -12,7 +12,7 @@ from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.loading import find_model
-from camshaft.frontend.requests.prompts import TokenPrompt, estimate_size
+from camshaft.frontend.requests.prompts import Markup, TokenPrompt, estimate_size
 from camshaft.frontend.service.background import in_background
 from camshaft.frontend.service.interface import EngineInfo, Job, refuse_duplicate_id
 from camshaft.frontend.service.result_stream import ResultStream
@@ -21,6 +21,8 @@ from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
 
 logger = logging.getLogger(__name__)
+
+_BYTES_PER_PIECE = 128  # tokenizing even one word costs about as much as this much text
 
 
 class LocalEngine:
@@ -53,7 +55,11 @@ class LocalEngine:
         start, settings, tokenizer_files = await in_background(find_model, config)
         # This delays nothing: the worker is still importing its libraries.
         self.tokenizer = await in_background(
-            Tokenizer, tokenizer_files, config.chat_template, config.default_chat_template_kwargs
+            Tokenizer,
+            tokenizer_files,
+            config.chat_template,
+            config.default_chat_template_kwargs,
+            Markup(config.reasoning_parser, config.tool_call_parser),
         )
         eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
         start.eos_token_ids = sorted(
@@ -71,11 +77,15 @@ class LocalEngine:
             has_chat_template=self.tokenizer.chat_template.exists,
             sampling_defaults=settings.sampling_defaults,
             max_tokens_cap=settings.max_tokens_cap,
+            markup=self.tokenizer.chat_template.markup,
+            shows_tools=self.tokenizer.chat_template.shows_tools,
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
 
     async def check(self, job: Job) -> TokenPrompt:
-        prompt = await self.slow_work.run(job.urgency, estimate_size(job.prompt), self._read, job)
+        pieces = *(job.params.bad_words or ()), *job.call_openings
+        size = estimate_size(job.prompt) + sum(_BYTES_PER_PIECE + len(piece) for piece in pieces)
+        prompt = await self.slow_work.run(job.urgency, size, self._read, job)
         job.grammar_cost = None
         if shape := job.params.structured_outputs:
             job.grammar_cost = await self._grammars.check(shape.to_grammar(), job.urgency)
@@ -84,6 +94,7 @@ class LocalEngine:
     def _read(self, job: Job) -> TokenPrompt:
         prompt = self.tokenizer.encode(job.prompt, self.info.max_model_len)
         self._rules.check(prompt.token_ids, job.params)
+        self._rules.tokenize_lists(job)
         return prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
@@ -105,7 +116,7 @@ class LocalEngine:
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
         request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
-        self._journal.add(request, self._rules.resolve(job.params, prompt.token_ids))
+        self._journal.add(request, self._rules.resolve(job, prompt))
 
     def abort(self, request_id: str) -> None:
         self._journal.abort(request_id)

@@ -5,9 +5,11 @@ import random
 from camshaft.config import EngineConfig
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import EngineInfo
-from camshaft.frontend.text.tokenizer import THINK_END, THINK_START, Tokenizer
+from camshaft.frontend.service.interface import EngineInfo, Job
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
+from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Sampling, Thinking
 
 _GREEDY_BELOW = 1e-5
@@ -18,8 +20,10 @@ class RequestRules:
         self, config: EngineConfig, info: EngineInfo, eos_token_ids: list[int], tokenizer: Tokenizer
     ) -> None:
         self._info, self._tokenizer, self._reasons = info, tokenizer, config.reasoning_parser
+        start, end = map(tokenizer.token_id, tokenizer.chat_template.thought_syntax[:2])
+        self._thought_tokens = None if start is None or end is None else (start, end)
         self._max_logprobs = min(config.max_logprobs, info.vocab_size)
-        self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2]
+        self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - 1]
         self._seeds = random.Random(config.seed)
 
     def check(self, token_ids: list[int], params: SamplingParams) -> None:
@@ -36,10 +40,19 @@ class RequestRules:
             if (wanted := getattr(params, name) or 0) > self._max_logprobs:
                 checks.refuse(name, wanted, f"at most {self._max_logprobs} (set by max_logprobs)")
 
-    def resolve(self, params: SamplingParams, prompt: list[int]) -> list[Sampling]:
+    def tokenize_lists(self, job: Job) -> None:
+        """As in vLLM, a bad word is banned with and without a space before it."""
+        words = {gap + word.lstrip() for word in job.params.bad_words or () for gap in ("", " ")}
+        job.banned_sequences = list(filter(None, map(self._tokenizer.encode_piece, sorted(words))))
+        job.call_opening_tokens = list(
+            filter(None, map(self._tokenizer.encode_piece, job.call_openings))
+        )
+
+    def resolve(self, job: Job, prompt: TokenPrompt) -> list[Sampling]:
         """One for each choice. The seed is fixed here, so nothing later can change the answer."""
+        params, thinking = job.params, self._thinking(job, prompt)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        eos = [] if params.ignore_eos else self._eos_token_ids
+        eos = [] if params.ignore_eos else self._eos_token_ids + self._end_of_turn(job)
         grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
         return [
             Sampling(
@@ -57,16 +70,30 @@ class RequestRules:
                 logprobs=_count(params.logprobs),
                 prompt_logprobs=_count(params.prompt_logprobs if index == 0 else None),
                 grammar=grammar,
-                thinking=self._thinking(prompt) if grammar and self._reasons else None,
+                thinking=thinking,
+                call_openings=job.call_opening_tokens,
+                banned_sequences=job.banned_sequences,
             )
             for index in range(params.n)
         ]
 
-    def _thinking(self, prompt: list[int]) -> Thinking | None:
-        start, end = map(self._tokenizer.token_id, (THINK_START, THINK_END))
-        if start is None or end is None or end in prompt[-4:]:  # the template has closed it
+    def _thinking(self, job: Job, prompt: TokenPrompt) -> Thinking | None:
+        """None unless a grammar or a budget depends on where the thought ends."""
+        budget, is_apart = job.params.thinking_token_budget, self._reasons or job.markup.thoughts
+        is_needed = budget is not None or (job.params.structured_outputs and is_apart)
+        if not is_needed or not self._thought_tokens:
             return None
-        return Thinking(start, end, self._tokenizer.ends_in_thought(prompt))
+        (start, end), state = self._thought_tokens, self._tokenizer.thought_state(prompt)
+        is_closed_by_template = state == "may_begin" and end in prompt.token_ids[-4:]
+        if state == "over" or is_closed_by_template:
+            return None
+        return Thinking(start, end, state == "open", budget)
+
+    def _end_of_turn(self, job: Job) -> list[int]:
+        """Not every copy of a model lists this token as an EOS."""
+        marker = CALL_SYNTAXES[job.markup.calls].end_of_turn if job.markup.calls else ""
+        token = self._tokenizer.token_id(marker) if marker else None
+        return [] if token is None else [token]
 
 
 def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.openai.api import Caller
-from camshaft.frontend.apis.openai.errors import StatusError
+from camshaft.frontend.apis.api import Caller, check_request_id
+from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.http.connections import HEAD_TOO_LARGE
 from camshaft.frontend.http.responses import error_response
@@ -35,15 +35,17 @@ class Gate:
                 raise InvalidRequestError(HEAD_TOO_LARGE)
             allowance = Allowance()
             if self._keys and scope["path"] not in _OPEN_PATHS:
-                allowance = self._check_key(headers.get("authorization", ""))
-            request_id = _read_request_id(headers) or uuid.uuid4().hex
-            scope["caller"] = Caller(request_id, _read_priority(headers), allowance, tier)
+                allowance = self._check_key(headers)
+            given_id = headers.get("x-request-id")
+            request_id = check_request_id("X-Request-Id", given_id or uuid.uuid4().hex)
+            caller = Caller(request_id, _read_priority(headers), allowance, tier, bool(given_id))
         except InvalidRequestError as error:
-            return await error_response(error)(scope, receive, send)
-        id_header = b"x-request-id", request_id.encode()
+            return await error_response(error, scope)(scope, receive, send)
+        scope["caller"] = caller
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
+                id_header = b"x-request-id", caller.request_id.encode()  # the body may have set it
                 message["headers"] = [*message["headers"], id_header]
             await send(message)
 
@@ -57,20 +59,17 @@ class Gate:
         scope["path"] = slash + rest
         return str(tier)
 
-    def _check_key(self, authorization: str) -> Allowance:
-        scheme, _, given = authorization.encode("latin-1").partition(b" ")
-        matches = [key for key in self._keys if hmac.compare_digest(given.strip(), key)]
-        if scheme.lower() != b"bearer" or not matches:
-            problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise StatusError(problem, status=401)
-        return self._keys[matches[0]]
-
-
-def _read_request_id(headers: Headers) -> str | None:
-    given = headers.get("x-request-id")
-    if given and not re.fullmatch(r"[ -~]{1,256}", given):
-        checks.refuse("X-Request-Id", given, "at most 256 printable ASCII characters")
-    return given
+    def _check_key(self, headers: Headers) -> Allowance:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            raw = given.encode("latin-1").strip()
+            if matches := [key for key in self._keys if hmac.compare_digest(raw, key)]:
+                return self._keys[matches[0]]
+        problem = (
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as "
+            "`X-Api-Key: KEY`."
+        )
+        raise StatusError(problem, status=401)
 
 
 def _read_priority(headers: Headers) -> int | None:

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from camshaft.frontend.apis.openai.errors import StatusError
+from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.http.responses import error_response
 
 
@@ -37,7 +37,8 @@ class OriginGuard(CORSMiddleware):
                     f"Requests from the origin {reprlib.repr(origin)} are not allowed. To allow "
                     "them, start the server with --allowed-origins."
                 )
-                return await error_response(StatusError(problem, status=403))(scope, receive, send)
+                refusal = error_response(StatusError(problem, status=403), scope)
+                return await refusal(scope, receive, send)
         return await super().__call__(scope, receive, send)
 
 

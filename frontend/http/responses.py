@@ -8,14 +8,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from camshaft.frontend.apis.dialects import describe_error
 from camshaft.frontend.apis.encoding import encode
-from camshaft.frontend.apis.openai.errors import describe_error
-from camshaft.frontend.apis.openai.exchange import Exchange
+from camshaft.frontend.apis.exchange import Exchange
 
-# The first keep-alive comment waits a little. Sending it commits us to status 200, and until then
+# The first heartbeat waits a little. Sending it commits us to status 200, and until then
 # a refusal can still be a 503, which clients know to retry.
-_FIRST_COMMENT_SECONDS = 1.0
-_COMMENT_SECONDS = 10.0
+_FIRST_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 10.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,8 +29,8 @@ def json_response(body: object) -> Response:
     return Response(encode(body), media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe_error(error)
+def error_response(error: Exception, scope: Scope) -> Response:
+    status, body = describe_error(error, scope["path"])
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status == 503:
         headers["Retry-After"] = str(getattr(error, "retry_after", 1))
@@ -71,27 +71,25 @@ class ExchangeResponse(Response):
         except ClientDisconnect:
             pass
         except Exception as error:
-            if self._started:  # no [DONE] follows, so no client takes this for a normal finish
-                await self._send(
-                    send, b"data: %s\n\n" % encode(describe_error(error)[1]), more=False
-                )
+            if self._started:  # no usual ending follows, so no client takes this for one
+                await self._send(send, self._exchange.failure_events(error), more=False)
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
         finally:
             self._exchange.abort()
 
     async def _stream(self, send: Send) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_FIRST_COMMENT_SECONDS, self._comment)
+        self._timer = asyncio.get_running_loop().call_later(_FIRST_HEARTBEAT_SECONDS, self._beat)
         try:
             async for events in self._exchange.events():
-                await self._send(send, events or b": waiting\n\n")
+                await self._send(send, events)
         finally:
             self._timer.cancel()
-        await self._send(send, b"data: [DONE]\n\n", more=False)
+        await self._send(send, self._exchange.end_of_stream, more=False)
 
-    def _comment(self) -> None:
-        """Comments keep clients and proxies from giving up on a request that waits."""
-        self._timer = asyncio.get_running_loop().call_later(_COMMENT_SECONDS, self._comment)
+    def _beat(self) -> None:
+        """Heartbeats keep clients and proxies from giving up on a request that waits."""
+        self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
         self._exchange.nudge()
 
     async def _send(self, send: Send, data: bytes, more: bool = True) -> None:

@@ -14,8 +14,9 @@ from starlette.types import ASGIApp
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
-from camshaft.frontend.apis.openai.api import GENERATING_ROUTES, Caller, OpenAIApi
-from camshaft.frontend.apis.openai.errors import StatusError
+from camshaft.frontend.apis.api import Api, Caller
+from camshaft.frontend.apis.dialects import GENERATING_ROUTES
+from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.gate import Gate
@@ -31,7 +32,7 @@ Result = TypeVar("Result")
 
 
 def build_http_app(
-    api: OpenAIApi,
+    api: Api,
     metrics: Metrics,
     max_body_bytes: int,
     api_keys: Mapping[str, Allowance],
@@ -42,12 +43,14 @@ def build_http_app(
 
 
 class _Routes:
-    def __init__(self, api: OpenAIApi, metrics: Metrics, max_body_bytes: int) -> None:
+    def __init__(self, api: Api, metrics: Metrics, max_body_bytes: int) -> None:
         self._api, self._metrics, self._max_body_bytes = api, metrics, max_body_bytes
 
     def build_app(self) -> Starlette:
         routes = [
             *(Route(path, self.generate, methods=["POST"]) for path in GENERATING_ROUTES),
+            Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
+            Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
             Route("/v1/models", self.list_models),
             Route("/v1/models/{name:path}", self.describe_model),
             Route("/tokenize", self.tokenize, methods=["POST"]),
@@ -65,6 +68,19 @@ class _Routes:
         opening = partial(self._api.open, request.scope["path"])
         return ExchangeResponse(await self._with_body(request, opening))
 
+    async def stored_response(self, request: Request) -> Response:
+        id, caller = request.path_params["id"], request.scope["caller"]
+        if request.method == "DELETE":
+            return json_response(await self._api.delete_response(id, caller))
+        if request.query_params.get("stream") == "true":
+            raise StatusError("A stored response can't be streamed. Leave stream out.", "stream")
+        return Response(
+            await self._api.retrieve_response(id, caller), media_type="application/json"
+        )
+
+    async def count_tokens(self, request: Request) -> Response:
+        return json_response(await self._with_body(request, self._api.count_message_tokens))
+
     async def list_models(self, request: Request) -> Response:
         models = [self._api.describe_model(name) for name in self._api.model_names]
         return json_response({"object": "list", "data": models})
@@ -81,7 +97,7 @@ class _Routes:
 
     async def health(self, request: Request) -> Response:
         failure = self._api.engine.health_problem()
-        return error_response(failure) if failure else Response()
+        return error_response(failure, request.scope) if failure else Response()
 
     async def metrics(self, request: Request) -> Response:
         engine = self._api.engine
@@ -117,7 +133,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
         return Response(status_code=400)  # nobody is there to read it
     if isinstance(error, HTTPException):
         problem = f"{error.detail}: there is no route {request.method} {request.scope['path']!r}."
-        response = error_response(StatusError(problem, status=error.status_code))
+        response = error_response(StatusError(problem, status=error.status_code), request.scope)
         response.headers.update(error.headers or {})
         return response
-    return error_response(error)
+    return error_response(error, request.scope)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
-from camshaft.errors import InvalidRequestError
+from camshaft.errors import InvalidRequestError, PromptTooLongError
 
 INT32 = -(2**31), 2**31 - 1
 
@@ -21,12 +21,16 @@ def refuse_empty_prompt() -> NoReturn:
     raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
 
 
-def refuse_long_prompt(tokens: int | str, limit: int) -> NoReturn:
-    raise InvalidRequestError(
-        f"The prompt has {tokens} tokens, but the context limit is {limit}, and that includes the "
-        "answer. Shorten the prompt, or raise max_model_len if the model and the KV cache allow.",
+def refuse_long_prompt(tokens: int, limit: int, is_exact: bool = True) -> NoReturn:
+    error = PromptTooLongError(
+        f"The prompt has {'' if is_exact else 'more than '}{tokens} tokens, but the context limit "
+        f"is {limit}, and that includes the answer. Shorten the prompt, or raise max_model_len if "
+        "the model and the KV cache allow. "
+        f"(context_length_exceeded: this model's maximum context length is {limit} tokens.)",
         "prompt",
     )
+    error.tokens, error.limit = tokens, limit
+    raise error
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:

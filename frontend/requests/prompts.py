@@ -1,7 +1,7 @@
 """The forms that a prompt takes on its way in."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +10,14 @@ from camshaft.frontend.requests import checks
 
 PromptLike: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+ThoughtState: TypeAlias = Literal["may_begin", "open", "over"]  # at the end of a prompt
+
+
+class Markup(Struct, frozen=True):
+    """The syntaxes of an answer's thought and tool calls, by their names in `syntaxes.py`."""
+
+    thoughts: str | None = None
+    calls: str | None = None
 
 
 class TextPrompt(Struct, tag=True):
@@ -28,6 +36,7 @@ class ChatPrompt(Struct, tag=True):
 class TokenPrompt(Struct, tag=True):
     token_ids: list[int]
     text: str | None = None  # what they were made from, if known
+    thought_state: ThoughtState | None = None  # known for chats
 
 
 Prompt: TypeAlias = TextPrompt | ChatPrompt | TokenPrompt

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.requests.checks import INT32
-from camshaft.frontend.requests.prompts import Prompt, TokenPrompt
+from camshaft.frontend.requests.prompts import Markup, Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.turnstile import Urgency
@@ -27,6 +27,8 @@ class EngineInfo(Struct):
     has_chat_template: bool
     sampling_defaults: dict[str, Any]
     max_tokens_cap: int | None = None  # for requests in OpenAI's format
+    markup: Markup = Markup()  # how the model writes thoughts and calls, as far as is known
+    shows_tools: bool = False  # the chat template has a place for them
 
 
 class Job(Struct):
@@ -37,11 +39,34 @@ class Job(Struct):
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
     log_id: str | None = None  # the id that the client knows, where `request_id` is one of our own
-    grammar_cost: GrammarCost | None = None  # set by `check`
+    markup: Markup = Markup()  # what its caller will look for in the answer
+    # With a grammar, an answer that begins with one of these is a tool call, and is left free.
+    call_openings: list[str] = []
+    cache_salt: bytes = b""  # only jobs with the same one share cached blocks
+    # The rest is set by `check`.
+    grammar_cost: GrammarCost | None = None
+    banned_sequences: list[list[int]] = []
+    call_opening_tokens: list[list[int]] = []
 
     @property
     def urgency(self) -> Urgency:
         return Urgency(self.priority, self.tenant)
+
+
+def require_call_syntax(info: EngineInfo) -> str:
+    """For a request that leaves it to the model whether to call a tool."""
+    if info.markup.calls:
+        return info.markup.calls
+    problem = (
+        "This model's chat template has no place for tools, so the model would never see them. "
+        "Use a model that was trained for tools, or give a template with --chat-template."
+    )
+    if info.shows_tools:
+        problem = (
+            "This model's chat template writes tool calls in a syntax that isn't known. Name one "
+            "with --tool-call-parser, or require a call with tool_choice."
+        )
+    raise InvalidRequestError(problem, "tools")
 
 
 def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:

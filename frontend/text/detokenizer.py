@@ -1,6 +1,6 @@
 """Turns a stream of tokens into a stream of text."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from camshaft.frontend.text.tokenizer import Tokenizer
 
@@ -14,8 +14,16 @@ class Detokenizer:
     drop a leading space. So new tokens are decoded behind a few old ones, whose text is cut off.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special: bool,
+        markers: Container[int] = (),
+    ) -> None:
+        """`markers` are special tokens that are never skipped."""
+        self._tokenizer, self._markers = tokenizer, markers
+        self._skipped = tokenizer.control_token_ids if skip_special else frozenset()
         self._pending: list[int] = []
         self._context: list[int] = []
         self._context_text = ""
@@ -55,4 +63,5 @@ class Detokenizer:
         return text
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special)
+        shown = [token for token in tokens if token not in self._skipped or token in self._markers]
+        return self._tokenizer.decode(shown)

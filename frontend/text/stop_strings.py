@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from camshaft.frontend.text.answers.thoughts import ThoughtParser
+
 
 class StopString:
     """One string's table for the Knuth-Morris-Pratt search. A request's choices share it.
@@ -70,3 +72,23 @@ class StopStrings:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class StopStringsAfterThought(StopStrings):
+    """Lets a thought pass untouched. Stop strings are for the answer that follows it."""
+
+    def __init__(self, stops: Sequence[StopString], include: bool, thoughts: ThoughtParser) -> None:
+        super().__init__(stops, include)
+        self._thoughts = thoughts
+        self._undecided = ""  # the start of the text, which may yet open a thought
+
+    def add(self, new: str, may_stop: bool = True) -> str:
+        if self._thoughts.is_over:
+            return super().add(new, may_stop)
+        text, (_, answer) = self._undecided + new, self._thoughts.feed(new, is_last=False)
+        self._undecided = "" if self._thoughts.has_begun or self._thoughts.is_over else text
+        return text[: len(text) - len(answer or self._undecided)] + super().add(answer, may_stop)
+
+    def flush(self) -> str:
+        undecided, self._undecided = self._undecided, ""
+        return super().add(undecided) + super().flush()

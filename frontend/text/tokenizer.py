@@ -7,12 +7,23 @@ from typing import Any
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests import checks
-from camshaft.frontend.requests.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from camshaft.frontend.text.chat_template import ChatTemplate
+from camshaft.frontend.requests.prompts import (
+    ChatPrompt,
+    Markup,
+    Prompt,
+    TextPrompt,
+    ThoughtState,
+    TokenPrompt,
+)
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from camshaft.frontend.text.answers.thoughts import state_after
+from camshaft.frontend.text.control_tokens import MARK
+from camshaft.frontend.text.templates.chat_template import ChatTemplate
+from camshaft.frontend.text.templates.messages import read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, encode_text, load_tokenizer
 
 MAX_PROMPT_CHARACTERS = 8 << 20
-THINK_START, THINK_END = "<think>", "</think>"
+_TAIL_TOKENS = 24  # enough to hold the start of a thought, even spelt byte by byte
 _SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4. A shorter text is simply tokenized
 _PIECE_CHARACTERS = 1 << 14
 _TOKENS_ADDED_BY_A_CUT = 64  # at most. Cutting through a word adds one or two
@@ -24,9 +35,17 @@ class Tokenizer:
         files: ModelFiles,
         chat_template: str | None,
         template_variables: dict[str, Any] | None = None,
+        chosen_syntaxes: Markup | None = None,
     ) -> None:
-        self._inner = load_tokenizer(files)
-        self.chat_template = ChatTemplate(files, chat_template, template_variables)
+        self._inner, added = load_tokenizer(files)
+        self.control_token_ids = frozenset(token.id for token in added.values() if token.is_control)
+        is_control = {text: token.is_control for text, token in added.items()}
+        self.chat_template = ChatTemplate(
+            files, chat_template, template_variables, is_control, chosen_syntaxes
+        )
+        bos_token = self.chat_template.special_tokens.get("bos_token")
+        bos = [self._inner.token_to_id(bos_token)] if bos_token else None
+        self._added_bos = bos if encode_text(self._inner, "", True)[:1] == bos else None
         eos_token = self.chat_template.special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._inner.token_to_id(eos_token) if eos_token else None
         # Some decoders drop the space at the start of a text. So `token_text` decodes a token
@@ -39,8 +58,24 @@ class Tokenizer:
         """A text that is far over `limit` tokens is refused before all of it is tokenized."""
         if isinstance(prompt, TokenPrompt):
             return prompt
-        if isinstance(prompt, ChatPrompt):  # the template writes the special tokens
-            prompt = TextPrompt(self.chat_template.render(prompt), add_special_tokens=False)
+        if isinstance(prompt, ChatPrompt):
+            return self._encode_chat(prompt, limit)
+        token_ids = self._encode_text(prompt, limit)
+        if prompt.add_special_tokens and token_ids[1:2] == self._added_bos:
+            del token_ids[0]  # the text began with its own
+        return TokenPrompt(token_ids, prompt.text)
+
+    def _encode_chat(self, chat: ChatPrompt, limit: int | None) -> TokenPrompt:
+        marked = self.chat_template.render(chat)  # the template writes the special tokens
+        token_ids = self._encode_text(TextPrompt(marked, add_special_tokens=False), limit)
+        text, begun = marked.replace(MARK, ""), ""
+        if chat.continue_final_message:
+            begun = read_message(chat.messages[-1])["content"]
+        return TokenPrompt(
+            token_ids, text, state_after(text, self.chat_template.thought_syntax, begun)
+        )
+
+    def _encode_text(self, prompt: TextPrompt, limit: int | None) -> list[int]:
         if len(prompt.text) > MAX_PROMPT_CHARACTERS:
             raise InvalidRequestError(
                 f"The prompt has {len(prompt.text)} characters; the limit is "
@@ -50,7 +85,14 @@ class Tokenizer:
         text = checks.text("prompt", prompt.text)
         if limit and len(text) > max(_SUSPICIOUS_CHARACTERS_PER_TOKEN * limit, _PIECE_CHARACTERS):
             self._refuse_if_far_over(text, limit)
-        return TokenPrompt(encode_text(self._inner, text, prompt.add_special_tokens), text)
+        return encode_text(self._inner, text, prompt.add_special_tokens)
+
+    def encode_piece(self, text: str) -> list[int]:
+        """A short text as the model would write it in mid-answer, with no space put before it."""
+        lead_in, both = (encode_text(self._inner, each, False) for each in ("\n", "\n" + text))
+        if both[: len(lead_in)] == lead_in:
+            return both[len(lead_in) :]
+        return encode_text(self._inner, text, False)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._inner.decode(token_ids, skip_special_tokens)
@@ -65,9 +107,17 @@ class Tokenizer:
     def token_id(self, name: str) -> int | None:
         return self._inner.token_to_id(name)
 
-    def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
-        """Whether a prompt ends with `<think>`, as it does with some chat templates."""
-        return self.decode(token_ids[-len(THINK_START) - 4 :]).rstrip().endswith(THINK_START)
+    def thought_state(self, prompt: TokenPrompt) -> ThoughtState:
+        tail = prompt.token_ids[-_TAIL_TOKENS:]
+        return prompt.thought_state or state_after(
+            self.decode(tail), self.chat_template.thought_syntax
+        )
+
+    def marker_token_ids(self, markup: Markup) -> frozenset[int]:
+        """The control tokens that a parser of this markup has to see."""
+        markers = [*THOUGHT_SYNTAXES[markup.thoughts][:2]] if markup.thoughts else []
+        markers += CALL_SYNTAXES[markup.calls].markers if markup.calls else []
+        return self.control_token_ids.intersection(map(self.token_id, markers))
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
         """As the vocabulary spells them."""
@@ -93,4 +143,4 @@ class Tokenizer:
             piece = text[start : start + _PIECE_CHARACTERS]
             at_least += len(encode_text(self._inner, piece, False)) - _TOKENS_ADDED_BY_A_CUT
             if at_least >= limit:
-                checks.refuse_long_prompt(f"more than {at_least}", limit)
+                checks.refuse_long_prompt(at_least, limit, is_exact=False)

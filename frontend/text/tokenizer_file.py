@@ -5,13 +5,14 @@ a tokenizer through different classes, but read the same file. So all edits are 
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 import tokenizers
 
 from camshaft.errors import ModelError
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.text.control_tokens import MARK
 
 # Byte-level vocabularies spell a visible byte as itself, and number the others from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -31,7 +32,12 @@ class LoadedTokenizer(Protocol):
     def id_to_token(self, token_id: int, /) -> str | None: ...
 
 
-def load_tokenizer(files: ModelFiles) -> LoadedTokenizer:
+class AddedToken(NamedTuple):
+    id: int
+    is_control: bool
+
+
+def load_tokenizer(files: ModelFiles) -> tuple[LoadedTokenizer, dict[str, AddedToken]]:
     text = files.read_text("tokenizer.json")  # only dummy weights may come without one
     try:
         # Each part stays unparsed, because the vocabulary is large and needs no edit.
@@ -40,8 +46,14 @@ def load_tokenizer(files: ModelFiles) -> LoadedTokenizer:
             parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
             parts |= _llama_spacing(files, parts)
         parts |= {"truncation": None, "padding": None}  # some files keep those of a training run
+        parts |= _taking_out_the_mark(parts)
         loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(parts).decode())
-        return cast(LoadedTokenizer, loaded.compile() if hasattr(loaded, "compile") else loaded)
+        loaded = loaded.compile() if hasattr(loaded, "compile") else loaded
+        added = {
+            token["content"]: AddedToken(loaded.token_to_id(token["content"]), token["special"])
+            for token in parts["added_tokens"]
+        }
+        return loaded, added
     except ModelError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing more exact
@@ -53,6 +65,23 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int
     encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)
     return cast(list[int], encoding.ids)
+
+
+def _taking_out_the_mark(parts: dict[str, Any]) -> dict[str, Any]:
+    """See control_tokens.py. Control tokens must be looked for before the mark is gone."""
+    normalizer, added = (
+        msgspec.json.decode(msgspec.json.encode(parts.get(name)))
+        for name in ("normalizer", "added_tokens")
+    )
+    steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}]
+    if normalizer:
+        steps += normalizer.get("normalizers", [normalizer])
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "added_tokens": [
+            token | {"normalized": False} if token["special"] else token for token in added or ()
+        ],
+    }
 
 
 def _llama_spacing(files: ModelFiles, parts: dict[str, msgspec.Raw]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Seeded property tests: whatever arrives, the answer is a result or a clear refusal."""
 
+import copy
 import json
 
 import msgspec
@@ -46,6 +47,62 @@ VALID = {
     "tokens": [5],
     "max_tokens": 2,
 }
+_CALL = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+AGENT_BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "developer", "content": [{"type": "text", "text": "a"}]},
+            {"role": "assistant", "reasoning": "a", "refusal": "a", "tool_calls": [_CALL]},
+            {"role": "tool", "tool_call_id": "c", "content": "?"},
+        ],
+        "tools": [{"function": {"name": "f", "parameters": {"properties": {}}}}],
+        "tool_choice": {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "f"}}]}},
+        "reasoning_effort": "none",
+        "max_tokens": 2,
+    },
+    "/v1/responses": {
+        "instructions": "a",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [], "content": None},
+            {
+                "type": "function_call",
+                "call_id": "c",
+                "name": "f",
+                "arguments": "",
+                "namespace": "n",
+            },
+            {"type": "function_call_output", "call_id": "c", "output": "?"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f", "format": {}}]}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "json_schema", "schema": {}}},
+        "reasoning": {"effort": "low"},
+        "previous_response_id": None,
+        "max_output_tokens": 2,
+    },
+    "/v1/messages": {
+        "model": "claude-any",
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {"role": "user", "content": "a"},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "content": []}],
+            },
+        ],
+        "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "stop_sequences": ["a"],
+        "metadata": {"user_id": "a"},
+        "max_tokens": 2,
+    },
+}
 
 
 def damaged(message):
@@ -60,6 +117,28 @@ def test_any_http_body(scripted_server, route, changes):
     answer = scripted_server.request(route, json.dumps(VALID | changes))
     assert answer.status in (200, 400, 404), answer.body
     assert (b'"error"' in answer.body[:20]) == (answer.status != 200)
+
+
+def test_any_value_in_any_place_of_an_agents_body(agent_server):
+    @settings(max_examples=max(900, settings.default.max_examples))
+    @given(st.sampled_from(list(AGENT_BODIES)), st.data())
+    def check(route, data):
+        body = copy.deepcopy(AGENT_BODIES[route])
+        holder, key = data.draw(st.sampled_from(list(places_in(body))))
+        holder[key] = data.draw(VALUES)
+        answer = agent_server.request(route, json.dumps(body))
+        assert answer.status in (200, 400, 404), (body, answer.body)
+
+    for route, body in AGENT_BODIES.items():
+        assert agent_server.request(route, body).status == 200
+    check()
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,14 @@ LIMITS = {
     "logprobs": (20, TEXT, lambda n: {"logprobs": n}),
     "nesting": (64, TEXT, lambda n: {"unknown": nested(n - 1)}),
     "a grammar": (262_144, TEXT, lambda n: {"structured_outputs": {"json": "{}".ljust(n)}}),
-    "tools": (128, CHAT, lambda n: {"tools": tools(n), "tool_choice": "none"}),
+    "bad words": (1024, TEXT, lambda n: {"bad_words": ["x"] * n}),
+    "a bad word": (256, TEXT, lambda n: {"bad_words": ["x" * n]}),
+    "items": (
+        16_384,
+        "/v1/responses",
+        lambda n: {"input": [HI] + [{"type": "reasoning"}] * (n - 1)},
+    ),
+    "tools": (1024, CHAT, lambda n: {"tools": tools(n), "tool_choice": "none"}),
     "messages": (4096, "/tokenize", lambda n: {"messages": [HI] * n}),
     "tool calls": (
         16_384,
@@ -51,7 +58,7 @@ LIMITS = {
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_limit_on_a_body(server, name):
     limit, route, fields = LIMITS[name]
-    body = {"max_tokens": 1} | ({"messages": [HI]} if route == CHAT else {"prompt": "a"})
+    body = {"max_tokens": 1} | {CHAT: {"messages": [HI]}, TEXT: {"prompt": "a"}}.get(route, {})
     assert server.request(route, body | fields(limit)).status == 200
     refusal = server.request(route, body | fields(limit + 1))
     assert refusal.status == 400 and str(limit) in refusal.json()["error"]["message"]

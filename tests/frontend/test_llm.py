@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from camshaft import LLM, ConfigError, GenerationError, InvalidRequestError, SamplingParams
+from camshaft import LLM, ConfigError, GenerationError, InvalidRequestError, SamplingParams, connect
+from tests.support.agent_model import ANSWER, ARGUMENTS, LOOK, THOUGHT
 from tests.support.models import EOS, byte_level_tokenizer, edit_json, save_tiny_model
 
 TOKENIZER = byte_level_tokenizer()
@@ -198,3 +199,15 @@ def test_a_request_that_gives_nan_fails_alone(tmp_path):
             first(llm, [*clean[:33], 7, 5, 5, 5])  # its first two blocks are clean, and get cached
         [result] = llm.generate([clean], params(**avoid))
         assert result.num_cached_tokens == 32 and len(result.outputs[0].token_ids) == 20
+
+
+def test_chat_parses_thoughts_and_calls(agent_server):
+    messages, tools = [{"role": "user", "content": "Hi?"}], [{"type": "function", "function": LOOK}]
+    params = SamplingParams(temperature=0)
+    with connect(agent_server.name) as llm:
+        [first] = llm.chat(messages, params, tools=tools, parse=True)[0].outputs
+        [call] = first.tool_calls
+        assert (first.reasoning, first.text, call.arguments) == (THOUGHT, "Sure.", ARGUMENTS)
+        messages += [first.to_message(), {"role": "tool", "tool_call_id": call.id, "content": "."}]
+        [second] = llm.chat(messages, params, tools=tools, parse=True)
+    assert second.outputs[0].text == ANSWER and ARGUMENTS in second.prompt

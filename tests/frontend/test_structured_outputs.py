@@ -1,9 +1,12 @@
 """A random model knows no JSON, so whatever is valid here is the grammar's doing."""
 
+import enum
 import json
 import os
+import pathlib
 import re
 import select
+import typing
 from typing import Literal
 
 import jsonschema
@@ -193,3 +196,38 @@ def test_the_sdks_parse_and_langchain(server):
         assert isinstance(
             chat.with_structured_output(Cylinder, method=method).invoke("Hi"), Cylinder
         )
+
+
+class Side(enum.Enum):
+    INLET = "inlet"
+    EXHAUST = "exhaust"
+
+
+class Manual(pydantic.BaseModel):
+    file: pathlib.Path
+    link: pydantic.HttpUrl
+    secret: pydantic.SecretStr
+    by_side: dict[Side, bool]
+    by_code: dict[typing.Annotated[str, pydantic.Field(pattern="^[a-c]$")], bool]
+
+
+AS_ZOD_WRITES = {
+    "record": {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "boolean"}},
+    "optional": {"anyOf": [{"not": {}}, {"type": "boolean"}]},
+    "list": {"type": "array", "uniqueItems": False, "maxItems": 2},
+    "email": {"type": "string", "format": "email", "pattern": r"^(?!\.)[^@]+@.+$"},
+    "keywords as names": {"properties": {"format": {"const": "x"}, "not": {}}, "required": ["not"]},
+}
+
+
+@pytest.mark.parametrize("schema", [Manual.model_json_schema(), *AS_ZOD_WRITES.values()])
+def test_keywords_that_constrain_nothing_are_no_reason_to_refuse(llm, schema):
+    closers = dict.fromkeys(byte_level_tokenizer().encode('"}]@.').ids, 6)
+    shape = StructuredOutputsParams(json=schema)
+    params = SamplingParams(
+        structured_outputs=shape, n=8, seed=0, max_tokens=900, logit_bias=closers
+    )
+    finished = [c.text for c in llm.generate("a", params)[0].outputs if c.finish_reason == "stop"]
+    assert finished
+    for text in finished:
+        jsonschema.validate(json.loads(text), schema)

@@ -37,6 +37,13 @@ class Answer(NamedTuple):
         assert done == "[DONE]"
         return [json.loads(event) for event in events]
 
+    def named_events(self):
+        """Of a stream in which every frame has an `event:` line."""
+        frames = self.body.decode().removesuffix("\n\n").split("\n\n")
+        pairs = [re.fullmatch(r"event: (.*)\ndata: (.*)", frame).groups() for frame in frames]
+        assert all(json.loads(data)["type"] == name for name, data in pairs)
+        return [json.loads(data) for _, data in pairs]
+
 
 class Client:
     def __init__(self, port):
@@ -47,6 +54,12 @@ class Client:
         from openai import OpenAI
 
         return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic
+
+        return Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def request(self, path, body=None, headers=None, method=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)

@@ -1,83 +1,144 @@
-"""Which tokens a request's grammar allows next, as one bit for each token."""
+"""Which tokens a request may sample next, as one bit for each token."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.messages import Thinking
+from camshaft.protocol.messages import Sampling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 Mask = NDArray[np.uint32]
+Tokens = NDArray[np.int32]
 
 
 class Constraint:
-    """One request's place in its grammar.
+    """One request's place in its thought and its grammar, and the words that it must avoid.
 
     It catches up by reading the slot's tokens, so it needs no saved state after a preemption.
 
-    A model that reasons may think freely first: the grammar begins after the thought.
+    A model that reasons may think freely first, within its budget: the grammar begins after the
+    thought. An answer that begins as a tool call leaves the grammar behind.
     """
 
     def __init__(
         self,
-        matcher: "LLMatcher",
+        sampling: Sampling,
+        matcher: "LLMatcher | None",
         start: int,
-        thinking: Thinking | None,
         eos: list[int],
         vocab_size: int,
     ) -> None:
-        self._matcher, self._consumed, self._thinking, self._eos = matcher, start, thinking, eos
+        self._matcher, self._thinking, self._eos = matcher, sampling.thinking, eos
+        self._consumed = self._thought_start = start
         self._words = -(-vocab_size // 32)
-        self._is_thinking = bool(thinking and thinking.has_begun)
-        self._may_think = bool(thinking) and not self._is_thinking
+        self._is_thinking = bool(self._thinking and self._thinking.has_begun)
+        self._may_think = bool(self._thinking) and not self._is_thinking
+        self._openings = sampling.call_openings  # what is left of those that the answer still fits
+        self._banned = _BannedSequences(sampling.banned_sequences, start)
+        self._is_stuck = False
 
     @property
     def has_failed(self) -> bool:
-        """The grammar went over one of llguidance's limits on work."""
-        return self._matcher.is_error()
+        """No token is left, or the grammar went over one of llguidance's limits on work."""
+        return self._is_stuck or bool(self._matcher and self._matcher.is_error())
 
-    def masks(self, tokens: NDArray[np.int32], length: int, drafts: int) -> list[Mask]:
+    def masks(self, tokens: Tokens, length: int, drafts: int) -> list[Mask]:
         """The mask for the token at `length`, and one for the token after each draft.
 
-        The list ends early at the first draft that the grammar rules out.
+        The list ends early at the first draft that is ruled out, or that would change the phase.
         """
         for token in tokens[self._consumed : length].tolist():
+            self._consumed += 1
             self._consume(token)
-        self._consumed = length
-        masks, tried = [self._mask()], 0
-        for draft in tokens[length : length + drafts].tolist():
-            ends_thought = self._thinking and draft == self._thinking.end_token
-            if self._may_think or ends_thought or draft in self._eos:
+        masks, tried = [self._mask(tokens[:length])], 0
+        if not masks[0].any():
+            self._is_stuck = True
+            return [~masks[0]]  # the sample is thrown away, but a sampler needs some token
+        for end, draft in enumerate(tokens[length : length + drafts].tolist(), length + 1):
+            if self._may_change_phase(draft) or not _allows(masks[-1], draft):
                 break
-            if not int(masks[-1][draft // 32]) >> draft % 32 & 1:
-                break
-            if not self._is_thinking and self._matcher.consume_token(draft):
+            if self._matcher and not self._is_thinking and self._matcher.consume_token(draft):
                 tried += 1
-            masks.append(self._mask())
-        if tried:
+            if not (mask := self._mask(tokens[:end])).any():
+                break
+            masks.append(mask)
+        if self._matcher and tried:
             self._matcher.rollback(tried)
         return masks
+
+    def _may_change_phase(self, draft: int) -> bool:
+        if self._thinking and self._is_thinking:
+            return draft == self._thinking.end_token
+        return self._may_think or bool(self._openings) or draft in self._eos
 
     def _consume(self, token: int) -> None:
         may_think, self._may_think = self._may_think, False
         if self._thinking and self._is_thinking:
             self._is_thinking = token != self._thinking.end_token
         elif self._thinking and may_think and token == self._thinking.start_token:
-            self._is_thinking = True
-        elif token not in self._eos:  # only a step that ran ahead gets past an EOS
-            self._matcher.consume_token(token)
+            self._is_thinking, self._thought_start = True, self._consumed
+        elif self._matcher and token not in self._eos:  # only a step that ran ahead gets past one
+            rests = [opening[1:] for opening in self._openings if opening[0] == token]
+            if [] in rests or (rests and not _allows(self._grammar_mask(self._matcher), token)):
+                self._matcher, self._openings = None, []
+            else:
+                self._openings = rests
+                self._matcher.consume_token(token)
 
-    def _mask(self) -> Mask:
-        if self._is_thinking:
-            mask = np.full(self._words, 0xFFFFFFFF, np.uint32)
-            for token in self._eos:
-                mask[token // 32] &= ~np.uint32(1 << token % 32)
-            return mask
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)
-        if self._thinking and self._may_think:
-            mask, token = mask.copy(), self._thinking.start_token
-            mask[token // 32] |= np.uint32(1 << token % 32)
-        return mask
+    def _mask(self, tokens: Tokens) -> Mask:
+        """For the token that follows `tokens`."""
+        thinking, mask = self._thinking, np.full(self._words, 0xFFFFFFFF, np.uint32)
+        if thinking and self._is_thinking:
+            if thinking.budget is not None and len(tokens) - self._thought_start >= thinking.budget:
+                return _with(np.zeros_like(mask), [thinking.end_token])
+            if self._matcher:  # it owes an answer
+                mask = _without(mask, self._eos)
+        elif self._matcher:
+            further = [opening[0] for opening in self._openings]
+            if thinking and self._may_think:
+                further.append(thinking.start_token)
+            mask = _with(self._grammar_mask(self._matcher), further)
+        return _without(mask, self._banned.after(tokens))
+
+    def _grammar_mask(self, matcher: "LLMatcher") -> Mask:
+        return np.frombuffer(matcher.compute_bitmask(), np.uint32, self._words)
+
+
+class _BannedSequences:
+    def __init__(self, sequences: list[list[int]], start: int) -> None:
+        self._start = start  # of the output. As in vLLM, the prompt doesn't count
+        self._last_tokens: dict[tuple[int, ...], list[int]] = {}
+        for *before, last in sequences:
+            self._last_tokens.setdefault(tuple(before), []).append(last)
+        self._lengths = sorted(set(map(len, self._last_tokens)))
+
+    def after(self, tokens: Tokens) -> list[int]:
+        """The tokens that would complete one."""
+        if not self._lengths:
+            return []
+        tail = tuple(tokens[max(len(tokens) - self._lengths[-1], self._start) :].tolist())
+        ends = (tail[len(tail) - length :] for length in self._lengths if length <= len(tail))
+        return [token for end in ends for token in self._last_tokens.get(end, ())]
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
+
+
+def _with(mask: Mask, tokens: list[int]) -> Mask:
+    return mask | _only(tokens, len(mask)) if tokens else mask
+
+
+def _without(mask: Mask, tokens: list[int]) -> Mask:
+    return mask & ~_only(tokens, len(mask)) if tokens else mask
+
+
+def _only(tokens: Iterable[int], words: int) -> Mask:
+    mask, listed = np.zeros(words, np.uint32), np.fromiter(tokens, np.uint32)
+    listed = listed[listed < 32 * words]  # a tokenizer may know more tokens than its model
+    np.bitwise_or.at(mask, listed // 32, np.uint32(1) << listed % 32)
+    return mask

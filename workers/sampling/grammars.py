@@ -20,6 +20,7 @@ from camshaft.protocol.messages import (
     GrammarCost,
     Start,
 )
+from camshaft.protocol.schemas import without_idle_keywords
 from camshaft.workers.sampling.grammar_limits import check_limits
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ _STACK_BYTES = 256 << 20
 _TRIAL_TOKENS = 12
 _SLOWEST_MASK_SECONDS = 1
 _LONGEST_ERROR = 500
+_PIECE_BYTES = 2048
 
 
 class _Compiled(NamedTuple):
@@ -95,7 +97,10 @@ class Grammars:
             verbose_errors=False,
         )
         began = time.thread_time()
-        matcher = LLMatcher(tokenizer, _to_llguidance(grammar), log_level=0, limits=limits)
+        source = _to_llguidance(grammar)
+        if _spells_added_token(grammar, tokenizer):
+            source = _without_forcing(source)
+        matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest, and shows up some faults
         if matcher.is_error():
             raise ValueError(matcher.get_error())
@@ -115,13 +120,37 @@ def _to_llguidance(grammar: Grammar) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if grammar.kind == "json":
-        return LLMatcher.grammar_from_json_schema(grammar.source, JSON_LAYOUT)
+        schema = without_idle_keywords(json.loads(grammar.source))
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
     if grammar.kind == "choice":
         # As one terminal. As alternatives of a rule, each label would be an item for the parser.
         labels = json.loads(grammar.source)
         if alternatives := " | ".join(json.dumps(label) for label in labels if label):
             return f"start: LABEL{'?' if '' in labels else ''}\nLABEL: {alternatives}"
     return grammar_from(grammar.kind, grammar.source)
+
+
+def _spells_added_token(grammar: Grammar, tokenizer: "LLTokenizer") -> bool:
+    text = grammar.source
+    if grammar.kind in ("json", "choice"):
+        text = json.dumps(json.loads(text), ensure_ascii=False)
+    data = text.replace("\\", "").encode(errors="replace")
+    # In overlapping pieces, because tokenizing holds the GIL.
+    pieces = (data[at : at + _PIECE_BYTES + 256] for at in range(0, len(data), _PIECE_BYTES))
+    tokens = {token for piece in pieces for token in tokenizer.tokenize_bytes(piece)}
+    return any(map(tokenizer.is_special_token, tokens))
+
+
+def _without_forcing(source: str) -> str:
+    """llguidance allows only the tokenizer's own spelling of text that a grammar forces. For the
+    text of an added token that is the token, which it then refuses as no text at all.
+    """
+    first, *others = (
+        json.loads(source)["grammars"] if source[:1] == "{" else [{"lark_grammar": source}]
+    )
+    name = first.get("name", "given")
+    outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: @{name}'}
+    return json.dumps({"grammars": [outer, first | {"name": name}, *others]})
 
 
 def _try_out(matcher: "LLMatcher") -> float:

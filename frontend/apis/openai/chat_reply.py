@@ -1,70 +1,79 @@
-"""The reply to a chat, with its reasoning and tool calls set apart."""
-
-import uuid
+"""The reply to a chat completion."""
 
 from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral.conversation import Conversation
+from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.openai.logprobs import chat_logprobs
-from camshaft.frontend.apis.openai.replies import Reply
-from camshaft.frontend.apis.openai.requests import ApiRequest
+from camshaft.frontend.apis.openai.replies import ChoicesReply
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
-from camshaft.frontend.requests.prompts import ChatPrompt
-from camshaft.frontend.text.chat_template import flatten_message
-from camshaft.frontend.text.parsers import Parser, ThinkingParser, ToolCall
-from camshaft.frontend.text.tokenizer import Tokenizer
+from camshaft.frontend.text.answers.events import CallArguments, CallBegun, Event, Text, Thought
+from camshaft.frontend.text.answers.reader import AnswerReader, new_call_id
+from camshaft.frontend.text.templates.messages import read_message
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, body_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request: ApiRequest, id: str, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(request, id, model, tokenizer)
-        self._parsers: dict[int, Parser] = {}
-        self._calls_made = [0] * request.params.n
+    def __init__(self, chat: Conversation, context: Context, shows_thoughts: bool) -> None:
+        super().__init__(chat.to_generation(context), chat.body, context)
+        self._chat, self._shows_thoughts = chat, shows_thoughts
+        self._readers: dict[int, AnswerReader] = {}
+        self._calls_begun = [0] * self.request.params.n
 
     def _opening(self, first: RequestOutput) -> Json:
         return self._prompt_fields(first)
 
     def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
-        request = self._request
-        if first:
-            self._parsers[index] = self._make_parser(first)
-        parsed = self._parsers[index].feed(choice.text, is_last=choice.finished())
-        message: Json = {"content": parsed.content}
+        request, message = self.request, {"content": ""}
         if first:  # the role goes with the first token: clients take any earlier chunk for it
-            message = {"role": "assistant", "content": self._echoed_text() + parsed.content}
-        if parsed.reasoning:  # older clients read the second name
-            message["reasoning"] = message["reasoning_content"] = parsed.reasoning
-        room = None if request.tool_use.allows_several else 1 - self._calls_made[index]
-        if calls := [self._describe(call, index) for call in parsed.calls[:room]]:
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-
-        fields: Json = {"delta" if request.stream else "message": message, "logprobs": None}
+            self._readers[index] = self._chat.new_reader(self.jobs[0])
+            message = {"role": "assistant", "content": self._echoed_text()}
+        reader = self._readers[index]
+        if request.stream:
+            events = reader.feed(choice.text, choice.finished())
+        else:
+            events = reader.read_whole(choice.text)
+        written: Json = {
+            "delta" if request.stream else "message": self._fill(message, events, index),
+            "logprobs": None,
+        }
         if choice.logprobs is not None:
             scored = choice.token_ids, choice.logprobs, request.params.logprobs or 0
-            fields["logprobs"] = chat_logprobs(*scored, self._tokenizer)
-        if choice.finish_reason == "stop" and self._calls_made[index]:
-            fields["finish_reason"] = request.tool_use.finish_reason
-        return fields
+            written["logprobs"] = chat_logprobs(*scored, self._tokenizer)
+        if choice.finish_reason == "stop" and reader.has_called and not self._names_its_tool():
+            written["finish_reason"] = "tool_calls"
+        return written
 
-    def _make_parser(self, first: RequestOutput) -> Parser:
-        parser = self._request.tool_use.parser()
-        if not self._request.has_reasoning:
-            return parser
-        return ThinkingParser(parser, self._tokenizer.ends_in_thought(first.prompt_token_ids))
+    def _fill(self, message: Json, events: list[Event], index: int) -> Json:
+        calls: list[Json] = []
+        for event in events:
+            match event:
+                case Text(text):
+                    message["content"] += text
+                case Thought(text) if self._shows_thoughts:  # older clients read the second name
+                    message["reasoning"] = message["reasoning_content"] = text
+                case CallBegun(name):
+                    self._calls_begun[index] += 1
+                    function = {"name": name, "arguments": ""}
+                    call = {"id": new_call_id(), "type": "function", "function": function}
+                    calls.append(self._place_of_call(index) | call)
+                case CallArguments(json):
+                    calls = calls or [self._place_of_call(index) | {"function": {}}]
+                    calls[-1]["function"]["arguments"] = json
+        if calls:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return message
 
-    def _describe(self, call: ToolCall, index: int) -> Json:
-        fields = {
-            "id": f"call_{uuid.uuid4().hex[:24]}",
-            "type": "function",
-            "function": call._asdict(),
-        }
-        self._calls_made[index] += 1
-        return {"index": self._calls_made[index] - 1, **fields} if self._request.stream else fields
+    def _place_of_call(self, index: int) -> Json:
+        return {"index": self._calls_begun[index] - 1} if self.request.stream else {}
+
+    def _names_its_tool(self) -> bool:
+        """As in OpenAI's API, a call to a function that the request named finishes with "stop"."""
+        choice = self._chat.body.get("tool_choice")
+        return isinstance(choice, dict) and "function" in choice
 
     def _echoed_text(self) -> str:
         """In a chat, `echo` repeats the last message if that is the assistant's."""
-        [chat] = self._request.prompts
-        assert isinstance(chat, ChatPrompt)
-        last = chat.messages[-1]
-        is_echoed = self._request.echo and last["role"] == "assistant"
-        return str(flatten_message(last)["content"]) if is_echoed else ""
+        last = self._chat.messages[-1]
+        is_echoed = self._echoes_prompt and last["role"] == "assistant"
+        return str(read_message(last)["content"]) if is_echoed else ""

@@ -1,26 +1,7 @@
 """Errors as OpenAI's clients expect them."""
 
-import logging
-
-from camshaft.errors import (
-    CamshaftError,
-    EngineDeadError,
-    InvalidRequestError,
-    OverloadedError,
-    sendable_text,
-)
 from camshaft.frontend.apis.bodies import Json
-
-logger = logging.getLogger(__name__)
-
-
-class StatusError(InvalidRequestError):
-    """A refusal that has a status other than 400."""
-
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400) -> None:
-        super().__init__(message, param)
-        self.status = status
-
+from camshaft.frontend.apis.errors import status_and_message
 
 _TYPES = {
     401: "authentication_error",
@@ -33,14 +14,7 @@ _TYPES = {
 
 def describe_error(error: Exception) -> tuple[int, Json]:
     """The status and the body."""
-    status, message = 500, sendable_text(error)
-    if isinstance(error, InvalidRequestError):
-        status = error.status if isinstance(error, StatusError) else 400
-    elif isinstance(error, OverloadedError | EngineDeadError):
-        status = 503
-    elif not isinstance(error, CamshaftError):
-        logger.error("A request failed because of a bug.", exc_info=error)
-        message = "The server failed on this request. Its log has the cause."
+    status, message = status_and_message(error)
     fields = {
         "message": message,
         "type": _TYPES.get(status, "invalid_request_error"),

@@ -1,7 +1,5 @@
 """Logprobs in each of the three shapes that clients read."""
 
-from itertools import accumulate
-
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.outputs import Logprob, TokenLogprobs
 from camshaft.frontend.text.tokenizer import Tokenizer
@@ -10,7 +8,10 @@ _LOWEST = -9999.0  # JSON has no -inf
 
 
 def completion_logprobs(
-    token_ids: list[int], entries: list[TokenLogprobs | None], offset: int, tokenizer: Tokenizer
+    token_ids: list[int],
+    entries: list[TokenLogprobs | None],
+    offsets: list[int],
+    tokenizer: Tokenizer,
 ) -> Json:
     pairs = list(zip(token_ids, entries, strict=True))
     texts = [entry[id].decoded_token if entry else tokenizer.token_text(id) for id, entry in pairs]
@@ -18,7 +19,7 @@ def completion_logprobs(
         "tokens": texts,
         "token_logprobs": [_finite(entry[id]) if entry else None for id, entry in pairs],
         "top_logprobs": [_by_text(entry) if entry else None for entry in entries],
-        "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+        "text_offset": offsets,
     }
 
 

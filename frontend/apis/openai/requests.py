@@ -1,37 +1,23 @@
-"""Reads the body of a completion or chat request. Unknown fields are ignored."""
+"""Reads the body of a completion or a chat completion. Unknown fields are ignored."""
 
-from dataclasses import dataclass, field, replace
-from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.bodies import Json, without_nulls
-from camshaft.frontend.apis.openai.tools import (
-    ToolUse,
-    read_response_format,
-    read_tool_use,
-    read_tools,
-)
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.neutral.conversation import Conversation
+from camshaft.frontend.apis.neutral.generation import MAX_SEQUENCES, Context, read_generation
+from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, check_tool
+from camshaft.frontend.apis.openai.chat_reply import ChatReply
+from camshaft.frontend.apis.openai.completion_reply import CompletionReply
 from camshaft.frontend.requests import checks
-from camshaft.frontend.requests.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.text.parsers import HermesParser
-from camshaft.protocol.messages import Tenant
+from camshaft.frontend.requests.prompts import Prompt, TextPrompt, TokenPrompt
 
-MAX_SEQUENCES = 1024  # prompts times n, in one request
-
-_SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "output_kind"}
-_WHOLE_NUMBERS = (
-    *("n", "max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed"),
-    *("logprobs", "top_logprobs", "prompt_logprobs"),
-)
 # Fields that would change the answer, and the values with which they change nothing
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
-    "cache_salt": (),
     "chat_template": (),
     "documents": ([],),
     "function_call": ("none",),
@@ -52,140 +38,84 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Served(NamedTuple):
-    """What the server and the model add to a request."""
-
-    sampling_defaults: Json
-    max_tokens_cap: int | None
-    tool_call_parser: str | None
-    has_reasoning: bool
-
-
-@dataclass(slots=True, kw_only=True)
-class ApiRequest:
-    prompts: list[Prompt]
-    params: SamplingParams
-    queue_timeout: float | None
-    echo: bool
-    return_token_ids: bool
-    return_prompt_logprobs: bool
-    stream: bool
-    final_usage: bool
-    continuous_usage: bool
-    tool_use: ToolUse = field(default_factory=ToolUse)
-    has_reasoning: bool = False
-    priority: int = 0
-    tenant: Tenant = field(default_factory=Tenant)
-
-
-def parse_completion(body: Json, served: Served) -> ApiRequest:
-    body = _tidy(body)
+def read_completion(body: Json, context: Context) -> CompletionReply:
+    body = fields.tidy(body, _UNSUPPORTED)
     if body.get("tools"):
         raise InvalidRequestError("tools are for /v1/chat/completions.", "tools")
     # OpenAI's field is a count here. Some clients send `false` for none.
     logprobs = None if body.get("logprobs") is False else body.get("logprobs")
     # OpenAI's default length for completions wins over the model's, as it does in vLLM.
-    sampling = served.sampling_defaults | {"max_tokens": 16} | _given_sampling(body)
-    sampling["logprobs"] = logprobs
-    if flag(body, "echo") and logprobs is not None:
+    sampling = {"max_tokens": 16, **_sampling(body), "logprobs": logprobs}
+    if fields.flag(body, "echo") and logprobs is not None:
         sampling.setdefault("prompt_logprobs", logprobs)
-    return _finish(body, _completion_prompts(body), _capped(sampling, served))
+    request = read_generation(body, _completion_prompts(body), sampling, context.info)
+    return CompletionReply(request, body, context)
 
 
-def parse_chat(body: Json, served: Served) -> ApiRequest:
-    body = _tidy(body)
-    sampling = {"max_tokens": None, **served.sampling_defaults, **_given_sampling(body)}
+def read_chat(body: Json, context: Context) -> ChatReply:
+    body = fields.tidy(body, _UNSUPPORTED)
+    chat = read_conversation(body)
+    chat.sampling = _sampling(body)
     if "max_completion_tokens" in body:
-        limit = body["max_completion_tokens"]
-        sampling["max_tokens"] = checks.integer("max_completion_tokens", limit, 0, checks.INT32[1])
-    alternatives = checks.integer("top_logprobs", body.get("top_logprobs", 0), 0, checks.INT32[1])
-    if flag(body, "logprobs"):
-        sampling["logprobs"] = alternatives
+        chat.sampling["max_tokens"] = fields.count(body, "max_completion_tokens")
+    alternatives = fields.count({"top_logprobs": 0} | body, "top_logprobs")
+    if fields.flag(body, "logprobs"):
+        chat.sampling["logprobs"] = alternatives
     elif alternatives:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    tool_use = read_tool_use(body, served.tool_call_parser)
-    if tool_use.grammar:  # the answer will be a call, so no other format applies
-        sampling["structured_outputs"] = {"grammar": tool_use.grammar}
-    if tool_use.parser is HermesParser or served.has_reasoning:
-        sampling["skip_special_tokens"] = False  # the tags may be special tokens
-    request = _finish(body, [chat_prompt(body)], _capped(sampling, served))
-    request.tool_use, request.has_reasoning = tool_use, served.has_reasoning
-    return request
+    chat.tool_choice = _tool_choice(body)
+    shows_thoughts = fields.flag(body, "include_reasoning", default=True)
+    chat.sets_thoughts_apart = context.has_reasoning_parser or not shows_thoughts
+    return ChatReply(chat, context, shows_thoughts)
 
 
-def chat_prompt(body: Json) -> ChatPrompt:
-    if flag(body, "add_special_tokens"):
+def read_conversation(body: Json) -> Conversation:
+    """As far as it decides the prompt."""
+    if fields.flag(body, "add_special_tokens"):
         checks.refuse("add_special_tokens", True, "false, because the chat template adds them")
-    continues = flag(body, "continue_final_message")
-    variables = body.get("chat_template_kwargs", {})
-    if not isinstance(variables, dict):
-        checks.refuse("chat_template_kwargs", variables, "an object")
-    if "reasoning_effort" in body:
-        variables = {"reasoning_effort": body["reasoning_effort"], **variables}
-    return ChatPrompt(
-        checks.items("messages", required(body, "messages")),
-        flag(body, "add_generation_prompt", default=not continues),
-        continues,
-        variables,
-        read_tools(body) or None,
+    return Conversation(
+        body=body,
+        messages=checks.items("messages", fields.required(body, "messages")),
+        tools=list(map(check_tool, checks.items("tools", body.get("tools", []), MAX_TOOLS))),
+        continues=fields.flag(body, "continue_final_message"),
+        effort=body.get("reasoning_effort"),
     )
 
 
 def text_prompt(body: Json, text: Any) -> TextPrompt:
-    return TextPrompt(checks.text("prompt", text), flag(body, "add_special_tokens", default=True))
+    adds_special_tokens = fields.flag(body, "add_special_tokens", default=True)
+    return TextPrompt(checks.text("prompt", text), adds_special_tokens)
 
 
-def priority(body: Json) -> int | None:
-    if (given := body.get("priority")) is None:
-        return None
-    return checks.priority(int(given) if isinstance(given, float) and given.is_integer() else given)
+def _sampling(body: Json) -> Json:
+    given = fields.section({"response_format": {"type": "text"}} | body, "response_format")
+    kind, schema = given.get("type"), given.get("json_schema")
+    if kind == "json_schema" and not isinstance(schema, dict):
+        checks.refuse("response_format", given, "an object with a json_schema")
+    schema = schema.get("schema") if isinstance(schema, dict) else None
+    shape = fields.answer_format("response_format", kind, schema)
+    return fields.sampling(body, shape, "response_format")
 
 
-def end_user(body: Json) -> str:
-    """Who the client says that it asks for. Only a digest is kept, since the field may be long."""
-    user = body.get("safety_identifier") or body.get("user")
-    return sha256(user.encode()).hexdigest()[:16] if user and isinstance(user, str) else ""
-
-
-def required(body: Json, name: str) -> Any:
-    if name not in body:
-        raise InvalidRequestError(f"The request has no {name}.", name)
-    return body[name]
-
-
-def flag(body: Json, name: str, default: bool = False) -> bool:
-    return checks.boolean(name, body.get(name, default))
-
-
-def _tidy(body: Json) -> Json:
-    for name in _UNSUPPORTED.keys() & body.keys():
-        if body[name] not in _UNSUPPORTED[name]:
-            raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
-    # JSON has one kind of number, and data frames write 16 as 16.0.
-    whole = {name: body[name] for name in _WHOLE_NUMBERS if isinstance(body.get(name), float)}
-    return body | {name: int(value) for name, value in whole.items() if value.is_integer()}
-
-
-def _given_sampling(body: Json) -> Json:
-    given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
-    if shape := read_response_format(body):
-        if "structured_outputs" in given:
-            raise InvalidRequestError(
-                "Give response_format or structured_outputs.", "response_format"
+def _tool_choice(body: Json) -> ToolChoice:
+    several = fields.flag(body, "parallel_tool_calls", default=True)
+    match body.get("tool_choice", "auto"):
+        case "auto" | "none" | "required" as mode:
+            return ToolChoice(mode, None, several)
+        case {"function": {"name": str(name)}}:
+            return ToolChoice("required", (name,), allows_several=False)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": allowed}}:
+            functions = (
+                fields.section(t, "function") for t in fields.objects("tool_choice", allowed)
             )
-        given["structured_outputs"] = shape
-    return given | {"stop": None} if given.get("stop") == "" else given
-
-
-def _capped(sampling: Json, served: Served) -> SamplingParams:
-    params, cap = SamplingParams(**sampling), served.max_tokens_cap
-    if cap is not None and (params.max_tokens is None or params.max_tokens > cap):
-        return replace(params, max_tokens=cap)
-    return params
+            return ToolChoice(mode, tuple(fields.text(each, "name") for each in functions), several)
+        case other:
+            wanted = "none, auto, required, one of the request's tools, or allowed_tools"
+            return checks.refuse("tool_choice", other, wanted)
 
 
 def _completion_prompts(body: Json) -> list[Prompt]:
-    given = required(body, "prompt")
+    given = fields.required(body, "prompt")
     is_many = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
     prompts: list[Prompt] = []
     for each in checks.items("prompt", given, MAX_SEQUENCES) if is_many else [given]:
@@ -195,24 +125,3 @@ def _completion_prompts(body: Json) -> list[Prompt]:
             checks.refuse_empty_prompt()
         prompts.append(TokenPrompt(each) if isinstance(each, list) else text_prompt(body, each))
     return prompts
-
-
-def _finish(body: Json, prompts: list[Prompt], params: SamplingParams) -> ApiRequest:
-    if len(prompts) * params.n > MAX_SEQUENCES:
-        problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
-        raise InvalidRequestError(problem, "n")
-    options = body.get("stream_options", {})
-    if not isinstance(options, dict):
-        checks.refuse("stream_options", options, "an object")
-    options = without_nulls(options)
-    return ApiRequest(
-        prompts=prompts,
-        params=params,
-        queue_timeout=checks.queue_timeout(body.get("queue_timeout")),
-        echo=flag(body, "echo"),
-        return_token_ids=flag(body, "return_token_ids"),
-        return_prompt_logprobs="prompt_logprobs" in body,
-        stream=flag(body, "stream"),
-        final_usage=flag(options, "include_usage"),
-        continuous_usage=flag(options, "continuous_usage_stats"),
-    )

@@ -15,7 +15,14 @@ from camshaft.errors import CamshaftError, GenerationError, OverloadedError, Que
 from camshaft.frontend.engine.drain_rate import DrainRate
 from camshaft.frontend.engine.live_request import Choice, LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
-from camshaft.protocol.messages import Abort, Outputs, Sampling, SetPriority, ToCore
+from camshaft.protocol.messages import (
+    SHARED_BY_SIBLINGS,
+    Abort,
+    Outputs,
+    Sampling,
+    SetPriority,
+    ToCore,
+)
 
 _FULL, _TRY_AGAIN = "The waiting queue is full", "Try again later, or raise max_waiting_requests."
 _FAILURES: dict[str, CamshaftError] = {
@@ -23,7 +30,8 @@ _FAILURES: dict[str, CamshaftError] = {
         "The model produced NaN or infinite logits for this request. Its weights may be damaged."
     ),
     "grammar_failed": GenerationError(
-        "The schema or grammar took too much work in mid-answer. Make it simpler."
+        "The schema or grammar took too much work in mid-answer, or left only bad_words. Make it "
+        "simpler."
     ),
     "crashed": GenerationError(
         "This request crashed the engine three times, so it was dropped. The log has the cause."
@@ -147,7 +155,7 @@ class Journal:
             message = (request := self._sequences[id]).to_message(id)
             if request is previous:
                 message.is_sibling, message.token_ids = True, []
-                message.sampling = replace(message.sampling, grammar=None)
+                message.sampling = replace(message.sampling, **SHARED_BY_SIBLINGS)
             self._send(message)
             previous = request
 

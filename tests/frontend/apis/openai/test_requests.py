@@ -108,6 +108,8 @@ def test_prompts_at_the_context_limit(scripted_server):
         answer = scripted_server.complete(prompt=[5] * length)
         assert answer.status == 400
         assert f"{length} tokens, but the context limit is 32" in answer.json()["error"]["message"]
+        for words in (b"maximum context length is 32 tokens", b"context_length_exceeded"):
+            assert words in answer.body
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.encoding import encode, encode_in_slices
-from camshaft.frontend.apis.openai.replies import Reply
-from camshaft.frontend.apis.openai.requests import ApiRequest
+from camshaft.frontend.apis.neutral.generation import Reply
+from camshaft.frontend.apis.store import Store
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.outputs import RequestOutput
@@ -29,24 +30,29 @@ _SEQUENCES_BETWEEN_PAUSES = 32
 class Exchange:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
-    def __init__(self, engine: LocalEngine, request: ApiRequest, reply: Reply) -> None:
-        self.request, self._engine, self._reply = request, engine, reply
+    def __init__(self, engine: LocalEngine, reply: Reply, urgency: Urgency, store: Store) -> None:
+        self._engine, self._reply, self._urgency, self._store = engine, reply, urgency, store
+        self.request = request = reply.request
         # Ids of our own, because clients repeat theirs.
-        self._jobs = [
+        self._jobs = reply.jobs = [
             Job(
                 uuid.uuid4().hex,
                 prompt,
                 request.params,
-                request.priority,
+                urgency.priority,
                 request.queue_timeout,
-                request.tenant,
+                urgency.tenant,
                 log_id=f"{reply.id}-{index}" if len(request.prompts) > 1 else reply.id,
+                markup=request.markup,
+                call_openings=request.call_openings,
+                cache_salt=request.cache_salt,
             )
             for index, prompt in enumerate(request.prompts)
         ]
         self._streams = [ResultStream(final_only=not request.stream) for _ in self._jobs]
         self._ready = dict.fromkeys(range(len(self._jobs)))  # prompts that may have news, in order
         self._woken = asyncio.Event()
+        self._is_heartbeat_due = False
 
     async def start(self) -> None:
         choices = self.request.params.n
@@ -68,7 +74,8 @@ class Exchange:
             self._engine.abort(job.request_id)
 
     def nudge(self) -> None:
-        """Make `events` yield now, if only nothing, so that a keep-alive can be sent."""
+        """Make `events` yield now, if only a heartbeat."""
+        self._is_heartbeat_due = True
         self._woken.set()
 
     async def whole(self) -> bytes:
@@ -79,31 +86,53 @@ class Exchange:
         )
 
     async def events(self) -> AsyncIterator[bytes]:
-        """Server-sent events, several at a time."""
+        """Server-sent events, several at a time. A parser may hold text back, and leave none."""
         async for news in self._news():
-            yield await self._write(news, partial(self._as_events, news))
+            events = await self._write(news, partial(self._write_news, news))
+            if not events and self._is_heartbeat_due:
+                events = self._as_events(self._reply.heartbeat(), encode) or b": waiting\n\n"
+            self._is_heartbeat_due = False
+            if events:
+                yield events
 
-    def _as_events(self, news: list[tuple[int, RequestOutput]], encode: Encoder) -> bytes:
-        chunks = (chunk for prompt, delta in news for chunk in self._reply.chunks(prompt, delta))
-        return b"".join(piece for chunk in chunks for piece in (b"data: ", encode(chunk), b"\n\n"))
+    @property
+    def end_of_stream(self) -> bytes:
+        return self._reply.end_of_stream
+
+    def failure_events(self, error: Exception) -> bytes:
+        return self._as_events(self._reply.failure(error), encode)
+
+    def _write_news(self, news: list[tuple[int, RequestOutput]], encode: Encoder) -> bytes:
+        frames = [frame for prompt, delta in news for frame in self._reply.frames(prompt, delta)]
+        return self._as_events(frames, encode)
+
+    def _as_events(self, frames: list[Json], encode: Encoder) -> bytes:
+        pieces = []
+        for frame in frames:
+            if self._reply.names_events:
+                pieces.append(f"event: {frame['type']}\n".encode())
+            pieces += b"data: ", encode(frame), b"\n\n"
+        return b"".join(pieces)
 
     async def _write(
         self, news: list[tuple[int, RequestOutput]], write: Callable[[Encoder], bytes]
     ) -> bytes:
         if (size := sum(self._estimate_size(*each) for each in news)) <= _QUICK_LOGPROBS:
-            return write(encode)
-        urgency = Urgency(self.request.priority, self.request.tenant)
-        return await self._engine.slow_work.run(
-            urgency, size, write, encode_in_slices, is_owed=True
-        )
+            written = write(encode)
+        else:
+            written = await self._engine.slow_work.run(
+                self._urgency, size, write, encode_in_slices, is_owed=True
+            )
+        if stored := self._reply.take_stored():  # before the client can ask for it
+            await self._store.put(self._urgency.tenant.name, stored)
+        return written
 
     def _estimate_size(self, prompt: int, result: RequestOutput) -> int:
         """In logprobs, each of which costs about as much as a byte of text does to tokenize."""
         params, size = self.request.params, 0
         for choice in result.outputs:
-            size += len(choice.token_ids) // 16 + len(choice.logprobs or ()) * (
-                1 + (params.logprobs or 0)
-            )
+            size += len(choice.text) if self.request.markup.calls else len(choice.token_ids) // 16
+            size += len(choice.logprobs or ()) * (1 + (params.logprobs or 0))
             if self._reply.will_repeat_prompt(prompt, choice):
                 size += self._estimate_prompt_size(len(result.prompt_token_ids))
         return size

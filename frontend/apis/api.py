@@ -1,5 +1,6 @@
 """What each route does, with no HTTP in it."""
 
+import re
 import reprlib
 import time
 import uuid
@@ -7,28 +8,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
+from camshaft.frontend.apis import dialects
+from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json, decode_object
+from camshaft.frontend.apis.dialects import GENERATING_ROUTES, OPENAI_ROUTES, Dialect
 from camshaft.frontend.apis.encoding import encode, encode_in_slices
-from camshaft.frontend.apis.openai import requests
-from camshaft.frontend.apis.openai.chat_reply import ChatReply
-from camshaft.frontend.apis.openai.errors import StatusError, describe_error
-from camshaft.frontend.apis.openai.exchange import Exchange
-from camshaft.frontend.apis.openai.replies import CompletionReply
+from camshaft.frontend.apis.errors import StatusError
+from camshaft.frontend.apis.exchange import Exchange
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
+from camshaft.frontend.apis.responses.items import not_stored
+from camshaft.frontend.apis.store import MemoryStore, Store
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
 from camshaft.frontend.service.turnstile import Urgency
 from camshaft.protocol.messages import Tenant
 
-GENERATING_ROUTES = {
-    "/v1/chat/completions": (requests.parse_chat, ChatReply),
-    "/v1/completions": (requests.parse_completion, CompletionReply),
-}
 _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
 _BODY_BYTES_PER_TEXT_BYTE = 8  # reading a body is about this much quicker than tokenizing
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     """What is known of a request apart from its body."""
 
@@ -36,38 +39,46 @@ class Caller:
     priority: int | None = None  # beats the body's
     allowance: Allowance = field(default_factory=Allowance)
     tier: str | None = None  # from the URL. The body's fields and the model's name beat it
+    has_given_id: bool = False  # in a header, which beats the body's
 
 
-class OpenAIApi:
+def check_request_id(name: str, given: object) -> str:
+    """It goes into a header and the log."""
+    if not isinstance(given, str) or not re.fullmatch(f"[ -~]{{1,{MAX_REQUEST_ID_LENGTH}}}", given):
+        checks.refuse(name, given, f"at most {MAX_REQUEST_ID_LENGTH} printable ASCII characters")
+    return given
+
+
+class Api:
     def __init__(
         self,
         engine: LocalEngine,
         model_names: Sequence[str],
         tiers: Mapping[str, int] = SERVICE_TIERS,
-        tool_call_parser: str | None = None,
+        store: Store | None = None,
     ) -> None:
-        self.engine, self.tiers = engine, tiers
-        has_reasoning = engine.config.reasoning_parser is not None
-        self._served = requests.Served(
-            engine.info.sampling_defaults,
-            engine.info.max_tokens_cap,
-            tool_call_parser,
-            has_reasoning,
-        )
+        self.engine, self.tiers, self._store = engine, tiers, store or MemoryStore()
         self.model_names = list(model_names) or [engine.info.model]
         self._created = int(time.time())
 
     async def open(
-        self, route: str, data: bytes, caller: Caller, may_stream: bool = True
+        self, route: str, data: bytes, caller: Caller, fixed_fields: Json | None = None
     ) -> Exchange:
-        parse, reply_class = GENERATING_ROUTES[route]
-        body, model, urgency = await self._decode(data, caller)
-        body = body if may_stream else body | {"stream": False}
-        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
-        request = await self.engine.slow_work.run(urgency, size, parse, body, self._served)
-        request.priority, request.tenant = urgency
-        reply = reply_class(request, caller.request_id, model, self.engine.tokenizer)
-        exchange = Exchange(self.engine, request, reply)
+        engine, dialect = self.engine, GENERATING_ROUTES[route]
+        body, model, urgency = await self._decode(data, caller, dialect)
+        body |= fixed_fields or {}
+        stored = {}
+        if referenced := dialect.referenced_responses(body):
+            stored = await self._store.get(urgency.tenant.name, referenced)
+        if not caller.has_given_id and "request_id" in body:
+            caller.request_id = check_request_id("request_id", body["request_id"])
+        has_reasoning_parser = engine.config.reasoning_parser is not None
+        context = Context(
+            engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
+        )
+        size = (len(data) + sum(each.size for each in stored.values())) // _BODY_BYTES_PER_TEXT_BYTE
+        reply = await engine.slow_work.run(urgency, size, dialect.read, body, context)
+        exchange = Exchange(engine, reply, urgency, self._store)
         await exchange.start()
         return exchange
 
@@ -77,10 +88,10 @@ class OpenAIApi:
         Raises only those errors that aren't the line's own, so that it may be tried again.
         """
         try:
-            if route not in GENERATING_ROUTES:
-                checks.refuse("url", route, " or ".join(GENERATING_ROUTES))
+            if route not in OPENAI_ROUTES:
+                checks.refuse("url", route, " or ".join(OPENAI_ROUTES))
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
-            exchange = await self.open(route, body, caller, may_stream=False)
+            exchange = await self.open(route, body, caller, {"stream": False, "store": False})
             try:
                 return 200, await exchange.whole()
             finally:
@@ -89,7 +100,7 @@ class OpenAIApi:
             is_passing = isinstance(error, OverloadedError | EngineDeadError)
             if is_passing and not isinstance(error, QueueTimeoutError):
                 raise
-            status, reply = describe_error(error)
+            status, reply = dialects.describe_error(error, route if route in OPENAI_ROUTES else "")
             return status, encode(reply)
 
     def describe_model(self, name: str) -> Json:
@@ -103,6 +114,24 @@ class OpenAIApi:
             "max_model_len": self.engine.info.max_model_len,
         }
 
+    async def retrieve_response(self, id: str, caller: Caller) -> bytes:
+        if not (found := await self._store.get(caller.allowance.tenant, [id])):
+            raise not_stored(id)
+        return found[id].response
+
+    async def delete_response(self, id: str, caller: Caller) -> Json:
+        if not await self._store.delete(caller.allowance.tenant, id):
+            raise not_stored(id)
+        return {"id": id, "object": "response", "deleted": True}
+
+    async def count_message_tokens(self, data: bytes, caller: Caller) -> Json:
+        def count() -> Json:
+            prompt = self.engine.tokenizer.encode(anthropic.read_conversation(body).to_prompt())
+            return {"input_tokens": len(prompt.token_ids)}
+
+        body, _, urgency = await self._decode(data, caller, dialects.MESSAGES)
+        return await self.engine.slow_work.run(urgency, len(data), count)
+
     async def tokenize(self, data: bytes, caller: Caller) -> bytes:
         body, _, urgency = await self._decode(data, caller)
         return await self.engine.slow_work.run(urgency, len(data), self._tokenize, body)
@@ -112,36 +141,39 @@ class OpenAIApi:
         return await self.engine.slow_work.run(urgency, len(data) // 4, self._detokenize, body)
 
     def _tokenize(self, body: Json) -> bytes:
-        tokenizer, with_names = self.engine.tokenizer, requests.flag(body, "return_token_strs")
+        tokenizer, with_names = self.engine.tokenizer, fields.flag(body, "return_token_strs")
         tokens = tokenizer.encode(
-            requests.chat_prompt(body)
+            openai.read_conversation(body).to_prompt()
             if "messages" in body
-            else requests.text_prompt(body, requests.required(body, "prompt"))
+            else openai.text_prompt(body, fields.required(body, "prompt"))
         ).token_ids
         names = tokenizer.token_names(tokens) if with_names else None
         counts = {"count": len(tokens), "max_model_len": self.engine.info.max_model_len}
         return encode_in_slices(counts | {"tokens": tokens, "token_strs": names})
 
     def _detokenize(self, body: Json) -> Json:
-        given = checks.items("tokens", requests.required(body, "tokens"), _MAX_DETOKENIZED)
+        given = checks.items("tokens", fields.required(body, "tokens"), _MAX_DETOKENIZED)
         tokens = checks.token_ids("tokens", given, self.engine.info.vocab_size)
         return {"prompt": self.engine.tokenizer.decode(tokens)}
 
-    async def _decode(self, data: bytes, caller: Caller) -> tuple[Json, str, Urgency]:
+    async def _decode(
+        self, data: bytes, caller: Caller, dialect: Dialect = dialects.CHAT
+    ) -> tuple[Json, str, Urgency]:
         """The body, the model's name, and the priority and tenant for all further work on it."""
         urgency = self._read_urgency({}, caller, None)  # as far as is known before it is read
         size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
         body = await self.engine.slow_work.run(urgency, size, decode_object, data)
+        body = dialect.with_common_names(body, self.model_names)
         model, models_tier = self._read_model(body)
         return body, model, self._read_urgency(body, caller, models_tier)
 
     def _read_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:
-        in_body = requests.priority(body)
+        in_body = fields.priority(body)
         asked = in_body if caller.priority is None else caller.priority
         if (tier := body.get("service_tier", "auto")) == "auto":
             tier = models_tier or caller.tier or "auto"
         priority = choose_priority(asked, tier, self.tiers, caller.allowance)
-        return Urgency(priority, Tenant(caller.allowance.tenant, requests.end_user(body)))
+        return Urgency(priority, Tenant(caller.allowance.tenant, fields.end_user(body)))
 
     def _read_model(self, body: Json) -> tuple[str, str | None]:
         """The name to answer with, and the tier that `MODEL:TIER` selects."""

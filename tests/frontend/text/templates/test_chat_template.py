@@ -3,7 +3,7 @@ import pytest
 from camshaft import ConfigError, InvalidRequestError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests.prompts import ChatPrompt
-from camshaft.frontend.text.chat_template import ChatTemplate
+from camshaft.frontend.text.templates.chat_template import ChatTemplate
 from tests.support.models import save_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -61,7 +61,8 @@ def test_a_template_that_fails_names_the_cause(template, source, cause):
         (ChatPrompt([]), "empty"),
         (ChatPrompt(["Hi"]), "role"),
         (ChatPrompt([{"role": "user"}]), "content must be a string"),
-        (ChatPrompt([{"role": "user", "content": [{"type": "image_url"}]}]), '"text"'),
+        (ChatPrompt([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url"),
+        (ChatPrompt([{"role": "user", "content": [{"type": "input_audio"}]}]), "input_audio"),
         (ChatPrompt(HELLO, chat_template_kwargs={"chat_template": "{{ 1 }}"}), "may not set"),
         (ChatPrompt(HELLO, continue_final_message=True), "add_generation_prompt"),
     ],
@@ -98,3 +99,53 @@ def test_tools_and_calls_render_as_transformers_does(tmp_path):
     expected = reference.apply_chat_template(chat({"b": 1}), tools=tools, tokenize=False)
     assert template.render(ChatPrompt(chat('{"b": 1}'), tools=tools)) == expected != "none"
     assert template.render(ChatPrompt(chat("{}"))) == "none"
+
+
+@pytest.mark.parametrize("filter", ["", " | trim"])
+def test_a_continued_message_ends_as_in_transformers(template, tmp_path, filter):
+    from transformers import AutoTokenizer
+
+    ours = template(
+        chat_template="{% for m in messages %}{{ m.content" + filter + " }}.{% endfor %}"
+    )
+    messages = [*HELLO, {"role": "assistant", "content": "The answer is "}]
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    expected = reference.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    assert ours.render(ChatPrompt(messages, False, True)) == expected
+    assert expected.endswith(" ") != bool(filter)
+
+
+def chat_of(*roles):
+    return ChatPrompt([{"role": role, "content": str(n)} for n, role in enumerate(roles)])
+
+
+def test_no_message_is_dropped_by_a_template_with_few_roles(template):
+    strict = template(
+        "{% for m in messages if m.role in ('user', 'assistant') %}"
+        "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}"
+        "{% endif %}[{{ m.role }} {{ m.content.split() | join('+') }}]{% endfor %}"
+    )
+    chat = chat_of("developer", "system", "user", "user", "assistant", "tool", "system", "user")
+    assert strict.render(chat) == "[user 0+1+2+3][assistant 4][user 5+6+7]"
+    with pytest.raises(InvalidRequestError, match="leave out a message with the role 'critic'"):
+        strict.render(chat_of("user", "critic"))
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_better(template):
+    assert template().render(chat_of("developer", "user")).startswith("<s>system\n0")
+    knowing = template("{# developer #}{% for m in messages %}{{ m.role + m.content }}{% endfor %}")
+    assert knowing.render(chat_of("developer", "user")) == "developer0user1"
+
+
+@pytest.mark.parametrize("given", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("read", ["reasoning", "reasoning_content", "thinking"])
+def test_an_earlier_thought_is_there_under_the_name_that_the_template_reads(template, given, read):
+    chat = ChatPrompt([{"role": "assistant", "content": "a", given: "hm"}])
+    assert template("{{ messages[0]." + read + " }}").render(chat) == "hm"
+
+
+def test_a_refusal_in_the_history_is_text(template):
+    as_part = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    as_field = {"role": "assistant", "content": None, "refusal": "Never."}
+    text = template().render(ChatPrompt([as_part, as_field]))
+    assert "No." in text and "Never." in text

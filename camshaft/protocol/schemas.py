@@ -1,0 +1,87 @@
+"""Rewrites a JSON schema without the keywords that llguidance refuses but that constrain nothing.
+
+pydantic and zod write many of them. A keyword that does constrain, and can't be enforced, stays, so
+that the schema is refused by its name.
+"""
+
+import re
+from typing import Any
+
+# To JSON Schema, any other format is only a note.
+_ENFORCED_FORMATS = (
+    *("date-time", "time", "date", "duration", "email"),
+    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
+)
+_FORMAT_SYNONYMS = {"url": "uri", **{f"uuid{version}": "uuid" for version in range(1, 9)}}
+_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "unevaluatedProperties": (True, {}),
+    "unevaluatedItems": (True, {}),
+    "dependentRequired": ({},),
+    "dependentSchemas": ({},),
+    "dependencies": ({},),
+}
+_IDLE_WITHOUT = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
+_NOTES = {"title", "description", "$comment", "examples", "default"}
+_HOLD_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
+_HOLD_NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+
+
+def without_idle_keywords(schema: Any, root: Any = None) -> Any:
+    root = schema if root is None else root
+    if isinstance(schema, list):
+        return [without_idle_keywords(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("not") in ({}, True):  # zod's `undefined`, which nothing matches
+        return False
+    kept = {
+        name: value
+        for name, value in schema.items()
+        if value not in _IDLE_VALUES.get(name, ()) and _IDLE_WITHOUT.get(name, name) in schema
+    }
+    for name in kept.keys() & _HOLD_SCHEMAS:
+        kept[name] = without_idle_keywords(kept[name], root)
+    for name in kept.keys() & _HOLD_NAMED_SCHEMAS:
+        if isinstance(named := kept[name], dict):
+            kept[name] = {key: without_idle_keywords(each, root) for key, each in named.items()}
+    _settle_format(kept)
+    _spell_out_property_names(kept, root)
+    return kept
+
+
+def _settle_format(schema: dict[str, Any]) -> None:
+    if not isinstance(given := schema.get("format"), str):
+        return
+    schema["format"] = _FORMAT_SYNONYMS.get(given, given)
+    if schema["format"] not in _ENFORCED_FORMATS:
+        del schema["format"]
+    elif _LOOK_AROUND.search(str(schema.get("pattern"))):
+        del schema["pattern"]  # zod repeats a format as a regex that Rust can't read
+
+
+def _spell_out_property_names(schema: dict[str, Any], root: Any) -> None:
+    """A record's keys: any string, those of an enum, or those that match a pattern."""
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and isinstance(target := names.get("$ref"), str):
+        names = root
+        for key in target.split("/")[1:]:
+            names = names.get(key) if isinstance(names, dict) else None
+    names = {} if names is True else names
+    if not isinstance(names, dict):
+        return
+    rules = {name: value for name, value in names.items() if name not in {"type", *_NOTES}}
+    _settle_format(rules)
+    values = schema.get("additionalProperties", True)
+    if rules and schema.keys() & {"properties", "patternProperties"}:
+        return
+    if rules.keys() == {"enum"} and isinstance(rules["enum"], list):
+        schema["properties"] = {key: values for key in rules["enum"] if isinstance(key, str)}
+    elif rules.keys() == {"pattern"}:
+        schema["patternProperties"] = {str(rules["pattern"]): values}
+    elif rules:
+        return
+    del schema["propertyNames"]
+    if rules:
+        schema["additionalProperties"] = False

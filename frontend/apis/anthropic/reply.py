@@ -1,0 +1,108 @@
+"""Writes a message, and the events of its stream."""
+
+from hashlib import sha256
+
+import msgspec
+
+from camshaft.frontend.apis.anthropic.errors import describe_error
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
+from camshaft.frontend.apis.neutral.conversation import Conversation
+from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.outputs import RequestOutput
+
+# For each kind of block: its delta's type, and the delta's field
+_DELTAS = {
+    "thought": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageReply(BlockReply):
+    call_id_prefix = "toolu"
+
+    def __init__(self, chat: Conversation, context: Context) -> None:
+        super().__init__(chat, context)
+        self.id = f"msg_{context.request_id}"
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": context.model}
+
+    def failure(self, error: Exception) -> list[Json]:
+        return [describe_error(error)[1]]
+
+    def _start(self) -> list[Json]:
+        empty: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+        return [{"type": "message_start", "message": self._head | empty}]
+
+    def _ping(self) -> Json:
+        return {"type": "ping"}
+
+    def _opened(self, block: Block) -> list[Json]:
+        return [
+            {"type": "content_block_start", "index": block.index, "content_block": _describe(block)}
+        ]
+
+    def _grown(self, block: Block, piece: str) -> Json:
+        kind, field = _DELTAS[block.kind]
+        return _delta(block, {"type": kind, field: piece})
+
+    def _closed(self, block: Block) -> list[Json]:
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind != "thought":
+            return [stop]
+        return [_delta(block, {"type": "signature_delta", "signature": _sign(block.text)}), stop]
+
+    def _end(self, last: RequestOutput) -> list[Json]:
+        totals = {"usage": self._usage(), "metrics": self._metrics([last])}
+        return [
+            {"type": "message_delta", "delta": self._ending(last), **totals},
+            {"type": "message_stop"},
+        ]
+
+    def _body(self, result: RequestOutput) -> Json:
+        content = {"content": list(map(_describe, self._blocks))}
+        totals = {"usage": self._usage(), "metrics": self._metrics([result])}
+        return self._head | content | self._ending(result) | totals
+
+    def _ending(self, result: RequestOutput) -> Json:
+        [choice] = result.outputs
+        if choice.finish_reason != "stop":
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if any(block.kind == "call" and block.is_whole for block in self._blocks):
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        if isinstance(choice.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+        return {"stop_reason": "end_turn", "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Clients add up the three counts of input."""
+        return {
+            "input_tokens": self._count_prompt_tokens() - self._cached_tokens,
+            "cache_read_input_tokens": self._cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self._tokens),
+        }
+
+
+def _describe(block: Block) -> Json:
+    text = block.text
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": text, "signature": text and _sign(text)}
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    arguments = msgspec.Raw(text or "{}")
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _sign(thought: str) -> str:
+    """Clients drop a thought that has no signature. It is never checked."""
+    return sha256(thought.encode()).hexdigest()

@@ -1,0 +1,44 @@
+"""The routes that generate, and what differs between their dialects."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from camshaft.frontend.apis.anthropic import errors as anthropic_errors
+from camshaft.frontend.apis.anthropic import requests as anthropic
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral.generation import Context, Reply
+from camshaft.frontend.apis.openai import errors as openai_errors
+from camshaft.frontend.apis.openai import requests as openai
+from camshaft.frontend.apis.responses import errors as responses_errors
+from camshaft.frontend.apis.responses import items
+from camshaft.frontend.apis.responses import requests as responses
+
+
+class Dialect(NamedTuple):
+    read: Callable[[Json, Context], Reply]
+    describe_error: Callable[[Exception], tuple[int, Json]] = openai_errors.describe_error
+    # Takes the body and the served names, before the model, tier and user are read.
+    with_common_names: Callable[[Json, list[str]], Json] = lambda body, served_names: body
+    referenced_responses: Callable[[Json], set[str]] = lambda body: set()
+
+
+CHAT = Dialect(openai.read_chat)
+MESSAGES = Dialect(
+    anthropic.read_message_request, anthropic_errors.describe_error, anthropic.with_common_names
+)
+OPENAI_ROUTES = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": Dialect(openai.read_completion),
+    "/v1/responses": Dialect(
+        responses.read_response,
+        responses_errors.describe_error,
+        referenced_responses=items.referenced_responses,
+    ),
+}
+GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
+
+
+def describe_error(error: Exception, path: str) -> tuple[int, Json]:
+    """The status and the body, in the dialect of the route that the path belongs to."""
+    owners = (each for route, each in GENERATING_ROUTES.items() if f"{route}/" in f"{path}/")
+    return next(owners, CHAT).describe_error(error)

@@ -1,0 +1,58 @@
+"""Builds a template's messages from an API that lists a conversation's parts one by one."""
+
+from typing import Any
+
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.text.templates.messages import refuse_part
+
+
+class Transcript:
+    """Adjacent parts of the assistant's make one turn, and so do the system's at the start."""
+
+    def __init__(self) -> None:
+        self._turns: list[dict[str, Any]] = []  # their texts are lists, until `messages`
+
+    def add_text(self, role: str, text: str) -> None:
+        role = "system" if role == "developer" else role
+        is_opening = role == "system" and len(self._turns) == 1
+        self._turn(role, may_join=role == "assistant" or is_opening)["content"].append(text)
+
+    def add_thought(self, text: str) -> None:
+        if text:
+            self._turn("assistant").setdefault("reasoning", []).append(text)
+
+    def add_call(self, id: str, name: str, arguments: str | Json) -> None:
+        call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str, text: str) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+
+    def messages(self) -> list[Json]:
+        return [
+            turn
+            | {
+                name: "\n\n".join(filter(None, turn[name]))
+                for name in ("content", "reasoning")
+                if name in turn
+            }
+            for turn in self._turns
+        ]
+
+    def _turn(self, role: str, may_join: bool = True) -> dict[str, Any]:
+        if not (may_join and self._turns and self._turns[-1]["role"] == role):
+            self._turns.append({"role": role, "content": []})
+        return self._turns[-1]
+
+
+def text_of_parts(name: str, content: Any, text_fields: dict[str, str]) -> str:
+    """`content` is a string or a list. `text_fields` says where each type of part has its text."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in fields.objects(name, content):
+        if (field := text_fields.get(str(part.get("type")))) is None:
+            refuse_part(part, name)
+        texts.append(fields.text(part, field))
+    return "\n".join(texts)

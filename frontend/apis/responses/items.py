@@ -1,0 +1,120 @@
+"""Reads the items of a request's input, with those of the stored responses that it refers to."""
+
+import reprlib
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.errors import StatusError
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
+from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, shown_name
+from camshaft.frontend.apis.store import Stored
+from camshaft.frontend.requests import checks
+
+MAX_ITEMS = 16384
+_ROLES = "user", "assistant", "system", "developer"
+_TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
+_OF_HOSTED_TOOLS = "_call", "_call_output", "_search_output", "mcp_list_tools"  # ends of types
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds its response's id, so that an `item_reference` needs no index."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def referenced_responses(body: Json) -> set[str]:
+    given = body.get("input")
+    items = given[:MAX_ITEMS] if isinstance(given, list) else []
+    ids = {_response_of(item["id"]) for item in items if _is_reference(item)}
+    previous = body.get("previous_response_id")
+    return ids | {previous} if isinstance(previous, str) else ids
+
+
+def gather_items(body: Json, stored: Mapping[str, Stored]) -> list[Json]:
+    """The whole conversation, with no references left in it."""
+
+    @cache
+    def outputs_of(response_id: str) -> dict[str, Json]:
+        if response_id not in stored:
+            return {}
+        output = msgspec.json.decode(stored[response_id].response)["output"]
+        return {item["id"]: item for item in output}
+
+    items: list[Any] = []
+    if previous := fields.text(body, "previous_response_id", ""):
+        if previous not in stored:
+            raise not_stored(previous, "previous_response_id")
+        items = msgspec.json.decode(stored[previous].history)
+    given = body.get("input", []) if previous else fields.required(body, "input")
+    given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    seen: set[str] = set()
+    for item in fields.objects("input", given, MAX_ITEMS):
+        if not _is_reference(item):
+            items.append(item)
+        elif (id := item["id"]) in seen:  # or a small body could stand for a huge one
+            checks.refuse("input", id, "free of repeated references")
+        elif found := outputs_of(_response_of(id)).get(id):
+            seen.add(id)
+            items.append(found)
+        else:
+            raise not_stored(id, "input")
+    return fields.objects("input", items, MAX_ITEMS)
+
+
+def not_stored(id: str, field: str | None = None) -> StatusError:
+    problem = (
+        f"{reprlib.repr(id)} was not found. It may have been made with store=false or another key, "
+        "deleted, or dropped for room or by a restart. Send the whole conversation as input."
+    )
+    return StatusError(problem, field, status=404)
+
+
+def to_messages(instructions: str, items: list[Json]) -> list[Json]:
+    transcript = Transcript()
+    if instructions:
+        transcript.add_text("system", instructions)
+    for item in items:
+        _add_item(transcript, item)
+    if not (messages := transcript.messages()):
+        raise InvalidRequestError("input is empty. Give at least one message.", "input")
+    return messages
+
+
+def _add_item(transcript: Transcript, item: Json) -> None:
+    match kind := fields.text(item, "type", "message"):
+        case "message":
+            if (role := item.get("role")) not in _ROLES:
+                checks.refuse("role", role, f"one of {', '.join(_ROLES)}")
+            content = fields.required(item, "content")
+            transcript.add_text(role, text_of_parts("input", content, _TEXT_PARTS))
+        case "reasoning":
+            parts = item.get("content") or item.get("summary", [])
+            transcript.add_thought(text_of_parts("input", parts, _THOUGHT_PARTS))
+        case "function_call" | "custom_tool_call":
+            arguments: str | Json = fields.text(item, "arguments", "")
+            if kind == "custom_tool_call":
+                arguments = {CUSTOM_INPUT: fields.text(item, "input")}
+            name = shown_name(fields.text(item, "name"), item.get("namespace"))
+            transcript.add_call(fields.text(item, "call_id"), name, arguments)
+        case "function_call_output" | "custom_tool_call_output":
+            output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS)
+            transcript.add_result(fields.text(item, "call_id"), output)
+        case _ if not kind.endswith(_OF_HOSTED_TOOLS):
+            problem = f"input has an item of type {reprlib.repr(kind)}, which is not supported."
+            raise InvalidRequestError(problem, "input")
+
+
+def _is_reference(item: Any) -> bool:
+    if not isinstance(item, dict) or not isinstance(item.get("id"), str):
+        return False
+    return item.get("type") == "item_reference" or item.keys() == {"id"}
+
+
+def _response_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]

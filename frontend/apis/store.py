@@ -1,0 +1,60 @@
+"""Keeps finished responses in memory, for `previous_response_id` and for retrieval."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+MAX_STORED_BYTES = 256 << 20
+_BYTES_OF_BOOKKEEPING = 1024  # for each response, so that their number is bounded too
+
+
+class Stored(NamedTuple):
+    id: str
+    response: bytes  # JSON
+    history: bytes  # a JSON list of all items up to its end, so it needs no earlier response
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.history) + _BYTES_OF_BOOKKEEPING
+
+
+class Store(Protocol):
+    """An owner is an API key's tenant. Nobody sees another's responses."""
+
+    async def put(self, owner: str, stored: Stored) -> None: ...
+
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+        """Those that are there."""
+
+    async def delete(self, owner: str, id: str) -> bool: ...
+
+
+class MemoryStore:
+    """When it is full, the owner who holds the most loses its least recently used response."""
+
+    def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self._max_bytes = max_bytes
+        self._owned: dict[str, OrderedDict[str, Stored]] = {}
+        self._bytes = Counter[str]()
+
+    async def put(self, owner: str, stored: Stored) -> None:
+        self._owned.setdefault(owner, OrderedDict())[stored.id] = stored
+        self._bytes[owner] += stored.size
+        while self._bytes.total() > self._max_bytes:
+            [(largest, _)] = self._bytes.most_common(1)
+            await self.delete(largest, next(iter(self._owned[largest])))
+
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+        owned = self._owned.get(owner, OrderedDict())
+        found = {id: owned[id] for id in ids if id in owned}
+        for id in found:
+            owned.move_to_end(id)
+        return found
+
+    async def delete(self, owner: str, id: str) -> bool:
+        if not (stored := self._owned.get(owner, OrderedDict()).pop(id, None)):
+            return False
+        self._bytes[owner] -= stored.size
+        if not self._owned[owner]:
+            del self._owned[owner], self._bytes[owner]
+        return True

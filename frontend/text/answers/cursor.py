@@ -1,0 +1,122 @@
+"""Lets a parser read a stream of text as if all of it were there.
+
+A parser is a generator. Where the text so far doesn't settle a question, it yields, and it is
+resumed when there is more. So how the text was cut can't change what it finds.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import TypeAlias, TypeVar
+
+Result = TypeVar("Result")
+Parsing: TypeAlias = Generator[None, None, Result]
+
+_SPACE = re.compile(r"\s*")
+
+
+class MismatchError(Exception):
+    """The text isn't what the parser expected."""
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._text, self._position, self._is_complete = "", 0, False
+        self._taken: list[str] = []  # since the mark
+
+    def extend(self, text: str, is_last: bool) -> None:
+        self._text, self._position = self._text[self._position :] + text, 0
+        self._is_complete = is_last
+
+    @property
+    def unread(self) -> int:
+        return len(self._text) - self._position
+
+    def mark(self) -> None:
+        self._taken = []
+
+    def since_mark(self) -> str:
+        return "".join(self._taken)
+
+    def rewind(self) -> None:
+        """Goes back to the mark."""
+        taken, self._taken = self.since_mark(), []
+        if len(taken) <= self._position:
+            self._position -= len(taken)
+        else:
+            self._text, self._position = taken + self._text[self._position :], 0
+
+    def take(self, count: int) -> str:
+        piece = self._text[self._position : self._position + count]
+        self._position += len(piece)
+        self._taken.append(piece)
+        return piece
+
+    def peek(self, count: int = 1) -> Parsing[str]:
+        """Fewer characters only at the end of the text."""
+        while self.unread < count and not self._is_complete:
+            yield
+        return self._text[self._position : self._position + count]
+
+    def is_at(self, marker: str) -> Parsing[bool]:
+        """Waits only while the text may still grow into the marker."""
+        while self._may_become(marker, self._position):
+            yield
+        return self._text.startswith(marker, self._position)
+
+    def accept(self, *markers: str) -> Parsing[str]:
+        """Takes the first of the markers that is here, if any is."""
+        for marker in markers:
+            if marker and (yield from self.is_at(marker)):
+                return self.take(len(marker))
+        return ""
+
+    def expect(self, *markers: str) -> Parsing[str]:
+        if not (found := (yield from self.accept(*markers))):
+            raise MismatchError
+        return found
+
+    def run(self, characters: re.Pattern[str]) -> Parsing[str]:
+        """Takes all that a pattern of the form `[...]*` matches."""
+        pieces = []
+        while True:
+            match = characters.match(self._text, self._position)
+            pieces.append(self.take(match.end() - self._position if match else 0))
+            if self.unread or self._is_complete:
+                return "".join(pieces)
+            yield
+
+    def space(self) -> Parsing[str]:
+        return self.run(_SPACE)
+
+    def pass_until(self, markers: tuple[str, ...], give: Callable[[str], None]) -> Parsing[str]:
+        """Gives text away as it comes, up to a marker. Returns that marker, untaken, or "" at the
+        end of the text.
+        """
+        while True:
+            match = _any_of(markers).search(self._text, self._position)
+            end = match.start() if match else len(self._text)
+            # An earlier marker may be in the making, of which the match is only a part.
+            earliest = max(len(self._text) - max(map(len, markers), default=0), self._position)
+            doubtful = (
+                start
+                for start in range(earliest, end)
+                if any(self._may_become(marker, start) for marker in markers)
+            )
+            safe_end = next(doubtful, end)
+            if safe_end > self._position:
+                give(self.take(safe_end - self._position))
+            if match and safe_end == end:
+                return match[0]
+            if self._is_complete:
+                return ""
+            yield
+
+    def _may_become(self, marker: str, start: int) -> bool:
+        is_short = len(self._text) - start < len(marker)
+        return is_short and not self._is_complete and marker.startswith(self._text[start:])
+
+
+@lru_cache(64)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)) or "(?!)")

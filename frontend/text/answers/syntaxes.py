@@ -1,0 +1,108 @@
+"""How each family of models marks its thoughts and spells its tool calls."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class ThoughtSyntax(NamedTuple):
+    start: str
+    end: str
+    label: str = ""  # follows `start`, and isn't part of the thought
+    padding: str = ""  # precedes `end`, likewise
+
+
+class JsonCalls(NamedTuple):
+    """{"name": "f", "arguments": {"a": 1}}, alone, in a row or in a list."""
+
+    arguments_key: str = "arguments"  # the one that the model prefers. Both spellings are read
+
+
+class NamedCall(NamedTuple):
+    """The name, and then the arguments as an object."""
+
+    before_name: str = ""
+    before_id: str = ""  # some models make up an id for the call, which is dropped
+    before_arguments: str = ""
+
+
+class XmlCall(NamedTuple):
+    """<function=f><parameter=a>1</parameter></function>. Only the schema tells a value's type."""
+
+    function: str = "function"
+    parameter: str = "parameter"
+
+
+class PythonCalls(NamedTuple):
+    """[f(a=1), g()]"""
+
+    brackets: tuple[str, str] = "[", "]"
+
+
+Spelling = JsonCalls | NamedCall | XmlCall | PythonCalls
+
+
+class CallSyntax(NamedTuple):
+    spellings: tuple[Spelling, ...]  # of what follows an opener. The first that fits is taken
+    openers: tuple[str, ...] = ()
+    closers: tuple[str, ...] = ()
+    may_be_bare: bool = False  # an answer may begin with a call that has no opener
+    quote: str = ""  # marks a string that has no escapes
+    end_of_turn: str = ""  # the model writes it to ask for the results
+
+    @property
+    def markers(self) -> list[str]:
+        """All that may be control tokens, and must stay in the text for calls to be found."""
+        named = (part for each in self.spellings if isinstance(each, NamedCall) for part in each)
+        return [marker for marker in (*self.openers, *self.closers, self.quote, *named) if marker]
+
+    def openings(self, tool_names: Iterable[str]) -> list[str]:
+        """The ways to begin an answer that show that it is a call."""
+        openings = list(self.openers)
+        for name in tool_names if self.may_be_bare else ():
+            match self.spellings[0]:
+                case PythonCalls(brackets):
+                    openings.append(brackets[0] + name)
+                case _:  # with the comma, since a quote and a comma are often one token
+                    openings.append(f'{{"name": {json.dumps(name)},')
+        return openings
+
+
+_THINK = ThoughtSyntax("<think>", "</think>")
+
+# The names are those of vLLM's parsers.
+THOUGHT_SYNTAXES = {
+    "qwen3": _THINK,
+    "deepseek_r1": _THINK,
+    "gemma4": ThoughtSyntax("<|channel>", "<channel|>", label="thought\n", padding="\n"),
+    "mistral": ThoughtSyntax("[THINK]", "[/THINK]"),
+}
+
+_QWEN_XML = CallSyntax((XmlCall(),), ("<tool_call>",), ("</tool_call>",))
+PLAIN_JSON = "plain_json"  # what a grammar makes any model write when a call is required
+
+CALL_SYNTAXES = {
+    "hermes": CallSyntax((JsonCalls(),), ("<tool_call>",), ("</tool_call>",)),
+    "qwen3_xml": _QWEN_XML,
+    "qwen3_coder": _QWEN_XML,
+    "mistral": CallSyntax(
+        (JsonCalls(), NamedCall(before_id="[CALL_ID]", before_arguments="[ARGS]")),
+        ("[TOOL_CALLS]",),
+    ),
+    "gemma4": CallSyntax(
+        (NamedCall(before_name="call:"),),
+        ("<|tool_call>",),
+        ("<tool_call|>",),
+        quote='<|"|>',
+        end_of_turn="<|tool_response>",
+    ),
+    "llama3_json": CallSyntax((JsonCalls("parameters"),), ("<|python_tag|>",), may_be_bare=True),
+    "granite": CallSyntax((JsonCalls(),), ("<|tool_call|>", "<tool_call>"), may_be_bare=True),
+    "pythonic": CallSyntax(
+        (PythonCalls(),),
+        ("<|tool_call_start|>", "<|python_start|>"),
+        ("<|tool_call_end|>", "<|python_end|>"),
+        may_be_bare=True,
+    ),
+    PLAIN_JSON: CallSyntax((JsonCalls(),), may_be_bare=True),
+}

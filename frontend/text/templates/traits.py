@@ -1,0 +1,130 @@
+"""Finds out what a chat template can do, by rendering small conversations with it."""
+
+import json
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+from camshaft.frontend.text.answers.calls import CallParser
+from camshaft.frontend.text.answers.events import (
+    CallArguments,
+    CallBegun,
+    broken_calls_as_text,
+)
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from camshaft.frontend.text.templates.messages import Message
+
+Render = Callable[[list[Message], list[Any] | None], str]  # takes messages and tools
+
+_NAME, _DESCRIPTION, _ARGUMENTS = "probe_tool", "probe description", {"probe_key": "probe value"}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"probe_key": {"type": "string", "description": "any"}},
+    "required": ["probe_key"],
+}
+_TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
+_TOOLS = [{"type": "function", "function": _TOOL}]
+_QUESTION = {"role": "user", "content": "probe question"}
+_ANSWER = {"role": "assistant", "content": "probe answer"}
+_RULE, _RESULT = "probe rule", "probe result"
+_LONG_ID, _SHORT_ID = "call_0123456789abcdef", "012345678"
+
+
+class Traits(NamedTuple):
+    knows_developer: bool = False
+    # The roles after which a system message is shown, in its place. None stands for the start.
+    system_may_follow: frozenset[str | None] = frozenset()
+    takes_repeated_user: bool = False  # others want the user and the assistant to alternate
+    takes_user_after_result: bool = False
+    shows_tools: bool = False
+    shows_calls: bool = False
+    takes_several_calls: bool = False  # in one message
+    shows_results: bool = False
+    needs_short_ids: bool = False  # nine letters or digits, as Mistral's do
+    call_syntax: str | None = None
+
+
+def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Traits:
+    def text_of(*messages: Message, tools: list[Any] | None = None) -> str:
+        try:
+            return render([dict(message) for message in messages], tools)
+        except Exception:  # the template's way to say that it can't
+            return ""
+
+    def tool_turn(*ids: str, result_role: str = "tool") -> list[Message]:
+        calls = [
+            {"id": id, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+            for id in ids
+        ]
+        call = {"role": "assistant", "content": "", "tool_calls": calls}
+        results = [{"role": result_role, "tool_call_id": id, "content": _RESULT} for id in ids]
+        return [_QUESTION, call, *results]
+
+    system, developer = ({"role": role, "content": _RULE} for role in ("system", "developer"))
+    first_system = {"role": "system", "content": "probe opening"}
+    around_system = {
+        None: ([], [_QUESTION]),
+        "system": ([first_system], [_QUESTION]),
+        "user": ([_QUESTION], []),
+        "assistant": ([_QUESTION, _ANSWER], [_QUESTION]),
+        "tool": (tool_turn(_SHORT_ID), []),
+    }
+
+    def shows_system_between(before: list[Message], after: list[Message]) -> bool:
+        text = text_of(*before, system, *after)
+        return _RULE in (text.partition(before[-1]["content"])[2] if before else text)
+
+    opening, turn = text_of(_QUESTION, tools=_TOOLS), text_of(*tool_turn(_SHORT_ID), tools=_TOOLS)
+    shows_results = _RESULT in turn
+    turn = turn or text_of(*tool_turn(_SHORT_ID, result_role="user"), tools=_TOOLS)
+    shows_calls = _ARGUMENTS["probe_key"] in turn
+    return Traits(
+        knows_developer="developer" in source and _RULE in text_of(developer, _QUESTION),
+        system_may_follow=frozenset(
+            role for role, around in around_system.items() if shows_system_between(*around)
+        ),
+        takes_repeated_user=bool(text_of(_QUESTION, _QUESTION)),
+        takes_user_after_result=bool(text_of(*tool_turn(_SHORT_ID), _QUESTION, tools=_TOOLS)),
+        shows_tools=_NAME in opening,
+        shows_calls=shows_calls,
+        takes_several_calls=not shows_results
+        or text_of(*tool_turn(_SHORT_ID, _SHORT_ID[::-1]), tools=_TOOLS).count(_RESULT) == 2,
+        shows_results=shows_results,
+        needs_short_ids=shows_results and not text_of(*tool_turn(_LONG_ID), tools=_TOOLS),
+        call_syntax=(
+            _syntax_that_reads(turn, opening)
+            if shows_calls
+            else _syntax_that_is_mentioned(source, added_tokens)
+        ),
+    )
+
+
+def find_thought_syntax(source: str, added_tokens: Container[str]) -> str:
+    for place in (source, added_tokens):
+        for name, syntax in THOUGHT_SYNTAXES.items():
+            if syntax.end in place:
+                return name
+    return "qwen3"
+
+
+def _syntax_that_reads(turn: str, opening: str) -> str | None:
+    """The template writes an earlier call as the model was trained to, so a parser must read it."""
+    texts = turn.removeprefix(opening), turn.rpartition(_QUESTION["content"])[2]
+    expected = CallBegun(_NAME), json.dumps(_ARGUMENTS)
+    for name, syntax in CALL_SYNTAXES.items():
+        for text in texts:
+            events = CallParser(syntax, {_NAME: _SCHEMA}).feed(text, is_last=True)
+            pairs = zip(whole := broken_calls_as_text(events), whole[1:], strict=False)
+            if expected in ((a, b.json) for a, b in pairs if isinstance(b, CallArguments)):
+                return name
+    return None
+
+
+def _syntax_that_is_mentioned(source: str, added_tokens: Container[str]) -> str | None:
+    """For a template that leaves it to the client to write earlier calls into their content."""
+    if "<function=" in source:  # its opener is the same as Hermes'
+        return "qwen3_xml"
+    for place in (source, added_tokens):
+        for name, syntax in CALL_SYNTAXES.items():
+            if syntax.openers and syntax.openers[0] in place:
+                return name
+    return None
