@@ -80,7 +80,8 @@ class RequestRules:
     def _thinking(self, job: Job, prompt: TokenPrompt) -> Thinking | None:
         """None unless a grammar or a budget depends on where the thought ends."""
         budget, is_apart = job.params.thinking_token_budget, self._reasons or job.markup.thoughts
-        is_needed = budget is not None or (job.params.structured_outputs and is_apart)
+        # A thought that stays in the text would spoil a format, so there the grammar rules it out.
+        is_needed = is_apart if job.params.structured_outputs else budget is not None
         if not is_needed or not self._thought_tokens:
             return None
         (start, end), state = self._thought_tokens, self._tokenizer.thought_state(prompt)

@@ -105,6 +105,8 @@ def _add_item(transcript: Transcript, item: Json) -> None:
         case "function_call_output" | "custom_tool_call_output":
             output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS)
             transcript.add_result(fields.text(item, "call_id"), output)
+        case "additional_tools":
+            pass  # templates show all tools in one place
         case _ if not kind.endswith(_OF_HOSTED_TOOLS):
             problem = f"input has an item of type {reprlib.repr(kind)}, which is not supported."
             raise InvalidRequestError(problem, "input")

@@ -24,7 +24,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 def read_response(body: Json, context: Context) -> ResponseReply:
     body = fields.tidy(body, _UNSUPPORTED)
-    items, toolbox = gather_items(body, context.stored), Toolbox(body)
+    items = gather_items(body, context.stored)
+    toolbox = Toolbox(body, items)
     given = fields.section(fields.section(body, "text"), "format")
     shape = fields.answer_format("text.format", given.get("type", "text"), given.get("schema"))
     sampling = fields.sampling(body, shape, "text.format")

@@ -1,6 +1,7 @@
 """Shows function tools, custom tools and namespaces to the model, all as plain functions."""
 
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 from camshaft.frontend.apis.bodies import Json
@@ -27,10 +28,12 @@ class Target(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, items: list[Json]) -> None:
         self.shown: list[Json] = []
         self._targets: dict[str, Target] = {}  # by the name that the model sees
-        for tool in fields.objects("tools", body.get("tools", []), MAX_TOOLS):
+        holders = [body, *(item for item in items if item.get("type") == "additional_tools")]
+        given = (fields.objects("tools", each.get("tools", []), MAX_TOOLS) for each in holders)
+        for tool in chain.from_iterable(given):
             if tool.get("type") != "namespace":
                 self._add(tool, None, "")
                 continue

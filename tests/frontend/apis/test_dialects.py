@@ -3,7 +3,9 @@
 import asyncio
 import json
 import uuid
+from urllib.request import Request, urlopen
 
+import psutil
 import pytest
 
 from camshaft.frontend.apis.store import MemoryStore, Stored
@@ -101,6 +103,23 @@ def test_a_full_store_drops_the_oldest_of_whoever_holds_most():
         return {*await store.get("modest", "m"), *await store.get("greedy", "abc")}
 
     assert asyncio.run(kept()) == set("mac")
+
+
+def test_streams_go_on_unchanged_after_a_crash(keyed):
+    def read(route, crashes):
+        fields = {"seed": 1, "ignore_eos": True, "bad_words": ["a"], "stream": True}
+        body = json.dumps(body_for(route, max_tokens=1500, **fields)).encode()
+        with urlopen(Request(keyed.url + route, body, {"x-api-key": "one"})) as stream:
+            stream.readline()
+            if crashes:
+                psutil.Process(keyed.process.pid).children(recursive=True)[-1].kill()
+            lines = [line for line in stream if line.startswith(b"data: ")]
+        deltas = [json.loads(line[6:]).get("delta", "") for line in lines]
+        return "".join(each if isinstance(each, str) else each.get("text", "") for each in deltas)
+
+    for route in (RESPONSES, MESSAGES):
+        assert read(route, crashes=True) == read(route, crashes=False) != ""
+    assert keyed.metric("camshaft:engine_restarts_total") == 2
 
 
 def test_heartbeats_late_errors_and_aborts(slow_model):

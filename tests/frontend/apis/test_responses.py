@@ -86,6 +86,12 @@ def test_custom_tools_namespaces_and_hosted_tools(agent_server, stream):
     assert (nested.name, nested.namespace) == ("look", "shop")
 
 
+def test_tools_may_come_in_the_input(agent_server):
+    more = {"type": "additional_tools", "role": "developer", "tools": TOOLS}
+    [call] = ask(agent_server, input=[more, {"role": "user", "content": "#"}], tools=[]).output
+    assert call.arguments == ARGUMENTS
+
+
 def test_instructions_join_leading_developer_messages_and_are_not_inherited(agent_server):
     user = {"role": "user", "content": "Hi."}
     first = ask(agent_server, instructions="A", input=[{"role": "developer", "content": "B"}, user])

@@ -90,7 +90,7 @@ def test_a_llama_2_style_tokenizer_gives_the_ids_of_transformers(tmp_path, model
     edit_json(tmp_path / "tokenizer_config.json", **settings)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     ours, theirs = (
-        load_tokenizer(ModelFiles(str(tmp_path))),
+        load_tokenizer(ModelFiles(str(tmp_path)))[0],
         AutoTokenizer.from_pretrained(tmp_path),
     )
     for text in ("<s>a b</s>a", "<s> a", "a</s>\nb", " a", "  é a"):

@@ -157,6 +157,11 @@ def test_a_thought_can_be_limited(thinker):
     assert parts(ask(thinker, False, tools=LOOKING, reasoning_effort="none"))[:2] == (None, "Sure.")
 
 
+def test_a_budget_lets_no_thought_into_a_format(agent_server):
+    extra = {"structured_outputs": {"choice": ["yes"]}, "thinking_token_budget": 5}
+    assert ask(agent_server, False, extra_body=extra).message.content == "yes"
+
+
 @pytest.mark.parametrize("text", ["<think>x", "a<|pause|>", "</s><tool_call>"])
 def test_a_grammar_may_spell_an_added_token(agent_server, text):
     regex = text.replace("|", r"\|")

@@ -15,7 +15,7 @@ def vocabulary(base=None, **fields):
 
 def load(folder, vocabulary):
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary.tokenizer()))
-    return load_tokenizer(ModelFiles(str(folder), needs=None))
+    return load_tokenizer(ModelFiles(str(folder), needs=None))[0]
 
 
 def pieces(tokenizer, text):
@@ -68,5 +68,5 @@ def test_a_real_vocabulary_gives_the_original_ids(tmp_path):
     tokens = sorted(vocab, key=vocab.get)
     given = vocabulary(model="gpt2", pre="smollm", tokens=tokens, token_type=types, merges=merges)
     text = topics["formatstrings"] + "<|im_end|> it's  12345 你好 🙂\r\n\n  "
-    expected = encode_text(load_tokenizer(files), text, True)
+    expected = encode_text(load_tokenizer(files)[0], text, True)
     assert encode_text(load(tmp_path, given), text, True) == expected
