@@ -50,8 +50,8 @@ class Planner:
         if not plan.tokens:
             plan.priority, plan.pace = priority, self._pacer.for_leaders(priority, plan.now)
         elif not plan.has_riders and self._pacer.protects(plan.priority):
-            has_newcomer = not all(lease.has_started for lease in plan.tokens)
-            plan.pace, plan.has_riders = self._pacer.for_riders(plan.work(), has_newcomer), True
+            are_new = not any(lease.has_started for lease in plan.tokens)
+            plan.pace, plan.has_riders = self._pacer.for_riders(plan.work(), are_new), True
 
     def _advance_decodes(self, plan: Plan, priority: int) -> None:
         while True:

@@ -17,8 +17,8 @@ _SHORT_STEP, _SHORT_INTERRUPTIBLE_STEP = 10, 24
 _FEWEST_PROMPT_TOKENS = 16  # a short step gets this many, even if they are predicted not to fit
 # Of the time between two tokens at the target rate. The rest covers messages and prediction errors.
 _SHARE_OF_TARGET = 0.9
-# A newcomer has just waited for a step to end or be dropped. That counts against `max_slowdown`,
-# or its first token would pay twice.
+# New leaders have just waited for a less urgent step to end or be dropped. That counts against
+# `max_slowdown`, or their first token would pay twice.
 _SLOWDOWN_OF_ARRIVING = 0.1
 
 
@@ -92,13 +92,13 @@ class Pacer:
         """Whether less urgent work in the step is held back. Nobody is waiting on bulk leaders."""
         return bool(self._max_slowdown) and leaders_priority < self._bulk_priority
 
-    def for_riders(self, leaders: Work, has_newcomer: bool) -> Pace:
-        """The pace for all other work in the step. A newcomer is a leader in its first step."""
+    def for_riders(self, leaders: Work, are_new: bool) -> Pace:
+        """The pace for all other work in the step. `are_new`: no leader has run before."""
         assert self._max_slowdown
         if not (
             alone := self._cost.predict(leaders)
         ):  # no step is measured, so none is known to fit
             return Pace(self._cost, leaders, -1.0, only_prompts=False)
-        slowdown = self._max_slowdown - (_SLOWDOWN_OF_ARRIVING if has_newcomer else 0.0)
+        slowdown = self._max_slowdown - (_SLOWDOWN_OF_ARRIVING if are_new else 0.0)
         seconds = max(slowdown * alone, self._target_seconds)
         return Pace(self._cost, leaders, seconds, only_prompts=False)

@@ -132,9 +132,9 @@ def test_bulk_work_rides_along_only_while_it_is_nearly_free():
     steps = [rig.step() for _ in range(60)]
     assert all("urgent" in step for step in steps)
     assert {sum(step.values()) for step in steps[30:]} <= {5, 6, 7}
-    rig.add("newcomer", 100)
-    assert rig.step().keys() == {"urgent", "newcomer"}  # its arrival has used the allowance up
-    assert len(rig.step()) > 2
+    rig.add("newcomer", 100, priority=-1)
+    assert rig.step() == {"newcomer": 100}  # its arrival has used the allowance up
+    assert len(rig.step()) > 1
     rig.finish()
 
 
