@@ -52,24 +52,17 @@ class OrderOnlyQueue(WaitingQueue):
     """Urgent requests jump the queue of a scheduler that otherwise treats all alike."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._queues = {URGENT: FcfsQueue(), BULK: FcfsQueue()}
-
-    def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
-
-    def add(self, request: Request) -> None:
-        self._queues[request.given_priority].add(request)
-
-    def put_back(self, request: Request) -> None:
-        self._queues[request.given_priority].put_back(request)
-
-    def remove(self, request: Request) -> None:
-        self._queues[request.given_priority].remove(request)
 
     def first(self) -> Request | None:
         return self._queues[URGENT].first() or self._queues[BULK].first()
 
-    last = _rebuild = None  # nothing is shed
+    def _enter(self, request: Request, was_preempted: bool) -> None:
+        self._queues[request.given_priority].add(request, was_preempted)
+
+    def _leave(self, request: Request) -> None:
+        self._queues[request.given_priority].remove(request)
 
 
 def read_trace(path: Path, priority: int) -> list[Arrival]:
