@@ -51,6 +51,13 @@ def without_idle_keywords(schema: Any, root: Any = None) -> Any:
     return kept
 
 
+def follow_reference(root: Any, reference: str) -> Any:
+    """What a `$ref` points to within its own schema, or None."""
+    for key in reference.split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
+
+
 def _settle_format(schema: dict[str, Any]) -> None:
     if not isinstance(given := schema.get("format"), str):
         return
@@ -65,9 +72,7 @@ def _spell_out_property_names(schema: dict[str, Any], root: Any) -> None:
     """A record's keys: any string, those of an enum, or those that match a pattern."""
     names = schema.get("propertyNames")
     if isinstance(names, dict) and isinstance(target := names.get("$ref"), str):
-        names = root
-        for key in target.split("/")[1:]:
-            names = names.get(key) if isinstance(names, dict) else None
+        names = follow_reference(root, target)
     names = {} if names is True else names
     if not isinstance(names, dict):
         return

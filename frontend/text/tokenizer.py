@@ -15,7 +15,7 @@ from camshaft.frontend.requests.prompts import (
     ThoughtState,
     TokenPrompt,
 )
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from camshaft.frontend.text.answers.syntaxes import markers_of
 from camshaft.frontend.text.answers.thoughts import state_after
 from camshaft.frontend.text.control_tokens import MARK
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
@@ -115,9 +115,7 @@ class Tokenizer:
 
     def marker_token_ids(self, markup: Markup) -> frozenset[int]:
         """The control tokens that a parser of this markup has to see."""
-        markers = [*THOUGHT_SYNTAXES[markup.thoughts][:2]] if markup.thoughts else []
-        markers += CALL_SYNTAXES[markup.calls].markers if markup.calls else []
-        return self.control_token_ids.intersection(map(self.token_id, markers))
+        return self.control_token_ids.intersection(map(self.token_id, markers_of(markup)))
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
         """As the vocabulary spells them."""

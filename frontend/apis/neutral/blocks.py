@@ -58,12 +58,13 @@ class BlockReply(Reply):
 
     def whole(self, results: list[RequestOutput]) -> Json:
         [result] = results
-        self._take(result, may_take_back_calls=True)
+        self._cached_tokens = result.num_cached_tokens
+        self._take(result)
         return self._body(result)
 
     def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
         self._cached_tokens = delta.num_cached_tokens
-        frames = self._start_once() + self._take(delta, may_take_back_calls=False)
+        frames = self._start_once() + self._take(delta)
         return frames + self._end(delta) if delta.finished else frames
 
     def heartbeat(self) -> list[Json]:
@@ -111,15 +112,12 @@ class BlockReply(Reply):
         has_started, self._has_started = self._has_started, True
         return [] if has_started else self._start()
 
-    def _take(self, delta: RequestOutput, may_take_back_calls: bool) -> list[Json]:
+    def _take(self, delta: RequestOutput) -> list[Json]:
         self._reader = reader = self._reader or self._conversation.new_reader(self.jobs[0])
-        self._cached_tokens, frames = delta.num_cached_tokens, []
+        frames = []
         for choice in delta.outputs:
             self._tokens += choice.token_ids
-            if may_take_back_calls:
-                events = reader.read_whole(choice.text)
-            else:
-                events = reader.feed(choice.text, choice.finished())
+            events = reader.read(choice, self.request.stream)
             frames += [frame for event in events for frame in self._write(event)]
             if choice.finished():
                 frames += self._close(is_whole=choice.finish_reason == "stop")

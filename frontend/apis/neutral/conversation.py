@@ -46,7 +46,7 @@ class Conversation:
         sampling = {"max_tokens": info.sampling_defaults.get("max_tokens"), **self.sampling}
         if prompt.chat_template_kwargs.get("enable_thinking") is False and self._thinks is False:
             sampling.setdefault("thinking_token_budget", 0)  # some templates have no such switch
-        callable_tools = self._callable_tools()
+        callable_tools = self._callable_tools
         if choice.mode == "required":  # the answer will be a call, so no other format applies
             grammar = call_grammar(callable_tools, choice.allows_several)
             sampling["structured_outputs"], calls = {"grammar": grammar}, PLAIN_JSON
@@ -60,8 +60,9 @@ class Conversation:
 
     def new_reader(self, job: Job) -> AnswerReader:
         """For one choice."""
-        forbidden = self._schemas.keys() - self._callable_tools()
-        return AnswerReader(job, self._schemas, forbidden, self.tool_choice.allows_several)
+        return AnswerReader(
+            job, self._schemas, self._forbidden_tools, self.tool_choice.allows_several
+        )
 
     @property
     def _thinks(self) -> bool | None:
@@ -71,6 +72,11 @@ class Conversation:
     def _schemas(self) -> dict[str, Any]:
         return schemas_by_name(self.tools)
 
+    @cached_property
+    def _forbidden_tools(self) -> set[str]:
+        return self._schemas.keys() - self._callable_tools
+
+    @cached_property
     def _callable_tools(self) -> dict[str, Any]:
         mode, names, _ = self.tool_choice
         for name in names or ():

@@ -31,7 +31,8 @@ def text(body: Json, name: str, default: str | None = None) -> str:
 
 
 def count(body: Json, name: str) -> int:
-    return checks.integer(name, required(body, name), 0, checks.INT32[1])
+    """It is 0 if it was left out."""
+    return checks.integer(name, body.get(name, 0), 0, checks.INT32[1])
 
 
 def section(body: Json, name: str) -> Json:

@@ -29,10 +29,7 @@ class ChatReply(ChoicesReply):
             self._readers[index] = self._chat.new_reader(self.jobs[0])
             message = {"role": "assistant", "content": self._echoed_text()}
         reader = self._readers[index]
-        if request.stream:
-            events = reader.feed(choice.text, choice.finished())
-        else:
-            events = reader.read_whole(choice.text)
+        events = reader.read(choice, request.stream)
         written: Json = {
             "delta" if request.stream else "message": self._fill(message, events, index),
             "logprobs": None,

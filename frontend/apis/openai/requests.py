@@ -58,7 +58,7 @@ def read_chat(body: Json, context: Context) -> ChatReply:
     chat.sampling = _sampling(body)
     if "max_completion_tokens" in body:
         chat.sampling["max_tokens"] = fields.count(body, "max_completion_tokens")
-    alternatives = fields.count({"top_logprobs": 0} | body, "top_logprobs")
+    alternatives = fields.count(body, "top_logprobs")
     if fields.flag(body, "logprobs"):
         chat.sampling["logprobs"] = alternatives
     elif alternatives:
@@ -88,7 +88,9 @@ def text_prompt(body: Json, text: Any) -> TextPrompt:
 
 
 def _sampling(body: Json) -> Json:
-    given = fields.section({"response_format": {"type": "text"}} | body, "response_format")
+    if "response_format" not in body:
+        return fields.sampling(body)
+    given = fields.section(body, "response_format")
     kind, schema = given.get("type"), given.get("json_schema")
     if kind == "json_schema" and not isinstance(schema, dict):
         checks.refuse("response_format", given, "an object with a json_schema")

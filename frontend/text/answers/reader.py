@@ -54,8 +54,10 @@ class AnswerReader:
                 self.has_called |= isinstance(event, CallEnded) and event.broken_text is None
         return join_neighbours(events)
 
-    def read_whole(self, text: str) -> list[Event]:
-        return broken_calls_as_text(self.feed(text, is_last=True))
+    def read(self, choice: CompletionOutput, is_streamed: bool) -> list[Event]:
+        """`choice` is a delta of a stream, or else the whole answer."""
+        events = self.feed(choice.text, choice.finished())
+        return events if is_streamed else broken_calls_as_text(events)
 
 
 def new_call_id(prefix: str = "call") -> str:
@@ -76,7 +78,7 @@ def parse_output(choice: CompletionOutput, reader: AnswerReader) -> ChatOutput:
     """For `LLM.chat`."""
     parsed = ChatOutput(**{name: getattr(choice, name) for name in choice.__dataclass_fields__})
     parsed.text = ""
-    for event in reader.read_whole(choice.text):
+    for event in reader.read(choice, is_streamed=False):
         match event:
             case Text(text):
                 parsed.text += text

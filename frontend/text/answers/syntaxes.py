@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from camshaft.frontend.requests.prompts import Markup
+
 
 class ThoughtSyntax(NamedTuple):
     start: str
@@ -106,3 +108,9 @@ CALL_SYNTAXES = {
     ),
     PLAIN_JSON: CallSyntax((JsonCalls(),), may_be_bare=True),
 }
+
+
+def markers_of(markup: Markup) -> list[str]:
+    """All that may be control tokens, and that the parsers of this markup have to see."""
+    thoughts = THOUGHT_SYNTAXES[markup.thoughts][:2] if markup.thoughts else ()
+    return [*thoughts, *(CALL_SYNTAXES[markup.calls].markers if markup.calls else ())]

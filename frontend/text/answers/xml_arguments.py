@@ -9,6 +9,7 @@ from camshaft.frontend.text.answers.cursor import Cursor, MismatchError, Parsing
 from camshaft.frontend.text.answers.events import CallArguments
 from camshaft.frontend.text.answers.syntaxes import XmlCall
 from camshaft.frontend.text.answers.values import Write, read_whole_value, string_piece, to_json
+from camshaft.protocol.schemas import follow_reference
 
 _KEY = re.compile(r"[^<>\n]*")
 _MAX_REFERENCES = 64  # followed for one parameter, since definitions may refer to each other
@@ -65,7 +66,8 @@ def _typed(text: str, types: set[str]) -> CallArguments:
 def _allowed_types(schema: Any, key: str) -> set[str]:
     """Empty if the schema doesn't say."""
     types: set[str] = set()
-    unseen, references = [_look_up(schema, "properties", key)], 0
+    properties = follow_reference(schema, "#/properties")
+    unseen, references = [properties.get(key)] if isinstance(properties, dict) else [], 0
     while unseen:
         if not isinstance(part := unseen.pop(), dict):
             continue
@@ -75,14 +77,8 @@ def _allowed_types(schema: Any, key: str) -> set[str]:
         unseen += [each for name in ("anyOf", "oneOf", "allOf") for each in _listed(part.get(name))]
         if isinstance(target := part.get("$ref"), str) and references < _MAX_REFERENCES:
             references += 1
-            unseen.append(_look_up(schema, *target.split("/")[1:]))
+            unseen.append(follow_reference(schema, target))
     return {"number" if name == "integer" else name for name in types}
-
-
-def _look_up(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _listed(value: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from camshaft.errors import ConfigError, InvalidRequestError, ModelError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES, markers_of
 from camshaft.frontend.text.control_tokens import MARK, ControlTokens
 from camshaft.frontend.text.templates.fitting import fit_to_template
 from camshaft.frontend.text.templates.jinja import compile_template
@@ -101,8 +101,11 @@ class ChatTemplate:
     def _escape(self, message: Message) -> Message:
         """The model's own markers stay, since its earlier answers may come back unparsed."""
         keep = self._markers if message["role"] == "assistant" else ()
-        escaped: Message = self._control_tokens.escape(message)
-        return escaped | {"content": self._control_tokens.escape(message["content"], keep)}
+        escape = self._control_tokens.escape
+        return {
+            escape(name): escape(value, keep if name == "content" else ())
+            for name, value in message.items()
+        }
 
     def _find_syntaxes(self, added_tokens: Container[str], chosen: Markup) -> None:
         def traits_of(source: str) -> Traits:
@@ -119,7 +122,7 @@ class ChatTemplate:
         thoughts = chosen.thoughts or find_thought_syntax(self._source or "", added_tokens)
         calls = chosen.calls or (traits.call_syntax if traits.shows_tools else None)
         self.markup, self.thought_syntax = Markup(thoughts, calls), THOUGHT_SYNTAXES[thoughts]
-        self._markers = [*self.thought_syntax[:2], *(CALL_SYNTAXES[calls].markers if calls else ())]
+        self._markers = markers_of(self.markup)
 
 
 def _refuse_dropped_messages(
