@@ -1,10 +1,13 @@
 """A request as the scheduler sees it, and the lease that it holds while it runs."""
 
+from array import array
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from camshaft.engine_core.acceptance import Acceptance
 from camshaft.engine_core.shares import Share
 from camshaft.protocol.messages import Ending, GrammarCost, RequestStats, Sampling, Tenant
+from camshaft.protocol.steps import Snapshot
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +29,9 @@ class Request:
     last_served: float
     cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
+    # Both count entries of its block table: see `cache/checkpoints.py` and `cache/states.py`.
+    checkpoints: set[int] = field(default_factory=set)
+    latest_snapshots: list[int] = field(default_factory=list)
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
     stats: RequestStats | None = None  # from the first step that it is in
@@ -45,6 +51,19 @@ class Request:
     def reusable_tokens(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody needs."""
         return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
+
+    def block_hash(self, entry: int, block_size: int) -> bytes:
+        """A block's hash includes the previous block's, so it identifies the whole prefix.
+
+        It is cryptographic, so that nobody can craft a prompt that collides with another's.
+        """
+        hashes = self.block_hashes
+        while len(hashes) <= entry:
+            first = len(hashes) * block_size
+            tokens = array("i", self.tokens[first : first + block_size])
+            parent = hashes[-1] if hashes else self.cache_salt
+            hashes.append(sha256(parent + tokens.tobytes()).digest())
+        return hashes[entry]
 
     def charge_prompt(self, cached_tokens: int) -> None:
         """Only at the first admission: a preemption isn't the tenant's fault."""
@@ -77,11 +96,14 @@ class Lease:
 
     request: Request
     slot: int
-    blocks: list[int]
+    blocks: list[int]  # its table: see `protocol.cache_groups`
+    capacity: int  # the tokens that the table covers
+    states: list[int]  # its confirmed recurrent state, and then one for each step in flight
     confirmed: int  # tokens whose KV a worker has reported written: vLLM's num_computed_tokens
     planned: int  # what that will be after the steps in flight, if all their drafts are accepted
-    blocks_indexed: int  # leading blocks already offered to the prefix index
+    entries_indexed: int  # leading entries of the table already offered to the prefix cache
     blocks_sent: int = 0  # leading blocks that the workers know of. 0: they know nothing yet
+    snapshots: list[tuple[int, Snapshot]] = field(default_factory=list)  # in flight, by step id
     # Both follow from the fields above. They are stored because every step reads them.
     is_prefilling: bool = field(init=False)
     pass_key: tuple[int, bool, int] = field(init=False)
@@ -112,7 +134,7 @@ class Lease:
 
     def can_take_cached_block(self, block_size: int) -> bool:
         """Whether its next block could come from the prefix cache. Only before it has started."""
-        is_aligned = self.confirmed == len(self.blocks) * block_size
+        is_aligned = self.confirmed == self.capacity
         return is_aligned and self.confirmed + block_size <= self.request.reusable_tokens
 
     def wanted_tokens(self) -> int:

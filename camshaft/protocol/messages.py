@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from camshaft.config import EngineConfig
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.model_config import ModelConfig
 
@@ -181,6 +182,8 @@ class Ready(Struct, tag=True):
     num_host_blocks: int = 0
     is_interruptible: bool = False  # workers can drop a step that they have begun
     numbers: str = ""  # the arithmetic that the back end chose, for the log
+    groups: CacheGroups = CacheGroups()
+    expert_share: float = 0.0  # the part of a layer's experts that one token uses, if it has any
 
 
 Ending = Literal[

@@ -43,6 +43,14 @@ class BlockCopy(Struct, array_like=True):
     to_host: bool
 
 
+class Snapshot(Struct, array_like=True):
+    """A copy of a request's recurrent state, for the prefix cache."""
+
+    request: int  # its place in the step
+    tokens: int  # taken after this many. Not taken if the request's rows don't get there
+    state: int
+
+
 class Admission(Struct):
     """A request takes a slot, replacing whatever was there."""
 
@@ -59,7 +67,7 @@ class Step(Struct, tag=True):
 
     id: int
     admissions: list[Admission] = []
-    # Three columns: block_table[slot, index] = block.
+    # Three columns: block_table[slot, index] = block. See `cache_groups`.
     block_slots: list[int] = []
     block_indexes: list[int] = []
     block_ids: list[int] = []
@@ -68,6 +76,11 @@ class Step(Struct, tag=True):
     num_tokens: list[int] = []
     num_drafts: list[int] = []
     copies: list[BlockCopy] = []  # made in order, before the rows run
+    # For a model with recurrent layers, the state that each request reads and the one it writes.
+    # They always differ, so an interrupted step spoils nothing.
+    source_states: list[int] = []
+    target_states: list[int] = []
+    snapshots: list[Snapshot] = []
 
 
 class StepResult(Struct, tag=True):

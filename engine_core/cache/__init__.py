@@ -1,1 +1,1 @@
-"""Keeps account of KV blocks and slots by number. The memory itself is the workers'."""
+"""Keeps account of KV blocks, states and slots by number. The memory itself is the workers'."""

@@ -33,11 +33,12 @@ class FreeCachedBlocks:
             if priority <= claimant or until <= self._now:
                 self._claims[block] = priority, self._now + self._protection_seconds
 
-    def add(self, block: int) -> None:
+    def add(self, block: int, is_wanted: bool) -> None:
         priority, until = self._claims.get(block, (0, 0.0))
         if until <= self._now:
             self._claims.pop(block, None)
             self._by_age[block] = None
+            self._by_age.move_to_end(block, last=is_wanted)
             return
         if priority not in self._protected:
             self._protected[priority] = OrderedDict()
@@ -60,6 +61,10 @@ class FreeCachedBlocks:
         if not self._protected[priority]:
             del self._protected[priority]
 
+    def forget(self, block: int) -> None:
+        self.remove(block)
+        self._claims.pop(block, None)
+
     def count_protected_from(self, priority: int) -> int:
         return sum(len(blocks) for its, blocks in self._protected.items() if its < priority)
 
@@ -69,6 +74,5 @@ class FreeCachedBlocks:
         return self._by_age.popitem(last=False)[0]
 
     def _unprotect_oldest(self, priority: int) -> None:
-        self.remove(block := next(iter(self._protected[priority])))
-        del self._claims[block]
+        self.forget(block := next(iter(self._protected[priority])))
         self._by_age[block] = None

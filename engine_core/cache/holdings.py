@@ -1,90 +1,164 @@
-"""Which requests hold slots and KV blocks, and how they get them and give them up."""
+"""Which requests hold slots, KV blocks and states, and how they get them and give them up."""
 
+from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
+from camshaft.engine_core.cache.checkpoints import mark_checkpoints
+from camshaft.engine_core.cache.host_tier import HostTier
+from camshaft.engine_core.cache.prefixes import Prefix, PrefixCache
+from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
+from camshaft.protocol.cache_groups import NO_BLOCK
+from camshaft.protocol.messages import Ready
 
 
 class Holdings:
-    def __init__(self, pool: BlockPool, num_slots: int) -> None:
-        self.pool = pool
-        self.free_slots = list(range(num_slots - 1, -1, -1))
+    def __init__(self, config: EngineConfig, ready: Ready) -> None:
+        self.groups, self.block_size = ready.groups, config.block_size
+        self.num_slots = self.groups.most_running(config.max_num_seqs, ready.steps_in_flight)
+        self.pool = BlockPool(config, ready.num_blocks, HostTier(ready.num_host_blocks))
+        self.states = RecurrentStates(config, ready, self.num_slots)
+        self.prefixes = PrefixCache(config, self.groups, self.pool, self.states.pool)
+        self.free_slots = list(range(self.num_slots - 1, -1, -1))
         self.running: dict[int, Lease] = {}  # by slot
         self.paused: dict[Request, Lease] = {}  # ended leases that have kept their blocks
         self._in_prompt: list[Lease] = []  # leases that may still lack blocks for their prompts
 
+    def advance_clock(self, now: float) -> None:
+        self.pool.free_cached.advance_clock(now)
+        self.states.pool.free_cached.advance_clock(now)
+
     def leases(self) -> list[Lease]:
         """All that hold blocks."""
         return [*self.running.values(), *self.paused.values()]
+
+    def most_blocks(self, tokens: int) -> int:
+        """What a request of this length holds at its peak."""
+        return self.groups.most_blocks(self._entries_for(tokens))
+
+    def missing_blocks(self, lease: Lease, tokens: int) -> int:
+        """What a lease must take in order to have room for this many tokens in all."""
+        return self._entries_for(tokens) * self.groups.count - len(lease.blocks)
 
     def promised_blocks(self, priority: int | None = None) -> int:
         """The blocks that admitted prompts have yet to take, since they take them chunk by chunk.
 
         With `priority`, only prompts that are at least that urgent count.
         """
-        owed = {
-            lease: blocks
+        self._in_prompt = [
+            lease
             for lease in self._in_prompt
-            if lease.request.lease is lease and (blocks := self.blocks_to_come(lease)) > 0
-        }
-        self._in_prompt = list(owed)
+            if lease.request.lease is lease and lease.capacity < len(lease.request.tokens)
+        ]
         return sum(
-            blocks
-            for lease, blocks in owed.items()
+            self.blocks_to_come(lease.request, lease.blocks, lease.confirmed)
+            for lease in self._in_prompt
             if priority is None or lease.request.priority <= priority
         )
 
-    def blocks_to_come(self, lease: Lease) -> int:
-        return self.pool.blocks_for(len(lease.request.tokens)) - len(lease.blocks)
+    def blocks_to_come(self, request: Request, table: list[int], computed: int) -> int:
+        """How many more blocks it will hold at the peak of its prompt."""
+        groups, entries = self.groups, self._entries_for(len(request.tokens))
+        passed = groups.windowed * groups.window_start(computed // self.block_size)
+        to_take = entries * groups.count - len(table)
+        return max(min(to_take, groups.most_blocks(entries) - (len(table) - passed)), 0)
 
-    def find_computed_prefix(self, request: Request) -> tuple[list[int], int]:
-        """The blocks that a waiting request would begin with, and how many tokens it could skip.
-
-        They are its own if it was paused. Otherwise they are prefix cache hits, and the count of
-        tokens includes hits in the host tier.
-        """
+    def find_computed_prefix(self, request: Request) -> Prefix:
+        """What a waiting request would begin with: its own if it was paused, else cache hits."""
         if kept := self.paused.get(request):
-            return kept.blocks, kept.confirmed
-        cached = self.pool.find_prefix(request)
-        on_host = self.pool.count_on_host(request, len(cached))
-        return cached, (len(cached) + on_host) * self.pool.block_size
+            return Prefix(kept.confirmed, kept.blocks, kept.states[0], on_host={})
+        return self.prefixes.find(request, uses_host=True)
 
-    def start(self, request: Request, blocks: list[int], computed: int) -> Lease:
-        kept = self.paused.pop(request, None)
-        indexed = kept.blocks_indexed if kept else len(blocks)
-        if not kept:
+    def start(self, request: Request, prefix: Prefix) -> Lease:
+        blocks, groups = prefix.blocks, self.groups
+        if kept := self.paused.pop(request, None):
+            indexed = kept.entries_indexed
+        else:
+            indexed = min(prefix.on_host, default=len(blocks)) // groups.count
             self.pool.share(blocks)
-            blocks += self.pool.restore(
-                request, indexed, computed // self.pool.block_size - indexed
-            )
-        lease = Lease(request, self.free_slots.pop(), blocks, computed, computed, indexed)
+            self.states.pool.share([prefix.state])
+            restored = self.pool.restore(list(prefix.on_host.values()))
+            for place, block in zip(prefix.on_host, restored, strict=True):
+                blocks[place] = block
+            if self.prefixes.is_on and (groups.windowed or groups.num_states):
+                mark_checkpoints(request, prefix, self.running.values(), self.block_size)
+        lease = Lease(
+            request,
+            slot=self.free_slots.pop(),
+            blocks=blocks,
+            capacity=len(blocks) // groups.count * self.block_size,
+            states=[prefix.state],
+            confirmed=prefix.tokens,
+            planned=prefix.tokens,
+            entries_indexed=indexed,
+        )
         request.lease = self.running[lease.slot] = lease
         self._in_prompt.append(lease)
         return lease
 
     def take_cached_blocks(self, lease: Lease) -> None:
         """Before a lease starts, skip whatever has reached the prefix cache since its admission."""
-        if lease.can_take_cached_block(self.pool.block_size):
-            self.pool.share(cached := self.pool.find_prefix(lease.request, len(lease.blocks)))
-            lease.blocks += cached
-            lease.confirmed = lease.planned = len(lease.blocks) * self.pool.block_size
+        if not lease.can_take_cached_block(self.block_size):
+            return
+        first = lease.confirmed // self.block_size
+        if (prefix := self.prefixes.find(lease.request, first)).blocks:
+            self.pool.share(prefix.blocks)
+            self.states.pool.share([prefix.state])
+            self.states.pool.release(lease.states, lease.request.given_priority)
+            lease.blocks += prefix.blocks
+            lease.states = [prefix.state]
+            lease.confirmed = lease.planned = lease.capacity = prefix.tokens
+            self._slide_window(lease, first, prefix.tokens // self.block_size)
 
     def grow(self, lease: Lease, tokens: int) -> None:
         """Take the blocks for this many tokens in all."""
-        lease.blocks += self.pool.allocate(max(self.pool.blocks_for(tokens) - len(lease.blocks), 0))
+        if tokens > lease.capacity:
+            lease.blocks += self.pool.allocate(self.missing_blocks(lease, tokens))
+            lease.capacity = self._entries_for(tokens) * self.block_size
+
+    def settle_full_blocks(self, lease: Lease) -> None:
+        """Add newly confirmed blocks to the prefix cache, and give back any behind the window."""
+        request, first = lease.request, lease.entries_indexed
+        end = lease.entries_indexed = min(lease.confirmed, len(request.tokens)) // self.block_size
+        self.prefixes.add(request, lease.blocks, range(first, end))
+        self._slide_window(lease, first, end)
+
+    def can_pause(self) -> bool:
+        return not self.groups.num_states or len(self.paused) < self.states.most_paused
 
     def pause(self, lease: Lease) -> None:
-        """Give up the slot, and keep the KV."""
+        """Give up the slot, and keep the KV and the state."""
         self._end(lease)
         self.paused[lease.request] = lease
 
     def release(self, request: Request) -> None:
-        """Give up whatever it holds. Its full blocks stay in the prefix cache."""
+        """Give up whatever it holds. Its full blocks and snapshots stay in the prefix cache."""
         if lease := request.lease:
             self._end(lease)
         if lease := lease or self.paused.pop(request, None):
             self.pool.release(lease.blocks, request.given_priority)
+            if self.groups.num_states:
+                self.states.release(lease)
+
+    def _entries_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _slide_window(self, lease: Lease, old_entry: int, new_entry: int) -> None:
+        """Blocks far from any checkpoint are the first to be reclaimed.
+
+        Otherwise one long prompt would push whole conversations out of the cache. Without full
+        groups, nothing shows where prompts branch, so all are kept alike.
+        """
+        groups, request = self.groups, lease.request
+        for entry in range(groups.window_start(old_entry), groups.window_start(new_entry)):
+            near = range(entry + 1, entry + 2 * groups.window_blocks + 1)
+            is_wanted = not groups.full or any(each in near for each in request.checkpoints)
+            places = slice(entry * groups.count + groups.full, (entry + 1) * groups.count)
+            self.pool.release(lease.blocks[places], request.given_priority if is_wanted else None)
+            lease.blocks[places] = [NO_BLOCK] * groups.windowed
 
     def _end(self, lease: Lease) -> None:
         lease.request.lease = None
         del self.running[lease.slot]
         self.free_slots.append(lease.slot)
+        if self.groups.num_states:
+            self.states.drop_in_flight(lease)

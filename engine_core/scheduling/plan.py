@@ -76,7 +76,7 @@ class Plan:
         if self.pace:
             self.pace.charge(lease.planned + granted, tokens)
 
-    def grant_plain_decodes(self, priority: int, block_size: int) -> None:
+    def grant_plain_decodes(self, priority: int) -> None:
         """Move the cursor over leases that want one token and have the block for it.
 
         This is a fast path. `offer` and `grant` would do the same, but most rows of most steps
@@ -90,11 +90,7 @@ class Plan:
             lease = self.order[place]
             request, end = lease.request, lease.planned + 1
             is_decode = len(request.tokens) <= end < request.max_length
-            if (
-                not is_decode
-                or end > len(lease.blocks) * block_size
-                or request.priority != priority
-            ):
+            if not is_decode or end > lease.capacity or request.priority != priority:
                 break
             granted[lease] = 1
         self.cursor += (count := len(granted) - before)

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from camshaft.engine_core.cache.holdings import Holdings
+from camshaft.engine_core.cache.prefixes import Prefix
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.displacement import choose_victims
@@ -55,7 +56,7 @@ class Planner:
 
     def _advance_decodes(self, plan: Plan, priority: int) -> None:
         while True:
-            plan.grant_plain_decodes(priority, self._pool.block_size)
+            plan.grant_plain_decodes(priority)
             lease = plan.at_cursor(priority)
             if lease is None or lease.is_prefilling:
                 return
@@ -68,7 +69,7 @@ class Planner:
             plan.cursor = level.stop
             return
         plan.order[level] = in_turn = take_turn(plan.order[level])
-        writers = PrefixWriters(self._pool, plan.order[: level.stop], plan.tokens)
+        writers = PrefixWriters(self._holdings, plan.order[: level.stop], plan.tokens)
         if self._favours_short_prompts and (shortest := shortest_first(in_turn)):
             half = plan.room_for_prompts(in_turn[0].planned) // 2
             for lease in shortest:
@@ -111,10 +112,10 @@ class Planner:
 
         Returns False if `lease` itself had to be evicted.
         """
-        total = self._pool.blocks_for(end)
-        if (missing := total - len(lease.blocks)) <= 0:
+        if end <= lease.capacity:
             return True
-        whole_length = max(total, self._pool.blocks_for(len(lease.request.tokens)))
+        missing = self._holdings.missing_blocks(lease, end)
+        whole_length = self._holdings.most_blocks(max(end, len(lease.request.tokens)))
         while missing > self._pool.free_for(lease.request.priority, whole_length):
             victim = max(self._holdings.leases(), key=lambda other: other.request.rank)
             self._preempt(plan, victim, keep_blocks=False)
@@ -136,24 +137,25 @@ class Planner:
                 plan.admitting = False
                 return
             promised = holdings.promised_blocks(priority) if promised is None else promised
-            blocks, computed = holdings.find_computed_prefix(request)
-            plan.admitting = self._make_room(plan, request, blocks, promised)
+            prefix = holdings.find_computed_prefix(request)
+            plan.admitting = self._make_room(plan, request, prefix, promised)
             if plan.admitting:
                 self.waiting.remove(request)
-                request.charge_prompt(computed)
-                lease = holdings.start(request, blocks, computed)
+                request.charge_prompt(prefix.tokens)
+                lease = holdings.start(request, prefix)
                 plan.order.insert(plan.end_of(priority), lease)
-                promised += max(holdings.blocks_to_come(lease), 0)
+                promised += holdings.blocks_to_come(request, lease.blocks, lease.confirmed)
 
-    def _make_room(self, plan: Plan, request: Request, blocks: list[int], promised: int) -> bool:
+    def _make_room(self, plan: Plan, request: Request, prefix: Prefix, promised: int) -> bool:
         """Free a slot and blocks for `request`, by preempting less urgent requests if need be.
 
         If that could not free enough, nobody is preempted and the result is False.
         """
         holdings, pool, priority = self._holdings, self._pool, request.priority
         # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
-        total = pool.blocks_for(len(request.tokens))
-        needed = total - len(blocks) + pool.count_free(blocks)
+        total, blocks = holdings.most_blocks(len(request.tokens)), prefix.blocks
+        needed = holdings.blocks_to_come(request, blocks, prefix.tokens)
+        needed += pool.count_free(blocks) + len(prefix.on_host)
         missing = min(needed, needed + promised - pool.free_for(priority, total))
         if missing > 0:
             # Paused requests are behind this one in the queue. If they couldn't be evicted, it
@@ -168,7 +170,7 @@ class Planner:
                 self._preempt(plan, victim, keep_blocks=False)
         if not holdings.free_slots:
             victim = max(plan.less_urgent_than(priority), key=lambda other: other.request.rank)
-            self._preempt(plan, victim, keep_blocks=True)
+            self._preempt(plan, victim, keep_blocks=holdings.can_pause())
         return True
 
     def _preempt(self, plan: Plan, victim: Lease, keep_blocks: bool) -> None:
@@ -199,8 +201,9 @@ class Planner:
         free = self._pool.free_for(leases[0].request.priority)
         spare = max(free - self._holdings.promised_blocks(), 0)
         for lease, wanted in chosen.items():
-            held = len(lease.blocks)
-            if drafts := min(wanted, (held + spare) * self._pool.block_size - ends[lease]):
+            held, spare_entries = len(lease.blocks), spare // self._holdings.groups.count
+            room = lease.capacity + spare_entries * self._holdings.block_size
+            if drafts := min(wanted, room - ends[lease]):
                 self._holdings.grow(lease, ends[lease] + drafts)
                 spare -= len(lease.blocks) - held
                 plan.grant_drafts(lease, drafts)

@@ -11,9 +11,7 @@ from itertools import count
 from operator import add
 
 from camshaft.config import EngineConfig
-from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.cache.holdings import Holdings
-from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.budget import Budget
 from camshaft.engine_core.scheduling.plan import Plan
@@ -38,10 +36,11 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self._shares = Share("all", None)
         self.waiting = PriorityQueue(self._shares) if self._by_priority else FcfsQueue()
-        self.pool = BlockPool(config, ready.num_blocks, HostTier(ready.num_host_blocks))
-        self.holdings = Holdings(self.pool, config.max_num_seqs)
+        self.holdings = Holdings(config, ready)
+        self.pool = self.holdings.pool
+        self._states = self.holdings.states if ready.groups.num_states else None
         self.in_flight: deque[Plan] = deque()
-        self.cost = StepCost()
+        self.cost = StepCost(ready.expert_share)
         self._draft_lengths = DraftLengths(self.cost)
         self.planner = Planner(
             self.holdings,
@@ -57,7 +56,7 @@ class Scheduler:
         self._arrivals, self._step_ids = count(), count(1)
         self._interrupting = False
         # A request that could never fit would block the queue for ever.
-        assert self.pool.blocks_for(self.ready.max_model_len) <= ready.num_blocks
+        assert self.holdings.most_blocks(ready.max_model_len) <= ready.num_blocks
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
         """If the queue is full, a request is shed, which may be this one."""
@@ -141,7 +140,7 @@ class Scheduler:
             return None
         for request, priority in self._aging.promotions(now) if self._aging else ():
             self._change_priority(request, priority)
-        self.pool.free_cached.advance_clock(now)
+        self.holdings.advance_clock(now)
         config, running = self.config, list(self.holdings.running.values())
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
@@ -153,6 +152,8 @@ class Scheduler:
         if first := self.waiting.first():
             plan.passed_over = first.rank
         plan.seal(next(self._step_ids))
+        if self._states:
+            self._states.assign(plan.step, plan.tokens, plan.rows)
         plan.step.copies = self.pool.host.take_copies()
         self.in_flight.append(plan)
         return plan
@@ -164,6 +165,9 @@ class Scheduler:
             self._interrupting = False
         if result.interrupted:
             plan.undo()
+            for lease in plan.tokens:
+                if self._states and lease.request.lease is lease:
+                    self._states.undo(lease, result.id)
             return []
         rows = list(map(add, plan.step.num_tokens, result.num_drafts))
         self.cost.observe(Work.of(plan.computed, rows, sum(result.num_drafts)), result.seconds)
@@ -171,7 +175,7 @@ class Scheduler:
         return self._take_tokens(plan, result)
 
     def _take_tokens(self, plan: Plan, result: StepResult) -> list[Output]:
-        outputs, step, block_size = [], plan.step, self.pool.block_size
+        outputs, step, block_size, states = [], plan.step, self.config.block_size, self._states
         served = plan.now + result.seconds
         rows = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
         for row, (lease, tokens, drafts, sampled) in enumerate(rows):
@@ -184,14 +188,17 @@ class Scheduler:
                 continue
             if self._aging and served > request.last_served:
                 request.last_served = served
+            confirmed_before = lease.confirmed
             lease.confirmed += tokens
             if drafts:
                 lease.confirmed += (accepted := len(sampled) - 1)
                 lease.planned -= drafts - accepted
             kept, ending = request.extend(sampled) if sampled else (sampled, None)
             request.share.charge(len(kept))
-            if lease.confirmed // block_size > lease.blocks_indexed:
-                self.pool.index_confirmed(lease)
+            if lease.confirmed // block_size > lease.entries_indexed:
+                self.holdings.settle_full_blocks(lease)
+            if states:
+                states.commit(lease, step.id, confirmed_before)
             if ending:
                 self._remove(request)
             if not sampled and row not in result.prompt_scores:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.request import Lease
+from camshaft.protocol.cache_groups import NO_BLOCK
 
 
 def choose_victims(
@@ -16,7 +17,7 @@ def choose_victims(
     """
     if sum(len(lease.blocks) for lease in candidates) < missing:
         return None
-    gain = _Gain(pool, set(reused))
+    gain = _Gain(pool, {*reused, NO_BLOCK})
 
     def preference(lease: Lease) -> tuple[int, int, int]:
         alone = gain.change(lease, +1)

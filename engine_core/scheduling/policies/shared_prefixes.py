@@ -2,43 +2,47 @@
 
 The prefix cache only holds blocks that are written already. So a prompt that is about to start
 looks for a running one that will write its next block, and waits to take that from the cache.
+With recurrent layers it waits for a snapshot, which is taken where the two prompts part.
 """
 
 from collections.abc import Container
 
-from camshaft.engine_core.cache.blocks import BlockPool
+from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.request import Lease
 
 
 class PrefixWriters:
     """The prompts in progress that one priority's new prompts may wait for, during one pass."""
 
-    def __init__(self, pool: BlockPool, leases: list[Lease], in_step: Container[Lease]) -> None:
+    def __init__(self, holdings: Holdings, leases: list[Lease], in_step: Container[Lease]) -> None:
         """`leases` must leave out the less urgent ones, which may not run for a long time."""
-        self._pool = pool
+        self._holdings = holdings
         self._writers = [
             lease
-            for lease in (leases if pool.caches_prefixes else ())
+            for lease in (leases if holdings.prefixes.is_on else ())
             if lease.confirmed < len(lease.request.tokens) - 1
             and (lease.has_started or lease in in_step)
         ]
 
     def add(self, lease: Lease) -> None:
-        if self._pool.caches_prefixes:
+        if self._holdings.prefixes.is_on:
             self._writers.append(lease)
 
     def find(self, lease: Lease) -> Lease | None:
-        """A lease that is going to write the next block of this one, which hasn't started."""
-        pool, index = self._pool, len(lease.blocks)
-        if not lease.can_take_cached_block(pool.block_size):
+        """A lease that is going to compute more of this one, which hasn't started."""
+        size, request = self._holdings.block_size, lease.request
+        if not lease.can_take_cached_block(size):
             return None
+        wanted = range(lease.confirmed // size + 1, request.reusable_tokens // size + 1)
         for writer in self._writers:
-            request = writer.request
-            first, end = writer.confirmed // pool.block_size, len(request.tokens) // pool.block_size
-            if (
-                first <= index < end
-                and request.lease is writer  # it may have been evicted during this pass
-                and pool.block_hash(request, index) == pool.block_hash(lease.request, index)
-            ):
-                return writer
+            other, ends = writer.request, [wanted[0]]
+            if self._holdings.groups.num_states:
+                ends = [end for end in request.checkpoints & other.checkpoints if end in wanted]
+            for end in ends:
+                if (
+                    writer.confirmed < end * size <= len(other.tokens)
+                    and other.lease is writer  # it may have been evicted during this pass
+                    and other.block_hash(end - 1, size) == request.block_hash(end - 1, size)
+                ):
+                    return writer
         return None

@@ -3,6 +3,9 @@
 Time is a sum of terms with non-negative weights: a fixed part; a curve in the number of rows, flat
 while reading the weights hides the arithmetic and steeper later; the sampled rows; and attention,
 which reads each request's context once and multiplies it by each of the request's rows.
+
+With experts, a row also brings weights of its own to read. The second row brings nearly as many as
+the first, and the hundredth none. That is one more term: the share of the experts that are read.
 """
 
 from dataclasses import dataclass
@@ -41,8 +44,9 @@ class Work(NamedTuple):
         products = 2 * sum(map(mul, rows, computed)) + sum(map(mul, rows, rows))
         return cls(sum(rows), len(rows) + drafts, sum(computed) + sum(rows), products)
 
-    def terms(self) -> list[float]:
-        return [1, *self[1:], *(max(self.rows - bend, 0) for bend in _BENDS)]
+    def terms(self, expert_share: float) -> list[float]:
+        experts_read = 1 - (1 - expert_share) ** self.rows
+        return [1, *self[1:], experts_read, *(max(self.rows - bend, 0) for bend in _BENDS)]
 
 
 @dataclass(slots=True)
@@ -59,7 +63,8 @@ class _Group:
 
 
 class StepCost:
-    def __init__(self) -> None:
+    def __init__(self, expert_share: float = 0.0) -> None:
+        self._expert_share = expert_share
         self._groups: dict[tuple[int, ...], _Group] = {}
         self._weights: list[float] = []
         self._steps = self._next_fit = 0
@@ -68,7 +73,7 @@ class StepCost:
         self._steps += 1
         # Groups are a factor of 1.4 wide in rows, and of 4 in the rest.
         shape = (work.rows**2).bit_length(), *(n.bit_length() // 2 for n in work[1:3])
-        terms, seconds = work.terms(), max(seconds, 1e-6)
+        terms, seconds = work.terms(self._expert_share), max(seconds, 1e-6)
         group = self._groups.setdefault(shape, _Group(terms, seconds))
         # Noise only ever makes a step slower. So cap an outlier at three times the mean, and start
         # afresh if the mean itself turns out to have been one.
@@ -88,7 +93,7 @@ class StepCost:
         """Zero until a step has been measured."""
         if self._steps >= self._next_fit:  # fitting waits until somebody asks
             self._weights, self._next_fit = self._fit(), self._steps + _STEPS_BETWEEN_FITS
-        return float(sum(map(mul, self._weights, work.terms())))
+        return float(sum(map(mul, self._weights, work.terms(self._expert_share))))
 
     def _fit(self) -> list[float]:
         """Least squares on the relative error, leaving out terms until no weight is negative."""

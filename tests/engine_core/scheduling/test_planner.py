@@ -79,7 +79,7 @@ def test_case_5_a_withdrawn_token_never_completes_a_cached_block():
     rig = rig_with_a_victim_before_the_cursor()
     assert rig.request("D").lease.confirmed == 31  # the withdrawn token would have filled a block
     rig.step()
-    assert len(rig.scheduler.pool.find_prefix(rig.request("D"))) == 1
+    assert rig.scheduler.holdings.prefixes.find(rig.request("D")).tokens == 16
     rig.finish()  # the fake worker fails on any read of unwritten KV
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from camshaft.engine_core.scheduling.plan import Plan
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Drafting
 from tests.engine_core.simulator.fake_worker import VOCAB
 from tests.engine_core.simulator.rig import Rig
@@ -29,6 +30,11 @@ RARE_BRANCHES = {
     "rode along within the target",
     "too large to leave protected blocks",
     "waited for a shared prefix",
+    "a snapshot among drafts",
+    "blocks behind the window",
+    "cache hit beyond the window",
+    "resumed from a snapshot",
+    "resumed from its own state",
     "cache hit",
     "copied back from the host",
     "crash",
@@ -56,12 +62,22 @@ RARE_BRANCHES = {
 }
 
 
-def random_rig(rng):
+def random_groups(rng, blocks_in_flight, depth):
+    full, windowed = rng.choice([(1, 0), (1, 0), (1, 0), (1, 1), (1, 3), (2, 1), (0, 1)])
+    states = rng.choice([0, 0, 0, 1 + depth, 12, 200])
+    return CacheGroups(full, windowed, rng.choice([1, 2, 5]), blocks_in_flight, states)
+
+
+def random_rig(rng, depth):
     block_size, max_model_len = rng.choice([1, 2, 4, 16]), rng.randint(8, 64)
     drafting = rng.choice([Drafting(), Drafting(rng.randint(1, 5), rng.randint(0, 3))])
     rows = drafting.extra_rows + rng.choice([1, 4, 8, 16, 64])
+    groups = random_groups(rng, -(-rows * depth // block_size), depth)
+    fewest_blocks = groups.most_blocks(-(-max_model_len // block_size))
     return Rig(
-        blocks=int(-(-max_model_len // block_size) * rng.choice([1, 1.2, 1.5, 2, 8])),
+        blocks=int(fewest_blocks * rng.choice([1, 1.2, 1.5, 2, 8])),
+        groups=groups,
+        depth=depth,
         max_model_len=max_model_len,
         drafting=drafting,
         host_blocks=rng.choice([0, 2, 100]),
@@ -140,7 +156,8 @@ def abort_at_random(rig, rng, seen):
 
 def simulate(seed, seen):
     rng = random.Random(seed)
-    rig, depth, to_add = random_rig(rng), rng.randint(1, 3), rng.randint(2, 25)
+    depth, to_add = rng.randint(1, 3), rng.randint(2, 25)
+    rig = random_rig(rng, depth)
     rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
     stems = [[rng.randrange(VOCAB) for _ in range(64)] for _ in range(2)]
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
@@ -175,7 +192,9 @@ def simulate(seed, seen):
     rig.finish()
     seen["copied back from the host"] += rig.worker.blocks_loaded
     seen.update(rig.endings.values())
-    seen.update({"rows spent": rig.rows_spent(), "rows needed": rig.rows_needed()})
+    groups = rig.ready.groups
+    cache = "recurrent" if groups.num_states else "windowed" if groups.windowed else "plain"
+    seen.update({(cache, "spent"): rig.rows_spent(), (cache, "needed"): rig.rows_needed()})
 
 
 def simulate_many(seeds):
@@ -193,8 +212,9 @@ def test_every_schedule_gives_the_sequential_answer():
     seen = simulate_many(SEEDS)
     assert {branch for branch in RARE_BRANCHES if seen[branch] < 10} == set()
     # Scarce blocks, crashes and aborts waste rows, and the prefix cache and drafts save them.
-    # These settings are harsh on purpose: the ratio is 1.26.
-    assert seen["rows spent"] < 1.3 * seen["rows needed"]
+    # These settings are harsh on purpose, and many leave no room for snapshots.
+    for cache, most in {"plain": 1.3, "windowed": 1.3, "recurrent": 1.75}.items():
+        assert seen[cache, "spent"] < most * seen[cache, "needed"]
 
 
 def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):

@@ -71,7 +71,7 @@ def urgent_requests_that_wait_for_each_other(rng):
 
 
 def ignore_the_blocks_owed_to_admitted_prompts(patch):
-    patch.setattr(Holdings, "blocks_to_come", lambda self, lease: 0)
+    patch.setattr(Holdings, "promised_blocks", lambda self, *_: 0)
 
 
 def release_blocks_front_first(patch):

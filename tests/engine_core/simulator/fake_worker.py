@@ -1,30 +1,32 @@
-"""A worker whose samples depend on paged memory read through the block table.
+"""A worker that checks all that it reads through the block table, and each recurrent state.
 
-A wrong, stale or unwritten block changes its output or trips an assertion.
+A wrong, stale or unwritten block or state changes its output or trips an assertion.
 """
 
 import random
 
 import msgspec
 
+from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import NO_LOGPROBS, TokenScore
 from camshaft.protocol.steps import Step, StepResult
 
 VOCAB = 23
 
 
-def kv_value(earlier, token):
-    return hash((sum(earlier), len(earlier), token)) % 2**31
+def kv_value(previous, token):
+    """It depends on all tokens so far. So it also serves as the recurrent state after them."""
+    return hash((previous, token)) % 2**31
 
 
-def sample(kv, seed):
-    return hash((sum(kv), seed)) % VOCAB
+def sample(value, seed):
+    return hash((value, seed)) % VOCAB
 
 
 def kv_of(tokens):
     kv = []
     for token in tokens:
-        kv.append(kv_value(kv, token))
+        kv.append(kv_value(kv[-1] if kv else 0, token))
     return kv
 
 
@@ -32,10 +34,10 @@ def generate_alone(request, max_model_len):
     """The oracle: (tokens, ending), with no scheduler and no pages."""
     kv, tokens = kv_of(request.token_ids), []
     while len(tokens) < request.max_tokens and len(kv) < max_model_len:
-        tokens.append(sample(kv, request.sampling.seed))
+        tokens.append(sample(kv[-1], request.sampling.seed))
         if tokens[-1] in request.sampling.stop_token_ids:
             return tokens, "stop"
-        kv.append(kv_value(kv, tokens[-1]))
+        kv.append(kv_value(kv[-1], tokens[-1]))
     return tokens, "length"
 
 
@@ -45,8 +47,9 @@ def step_seconds(rows, context):
 
 
 class FakeWorker:
-    def __init__(self, block_size, max_model_len, acceptance=0.6):
+    def __init__(self, block_size, max_model_len, groups, acceptance=0.6):
         self.block_size, self.max_model_len, self.acceptance = block_size, max_model_len, acceptance
+        self.groups = groups
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
         self.rows_computed = self.rows_spent = self.blocks_loaded = 0
@@ -75,9 +78,8 @@ class FakeWorker:
         seconds = step_seconds(sum(step.num_tokens) + sum(made), context)
         result = StepResult(step.id, [], num_drafts=made, seconds=seconds)
         result.draft_seconds = self.draft_turn_seconds * max(max(made) - 1, 0)
-        rows = zip(step.slots, step.num_tokens, made, strict=True)
-        for row, (slot, tokens, drafts) in enumerate(rows):
-            result.token_ids.append(self._run_row(slot, tokens, drafts, result, row))
+        for row, drafts in enumerate(made):
+            result.token_ids.append(self._run_row(step, row, drafts, result))
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
 
     def _copy(self, copy):
@@ -91,19 +93,49 @@ class FakeWorker:
         """A step that stops half way has written some layers and not others."""
         for slot, tokens in zip(step.slots, step.num_tokens, strict=True):
             for position in range(self.slots[slot].computed, self.slots[slot].computed + tokens):
-                self.memory[self._place(slot, position)] = -1
+                for group in range(self.groups.count):
+                    self.memory[self._place(slot, position, group)] = -1
+        for state in step.target_states + [snapshot.state for snapshot in step.snapshots]:
+            self.memory["state", state] = -1
 
-    def _place(self, slot, position):
+    def _place(self, slot, position, group):
         assert position < self.max_model_len
-        return self.tables[slot][position // self.block_size], position % self.block_size
+        entry, offset = divmod(position, self.block_size)
+        block = self.tables[slot][entry * self.groups.count + group]
+        assert block != NO_BLOCK
+        return block, offset
 
-    def _run_row(self, slot, tokens, drafts, result, row):
-        state = self.slots[slot]
-        kv = [self.memory[self._place(slot, position)] for position in range(state.computed)]
+    def _read_context(self, step, row):
+        """The KV of the tokens computed so far, after checking that every cache agrees with it."""
+        slot, groups = step.slots[row], self.groups
+        computed = self.slots[slot].computed
+        kv = kv_of(self.slots[slot].token_ids[:computed])
+        for group in range(groups.count):
+            first = computed - groups.window_blocks * self.block_size if group >= groups.full else 0
+            for position in range(max(first, 0), computed):
+                assert self.memory[self._place(slot, position, group)] == (group, kv[position])
+        if groups.num_states and computed:
+            position, value, drafts = self.memory["state", step.source_states[row]]
+            assert 0 <= computed - position <= len(drafts)
+            for token in drafts[: computed - position]:  # those that were accepted
+                value = kv_value(value, token)
+            assert value == kv[-1]
+        return kv
+
+    def _run_row(self, step, row, drafts, result):
+        slot, tokens, kv = step.slots[row], step.num_tokens[row], self._read_context(step, row)
+        state, drafted = self.slots[slot], []
+        snapshots = {each.tokens: each.state for each in step.snapshots if each.request == row}
+        for place in snapshots.values():
+            self.memory["state", place] = -1
 
         def write(token):
-            value = self.memory[self._place(slot, len(kv))] = kv_value(kv, token)
+            value = kv_value(kv[-1] if kv else 0, token)
+            for group in range(self.groups.count):
+                self.memory[self._place(slot, len(kv), group)] = group, value
             kv.append(value)
+            if len(kv) in snapshots:
+                self.memory["state", snapshots[len(kv)]] = len(kv), value, []
             self.rows_computed += 1
 
         assert state.computed + tokens <= len(state.token_ids)
@@ -112,16 +144,19 @@ class FakeWorker:
             if state.scored <= len(kv) < state.prompt_length:
                 result.prompt_scores.setdefault(row, []).append(TokenScore(0.0, kv[-1], [], []))
         state.computed += tokens
+        if self.groups.num_states:
+            self.memory["state", step.target_states[row]] = len(kv), kv[-1], drafted
         if state.computed < len(state.token_ids):
             assert not drafts
             return []
 
-        sampled, all_accepted = [sample(kv, state.sampling.seed)], True
+        sampled, all_accepted = [sample(kv[-1], state.sampling.seed)], True
         for _ in range(drafts):
             all_accepted &= self.random.random() < self.acceptance
-            write(sampled[-1] if all_accepted else VOCAB)  # a rejected draft leaves junk behind
+            drafted.append(sampled[-1] if all_accepted else VOCAB)
+            write(drafted[-1])  # a rejected draft leaves junk behind
             if all_accepted:
-                sampled.append(sample(kv, state.sampling.seed))
+                sampled.append(sample(kv[-1], state.sampling.seed))
         state.token_ids += sampled
         state.computed += len(sampled) - 1
         if state.sampling.logprobs != NO_LOGPROBS:

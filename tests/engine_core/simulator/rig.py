@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.scheduler import Scheduler
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling, Tenant
 from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
 
@@ -18,15 +19,18 @@ class Rig:
         drafting=None,
         host_blocks=0,
         is_interruptible=False,
+        groups=None,
+        depth=1,
         **settings,
     ):
         self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
         self.max_model_len = max_model_len or blocks * self.config.block_size
         self.drafting = drafting or Drafting()
         self.ready = Ready(
-            blocks, self.max_model_len, 1, self.drafting, host_blocks, is_interruptible
+            *(blocks, self.max_model_len, depth, self.drafting, host_blocks, is_interruptible),
+            groups=groups or CacheGroups(),
         )
-        self.worker = FakeWorker(self.config.block_size, self.max_model_len)
+        self.worker = FakeWorker(self.config.block_size, self.max_model_len, self.ready.groups)
         self.now = 0.0
         self._start_scheduler()
         self.added, self.ids, self.aborted = {}, {}, set()
@@ -152,7 +156,8 @@ class Rig:
             and not len(scheduler.waiting)
         )
         assert not scheduler._shares.members and not scheduler.waiting.shedding._tenants
-        assert scheduler.pool.num_free == scheduler.pool.num_blocks
+        for pool in (scheduler.pool, scheduler.holdings.states.pool):
+            assert pool.num_free == pool.num_blocks
 
     def _check_answer(self, name, request):
         expected, ending = generate_alone(request, self.max_model_len)

@@ -3,6 +3,11 @@
 from collections import Counter
 
 from camshaft.engine_core.scheduling.policies.step_cost import Work
+from camshaft.protocol.cache_groups import NO_BLOCK
+
+
+def held(lease):
+    return [block for block in lease.blocks if block != NO_BLOCK]
 
 
 class StepCheck:
@@ -11,6 +16,7 @@ class StepCheck:
     def __init__(self, rig, seen):
         self.rig, self.scheduler, self.seen = rig, rig.scheduler, seen
         self.holdings, self.pool = self.scheduler.holdings, self.scheduler.pool
+        self.groups, self.block_size = self.holdings.groups, rig.config.block_size
         running = self.holdings.running.values()
         self.wanted = {lease: lease.wanted_tokens() for lease in running}
         self.decoding = {
@@ -35,12 +41,10 @@ class StepCheck:
         self.holdings.start = self.start_and_check
         self.holdings.release = self.release_and_note
 
-    def start_and_check(self, request, blocks, computed):
+    def start_and_check(self, request, prefix):
         for other in self.scheduler.waiting:
-            self.check_queue_order(request, other, computed)
-        self.admitted.append(
-            lease := type(self.holdings).start(self.holdings, request, blocks, computed)
-        )
+            self.check_queue_order(request, other, prefix.tokens)
+        self.admitted.append(lease := type(self.holdings).start(self.holdings, request, prefix))
         return lease
 
     def release_and_note(self, request):
@@ -68,6 +72,7 @@ class StepCheck:
         self.check_aging()
         self.check_drafts()
         self.check_blocks()
+        self.check_states()
         self.check_protected_blocks()
 
     def pass_key(self, lease):
@@ -82,22 +87,29 @@ class StepCheck:
         """One that is at least as urgent, is under way, and has yet to confirm this one's next
         block.
         """
-        size, tokens = self.pool.block_size, lease.request.tokens
-        end = self.computed_before(lease) + size
+        size, request = self.block_size, lease.request
+        tokens, end = request.tokens, self.computed_before(lease) + size
         if lease in self.had_started or not self.rig.config.enable_prefix_caching:
             return None
-        if lease.request in self.was_paused or end % size or end > lease.request.reusable_tokens:
+        if request in self.was_paused or end % size:
             return None
         for other in self.holdings.running.values():
+            ends = [end]
+            if self.groups.num_states:  # only a snapshot is worth waiting for
+                shared = request.checkpoints & other.request.checkpoints
+                ends = [entries * size for entries in shared if entries * size >= end]
             if (
                 other is not lease
                 and other.has_started
-                and other.request.priority <= lease.request.priority
-                and other.confirmed < end
+                and other.request.priority <= request.priority
                 and (
                     other.confirmed < len(other.request.tokens) - 1 or other not in self.had_started
                 )
-                and other.request.tokens[:end] == tokens[:end]
+                and any(
+                    other.confirmed < each <= request.reusable_tokens
+                    and other.request.tokens[:each] == tokens[:each]
+                    for each in ends
+                )
             ):
                 return other
         return None
@@ -134,14 +146,18 @@ class StepCheck:
         for lease in self.admitted:
             if lease.request.lease is not lease:
                 continue
-            assert len(lease.request.tokens) <= self.pool.block_size * (
-                len(lease.blocks) + self.pool.num_free + sum(map(self.blocks_taken, self.granted))
-            )
+            length = len(lease.request.tokens)
+            to_peak = self.holdings.most_blocks(length) - len(held(lease))
+            free = self.pool.num_free + sum(map(self.blocks_taken, self.granted))
+            assert min(to_peak, self.holdings.missing_blocks(lease, length)) <= free
             kept = self.was_paused.get(lease.request)
             self.seen["resumed after a pause"] += bool(kept and kept.blocks is lease.blocks)
             self.seen["cache hit"] += lease.confirmed > 0 and not kept
             self.seen["resumed after eviction"] += lease.request.has_output and not kept
             self.seen["admitted without tokens"] += lease not in self.granted
+
+    def peak_blocks(self, lease):
+        return self.holdings.most_blocks(max(lease.capacity, len(lease.request.tokens)))
 
     def blocks_taken(self, lease):
         return len(lease.blocks) - self.blocks_held.get(lease, 0)
@@ -221,10 +237,10 @@ class StepCheck:
         if any(victim.priority <= first.priority for victim in self.plan.preempted):
             return  # one that was just evicted stood before it
         peers = [x for x in self.holdings.running.values() if x.request.priority <= first.priority]
-        blocks = sum(max(len(x.blocks), self.pool.blocks_for(len(x.request.tokens))) for x in peers)
+        blocks = sum(map(self.peak_blocks, peers))
         blocks += sum(priority < first.priority for priority in self.protected.values())
-        fits = blocks + self.pool.blocks_for(len(first.tokens)) <= self.pool.num_blocks
-        assert len(peers) == self.rig.config.max_num_seqs or not fits
+        fits = blocks + self.holdings.most_blocks(len(first.tokens)) <= self.pool.num_blocks
+        assert len(peers) == self.holdings.num_slots or not fits
         self.seen["displacing would not have sufficed"] += 1
 
     def check_pace(self):
@@ -269,25 +285,52 @@ class StepCheck:
                     excused = self.paced or self.evicted_anybody or self.rig.drafting.extra_rows
                     assert full or excused or lease not in self.had_started
 
+    def unwritten(self, lease):
+        return lease.blocks[lease.confirmed // self.block_size * self.groups.count :]
+
     def check_blocks(self):
-        pool, leases = self.pool, self.holdings.leases()
-        holders = Counter(block for lease in leases for block in lease.blocks)
+        pool, groups, leases = self.pool, self.groups, self.holdings.leases()
+        holders = Counter(block for lease in leases for block in held(lease))
         assert pool.num_free == pool.num_blocks - len(holders)
         for lease in leases:
-            assert lease.confirmed <= lease.planned <= len(lease.blocks) * pool.block_size
-            unwritten = lease.blocks[lease.confirmed // pool.block_size :]
-            assert all(holders[block] == 1 for block in unwritten)
+            entries = len(lease.blocks) // groups.count
+            assert lease.confirmed <= lease.planned <= lease.capacity == entries * self.block_size
+            assert all(holders[block] == 1 for block in self.unwritten(lease))
+            passed = max(lease.confirmed // self.block_size - groups.window_blocks, 0)
+            assert len(held(lease)) == len(lease.blocks) - groups.windowed * passed
+            self.seen["blocks behind the window"] += NO_BLOCK in lease.blocks
+            self.seen["cache hit beyond the window"] += (
+                NO_BLOCK in lease.blocks and lease in self.admitted
+            )
         self.seen["shared block"] += any(count > 1 for count in holders.values())
 
+    def check_states(self):
+        if not self.groups.num_states:
+            return
+        pool, leases = self.holdings.states.pool, self.holdings.leases()
+        read = {lease.states[0] for lease in leases} - {NO_BLOCK}
+        written = [state for lease in leases for state in lease.states[1:]]
+        written += [snapshot.state for lease in leases for _, snapshot in lease.snapshots]
+        assert len(read) + len(written) == len({*read, *written}) == pool.num_blocks - pool.num_free
+        for lease in self.admitted:
+            if lease.confirmed:
+                source = "its own state" if lease.request in self.was_paused else "a snapshot"
+                self.seen[f"resumed from {source}"] += 1
+        self.seen["a snapshot among drafts"] += any(
+            snapshot.tokens > lease.planned - drafts
+            for lease, drafts in self.drafts.items()
+            for _, snapshot in lease.snapshots
+        )
+
     def check_protected_blocks(self):
-        pool, size = self.pool, self.pool.block_size
+        pool = self.pool
         assert len(self.protected) <= pool.num_blocks // 2
         for lease in self.granted if not self.evicted_anybody else ():
             from_it = [
                 b for b, priority in self.protected.items() if priority < lease.request.priority
             ]
-            length = max(len(lease.blocks), pool.blocks_for(len(lease.request.tokens)))
-            overwritten = set(lease.blocks[lease.confirmed // size :]).intersection(from_it)
+            length = self.peak_blocks(lease)
+            overwritten = set(self.unwritten(lease)).intersection(from_it)
             assert not overwritten or length + len(from_it) > pool.num_blocks
             self.seen["too large to leave protected blocks"] += bool(overwritten)
         self.seen["evicted to spare protected blocks"] += self.evicted_anybody and any(
