@@ -1,11 +1,15 @@
-"""Whether the weights fit, and the size of KV cache that the rest of the memory allows."""
+"""Whether the weights fit, and the size of the caches that the rest of the memory allows."""
 
 import logging
 import math
+from bisect import bisect_right
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Start
 from camshaft.protocol.sharding import weight_bytes_by_rank
 from camshaft.system.machine import available_memory
@@ -14,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.5  # on a CPU, other programs need memory too
 _DEFAULT_HOST_TIER_BYTES = 4 << 30
+_SNAPSHOTS_FOR_A_REQUEST, _FINISHED_REQUESTS = 3, 8  # what recurrent states are sized for
 
 
 class Memory(NamedTuple):
@@ -21,6 +26,19 @@ class Memory(NamedTuple):
 
     free: int
     allowed: int  # by `gpu_memory_utilization`
+
+
+class Needs(NamedTuple):
+    groups: CacheGroups
+    token_bytes: int  # in one block
+    state_bytes: int = 0
+
+
+class CacheSize(NamedTuple):
+    blocks: int
+    max_model_len: int
+    groups: CacheGroups
+    host_blocks: int = 0
 
 
 def host_memory(config: EngineConfig) -> Memory:
@@ -53,20 +71,55 @@ def check_weights_fit(start: Start) -> None:
         )
 
 
-def size_cache(start: Start, token_bytes: int, memory: Memory) -> tuple[int, int]:
-    """Choose the number of blocks and a context limit that fits in them."""
-    config, free = start.config, memory.free
-    block_bytes = token_bytes * config.block_size
+def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int) -> CacheSize:
+    config = start.config
+    states = _count_states(start, needs.state_bytes, memory, steps_in_flight)
+    rows_in_flight = steps_in_flight * config.token_budget
+    groups = replace(
+        needs.groups,
+        blocks_in_flight=math.ceil(rows_in_flight / config.block_size),
+        num_states=states,
+    )
+    if (running := groups.most_running(config.max_num_seqs, steps_in_flight)) < config.max_num_seqs:
+        logger.info("The recurrent states that fit in memory let %d requests run at once.", running)
+    return CacheSize(*_count_blocks(start, needs._replace(groups=groups), memory), groups)
+
+
+def _count_states(start: Start, state_bytes: int, memory: Memory, steps_in_flight: int) -> int:
+    """They get up to half of the caches' memory."""
+    config, fewest = start.config, 1 + steps_in_flight
+    if not state_bytes:
+        return 0
+    if fewest * state_bytes > memory.free and not start.is_restart:
+        raise ConfigError(
+            f"One request's recurrent states take {fewest * state_bytes / 1e9:.2f} GB, but only "
+            f"{memory.free / 1e9:.2f} GB of memory is free. Free some, or use a smaller model."
+        )
+    wanted = (config.max_num_seqs + _FINISHED_REQUESTS) * (fewest + _SNAPSHOTS_FOR_A_REQUEST)
+    budget = min(config.kv_cache_memory_bytes or memory.allowed, memory.free)
+    return max(min(wanted, budget // 2 // state_bytes), fewest)
+
+
+def _count_blocks(start: Start, needs: Needs, memory: Memory) -> tuple[int, int]:
+    """The number of blocks, and a context limit that fits in them."""
+    config, groups = start.config, needs.groups
+    block_bytes, for_states = (
+        needs.token_bytes * config.block_size,
+        groups.num_states * needs.state_bytes,
+    )
+    free = memory.free - for_states
     wanted_length = config.max_model_len or start.model.shape.max_position_embeddings
-    blocks_for_one_request = math.ceil(wanted_length / config.block_size)
-    allowed_blocks = max(memory.allowed, 0) // block_bytes
-    if config.num_gpu_blocks_override:
-        setting, blocks = "num_gpu_blocks_override", config.num_gpu_blocks_override
+    wanted_entries = math.ceil(wanted_length / config.block_size)
+    blocks_for_one_request = groups.most_blocks(wanted_entries)
+    allowed_blocks = max(memory.allowed - for_states, 0) // block_bytes
+    if config.num_gpu_blocks_override:  # to users, a block holds its tokens for all layers
+        setting, blocks = "num_gpu_blocks_override", config.num_gpu_blocks_override * groups.count
     elif config.kv_cache_memory_bytes:
-        setting, blocks = "kv_cache_memory_bytes", config.kv_cache_memory_bytes // block_bytes
+        setting = "kv_cache_memory_bytes"
+        blocks = max(config.kv_cache_memory_bytes - for_states, 0) // block_bytes
     else:
         setting = "gpu_memory_utilization"
-        blocks = min(allowed_blocks, config.max_num_seqs * blocks_for_one_request)
+        blocks = min(allowed_blocks, config.max_num_seqs * wanted_entries * groups.count)
 
     if start.is_restart:
         # Refusing now would lose every live request. Shrink instead, down to one request of full
@@ -80,10 +133,12 @@ def size_cache(start: Start, token_bytes: int, memory: Memory) -> tuple[int, int
             f"{setting} asks for a KV cache of {blocks * block_bytes / 1e9:.1f} GB, but only "
             f"{free / 1e9:.1f} GB of memory is free. Lower it."
         )
-    capacity = blocks * config.block_size
+    entries = bisect_right(range(1, wanted_entries + 1), blocks, key=groups.most_blocks)
+    capacity = entries * config.block_size
     if capacity == 0:
         raise ConfigError(
-            f"One KV block takes {block_bytes} bytes, and none fits. Raise {setting}."
+            f"One KV block takes {block_bytes * groups.count} bytes, and none fits. "
+            f"Raise {setting}."
         )
     if capacity < wanted_length:
         shortfall = f"The KV cache holds {capacity} tokens, but max_model_len is {wanted_length}."

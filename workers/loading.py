@@ -1,9 +1,10 @@
 """Loads a model onto its back end."""
 
 from camshaft.config import EngineConfig
-from camshaft.protocol.messages import ModelSource
+from camshaft.protocol.messages import ModelSource, Start
 from camshaft.workers.backends import create_backend
 from camshaft.workers.backends.interface import Backend
+from camshaft.workers.cache_layout import choose_groups
 from camshaft.workers.models.decoder import Decoder
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
@@ -11,8 +12,10 @@ from camshaft.workers.weights.gguf_files import GgufCheckpoint
 from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 
-def load_backend(config: EngineConfig, source: ModelSource, group: Group) -> Backend:
-    backend = create_backend(config, source.shape, group)
+def load_backend(start: Start, source: ModelSource, group: Group) -> Backend:
+    """`source` is the model of `start`, or its draft model."""
+    config, shapes = start.config, [each.shape for each in (start.model, start.draft_model) if each]
+    backend = create_backend(config, source.shape, group, choose_groups(shapes, config.block_size))
     backend.model = Decoder(source.shape, _open_checkpoint(config, source), backend)
     return backend
 

@@ -8,8 +8,8 @@ import numpy as np
 from camshaft.protocol.messages import NO_LOGPROBS, Drafting, Ready, Start, TokenScore
 from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
 from camshaft.workers import capacity
-from camshaft.workers.backends.batch_builder import BatchBuilder
-from camshaft.workers.backends.interface import Batch, Finished, Launched, Samples
+from camshaft.workers.backends.batch import Batch, Finished, Launched, Samples
+from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.loading import load_backend
@@ -38,19 +38,17 @@ class Runner:
         self._signals, self._last_finish = np.frombuffer(signals, np.int64), 0.0
         capacity.check_weights_fit(start)
         group.minimum(0)  # a barrier: no rank loads until all have checked the free memory
-        self.backend = load_backend(config, start.model, group)
+        self.backend = load_backend(start, start.model, group)
         self._drafter = drafter = create_drafter(start, group)
         self._backends = [self.backend, *(drafter.backends if drafter else ())]
 
-        # Ranks must agree on block numbers, so all go by the least memory and the largest share.
-        token_bytes = -group.minimum(-sum(backend.kv_bytes_per_token for backend in self._backends))
-        least = min(backend.measure_memory() for backend in self._backends)
-        memory = capacity.Memory(*map(group.minimum, least))
-        blocks, length = capacity.size_cache(start, token_bytes, memory)
-        host_blocks = group.minimum(capacity.size_host_tier(start, token_bytes))
-        self.tables = SlotTables(config.max_num_seqs, length, config.block_size)
+        depth = config.steps_in_flight or self.backend.steps_in_flight
+        size = self._size_caches(group, depth)
+        self.tables = SlotTables(
+            config.max_num_seqs, size.max_model_len, config.block_size, size.groups.count
+        )
         for backend in self._backends:
-            backend.prepare(self.tables, blocks, host_blocks)
+            backend.prepare(self.tables, size)
 
         drafting = Drafting()
         if drafter and config.speculative_config:
@@ -58,9 +56,24 @@ class Runner:
             drafting = Drafting(
                 config.speculative_config.num_speculative_tokens, drafter.extra_rows
             )
-        depth = config.steps_in_flight or self.backend.steps_in_flight
         interruptible, numbers = self.backend.is_interruptible, self.backend.describe_numbers()
-        self.ready = Ready(blocks, length, depth, drafting, host_blocks, interruptible, numbers)
+        self.ready = Ready(
+            *(size.blocks, size.max_model_len, depth, drafting, size.host_blocks),
+            *(interruptible, numbers, size.groups, start.model.shape.expert_share),
+        )
+
+    def _size_caches(self, group: Group, depth: int) -> capacity.CacheSize:
+        """Ranks must agree on block numbers, so all go by the least memory and largest share."""
+        backends = self._backends
+        token_bytes = sum(each.layout.token_size * each.kv_unit_bytes for each in backends)
+        state_bytes = sum(4 * each.layout.state_size for each in backends)
+        needs = capacity.Needs(
+            self.backend.cache_groups, -group.minimum(-token_bytes), -group.minimum(-state_bytes)
+        )
+        memory = capacity.Memory(*map(group.minimum, min(b.measure_memory() for b in backends)))
+        size = capacity.size_caches(self._start, needs, memory, depth)
+        host_blocks = capacity.size_host_tier(self._start, needs.token_bytes)
+        return size._replace(host_blocks=group.minimum(host_blocks))
 
     def can_run_ahead_of(self, running: RunningStep) -> bool:
         """Whether the next step can be laid out without knowing what this one samples."""
@@ -95,6 +108,7 @@ class Runner:
     ) -> tuple[Batch, list[list[int]]]:
         """Lowers `num_drafts` where a grammar rules a draft out."""
         batch, all_targets = BatchBuilder(step.id, self._signals), []
+        state_uses = find_state_uses(step)
         for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
             first, end, masks = state.computed, state.computed + step.num_tokens[row], []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
@@ -105,6 +119,8 @@ class Runner:
                     num_drafts[row] = len(masks) - 1
                 targets += range(end, end + num_drafts[row] + 1)
             batch.add(slot, first, end + num_drafts[row], targets, masks)
+            if state_use := state_uses[row]:
+                batch.add_states(state_use, first_draft=end)
             all_targets.append(targets)
         return batch.build(), all_targets
 

@@ -56,9 +56,11 @@ class SlotState:
 class SlotTables:
     """The arrays are for back ends to read. `states` is the runner's own."""
 
-    def __init__(self, num_slots: int, max_model_len: int, block_size: int) -> None:
+    def __init__(
+        self, num_slots: int, max_model_len: int, block_size: int, groups: int = 1
+    ) -> None:
         self.tokens = lazy_zeros((num_slots, max_model_len + 1), np.int32)
-        self.blocks = lazy_zeros((num_slots, -(-max_model_len // block_size)), np.int32)
+        self.blocks = lazy_zeros((num_slots, -(-max_model_len // block_size) * groups), np.int32)
         self.settings = np.zeros(num_slots, SETTINGS)
         self.bias_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
         self.bias_values = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.float32)

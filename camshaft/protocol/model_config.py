@@ -1,8 +1,14 @@
-"""A model's shape, as its family reads it from config.json and the workers build it."""
+"""A model's shape, as its family reads it from config.json and the workers build it.
+
+A model is a list of layers. Each has a *mixer*, through which tokens see earlier ones, and a
+*feed-forward*. Fields keep the names that they have in config.json, where it has them.
+"""
 
 from typing import Annotated, Literal
 
 import msgspec
+
+from camshaft.protocol.tensor_names import TensorNames
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -10,7 +16,8 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 class RotaryConfig(msgspec.Struct, frozen=True):
     rope_theta: Positive = 10000.0
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
     frequency_divisors: tuple[Positive, ...] = ()  # from a GGUF file, one for each frequency
@@ -24,39 +31,71 @@ class RotaryConfig(msgspec.Struct, frozen=True):
     attention_factor: Positive | None = None
 
 
-class TensorNames(msgspec.Struct, frozen=True):
-    """Without `.weight` and `.bias`. The defaults are Llama's. None: the model has no such part."""
-
-    embedding: str = "model.embed_tokens"
-    position_embedding: str | None = None
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    layer: str = "model.layers.{}"  # the rest are within it
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
-    query_norm: str | None = None
-    key_norm: str | None = None
-    attention_output: str = "self_attn.o_proj"
-    attention_output_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
-    gate: str | None = "mlp.gate_proj"
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
-    mlp_output_norm: str | None = None
-    layers_are_transposed: bool = False  # matrices are stored [inputs, outputs]
-
-
-class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
-    """Fields keep the names that they have in Llama's config.json, where it has them."""
-
-    model_type: str
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
+class AttentionConfig(msgspec.Struct, kw_only=True, frozen=True, tag="attention"):
     num_attention_heads: Size
     num_key_value_heads: Size
     head_dim: Annotated[Size, msgspec.Meta(multiple_of=2)]
+    rotary: RotaryConfig | None = None
+    query_scale: Positive | None = None  # default: head_dim ** -0.5
+    sliding_window: Size | None = None  # the most tokens that a query sees, its own included
+    has_output_gate: bool = False  # the query matrix holds a query and then a gate for each head
+    normalizes_values: bool = False
+    values_from_keys: bool = False  # there is no value matrix: the key matrix serves for both
+    kv_layer: int | None = None  # it has no KV of its own, and reads that earlier layer's
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+
+
+class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule"):
+    """A recurrent mixer: the gated delta rule of Yang et al., "Gated Delta Networks" (2024)."""
+
+    linear_num_key_heads: Size
+    linear_num_value_heads: Size
+    linear_key_head_dim: Size
+    linear_value_head_dim: Size
+    linear_conv_kernel_dim: Size
+    # GGUF's converter reorders the value heads, so that they take the key heads in rotation.
+    # Otherwise neighbours share a key head.
+    heads_are_dealt: bool = False
+
+    def __post_init__(self) -> None:
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+
+    def key_head_of(self, value_head: int) -> int:
+        if self.heads_are_dealt:
+            return value_head % self.linear_num_key_heads
+        return value_head * self.linear_num_key_heads // self.linear_num_value_heads
+
+
+class DenseConfig(msgspec.Struct, frozen=True, tag="dense"):
+    intermediate_size: Size
+
+
+class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = True  # the chosen experts' weights are scaled to add up to 1
+    shared: DenseConfig | None = None  # every token goes through this one too
+
+    def __post_init__(self) -> None:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError("num_experts_per_tok is above num_experts")
+
+
+class LayerConfig(msgspec.Struct, frozen=True):
+    mixer: AttentionConfig | DeltaRuleConfig
+    feed_forward: DenseConfig | ExpertsConfig
+
+
+class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    layers: tuple[LayerConfig, ...]
     max_position_embeddings: Size = 2048
     dtype: str = "bfloat16"
     tie_word_embeddings: bool = False
@@ -68,10 +107,17 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     qkv_bias: bool = False
     attention_output_bias: bool = False
     mlp_bias: bool = False
-    embedding_scale: float = 1.0
-    query_scale: Positive | None = None  # default: head_dim ** -0.5
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # for what each mixer and feed-forward adds
+    logits_scaling: Positive = 1.0  # a divisor
+    final_logit_softcapping: Positive | None = None
+    # Above 0, each layer also has an embedding of the token, of this width.
+    hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] = 0
 
-    rotary: RotaryConfig | None = RotaryConfig()
-    sliding_layers: tuple[int, ...] = ()  # these see only the last `sliding_window` tokens
-    sliding_window: Size = 4096
-    sliding_rotary: RotaryConfig | None = None  # default: `rotary`
+    @property
+    def expert_share(self) -> float:
+        """The part of a layer's experts that one token uses. 0 if there are none."""
+        for layer in self.layers:
+            if isinstance(experts := layer.feed_forward, ExpertsConfig):
+                return experts.num_experts_per_tok / experts.num_experts
+        return 0.0

@@ -6,43 +6,83 @@ from typing import NamedTuple
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.protocol.messages import ModelSource, Start
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.model_config import (
+    AttentionConfig,
+    DeltaRuleConfig,
+    DenseConfig,
+    ExpertsConfig,
+    ModelConfig,
+)
 from camshaft.system.machine import usable_cores
 
 
 class Shard(NamedTuple):
-    heads: range
-    kv_heads: range  # each serves the same number of the shard's query heads
-    inner: range  # of the MLP's intermediate dimension
-    vocabulary: range
+    rank: int
+    ranks: int
+
+    def part(self, total: int) -> range:
+        """Of the vocabulary, an intermediate dimension, or a recurrent mixer's value heads."""
+        return range(total * self.rank // self.ranks, total * (self.rank + 1) // self.ranks)
+
+    def heads(self, attention: AttentionConfig) -> tuple[range, range]:
+        """Its query heads and its KV heads, each of which serves the same number of the former."""
+        all_kv = attention.num_key_value_heads
+        group = attention.num_attention_heads // all_kv
+        if self.ranks <= all_kv:
+            kv = self.part(all_kv)
+            return range(kv.start * group, kv.stop * group), kv
+        # Several ranks each keep a copy of one KV head, and share out its queries.
+        ranks_of = [Shard(head, all_kv).part(self.ranks) for head in range(all_kv)]
+        head, peers = next(pair for pair in enumerate(ranks_of) if self.rank in pair[1])
+        queries = Shard(self.rank - peers.start, len(peers)).part(group)
+        first = head * group
+        return range(first + queries.start, first + queries.stop), range(head, head + 1)
 
     def count_weights(self, shape: ModelConfig) -> int:
         """The number of weights in its matrices. Norms and biases are too small to count."""
-        attention = 2 * (len(self.heads) + len(self.kv_heads)) * shape.head_dim
-        mlp = (3 if shape.tensor_names.gate else 2) * len(self.inner)
-        tables = (1 if shape.tie_word_embeddings else 2) * len(self.vocabulary)
-        return shape.hidden_size * (shape.num_hidden_layers * (attention + mlp) + tables)
+        vocabulary = len(self.part(shape.vocab_size))
+        inputs = len(shape.layers) * shape.hidden_size_per_layer_input
+        vectors = (1 if shape.tie_word_embeddings else 2) * vocabulary + 3 * inputs
+        for layer in shape.layers:
+            vectors += self._mixer_vectors(layer.mixer)
+            vectors += (3 if shape.tensor_names.gate else 2) * self._inner_size(layer.feed_forward)
+        return shape.hidden_size * vectors + vocabulary * inputs
+
+    def _mixer_vectors(self, mixer: AttentionConfig | DeltaRuleConfig) -> int:
+        """Its matrices' rows or columns of `hidden_size` weights."""
+        if isinstance(mixer, DeltaRuleConfig):
+            values = self.part(mixer.linear_num_value_heads)
+            keys = len(set(map(mixer.key_head_of, values))) * mixer.linear_key_head_dim
+            return 2 * keys + 3 * len(values) * mixer.linear_value_head_dim
+        heads, kv_heads = map(len, self.heads(mixer))
+        own_kv = 2 * kv_heads if mixer.kv_layer is None else 0
+        return ((3 if mixer.has_output_gate else 2) * heads + own_kv) * mixer.head_dim
+
+    def _inner_size(self, feed_forward: DenseConfig | ExpertsConfig) -> int:
+        if isinstance(feed_forward, DenseConfig):
+            return len(self.part(feed_forward.intermediate_size))
+        routed = feed_forward.num_experts * len(self.part(feed_forward.moe_intermediate_size))
+        return routed + (self._inner_size(feed_forward.shared) if feed_forward.shared else 0)
 
 
-def shard_model(shape: ModelConfig, ranks: int) -> list[Shard]:
-    most = min(shape.num_attention_heads, shape.intermediate_size, shape.vocab_size)
+def check_ranks(shape: ModelConfig, ranks: int) -> None:
+    sizes = {(shape.vocab_size, "tokens in its vocabulary")}
+    for layer in shape.layers:
+        mixer, feed_forward = layer.mixer, layer.feed_forward
+        if isinstance(mixer, AttentionConfig):
+            sizes.add((mixer.num_attention_heads, "attention heads"))
+        else:
+            sizes.add((mixer.linear_num_value_heads, "recurrent heads"))
+        if isinstance(feed_forward, DenseConfig):
+            sizes.add((feed_forward.intermediate_size, "intermediate values"))
+        else:
+            sizes.add((feed_forward.moe_intermediate_size, "intermediate values"))
+    most, what = min(sizes)
     if ranks > most:
         raise ConfigError(
-            f"tensor_parallel_size is {ranks}, but the model has {shape.num_attention_heads} "
-            f"attention heads and can be split at most {most} ways. Lower it."
+            f"tensor_parallel_size is {ranks}, but the model has {most} {what} and can be split "
+            f"at most {most} ways. Lower it."
         )
-    all_kv = shape.num_key_value_heads
-    group = shape.num_attention_heads // all_kv
-    if ranks <= all_kv:
-        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _split(all_kv, ranks)]
-    else:  # several ranks each keep a copy of one KV head, and share out its queries
-        attention = [
-            (range(kv * group + part.start, kv * group + part.stop), range(kv, kv + 1))
-            for kv, its_ranks in enumerate(_split(ranks, all_kv))
-            for part in _split(group, len(its_ranks))
-        ]
-    rest = _split(shape.intermediate_size, ranks), _split(shape.vocab_size, ranks)
-    return [Shard(*heads, *others) for heads, *others in zip(attention, *rest, strict=True)]
 
 
 def threads_for(config: EngineConfig) -> int:
@@ -54,8 +94,9 @@ def weight_bytes_by_rank(start: Start) -> list[int]:
     """The memory that each rank's weights take once loaded, the draft model's included."""
     config, totals = start.config, [0] * start.config.tensor_parallel_size
     for source in filter(None, [start.model, start.draft_model]):
-        for rank, shard in enumerate(shard_model(source.shape, len(totals))):
-            totals[rank] += int(shard.count_weights(source.shape) * _weight_size(config, source))
+        for rank in range(len(totals)):
+            weights = Shard(rank, len(totals)).count_weights(source.shape)
+            totals[rank] += int(weights * _weight_size(config, source))
     return totals
 
 
@@ -72,7 +113,3 @@ def _weight_size(config: EngineConfig, source: ModelSource) -> float:
             return min(stored, 2)
         return stored if stored >= 2 else 4  # 16-bit weights are kept, and quantized ones expanded
     return 4 if is_wide or config.backend == "reference" else 2
-
-
-def _split(total: int, parts: int) -> list[range]:
-    return [range(total * n // parts, total * (n + 1) // parts) for n in range(parts)]

@@ -10,7 +10,8 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import VllmCommand
-from camshaft.protocol.sharding import Shard, shard_model, threads_for, weight_bytes_by_rank
+from camshaft.protocol.model_config import AttentionConfig, DenseConfig, ModelConfig
+from camshaft.protocol.sharding import Shard, threads_for, weight_bytes_by_rank
 from camshaft.system.gpus import find_gpus
 from camshaft.system.machine import available_memory
 
@@ -30,12 +31,12 @@ def launch(
         _choose_gpus(devices, flags)
     config = read_settings(flags).engine
     found = find_model(config, with_weights=False).start
-    shards = shard_model(found.model.shape, config.tensor_parallel_size)
     weights = weight_bytes_by_rank(found)
     places = _describe_places(config)
-    for rank, shard in enumerate(shards):
+    for rank in range(config.tensor_parallel_size):
+        parts = _describe(Shard(rank, config.tensor_parallel_size), found.model.shape)
         share = f"{weights[rank] / 1e6:,.0f} MB of weights ({weights[rank] / sum(weights):.0%})"
-        click.echo(printable(f"rank {rank} on {places[rank]}: {share}; {_describe(shard)}"))
+        click.echo(printable(f"rank {rank} on {places[rank]}: {share}; {parts}"))
     _check_memory(config, weights)
     if not dry_run:
         context.invoke(start if daemon else serve, **flags)
@@ -67,9 +68,22 @@ def _describe_places(config: EngineConfig) -> list[str]:
     ]
 
 
-def _describe(shard: Shard) -> str:
-    parts = zip(("heads", "KV heads", "MLP", "vocabulary"), shard, strict=True)
-    return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts)
+def _describe(shard: Shard, shape: ModelConfig) -> str:
+    """Its part of the first layer of each kind."""
+    parts: dict[str, range] = {}
+    for mixer in (layer.mixer for layer in shape.layers):
+        if isinstance(mixer, AttentionConfig):
+            parts.setdefault("heads", shard.heads(mixer)[0])
+            parts.setdefault("KV heads", shard.heads(mixer)[1])
+        else:
+            parts.setdefault("recurrent heads", shard.part(mixer.linear_num_value_heads))
+    for feed_forward in (layer.feed_forward for layer in shape.layers):
+        if isinstance(feed_forward, DenseConfig):
+            parts.setdefault("MLP", shard.part(feed_forward.intermediate_size))
+        else:
+            parts.setdefault("each expert", shard.part(feed_forward.moe_intermediate_size))
+    parts["vocabulary"] = shard.part(shape.vocab_size)
+    return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts.items())
 
 
 def _check_memory(config: EngineConfig, weights: list[int]) -> None:

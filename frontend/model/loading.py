@@ -11,7 +11,7 @@ from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.settings import ModelSettings, read_model_settings, read_model_shape
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.protocol.sharding import shard_model
+from camshaft.protocol.sharding import check_ranks
 
 
 class FoundModel(NamedTuple):
@@ -38,7 +38,7 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         tokenizer_files = open_files(name, config.tokenizer_revision, needs=None)
     if not is_dummy:
         tokenizer_files.require("tokenizer.json")
-    shard_model(settings.shape, config.tensor_parallel_size)
+    check_ranks(settings.shape, config.tensor_parallel_size)
 
     def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
         is_needed = with_weights and not is_dummy
@@ -50,7 +50,7 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         shape = read_model_shape(draft_files)
         sizes = shape.vocab_size, settings.shape.vocab_size
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
-        shard_model(shape, config.tensor_parallel_size)
+        check_ranks(shape, config.tensor_parallel_size)
         draft_model = source(shape, draft_files)
     start = Start(config, source(settings.shape, files), draft_model)
     return FoundModel(start, settings, tokenizer_files)

@@ -8,7 +8,7 @@ import msgspec
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, ConfigError, InvalidRequestError, ModelError
-from camshaft.frontend.model.families import read_shape
+from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.sampling_params import SamplingParams
@@ -50,7 +50,7 @@ def read_model_settings(files: ModelFiles, config: EngineConfig) -> ModelSetting
         defaults = _read_sampling_defaults(models_own, ModelError, source) | defaults
 
     # Whatever the source of the sampling defaults, an answer must end where the model ends it.
-    in_config = files.read_json("config.json") | (config.hf_overrides or {})
+    in_config = text_model(files.read_json("config.json")) | (config.hf_overrides or {})
     eos = (in_config | models_own | operators).get("eos_token_id")
     eos_token_ids = [
         token
@@ -62,7 +62,7 @@ def read_model_settings(files: ModelFiles, config: EngineConfig) -> ModelSetting
 
 def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:
     try:
-        config = _override(files.read_json("config.json"), overrides or {})
+        config = _override(text_model(files.read_json("config.json")), text_model(overrides or {}))
         return files.adapt_shape(read_shape(config))
     except Unsupported as error:
         raise ModelError(f"{files.name} is not supported: {error}") from None

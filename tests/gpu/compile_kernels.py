@@ -8,7 +8,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from camshaft.config import EngineConfig
 from camshaft.frontend.model.families import read_shape
-from camshaft.protocol.messages import ModelSource
+from camshaft.protocol.messages import ModelSource, Start
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.group import Group
 
@@ -39,10 +39,14 @@ def compile_launch(kernel, *arguments, grid, warmup, **options):
 
 if __name__ == "__main__":
     JITFunction.run = compile_launch
-    sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-    shape = read_shape(
-        {"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, **sizes}
-    )
+    sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    experts |= {"shared_expert_intermediate_size": 64, "full_attention_interval": 2}
     settings = {"backend": "cuda", "device": "cpu", "dtype": "bfloat16", "load_format": "dummy"}
-    backend = load_backend(EngineConfig(model="none", **settings), ModelSource(shape, []), Group())
-    backend.rehearse()
+    # Their heads have the real models' sizes: 128, 256 and 512.
+    for family in ("qwen3", "qwen3_5_moe_text", "gemma4_text"):
+        source = ModelSource(read_shape({"model_type": family, **sizes, **experts}), [])
+        load_backend(
+            Start(EngineConfig(model="none", **settings), source), source, Group()
+        ).rehearse()

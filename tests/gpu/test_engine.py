@@ -10,7 +10,7 @@ import torch
 from camshaft import LLM, ConfigError, SamplingParams
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Sampling
-from tests.support.models import CHECKPOINTS, TINY_SHAPE
+from tests.support.models import CHECKPOINTS, FAMILIES, TINY_SHAPE
 from tests.support.processes import CHECKOUT, run
 from tests.support.random_checkpoints import (
     assert_matches_reference_back_end,
@@ -50,6 +50,26 @@ def test_with_a_draft_model(device, model, tmp_path):
     speculation = {"model": save_random_model(tmp_path, blur=0.3), "num_speculative_tokens": 2}
     results = check(model, (5, 9), device=device, speculative_config=speculation)
     assert sum(result.metrics.accepted_draft_tokens for result in results) > 0
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_recurrent_states_through_chunks_drafts_padding_and_snapshots(device, tmp_path):
+    layers = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    family = {"family": "qwen3_5_text", **FAMILIES["qwen3_5_text"] | layers}
+    model = save_random_model(tmp_path / "model", **family)
+    draft = save_random_model(tmp_path / "draft", blur=0.3, **family)
+    check(model, (1, 2, 3), device=device)
+    speculation = {"model": draft, "num_speculative_tokens": 2}
+    settings = {"device": device, "speculative_config": speculation, "max_num_batched_tokens": 20}
+    with LLM(model, **SMALL | settings) as llm:
+        [first] = llm.generate(prompts(33), GREEDY)
+        [again] = llm.generate(prompts(33), SamplingParams(temperature=0, max_tokens=2, logprobs=0))
+    assert_matches_reference_back_end(first, model, tolerance=1e-3)
+    assert first.metrics.accepted_draft_tokens > 0 and again.num_cached_tokens == 16
+    token, [ours], [expected] = first.outputs[0].token_ids[0], again.outputs, first.outputs
+    assert ours.logprobs[0][token].logprob == pytest.approx(
+        expected.logprobs[0][token].logprob, abs=1e-3
+    )
 
 
 def test_two_ranks(device, model):
@@ -99,5 +119,6 @@ def test_every_kernel_compiles_for_ampere_and_hopper(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     done = run(sys.executable, "-m", "tests.gpu.compile_kernels", cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
-    kernels = "activate attend merge_splits normalize race rotate_and_store"
+    kernels = "activate attend merge_splits multiply_by_experts normalize race rotate_and_store"
+    kernels += " run_heads"
     assert set(done.stdout.split()) == {f"{k}:{sm}" for k in kernels.split() for sm in (80, 90)}

@@ -10,14 +10,18 @@ from tests.support.random_checkpoints import (
     start_runner,
 )
 
+FEWER_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2}
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompt_logprobs(family, device, tmp_path):
-    model = save_random_model(tmp_path, family, **FAMILIES[family])
+    # The interpreter is slow, most of all where a kernel goes token by token.
+    changes, stride = (FEWER_HEADS, 30) if "qwen3_5" in family else ({}, 10)
+    model = save_random_model(tmp_path, family, **FAMILIES[family] | changes)
     small = {"max_num_seqs": 1, "max_model_len": 32, "kv_offloading_size": 0}
     cuda = start_runner(model, backend="cuda", device=device, **small)
     ours, expected = (
-        [score.logprob for score in score_in_one_step(runner, list(range(3, 240, 10)))]
+        [score.logprob for score in score_in_one_step(runner, list(range(3, 240, stride)))]
         for runner in (cuda, start_reference(model))
     )
     assert ours == pytest.approx(expected, abs=1e-3)

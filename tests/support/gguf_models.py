@@ -1,6 +1,5 @@
 """Tiny GGUF files, written with the `gguf` package in the way of llama.cpp's converter."""
 
-import json
 from functools import cache
 
 import gguf
@@ -85,41 +84,3 @@ def save_quantized_model(path, types, tensors_in_part=0, edit=None, **metadata):
     }
     architecture = metadata.pop("architecture", "llama")
     return write_gguf(path, architecture, fields | metadata, tensors, tensors_in_part)
-
-
-def convert(folder, path, metadata=None, extra_tensors=None):
-    """One of `save_tiny_model`'s checkpoints in float32, with the converter's changes to it."""
-    from safetensors.numpy import load_file
-
-    config = json.loads((folder / "config.json").read_text())
-    family = config["model_type"]
-    architecture = {"mistral": "llama", "gemma3_text": "gemma3"}.get(family, family)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
-    tensors = dict(extra_tensors or {})
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            halves = tensor.reshape(-1, 2, config["head_dim"] // 2, *tensor.shape[1:])
-            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        elif architecture == "gemma3" and name.endswith("norm.weight"):
-            tensor = tensor + 1
-        elif architecture == "gpt2" and ".c_" in name:
-            tensor = tensor.T
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
-
-    if architecture == "gpt2":
-        keys = {"n_embd": "embedding_length", "n_layer": "block_count"}
-        keys |= {"n_head": "attention.head_count", "n_positions": "context_length"}
-    else:
-        keys = {
-            "hidden_size": "embedding_length",
-            "intermediate_size": "feed_forward_length",
-            "num_hidden_layers": "block_count",
-            "num_attention_heads": "attention.head_count",
-            "num_key_value_heads": "attention.head_count_kv",
-            "head_dim": "attention.key_length",
-            "max_position_embeddings": "context_length",
-            "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-        }
-    fields = {f"*.{theirs}": config[ours] for ours, theirs in keys.items()}
-    fields |= tokenizer_metadata(config["vocab_size"]) | (metadata or {})
-    return write_gguf(path, architecture, fields, tensors)

@@ -30,6 +30,28 @@ GEMMA_ROTARY = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
 }
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+GRANITE |= {"attention_multiplier": 0.2}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+QWEN3_5 = {
+    **{"num_hidden_layers": 3, "head_dim": 24, "linear_conv_kernel_dim": 4},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **{"linear_num_key_heads": 3, "linear_num_value_heads": 9},
+    **{"linear_key_head_dim": 11, "linear_value_head_dim": 35},
+}
+GEMMA4 = {
+    **{"num_hidden_layers": 5, "sliding_window": 21, "global_head_dim": 24},
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
+    ],
+    **{"vocab_size_per_layer_input": 261, "hidden_size_per_layer_input": 13},
+    "final_logit_softcapping": 7.0,
+}
+GEMMA4_EXPERTS = {
+    **{"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 37},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+}
+# By `model_type`, and then perhaps some words for a variant
 FAMILIES = {
     "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
     "mistral": {"sliding_window": 5},
@@ -37,6 +59,14 @@ FAMILIES = {
     "qwen3": {},
     "gemma3_text": SLIDES | {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA_ROTARY},
     "gpt2": {"hidden_size": 60},
+    "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": 0},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "qwen3_moe": EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 41},
+    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text with experts": GEMMA4 | GEMMA4_EXPERTS,
 }
 LLAMA3_ROTARY = {
     "rope_type": "llama3",
@@ -99,6 +129,18 @@ def save_tokenizer(folder, tokenizer=None, chat_template=CHAT_TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def mean_for(name):
+    return 1.0 if any(word in name for word in ("norm", "ln_", "scal")) else 0.0
+
+
+def randomize(model):
+    """Weights are large enough that attention is sharp and every one matters."""
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if tensor.requires_grad or "layer_scalar" in name:
+            # A low rate of decay makes recurrent layers remember the whole prompt.
+            tensor.normal_(-3.0 if "A_log" in name else mean_for(name), 0.2)
+
+
 def save_tiny_model(
     folder, family="llama", dtype="bfloat16", max_shard_size="1GB", edit=None, **changes
 ):
@@ -107,11 +149,9 @@ def save_tiny_model(
 
     torch.manual_seed(0)
     fields = TINY_SHAPE | {"eos_token_id": EOS, "bos_token_id": 1} | changes
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.split()[0], **fields))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            # Large enough that attention is sharp and every weight matters.
-            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
+        randomize(model)
         if edit:
             edit(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
@@ -156,7 +196,9 @@ def load_reference(name):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def assert_matches_reference(result, reference, tolerance):

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from camshaft.config import EngineConfig, build_config
 from camshaft.frontend.model.families import read_shape
 from camshaft.frontend.model.loading import find_model
+from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.backends.reference import ReferenceBackend
@@ -16,7 +17,7 @@ from camshaft.workers.models.decoder import Decoder
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.runner import Runner
 from camshaft.workers.weights.checkpoint import Checkpoint
-from tests.support.models import TINY_SHAPE, save_tokenizer
+from tests.support.models import TINY_SHAPE, mean_for, save_tokenizer
 
 GPT2_SHAPE = {"n_embd": 60, "n_head": 6, "n_layer": 2}
 
@@ -32,7 +33,7 @@ class _Inventor(Checkpoint):
         return False
 
     def _read(self, name, shape, part, axis):
-        mean = 1.0 if "norm" in name or "ln_" in name else 0.0
+        mean = -3.0 if "A_log" in name else mean_for(name)
         whole = self.tensors.setdefault(name, self._random.normal(mean, 0.2, shape))
         return whole.take(part, axis).astype(np.float32)
 
@@ -40,9 +41,11 @@ class _Inventor(Checkpoint):
 def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **changes):
     """`blur` changes the head a little, which makes a draft model for the model without it."""
     sizes = TINY_SHAPE | (GPT2_SHAPE if family == "gpt2" else {})
-    config = sizes | changes | {"model_type": family, "dtype": dtype}
+    config = sizes | changes | {"model_type": family.split()[0], "dtype": dtype}
     shape, inventor = read_shape(config), _Inventor()
-    Decoder(shape, inventor, ReferenceBackend(EngineConfig(model=""), shape, Group()))
+    Decoder(
+        shape, inventor, ReferenceBackend(EngineConfig(model=""), shape, Group(), CacheGroups())
+    )
     if blur:
         head = inventor.tensors["lm_head.weight"]
         head *= np.random.default_rng(1).uniform(1 - blur, 1 + blur, head.shape)
@@ -64,8 +67,10 @@ def start_runner(model, **settings):
 def score_in_one_step(runner, tokens, alternatives=0):
     """The `TokenScore` of each token but the first. The blocks are used in reverse order."""
     admission = Admission(0, tokens, len(tokens), 0, 1, Sampling(prompt_logprobs=alternatives))
-    places = list(range(-(-len(tokens) // 16)))
+    places = list(range(-(-len(tokens) // 16) * runner.ready.groups.count))
     step = Step(1, [admission], [0] * len(places), places, places[::-1], [0], [len(tokens)], [0])
+    if runner.ready.groups.num_states:
+        step.source_states, step.target_states = [NO_BLOCK], [0]
     return runner.collect(runner.launch(step)).prompt_scores[0]
 
 

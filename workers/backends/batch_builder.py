@@ -1,13 +1,35 @@
 """Lays requests' tokens out as the rows of a batch."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.signals import INTERRUPTED
-from camshaft.workers.backends.interface import Batch
+from camshaft.protocol.steps import Step
+from camshaft.workers.backends.batch import Batch
 from camshaft.workers.sampling.constraint import Mask
+
+
+class StateUse(NamedTuple):
+    """What one request does with recurrent states."""
+
+    source: int
+    target: int
+    snapshots: dict[int, int]  # by the number of tokens after which each is taken
+
+
+def find_state_uses(step: Step) -> list[StateUse | None]:
+    if not step.target_states:
+        return [None] * len(step.slots)
+    uses = [
+        StateUse(*pair, {}) for pair in zip(step.source_states, step.target_states, strict=True)
+    ]
+    for snapshot in step.snapshots:
+        uses[snapshot.request].snapshots[snapshot.tokens] = snapshot.state
+    return list(uses)
 
 
 class BatchBuilder:
@@ -16,6 +38,7 @@ class BatchBuilder:
         self._slots: list[int] = []
         self._positions: list[int] = []
         self._output_rows: list[int] = []
+        self._states: list[tuple[int, int, int, int]] = []
         self._request_starts = [0]
         self._masks: dict[int, Mask] = {}
 
@@ -33,11 +56,19 @@ class BatchBuilder:
         self._positions += range(first, end)
         self._request_starts.append(len(self._slots))
 
+    def add_states(self, use: StateUse, first_draft: int) -> None:
+        """For the request that was added last."""
+        self._states += [
+            (use.source, use.target, first_draft, use.snapshots.get(position + 1, NO_BLOCK))
+            for position in self._positions[self._request_starts[-2] :]
+        ]
+
     def is_interrupted(self) -> bool:
         return bool(self._signals[INTERRUPTED] >= self._step_id)
 
     def build(self) -> Batch:
         columns = self._slots, self._positions, self._output_rows
         slots, positions, outputs = (np.array(column, np.int32) for column in columns)
-        starts = self._request_starts
-        return Batch(slots, positions, starts, outputs, self._step_id, self._signals, self._masks)
+        states = np.array(self._states, np.int32).reshape(-1, 4)
+        rows = slots, positions, self._request_starts, outputs, states
+        return Batch(*rows, self._step_id, self._signals, self._masks)

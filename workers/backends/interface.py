@@ -1,21 +1,18 @@
 """What a back end provides: operations for models, and whole steps for the runner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from camshaft.config import EngineConfig
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.protocol.sharding import shard_model
-from camshaft.protocol.signals import INTERRUPTED
+from camshaft.protocol.sharding import Shard
 from camshaft.protocol.steps import BlockCopy
-from camshaft.workers.capacity import Memory, host_memory
+from camshaft.workers.backends.batch import Batch, Launched
+from camshaft.workers.cache_layout import CacheLayout
+from camshaft.workers.capacity import CacheSize, Memory, host_memory
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight
 
@@ -23,71 +20,6 @@ from camshaft.workers.weights.matrices import Stored, Weight
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
 Matrix: TypeAlias = Any
 Parameter: TypeAlias = Any
-
-Ints: TypeAlias = NDArray[np.int32]
-
-
-@dataclass(slots=True)
-class Batch:
-    """A step, with a row for each token. A request's rows are adjacent and in order."""
-
-    slots: Ints
-    positions: Ints
-    request_starts: list[int]  # each request's first row, and then the number of rows
-    output_rows: Ints  # the rows whose next token is sampled or scored
-    step_id: int
-    signals: NDArray[np.int64]  # see `camshaft.protocol.signals`
-    masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
-
-    def split_queries(self, group: int, tile: int) -> Ints:
-        """Cuts each request's queries for one KV head, `group` to a row, into tiles. Returns the
-        first query of each tile, and then the number of queries.
-        """
-        spans = pairwise(self.request_starts)
-        firsts = [query for a, b in spans for query in range(a * group, b * group, tile)]
-        return np.array([*firsts, self.request_starts[-1] * group], np.int32)
-
-    def is_interrupted(self) -> bool:
-        return bool(self.signals[INTERRUPTED] >= self.step_id)
-
-
-class Samples(NamedTuple):
-    """An entry for each output row. All but `tokens` are valid only where logprobs were asked."""
-
-    tokens: Ints
-    logprobs: NDArray[np.float32]
-    ranks: Ints
-    top_tokens: Ints  # [rows, max_logprobs], likeliest first
-    top_logprobs: NDArray[np.float32]
-
-    @classmethod
-    def allocate(cls, rows: int, max_logprobs: int) -> "Samples":
-        return cls(
-            np.zeros(rows, np.int32),
-            np.zeros(rows, np.float32),
-            np.zeros(rows, np.int32),
-            np.zeros((rows, max_logprobs), np.int32),
-            np.zeros((rows, max_logprobs), np.float32),
-        )
-
-
-class Launched(Protocol):
-    def is_done(self) -> bool: ...
-
-    def wait(self) -> Samples | None:
-        """None if the back end stopped in mid-step, because the batch was interrupted."""
-
-
-class Finished(NamedTuple):
-    """From a back end that computes before it returns."""
-
-    samples: Samples | None
-
-    def is_done(self) -> bool:
-        return True
-
-    def wait(self) -> Samples | None:
-        return self.samples
 
 
 class Norm(NamedTuple):
@@ -104,11 +36,55 @@ class Activation(NamedTuple):
 
 
 class Attention(NamedTuple):
-    layer: int
+    """Its input holds this rank's queries, and then its keys and values if it stores any."""
+
+    layer: int  # whose KV it reads
+    heads: int
+    kv_heads: int
+    head_dim: int
     scale: float
-    window: int  # the most tokens that a query sees, its own included. 0: all
-    query_norm: Norm | None  # RMS norms for each head, before the rotation. Both or neither
-    key_norm: Norm | None
+    window: int = 0  # the most tokens that a query sees, its own included. 0: all
+    stores_kv: bool = True
+    query_norm: Norm | None = None  # RMS norms for each head, before the rotation
+    key_norm: Norm | None = None  # given if there is a query norm, and keys
+    normalizes_values: bool = False  # likewise, but with no weights
+
+
+class DeltaRule(NamedTuple):
+    """Its input holds queries, keys, values, output gates, strengths and decays.
+
+    Queries, keys and values go through a causal convolution and SiLU, and the first two are scaled
+    to a length of 1. Each value head has a state S, of [key_dim, value_dim]. For each token:
+
+        S *= exp(decay_rate * softplus(decay + decay_bias))
+        S += outer(key, sigmoid(strength) * (value - key @ S))
+        output = norm(query @ S / sqrt(key_dim)) * silu(gate)
+
+    Back ends go token by token, in prompts too. The faster chunked form sums in another order, so
+    with it an answer would depend on how the prompt was cut.
+    """
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the tokens that the convolution sees
+    key_head_of: Parameter  # for each value head
+    convolution: Parameter  # [taps, channels], the oldest token first
+    decay_rates: Parameter
+    decay_biases: Parameter
+    norm: Norm
+
+
+class Experts(NamedTuple):
+    count: int  # type: ignore[assignment]
+    chosen: int  # for each row. Of equal logits, the expert with the lower number wins
+    normalizes: bool  # the softmax is over the chosen ones, rather than all
+    scales: Parameter  # for each expert, a factor of its weight
+    gate_and_up: Matrix
+    down: Matrix
+    activation: Activation
 
 
 class Ops(ABC):
@@ -118,12 +94,31 @@ class Ops(ABC):
     not depend on the batch.
     """
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
-        self.config, self.shape, self.group = config, shape, group
-        shards = shard_model(shape, group.size)
-        self.shard = shards[group.rank]
-        self.heads, self.kv_heads = len(self.shard.heads), len(self.shard.kv_heads)
-        self.vocabulary_widths = [len(shard.vocabulary) for shard in shards]
+    def __init__(
+        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+    ) -> None:
+        self.config, self.shape, self.group, self.cache_groups = config, shape, group, cache_groups
+        self.shard = Shard(group.rank, group.size)
+        parts = [Shard(rank, group.size).part(shape.vocab_size) for rank in range(group.size)]
+        self.vocabulary, self.vocabulary_widths = parts[group.rank], list(map(len, parts))
+        speculation = config.speculative_config
+        self.max_drafts = speculation.num_speculative_tokens if speculation else 0
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        sizes = self.kv_size, self.head_state_size
+        return CacheLayout(self.shape, self.shard, self.cache_groups, *sizes)
+
+    def kv_size(self, kv_heads: int, head_dim: int) -> int:
+        """The room that one layer's KV takes for a token."""
+        return 2 * kv_heads * head_dim
+
+    def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
+        """The floats in one head's recurrent state: its position, S, and its latest inputs.
+
+        Those inputs serve the convolution, and hold the drafts until it is known which count.
+        """
+        return 1 + key_dim * value_dim + (taps + self.max_drafts) * (2 * key_dim + value_dim + 2)
 
     @abstractmethod
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Matrix:
@@ -131,6 +126,14 @@ class Ops(ABC):
 
     def load_gated_matrix(self, gate_and_up: list[Stored], bias: Weight | None = None) -> Matrix:
         return self.load_matrix(gate_and_up, bias)
+
+    def load_exact_matrix(self, weight: Weight) -> Matrix:
+        """For a router, where a rounding error would choose another expert."""
+        return self.load_matrix([weight])
+
+    @abstractmethod
+    def load_experts(self, parts: list[Stored], count: int) -> Matrix:
+        """Gates and ups, or downs alone. Each part holds all experts, one after another."""
 
     @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
@@ -143,8 +146,8 @@ class Ops(ABC):
     def embed_positions(self, table: Matrix) -> Rows: ...
 
     @abstractmethod
-    def rotary_angles(self, frequencies: Parameter) -> Rows:
-        """The cosines, then the sines, of each row's position times the frequencies."""
+    def rotary_angles(self, frequencies: Parameter, scale: float) -> Rows:
+        """The scaled cosines, then sines, of each row's position times the frequencies."""
 
     @abstractmethod
     def normalize(self, x: Rows, norm: Norm) -> Rows: ...
@@ -153,11 +156,24 @@ class Ops(ABC):
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     @abstractmethod
-    def add(self, residual: Rows, x: Rows) -> Rows:
-        """It may overwrite `residual`, and so may `add_linear`."""
+    def add(self, residual: Rows, x: Rows, scale: float = 1.0) -> Rows:
+        """residual + scale * x. This and the next four may overwrite their first argument."""
 
-    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
-        return self.add(residual, self.linear(x, matrix))
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, scale: float) -> Rows:
+        return self.add(residual, self.linear(x, matrix), scale)
+
+    @abstractmethod
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    @abstractmethod
+    def multiply(self, x: Rows, factors: Rows) -> Rows: ...
+
+    @abstractmethod
+    def multiply_by_sigmoid(self, x: Rows, gates: Rows) -> Rows:
+        """There is a gate for each column, or one for all."""
+
+    @abstractmethod
+    def columns(self, x: Rows, first: int, count: int) -> Rows: ...
 
     @abstractmethod
     def activated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
@@ -168,7 +184,17 @@ class Ops(ABC):
 
     @abstractmethod
     def attend(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
-        """Rotate queries and keys, store keys and values, and attend causally over the cache."""
+        """Rotate queries and keys, store keys and values, and attend causally over the cache.
+
+        Where there are too few angles for a whole head, only its first dimensions rotate.
+        """
+
+    @abstractmethod
+    def delta_rule(self, projected: Rows, rule: DeltaRule) -> Rows: ...
+
+    @abstractmethod
+    def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts) -> Rows:
+        """The weighted sum of each row's chosen experts, added up from the likeliest."""
 
     @abstractmethod
     def keep_output_rows(self, x: Rows) -> Rows: ...
@@ -187,7 +213,7 @@ class Model(Protocol):
 
 class Backend(Ops):
     model: Model
-    kv_bytes_per_token: int
+    kv_unit_bytes = 4  # the unit of `kv_size`
     is_asynchronous = False  # `launch` returns while the device works
     is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
     steps_in_flight = 1  # the default
@@ -200,8 +226,8 @@ class Backend(Ops):
         return host_memory(self.config)
 
     @abstractmethod
-    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
-        """Allocate the KV cache, and do all that would otherwise slow the first step."""
+    def prepare(self, tables: SlotTables, size: CacheSize) -> None:
+        """Allocate the caches, and do all that would otherwise slow the first step."""
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Only a back end that has been given host blocks is asked for any."""

@@ -7,21 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from camshaft.config import EngineConfig
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.sharding import threads_for
+from camshaft.workers.backends.batch import (
+    FIRST_DRAFT,
+    SNAPSHOT,
+    SOURCE_STATE,
+    TARGET_STATE,
+    Batch,
+    Finished,
+    Samples,
+)
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,
     Backend,
-    Batch,
-    Finished,
+    DeltaRule,
+    Experts,
     Norm,
-    Samples,
 )
+from camshaft.workers.backends.reference_delta_rule import State, run_request
 from camshaft.workers.backends.reference_sampler import sample_row
+from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros
-from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
@@ -31,21 +39,19 @@ Linear = tuple[Tensor, Tensor | None]
 class ReferenceBackend(Backend):
     batch: Batch
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
-        super().__init__(config, shape, group)
-        torch.set_num_threads(threads_for(config))
-        self.kv_bytes_per_token = 4 * shape.num_hidden_layers * 2 * self.kv_heads * shape.head_dim
-
-    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
+    def prepare(self, tables: SlotTables, size: CacheSize) -> None:
+        torch.set_num_threads(threads_for(self.config))
         self._tables = tables
-        shape, places = self.shape, num_blocks * self.config.block_size
-        cache_shape = shape.num_hidden_layers, 2, places, self.kv_heads, shape.head_dim
-        self.cache = torch.from_numpy(lazy_zeros(cache_shape, np.float32))
+        places = size.blocks * self.config.block_size
+        self.cache = torch.from_numpy(lazy_zeros((places, self.layout.token_size), np.float32))
+        self._states: dict[tuple[int, int], State] = {}  # by layer and state
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Finished:
         self.batch = batch
         logits = self.linear(self.model.forward(), self.model.head)
+        if cap := self.shape.final_logit_softcapping:
+            logits = cap * torch.tanh(logits / cap)
         logits = self.group.join_columns(logits, self.vocabulary_widths)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for index, row in enumerate(batch.output_rows):
@@ -62,18 +68,24 @@ class ReferenceBackend(Backend):
         weight = self.load_parameter(stack(parts))
         return weight, None if bias is None else self.load_parameter(bias)
 
+    def load_experts(self, parts: list[Stored], count: int) -> Tensor:
+        stacks = [
+            torch.unflatten(self.load_parameter(stack([part])), 0, (count, -1)) for part in parts
+        ]
+        return torch.cat(stacks, dim=1)
+
     def embed(self, table: Linear, scale: float) -> Tensor:
         tokens = torch.from_numpy(self._tables.tokens[self.batch.slots, self.batch.positions])
-        rows = tokens - self.shard.vocabulary.start
+        rows = tokens - self.vocabulary.start
         clamped = rows.clamp(0, len(table[0]) - 1)
         return table[0][clamped] * scale * (clamped == rows)[:, None]
 
     def embed_positions(self, table: Linear) -> Tensor:
         return table[0][torch.from_numpy(self.batch.positions)]
 
-    def rotary_angles(self, frequencies: Tensor) -> Tensor:
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = torch.from_numpy(self.batch.positions)[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is None:
@@ -83,8 +95,20 @@ class ReferenceBackend(Backend):
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return functional.linear(x, *matrix)
 
-    def add(self, residual: Tensor, x: Tensor) -> Tensor:
-        return residual + x
+    def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
+        return residual + scale * x
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        return x * factors
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x[:, first : first + count]
 
     def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return _activate(self.linear(x, matrix), activation)
@@ -96,35 +120,74 @@ class ReferenceBackend(Backend):
     def keep_output_rows(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self.batch.output_rows)]
 
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.chosen]
+        weights = router_logits.softmax(-1).gather(1, chosen)
+        if experts.normalizes:
+            weights /= weights.sum(-1, keepdim=True)
+        results = x.new_zeros(*chosen.shape, x.shape[1])
+        for expert in set(chosen.flatten().tolist()):
+            rows, places = torch.where(chosen == expert)
+            inner = self.gated_linear(
+                x[rows], (experts.gate_and_up[expert], None), experts.activation
+            )
+            results[rows, places] = self.linear(inner, (experts.down[expert], None))
+        return torch.sum(results * (weights * experts.scales[chosen])[..., None], 1)
+
+    def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
+        batch, results = self.batch, []
+        for first, end in pairwise(batch.request_starts):
+            position, uses = int(batch.positions[first]), batch.states[first:end].tolist()
+            source = self._states.get((rule.layer, uses[0][SOURCE_STATE])) if position else None
+            outputs, states = run_request(rule, projected[first:end], position, source)
+            results.append(outputs)
+            kept = states[uses[0][FIRST_DRAFT] - position]._replace(inputs=states[-1].inputs)
+            self._states[rule.layer, uses[0][TARGET_STATE]] = kept
+            for use, state in zip(uses, states[1:], strict=True):
+                if use[SNAPSHOT] != NO_BLOCK:
+                    self._states[rule.layer, use[SNAPSHOT]] = state
+        return torch.cat(results)
+
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
-        batch, heads = self.batch, [self.heads, self.kv_heads, self.kv_heads]
-        by_head = qkv.view(len(qkv), -1, self.shape.head_dim)  # [rows, heads, head_dim]
-        queries, keys, values = by_head.split_with_sizes(heads, 1)
-        if attention.query_norm and attention.key_norm:
+        batch, dim, heads = self.batch, attention.head_dim, attention.heads
+        by_head = qkv.view(len(qkv), -1, dim)  # [rows, heads, head_dim]
+        queries, (keys, values) = by_head[:, :heads], by_head[:, heads:].tensor_split(2, dim=1)
+        if attention.query_norm:
             queries = self.normalize(queries, attention.query_norm)
+        if attention.key_norm:
             keys = self.normalize(keys, attention.key_norm)
+        if attention.normalizes_values:
+            values = functional.rms_norm(values, [dim], eps=self.shape.rms_norm_eps)
         if angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        key_cache, value_cache = self.cache[attention.layer]
-        attended, block_size = [], self.config.block_size
+        group, offset = self.layout.kv[attention.layer]
+        layer_cache = self.cache[:, offset : offset + self.kv_size(attention.kv_heads, dim)]
+        key_cache, value_cache = torch.unflatten(layer_cache, 1, (2, -1, dim)).unbind(1)
+        attended = []
         for first, end in pairwise(batch.request_starts):
             positions = torch.from_numpy(batch.positions[first:end])
-            context = torch.arange(int(positions[-1]) + 1)
-            blocks = torch.from_numpy(self._tables.blocks[batch.slots[first]])
-            places = blocks[context // block_size] * block_size + context % block_size
-            key_cache[places[positions]] = keys[first:end]
-            value_cache[places[positions]] = values[first:end]
+            window = attention.window or int(positions[-1]) + 1
+            context = torch.arange(max(int(positions[0]) + 1 - window, 0), int(positions[-1]) + 1)
+            places = self._find_places(batch.slots[first], group, context)
+            if attention.stores_kv:
+                key_cache[places[first - end :]] = keys[first:end]
+                value_cache[places[first - end :]] = values[first:end]
             distances = positions[:, None] - context
             by_head = functional.scaled_dot_product_attention(
                 queries[first:end].transpose(0, 1),
                 key_cache[places].transpose(0, 1),
                 value_cache[places].transpose(0, 1),
-                attn_mask=(distances >= 0) & (distances < (attention.window or len(context))),
+                attn_mask=(distances >= 0) & (distances < window),
                 scale=attention.scale,
                 enable_gqa=True,
             )
             attended.append(by_head.transpose(0, 1).flatten(1))
         return torch.cat(attended)
+
+    def _find_places(self, slot: int, group: int, positions: Tensor) -> Tensor:
+        size, groups = self.config.block_size, self.cache_groups.count
+        blocks = torch.from_numpy(self._tables.blocks[slot])[group::groups]
+        return blocks[positions // size] * size + positions % size
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
@@ -133,5 +196,5 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, rest = x.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from camshaft.protocol.steps import NOT_FINITE
-from camshaft.workers.backends.interface import Samples
+from camshaft.workers.backends.batch import Samples
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.sampling.noise import random_bits
 from camshaft.workers.slots import SlotState, SlotTables

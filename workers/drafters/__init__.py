@@ -10,6 +10,6 @@ from camshaft.workers.ranks.group import Group
 
 def create_drafter(start: Start, group: Group) -> Drafter | None:
     if start.draft_model:
-        return DraftModel(load_backend(start.config, start.draft_model, group))
+        return DraftModel(load_backend(start, start.draft_model, group))
     settings = start.config.speculative_config
     return NgramDrafter(settings) if settings else None

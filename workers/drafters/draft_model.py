@@ -5,21 +5,29 @@ temperature. It runs every token that the target runs, so that cached prefixes s
 """
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.steps import Step
-from camshaft.workers.backends.batch_builder import BatchBuilder
+from camshaft.workers.backends.batch_builder import BatchBuilder, StateUse, find_state_uses
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.slots import SlotTables
 
 
+class _Request(NamedTuple):
+    slot: int
+    end: int  # of its known tokens
+    drafts: int
+    states: StateUse | None
+
+
 class DraftModel:
     # The drafter never computes KV for its own last draft. If all drafts are accepted, it has one
     # token to catch up on in the next step: the extra row. If the request is preempted just then,
-    # that KV stays unwritten, which can make later drafts worse but never changes an answer.
+    # its caches miss that token, which can make later drafts worse but never changes an answer.
     extra_rows = 1
 
     def __init__(self, backend: Backend) -> None:
@@ -31,28 +39,31 @@ class DraftModel:
 
     def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
-        requests = []  # the slot, the end of its known tokens, and its drafts
-        for slot, count, drafts in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
+        requests = []
+        columns = step.slots, step.num_tokens, step.num_drafts, find_state_uses(step)
+        for slot, count, drafts, states in zip(*columns, strict=True):
             computed = self._tables.states[slot].computed
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
-            requests.append((slot, computed + count, drafts))
+            requests.append(_Request(slot, computed + count, drafts, states))
 
         went_on = self._run(requests, 0, BatchBuilder(step.id, signals))
         started = time.perf_counter()
         for turn in range(1, max(step.num_drafts)):
-            requests = [request for request in requests if request[2] > turn]
+            requests = [request for request in requests if request.drafts > turn]
             went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, signals))
         return Proposal(step.num_drafts, time.perf_counter() - started)
 
-    def _run(self, requests: list[tuple[int, int, int]], turn: int, batch: BatchBuilder) -> bool:
+    def _run(self, requests: list[_Request], turn: int, batch: BatchBuilder) -> bool:
         """Make each request's draft number `turn`. False if the step was interrupted."""
-        for slot, end, drafts in requests:
+        for slot, end, drafts, states in requests:
             batch.add(slot, self._computed[slot], end + turn, [end + turn] if drafts else [])
+            if states:  # later turns go on from what the first has written
+                batch.add_states(states._replace(source=states.target) if turn else states, end)
         samples = self.backends[0].launch(batch.build()).wait()
         if samples is None:
             return False
         tokens = iter(samples.tokens.tolist())
-        for slot, end, drafts in requests:
+        for slot, end, drafts, _ in requests:
             self._computed[slot] = end + turn
             if drafts:
                 self._tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE

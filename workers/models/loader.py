@@ -1,106 +1,122 @@
 """Reads this rank's slice of each part of a model, and hands it to the back end."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Matrix, Norm, Ops
 from camshaft.workers.weights.checkpoint import Checkpoint
-from camshaft.workers.weights.matrices import Quantized, Stored, Weight, stack
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack, take_rows
 
-Part = tuple[str, int, range]  # a matrix's name, all its outputs, and those to take
+Outputs = range | NDArray[np.int64]
+Part = tuple[str, int, Outputs]  # a matrix's name, all its outputs, and those to take
 
 
 class Loader:
-    """Splits matrices as Megatron does: qkv, gate and up by output, and the two that follow them by
-    input. So ranks need just one all-reduce after attention, and one after the MLP.
+    """Matrices are split as in Megatron: the first of a mixer or a feed-forward by output, and the
+    last by input. So ranks need just one all-reduce after each.
+
+    Names are within `prefix`, which is a layer's.
     """
 
-    def __init__(self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._shape, self._checkpoint, self._ops = shape, checkpoint, ops
-        self._names, self._shard = shape.tensor_names, ops.shard
+    def __init__(
+        self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops, prefix: str = ""
+    ) -> None:
+        self.shape, self.ops, self._checkpoint, self._prefix = shape, ops, checkpoint, prefix
+        self.names, self.shard = shape.tensor_names, ops.shard
 
-    def norm(self, name: str, width: int | None = None) -> Norm:
-        shape, width = self._shape, width or self._shape.hidden_size
-        weight = self._checkpoint.read_vector(f"{name}.weight", width).astype(np.float32)
-        bias = None
-        if shape.norm == "layer":
-            bias = self._ops.load_parameter(self._checkpoint.read_vector(f"{name}.bias", width))
-        if shape.norm == "rms_plus_one":
+    def for_layer(self, index: int) -> "Loader":
+        return Loader(self.shape, self._checkpoint, self.ops, self.names.layer.format(index) + ".")
+
+    def has(self, whole_name: str) -> bool:
+        return self._prefix + whole_name in self._checkpoint
+
+    def floats(self, whole_name: str, *shape: int) -> NDArray[np.float32]:
+        return stack([self._checkpoint.read(self._prefix + whole_name, *shape)]).astype(np.float32)
+
+    def norm(self, name: str, width: int | None = None, scale: float = 1.0) -> Norm:
+        width, bias = width or self.shape.hidden_size, None
+        weight = self.floats(f"{name}.weight", width)
+        if self.shape.norm == "layer":
+            bias = self.ops.load_parameter(self.floats(f"{name}.bias", width) * scale)
+        if self.shape.norm == "rms_plus_one":
             weight += 1
-        return Norm(self._ops.load_parameter(weight), bias, shape.rms_norm_eps)
+        return self.rms_norm(weight * scale)._replace(bias=bias)
+
+    def norm_if_any(self, name: str | None, width: int | None = None) -> Norm | None:
+        return self.norm(name, width) if name else None
+
+    def rms_norm(self, weight: Weight) -> Norm:
+        return Norm(self.ops.load_parameter(weight), None, self.shape.rms_norm_eps)
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         """Tied tables share one matrix, which may be stored under either name or under both.
 
         If both are stored and differ, config.json is wrong. As in transformers, each is then used.
         """
-        size = self._shape.vocab_size, self._shape.hidden_size
-        names = [f"{self._names.embedding}.weight", f"{self._names.head}.weight"]
-
-        def read(name: str) -> Stored:
-            return self._checkpoint.read(name, *size, part=self._shard.vocabulary)
-
-        if self._shape.tie_word_embeddings:
-            stored = [name for name in names if name in self._checkpoint] or names[:1]
-            table = read(stored[0])
-            if len(stored) == 1 or _have_same_bits(table, read(stored[1])):
-                matrix = self._ops.load_matrix([table])
+        names, width = [self.names.embedding, self.names.head], self.shape.hidden_size
+        if self.shape.tie_word_embeddings:
+            stored = [name for name in names if self.has(f"{name}.weight")] or names[:1]
+            table = self.token_table(stored[0], width)
+            if len(stored) == 1 or _have_same_bits(table, self.token_table(stored[1], width)):
+                matrix = self.ops.load_matrix([table])
                 return matrix, matrix
-        embedding, head = (self._ops.load_matrix([read(name)]) for name in names)
+        embedding, head = (self.ops.load_matrix([self.token_table(name, width)]) for name in names)
         return embedding, head
 
-    def position_table(self, name: str) -> Matrix:
-        size = self._shape.max_position_embeddings, self._shape.hidden_size
-        return self._ops.load_matrix([self._checkpoint.read(f"{name}.weight", *size)])
+    def token_table(self, name: str, width: int) -> Stored:
+        size = self.shape.vocab_size
+        return self._checkpoint.read(f"{name}.weight", size, width, part=self.ops.vocabulary)
 
-    def qkv(self, layer: str) -> Matrix:
-        shape, shard, names = self._shape, self._shard, self._names.qkv
-        counts = shape.num_attention_heads, shape.num_key_value_heads, shape.num_key_value_heads
-        parts, before = [], 0
-        for index, heads in enumerate((shard.heads, shard.kv_heads, shard.kv_heads)):
-            name, total = (
-                (names[0], sum(counts)) if len(names) == 1 else (names[index], counts[index])
-            )
-            parts.append((f"{layer}.{name}", total * shape.head_dim, self._values(heads, before)))
-            before += counts[index] if len(names) == 1 else 0
-        return self._ops.load_matrix(*self._by_output(parts, shape.qkv_bias))
+    def whole_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Every rank has all of it."""
+        weight = self._checkpoint.read(f"{self._prefix}{name}.weight", outputs, inputs)
+        return self.ops.load_matrix([weight])
 
-    def attention_output(self, layer: str) -> Matrix:
-        shape, name = self._shape, f"{layer}.{self._names.attention_output}"
-        inputs, part = shape.num_attention_heads * shape.head_dim, self._values(self._shard.heads)
-        return self._by_input(name, inputs, part, shape.attention_output_bias)
+    def router(self, whole_names: tuple[str, ...], experts: int) -> Matrix:
+        weight = self._checkpoint.read(self._choose(whole_names), experts, self.shape.hidden_size)
+        return self.ops.load_exact_matrix(stack([weight]))
 
-    def up(self, layer: str) -> Matrix:
-        names, size = (self._names.gate, self._names.up), self._shape.intermediate_size
-        parts = [(f"{layer}.{name}", size, self._shard.inner) for name in names if name]
-        load = self._ops.load_gated_matrix if self._names.gate else self._ops.load_matrix
-        return load(*self._by_output(parts, self._shape.mlp_bias))
-
-    def down(self, layer: str) -> Matrix:
-        shape, name = self._shape, f"{layer}.{self._names.down}"
-        return self._by_input(name, shape.intermediate_size, self._shard.inner, shape.mlp_bias)
-
-    def _values(self, heads: range, before: int = 0) -> range:
-        size = self._shape.head_dim
-        return range((before + heads.start) * size, (before + heads.stop) * size)
-
-    def _by_output(self, parts: list[Part], has_bias: bool) -> tuple[list[Stored], Weight | None]:
-        hidden, read = self._shape.hidden_size, self._checkpoint.read_vector
-        weights = [self._matrix(name, size, hidden, part, 0) for name, size, part in parts]
+    def by_output(self, parts: list[Part], has_bias: bool) -> tuple[list[Stored], Weight | None]:
+        weights = [self._some_outputs(*part) for part in parts]
         if not has_bias:
             return weights, None
-        return weights, stack([read(f"{name}.bias", size, part) for name, size, part in parts])
+        biases = [self.floats(f"{name}.bias", size)[np.array(rows)] for name, size, rows in parts]
+        return weights, stack(biases)
 
-    def _by_input(self, name: str, inputs: int, part: range, has_bias: bool) -> Matrix:
-        hidden, bias = self._shape.hidden_size, None
+    def by_input(self, name: str, inputs: int, part: range, has_bias: bool) -> Matrix:
+        hidden, bias = self.shape.hidden_size, None
         if has_bias and part.start == 0:  # one rank adds it
-            bias = self._checkpoint.read_vector(f"{name}.bias", hidden)
-        return self._ops.load_matrix([self._matrix(name, hidden, inputs, part, 1)], bias)
+            bias = self.floats(f"{name}.bias", hidden)
+        return self.ops.load_matrix([self._matrix(name, hidden, inputs, part, 1)], bias)
+
+    def experts(
+        self, whole_names: tuple[str, ...], shape: tuple[int, int, int], part: range, axis: int
+    ) -> Stored:
+        """`part` of an axis of [experts, outputs, inputs], as [experts x outputs, inputs]."""
+        name, read = self._choose(whole_names), self._checkpoint.read
+        if "{}" not in name:
+            return read(name, *shape, part=part, axis=axis)
+        count, *size = shape
+        return join([read(name.format(n), *size, part=part, axis=axis - 1) for n in range(count)])
+
+    def _choose(self, whole_names: tuple[str, ...]) -> str:
+        """The one that the checkpoint has. With none, reading the first will give the error."""
+        found = (name for name in whole_names if self.has(name.format(0)))
+        return self._prefix + next(found, whole_names[0])
+
+    def _some_outputs(self, name: str, outputs: int, rows: Outputs) -> Stored:
+        hidden = self.shape.hidden_size
+        if isinstance(rows, range):
+            return self._matrix(name, outputs, hidden, rows, 0)
+        span = range(rows.min(), rows.max() + 1)
+        return take_rows(self._matrix(name, outputs, hidden, span, 0), rows - span.start)
 
     def _matrix(self, name: str, outputs: int, inputs: int, part: range, axis: int) -> Stored:
-        if not self._names.layers_are_transposed:
-            return self._checkpoint.read(f"{name}.weight", outputs, inputs, part=part, axis=axis)
-        stored = self._checkpoint.read(f"{name}.weight", inputs, outputs, part=part, axis=1 - axis)
+        name = f"{self._prefix}{name}.weight"
+        if not self.names.layers_are_transposed:
+            return self._checkpoint.read(name, outputs, inputs, part=part, axis=axis)
+        stored = self._checkpoint.read(name, inputs, outputs, part=part, axis=1 - axis)
         return np.ascontiguousarray(stack([stored]).T)
 
 

@@ -1,20 +1,49 @@
-"""The frequencies of rotary position embeddings."""
+"""Rotary position embeddings."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.model_config import RotaryConfig
+from camshaft.protocol.model_config import AttentionConfig, ModelConfig, RotaryConfig
+from camshaft.workers.backends.interface import Ops, Parameter, Rows
+
+Frequencies = dict[tuple[RotaryConfig | None, int], Parameter]  # by options and head size
+
+
+class Angles:
+    """A step's angles, computed once for all layers that rotate alike."""
+
+    def __init__(self, ops: Ops, frequencies: Frequencies) -> None:
+        self._angles = {
+            (rotary, dim): ops.rotary_angles(its, (rotary and rotary.attention_factor) or 1.0)
+            for (rotary, dim), its in frequencies.items()
+        }
+
+    def of(self, attention: AttentionConfig) -> Rows | None:
+        return self._angles.get((attention.rotary, attention.head_dim))
+
+
+def load_frequencies(shape: ModelConfig, ops: Ops) -> Frequencies:
+    mixers = [layer.mixer for layer in shape.layers if isinstance(layer.mixer, AttentionConfig)]
+    kinds = dict.fromkeys((mixer.rotary, mixer.head_dim) for mixer in mixers)
+    return {
+        (rotary, dim): ops.load_parameter(rotary_frequencies(rotary, dim))
+        for rotary, dim in kinds
+        if rotary
+    }
 
 
 def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:
-    # Rounded to float32 at each stage, as in training: an angle multiplies any difference.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies = 1 / periods / np.asarray(config.frequency_divisors or 1, np.float32)
+    """One for each pair of dimensions that rotates, which may be fewer than the head has."""
+    if config.rope_type == "proportional":  # the whole head's, but the slower ones stand still
+        frequencies = _plain_frequencies(config, head_dim) / np.float32(config.factor)
+        frequencies[int(config.partial_rotary_factor * head_dim // 2) :] = 0
+        return frequencies
+    head_dim = int(head_dim * config.partial_rotary_factor)
+    frequencies = _plain_frequencies(config, head_dim)
     if config.rope_type == "default":
-        return np.asarray(frequencies, np.float32)
+        return frequencies
     # Waves that turned many times in the original context are kept; slow ones are stretched.
     kept = np.zeros_like(frequencies)
     if config.rope_type == "llama3":
@@ -25,6 +54,14 @@ def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float3
         first, last = _yarn_band(config, head_dim)
         kept = 1 - np.clip((np.arange(len(kept), dtype=np.float32) - first) / (last - first), 0, 1)
     return np.asarray(kept * frequencies + (1 - kept) * frequencies / config.factor, np.float32)
+
+
+def _plain_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:
+    # Rounded to float32 at each stage, as in training: an angle multiplies any difference.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    divisors = np.asarray(config.frequency_divisors or 1, np.float32)
+    return np.asarray(1 / periods / divisors, np.float32)
 
 
 def _yarn_band(config: RotaryConfig, head_dim: int) -> tuple[float, float]:

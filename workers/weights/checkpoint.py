@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import ml_dtypes
 import numpy as np
 
-from camshaft.workers.weights.matrices import Stored, Weight, stack
+from camshaft.workers.weights.matrices import Stored, Weight
 
 # float32 isn't here: widening a 16-bit weight changes no result and only costs bandwidth.
 _ROUNDED_TO = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "half": np.float16}
@@ -22,14 +22,13 @@ class Checkpoint(ABC):
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Stored: ...
 
     def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Stored:
-        """All of a tensor, or only `part` of one axis."""
+        """All of a tensor, or only `part` of one axis. A stack of matrices comes as one matrix."""
         stored = self._read(name, shape, range(shape[axis]) if part is None else part, axis)
+        if len(shape) > 2 and isinstance(stored, np.ndarray):
+            stored = stored.reshape(-1, stored.shape[-1])
         if self._rounded_to and isinstance(stored, np.ndarray):
             return stored.astype(self._rounded_to, copy=False)
         return stored
-
-    def read_vector(self, name: str, size: int, part: range | None = None) -> Weight:
-        return stack([self.read(name, size, part=part)])
 
 
 class DummyCheckpoint(Checkpoint):

@@ -1,7 +1,7 @@
 """A matrix as a checkpoint stores it: floats, or blocks of a quantized GGUF type."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,3 +37,19 @@ def stack(parts: Sequence[Stored]) -> Weight:
     if len({weight.dtype for weight in weights}) > 1:
         weights = [weight.astype(np.float32) for weight in weights]
     return np.concatenate(weights) if len(weights) > 1 else weights[0]
+
+
+def join(parts: Sequence[Stored]) -> Stored:
+    """Like `stack`, but matrices that are quantized alike stay so."""
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    if len(quantized) < len(parts) or len({part.type_name for part in quantized}) > 1:
+        return stack(parts)
+    if len(quantized) == 1:
+        return quantized[0]
+    return replace(quantized[0], blocks=np.concatenate([part.blocks for part in quantized]))
+
+
+def take_rows(matrix: Stored, rows: NDArray[np.int64]) -> Stored:
+    if isinstance(matrix, Quantized):
+        return replace(matrix, blocks=matrix.blocks[rows])
+    return matrix[rows]

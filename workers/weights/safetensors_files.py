@@ -1,5 +1,6 @@
 """Tensors from safetensors files."""
 
+import re
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -7,6 +8,10 @@ from safetensors import SafetensorError, safe_open
 from camshaft.errors import ModelError
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Weight
+
+# GPT-2 is saved both with its prefix and without. The others mark the text model of a multimodal
+# checkpoint, whose remaining tensors are never read.
+_PREFIX = re.compile(r"^(transformer|language_model)\.|(?<=^model\.)language_model\.")
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -21,8 +26,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 raise ModelError(
                     f"{path} is damaged or incomplete ({error}). Delete it and fetch it again."
                 ) from None
-            # GPT-2 is saved both with this prefix and without.
-            self._file_of |= {n.removeprefix("transformer."): (file, n) for n in file.keys()}  # noqa: SIM118
+            self._file_of |= {_PREFIX.sub("", n): (file, n) for n in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of

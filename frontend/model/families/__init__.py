@@ -4,18 +4,50 @@ from typing import Any
 
 import msgspec
 
-from camshaft.frontend.model.families import gemma3, gpt2, llama, mistral, qwen2, qwen3
+from camshaft.frontend.model.families import (
+    gemma3,
+    gemma4,
+    gpt2,
+    granite,
+    granitemoe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from camshaft.frontend.model.families.options import Fields, refuse_unless
 from camshaft.protocol.model_config import ModelConfig
 
 _FAMILIES = {
     "llama": llama,
     "mistral": mistral,
+    "smollm3": smollm3,
+    "granite": granite,
+    "granitemoe": granitemoe,
     "qwen2": qwen2,
     "qwen3": qwen3,
-    "gemma3_text": gemma3,
+    "qwen3_moe": qwen3_moe,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text"], qwen3_5),
+    **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5_moe),
+    **dict.fromkeys(["gemma3", "gemma3_text"], gemma3),
+    **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
     "gpt2": gpt2,
 }
+
+
+def text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint's config as that of its text model, which is all that we load."""
+    if not isinstance(config.get("text_config"), dict):
+        return config
+    outer = Fields(config)
+    text = Fields(outer.pop("text_config"))
+    # Tying is safe to assume: a head that is stored and differs is used anyway.
+    tied = {"tie_word_embeddings": True} if text.get("tie_word_embeddings") else {}
+    return text | outer | text.pick("vocab_size", "hidden_size") | tied
 
 
 def read_shape(config: dict[str, Any]) -> ModelConfig:
@@ -26,7 +58,4 @@ def read_shape(config: dict[str, Any]) -> ModelConfig:
     architectures = tuple([name] for name in family.ARCHITECTURES)
     refuse_unless(given, architectures=architectures, quantization_config=(), is_causal=(True,))
     dtype = given.get("dtype", given.get("torch_dtype", "bfloat16"))
-    shape = msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)
-    if shape.num_attention_heads % shape.num_key_value_heads:
-        raise msgspec.ValidationError("num_key_value_heads must divide num_attention_heads")
-    return shape
+    return msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)

@@ -1,19 +1,24 @@
 """GPT-2: learned positions, layer norms, biases everywhere, and no gate."""
 
-from typing import Any
-
-from camshaft.frontend.model.families.options import Fields, read_activation, refuse_unless
+from camshaft.frontend.model.families import llama
+from camshaft.frontend.model.families.options import (
+    Description,
+    Fields,
+    layer_numbers,
+    read_activation,
+    refuse_unless,
+)
 
 ARCHITECTURES = ("GPT2LMHeadModel",)
 _NAMES = {
     **{"embedding": "wte", "position_embedding": "wpe", "final_norm": "ln_f", "layer": "h.{}"},
-    **{"attention_norm": "ln_1", "qkv": ["attn.c_attn"], "attention_output": "attn.c_proj"},
-    **{"mlp_norm": "ln_2", "gate": None, "up": "mlp.c_fc", "down": "mlp.c_proj"},
+    **{"mixer_norm": "ln_1", "qkv": ["attn.c_attn"], "attention_output": "attn.c_proj"},
+    **{"feed_forward_norm": "ln_2", "gate": None, "up": "mlp.c_fc", "down": "mlp.c_proj"},
     "layers_are_transposed": True,
 }
 
 
-def describe(given: Fields) -> dict[str, Any]:
+def describe(given: Fields) -> Description:
     refuse_unless(
         given,
         scale_attn_weights=(True,),
@@ -21,14 +26,14 @@ def describe(given: Fields) -> dict[str, Any]:
         add_cross_attention=(False,),
     )
     width, heads = given.get("n_embd", 768), given.get("n_head", 12)
+    given.setdefault("n_layer", 12)
+    attention = {"type": "attention", "head_dim": width // heads}
+    attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)
+    layer = {"mixer": attention, "feed_forward": llama.dense(given.get("n_inner", 4 * width))}
     return {
         **given.pick("model_type", "vocab_size"),
         "hidden_size": width,
-        "intermediate_size": given.get("n_inner", 4 * width),
-        "num_hidden_layers": given.get("n_layer", 12),
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads,
-        "head_dim": width // heads,
+        "layers": [layer for _ in layer_numbers(given, "n_layer")],
         "max_position_embeddings": given.get("n_positions", 1024),
         "tie_word_embeddings": given.get("tie_word_embeddings", True),
         "tensor_names": _NAMES,
@@ -36,5 +41,4 @@ def describe(given: Fields) -> dict[str, Any]:
         "rms_norm_eps": given.get("layer_norm_epsilon", 1e-5),
         "activation": read_activation(given, "activation_function", "gelu_new"),
         **dict.fromkeys(["qkv_bias", "attention_output_bias", "mlp_bias"], True),
-        "rotary": None,
     }

@@ -1,14 +1,15 @@
 """Mistral: every layer has a sliding window, unless that is null."""
 
-from typing import Any
-
 from camshaft.frontend.model.families import llama
-from camshaft.frontend.model.families.options import Fields, read_sliding
+from camshaft.frontend.model.families.options import Description, Fields, layer_numbers
 
 ARCHITECTURES = ("MistralForCausalLM",)
 
 
-def describe(given: Fields) -> dict[str, Any]:
+def describe(given: Fields) -> Description:
+    return llama.describe(given, mixers(given))
+
+
+def mixers(given: Fields) -> list[Description]:
     window = None if "sliding_window" in given.nulls else given.get("sliding_window", 4096)
-    layers = list(range(given.get("num_hidden_layers", 0)))
-    return llama.describe(given) | read_sliding(given, window, layers)
+    return llama.sliding(given, window, [True for _ in layer_numbers(given)])

@@ -2,8 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+
+Description = dict[str, Any]  # the fields of one of the structs in `protocol.model_config`
+
+_LayerCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], "gelu_tanh"),
@@ -37,16 +42,19 @@ def read_activation(given: Fields, option: str, default: str) -> str:
     return _ACTIVATIONS[given.get(option, default)]
 
 
-def read_rotary(given: Fields, parameters: Mapping[str, Any], theta: float) -> dict[str, Any]:
+def read_rotary(
+    given: Fields, parameters: Mapping[str, Any], theta: float, may_be_partial: bool = False
+) -> Description:
     """`theta` counts if the parameters have none."""
     rotary = {"rope_theta": theta, **Fields(parameters)}
     rotary.setdefault("rope_type", rotary.get("type", "default"))
     refuse_unless(
         given | rotary,
-        rope_type=("default", "linear", "llama3", "yarn"),
+        rope_type=("default", "linear", "llama3", "yarn", "proportional"),
         rope_interleaved=(False,),
-        partial_rotary_factor=(1,),
     )
+    if not may_be_partial and rotary["rope_type"] != "proportional":
+        refuse_unless(given | rotary, partial_rotary_factor=(1,))
     longest = given.get("max_position_embeddings", 2048)
     original = given.get("original_max_position_embeddings", longest)
     original = rotary.setdefault("original_max_position_embeddings", original)
@@ -56,15 +64,34 @@ def read_rotary(given: Fields, parameters: Mapping[str, Any], theta: float) -> d
         if not (scale and all_dim):
             scale, all_dim = 1, 0
         rotary.setdefault("attention_factor", (1 + scale * growth) / (1 + all_dim * growth))
+    else:
+        rotary.pop("attention_factor", None)
     return rotary
 
 
-def read_sliding(given: Fields, window: int | None, layers: list[int]) -> dict[str, Any]:
-    """`layers` slide, unless the file lists each layer's type."""
-    if "layer_types" in given:
-        for kind in given["layer_types"]:
-            refuse_unless(
-                {"layer_types": kind}, layer_types=("full_attention", "sliding_attention")
-            )
-        layers = [n for n, kind in enumerate(given["layer_types"]) if kind == "sliding_attention"]
-    return {"sliding_window": window, "sliding_layers": layers} if window else {}
+def layer_numbers(given: Fields, option: str = "num_hidden_layers") -> range:
+    try:
+        return range(msgspec.convert(given.get(option), _LayerCount))
+    except msgspec.ValidationError as error:
+        raise msgspec.ValidationError(f"{error} - at `$.{option}`") from None
+
+
+def read_per_layer(given: Fields, option: str, default: list[Any]) -> list[Any]:
+    values = list(given.get(option, default))
+    if len(values) < (count := len(layer_numbers(given))):
+        raise msgspec.ValidationError(f"{option} has {len(values)} entries for {count} layers")
+    return values[:count]
+
+
+def read_layer_types(given: Fields, special: str, default: list[bool]) -> list[bool]:
+    """For each layer, whether it is of that type rather than full attention."""
+    kinds = given.get("layer_types", [])
+    for kind in kinds:
+        refuse_unless({"layer_types": kind}, layer_types=("full_attention", special))
+    if not kinds:
+        return default
+    return [kind == special for kind in read_per_layer(given, "layer_types", [])]
+
+
+def all_but_every(period: int, given: Fields) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in layer_numbers(given)]

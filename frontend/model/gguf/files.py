@@ -19,6 +19,7 @@ from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf import architectures
 from camshaft.frontend.model.gguf.container import read_container
+from camshaft.frontend.model.gguf.tensors import adapt_shape
 from camshaft.frontend.model.gguf.vocabulary import Vocabulary
 from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.messages import ModelSource
@@ -58,7 +59,7 @@ class GgufFiles(ModelFiles):
 
     def adapt_shape(self, shape: ModelConfig) -> ModelConfig:
         details = self._details
-        return architectures.adapt_shape(shape, details.tensors, details.frequency_divisors)
+        return adapt_shape(shape, details.tensors, details.frequency_divisors)
 
     def fetch_weights(self, shape: ModelConfig) -> ModelSource:
         return ModelSource(shape, list(map(str, self._parts)), self._details.tensors)

@@ -8,8 +8,9 @@ _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # the types of token
 _SPACE_MARK = "\u2581"
 _TURN_ENDS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<eos>", "</s>"),
+    *("<eos>", "</s>"),
 }
+_UNMARKED_TURN_ENDS = {"<end_of_turn>", "<turn|>", "<|tool_response>"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -18,8 +19,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words_and(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words_and(digits: str, letters: str = r"\p{L}") -> str:
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}|{others}|{_SPACES}"
 
 
 def _cased_words_and(digits: str, ending: str) -> str:
@@ -42,6 +44,7 @@ _SPLITTINGS = {
         "llama-bpe llama3 llama-v3": _Splitting((_words_and(r"\p{N}{1,3}"),), True),
         "dbrx smaug-bpe": _Splitting((_words_and(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((_words_and(r"\p{N}"),)),
+        "qwen35": _Splitting((_words_and(r"\p{N}", r"\p{L}\p{M}"),)),
         "tekken pixtral": _Splitting((_cased_words_and(r"\p{N}", ""),), True),
         "gpt-4o": _Splitting((_cased_words_and(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
     }.items()
@@ -63,7 +66,7 @@ class Vocabulary:
             index
             for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=False))
             # In Gemma's files `</s>` is an HTML tag, and the turn's end isn't always marked.
-            if token in _TURN_ENDS and (kind == _CONTROL or token == "<end_of_turn>")
+            if (token in _TURN_ENDS and kind == _CONTROL) or token in _UNMARKED_TURN_ENDS
         ]
         return list(dict.fromkeys([*named, *turn_ends]))
 
@@ -84,7 +87,7 @@ class Vocabulary:
     def tokenizer(self) -> dict[str, Any]:
         """tokenizer.json. Raises `Unsupported` for a kind that can't be rebuilt."""
         kind = self._given.get("model", "missing")
-        refuse_unless({"tokenizer": kind}, tokenizer=("gpt2", "llama"))
+        refuse_unless({"tokenizer": kind}, tokenizer=("gpt2", "llama", "gemma4"))
         numbered = list(enumerate(zip(self._tokens, self._types, strict=True)))
         # Backwards, so that of two tokens with one spelling the first wins.
         vocab = {token: index for index, (token, kind) in numbered[::-1] if kind != _UNUSED}
@@ -104,6 +107,19 @@ class Vocabulary:
         index = self._given.get(f"{role}_token_id", -1)
         return self._tokens[index] if 0 <= index < len(self._tokens) else None
 
+    def _merges(self) -> list[list[str]]:
+        return [merge.split(" ") for merge in self._given.get("merges", [])]
+
+    def _merges_by_score(self, vocab: dict[str, int]) -> list[list[str]]:
+        """SentencePiece joins the pair whose result has the best score."""
+        scores = self._given.get("scores", [0] * len(self._tokens))
+        return [
+            [token[:cut], token[cut:]]
+            for token in sorted(vocab, key=lambda token: (-scores[vocab[token]], vocab[token]))
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in vocab and token[cut:] in vocab
+        ]
+
     def _byte_level(self) -> tuple[dict[str, Any], bool]:
         name = self._given.get("pre", "missing")
         refuse_unless({"pre-tokenizer": name}, **{"pre-tokenizer": tuple(_SPLITTINGS)})
@@ -113,22 +129,16 @@ class Vocabulary:
             for each in patterns
         ]
         steps.append(_BYTE_LEVEL | {"use_regex": False})
-        merges = [merge.split(" ") for merge in self._given.get("merges", [])]
         return {
-            "model": {"merges": merges, "ignore_merges": is_like_llama3},
+            "model": {"merges": self._merges(), "ignore_merges": is_like_llama3},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": _BYTE_LEVEL,
         }, is_like_llama3
 
     def _sentence_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
-        """It joins the pair whose result has the best score. As merges, those are in that order."""
-        scores = self._given.get("scores", [0] * len(self._tokens))
-        merges = [
-            (token[:cut], token[cut:])
-            for token in sorted(vocab, key=lambda token: (-scores[vocab[token]], vocab[token]))
-            for cut in range(len(token) - 1, 0, -1)
-            if token[:cut] in vocab and token[cut:] in vocab
-        ]
+        merges = (
+            self._merges() if self._given["model"] == "gemma4" else self._merges_by_score(vocab)
+        )
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}]
         decoders: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},

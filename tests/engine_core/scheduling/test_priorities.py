@@ -240,3 +240,15 @@ def test_step_costs_are_learned_through_noise_and_follow_the_machine():
         for work in (random_work() for _ in range(100)):
             true = slowness * step_seconds(work.rows, work.context)
             assert cost.predict(work) == pytest.approx(true, rel=0.15)
+
+
+@pytest.mark.parametrize(("expert_share", "is_right"), [(0.25, True), (0.0, False)])
+def test_the_cost_model_knows_that_a_second_row_brings_more_experts(expert_share, is_right):
+    def seconds(rows):
+        return 0.002 + 0.020 * (1 - 0.75**rows) + 0.0005 * rows
+
+    cost = StepCost(expert_share)
+    for rows in [1, 16, 64, 256] * 8:  # it has never seen a rider beside one stream
+        cost.observe(Work.of([100] * rows, [1] * rows), seconds(rows))
+    slowdown = cost.predict(Work.of([100] * 2, [1] * 2)) / cost.predict(Work.of([100], [1]))
+    assert (slowdown == pytest.approx(seconds(2) / seconds(1), rel=0.05)) == is_right

@@ -29,7 +29,10 @@ class StepCheck:
         self.priorities = {
             request: request.priority for request in self.scheduler.requests.values()
         }
+        self.num_endings = len(rig.endings)
         cached = self.pool.free_cached
+        # A block whose time is up may count a little longer, behind one that was used later.
+        self.counted_protected = [p for p, blocks in cached._protected.items() for _ in blocks]
         self.protected = {
             block: cached._claims[block][0]
             for blocks in cached._protected.values()
@@ -103,7 +106,10 @@ class StepCheck:
                 and other.has_started
                 and other.request.priority <= request.priority
                 and (
-                    other.confirmed < len(other.request.tokens) - 1 or other not in self.had_started
+                    other.confirmed < len(other.request.tokens) - 1
+                    or (
+                        other not in self.had_started and other.request.priority == request.priority
+                    )
                 )
                 and any(
                     other.confirmed < each <= request.reusable_tokens
@@ -236,6 +242,8 @@ class StepCheck:
             return
         if any(victim.priority <= first.priority for victim in self.plan.preempted):
             return  # one that was just evicted stood before it
+        if len(self.rig.endings) > self.num_endings:
+            return  # or one whose queue timeout has just passed
         peers = [x for x in self.holdings.running.values() if x.request.priority <= first.priority]
         blocks = sum(map(self.peak_blocks, peers))
         blocks += sum(priority < first.priority for priority in self.protected.values())
@@ -331,7 +339,8 @@ class StepCheck:
             ]
             length = self.peak_blocks(lease)
             overwritten = set(self.unwritten(lease)).intersection(from_it)
-            assert not overwritten or length + len(from_it) > pool.num_blocks
+            counted = sum(priority < lease.request.priority for priority in self.counted_protected)
+            assert not overwritten or length + counted > pool.num_blocks
             self.seen["too large to leave protected blocks"] += bool(overwritten)
         self.seen["evicted to spare protected blocks"] += self.evicted_anybody and any(
             pool.holders[block] == 0 for block in self.protected

@@ -11,8 +11,11 @@ from camshaft import LLM, SamplingParams, StructuredOutputsParams
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
 from camshaft.protocol.model_config import RotaryConfig
 from camshaft.workers.models.rotary import rotary_frequencies
-from tests.support.gguf_models import convert, save_quantized_model
+from tests.support.gguf_conversion import convert
+from tests.support.gguf_models import random_blocks, save_quantized_model
 from tests.support.models import (
+    EXPERTS,
+    FAMILIES,
     GEMMA_ROTARY,
     LLAMA3_ROTARY,
     SLIDES,
@@ -39,6 +42,24 @@ def llama3_divisors():
     return {"rope_freqs.weight": plain / rotary_frequencies(RotaryConfig(**LLAMA3_ROTARY), 10)}
 
 
+def join_recurrent_matrices(tensors):
+    """As newer converters do."""
+    pairs = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
+    for layer in (0, 2):
+        for joined, halves in pairs.items():
+            parts = [tensors.pop(f"blk.{layer}.{half}.weight") for half in halves]
+            tensors[f"blk.{layer}.{joined}.weight"] = np.concatenate(parts)
+
+
+QWEN3_5 = {"*.ssm.inner_size": 9 * 35, "*.rope.dimension_count": 6, "*.full_attention_interval": 2}
+GEMMA4 = {
+    **{"*.attention.key_length": 24, "*.attention.key_length_swa": 10, "*.rope.freq_base": 1e6},
+    "*.attention.sliding_window": 21,
+    "*.attention.sliding_window_pattern": [True, True, False, True, False],
+}
 # The family, the changes to its config, and the metadata that the converter writes for those
 CASES = {
     "llama 3.1": ("llama", {"rope_parameters": LLAMA3_ROTARY}, {"*.rope.freq_base": 500.0}),
@@ -58,6 +79,26 @@ CASES = {
         | {"*.rope.scaling.type": "linear", "*.rope.scaling.factor": 8.0},
     ),
     "gpt2": ("gpt2", {"hidden_size": 60}, {}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "pad_token_id": 0}, {"*.rope.freq_base": 2e6}),
+    "granite": ("granite", FAMILIES["granite"], {}),
+    "granitemoe": ("granitemoe", FAMILIES["granitemoe"], {}),
+    "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, {}),
+    "qwen35, joined, with a layer that drafts": (
+        "qwen3_5_text",
+        FAMILIES["qwen3_5_text"],
+        QWEN3_5 | {"*.block_count": 4, "*.nextn_predict_layers": 1},
+    ),
+    "qwen35moe": ("qwen3_5_moe_text", FAMILIES["qwen3_5_moe_text"], QWEN3_5),
+    "gemma4": (
+        "gemma4_text",
+        FAMILIES["gemma4_text"],
+        GEMMA4 | {"*.feed_forward_length": [75, 75, 75, 150, 150]},
+    ),
+    "gemma4 with experts": (
+        "gemma4_text",
+        FAMILIES["gemma4_text with experts"],
+        GEMMA4 | {"*.attention.head_count_kv": [2, 2, 1, 2, 1]},
+    ),
 }
 
 
@@ -66,7 +107,10 @@ def test_each_architecture_matches_transformers(tmp_path, case):
     family, changes, metadata = CASES[case]
     folder = save_tiny_model(tmp_path / "model", family, "float32", **changes)
     extra = llama3_divisors() if case == "llama 3.1" else None
-    found = scores_in_process(convert(folder, tmp_path / "tiny.gguf", metadata, extra))
+    if family == "gemma4_text":
+        extra = {"rope_freqs.weight": np.array([1] * 3 + [1e30] * 9, np.float32)}
+    edit = join_recurrent_matrices if "joined" in case else None
+    found = scores_in_process(convert(folder, tmp_path / "tiny.gguf", metadata, extra, edit))
     expected = reference_logprobs(load_reference(folder), PROMPT)[range(len(found)), PROMPT[1:]]
     assert np.abs(found - expected).max() < 1e-3
 
@@ -78,6 +122,33 @@ def test_a_file_of_every_type_matches_the_expanded_model(tmp_path):
     assert np.abs(scores_in_process(model, dtype="float32") - expected).max() < 1e-3
     assert 1e-3 < np.abs(scores_in_process(model, dtype="auto") - expected).mean() < 0.05
     assert expected.std() > 0.5
+
+
+def test_quantized_experts_and_recurrent_heads_on_one_rank_and_on_two(tmp_path):
+    """In the first layer, the gates and the ups differ in type."""
+    sizes = {"hidden_size": 96, "moe_intermediate_size": 96, "linear_value_head_dim": 32}
+    folder = save_tiny_model(
+        tmp_path / "model", "qwen3_5_moe_text", **FAMILIES["qwen3_5_moe_text"] | sizes
+    )
+
+    def quantize(tensors):
+        for seed, (name, tensor) in enumerate(tensors.items()):
+            if "norm" in name and "output" not in name:
+                tensor /= 4  # or the model would magnify every rounding error
+            if "_exps" in name or "ssm_out" in name or ("attn_q" in name and tensor.ndim == 2):
+                kind = "Q8_0" if "blk.0.ffn_up" in name else "Q4_1" if "down" in name else "Q5_0"
+                blocks = random_blocks(
+                    kind, tensor.size // tensor.shape[-1], tensor.shape[-1], seed
+                )
+                tensors[name] = kind, blocks.reshape(*tensor.shape[:-1], -1)
+
+    metadata = QWEN3_5 | {"*.ssm.inner_size": 9 * 32}
+    model = convert(folder, tmp_path / "tiny.gguf", metadata, edit=quantize)
+    expected = scores_in_process(model, backend="reference")
+    assert 1e-4 < np.median(np.abs(scores_in_process(model, dtype="auto") - expected)) < 0.05
+    with LLM(str(model), tensor_parallel_size=2) as llm:
+        assert np.median(np.abs(scores(llm, PROMPT) - expected)) < 0.05
+    assert expected.std() > 1
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ from camshaft.workers.backends.cpu.quantized.gguf_types import TYPES
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
 from camshaft.workers.backends.cpu.quantized.packing import write_strips
 from camshaft.workers.memory import lazy_zeros
-from camshaft.workers.weights.matrices import Quantized, Stored, Weight, stack
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack
 
 Columns = NDArray[np.int64]  # [panels, TILE_WIDTH]: the output in each column, or -1 for padding
 
@@ -53,7 +53,7 @@ class Panels:
 
     planes: NDArray[np.uint8]  # [planes, panels, bytes]
     weight_format: int
-    outputs: int
+    outputs: int  # of each expert, if it holds several
     bias: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH]
     scales: NDArray[np.float32] | None = None  # likewise, for int16 weights
     # For quantized weights
@@ -78,11 +78,16 @@ class Packer:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._arithmetic, self._room = arithmetic, np.empty(0, np.uint8)
 
-    def pack(self, parts: list[Stored], bias: Weight | None, is_gated: bool) -> PackedMatrix:
-        """A gated matrix in one type gets a vector of gates and one of ups in each panel."""
+    def pack(
+        self, parts: list[Stored], bias: Weight | None, is_gated: bool, experts: int = 1
+    ) -> PackedMatrix:
+        """A gated matrix in one type gets a vector of gates and one of ups in each panel.
+
+        Experts follow each other, each with whole panels of its own.
+        """
         joined, packed, first = self._join_like_types(parts), [], 0
         for weight in joined:
-            outputs, columns = _choose_columns(len(weight), is_gated and len(joined) == 1)
+            outputs, columns = _choose_columns(len(weight), is_gated and len(joined) == 1, experts)
             if isinstance(weight, Quantized):
                 panels = self._pack_quantized(weight, columns, outputs)
             else:
@@ -101,10 +106,9 @@ class Packer:
 
         joined: list[Stored] = []
         for type_name, alike in groupby(parts, quantized_type):
-            run: list[Any] = list(alike)
+            run = list(alike)
             if type_name:
-                blocks = [part.blocks for part in run]
-                joined.append(replace(run[0], blocks=np.concatenate(blocks)) if run[1:] else run[0])
+                joined.append(join(run))
             elif self._arithmetic.linear == "int8":
                 joined.append(rounding.to_int8(stack(run)))
             else:
@@ -154,14 +158,14 @@ class Packer:
         return taken.reshape(planes, stride)[:, :size].reshape(planes, panels, panel_bytes)
 
 
-def _choose_columns(rows: int, is_gated: bool) -> tuple[int, Columns]:
+def _choose_columns(rows: int, is_gated: bool, experts: int) -> tuple[int, Columns]:
     """The number of outputs, and which of the matrix's rows goes where."""
-    if not is_gated:
-        columns = np.arange(padded(rows)).reshape(-1, TILE_WIDTH)
-        return rows, np.where(columns < rows, columns, -1)
-    outputs = rows // 2
-    gates = np.arange(padded(outputs)).reshape(-1, LANES)
-    return outputs, np.hstack([np.where(gates < outputs, gates + n, -1) for n in (0, outputs)])
+    starts = [0, rows // 2] if is_gated else [0]  # of the gates and of the ups
+    outputs = rows // len(starts) // experts
+    within = np.arange(padded(outputs)).reshape(-1, TILE_WIDTH // len(starts))
+    by_expert = outputs * np.arange(experts)[:, None, None] + within
+    halves = [np.where(within < outputs, start + by_expert, -1) for start in starts]
+    return outputs, np.concatenate(halves, axis=2).reshape(-1, TILE_WIDTH)
 
 
 def _by_column(values: Weight, columns: Columns) -> NDArray[np.float32]:

@@ -5,13 +5,16 @@ waits until all tasks of earlier operations are finished, and runs it. How the w
 changes a result, because no sum is split between tasks.
 """
 
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
+from camshaft.workers.backends.batch import Batch, Ints
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import (
@@ -24,26 +27,15 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 )
 from camshaft.workers.backends.cpu.kernels import (
     attention,
+    delta_rule,
+    experts,
     kv_cache,
     linear,
+    operation,
     quantized_linear,
     rowwise,
 )
-from camshaft.workers.backends.cpu.kernels.operation import (
-    ADD,
-    ANGLES,
-    ATTEND,
-    EMBED,
-    EMBED_POSITIONS,
-    GATE,
-    INT16_PAIRS,
-    KEEP_ROWS,
-    LINEAR,
-    NORMALIZE,
-    OPERATION,
-    QUANTIZED,
-    ROUND,
-)
+from camshaft.workers.backends.cpu.kernels.operation import INT16_PAIRS, OPERATION, QUANTIZED
 from camshaft.workers.backends.cpu.kernels.threads import (
     JOB_TYPES,
     Threads,
@@ -53,10 +45,33 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     take_ticket,
     wait_until_finished,
 )
-from camshaft.workers.backends.interface import Batch, Ints
 from camshaft.workers.slots import SlotTables
 
 _ROWS_IN_SMALL_TASK = 8
+
+
+class StepArrays(NamedTuple):
+    """A batch, as the kernels read it."""
+
+    slots: Ints
+    positions: Ints
+    output_rows: Ints
+    request_starts: Ints
+    states: Ints
+    # Attention's tasks, for each number of queries to a KV head that the model has, in one array
+    query_bounds: Ints
+    split_starts: Ints
+
+    @classmethod
+    def of(cls, batch: Batch, query_groups: list[int]) -> "StepArrays":
+        splits = [batch.split_queries(group, attention.QUERIES_IN_TASK) for group in query_groups]
+        return cls(
+            *(batch.slots, batch.positions, batch.output_rows),
+            np.array(batch.request_starts, np.int32),
+            batch.states,
+            np.concatenate([np.empty(0, np.int32), *splits]),
+            np.array([0, *accumulate(map(len, splits))], np.int32),
+        )
 
 
 class Executor:
@@ -64,47 +79,39 @@ class Executor:
         self._threads, self._tables = threads, tables
         program, number = numba.from_dtype(OPERATION)[::1], types.int64
         column, table = types.int32[::1], types.int32[:, ::1]
-        self._number_tasks = compile_entry(_number_tasks, program, number, number, number, number)
+        arrays = *[column] * 4, table, column, column
+        self._number_tasks = compile_entry(_number_tasks, program, *[number] * 4, column)
         self._run_tasks = compile_entry(
-            _run_tasks,
-            *JOB_TYPES,
-            program,
-            column,
-            column,
-            column,
-            column,
-            table,
-            table,
-            number,
-            number,
+            _run_tasks, *JOB_TYPES, program, *arrays, table, table, number, number
         )
 
-    def run(self, program: NDArray[Any], batch: Batch, query_bounds: Ints) -> None:
-        tasks = self._number_tasks(
-            program,
-            len(batch.slots),
-            len(batch.output_rows),
-            len(query_bounds) - 1,
-            self._threads.count,
-        )
-        columns = batch.slots, batch.positions, batch.output_rows, query_bounds
+    def run(self, program: NDArray[Any], batch: Batch, arrays: StepArrays) -> None:
+        counts = len(arrays.slots), len(arrays.output_rows), len(arrays.request_starts) - 1
+        tasks = self._number_tasks(program, *counts, self._threads.count, arrays.split_starts)
         tables = self._tables.tokens, self._tables.blocks
         interrupt = batch.signals.ctypes.data, batch.step_id
-        self._threads.run(self._run_tasks, tasks, program, *columns, *tables, *interrupt)
+        self._threads.run(self._run_tasks, tasks, program, *arrays, *tables, *interrupt)
 
 
 def _number_tasks(
-    program: Record, rows: int, output_rows: int, query_blocks: int, threads: int
+    program: Record, rows: int, output_rows: int, requests: int, threads: int, split_starts: Ints
 ) -> int:
     total = 0
     for op in program:
-        op.rows = min(output_rows if op.only_output_rows else rows, op.max_rows)
+        op.rows = min(
+            (output_rows if op.only_output_rows else rows) * op.rows_for_token, op.max_rows
+        )
         if op.rows == 0:
             op.tasks = 0
-        elif op.kind >= LINEAR:
+        elif op.kind >= operation.LINEAR:
             op.tasks = linear.count_linear_tasks(op, threads)
-        elif op.kind == ATTEND:
-            op.tasks = query_blocks * op.kv_heads
+        elif op.kind == operation.ATTEND:
+            bounds = split_starts[op.query_split + 1] - split_starts[op.query_split]
+            op.tasks = (bounds - 1) * op.kv_heads
+        elif op.kind == operation.DELTA_RULE:
+            op.tasks = requests * op.heads
+        elif op.kind == operation.GROUP_BY_EXPERT:
+            op.tasks = 1
         else:
             op.tasks = min(divide_up(op.rows, _ROWS_IN_SMALL_TASK), 2 * threads)
         op.first_task = total
@@ -121,7 +128,10 @@ def _run_tasks(
     slots: Ints,
     positions: Ints,
     output_rows: Ints,
+    request_starts: Ints,
+    states: Ints,
     query_bounds: Ints,
+    split_starts: Ints,
     tokens: Ints,
     blocks: Ints,
     signals: int,
@@ -140,40 +150,65 @@ def _run_tasks(
             fetch_add(signals + 8 * HEARTBEAT, 1)
         if load_acquire(signals + 8 * INTERRUPTED) >= step_id:
             pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
-        elif op.kind >= LINEAR and op.weight_format == QUANTIZED:
-            quantized_linear.run_task(op, task, scratch)
-        elif op.kind >= LINEAR:
-            linear.run_linear_task(op, task, scratch)
-        elif op.kind == ATTEND:
+        elif op.kind >= operation.LINEAR and op.weight_format == QUANTIZED:
+            quantized_linear.run_task(op, linear.find_task(op, task), scratch)
+        elif op.kind >= operation.LINEAR:
+            linear.run_linear_task(op, linear.find_task(op, task), scratch)
+        elif op.kind == operation.ATTEND:
             # Backwards, so that a prompt's longest tasks aren't left for last.
-            kv_head, block = divmod(op.tasks - 1 - task, len(query_bounds) - 1)
+            kv_head, block = divmod(op.tasks - 1 - task, op.tasks // op.kv_heads)
+            block += split_starts[op.query_split]
             first, end = int(query_bounds[block]), int(query_bounds[block + 1])
             row = first // (op.heads // op.kv_heads)
             attention.attend(op, kv_head, first, end, positions[row], blocks[slots[row]], scratch)
+        elif op.kind == operation.DELTA_RULE:
+            request, head = divmod(op.tasks - 1 - task, op.heads)  # prompts come last in a step
+            first, end = int(request_starts[request]), int(request_starts[request + 1])
+            delta_rule.run_head(op, head, first, end, int(positions[first]), states, scratch)
+        elif op.kind == operation.GROUP_BY_EXPERT:
+            experts.group_rows(op, scratch)
         else:
             first, end = share(op.rows, op.tasks, task)
             for row in range(first, end):
-                if op.kind == NORMALIZE:
-                    rowwise.normalize_row(op, row)
-                elif op.kind == ROUND:
-                    _round_row(op, row, scratch)
-                elif op.kind == GATE:
-                    linear.gate_row(op, row)
-                elif op.kind == ADD:
-                    rowwise.add_row(op, row)
-                elif op.kind == KEEP_ROWS:
+                if op.kind == operation.KEEP_ROWS:
                     rowwise.copy_row(op, row, output_rows[row])
-                elif op.kind == ANGLES:
+                elif op.kind == operation.ANGLES:
                     rowwise.write_angles(op, row, positions[row])
-                elif op.kind in (EMBED, EMBED_POSITIONS):
-                    token = tokens[slots[row], positions[row]]
-                    _embed_row(op, row, token if op.kind == EMBED else positions[row], scratch)
-                else:
+                elif op.kind == operation.EMBED:
+                    _embed_row(op, row, tokens[slots[row], positions[row]], scratch)
+                elif op.kind == operation.EMBED_POSITIONS:
+                    _embed_row(op, row, positions[row], scratch)
+                elif op.kind == operation.STORE_KV:
                     kv_cache.rotate_and_store(op, row, positions[row], blocks[slots[row]])
+                else:
+                    _transform_row(op, row, scratch)
         finish_task(counters)
         ticket = take_ticket(counters)
     if is_caller:
         wait_until_finished(counters, tasks)
+
+
+@kernel
+def _transform_row(op: Record, row: int, scratch: Pointer) -> None:
+    """The operations that needn't know whose row it is."""
+    if op.kind == operation.NORMALIZE:
+        rowwise.normalize_row(op, row)
+    elif op.kind == operation.ROUND:
+        _round_row(op, row, scratch)
+    elif op.kind == operation.GATE:
+        linear.gate_row(op, row)
+    elif op.kind == operation.ADD:
+        rowwise.add_row(op, row)
+    elif op.kind == operation.COPY:
+        rowwise.copy_row(op, row, row)
+    elif op.kind == operation.ROUTE:
+        experts.route_row(op, row)
+    elif op.kind == operation.SCATTER:
+        experts.scatter_row(op, row)
+    elif op.kind == operation.COMBINE:
+        experts.combine_row(op, row)
+    else:
+        rowwise.multiply_row(op, row)
 
 
 @kernel

@@ -1,35 +1,21 @@
 """The operations that models call. Here they compute nothing: each appends to a table."""
 
-import weakref
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from camshaft.config import EngineConfig
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
+from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
-from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS, TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernels import operation
-from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer, Panels
-from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
-from camshaft.workers.backends.cpu.quantized.tile import tile_rows
-from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
-from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.kernels import delta_rule, kv_cache, operation
+from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
+from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
+from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.matrices import Stored, Weight
-
-Floats = NDArray[np.float32]
-
-_CACHE_LINE_FLOATS = 16
-
-
-class Buffer:
-    """Where some activations will be when the table runs."""
-
-    def __init__(self, memory: Floats, width: int, only_output_rows: bool) -> None:
-        self.memory, self.width, self.only_output_rows = memory, width, only_output_rows
 
 
 class SumOverRanks(NamedTuple):
@@ -41,21 +27,26 @@ class SumOverRanks(NamedTuple):
 
 
 class Recorder(Ops):
-    cache: Floats  # [pages, layers, ...], needed before `attend`
+    # Both are needed before the model's `forward`.
+    cache: Floats  # [pages, words]
+    states: Floats  # [states, floats]
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
-        super().__init__(config, shape, group)
+    def __init__(
+        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+    ) -> None:
+        super().__init__(config, shape, group, cache_groups)
         self.arithmetic = choose_arithmetic(config)
         self._packer, self.cache_format = Packer(self.arithmetic), self.arithmetic.cache_format
-        self._operations: list[dict[str, float]] = []
-        self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self._exact_packer = Packer(self.arithmetic._replace(linear="float32"))
+        self.table = Table(config.max_num_batched_tokens)
         self.sums: list[SumOverRanks] = []
+        self.query_groups: list[int] = []  # each number of queries to a KV head that occurs
 
-    def recorded(self) -> NDArray[Any]:
-        """The table. It holds bare addresses, so this object and the model must outlive it."""
-        names = operation.OPERATION.names or ()
-        rows = [tuple(fields.get(name, 0) for name in names) for fields in self._operations]
-        return np.array(rows, operation.OPERATION)
+    def kv_size(self, kv_heads: int, head_dim: int) -> int:
+        return kv_heads * kv_cache.page_words(head_dim, self.cache_format) // kv_cache.PAGE_TOKENS
+
+    def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
+        return delta_rule.head_floats(key_dim, value_dim, taps + self.max_drafts)
 
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> PackedMatrix:
         return self._packer.pack(parts, bias, is_gated=False)
@@ -65,150 +56,130 @@ class Recorder(Ops):
     ) -> PackedMatrix:
         return self._packer.pack(gate_and_up, bias, is_gated=True)
 
+    def load_exact_matrix(self, weight: Weight) -> PackedMatrix:
+        return self._exact_packer.pack([weight], None, is_gated=False)
+
+    def load_experts(self, parts: list[Stored], count: int) -> PackedMatrix:
+        return self._packer.pack(parts, None, is_gated=len(parts) == 2, experts=count)
+
     def load_parameter(self, vector: Weight) -> Floats:
-        memory = np.zeros(padded(len(vector)), np.float32)
+        memory = np.zeros(padded(len(vector)) + TILE_WIDTH, np.float32)  # kernels read past the end
         memory[: len(vector)] = vector
         return memory[: len(vector)]
 
     def embed(self, table: PackedMatrix, scale: float) -> Buffer:
-        return self._look_up(operation.EMBED, table, scale, self.shard.vocabulary.start)
+        return self._look_up(operation.EMBED, table, scale, self.vocabulary.start)
 
     def embed_positions(self, table: PackedMatrix) -> Buffer:
         return self._look_up(operation.EMBED_POSITIONS, table, 1.0, 0)
 
-    def rotary_angles(self, frequencies: Floats) -> Buffer:
-        target = self._buffer(2 * len(frequencies), only_output_rows=False)
-        return self._record(operation.ANGLES, target, target, weights=frequencies.ctypes.data)
+    def rotary_angles(self, frequencies: Floats, scale: float) -> Buffer:
+        target, weights = self.table.buffer(2 * len(frequencies)), address(frequencies)
+        return self.table.record(operation.ANGLES, target, target, weights=weights, scale=scale)
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
-        target = self._buffer(x.width, x.only_output_rows)
-        addresses = {"weights": _address(norm.weight), "bias": _address(norm.bias)}
-        return self._record(operation.NORMALIZE, x, target, epsilon=norm.epsilon, **addresses)
+        fields = {
+            "weights": address(norm.weight),
+            "bias": address(norm.bias),
+            "epsilon": norm.epsilon,
+        }
+        return self.table.record(operation.NORMALIZE, x, self.table.like(x, x.width), **fields)
 
-    def linear(self, x: Buffer, matrix: PackedMatrix, max_rows: int | None = None) -> Buffer:
-        target = self._buffer(matrix.outputs, x.only_output_rows, max_rows)
-        return self._multiply(operation.LINEAR, x, matrix, target)
+    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        target = self.table.like(x, matrix.outputs)
+        return products.multiply(self.table, operation.LINEAR, x, matrix, target)
 
-    def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        return self._multiply(operation.ADD_LINEAR, x, matrix, residual)
+    def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix, scale: float) -> Buffer:
+        return products.multiply(self.table, operation.ADD_LINEAR, x, matrix, residual, scale=scale)
 
-    def add(self, residual: Buffer, x: Buffer) -> Buffer:
-        return self._record(operation.ADD, x, residual)
+    def add(self, residual: Buffer, x: Buffer, scale: float = 1.0) -> Buffer:
+        return self.table.record(operation.ADD, x, residual, scale=scale)
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return self.table.record(operation.SCALE, x, x, scale=factor)
+
+    def multiply(self, x: Buffer, factors: Buffer) -> Buffer:
+        return self.table.record(operation.MULTIPLY, factors, x)
+
+    def multiply_by_sigmoid(self, x: Buffer, gates: Buffer) -> Buffer:
+        return self.table.record(operation.MULTIPLY_BY_SIGMOID, gates, x)
+
+    def columns(self, x: Buffer, first: int, count: int) -> Buffer:
+        target = self.table.record(operation.COPY, x, self.table.like(x, count))
+        self.table.operations[-1]["source"] += 4 * first
+        return target
 
     def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        return self._activate(operation.ACTIVATED_LINEAR, x, matrix, activation)
+        how = {"scale": activation.slope, "cubic": activation.cubic}
+        target = self.table.like(x, matrix.outputs)
+        return products.multiply(self.table, operation.ACTIVATED_LINEAR, x, matrix, target, **how)
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        if len(matrix.parts) == 1:
-            return self._activate(operation.GATED_LINEAR, x, matrix, activation)
-        both, how = self.linear(x, matrix), {"scale": activation.slope, "cubic": activation.cubic}
-        target = self._buffer(both.width // 2, x.only_output_rows)
-        return self._record(operation.GATE, both, target, **how)
+        return products.multiply_gated(self.table, x, matrix, activation)
+
+    def mix_experts(self, x: Buffer, router_logits: Buffer, experts: Experts) -> Buffer:
+        return products.mix_experts(self.table, x, router_logits, experts)
 
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
+        place, query_group = self.layout.kv[attention.layer], attention.heads // attention.kv_heads
+        if query_group not in self.query_groups:
+            self.query_groups.append(query_group)
         fields = {
-            "cache": _address(self.cache[0, attention.layer]),
-            "page_stride": self.cache[0].size,
+            "cache": address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
+            "page_stride": self.cache.shape[1],
             "cache_format": self.cache_format,
-            "heads": self.heads,
-            "kv_heads": self.kv_heads,
-            "head_dim": self.shape.head_dim,
+            "cache_group": place.group,
+            "cache_groups": self.cache_groups.count,
             "block_size": self.config.block_size,
+            "heads": attention.heads,
+            "kv_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
             "scale": attention.scale,
             "window": attention.window,
+            "query_split": self.query_groups.index(query_group),
+            "rotating_pairs": angles.width // 2 if angles else 0,
+            "stores_kv": attention.stores_kv,
+            "query_norm": address(attention.query_norm.weight if attention.query_norm else None),
+            "key_norm": address(attention.key_norm.weight if attention.key_norm else None),
+            "normalizes": attention.normalizes_values,
+            "epsilon": self.shape.rms_norm_eps,
         }
-        if attention.query_norm and attention.key_norm:
-            fields["query_norm"] = _address(attention.query_norm.weight)
-            fields["key_norm"] = _address(attention.key_norm.weight)
-            fields["epsilon"] = attention.key_norm.epsilon
-        self._record(operation.STORE_KV, angles or qkv, qkv, rotates=bool(angles), **fields)
-        target = self._buffer(self.heads * self.shape.head_dim, only_output_rows=False)
-        return self._record(operation.ATTEND, qkv, target, **fields)
+        self.table.record(operation.STORE_KV, angles or qkv, qkv, **fields)
+        target = self.table.buffer(attention.heads * attention.head_dim)
+        return self.table.record(operation.ATTEND, qkv, target, **fields)
+
+    def delta_rule(self, projected: Buffer, rule: DeltaRule) -> Buffer:
+        return self.table.record(
+            operation.DELTA_RULE,
+            projected,
+            self.table.buffer(rule.value_heads * rule.value_dim),
+            states=address(self.states[0, self.layout.state_offsets[rule.layer] :]),
+            state_stride=self.states.shape[1],
+            heads=rule.value_heads,
+            kv_heads=rule.key_heads,
+            head_dim=rule.key_dim,
+            value_dim=rule.value_dim,
+            taps=rule.taps,
+            max_drafts=self.max_drafts,
+            key_head_of=address(rule.key_head_of),
+            convolution=address(rule.convolution),
+            decay_rates=address(rule.decay_rates),
+            decay_biases=address(rule.decay_biases),
+            weights=address(rule.norm.weight),
+            epsilon=rule.norm.epsilon,
+        )
 
     def sum_over_ranks(self, x: Buffer) -> Buffer:
         if self.group.size > 1:
-            self.sums.append(SumOverRanks(len(self._operations), x.memory, x.only_output_rows))
+            self.sums.append(SumOverRanks(len(self.table.operations), x.memory, x.only_output_rows))
         return x
 
     def keep_output_rows(self, x: Buffer) -> Buffer:
-        return self._record(operation.KEEP_ROWS, x, self._buffer(x.width, only_output_rows=True))
+        target = self.table.buffer(x.width, only_output_rows=True)
+        return self.table.record(operation.KEEP_ROWS, x, target)
 
     def _look_up(self, kind: int, table: PackedMatrix, scale: float, first: int) -> Buffer:
-        target = self._buffer(table.inputs, only_output_rows=False)
-        held = {"first_token": first, "end_token": first + table.outputs}
-        return self._record(kind, target, target, scale=scale, **held, **_fields(table.parts[0]))
-
-    def _activate(self, kind: int, x: Buffer, matrix: PackedMatrix, how: Activation) -> Buffer:
-        target = self._buffer(matrix.outputs, x.only_output_rows)
-        return self._multiply(kind, x, matrix, target, scale=how.slope, cubic=how.cubic)
-
-    def _multiply(
-        self, kind: int, x: Buffer, matrix: PackedMatrix, target: Buffer, **fields: float
-    ) -> Buffer:
-        first_output = 0
-        for part in matrix.parts:  # each overwrites the padding that the last one wrote
-            self._record(kind, self._round(x, part), target, **fields, **_fields(part))
-            self._operations[-1]["target"] += 4 * first_output
-            first_output += part.outputs
-        return target
-
-    def _round(self, x: Buffer, part: Panels) -> Buffer:
-        """The activations in the form that these weights multiply."""
-        if part.layout:
-            words = part.blocks * part.layout.activation_words
-        elif part.weight_format == operation.INT16_PAIRS:
-            words = (x.width + 1) // 2 + 1
-        elif part.weight_format == operation.BFLOAT16_PAIRS:
-            words = (x.width + 1) // 2
-        else:
-            return x
-        rounded = self._buffer(words, x.only_output_rows)
-        return self._record(operation.ROUND, x, rounded, **_fields(part))
-
-    def _buffer(self, width: int, only_output_rows: bool, max_rows: int | None = None) -> Buffer:
-        # A matrix's last part may write a whole tile past the end. And rows are an odd number of
-        # cache lines apart, or those of a power-of-two width would share one cache set.
-        lines = -(-(padded(width) + TILE_WIDTH) // _CACHE_LINE_FLOATS) | 1
-        shape = max_rows or self.config.max_num_batched_tokens, lines * _CACHE_LINE_FLOATS
-        spare = self._spare[shape]
-        memory = spare.pop() if spare else lazy_zeros(shape, np.float32, huge_pages=True)
-        buffer = Buffer(memory, width, only_output_rows)
-        # Operations run in the order recorded, so memory is free once the model lets go of it.
-        weakref.finalize(buffer, spare.append, memory)
-        return buffer
-
-    def _record(self, kind: int, source: Buffer, target: Buffer, **fields: float) -> Buffer:
-        fields.update(kind=kind, only_output_rows=target.only_output_rows)
-        fields["max_rows"] = len(target.memory)
-        for role, buffer in (("source", source), ("target", target)):
-            fields[role] = buffer.memory.ctypes.data
-            fields[f"{role}_stride"] = buffer.memory.shape[1]
-            fields[f"{role}_width"] = buffer.width
-        self._operations.append(fields)
-        return target
-
-
-def _fields(part: Panels) -> dict[str, int]:
-    fields = {
-        "weights": part.planes.ctypes.data,
-        "weight_format": part.weight_format,
-        "panels": part.planes.shape[1],
-        "plane_stride": part.planes.strides[0] // 4,
-        "weight_scales": _address(part.scales),
-        "bias": _address(part.bias),
-        "tile_rows": TILE_ROWS,
-    }
-    if layout := part.layout:
-        fields |= kernels_for(layout)._asdict() | {
-            "tile_rows": tile_rows(layout),
-            "blocks": part.blocks,
-            "first_input": part.first_input,
-            "strip_bytes": layout.strip_bytes(part.blocks),
-            "numbers_offset": layout.numbers_offset(part.blocks),
-            "unpacked_strip_bytes": layout.unpacked().strip_bytes(part.blocks),
-        }
-    return fields
-
-
-def _address(memory: Floats | None) -> int:
-    return 0 if memory is None else memory.ctypes.data
+        target = self.table.buffer(table.inputs)
+        fields = products.matrix_fields(table.parts[0])
+        fields.update(first_token=first, end_token=first + table.outputs)
+        return self.table.record(kind, target, target, scale=scale, **fields)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from camshaft.config import EngineConfig
+from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 from camshaft.protocol.messages import Sampling
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.model_config import AttentionConfig, ModelConfig
 from camshaft.protocol.steps import Admission, BlockCopy, Step
+from camshaft.workers.backends.batch import Batch, Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.graphs import Graphs
 from camshaft.workers.backends.cuda.interpreter import mend_interpreter
@@ -20,8 +22,8 @@ from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays, Download, upload
-from camshaft.workers.backends.interface import Backend, Batch, Samples
-from camshaft.workers.capacity import Memory
+from camshaft.workers.backends.interface import Backend
+from camshaft.workers.capacity import CacheSize, Memory
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 
@@ -29,7 +31,9 @@ logger = logging.getLogger(__name__)
 mend_interpreter()
 
 _LOGIT_ROWS = 256
+_COLUMNS = 7  # for each row: its token, slot and position, and the four of `Batch.states`
 _DECODE_TILE, _PROMPT_TILE = 16, 64  # queries
+_WIDEST_IN_PROMPT_TILE = 512  # bytes in a head. More would overflow shared memory
 _DEFAULT_MEMORY_SHARE = 0.9
 _GRAPH_BYTES = 512 << 20  # set aside for graphs, which are captured once the cache is there
 
@@ -38,10 +42,16 @@ class CudaBackend(CudaOps, Backend):
     is_asynchronous = True
     steps_in_flight = 2
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
-        super().__init__(config, shape, group)
-        values = 2 * shape.num_hidden_layers * self.kv_heads * shape.head_dim
-        self.kv_bytes_per_token = values * self.dtype.itemsize
+    def __init__(
+        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+    ) -> None:
+        super().__init__(config, shape, group, cache_groups)
+        self.kv_unit_bytes = self.dtype.itemsize
+        mixers = [each.mixer for each in shape.layers if isinstance(each.mixer, AttentionConfig)]
+        heads = map(self.shard.heads, mixers)
+        self._query_groups = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
+        widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
+        self._prompt_tile = _PROMPT_TILE if widest <= _WIDEST_IN_PROMPT_TILE else _DECODE_TILE
         if self.on_gpu and group.rank == 0:
             logger.warning(
                 "The CUDA back end%s has never run on real hardware: only under Triton's "
@@ -66,7 +76,10 @@ class CudaBackend(CudaOps, Backend):
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         longest = self.config.max_model_len or self.shape.max_position_embeddings
-        table_bytes = 5 * (self.config.max_num_seqs + 1) * longest
+        entry_bytes = 4 * (self.config.block_size + self.cache_groups.count)
+        table_bytes = (
+            (self.config.max_num_seqs + 1) * longest // self.config.block_size * entry_bytes
+        )
         free -= peak - torch.cuda.memory_reserved() + _GRAPH_BYTES + table_bytes
         share = self.config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
         return Memory(free, free - int((1 - share) * total))
@@ -75,8 +88,8 @@ class CudaBackend(CudaOps, Backend):
         """Run the costliest kinds of step, with every request's KV in one block."""
         rows, slots = self.config.max_num_batched_tokens, self.config.max_num_seqs
         length = min(rows, self.shape.max_position_embeddings)
-        tables = SlotTables(slots, length, self.config.block_size)
-        self._allocate(tables, num_blocks=1, num_host_blocks=0)
+        tables = SlotTables(slots, length, self.config.block_size, self.cache_groups.count)
+        self._allocate(tables, CacheSize(1, length, self.cache_groups))
         costly = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
         admissions = [Admission(slot, [0], 1, 0, 1, costly) for slot in range(slots)]
         tables.apply(Step(0, admissions))
@@ -93,8 +106,8 @@ class CudaBackend(CudaOps, Backend):
             self.launch(batch.build()).wait()
 
     @torch.inference_mode()
-    def prepare(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
-        self._allocate(tables, num_blocks, num_host_blocks)
+    def prepare(self, tables: SlotTables, size: CacheSize) -> None:
+        self._allocate(tables, size)
         if not self.config.enforce_eager:
             self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
             self._graphs.capture(self._make_graph)
@@ -102,7 +115,7 @@ class CudaBackend(CudaOps, Backend):
     @torch.inference_mode()
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         for copy in copies:
-            ours, hosts = self.cache[:, :, copy.block], self._host_cache[copy.host_block]
+            ours, hosts = self.cache[copy.block], self._host_cache[copy.host_block]
             target, source = (hosts, ours) if copy.to_host else (ours, hosts)
             target.copy_(source, non_blocking=True)
 
@@ -111,8 +124,8 @@ class CudaBackend(CudaOps, Backend):
         rows, outputs = len(batch.slots), batch.output_rows
         requests = len(batch.request_starts) - 1
         bucket = self._graphs.bucket_for(rows) if rows == len(outputs) == requests else None
-        is_short = rows * self.heads <= _DECODE_TILE * self.kv_heads * requests
-        tile = _DECODE_TILE if is_short else _PROMPT_TILE
+        is_short = rows * max(self._query_groups, default=1) <= _DECODE_TILE * requests
+        tile = _DECODE_TILE if is_short else self._prompt_tile
         chunks = [
             slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)
         ]
@@ -128,6 +141,8 @@ class CudaBackend(CudaOps, Backend):
         parts: list[tuple[Any, dict[str, Tensor]]] = []
         for chunk, plan, given in zip(chunks, plans, givens, strict=True):
             logits = self.linear(hidden[chunk], self.model.head)
+            if cap := self.shape.final_logit_softcapping:
+                logits = logits.float().div_(cap).tanh_().mul_(cap)
             logits = self.group.join_columns(logits, self.vocabulary_widths)
             tokens, scores = sample(logits, plan, given, self._tables)
             parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
@@ -139,28 +154,31 @@ class CudaBackend(CudaOps, Backend):
         masks = {n - first: mask for n, mask in batch.masks.items() if first <= n < chunk.stop}
         return SamplingPlan(self._tables.host, batch.slots[rows], batch.positions[rows] + 1, masks)
 
-    def _allocate(self, tables: SlotTables, num_blocks: int, num_host_blocks: int) -> None:
-        self._tables, self._graphs = DeviceTables(tables, num_blocks, self.device), Graphs(0)
+    def _allocate(self, tables: SlotTables, size: CacheSize) -> None:
+        """There is a spare block and a spare state, for rows that only pad a batch."""
+        self._tables, self._graphs = DeviceTables(tables, size.blocks, self.device), Graphs(0)
         self.block_table = self._tables.blocks
-        layers = self.shape.num_hidden_layers, 2
-        block = self.config.block_size, self.kv_heads, self.shape.head_dim
-        self.cache = torch.zeros(
-            *layers, num_blocks + 1, *block, dtype=self.dtype, device=self.device
-        )
+        block = self.config.block_size, self.layout.token_size
+        self.cache = torch.zeros(size.blocks + 1, *block, dtype=self.dtype, device=self.device)
         self._host_cache = torch.empty(
-            num_host_blocks, *layers, *block, dtype=self.dtype, pin_memory=self.on_gpu
+            size.host_blocks, *block, dtype=self.dtype, pin_memory=self.on_gpu
         )
+        states = size.groups.num_states + 1, self.layout.state_size
+        self.states = torch.zeros(states, dtype=torch.float32, device=self.device)
 
     def _lay_out(self, batch: Batch, rows: int, tile: int) -> Arrays:
         """The step's inputs, padded to `rows`. Padding rows write their KV to the spare slot."""
-        columns = np.zeros((3, -(-rows // 4) * 4), np.int32)  # each starts on 16 bytes
+        columns = np.zeros((_COLUMNS, -(-rows // 4) * 4), np.int32)  # each starts on 16 bytes
         columns[1] = self._tables.spare_slot
+        columns[3:] = np.array([NO_BLOCK, len(self.states) - 1, 1, NO_BLOCK])[:, None]
         tokens = self._tables.host.tokens[batch.slots, batch.positions]
-        columns[:, : len(tokens)] = tokens, batch.slots, batch.positions
+        columns[:3, : len(tokens)] = tokens, batch.slots, batch.positions
+        columns[3:, : len(batch.states)] = batch.states.T
         return {
             "columns": columns.ravel(),
             "output_rows": batch.output_rows,
-            "query_bounds": batch.split_queries(self.heads // self.kv_heads, tile),
+            "request_starts": np.array(batch.request_starts, np.int32),
+            **{f"bounds_{n}": batch.split_queries(n, tile) for n in self._query_groups},
         }
 
     def _make_graph(self, rows: int) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -168,20 +186,23 @@ class CudaBackend(CudaOps, Backend):
         for _ in range(rows):
             batch.add(0, 0, 1, [1])
         [layout] = upload([self._lay_out(batch.build(), rows, _DECODE_TILE)], self.device)
-        layout["columns"].view(3, -1)[1] = self._tables.spare_slot
+        layout["columns"].view(_COLUMNS, -1)[1] = self._tables.spare_slot
         return layout["columns"], partial(self._forward, layout, _DECODE_TILE, rows)
 
     def _forward(self, layout: dict[str, Tensor], tile: int, rows: int) -> Tensor:
-        given, slots, positions = layout["columns"].view(3, -1)[:, :rows]
-        size = self.config.block_size
+        given, slots, positions, *states = layout["columns"].view(_COLUMNS, -1)[:, :rows]
+        size, groups = self.config.block_size, self.cache_groups.count
+        entries, offsets = positions // size * groups, positions % size
         self.inputs = StepInputs(
             tokens=self._tables.settle_tokens(slots, positions, given),
             slots=slots,
             positions=positions,
-            places=self.block_table[slots, positions // size] * size + positions % size,
+            places=[self.block_table[slots, entries + n] * size + offsets for n in range(groups)],
             output_rows=layout["output_rows"],
-            query_bounds=layout["query_bounds"],
+            query_bounds={n: layout[f"bounds_{n}"] for n in self._query_groups},
             queries_in_tile=tile,
+            request_starts=layout["request_starts"],
+            states=states,
         )
         hidden: Tensor = self.model.forward()
         return hidden

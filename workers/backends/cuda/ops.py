@@ -1,5 +1,6 @@
 """The operations that the model calls."""
 
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,10 +11,12 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from camshaft.config import EngineConfig
+from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
+from camshaft.workers.backends.cuda.experts import mix_experts
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
-from camshaft.workers.backends.cuda.kernels import rowwise
-from camshaft.workers.backends.interface import Activation, Attention, Norm, Ops
+from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
+from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
@@ -22,25 +25,31 @@ Linear = tuple[Tensor, Tensor | None]
 _MOST_SPLITS = 32
 _ACTIVATION_BLOCK = 1024
 _NO_WINDOW = 2**30
+_TILE_BYTES = 16 << 10  # of keys, and again of values, so that a tile fits in shared memory
 
 
 class StepInputs(NamedTuple):
     tokens: Tensor
     slots: Tensor
     positions: Tensor
-    places: Tensor  # in the cache, for each row's KV
+    places: list[Tensor]  # for each cache group, where each row's KV goes
     output_rows: Tensor
-    query_bounds: Tensor
+    query_bounds: dict[int, Tensor]  # by the number of queries to a KV head
     queries_in_tile: int
+    request_starts: Tensor
+    states: list[Tensor]  # the columns of `Batch.states`
 
 
 class CudaOps(Ops):
     inputs: StepInputs
     block_table: Tensor
-    cache: Tensor  # [layers, keys and values, blocks, block_size, KV heads, head_dim]
+    cache: Tensor  # [blocks, block_size, for each layer of a group: keys and values]
+    states: Tensor  # [states, floats]
 
-    def __init__(self, config: EngineConfig, shape: ModelConfig, group: Group) -> None:
-        super().__init__(config, shape, group)
+    def __init__(
+        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+    ) -> None:
+        super().__init__(config, shape, group, cache_groups)
         self.on_gpu = config.device == "cuda"
         self.device = torch.device("cuda", group.rank) if self.on_gpu else torch.device("cpu")
         self.dtype = self._choose_dtype()
@@ -63,11 +72,21 @@ class CudaOps(Ops):
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Linear:
         return self._load(stack(parts)), None if bias is None else self._load(bias)
 
+    def load_experts(self, parts: list[Stored], count: int) -> Tensor:
+        stacks = [torch.unflatten(self._load(stack([part])), 0, (count, -1)) for part in parts]
+        return torch.cat(stacks, dim=1)
+
+    def kv_size(self, kv_heads: int, head_dim: int) -> int:
+        return _aligned(super().kv_size(kv_heads, head_dim))
+
+    def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
+        return _aligned(super().head_state_size(key_dim, value_dim, taps))
+
     def embed(self, table: Linear, scale: float) -> Tensor:
         if self.group.size == 1:
             rows = functional.embedding(self.inputs.tokens, table[0])
         else:
-            tokens = self.inputs.tokens - self.shard.vocabulary.start
+            tokens = self.inputs.tokens - self.vocabulary.start
             clamped = tokens.clamp(0, len(table[0]) - 1)
             rows = functional.embedding(clamped, table[0]) * (clamped == tokens)[:, None]
         return rows if scale == 1 else rows * scale
@@ -75,9 +94,9 @@ class CudaOps(Ops):
     def embed_positions(self, table: Linear) -> Tensor:
         return functional.embedding(self.inputs.positions, table[0])
 
-    def rotary_angles(self, frequencies: Tensor) -> Tensor:
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self.inputs.positions[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         target, block = torch.empty_like(x), next_power_of_2(x.shape[1])
@@ -88,12 +107,26 @@ class CudaOps(Ops):
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return functional.linear(x, *matrix)
 
-    def add(self, residual: Tensor, x: Tensor) -> Tensor:
-        return residual.add_(x)
+    def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
+        return residual.add_(x, alpha=scale)
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear) -> Tensor:
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear, scale: float) -> Tensor:
         weight, bias = matrix
-        return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
+        if bias is not None:
+            residual.add_(bias, alpha=scale)
+        return residual.addmm_(x, weight.T, alpha=scale)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        return x.mul_(factors)
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x.mul_(gates.sigmoid())
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x[:, first : first + count].clone(memory_format=torch.contiguous_format)
 
     def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return self._activate(self.linear(x, matrix), activation, gated=0)
@@ -104,40 +137,64 @@ class CudaOps(Ops):
     def keep_output_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.inputs.output_rows)
 
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        activate = partial(self._activate, activation=experts.activation, gated=1)
+        return mix_experts(x, router_logits, experts, activate)
+
+    def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
+        inputs, dims = self.inputs, (rule.key_dim, rule.value_dim)
+        target = projected.new_empty(len(projected), rule.value_heads * rule.value_dim)
+        states = self.states.view(-1)[self.layout.state_offsets[rule.layer] :]
+        delta_rule.run_heads[(len(inputs.request_starts) - 1, rule.value_heads)](
+            *(projected, target, states, inputs.request_starts, inputs.positions, *inputs.states),
+            *(rule.key_head_of, rule.convolution, rule.decay_rates, rule.decay_biases),
+            *(rule.norm.weight, rule.norm.epsilon, rule.key_heads, rule.value_heads, *dims),
+            *(
+                rule.taps,
+                self.max_drafts,
+                self.states.shape[1],
+                self.head_state_size(*dims, rule.taps),
+            ),
+            *map(next_power_of_2, (*dims, 2 * rule.key_dim + rule.value_dim + 2)),
+            num_warps=8,
+        )
+        return target
+
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
-        dim, (keys, values) = self.shape.head_dim, self.cache[attention.layer]
-        norms = None, None, 0.0
-        if attention.query_norm and attention.key_norm:
-            query_norm, key_norm = attention.query_norm, attention.key_norm
-            norms = query_norm.weight, key_norm.weight, key_norm.epsilon
-        rowwise.rotate_and_store[(len(qkv), self.heads + self.kv_heads)](
-            *(qkv, angles, *norms, self.inputs.places, keys, values),
-            *(self.heads, self.kv_heads, dim, next_power_of_2(dim // 2)),
+        how, (group, offset) = attention, self.layout.kv[attention.layer]
+        cache, kv_heads = self.cache.view(-1)[offset:], how.kv_heads if how.stores_kv else 0
+        norms = [norm and norm.weight for norm in (how.query_norm, how.key_norm or how.query_norm)]
+        rowwise.rotate_and_store[(len(qkv), how.heads + kv_heads)](
+            *(qkv, angles, *norms, self.shape.rms_norm_eps, self.inputs.places[group], cache),
+            *(how.heads, kv_heads, how.head_dim, 0 if angles is None else angles.shape[1] // 2),
+            *(how.normalizes_values, self.layout.token_size, next_power_of_2(how.head_dim)),
             num_warps=1,
         )
-        return self._read_cache(qkv, keys, values, attention)
+        return self._read_cache(qkv, cache, group, attention)
 
-    def _read_cache(self, qkv: Tensor, keys: Tensor, values: Tensor, how: Attention) -> Tensor:
-        inputs, rows, dim = self.inputs, len(qkv), self.shape.head_dim
-        tiles, padded_dim = len(inputs.query_bounds) - 1, max(next_power_of_2(dim), 16)
+    def _read_cache(self, qkv: Tensor, cache: Tensor, group: int, how: Attention) -> Tensor:
+        inputs, rows, dim = self.inputs, len(qkv), how.head_dim
+        bounds = inputs.query_bounds[how.heads // how.kv_heads]
+        tiles, padded_dim = len(bounds) - 1, max(next_power_of_2(dim), 16)
         # The splits don't depend on the contexts' lengths, so a captured graph suits any context.
-        splits = min(cdiv(self._programs_to_fill, tiles * self.kv_heads), _MOST_SPLITS)
-        parts = target = qkv.new_empty(rows, self.heads * dim)
+        splits = min(cdiv(self._programs_to_fill, tiles * how.kv_heads), _MOST_SPLITS)
+        parts = target = qkv.new_empty(rows, how.heads * dim)
         log_totals = None
         if splits > 1:
-            parts = qkv.new_empty(rows, self.heads, splits, dim, dtype=torch.float32)
-            log_totals = parts.new_empty(rows, self.heads, splits)
-        tokens = 64 if padded_dim * qkv.element_size() <= 256 else 32  # to fit shared memory
-        attention_kernels.attend[(tiles, self.kv_heads, splits)](
-            *(qkv, keys, values, self.block_table, self.block_table.shape[1]),
-            *(inputs.slots, inputs.positions, inputs.query_bounds, parts, log_totals),
+            parts = qkv.new_empty(rows, how.heads, splits, dim, dtype=torch.float32)
+            log_totals = parts.new_empty(rows, how.heads, splits)
+        tokens = max(min(64, _TILE_BYTES // (padded_dim * qkv.element_size())), 16)
+        attention_kernels.attend[(tiles, how.kv_heads, splits)](
+            *(qkv, cache, self.block_table, self.block_table.shape[1], group),
+            *(inputs.slots, inputs.positions, bounds, parts, log_totals),
             *(how.scale, how.window or _NO_WINDOW, splits),
-            *(self.heads, self.kv_heads, dim, self.config.block_size, padded_dim),
+            *(how.heads, how.kv_heads, dim, qkv.shape[1], self.config.block_size),
+            *(self.cache_groups.count, self.layout.token_size, padded_dim),
             *(inputs.queries_in_tile, tokens),
             num_stages=2,
         )
         if splits > 1:
-            attention_kernels.merge_splits[(rows * self.heads,)](
+            attention_kernels.merge_splits[(rows * how.heads,)](
                 parts, log_totals, target, splits, dim, padded_dim, _MOST_SPLITS
             )
         return target
@@ -155,3 +212,8 @@ class CudaOps(Ops):
         else:
             tensor = torch.from_numpy(weight)
         return tensor.to(self.device).to(self.dtype)
+
+
+def _aligned(values: int) -> int:
+    """Triton compiles again, and slower code, for a pointer that isn't a multiple of 16 bytes."""
+    return values + -values % 8

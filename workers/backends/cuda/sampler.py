@@ -15,10 +15,10 @@ from triton import cdiv
 
 from camshaft.protocol.messages import NO_LOGPROBS
 from camshaft.protocol.steps import NOT_FINITE
+from camshaft.workers.backends.batch import Ints
 from camshaft.workers.backends.cuda.kernels.race import race
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays
-from camshaft.workers.backends.interface import Ints
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from camshaft.workers.backends.interface import Samples
+from camshaft.workers.backends.batch import Samples
 
 Arrays = dict[str, NDArray[Any]]
 

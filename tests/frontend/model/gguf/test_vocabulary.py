@@ -70,3 +70,13 @@ def test_a_real_vocabulary_gives_the_original_ids(tmp_path):
     text = topics["formatstrings"] + "<|im_end|> it's  12345 你好 🙂\r\n\n  "
     expected = encode_text(load_tokenizer(files)[0], text, True)
     assert encode_text(load(tmp_path, given), text, True) == expected
+
+
+def test_gemma_4_joins_by_its_merges_and_not_by_score(tmp_path):
+    given = {
+        "model": "gemma4",
+        "tokens": ["▁", "a", "b", "c", "ab", "bc"],
+        "merges": ["a b", "b c"],
+    }
+    given |= {"scores": [0, 0, 0, 0, -2, -1], "add_space_prefix": False, "add_bos_token": False}
+    assert pieces(load(tmp_path, vocabulary(**given)), "abc a") == ["ab", "c", "▁", "a"]

@@ -16,7 +16,7 @@ from typing import Any
 
 import numba
 
-from camshaft.protocol import signals
+from camshaft.protocol import cache_groups, signals
 from camshaft.system.machine import cache_folder
 from camshaft.workers.backends.cpu.codegen.host import FEATURES
 from camshaft.workers.backends.cpu.codegen.simd import KERNEL_OPTIONS
@@ -66,7 +66,8 @@ def _cache_folder() -> Path | None:
     here = Path(__file__).resolve().parent.parent  # the CPU back end
     workers = here.parent.parent
     digest = hashlib.sha256(f"{here} {sys.version} {numba.__version__} {FEATURES}".encode())
-    shared = workers / "sampling" / "noise.py", workers / "slots.py", Path(signals.__file__)
+    shared = [workers / name for name in ("sampling/noise.py", "slots.py", "backends/batch.py")]
+    shared += [Path(signals.__file__), Path(cache_groups.__file__)]
     for source in [*sorted(here.rglob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from camshaft.workers.backends.batch import Ints
 from camshaft.workers.backends.cpu.codegen import tile
 from camshaft.workers.backends.cpu.codegen.host import (
     LANES,
@@ -42,7 +43,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 from camshaft.workers.backends.cpu.kernels.kv_cache import PAGE_TOKENS, find_page, words
 from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16
 from camshaft.workers.backends.cpu.kernels.threads import divide_up, share
-from camshaft.workers.backends.interface import Ints
 
 QUERIES_IN_TASK = 96
 _SPAN = STREAMS * PAGE_TOKENS

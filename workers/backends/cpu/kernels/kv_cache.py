@@ -1,6 +1,7 @@
 """The paged KV cache, and the operation that fills it.
 
-The cache is [pages][layers][KV heads][keys, values], a page being 16 tokens of a block. Keys are
+The cache is [pages][layers][KV heads][keys, values], a page being 16 tokens of a block, and
+its layers those of the block's group. Keys are
 stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
 In bfloat16 pairs, every two rows are interleaved: dimensions of keys, and tokens of values.
 
@@ -11,6 +12,7 @@ step.
 
 import numpy as np
 
+from camshaft.workers.backends.batch import Ints
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, padded
 from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
@@ -22,7 +24,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 )
 from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
 from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
-from camshaft.workers.backends.interface import Ints
 
 PAGE_TOKENS = 16
 _padded = kernel(padded)
@@ -40,7 +41,8 @@ def words(op: Record, values: int) -> int:
 
 @kernel
 def find_page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
-    place = blocks[position // op.block_size] * op.block_size + position % op.block_size
+    block = blocks[position // op.block_size * op.cache_groups + op.cache_group]
+    place = block * op.block_size + position % op.block_size
     size = words(op, PAGE_TOKENS * (op.head_dim + _padded(op.head_dim)))
     return floats(op.cache) + place // PAGE_TOKENS * op.page_stride + kv_head * size
 
@@ -48,23 +50,28 @@ def find_page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
 @kernel
 def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
     """Rotate a row's queries and keys in place, by the angles in `source`, and cache its KV."""
-    dim, half = op.head_dim, op.head_dim // 2
+    dim, half = op.head_dim, op.rotating_pairs
     qkv = floats(op.target) + row * op.target_stride
     cos = floats(op.source) + row * op.source_stride
     sin = cos + half
-    for head in range(op.heads + op.kv_heads):
+    kv_heads = op.kv_heads if op.stores_kv else 0
+    for head in range(op.heads + kv_heads):
         low, high = qkv + head * dim, qkv + head * dim + half
         if op.query_norm:
             scale = np.float32(inverse_rms(low, dim, op.epsilon))
             weights = floats(op.query_norm if head < op.heads else op.key_norm)
             for i in range(dim):
                 low[i] = low[i] * scale * weights[i]
-        for i in range(half if op.rotates else 0):
+        for i in range(half):
             low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
-    for kv_head in range(op.kv_heads):
+    for kv_head in range(kv_heads):
         key = qkv + (op.heads + kv_head) * dim
         page, offset = find_page(op, blocks, position, kv_head), position % PAGE_TOKENS
         value, values = key + op.kv_heads * dim, page + words(op, dim * PAGE_TOKENS)
+        if op.normalizes:
+            scale = np.float32(inverse_rms(value, dim, op.epsilon))
+            for i in range(dim):
+                value[i] *= scale
         if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
             for i in range(dim):
                 store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])

@@ -1,5 +1,7 @@
 """Linear layers and the embedding, over panels of floats or int16."""
 
+from typing import NamedTuple
+
 from camshaft.workers.backends.cpu.codegen import tile
 from camshaft.workers.backends.cpu.codegen.host import (
     LANES,
@@ -22,11 +24,13 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     splat,
     store,
 )
+from camshaft.workers.backends.cpu.kernels import experts
 from camshaft.workers.backends.cpu.kernels.operation import (
     ACTIVATED_LINEAR,
     ADD_LINEAR,
     BFLOAT16,
     BFLOAT16_PAIRS,
+    CAPPED_LINEAR,
     FLOAT16,
     GATED_LINEAR,
     INT16_PAIRS,
@@ -38,6 +42,19 @@ _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while p
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
 _LEAST_QUANTIZED_TILES = 24
+
+
+class Task(NamedTuple):
+    """Some panels, times some of the tiles into which a run of rows is cut."""
+
+    first_panel: int
+    end_panel: int
+    first_tile: int
+    end_tile: int
+    all_tiles: int
+    first_row: int
+    rows: int
+    left_panel: int  # the one that gives the target's first columns: not 0 for later experts
 
 
 @kernel
@@ -56,7 +73,12 @@ def _row_blocks(op: Record) -> int:
 
 @kernel
 def count_linear_tasks(op: Record, threads: int) -> int:
-    """A task is a block of rows times a run of panels."""
+    """A task is a block of rows, or an expert's rows, times a run of panels."""
+    if op.experts:
+        most_used = min(op.experts, op.rows)
+        products = op.rows * op.source_width * op.panels * TILE_WIDTH // op.experts // most_used
+        runs = max(divide_up(4 * threads, most_used), divide_up(products, _TASK_PRODUCTS))
+        return int(most_used * min(runs, op.panels // op.experts))
     blocks = _row_blocks(op)
     # Below a tile of rows the time goes on reading the weights, whatever the rows.
     products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.panels * TILE_WIDTH
@@ -65,20 +87,30 @@ def count_linear_tasks(op: Record, threads: int) -> int:
 
 
 @kernel
-def task_bounds(op: Record, task: int) -> tuple[int, int, int, int, int]:
-    """The first and end panel, the first and end tile of rows, and the number of tiles."""
+def find_task(op: Record, number: int) -> Task:
+    if op.experts:
+        panels, runs = op.panels // op.experts, op.tasks // min(op.experts, op.rows)
+        expert, first_row, rows = experts.find_group(op, number // runs)
+        first_panel, end_panel = share(panels if rows else 0, runs, number % runs)
+        tiles, left = divide_up(max(rows, 1), op.tile_rows), expert * panels
+        return Task(left + first_panel, left + end_panel, 0, tiles, tiles, first_row, rows, left)
     blocks = _row_blocks(op)
     runs = op.tasks // blocks
-    first_panel, end_panel = tapering_share(op.panels, runs, task % runs)
+    first_panel, end_panel = tapering_share(op.panels, runs, number % runs)
     all_tiles = divide_up(op.rows, op.tile_rows)
-    first_tile, end_tile = share(all_tiles, blocks, task // runs)
-    return first_panel, end_panel, first_tile, end_tile, all_tiles
+    first_tile, end_tile = share(all_tiles, blocks, number // runs)
+    return Task(first_panel, end_panel, first_tile, end_tile, all_tiles, 0, op.rows, 0)
 
 
 @kernel
-def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
-    first_panel, end_panel, first_tile, end_tile, all_tiles = task_bounds(op, task)
-    tiles, words, apart = end_tile - first_tile, _row_words(op), op.plane_stride
+def tile_bounds(task: Task, index: int) -> tuple[int, int]:
+    first, end = share(task.rows, task.all_tiles, task.first_tile + index)
+    return task.first_row + first, task.first_row + end
+
+
+@kernel
+def run_linear_task(op: Record, task: Task, scratch: Pointer) -> None:
+    tiles, words, apart = task.end_tile - task.first_tile, _row_words(op), op.plane_stride
     depth = op.source_width
     if op.weight_format == INT16_PAIRS:
         depth -= 1  # the row's last word is its scale
@@ -87,7 +119,7 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
     while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
         skip = 2 * skip + 1
 
-    for panel in range(first_panel, end_panel):
+    for panel in range(task.first_panel, task.end_panel):
         weights = floats(op.weights) + panel * turns * words
         narrow = weights, weights + LANES // 2, apart, LANES
         wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)
@@ -96,7 +128,7 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
             part = turns * (words + min(index * step, words - step))
             coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
             ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
-            first, end = share(op.rows, all_tiles, first_tile + index)
+            first, end = tile_bounds(task, index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             if op.weight_format == BFLOAT16:
                 tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
@@ -108,7 +140,7 @@ def run_linear_task(op: Record, task: int, scratch: Pointer) -> None:
                 tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
             else:
                 tile.multiply_float32(end - first, depth, source, wide, products, ahead)
-            write_tile(op, panel, first, end, scratch)
+            write_tile(op, task, panel, first, end, scratch)
 
 
 @kernel
@@ -117,7 +149,14 @@ def _activate(op: Record, x: Vector) -> Vector:
 
 
 @kernel
-def write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) -> None:
+def _cap(op: Record, x: Vector) -> Vector:
+    """cap * tanh(x / cap). An infinity becomes NaN, so that the sampler still notices it."""
+    grown = exp(x * splat(2 / op.scale))
+    return splat(op.scale) * ((grown - splat(1)) / (grown + splat(1))) + (x - x)
+
+
+@kernel
+def write_tile(op: Record, task: Task, panel: int, first: int, end: int, products: Pointer) -> None:
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
         low, high = load(product), load(product + LANES)
@@ -130,11 +169,14 @@ def write_tile(op: Record, panel: int, first: int, end: int, products: Pointer) 
             low, high = low + load(bias), high + load(bias + LANES)
         target = floats(op.target) + row * op.target_stride
         if op.kind == GATED_LINEAR:
-            store(target + panel * LANES, _activate(op, low) * high)
+            store(target + (panel - task.left_panel) * LANES, _activate(op, low) * high)
             continue
-        target = target + panel * TILE_WIDTH
+        target = target + (panel - task.left_panel) * TILE_WIDTH
         if op.kind == ADD_LINEAR:
-            low, high = load(target) + low, load(target + LANES) + high
+            scale = splat(op.scale)
+            low, high = load(target) + scale * low, load(target + LANES) + scale * high
+        elif op.kind == CAPPED_LINEAR:
+            low, high = _cap(op, low), _cap(op, high)
         elif op.kind == ACTIVATED_LINEAR:
             low, high = _activate(op, low), _activate(op, high)
         store(target, low)

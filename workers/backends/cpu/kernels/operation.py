@@ -2,8 +2,12 @@
 
 import numpy as np
 
-EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, ADD, GATE = range(8)
-STORE_KV, ATTEND, LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR = range(8, 14)
+# These treat each row alone.
+EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, COPY, ADD, GATE, STORE_KV = range(10)
+SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, SCATTER, COMBINE = range(10, 16)
+# These have tasks of their own kind, and from LINEAR on they multiply by a matrix.
+GROUP_BY_EXPERT, ATTEND, DELTA_RULE = range(16, 19)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(19, 24)
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
 
 # Memory is named by address. Strides and widths count 4-byte words.
@@ -11,6 +15,7 @@ OPERATION = np.dtype(
     [
         ("kind", np.int64),
         ("only_output_rows", np.int64),
+        ("rows_for_token", np.int64),  # 1, or the experts that each token has chosen
         ("max_rows", np.int64),
         ("source", np.int64),
         ("source_stride", np.int64),
@@ -25,7 +30,7 @@ OPERATION = np.dtype(
         ("weight_scales", np.int64),  # the address of each output's scale, for int16 weights
         ("bias", np.int64),  # 0 for none
         ("epsilon", np.float64),
-        ("scale", np.float64),  # of an embedding, of queries, or an activation's slope
+        ("scale", np.float64),  # a factor, an activation's slope, or the cap of logits
         ("cubic", np.float64),
         ("first_token", np.int64),  # this rank's part of the vocabulary
         ("end_token", np.int64),
@@ -41,8 +46,17 @@ OPERATION = np.dtype(
         ("unpack", np.int64),
         ("multiply_unpacked", np.int64),
         ("read_output", np.int64),
+        # Experts: see `experts.py`
+        ("experts", np.int64),  # 0 for a plain matrix
+        ("chosen", np.int64),
+        ("normalizes", np.int64),  # the experts' weights, or attention's values
+        ("routes", np.int64),
+        ("routes_stride", np.int64),
+        ("expert_groups", np.int64),
         # Attention
-        ("rotates", np.int64),
+        ("rotating_pairs", np.int64),
+        ("stores_kv", np.int64),
+        ("query_split", np.int64),  # which of the step's ways of cutting queries into tasks
         ("window", np.int64),
         ("query_norm", np.int64),  # 0 for none
         ("key_norm", np.int64),
@@ -53,6 +67,18 @@ OPERATION = np.dtype(
         ("kv_heads", np.int64),
         ("head_dim", np.int64),
         ("block_size", np.int64),
+        ("cache_group", np.int64),
+        ("cache_groups", np.int64),
+        # The delta rule. Its value heads are `heads`, and its key heads `kv_heads` of `head_dim`
+        ("value_dim", np.int64),
+        ("taps", np.int64),
+        ("max_drafts", np.int64),
+        ("key_head_of", np.int64),
+        ("convolution", np.int64),
+        ("decay_rates", np.int64),
+        ("decay_biases", np.int64),
+        ("states", np.int64),  # this layer's part of the first state
+        ("state_stride", np.int64),
         # Filled in for each step
         ("rows", np.int64),
         ("first_task", np.int64),

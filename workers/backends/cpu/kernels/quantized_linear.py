@@ -3,8 +3,7 @@
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_ROWS, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
-from camshaft.workers.backends.cpu.kernels.linear import task_bounds, write_tile
-from camshaft.workers.backends.cpu.kernels.threads import share
+from camshaft.workers.backends.cpu.kernels.linear import Task, tile_bounds, write_tile
 from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
 
@@ -13,12 +12,11 @@ _PREFETCH_BYTES = 1024
 
 
 @kernel
-def run_task(op: Record, task: int, scratch: Pointer) -> None:
-    first_panel, end_panel, first_tile, end_tile, all_tiles = task_bounds(op, task)
-    tiles, size, apart = end_tile - first_tile, op.strip_bytes, 4 * op.plane_stride
+def run_task(op: Record, task: Task, scratch: Pointer) -> None:
+    tiles, size, apart = task.end_tile - task.first_tile, op.strip_bytes, 4 * op.plane_stride
     unpacked = scratch + PRODUCT_FLOATS, scratch + PRODUCT_FLOATS + op.unpacked_strip_bytes // 4
     step = size // (op.blocks * tiles)
-    for panel in range(first_panel, end_panel):
+    for panel in range(task.first_panel, task.end_panel):
         start = op.weights + panel * size
         multiply, strips = op.multiply, (floats(start), floats(start + apart))
         if tiles >= TILES_TO_UNPACK:
@@ -29,11 +27,11 @@ def run_task(op: Record, task: int, scratch: Pointer) -> None:
             # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
             near = op.numbers_offset + _PREFETCH_BYTES
             coming = start + (size + index * size // tiles if tiles > 1 else near)
-            first, end = share(op.rows, all_tiles, first_tile + index)
+            first, end = tile_bounds(task, index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
             ahead = coming, coming + apart, step
             call_native(multiply, end - first, op.blocks, *source, *strips, scratch, *ahead)
-            write_tile(op, panel, first, end, scratch)
+            write_tile(op, task, panel, first, end, scratch)
 
 
 @kernel

@@ -8,6 +8,7 @@ from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
     Record,
+    exp,
     floats,
     kernel,
     load,
@@ -20,6 +21,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store_int16,
     sum_lanes,
 )
+from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, SCALE
 
 _LARGEST_INT16 = 32767
 # A dot product is at most the product of the two lengths, and this one's square fits an int32.
@@ -97,14 +99,28 @@ def add_row(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
     target = floats(op.target) + row * op.target_stride
     for column in range(0, op.source_width, LANES):
-        store(target + column, load(target + column) + load(source + column))
+        store(target + column, load(target + column) + splat(op.scale) * load(source + column))
+
+
+@kernel
+def multiply_row(op: Record, row: int) -> None:
+    """In place: by a number, by the source, or by the source's sigmoid."""
+    source = floats(op.source) + row * op.source_stride
+    target = floats(op.target) + row * op.target_stride
+    for column in range(0, op.target_width, LANES):
+        factors = splat(source[0]) if op.source_width == 1 else load(source + column)
+        if op.kind == SCALE:
+            factors = splat(op.scale)
+        elif op.kind == MULTIPLY_BY_SIGMOID:
+            factors = splat(1) / (splat(1) + exp(splat(0) - factors))
+        store(target + column, load(target + column) * factors)
 
 
 @kernel
 def copy_row(op: Record, row: int, source_row: int) -> None:
     source = floats(op.source) + source_row * op.source_stride
     target = floats(op.target) + row * op.target_stride
-    for column in range(0, op.source_width, LANES):
+    for column in range(0, op.target_width, LANES):
         store(target + column, load(source + column))
 
 
@@ -113,4 +129,4 @@ def write_angles(op: Record, row: int, position: int) -> None:
     half, target = op.target_width // 2, floats(op.target) + row * op.target_stride
     for index in range(half):
         angle = np.float64(np.float32(position) * floats(op.weights)[index])
-        target[index], target[half + index] = math.cos(angle), math.sin(angle)
+        target[index], target[half + index] = op.scale * math.cos(angle), op.scale * math.sin(angle)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from camshaft.protocol.messages import NO_LOGPROBS
 from camshaft.protocol.steps import NOT_FINITE
+from camshaft.workers.backends.batch import Batch, Ints, Samples
 from camshaft.workers.backends.cpu.codegen.host import LANES, padded
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import (
@@ -34,7 +35,6 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     take_ticket,
     wait_until_finished,
 )
-from camshaft.workers.backends.interface import Batch, Ints, Samples
 from camshaft.workers.slots import SlotTables
 
 _padded = kernel(padded)

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["blocks_per_slot", "window", "splits"])
+@triton.jit(do_not_specialize=["blocks_per_slot", "cache_group", "window", "splits"])
 def attend(
     qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    cache: tl.tensor,  # from this layer's keys on
     block_table: tl.tensor,
     blocks_per_slot: tl.int32,
+    cache_group: tl.int32,
     slots: tl.tensor,
     positions: tl.tensor,
     query_bounds: tl.tensor,
@@ -27,7 +27,10 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    QKV_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    CACHE_GROUPS: tl.constexpr,
+    TOKEN_SIZE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -40,7 +43,7 @@ def attend(
     is_real, numbers = numbers < end, tl.minimum(numbers, end - 1)
     rows, heads = (numbers // GROUP).to(tl.int64), kv_head * GROUP + numbers % GROUP
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    starts = (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    starts = rows * QKV_WIDTH + heads * DIM
     queries = tl.load(qkv + starts[:, None] + dims, dims < DIM, 0.0)
     own_positions = tl.load(positions + rows)[:, None]
 
@@ -56,11 +59,12 @@ def attend(
     sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     for start in range(begin, stop, TOKENS):
         tokens = start + tl.arange(0, TOKENS)
-        block = tl.load(blocks + tokens // BLOCK_SIZE, tokens < stop, 0).to(tl.int64)
-        places = ((block * BLOCK_SIZE + tokens % BLOCK_SIZE) * KV_HEADS + kv_head) * DIM
+        entries = tokens // BLOCK_SIZE * CACHE_GROUPS + cache_group
+        block = tl.load(blocks + entries, tokens < stop, 0).to(tl.int64)
+        places = (block * BLOCK_SIZE + tokens % BLOCK_SIZE) * TOKEN_SIZE + kv_head * DIM
         is_written = (tokens < stop)[:, None] & (dims < DIM)  # the rest may hold NaN
-        its_keys = tl.load(keys + places[:, None] + dims, is_written, 0.0)
-        its_values = tl.load(values + places[:, None] + dims, is_written, 0.0)
+        its_keys = tl.load(cache + places[:, None] + dims, is_written, 0.0)
+        its_values = tl.load(cache + KV_HEADS * DIM + places[:, None] + dims, is_written, 0.0)
         scores = tl.dot(queries, tl.trans(its_keys), input_precision="ieee") * scale
         distances = own_positions - tokens[None, :]
         scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))

@@ -53,37 +53,40 @@ def rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     epsilon: tl.float32,
-    places: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    places: tl.tensor,  # each row's block times BLOCK_SIZE, plus its place in the block
+    cache: tl.tensor,  # from this layer's keys on
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 if the layer stores none
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,  # of dimensions that rotate
+    NORMALIZES_VALUES: tl.constexpr,
+    TOKEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, query heads and then KV heads. Queries change in place; KV goes to `places`."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    HALF: tl.constexpr = DIM // 2
     columns = tl.arange(0, BLOCK)
-    inside, source = columns < HALF, qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + columns
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    inside, source = columns < DIM, qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    is_low, rotates = columns < PAIRS, columns < 2 * PAIRS
+    partners = tl.where(is_low, columns + PAIRS, columns - PAIRS)
+    x = tl.load(source + columns, inside, 0.0).to(tl.float32)
+    others = tl.load(source + partners, rotates, 0.0).to(tl.float32)
     if query_norm is not None:
         weight = query_norm if head < HEADS else key_norm
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 0) / DIM + epsilon)
-        low *= scale * tl.load(weight + columns, inside, 0.0)
-        high *= scale * tl.load(weight + HALF + columns, inside, 0.0)
+        scale = tl.rsqrt(tl.sum(x * x, 0) / DIM + epsilon)
+        x *= scale * tl.load(weight + columns, inside, 0.0)
+        others *= scale * tl.load(weight + partners, rotates, 0.0)
     if angles is not None:
-        cos = tl.load(angles + row * DIM + columns, inside, 0.0)
-        sin = tl.load(angles + row * DIM + HALF + columns, inside, 0.0)
-        low, high = low * cos - high * sin, high * cos + low * sin
+        cosines = angles + row * 2 * PAIRS + tl.where(is_low, columns, partners)
+        cos, sin = tl.load(cosines, rotates, 1.0), tl.load(cosines + PAIRS, rotates, 0.0)
+        x = x * cos + tl.where(is_low, -others, others) * sin
     if head < HEADS:
-        tl.store(source, low, inside)
-        tl.store(source + HALF, high, inside)
+        tl.debug_barrier()  # another thread may not have read its partner yet
+        tl.store(source + columns, x, inside)
     else:
-        place = (tl.load(places + row).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + columns
-        tl.store(keys + place, low, inside)
-        tl.store(keys + place + HALF, high, inside)
-        for half in tl.static_range(2):
-            value = tl.load(source + KV_HEADS * DIM + half * HALF, inside)
-            tl.store(values + place + half * HALF, value, inside)
+        key = cache + tl.load(places + row).to(tl.int64) * TOKEN_SIZE + (head - HEADS) * DIM
+        tl.store(key + columns, x, inside)
+        value = tl.load(source + KV_HEADS * DIM + columns, inside, 0.0).to(tl.float32)
+        if NORMALIZES_VALUES:
+            value *= tl.rsqrt(tl.sum(value * value, 0) / DIM + epsilon)
+        tl.store(key + KV_HEADS * DIM + columns, value, inside)

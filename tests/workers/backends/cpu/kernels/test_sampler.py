@@ -8,10 +8,10 @@ import torch
 
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.steps import NOT_FINITE, Admission
+from camshaft.workers.backends.batch import Batch, Samples
 from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.kernels.sampler import Sampler, scratch_floats
 from camshaft.workers.backends.cpu.kernels.threads import Threads
-from camshaft.workers.backends.interface import Batch, Samples
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.slots import SlotTables
 from tests.support.random_sampling import VOCAB, random_sampling

@@ -1,0 +1,66 @@
+"""What a checkpoint calls each part of a model."""
+
+import msgspec
+
+
+class TensorNames(msgspec.Struct, frozen=True):
+    """The defaults are those of Llama and Qwen. None: the model has no such part.
+
+    Names leave out `.weight` and `.bias`, except those marked as whole.
+    """
+
+    embedding: str = "model.embed_tokens"
+    position_embedding: str | None = None
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    inputs_embedding: str = "model.embed_tokens_per_layer"  # these three make per-layer inputs
+    inputs_projection: str = "model.per_layer_model_projection"
+    inputs_norm: str = "model.per_layer_projection_norm"
+    layers_are_transposed: bool = False  # matrices are stored [inputs, outputs]
+
+    layer: str = "model.layers.{}"  # the rest are within it
+    mixer_norm: str = "input_layernorm"
+    mixer_output_norm: str | None = None
+    feed_forward_norm: str = "post_attention_layernorm"
+    feed_forward_output_norm: str | None = None
+    input_gate: str = "per_layer_input_gate"  # these three add the layer's own input
+    input_projection: str = "per_layer_projection"
+    input_norm: str = "post_per_layer_input_norm"
+    layer_scale: str | None = None  # whole
+
+    # Attention
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
+    query_norm: str | None = None
+    key_norm: str | None = None
+    attention_output: str = "self_attn.o_proj"
+
+    # The gated delta rule
+    delta_qkv: str = "linear_attn.in_proj_qkv"
+    delta_gate: str = "linear_attn.in_proj_z"
+    delta_strength: str = "linear_attn.in_proj_b"
+    delta_decay: str = "linear_attn.in_proj_a"
+    delta_convolution: str = "linear_attn.conv1d"
+    delta_norm: str = "linear_attn.norm"
+    delta_output: str = "linear_attn.out_proj"
+    decay_bias: str = "linear_attn.dt_bias"  # whole
+    decay_rate: str = "linear_attn.A_log"  # whole
+    decay_rate_is_log: bool = True  # else the file holds -exp of it
+
+    # A dense feed-forward, or the shared expert
+    gate: str | None = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+
+    # Experts. The tuples have the whole names under which a tensor is found in different
+    # checkpoints. It holds all experts, unless its name has a place for an expert's number.
+    router: tuple[str, ...] = ("mlp.gate.weight",)
+    experts_gate_and_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # or else the next two
+    experts_gate: tuple[str, ...] = ("mlp.experts.{}.gate_proj.weight",)
+    experts_up: tuple[str, ...] = ("mlp.experts.{}.up_proj.weight",)
+    experts_down: tuple[str, ...] = ("mlp.experts.down_proj", "mlp.experts.{}.down_proj.weight")
+    shared_gate: str | None = None
+    router_norm: str | None = None  # whole
+    expert_scales: str | None = None  # whole
+    experts_norm: str | None = None  # in place of `feed_forward_norm`
+    experts_output_norm: str | None = None  # both of these or neither
+    shared_output_norm: str | None = None

@@ -1,0 +1,241 @@
+"""The gated delta rule, token by token. A task is one value head of one request.
+
+A head's part of a state is:
+
+    header   the number of tokens that the matrix has seen
+    matrix   [strips][key_dim][TILE_WIDTH], so that a strip stays in the L1 cache for both passes
+    ring     the latest inputs, by position modulo the ring's length: query, key, value, two scalars
+
+The matrix stops before a step's drafts, whose inputs are in the ring. The next step begins as many
+tokens later as were accepted, and first applies those again.
+"""
+
+import math
+
+import numpy as np
+
+from camshaft.protocol.cache_groups import NO_BLOCK
+from camshaft.workers.backends.batch import FIRST_DRAFT, SNAPSHOT, SOURCE_STATE, TARGET_STATE, Ints
+from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Pointer,
+    Record,
+    Vector,
+    as_int32,
+    exp,
+    floats,
+    kernel,
+    load,
+    multiply_add,
+    splat,
+    store,
+    sum_lanes,
+)
+from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
+
+_LINE = 16  # floats in a cache line: the room of the header, and of an input's scalars
+_padded = kernel(padded)
+
+
+def head_floats(key_dim: int, value_dim: int, ring_length: int) -> int:
+    input_floats = 2 * padded(key_dim) + padded(value_dim) + _LINE
+    return _LINE + key_dim * padded(value_dim) + ring_length * input_floats
+
+
+@kernel
+def _sizes(op: Record) -> tuple[int, int, int]:
+    """The floats in the matrix, in one input, and in the ring."""
+    input_floats = 2 * _padded(op.head_dim) + _padded(op.value_dim) + _LINE
+    ring_floats = (op.taps + op.max_drafts) * input_floats
+    return op.head_dim * _padded(op.value_dim), input_floats, ring_floats
+
+
+@kernel
+def _find_head(op: Record, state: int, head: int) -> Pointer:
+    matrix_floats, _, ring_floats = _sizes(op)
+    return (
+        floats(op.states) + state * op.state_stride + head * (_LINE + matrix_floats + ring_floats)
+    )
+
+
+@kernel
+def run_head(
+    op: Record, head: int, first: int, end: int, position: int, states: Ints, scratch: Pointer
+) -> None:
+    """Rows `first` to `end`, which begin at `position`. The scratch holds two heads' floats."""
+    matrix_floats, input_floats, ring_floats = _sizes(op)
+    ring, spare_matrix = scratch, scratch + ring_floats
+    mixed, outputs = spare_matrix + matrix_floats, spare_matrix + matrix_floats + input_floats
+    target, first_draft = (
+        _find_head(op, states[first, TARGET_STATE], head),
+        states[first, FIRST_DRAFT],
+    )
+    matrix, accepted = spare_matrix, 0
+    if position:
+        source = _find_head(op, states[first, SOURCE_STATE], head)
+        # A draft model's state may be out of date, which mustn't lead outside the ring.
+        accepted = max(min(position - as_int32(source)[0], position, op.max_drafts), 0)
+        matrix = source + _LINE
+        _copy(matrix + matrix_floats, ring, ring_floats)
+    else:
+        for place in range(0, ring_floats + matrix_floats, LANES):
+            store(scratch + place, splat(0))
+
+    for row in range(first - accepted, end):
+        now = position + row - first
+        if row >= first:
+            _read_input(op, head, row, _input_at(op, ring, now))
+        _convolve(op, head, ring, now, mixed)
+        updated = target + _LINE if now < first_draft else spare_matrix
+        _update(op, _input_at(op, ring, now), mixed, matrix, updated, outputs)
+        matrix = updated
+        if row >= first:
+            _write_output(op, head, row, outputs)
+            if states[row, SNAPSHOT] != NO_BLOCK:
+                snapshot = _find_head(op, states[row, SNAPSHOT], head)
+                _copy(matrix, snapshot + _LINE, matrix_floats)
+                _finish_state(op, snapshot, now + 1, ring)
+    _finish_state(op, target, first_draft, ring)
+
+
+@kernel
+def _finish_state(op: Record, state: Pointer, tokens: int, ring: Pointer) -> None:
+    matrix_floats, _, ring_floats = _sizes(op)
+    as_int32(state)[0] = tokens
+    _copy(ring, state + _LINE + matrix_floats, ring_floats)
+
+
+@kernel
+def _copy(source: Pointer, target: Pointer, count: int) -> None:
+    for place in range(0, count, LANES):
+        store(target + place, load(source + place))
+
+
+@kernel
+def _input_at(op: Record, ring: Pointer, position: int) -> Pointer:
+    """Before the first token there are zeros, since nothing has been written there yet."""
+    return ring + position % (op.taps + op.max_drafts) * _sizes(op)[1]
+
+
+@kernel
+def _find_channels(op: Record, head: int, part: int) -> tuple[int, int, int]:
+    """For the query, the key or the value: its first channel, its place in an input, its size."""
+    key_head, keys = int(floats(op.key_head_of)[head]), op.kv_heads * op.head_dim
+    if part == 2:
+        return 2 * keys + head * op.value_dim, 2 * _padded(op.head_dim), op.value_dim
+    return part * keys + key_head * op.head_dim, part * _padded(op.head_dim), op.head_dim
+
+
+@kernel
+def _all_channels(op: Record) -> int:
+    return int(2 * op.kv_heads * op.head_dim + op.heads * op.value_dim)
+
+
+@kernel
+def _read_input(op: Record, head: int, row: int, target: Pointer) -> None:
+    """Padding stays zero, and so does all that is computed from it."""
+    source = floats(op.source) + row * op.source_stride
+    for part in range(3):
+        channel, place, size = _find_channels(op, head, part)
+        whole_vectors = size - size % LANES
+        _copy(source + channel, target + place, whole_vectors)
+        for index in range(whole_vectors, size):
+            target[place + index] = source[channel + index]
+    scalars = source + _all_channels(op) + op.heads * op.value_dim
+    decay = np.float64(scalars[op.heads + head] + floats(op.decay_biases)[head])
+    softplus = decay if decay > 20 else math.log1p(math.exp(decay))
+    end = target + (_sizes(op)[1] - _LINE)
+    end[0] = 1 / (1 + math.exp(-np.float64(scalars[head])))
+    end[1] = math.exp(floats(op.decay_rates)[head] * softplus)
+
+
+@kernel
+def _silu(x: Vector) -> Vector:
+    return x / (splat(1) + exp(splat(0) - x))
+
+
+@kernel
+def _convolve(op: Record, head: int, ring: Pointer, position: int, mixed: Pointer) -> None:
+    for place in range(0, _sizes(op)[1], LANES):
+        store(mixed + place, splat(0))
+    for tap in range(op.taps):
+        earlier = _input_at(op, ring, position + tap + 1 - op.taps)
+        for part in range(3):
+            channel, place, size = _find_channels(op, head, part)
+            weights = floats(op.convolution) + tap * _all_channels(op) + channel
+            for index in range(place, place + size, LANES):
+                weight = load(weights + (index - place))
+                store(
+                    mixed + index, multiply_add(weight, load(earlier + index), load(mixed + index))
+                )
+    for part in range(3):
+        _, place, size = _find_channels(op, head, part)
+        squares = splat(0)
+        for index in range(place, place + size, LANES):
+            values = _silu(load(mixed + index))
+            store(mixed + index, values)
+            squares = multiply_add(values, values, squares)
+        if part < 2:
+            _scale(mixed + place, size, (sum_lanes(squares) + 1e-6) * (size if part == 0 else 1))
+
+
+@kernel
+def _scale(values: Pointer, size: int, square_of_divisor: float) -> None:
+    factor = splat(1 / math.sqrt(square_of_divisor))
+    for index in range(0, size, LANES):
+        store(values + index, load(values + index) * factor)
+
+
+@kernel
+def _update(
+    op: Record,
+    raw_input: Pointer,
+    mixed: Pointer,
+    matrix: Pointer,
+    updated: Pointer,
+    outputs: Pointer,
+) -> None:
+    """The output is query @ updated, which is taken from the old matrix in the same pass as what
+    that remembers for the key. The second pass then has no sums to wait for.
+    """
+    dim, scalars = op.head_dim, raw_input + (_sizes(op)[1] - _LINE)
+    query, key, value = mixed, mixed + _padded(dim), mixed + 2 * _padded(dim)
+    strength, kept, products = splat(scalars[0]), splat(scalars[1]), splat(0)
+    for index in range(0, dim, LANES):
+        products = multiply_add(load(query + index), load(key + index), products)
+    overlap = splat(sum_lanes(products))
+    for column in range(0, op.value_dim, TILE_WIDTH):
+        old, new = matrix + column * dim, updated + column * dim
+        recalled_low = recalled_high = output_low = output_high = splat(0)
+        for index in range(dim):
+            low, high = load(old + index * TILE_WIDTH), load(old + index * TILE_WIDTH + LANES)
+            recalled_low = multiply_add(splat(key[index]), low, recalled_low)
+            recalled_high = multiply_add(splat(key[index]), high, recalled_high)
+            output_low = multiply_add(splat(query[index]), low, output_low)
+            output_high = multiply_add(splat(query[index]), high, output_high)
+        change_low = strength * (load(value + column) - kept * recalled_low)
+        change_high = strength * (load(value + column + LANES) - kept * recalled_high)
+        store(outputs + column, multiply_add(overlap, change_low, kept * output_low))
+        store(outputs + column + LANES, multiply_add(overlap, change_high, kept * output_high))
+        for index in range(dim):
+            place, factor = index * TILE_WIDTH, splat(key[index])
+            store(new + place, multiply_add(factor, change_low, kept * load(old + place)))
+            place += LANES
+            store(new + place, multiply_add(factor, change_high, kept * load(old + place)))
+
+
+@kernel
+def _write_output(op: Record, head: int, row: int, outputs: Pointer) -> None:
+    dim = op.value_dim
+    gates = floats(op.source) + row * op.source_stride + _all_channels(op) + head * dim
+    scale = splat(inverse_rms(outputs, dim, op.epsilon))
+    for index in range(0, dim, LANES):
+        normed = load(outputs + index) * scale * load(floats(op.weights) + index)
+        store(outputs + index, normed * _silu(load(gates + index)))
+    target, whole_vectors = (
+        floats(op.target) + row * op.target_stride + head * dim,
+        dim - dim % LANES,
+    )
+    _copy(outputs, target, whole_vectors)
+    for index in range(whole_vectors, dim):  # what follows is another task's
+        target[index] = outputs[index]

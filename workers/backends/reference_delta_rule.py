@@ -1,0 +1,62 @@
+"""The reference back end's gated delta rule, for one request. `interface.DeltaRule` defines it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from camshaft.workers.backends.interface import DeltaRule
+
+_INPUTS_KEPT = 128  # more than a convolution and a step's drafts together
+
+
+class State(NamedTuple):
+    tokens: int  # those that `matrices` have seen
+    matrices: Tensor  # [value heads, key_dim, value_dim]
+    inputs: dict[int, Tensor]  # the latest, by position. Those from `tokens` on were drafts
+
+
+def run_request(
+    rule: DeltaRule, rows: Tensor, position: int, source: State | None
+) -> tuple[Tensor, list[State]]:
+    """The outputs, and the state before the first row and after each."""
+    state = source or State(
+        position, torch.zeros(rule.value_heads, rule.key_dim, rule.value_dim), {}
+    )
+    inputs = {n: row for n, row in state.inputs.items() if position - _INPUTS_KEPT <= n < position}
+    state = state._replace(inputs=inputs | dict(enumerate(rows, position)))
+    while state.tokens < position and state.tokens in inputs:  # drafts that were accepted
+        state = _advance(rule, state)[1]
+    outputs, states = [], [state._replace(tokens=position)]
+    for _ in rows:
+        output, state = _advance(rule, states[-1])
+        outputs.append(output)
+        states.append(state)
+    return torch.stack(outputs), states
+
+
+def _advance(rule: DeltaRule, state: State) -> tuple[Tensor, State]:
+    heads, row = rule.value_heads, state.inputs[state.tokens]
+    keys, values = rule.key_heads * rule.key_dim, heads * rule.value_dim
+    channels = 2 * keys + values
+    seen = range(state.tokens + 1 - rule.taps, state.tokens + 1)
+    window = torch.stack([state.inputs.get(n, torch.zeros_like(row))[:channels] for n in seen])
+    mixed = functional.silu((window * rule.convolution.view(rule.taps, -1)).sum(0))
+    query, key, value = mixed.split_with_sizes([keys, keys, values])
+    query, key = (
+        _unit(x.view(-1, rule.key_dim))[rule.key_head_of.long(), None] for x in (query, key)
+    )
+    gate, strength, decay = row[channels:].split_with_sizes([values, heads, heads])
+
+    kept = torch.exp(rule.decay_rates * functional.softplus(decay + rule.decay_biases))
+    matrices = state.matrices * kept[:, None, None]
+    change = strength.sigmoid()[:, None, None] * (value.view(heads, 1, -1) - key @ matrices)
+    matrices = matrices + key.transpose(1, 2) @ change
+    output = query @ matrices / rule.key_dim**0.5
+    output = functional.rms_norm(output, [rule.value_dim], rule.norm.weight, rule.norm.epsilon)
+    return output.flatten() * functional.silu(gate), State(state.tokens + 1, matrices, state.inputs)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)

@@ -1,0 +1,107 @@
+"""The parts of a layer that treat each token alone. `add_to` returns the new hidden state."""
+
+import math
+
+import numpy as np
+
+from camshaft.protocol.model_config import DenseConfig, ExpertsConfig
+from camshaft.workers.backends.interface import Activation, Experts, Rows
+from camshaft.workers.models.loader import Loader, Part
+from camshaft.workers.models.residual import Residual
+from camshaft.workers.weights.matrices import Stored
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since tanh(x) = 2 sigmoid(2x) - 1
+ACTIVATIONS = {
+    "silu": Activation(1, 0),
+    "gelu_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE),
+}
+
+
+class _Mlp:
+    def __init__(self, config: DenseConfig, load: Loader) -> None:
+        ops, names, size = load.ops, load.names, config.intermediate_size
+        inner, has_bias = load.shard.part(size), load.shape.mlp_bias
+        parts: list[Part] = [(name, size, inner) for name in (names.gate, names.up) if name]
+        load_up = ops.load_gated_matrix if names.gate else ops.load_matrix
+        self._up = load_up(*load.by_output(parts, has_bias))
+        self.down = load.by_input(names.down, size, inner, has_bias)
+        self._multiply = ops.gated_linear if names.gate else ops.activated_linear
+        self._activation = ACTIVATIONS[load.shape.activation]
+
+    def expand(self, x: Rows) -> Rows:
+        return self._multiply(x, self._up, self._activation)
+
+
+class DenseFeedForward:
+    def __init__(self, config: DenseConfig, load: Loader) -> None:
+        self._ops, self._norm = load.ops, load.norm(load.names.feed_forward_norm)
+        self._mlp = _Mlp(config, load)
+        self._residual = Residual(load, load.names.feed_forward_output_norm)
+
+    def add_to(self, hidden: Rows) -> Rows:
+        inner = self._mlp.expand(self._ops.normalize(hidden, self._norm))
+        return self._residual.add_linear(hidden, inner, self._mlp.down)
+
+
+class ExpertsFeedForward:
+    """Every rank has a slice of every expert, so their work is even whatever the routing."""
+
+    def __init__(self, config: ExpertsConfig, load: Loader) -> None:
+        self._ops, names, width = load.ops, load.names, load.shape.hidden_size
+        self._norm = load.norm(names.feed_forward_norm)
+        self._router = load.router(names.router, config.num_experts)
+        self._experts = _load_experts(config, load)
+        self._shared = config.shared and _Mlp(config.shared, load)
+        self._residual = Residual(load, names.feed_forward_output_norm)
+        # Qwen3.5 has a gate for the shared expert, and Gemma 4 the norms.
+        self._shared_gate = self._router_norm = None
+        if names.shared_gate:
+            self._shared_gate = load.router((f"{names.shared_gate}.weight",), 1)
+        if names.router_norm:
+            self._router_norm = load.rms_norm(load.floats(names.router_norm, width) * width**-0.5)
+        self._experts_norm = load.norm_if_any(names.experts_norm)
+        self._experts_output_norm = load.norm_if_any(names.experts_output_norm)
+        self._shared_output_norm = load.norm_if_any(names.shared_output_norm)
+
+    def add_to(self, hidden: Rows) -> Rows:
+        ops, x = self._ops, self._ops.normalize(hidden, self._norm)
+        for_router = ops.normalize(hidden, self._router_norm) if self._router_norm else x
+        for_experts = ops.normalize(hidden, self._experts_norm) if self._experts_norm else x
+        routed = ops.mix_experts(for_experts, ops.linear(for_router, self._router), self._experts)
+        if not self._shared:
+            return self._residual.add(hidden, ops.sum_over_ranks(routed))
+        shared = ops.linear(self._shared.expand(x), self._shared.down)
+        if self._shared_gate is not None:
+            shared = ops.multiply_by_sigmoid(shared, ops.linear(x, self._shared_gate))
+        if self._experts_output_norm and self._shared_output_norm:
+            routed = ops.normalize(ops.sum_over_ranks(routed), self._experts_output_norm)
+            shared = ops.normalize(ops.sum_over_ranks(shared), self._shared_output_norm)
+            return self._residual.add(hidden, ops.add(routed, shared))
+        return self._residual.add(hidden, ops.sum_over_ranks(ops.add(routed, shared)))
+
+
+def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:
+    ops, names, count, size = load.ops, load.names, config.num_experts, config.moe_intermediate_size
+    down_shape = count, load.shape.hidden_size, size
+    down = load.experts(names.experts_down, down_shape, load.shard.part(size), axis=2)
+    scales = load.floats(names.expert_scales, count) if names.expert_scales else np.ones(count)
+    return Experts(
+        count=count,
+        chosen=config.num_experts_per_tok,
+        normalizes=config.norm_topk_prob,
+        scales=ops.load_parameter(scales),
+        gate_and_up=ops.load_experts(_read_gates_and_ups(config, load), count),
+        down=ops.load_experts([down], count),
+        activation=ACTIVATIONS[load.shape.activation],
+    )
+
+
+def _read_gates_and_ups(config: ExpertsConfig, load: Loader) -> list[Stored]:
+    names, count, size = load.names, config.num_experts, config.moe_intermediate_size
+    width, inner = load.shape.hidden_size, load.shard.part(size)
+    if names.experts_gate and not any(map(load.has, names.experts_gate_and_up)):
+        apart = names.experts_gate, names.experts_up
+        return [load.experts(each, (count, size, width), inner, axis=1) for each in apart]
+    halves = inner, range(size + inner.start, size + inner.stop)
+    shape = count, 2 * size, width
+    return [load.experts(names.experts_gate_and_up, shape, half, axis=1) for half in halves]

@@ -1,0 +1,111 @@
+"""The parts of a layer through which a token sees earlier ones.
+
+`mix` stops short of the `output` matrix, which the layer fuses with adding the residual.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig
+from camshaft.workers.backends.interface import Attention, DeltaRule, Rows
+from camshaft.workers.models.loader import Loader, Part
+from camshaft.workers.models.rotary import Angles
+
+
+class AttentionMixer:
+    def __init__(self, config: AttentionConfig, load: Loader, layer: int) -> None:
+        self._ops, self._config, names, dim = load.ops, config, load.names, config.head_dim
+        heads, kv_heads = load.shard.heads(config)
+        has_kv, has_bias = config.kv_layer is None, load.shape.qkv_bias
+        self._attention = Attention(
+            layer=layer if config.kv_layer is None else config.kv_layer,
+            heads=len(heads),
+            kv_heads=len(kv_heads),
+            head_dim=dim,
+            scale=config.query_scale or dim**-0.5,
+            window=config.sliding_window or 0,
+            stores_kv=has_kv,
+            query_norm=load.norm_if_any(names.query_norm, dim),
+            key_norm=load.norm_if_any(names.key_norm if has_kv else None, dim),
+            normalizes_values=config.normalizes_values,
+        )
+        query, key, value = self._find_qkv(names.qkv, heads, kv_heads)
+        self._gate = None
+        if config.has_output_gate:
+            name, size = query[0], 2 * query[1]
+            query = name, size, _columns([2 * head for head in heads], dim)
+            gate = name, size, _columns([2 * head + 1 for head in heads], dim)
+            self._gate = load.ops.load_matrix(*load.by_output([gate], has_bias))
+        parts = [query, key, key if config.values_from_keys else value] if has_kv else [query]
+        self._qkv = load.ops.load_matrix(*load.by_output(parts, has_bias))
+        inputs, has_bias = config.num_attention_heads * dim, load.shape.attention_output_bias
+        self.output = load.by_input(names.attention_output, inputs, _span(heads, dim), has_bias)
+
+    def mix(self, x: Rows, angles: Angles) -> Rows:
+        ops = self._ops
+        attended = ops.attend(ops.linear(x, self._qkv), angles.of(self._config), self._attention)
+        if self._gate is None:
+            return attended
+        return ops.multiply_by_sigmoid(attended, ops.linear(x, self._gate))
+
+    def _find_qkv(self, names: tuple[str, ...], heads: range, kv_heads: range) -> list[Part]:
+        config, dim = self._config, self._config.head_dim
+        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        sizes, starts = [queries, keys, keys], [0, 0, 0]
+        if len(names) == 1:  # fused
+            names, sizes, starts = names * 3, [sum(sizes)] * 3, [0, queries, queries + keys]
+        parts = zip(names, sizes, (heads, kv_heads, kv_heads), starts, strict=True)
+        return [(name, size, _span(held, dim, start)) for name, size, held, start in parts]
+
+
+class DeltaRuleMixer:
+    """A rank has some of the value heads, and whichever key heads those use."""
+
+    def __init__(self, config: DeltaRuleConfig, load: Loader, layer: int) -> None:
+        self._ops, names, parameter = load.ops, load.names, load.ops.load_parameter
+        key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        all_heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
+        all_keys, all_values = config.linear_num_key_heads * key_dim, all_heads * value_dim
+        heads = load.shard.part(all_heads)
+        key_heads = sorted(set(map(config.key_head_of, heads)))
+        keys, values = _columns(key_heads, key_dim), _columns(heads, value_dim)
+        channels = np.concatenate([keys, all_keys + keys, 2 * all_keys + values])
+        all_channels, inputs = 2 * all_keys + all_values, _span(heads, value_dim)
+
+        parts: list[Part] = [
+            (names.delta_qkv, all_channels, channels),
+            (names.delta_gate, all_values, inputs),
+            (names.delta_strength, all_heads, heads),
+            (names.delta_decay, all_heads, heads),
+        ]
+        self._projection = load.ops.load_matrix(*load.by_output(parts, has_bias=False))
+        self.output = load.by_input(names.delta_output, all_values, inputs, has_bias=False)
+        convolution = load.floats(f"{names.delta_convolution}.weight", all_channels, 1, taps)
+        rates = load.floats(names.decay_rate, all_heads)[heads]
+        self._rule = DeltaRule(
+            layer=layer,
+            key_heads=len(key_heads),
+            value_heads=len(heads),
+            key_dim=key_dim,
+            value_dim=value_dim,
+            taps=taps,
+            key_head_of=parameter(np.searchsorted(key_heads, list(map(config.key_head_of, heads)))),
+            convolution=parameter(convolution[channels].T.ravel()),
+            decay_rates=parameter(-np.exp(rates) if names.decay_rate_is_log else rates),
+            decay_biases=parameter(load.floats(names.decay_bias, all_heads)[heads]),
+            # Unlike the family's other norms, this one never has 1 added to its weights.
+            norm=load.rms_norm(load.floats(f"{names.delta_norm}.weight", value_dim)),
+        )
+
+    def mix(self, x: Rows, angles: Angles) -> Rows:
+        return self._ops.delta_rule(self._ops.linear(x, self._projection), self._rule)
+
+
+def _span(heads: range, dim: int, start: int = 0) -> range:
+    return range(start + heads.start * dim, start + heads.stop * dim)
+
+
+def _columns(heads: Sequence[int], dim: int) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(head * dim, (head + 1) * dim) for head in heads])
