@@ -24,7 +24,7 @@ BLOCK_SIZE = 16
 def time_step(runner: Runner, requests: int, rows: int, context: int) -> float:
     """Each request computes `rows` tokens after `context` others, with logits for every one."""
     length, slots = context + rows, list(range(requests))
-    blocks = -(-length // BLOCK_SIZE)
+    blocks = -(-length // BLOCK_SIZE) * runner.ready.groups.count
     admissions = [
         Admission(slot, random_prompt(length), length, context, 1, Sampling(temperature=0))
         for slot in slots
@@ -32,6 +32,8 @@ def time_step(runner: Runner, requests: int, rows: int, context: int) -> float:
     owners = [slot for slot in slots for _ in range(blocks)]
     places, ids = list(range(blocks)) * requests, list(range(blocks * requests))
     step = Step(1, admissions, owners, places, ids, slots, [rows] * requests, [0] * requests)
+    if runner.ready.groups.num_states:
+        step.source_states, step.target_states = slots, [requests + slot for slot in slots]
     began = time.perf_counter()
     runner.collect(runner.launch(step))
     return time.perf_counter() - began

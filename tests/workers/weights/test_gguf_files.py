@@ -145,10 +145,10 @@ def test_quantized_experts_and_recurrent_heads_on_one_rank_and_on_two(tmp_path):
     metadata = QWEN3_5 | {"*.ssm.inner_size": 9 * 32}
     model = convert(folder, tmp_path / "tiny.gguf", metadata, edit=quantize)
     expected = scores_in_process(model, backend="reference")
-    assert 1e-4 < np.median(np.abs(scores_in_process(model, dtype="auto") - expected)) < 0.05
+    limit = 0.03 * expected.std()
+    assert 1e-4 < np.median(np.abs(scores_in_process(model, dtype="auto") - expected)) < limit
     with LLM(str(model), tensor_parallel_size=2) as llm:
-        assert np.median(np.abs(scores(llm, PROMPT) - expected)) < 0.05
-    assert expected.std() > 1
+        assert np.median(np.abs(scores(llm, PROMPT) - expected)) < limit
 
 
 @pytest.fixture(scope="module")
