@@ -5,6 +5,7 @@ raw line breaks in strings and trailing commas. What it writes is always the sta
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +18,17 @@ Write = Callable[[CallArguments], None]
 MAX_DEPTH = 48  # a client sends the value back inside a body, whose nesting has a limit too
 _WORD = re.compile(r"[\w.+$@/-]*")
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]{4}")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LITERALS = {"true": "true", "false": "false", "null": "null"}
 _LITERALS |= {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("nrtbf\"'\\/", "\n\r\t\b\f\"'\\/", strict=True))
+
+
+def _is_number(word: str) -> bool:
+    """One that overflows a float couldn't be sent back in a later request."""
+    return bool(_NUMBER.fullmatch(word)) and (
+        word.lstrip("-").isdigit() or math.isfinite(float(word))
+    )
 
 
 def to_json(value: Any) -> str:
@@ -64,7 +72,7 @@ class Values:
             write(CallArguments('"'))
         else:
             word = yield from cursor.run(_WORD)
-            if word not in _LITERALS and not _NUMBER.fullmatch(word):
+            if word not in _LITERALS and not _is_number(word):
                 raise MismatchError
             write(CallArguments(_LITERALS.get(word, word)))
 

@@ -175,6 +175,12 @@ def test_prose_is_not_held_back(syntax, prose):
     assert new_reader(syntax).feed(prose, is_last=False) == [Text(prose)]
 
 
+def test_a_number_may_be_anything_that_fits_a_float():
+    call = '<tool_call>{"name": "f", "arguments": {"n": %s}}</tool_call>'
+    assert summary(call % "1e+100", "hermes") == [("f", {"n": 1e100})]
+    assert summary(call % "1e999", "hermes") == [call % "1e999"]
+
+
 def test_calls_that_the_request_rules_out():
     text = f"<tool_call>{CALL}</tool_call>"
     assert summary(text * 2, "hermes", allows_several_calls=False) == [F]
