@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test properties lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
+.PHONY: install run test properties batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ test: install
 # The property tests, with 20,000 fresh examples each.
 properties: install
 	.venv/bin/pytest --numprocesses 2 -m hypothesis --hypothesis-profile long
+
+# The daemon's batches under 20 kills, and at 200 MB.
+batch-check: install
+	.venv/bin/python benchmarks/stored_batches.py --cases kills large
 
 lint: install
 	.venv/bin/ruff check .

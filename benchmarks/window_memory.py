@@ -34,7 +34,9 @@ def main() -> None:
         config = build_config({"model": folder, "load_format": "dummy", "device": "cpu"})
         runner = Runner(find_model(config).start, memoryview(bytearray(128)), Group())
     scheduler, groups = Scheduler(config, runner.ready), runner.ready.groups
-    block_bytes = config.block_size * runner.backend.layout.token_size * runner.backend.kv_unit_bytes
+    block_bytes = (
+        config.block_size * runner.backend.layout.token_size * runner.backend.kv_unit_bytes
+    )
     scheduler.add(AddRequest(0, random_prompt(tokens), max_tokens=8), now=0)
     while plan := scheduler.plan(now=0):
         [lease] = plan.tokens

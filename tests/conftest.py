@@ -37,10 +37,11 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def runtime_folder(tmp_path_factory):
-    """Keeps the tests away from the user's own daemons. Its path is too long for a socket."""
+    """Keeps the tests from the user's own daemons and state. Its path is too long for a socket."""
     folder = tmp_path_factory.mktemp("run") / ("long" * 25)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAMSHAFT_RUNTIME_DIR", str(folder))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         for name in ("CAMSHAFT_API_KEY", "VLLM_API_KEY"):
             patch.delenv(name, raising=False)
         yield folder

@@ -30,3 +30,8 @@ def _core_of(cpu: int) -> str:
 def cache_folder() -> Path:
     """For what can be made again. Raises `RuntimeError` if the user has no home folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "camshaft"
+
+
+def state_folder() -> Path:
+    """For what can't be made again. Raises `RuntimeError` if the user has no home folder."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "camshaft"

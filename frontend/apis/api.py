@@ -88,8 +88,7 @@ class Api:
         Raises only those errors that aren't the line's own, so that it may be tried again.
         """
         try:
-            if route not in OPENAI_ROUTES:
-                checks.refuse("url", route, " or ".join(OPENAI_ROUTES))
+            dialects.check_batch_route(route)
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
             exchange = await self.open(route, body, caller, {"stream": False, "store": False})
             try:
@@ -112,6 +111,7 @@ class Api:
             "root": self.engine.info.model,
             "parent": None,
             "max_model_len": self.engine.info.max_model_len,
+            "max_num_seqs": self.engine.info.max_num_seqs,
         }
 
     async def retrieve_response(self, id: str, caller: Caller) -> bytes:

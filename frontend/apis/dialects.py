@@ -12,6 +12,7 @@ from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.responses import errors as responses_errors
 from camshaft.frontend.apis.responses import items
 from camshaft.frontend.apis.responses import requests as responses
+from camshaft.frontend.requests import checks
 
 
 class Dialect(NamedTuple):
@@ -36,6 +37,11 @@ OPENAI_ROUTES = {
     ),
 }
 GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
+
+
+def check_batch_route(route: str, field: str = "url") -> None:
+    if route not in OPENAI_ROUTES:
+        checks.refuse(field, route, " or ".join(OPENAI_ROUTES))
 
 
 def describe_error(error: Exception, path: str) -> tuple[int, Json]:

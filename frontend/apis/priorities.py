@@ -1,5 +1,6 @@
 """How a request's priority follows from what it asks for, and from who is asking."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -29,6 +30,8 @@ class Allowance(msgspec.Struct, frozen=True):
     default: int = 0
     most_urgent: int = checks.INT32[0]
     tenant: str = "anonymous"  # it shows in /metrics, so it never holds a key
+    # Of stored files and batches. Unlike the tenant, it stays the same if keys are listed anew.
+    owner: str = ""
 
 
 def choose_priority(
@@ -40,9 +43,16 @@ def choose_priority(
     return max(priority, allowance.most_urgent)
 
 
+def _owner(key: str) -> str:
+    return hashlib.sha256(b"camshaft owner " + key.encode()).hexdigest()
+
+
 def plain_keys(keys: Iterable[str]) -> dict[str, Allowance]:
     """Keys with no limit on their priority. Each is a tenant, named by its place in the list."""
-    return {key: Allowance(tenant=f"key:{number}") for number, key in enumerate(keys, 1)}
+    return {
+        key: Allowance(tenant=f"key:{number}", owner=_owner(key))
+        for number, key in enumerate(keys, 1)
+    }
 
 
 class _Key(msgspec.Struct, forbid_unknown_fields=True):
@@ -72,7 +82,7 @@ def read_key_file(path: Path) -> dict[str, Allowance]:
             raise ConfigError(f"[{client}] in {path} is not valid: {error}.") from None
         name = f"file-{len(allowances) + 1}" if any(key in client for key in keys) else client
         allowances[entry.key] = Allowance(
-            default, default if limit is None else limit, f"key:{name}"
+            default, default if limit is None else limit, f"key:{name}", _owner(entry.key)
         )
     if not allowances:
         raise ConfigError(f"{path} holds no keys, which would leave the server open.")

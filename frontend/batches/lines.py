@@ -4,11 +4,12 @@ import codecs
 import hashlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES, Json, decode_object
+from camshaft.frontend.apis.dialects import OPENAI_ROUTES
 from camshaft.frontend.requests import checks
 
 MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES
@@ -36,18 +37,26 @@ class Line(NamedTuple):
             raise InvalidRequestError(problem) from None
 
 
-def read_lines(file: io.BufferedReader) -> Iterator[Line]:
+def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
     """Blank lines are left out, but count in the numbers."""
     encoding = json.detect_encoding(file.peek(4)[:4])
     text = io.TextIOWrapper(file, encoding, errors="camshaft.mark")
     number, limit = 0, MAX_LINE_CHARACTERS + 2
-    while line := text.readline(limit):
-        number, rest = number + 1, line
-        while len(rest) == limit and not rest.endswith("\n"):
-            rest = text.readline(limit)
-        if kept := line if rest is not line else line.strip(_BLANK):
-            yield Line(number, kept)
-    text.detach()
+    try:
+        while line := text.readline(limit):
+            number, rest = number + 1, line
+            while len(rest) == limit and not rest.endswith("\n"):
+                rest = text.readline(limit)
+            if kept := line if rest is not line else line.strip(_BLANK):
+                yield Line(number, kept)
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the file
+
+
+def full_route(url: str) -> str:
+    """Azure's files leave out the /v1."""
+    return f"/v1{url}" if f"/v1{url}" in OPENAI_ROUTES else url
 
 
 def unpack_request(entry: Json) -> tuple[str, Json]:
@@ -61,4 +70,4 @@ def unpack_request(entry: Json) -> tuple[str, Json]:
         checks.refuse("method", entry["method"], '"POST"')
     if not isinstance(entry["body"], dict):
         checks.refuse("body", entry["body"], "an object")
-    return checks.text("url", entry["url"]), entry["body"]
+    return full_route(checks.text("url", entry["url"])), entry["body"]

@@ -7,6 +7,7 @@ import click
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
+from camshaft.frontend.cli.batches import batches
 from camshaft.frontend.cli.daemon import logs, serve, start, status, stop
 from camshaft.frontend.cli.launch import launch
 from camshaft.frontend.cli.run_batch import run_batch
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch, launch],
+    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch, batches, launch],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -18,10 +18,12 @@ from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, plain_keys, read_key_file
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
+    KEY_VARIABLES,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
     engine_options,
+    read_size,
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
@@ -35,11 +37,16 @@ from camshaft.vllm_names import SERVER_FLAGS
 
 _NOT_READY = 3  # the status with which init scripts say "not running"
 _ENGINE = engine_options()
-_KEY_VARIABLES = ["CAMSHAFT_API_KEY", "VLLM_API_KEY"]
 
 
 def _option(*names: str, **more: Any) -> click.Option:
     return click.Option(names, show_default="default" in more, **more)
+
+
+def _read_limit(text: str) -> int:
+    if not 0 <= (size := read_size(text)) < 2**63:
+        raise ValueError(f"{text!r} is not a size such as 500M or 2G.")
+    return size
 
 
 SERVING: list[click.Parameter] = [
@@ -55,7 +62,7 @@ SERVING: list[click.Parameter] = [
         "--api-key",
         "api_keys",
         multiple=True,
-        envvar=_KEY_VARIABLES,
+        envvar=KEY_VARIABLES,
         show_envvar=True,
         help="One or more keys, of which HTTP clients must send one.",
     ),
@@ -82,6 +89,25 @@ SERVING: list[click.Parameter] = [
         type=click.IntRange(1),
         default=DEFAULT_MAX_BODY_BYTES,
         help="The largest HTTP request body.",
+    ),
+    _option(
+        "--state-dir",
+        type=click.Path(file_okay=False, resolve_path=True),
+        help="Where uploaded files and batches are kept. Default: $XDG_STATE_HOME/camshaft/NAME.",
+    ),
+    _option(
+        "--max-file-bytes",
+        type=_read_limit,
+        default="1G",
+        metavar="SIZE",
+        help="The largest uploaded file.",
+    ),
+    _option(
+        "--max-state-bytes",
+        type=_read_limit,
+        default="32G",
+        metavar="SIZE",
+        help="The most that files and batches may take in all.",
     ),
     _option(
         "--shutdown-timeout",
@@ -132,7 +158,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
 
 def _find_empty_key_variable(host: str) -> str | None:
     """Call when there is no key. A variable that is set all the same was meant to hold one."""
-    variable = next((name for name in _KEY_VARIABLES if name in os.environ), None)
+    variable = next((name for name in KEY_VARIABLES if name in os.environ), None)
     if variable and not is_loopback(host):
         raise ConfigError(
             f"{variable} is set but empty, which would leave {host or 'every address'} open to "

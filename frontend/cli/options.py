@@ -27,6 +27,7 @@ _OTHER_SPELLINGS = {
     "gpu_memory_utilization": ["--device-memory-utilization"],
 }
 
+KEY_VARIABLES = ["CAMSHAFT_API_KEY", "VLLM_API_KEY"]
 NAME = click.Option(
     ["--name"], default="default", show_default=True, help="Tells several daemons apart."
 )

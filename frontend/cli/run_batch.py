@@ -1,10 +1,12 @@
 """`camshaft run-batch`."""
 
+import asyncio
 import contextlib
 import io
 import itertools
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,13 @@ import click
 from camshaft.config import BULK_PRIORITY, build_config
 from camshaft.errors import EngineDeadError
 from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.batches.command.output_file import OutputFile
+from camshaft.frontend.batches.command.over_http import HttpDaemon
+from camshaft.frontend.batches.command.runner import Destination, run_lines
 from camshaft.frontend.batches.lines import read_lines
-from camshaft.frontend.batches.results import ResultFile
-from camshaft.frontend.batches.runner import Answer, run_lines
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
+    KEY_VARIABLES,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
@@ -27,14 +31,17 @@ from camshaft.frontend.cli.options import (
 )
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand
+from camshaft.frontend.library.loop_thread import LoopThread
 from camshaft.frontend.library.progress import progress_bar
 from camshaft.frontend.library.session import Session
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.remote_engine import RemoteEngine
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.job_lists import sequences_to_keep_open
 
 _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
+_MOST_CONNECTIONS = 512
 
 
 @click.command(
@@ -52,6 +59,10 @@ _RESUME = "Run the same command again to resume."
     show_default=True,
     help="For lines that set none.",
 )
+@click.option("--url", help="A daemon on another machine, such as http://host:8000.")
+@click.option("--api-key", envvar=KEY_VARIABLES, show_envvar=True, help="For --url.")
+@click.option("--retry-errors", is_flag=True, help="Run the lines that have an error record again.")
+@click.option("--fail-on-error", is_flag=True, help="Exit with 1 if a line has an error record.")
 def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any) -> None:
     """Answer a file in OpenAI's batch format, with MODEL or else the running daemon.
 
@@ -60,11 +71,10 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
     model = model or flags["model_flag"]
     if not model:
         refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *_ENGINE]))
+    elif flags["url"]:
+        raise click.UsageError("Give either MODEL or --url.")
     try:
-        with (
-            _open_input(input_file) as source,
-            contextlib.closing(ResultFile(output_file)) as results,
-        ):
+        with _open_input(input_file) as source, _open_output(output_file) as results:
             _run(model, source, results, flags)
     except OSError as error:
         raise click.ClickException(f"{error.filename or output_file}: {error.strerror}.") from None
@@ -77,31 +87,53 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
     if results.errors:
         failed = f"Lines with an error record: {results.errors}. The first: {results.first_error}"
         click.echo(printable(failed), err=True)
+        if flags["fail_on_error"]:
+            sys.exit(1)
 
 
 def _open_input(path: str) -> io.BufferedReader:
     return open(sys.stdin.fileno(), "rb", closefd=False) if path == "-" else Path(path).open("rb")
 
 
+@contextlib.contextmanager
+def _open_output(path: str) -> Iterator[OutputFile]:
+    output, is_complete = OutputFile(path), False
+    try:
+        yield output
+        is_complete = True
+    finally:
+        output.close(is_complete)
+
+
 def _run(
-    model: str | None, source: io.BufferedReader, results: ResultFile, flags: dict[str, Any]
+    model: str | None, source: io.BufferedReader, output: OutputFile, flags: dict[str, Any]
 ) -> None:
     total = None
     if source.seekable():
         start, total = source.tell(), sum(1 for _ in read_lines(source))
+        if flags["retry_errors"]:
+            source.seek(start)
+            with contextlib.closing(read_lines(source)) as lines:
+                output.take_back_errors(lines)
         source.seek(start)
+    elif flags["retry_errors"]:
+        raise click.UsageError("--retry-errors reads the input twice, so it can't be a pipe.")
     lines = read_lines(source)
-    results.skip_done(lines)
-    if results.records:
-        click.echo(f"Lines done earlier: {results.records}.", err=True)
+    output.skip_done(lines)
+    if output.records:
+        click.echo(f"Lines done earlier: {output.records}.", err=True)
     if first := next(lines, None):
-        engine = _embedded(model, flags) if model else _through_daemon(flags)
-        with engine as (session, answer), progress_bar(total, True, results.records) as advance:
-            run_lines(itertools.chain([first], lines), results, session, answer, advance)
+        to_daemon = _over_http if flags["url"] else _through_daemon
+        with (
+            _embedded(model, flags) if model else to_daemon(flags) as destination,
+            progress_bar(total, True, output.records) as advance,
+        ):
+            rest = itertools.chain([first], lines)
+            run_lines(rest, output, destination, advance, flags["retry_errors"])
 
 
 @contextlib.contextmanager
-def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answer]]:
+def _embedded(model: str, flags: dict[str, Any]) -> Iterator[Destination]:
     from camshaft.frontend.apis.api import Api
     from camshaft.frontend.engine.local_engine import LocalEngine
 
@@ -109,11 +141,12 @@ def _embedded(model: str, flags: dict[str, Any]) -> Iterator[tuple[Session, Answ
     with contextlib.closing(Session(lambda: LocalEngine.open(config))) as session:
         assert isinstance(session.service, LocalEngine)
         api = Api(session.service, flags["served_model_names"])
-        yield session, lambda route, body: api.answer(route, body, Allowance(flags["priority"]))
+        answer = partial(api.answer, allowance=Allowance(flags["priority"]))
+        yield Destination(session.loop, answer, sequences_to_keep_open(session.service.info))
 
 
 @contextlib.contextmanager
-def _through_daemon(flags: dict[str, Any]) -> Iterator[tuple[Session, Answer]]:
+def _through_daemon(flags: dict[str, Any]) -> Iterator[Destination]:
     session = Session(lambda: RemoteEngine.connect(flags["name"]))
     assert isinstance(session.service, RemoteEngine)
     ask = session.service.connection.ask
@@ -124,4 +157,18 @@ def _through_daemon(flags: dict[str, Any]) -> Iterator[tuple[Session, Answer]]:
         return reply.status, reply.body
 
     with contextlib.closing(session):
-        yield session, answer
+        yield Destination(session.loop, answer, sequences_to_keep_open(session.service.info))
+
+
+@contextlib.contextmanager
+def _over_http(flags: dict[str, Any]) -> Iterator[Destination]:
+    async def drop_open_lines() -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    daemon = HttpDaemon(flags["url"], flags["api_key"], flags["priority"])
+    lanes = min(2 * daemon.count_slots(), _MOST_CONNECTIONS)
+    with contextlib.closing(LoopThread(drop_open_lines)) as loop:
+        yield Destination(loop, daemon.answer, lanes)

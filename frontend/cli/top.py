@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from camshaft.frontend.cli.batches import describe_batches
 from camshaft.frontend.cli.options import NAME
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon.control import read_status
@@ -22,14 +23,14 @@ _COLUMNS = (
     *("first token, ms\np50 / p99", "per token, ms\np50 / p99", "pre-\nempted"),
 )
 _TENANT_COLUMNS = "tenant", "prompt tok/s", "output tok/s", "prompt tokens", "output tokens"
-_MOST_TENANTS = 12
+_MOST_TENANTS = _MOST_BATCHES = 12
 
 
 @click.command(params=[NAME])
 @click.option("--interval", type=click.FloatRange(0.1), default=1.0, help="Seconds between views.")
 @click.option("--once", is_flag=True, help="Print one view. The default outside a terminal.")
 def top(name: str, interval: float, once: bool) -> None:
-    """Watch the daemon's load and latencies by priority, and tokens by tenant. Ctrl-C ends."""
+    """Watch the daemon's load and latencies by priority, tokens by tenant, and batches."""
     from rich.console import Console
     from rich.live import Live
 
@@ -74,7 +75,9 @@ def _draw(before: Status, now: Status) -> "Group":
     if now.draft_acceptance_rate is not None:
         cache += f"   drafts accepted {now.draft_acceptance_rate:.0%}"
     tenants = _draw_tenants(before.tenants, now.tenants, seconds)
-    return Group(Text(printable(title), style="bold"), Text(cache), Text(), table, Text(), tenants)
+    batches = ["", *describe_batches(now.batches[:_MOST_BATCHES])] if now.batches else []
+    head = Text(printable(title), style="bold"), Text(cache), Text()
+    return Group(*head, table, Text(), tenants, *map(Text, batches))
 
 
 def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> "Table":

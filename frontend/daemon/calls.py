@@ -8,6 +8,7 @@ from functools import partial
 
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.daemon.gateway import Aborted, CallState
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput, split_delta
@@ -24,14 +25,22 @@ Replies = AsyncGenerator[protocol.ToClient, None]
 
 
 class Calls:
-    def __init__(self, measure_status: Callable[[], Awaitable[Status]]) -> None:
-        self._measure_status = measure_status
+    def __init__(
+        self, measure_status: Callable[[], Awaitable[Status]], batches: StoredBatches
+    ) -> None:
+        self._measure_status, self._batches = measure_status, batches
         self.api: asyncio.Future[Api] = asyncio.get_running_loop().create_future()
 
     async def handle(self, message: protocol.Call, state: CallState) -> Replies:
         call = message.call
         if isinstance(message, protocol.AskStatus):
             yield protocol.StatusReport(call, await self._measure_status())
+            return
+        if isinstance(message, protocol.AskBatches):
+            for id in message.cancel:
+                await self._batches.cancel(None, id)
+            ended = await self._batches.latest_ended(message.most_ended)
+            yield protocol.BatchList(call, [*ended, *self._batches.unfinished()])
             return
         api = await asyncio.shield(self.api)
         if isinstance(message, protocol.Join):

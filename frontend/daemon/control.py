@@ -15,7 +15,7 @@ from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
 from camshaft.frontend.remote.runtime import RuntimeFiles
-from camshaft.frontend.service.status import Status
+from camshaft.frontend.service.status import BatchStatus, Status
 from camshaft.protocol.messages import PROTOCOL_VERSION
 from camshaft.system.children import child_environment
 from camshaft.system.syscalls import pidfd_open, pidfd_send_signal
@@ -86,3 +86,9 @@ async def read_status(files: RuntimeFiles) -> Status:
             status = Status(files.name, "incompatible", None, record.version, record.model)
     status.pid = files.holder()
     return Status(files.name, "stopped") if status.pid is None else status
+
+
+async def ask_batches(files: RuntimeFiles, cancel: list[str], most_ended: int) -> list[BatchStatus]:
+    with contextlib.closing(await Connection.open(files)) as connection:
+        asking = connection.ask(protocol.AskBatches, cancel, most_ended, answer=protocol.BatchList)
+        return (await asking).batches

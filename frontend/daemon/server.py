@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import uvloop
 
 from camshaft import __version__
 from camshaft.errors import EngineDeadError
 from camshaft.frontend.apis.api import Api
+from camshaft.frontend.apis.storage import Storage
+from camshaft.frontend.batches.stored.store import Store
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
@@ -26,6 +30,7 @@ from camshaft.frontend.http.server import HttpServer, listen, url_of
 from camshaft.frontend.remote.runtime import Record, RuntimeFiles
 from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import PROTOCOL_VERSION
+from camshaft.system.machine import state_folder
 
 logger = logging.getLogger(__name__)
 
@@ -48,18 +53,29 @@ class Daemon:
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         try:
-            uvloop.run(self._run(on_ready))
+            uvloop.run(self._run_with_store(on_ready))
         finally:
             self._files.release()
+
+    async def _run_with_store(self, on_ready: Callable[[], None]) -> None:
+        settings = self._settings
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        self._store = Store(
+            _state_path(settings), settings.max_file_bytes, settings.max_state_bytes
+        )
+        try:
+            await self._store.recover()
+            await self._run(on_ready)
+        finally:
+            await self._store.close()
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
         request_log.logger.disabled = not settings.log_requests
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         listener = listen(settings.host, settings.port) if settings.http else None
         self._url = url_of(listener) if listener else None
-        calls = Calls(self._measure_status)
+        calls = Calls(self._measure_status, self._store.batches)
         gateway = Gateway(self._files.endpoint, calls.handle)
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
         self._files.publish(record)
@@ -78,9 +94,15 @@ class Daemon:
         api = Api(engine, settings.served_model_names, settings.service_tiers)
         calls.api.set_result(api)
         app = build_http_app(
-            api, self._metrics, settings.max_body_bytes, settings.api_keys, settings.allowed_origins
+            api,
+            self._metrics,
+            settings.max_body_bytes,
+            settings.api_keys,
+            settings.allowed_origins,
+            Storage(self._store.files, self._store.batches),
         )
         http = HttpServer(app, settings.uvicorn_log_level)
+        await self._store.start(api)
         await http.start(listener)
         try:
             self._announce()
@@ -112,6 +134,7 @@ class Daemon:
             return
         self._state, seconds = "draining", self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
+        await self._store.batches.stop()
         await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
 
     def _on_signal(self) -> None:
@@ -120,6 +143,7 @@ class Daemon:
     async def _measure_status(self) -> Status:
         status = Status(self._files.name, self._state, None, __version__, self._model_name)
         status.url, status.uptime_seconds = self._url, time.monotonic() - self._started
+        status.batches = list(self._store.batches.unfinished())
         if self._engine:
             load, totals = await self._engine.measure_load(), self._metrics.totals
             status.restarts = self._engine.supervisor.restarts
@@ -135,6 +159,15 @@ class Daemon:
             if drafts := totals["spec_decode_num_draft_tokens"]:
                 status.draft_acceptance_rate = totals["spec_decode_num_accepted_tokens"] / drafts
         return status
+
+
+def _state_path(settings: DaemonSettings) -> Path:
+    if settings.state_dir:
+        return Path(settings.state_dir)
+    try:
+        return state_folder().absolute() / settings.name
+    except RuntimeError:  # no home folder. Only an upload needs it, and that will fail
+        return Path(os.devnull) / settings.name
 
 
 async def _until_first(*awaitables: Awaitable[object]) -> None:

@@ -17,6 +17,9 @@ class DaemonSettings(Struct, kw_only=True):
     allowed_origins: list[str]
     service_tiers: dict[str, int]
     max_body_bytes: int
+    state_dir: str | None
+    max_file_bytes: int
+    max_state_bytes: int
     shutdown_timeout: float
     log_requests: bool
     uvicorn_log_level: str

@@ -28,6 +28,7 @@ _BYTES_PER_PIECE = 128  # tokenizing even one word costs about as much as this m
 class LocalEngine:
     info: EngineInfo
     tokenizer: Tokenizer
+    weight_files: list[str]
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -66,6 +67,7 @@ class LocalEngine:
             t for t in eos if t is not None and t < settings.shape.vocab_size
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
+        self.weight_files = start.model.weight_files
         ready = await self.supervisor.start(start)
         logger.info("Computing with %s (dtype=%s).", ready.numbers, config.dtype)
         self.info = EngineInfo(

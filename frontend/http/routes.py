@@ -18,6 +18,7 @@ from camshaft.frontend.apis.api import Api, Caller
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.storage import Storage
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.gate import Gate
 from camshaft.frontend.http.origins import OriginGuard
@@ -27,6 +28,7 @@ from camshaft.frontend.http.responses import (
     json_response,
     unless_disconnected,
 )
+from camshaft.frontend.http.storage_routes import StorageRoutes
 
 Result = TypeVar("Result")
 
@@ -37,8 +39,9 @@ def build_http_app(
     max_body_bytes: int,
     api_keys: Mapping[str, Allowance],
     allowed_origins: list[str],
+    storage: Storage | None = None,
 ) -> ASGIApp:
-    routes = _Routes(api, metrics, max_body_bytes).build_app()
+    routes = _Routes(api, metrics, max_body_bytes).build_app(storage)
     return OriginGuard(Gate(routes, api_keys, api.tiers), allowed_origins)
 
 
@@ -46,11 +49,12 @@ class _Routes:
     def __init__(self, api: Api, metrics: Metrics, max_body_bytes: int) -> None:
         self._api, self._metrics, self._max_body_bytes = api, metrics, max_body_bytes
 
-    def build_app(self) -> Starlette:
+    def build_app(self, storage: Storage | None) -> Starlette:
         routes = [
             *(Route(path, self.generate, methods=["POST"]) for path in GENERATING_ROUTES),
             Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
             Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
+            *(StorageRoutes(storage, self._read_body).routes() if storage else ()),
             Route("/v1/models", self.list_models),
             Route("/v1/models/{name:path}", self.describe_model),
             Route("/tokenize", self.tokenize, methods=["POST"]),

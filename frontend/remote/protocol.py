@@ -8,7 +8,7 @@ from msgspec import Struct
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import EngineInfo, Job, Priority
-from camshaft.frontend.service.status import Status
+from camshaft.frontend.service.status import BatchStatus, Status
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_OPEN_CALLS = 16384  # for each client
@@ -27,6 +27,13 @@ class Join(Numbered):
 
 class AskStatus(Numbered):
     """Answered by `StatusReport`."""
+
+
+class AskBatches(Numbered):
+    """Answered by `BatchList`, once these have been told to cancel."""
+
+    cancel: list[str]
+    most_ended: int
 
 
 class Check(Numbered):
@@ -58,7 +65,7 @@ class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | AskStatus | Check | Submit | AskApi
+Call = Join | AskStatus | AskBatches | Check | Submit | AskApi
 ToDaemon = Call | AbortCall | SetCallPriority
 
 
@@ -71,6 +78,10 @@ class Joined(Numbered):
 
 class StatusReport(Numbered):
     status: Status
+
+
+class BatchList(Numbered):
+    batches: list[BatchStatus]
 
 
 class Accepted(Numbered):
@@ -97,4 +108,4 @@ class Ping(Numbered):
     """Sending it fails if the client is gone, which is all that it is for."""
 
 
-ToClient = Joined | StatusReport | Accepted | Delta | ApiAnswer | Failure | Ping
+ToClient = Joined | StatusReport | BatchList | Accepted | Delta | ApiAnswer | Failure | Ping

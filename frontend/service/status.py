@@ -25,6 +25,17 @@ class TenantStatus(Struct):
     generated_tokens: int = 0
 
 
+class BatchStatus(Struct):
+    id: str
+    status: str
+    created_at: int
+    total: int
+    completed: int
+    failed: int
+    seconds_left: float | None
+    note: str | None  # why it waits, or why it failed
+
+
 class Status(Struct):
     """`camshaft status --json` prints this, so its fields are public."""
 
@@ -44,3 +55,4 @@ class Status(Struct):
     draft_acceptance_rate: float | None = None
     priorities: list[PriorityStatus] = []
     tenants: list[TenantStatus] = []
+    batches: list[BatchStatus] = []  # the unfinished ones

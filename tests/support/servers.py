@@ -78,6 +78,16 @@ class Client:
         connection.sendall(head + b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
         return connection
 
+    def begin_upload(self):
+        """Send half a file, and return the socket."""
+        connection = socket.create_connection(self.address, 120)
+        connection.sendall(
+            b"POST /v1/files HTTP/1.1\r\nHost: x\r\nContent-Length: 4000000\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
+            b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + b"x" * 2_000_000
+        )
+        return connection
+
     @property
     def address(self):
         return "127.0.0.1", self.port

@@ -9,6 +9,7 @@ _TYPES = {
     404: "not_found_error",
     500: "server_error",
     503: "service_unavailable_error",
+    507: "insufficient_storage_error",
 }
 
 

@@ -1,6 +1,8 @@
+import contextlib
 import json
 import shutil
 import signal
+import sqlite3
 import subprocess
 from pathlib import Path
 
@@ -47,15 +49,15 @@ def expected(server, lines):
     ]
 
 
-def test_embedded_and_through_the_daemon_equal_http(server, tiny_model, files):
+def test_embedded_through_the_daemon_and_by_url_equal_http(server, tiny_model, files):
     lines = [entry(number) for number in range(5)]
     files[0].write_text("\n".join(lines) + "\n")
     before = server.metric("camshaft:generation_tokens_total", priority="10")
-    for flags in ([], [tiny_model, "--served-model-name", "tiny"]):
+    for flags in ([], ["--url", f"{server.url}/v1/"], [tiny_model, "--served-model-name", "tiny"]):
         assert run_batch(files, *flags).returncode == 0
         assert answers(files[1]) == expected(server, lines)
         files[1].unlink()
-    assert server.metric("camshaft:generation_tokens_total", priority="10") == before + 30
+    assert server.metric("camshaft:generation_tokens_total", priority="10") == before + 60
     piped = run(CAMSHAFT, "run-batch", "-i", "-", "-o", "-", input=files[0].read_text())
     assert piped.stdout.count('"status_code":200') == 5
 
@@ -148,3 +150,47 @@ def test_a_full_queue_delays_lines_but_fails_none(tiny_model, files):
         run_batch(files, "--name", server.name)
         assert server.metric("camshaft:request_outcomes_total", outcome="queue_full") > 0
     assert [record["error"] for record in read(files[1])] == [None] * 6
+
+
+def test_lines_that_finish_behind_a_slow_one_are_kept(slow_model, files):
+    lines = [entry(0, max_tokens=100_000), *(entry(number) for number in range(1, 3000))]
+    files[0].write_text("\n".join(lines))
+    flags = "--served-model-name", "tiny", "--disable-log-requests", "--api-key", "secret"
+    with Server(slow_model, *flags) as server:
+
+        def answered():
+            return server.metric("vllm:request_success_total")
+
+        assert "--api-key" in run_batch(files, "--url", server.url).stderr
+        command = [CAMSHAFT, "run-batch", "-i", files[0], "-o", files[1], "--name", server.name]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
+            until(lambda: answered() == 2999)
+            until(lambda: count_pending(files[1]) == 2999)
+            job.send_signal(signal.SIGINT)
+        server.wait_until_idle()
+        before = answered()
+        assert files[1].read_bytes() == b""
+        lines[0], lines[5] = entry(0), entry(5, max_tokens=1)
+        files[0].write_text("\n".join(lines))
+        assert run_batch(files, "--url", server.url, "--api-key", "secret").returncode == 0
+        assert answered() == before + 2  # only the two lines that changed
+    assert [name for name, _ in answers(files[1])] == [f"r{number}" for number in range(3000)]
+    assert sorted(files[1].parent.iterdir()) == sorted(files)
+
+
+def count_pending(output):
+    with contextlib.closing(sqlite3.connect(f"{output}.pending")) as database:
+        return database.execute("SELECT count(*) FROM results").fetchone()[0]
+
+
+def test_errors_can_fail_the_command_and_be_tried_again(server, tiny_model, files):
+    azure = entry(2).replace("/v1/", "/")
+    files[0].write_text("\n".join([entry(0), entry(1, model="other"), azure, "{", entry(4)]))
+    assert run_batch(files, "--fail-on-error").returncode == 1
+    before = read(files[1])
+    assert [bool(record["error"]) for record in before] == [False, True, False, True, False]
+    done = run_batch(files, tiny_model, "--served-model-name", "other", "--retry-errors")
+    after = read(files[1])
+    assert done.returncode == 0 and "error record: 1." in done.stderr
+    assert after[::2] == before[::2] and after[1]["response"]["status_code"] == 200
+    assert sorted(files[1].parent.iterdir()) == sorted(files)

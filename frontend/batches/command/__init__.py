@@ -1,0 +1,1 @@
+"""`run-batch`: answers a file into another, and resumes after an interruption."""

@@ -1,0 +1,103 @@
+"""A batch as the database holds it, and as the API shows it. Its fields are part of the format."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.batches.stored.folder import Statement
+
+Phase = Literal[
+    "validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "cancelled"
+]
+_TIMED = "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
+
+
+class Problem(msgspec.Struct):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Progress(msgspec.Struct):
+    """The number of results, and then the sum of each field of `Result` after the record."""
+
+    results: int = 0
+    errors: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ModelIdentity(msgspec.Struct):
+    """What a batch's answers depend on."""
+
+    names: list[str]
+    weights: str  # a digest
+    settings: Json
+
+
+class Batch(msgspec.Struct, kw_only=True):
+    id: str
+    owner: str
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    metadata: dict[str, str] | None
+    output_life_seconds: int | None
+    priority: int
+    model: ModelIdentity
+    created_at: int
+    status: Phase = "validating"
+    times: dict[str, int] = {}  # at which it reached each later status
+    total: int = 0  # 0 until its input has been read into its work file
+    progress: Progress = msgspec.field(default_factory=Progress)  # stored only once it has ended
+    problems: list[Problem] = []
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("completed", "failed", "cancelled")
+
+    def moved_to(self, status: Phase, **changes: object) -> "Batch":
+        times = {status: int(time.time())} | self.times
+        return msgspec.structs.replace(self, status=status, times=times, **changes)
+
+    def saving(self) -> Statement:
+        row = self.id, self.owner, self.has_ended, msgspec.json.encode(self)
+        return "REPLACE INTO batches VALUES (?,?,?,?)", row
+
+    def describe(self, waits_because: Problem | None = None) -> Json:
+        done, problems = self.progress, [waits_because] if waits_because else self.problems
+        return {
+            "id": self.id,
+            "object": "batch",
+            "endpoint": self.endpoint,
+            "model": self.model.names[0],
+            "status": self.status,
+            "errors": {"object": "list", "data": problems} if problems else None,
+            "input_file_id": self.input_file_id,
+            "output_file_id": self.output_file_id,
+            "error_file_id": self.error_file_id,
+            "completion_window": self.completion_window,
+            "created_at": self.created_at,
+            "expires_at": None,
+            **{f"{status}_at": self.times.get(status) for status in _TIMED},
+            "request_counts": {
+                "total": self.total,
+                "completed": done.results - done.errors,
+                "failed": done.errors,
+            },
+            "usage": {
+                "input_tokens": done.input_tokens,
+                "input_tokens_details": {"cached_tokens": done.cached_tokens},
+                "output_tokens": done.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+                "total_tokens": done.input_tokens + done.output_tokens,
+            },
+            "metadata": self.metadata,
+        }

@@ -1,0 +1,259 @@
+"""All of a daemon's batches: creates, lists and cancels them, and gives each its turn."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import reprlib
+import time
+from collections import defaultdict
+from functools import partial
+from itertools import count
+
+import msgspec
+
+from camshaft.errors import EngineDeadError, InvalidRequestError
+from camshaft.frontend.apis.api import Api
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.dialects import check_batch_route
+from camshaft.frontend.apis.errors import StatusError
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.storage import Page
+from camshaft.frontend.batches.lines import full_route
+from camshaft.frontend.batches.stored.batch import Batch, Problem
+from camshaft.frontend.batches.stored.files import StoredFiles, read_life
+from camshaft.frontend.batches.stored.folder import (
+    ID_PATTERN,
+    StateFolder,
+    StorageError,
+    new_id,
+    sync_folder,
+)
+from camshaft.frontend.batches.stored.identity import find_difference, identify
+from camshaft.frontend.batches.stored.lanes import Lanes
+from camshaft.frontend.batches.stored.run import BatchRun
+from camshaft.frontend.requests import checks
+from camshaft.frontend.service.job_lists import sequences_to_keep_open
+from camshaft.frontend.service.status import BatchStatus
+
+logger = logging.getLogger(__name__)
+
+MAX_UNFINISHED_FOR_OWNER = 256
+MAX_RUNNING_FOR_OWNER = 4  # later ones wait for their turn
+MAX_ENDED = 10_000  # older ones are forgotten. Their files stay
+_MOST_METADATA, _LONGEST_KEY, _LONGEST_VALUE = 16, 64, 512  # as OpenAI has them
+_FORGET_OLDEST = """
+    DELETE FROM batches WHERE id IN
+    (SELECT id FROM batches WHERE has_ended ORDER BY id DESC LIMIT -1 OFFSET ?)
+"""
+_decode = msgspec.json.Decoder(Batch).decode
+
+
+class StoredBatches:
+    def __init__(self, folder: StateFolder, files: StoredFiles) -> None:
+        self._folder, self._files = folder, files
+        self._runs: dict[str, BatchRun] = {}  # the unfinished ones
+        self._lives: set[asyncio.Task[None]] = set()
+        self._working: dict[str, asyncio.Task[None]] = {}  # the part of each life that can be cut
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            partial(asyncio.Semaphore, MAX_RUNNING_FOR_OWNER)
+        )
+        self._validating = asyncio.Lock()  # one at a time, since it takes a core from the model
+        self._tenants: set[str] = set()
+        self._is_stopping = False
+
+    async def recover(self) -> None:
+        folder = self._folder
+        for (stored,) in await folder.read(
+            "SELECT batch FROM batches WHERE NOT has_ended ORDER BY id"
+        ):
+            run = BatchRun(_decode(stored), folder)
+            self._runs[run.batch.id] = run
+            with contextlib.suppress(StorageError):  # it will wait, and say why
+                await run.count_results()
+        with folder.explaining():
+            for path in folder.work.glob(f"batch_{ID_PATTERN}*"):
+                if re.split("[.-]", path.name)[0] not in self._runs:
+                    path.unlink()
+
+    async def start(self, api: Api) -> None:
+        """Once the model is loaded."""
+        self._api, self._model = api, await asyncio.to_thread(identify, api)
+        self._lanes = Lanes(sequences_to_keep_open(api.engine.info))
+        for run in list(self._runs.values()):
+            self._begin(run)
+
+    async def stop(self) -> None:
+        """Lines that are running are dropped, and run again after the next start."""
+        self._is_stopping = True
+        for life in self._lives:
+            life.cancel()
+        await asyncio.gather(*self._lives, return_exceptions=True)
+
+    async def create(self, allowance: Allowance, body: Json) -> Json:
+        batch, folder = self._read_request(allowance, body), self._folder
+        file = await self._files.find(batch.owner, batch.input_file_id)
+        if file.purpose != "batch":
+            raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
+        if (
+            sum(run.batch.owner == batch.owner for run in self._runs.values())
+            >= MAX_UNFINISHED_FOR_OWNER
+        ):
+            problem = (
+                f"A key may have {MAX_UNFINISHED_FOR_OWNER} unfinished batches. Wait for some."
+            )
+            raise StatusError(problem, status=429)
+        folder.check_room(file.bytes)
+        run = BatchRun(batch, folder)
+        try:
+            with folder.explaining():
+                os.link(
+                    folder.files / file.id, run.input_path
+                )  # so the file may be deleted at once
+                await asyncio.to_thread(sync_folder, folder.work)
+            await folder.write(batch.saving(), (_FORGET_OLDEST, [MAX_ENDED]))
+        except StorageError:
+            run.input_path.unlink(missing_ok=True)
+            raise
+        self._runs[batch.id] = run
+        self._begin(run)
+        return batch.describe()
+
+    async def list(self, owner: str, page: Page) -> Json:
+        rows = await self._folder.read_page(
+            "SELECT batch FROM batches WHERE owner = ?", page, owner
+        )
+        return page.wrap([self._describe(_decode(stored)) for (stored,) in rows])
+
+    async def retrieve(self, owner: str, id: str) -> Json:
+        return self._describe(await self._find(owner, id))
+
+    async def cancel(self, owner: str | None, id: str) -> Json:
+        """With no owner, it is the daemon's own user who asks."""
+        batch = await self._find(owner, id)
+        run = self._runs.get(id) or BatchRun(batch, self._folder)
+        await run.begin_cancelling()
+        if working := self._working.get(id):
+            working.cancel()
+        return run.batch.describe()
+
+    def unfinished(self) -> tuple[BatchStatus, ...]:
+        return tuple(
+            _summarize(run.batch, run.seconds_left(), run.waits_because)
+            for run in self._runs.values()
+        )
+
+    async def latest_ended(self, limit: int) -> tuple[BatchStatus, ...]:
+        query = "SELECT batch FROM batches WHERE has_ended ORDER BY id DESC LIMIT ?"
+        batches = [_decode(stored) for (stored,) in await self._folder.read(query, limit)]
+        return tuple(
+            _summarize(batch, None, next(iter(batch.problems), None))
+            for batch in reversed(batches)
+            if batch.id not in self._runs
+        )
+
+    def _read_request(self, allowance: Allowance, body: Json) -> Batch:
+        endpoint = full_route(checks.text("endpoint", fields.required(body, "endpoint")))
+        check_batch_route(endpoint, "endpoint")
+        window = body.get("completion_window", "24h")
+        if not isinstance(window, str) or not re.fullmatch("[0-9]{1,4}[hd]", window):
+            checks.refuse("completion_window", window, 'a time such as "24h"')
+        if not isinstance(expiry := body.get("output_expires_after", {}), dict):
+            checks.refuse("output_expires_after", expiry, "an object")
+        return Batch(
+            id=new_id("batch_"),
+            owner=allowance.owner,
+            endpoint=endpoint,
+            input_file_id=checks.text("input_file_id", fields.required(body, "input_file_id")),
+            completion_window=window,
+            metadata=_read_metadata(body.get("metadata")),
+            output_life_seconds=read_life(
+                "output_expires_after", expiry.get("anchor"), expiry.get("seconds")
+            ),
+            priority=max(self._api.tiers["flex"], allowance.most_urgent),
+            model=self._model,
+            created_at=int(time.time()),
+        )
+
+    async def _find(self, owner: str | None, id: str) -> Batch:
+        if (run := self._runs.get(id)) and owner in (None, run.batch.owner):
+            return run.batch
+        query = "SELECT batch FROM batches WHERE id = ? AND coalesce(owner = ?, TRUE)"
+        if not (rows := await self._folder.read(query, id, owner)):
+            raise StatusError(f"There is no batch {reprlib.repr(id)}.", "id", status=404)
+        return _decode(rows[0][0])
+
+    def _describe(self, stored: Batch) -> Json:
+        run = self._runs.get(stored.id)
+        return run.batch.describe(run.waits_because) if run else stored.describe()
+
+    def _begin(self, run: BatchRun) -> None:
+        if not self._is_stopping:
+            self._lives.add(life := asyncio.create_task(self._live(run)))
+            life.add_done_callback(self._lives.discard)
+
+    async def _live(self, run: BatchRun) -> None:
+        id = run.batch.id
+        working = self._working[id] = asyncio.create_task(self._work(run))
+        try:
+            await asyncio.wait([working])
+            if not working.cancelled():
+                working.result()
+            if not run.batch.has_ended:
+                run.waits_because = None
+                await run.finish()
+            logger.info("%s is %s.", id, run.batch.status)
+        except* EngineDeadError:
+            pass  # the daemon is about to exit
+        except* Exception as errors:
+            logger.error("%s has stopped because of a bug.", id, exc_info=errors)
+            run.wait_because("server_error", "The server failed on it. A restart will try again.")
+        finally:
+            self._working.pop(id).cancel()
+            await asyncio.wait([working])
+            await run.close()
+            if run.batch.has_ended:
+                del self._runs[id]
+
+    async def _work(self, run: BatchRun) -> None:
+        if run.batch.status == "validating":
+            async with self._validating:
+                await run.validate()
+        if run.batch.status != "in_progress":
+            return
+        if difference := find_difference(run.batch.model, self._model):
+            run.wait_because("model_changed", difference)
+            await asyncio.Future()  # until it is cancelled, or the daemon stops
+        async with self._turns[run.batch.owner]:
+            # Numbers are reused, so that metrics need only a few labels.
+            tenant = next(
+                name for n in count(1) if (name := f"stored-batch:{n}") not in self._tenants
+            )
+            self._tenants.add(tenant)
+            try:
+                allowance = Allowance(run.batch.priority, run.batch.priority, tenant)
+                await run.feed(partial(self._api.answer, allowance=allowance), self._lanes)
+            finally:
+                self._tenants.remove(tenant)
+
+
+def _read_metadata(given: object) -> dict[str, str] | None:
+    if given is None:
+        return None
+    if not isinstance(given, dict) or len(given) > _MOST_METADATA:
+        checks.refuse("metadata", given, f"an object with at most {_MOST_METADATA} strings")
+    for key, value in given.items():
+        if len(key) > _LONGEST_KEY or len(checks.text("metadata", value)) > _LONGEST_VALUE:
+            limits = (
+                f"keys of up to {_LONGEST_KEY} characters, and values of up to {_LONGEST_VALUE}"
+            )
+            checks.refuse("metadata", given, f"made of {limits}")
+    return given
+
+
+def _summarize(batch: Batch, seconds_left: float | None, problem: Problem | None) -> BatchStatus:
+    note = problem.message if problem else None
+    counts = batch.total, batch.progress.results - batch.progress.errors, batch.progress.errors
+    return BatchStatus(batch.id, batch.status, batch.created_at, *counts, seconds_left, note)

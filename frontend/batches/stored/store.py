@@ -1,0 +1,51 @@
+"""Opens and closes all that a daemon stores."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+
+from camshaft.errors import ConfigError
+from camshaft.frontend.apis.api import Api
+from camshaft.frontend.batches.stored.batches import StoredBatches
+from camshaft.frontend.batches.stored.files import StoredFiles
+from camshaft.frontend.batches.stored.folder import FolderInUseError, StateFolder, StorageError
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SWEEPS = 3600
+
+
+class Store:
+    def __init__(self, path: Path, max_file_bytes: int, max_bytes: int) -> None:
+        self._folder = StateFolder(path, max_bytes)
+        self.files = StoredFiles(self._folder, max_file_bytes)
+        self.batches = StoredBatches(self._folder, self.files)
+        self._sweeping: asyncio.Task[None] | None = None
+
+    async def recover(self) -> None:
+        """Call before the model loads, so that a folder that can't be read is reported at once."""
+        try:
+            if await self._folder.open_if_there():
+                await self.files.recover()
+                await self.batches.recover()
+        except FolderInUseError as error:
+            logger.warning("Files and batches are turned off. %s", error)
+        except StorageError as error:
+            raise ConfigError(f"{error} It is {self._folder.path}, and is left alone.") from None
+
+    async def start(self, api: Api) -> None:
+        await self.batches.start(api)
+        self._sweeping = asyncio.create_task(self._sweep())
+
+    async def close(self) -> None:
+        if self._sweeping:
+            self._sweeping.cancel()
+        await self.batches.stop()
+        await self._folder.close()
+
+    async def _sweep(self) -> None:
+        while True:
+            with contextlib.suppress(StorageError):
+                await self.files.remove_expired()
+            await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)

@@ -1,0 +1,91 @@
+"""Reads a batch's input into its work file, and puts lines that share a prefix side by side."""
+
+import hashlib
+import reprlib
+import threading
+import zlib
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.batches.lines import Line, read_lines, unpack_request
+from camshaft.frontend.batches.records import Entry
+from camshaft.frontend.batches.stored.batch import Batch, Problem
+from camshaft.frontend.batches.work_file import Request, WorkFile
+from camshaft.frontend.requests import checks
+
+MAX_LINES = 1_000_000
+MAX_PROBLEMS = 1000
+MAX_CUSTOM_ID_CHARACTERS = 1024
+_PROMPT_FIELDS = "cache_salt", "tools", "instructions", "messages", "input", "prompt"
+_FIRST_PIECE_BYTES, _GROWTH = 32, 1.3
+
+
+def read_input(
+    batch: Batch, source: Path, work: WorkFile, stop: threading.Event
+) -> tuple[int, list[Problem]]:
+    """The number of lines, and what is wrong with them. It gives up when `stop` is set."""
+    total, problems = 0, list[Problem]()
+    with source.open("rb") as file, closing(read_lines(file)) as lines:
+        for total, line in enumerate(lines, 1):
+            if total > MAX_LINES:
+                problem = f"The file has more than {MAX_LINES} requests, the limit. Split it."
+                problems.append(Problem("too_many_requests", problem, line=line.number))
+            elif problem_of_line := _add_line(batch, line, work):
+                problems.append(problem_of_line)
+            if total > MAX_LINES or len(problems) == MAX_PROBLEMS or stop.is_set():
+                break
+    if not total:
+        problems.append(Problem("empty_file", "The file has no requests."))
+    work.commit_requests()
+    return total, problems
+
+
+def _add_line(batch: Batch, line: Line, work: WorkFile) -> Problem | None:
+    code = "invalid_json_line"
+    try:
+        fields, code = line.decode(), "invalid_request"
+        (route, body), custom_id = unpack_request(fields), fields["custom_id"]
+        if route != batch.endpoint:
+            checks.refuse("url", route, f"the batch's endpoint, {batch.endpoint}")
+        if len(str(custom_id)) > MAX_CUSTOM_ID_CHARACTERS:
+            checks.refuse("custom_id", custom_id, f"at most {MAX_CUSTOM_ID_CHARACTERS} characters")
+    except InvalidRequestError as error:
+        return Problem(code, f"Line {line.number}: {error}", error.param, line.number)
+    if (seed := batch.model.settings.get("seed")) is not None and body.get("seed") is None:
+        # The engine would give out seeds in order of arrival, which a restart changes.
+        body["seed"] = int.from_bytes(hashlib.sha256(f"{seed} {line.digest}".encode()).digest()[:7])
+    entry = Entry(line.number, line.digest, custom_id, route, msgspec.json.encode(body))
+    if earlier := work.add_request(Request(entry, running_place(body), _count_sequences(body))):
+        problem = (
+            f"Line {line.number}: custom_id {reprlib.repr(custom_id)} is on line {earlier} too."
+        )
+        return Problem("duplicate_custom_id", problem, "custom_id", line.number)
+    return None
+
+
+def running_place(body: Json) -> bytes:
+    """A short key by which prompts that begin alike sort together, however long they are.
+
+    It is the checksums of pieces that grow along the prompt. Two keys agree for as long as the
+    prompts do, less at most a quarter.
+    """
+    prompt = memoryview(
+        msgspec.json.encode([body.get(name) for name in _PROMPT_FIELDS], order="sorted")
+    )
+    place, start, end = b"", 0, _FIRST_PIECE_BYTES
+    while start < len(prompt):
+        place += zlib.crc32(prompt[start:end]).to_bytes(4)
+        start, end = end, int(end * _GROWTH)
+    return place
+
+
+def _count_sequences(body: Json) -> int:
+    """Wrong values are left for the API to refuse."""
+    choices, prompts = body.get("n"), body.get("prompt")
+    has_several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+    count = len(prompts) if isinstance(prompts, list) and has_several else 1
+    return min(count * max(choices, 1), 1 << 30) if isinstance(choices, int) else count

@@ -1,0 +1,46 @@
+"""`camshaft batches`."""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import timedelta
+
+import click
+import msgspec
+
+from camshaft.frontend.cli.options import NAME
+from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.daemon.control import ask_batches
+from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.service.status import BatchStatus
+
+_ROW = "{:38} {:11} {:>11} {:>6} {:>9}"
+
+
+@click.command(params=[NAME])
+@click.option("--cancel", multiple=True, metavar="ID", help="Cancel this batch. May be repeated.")
+@click.option(
+    "--ended",
+    type=click.IntRange(0, 10_000),
+    default=10,
+    show_default=True,
+    help="How many of the batches that have ended to show.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
+def batches(name: str, cancel: tuple[str, ...], ended: int, as_json: bool) -> None:
+    """List the batches of all API keys, with their progress and the time left, or cancel some."""
+    ids = [id.encode(errors="replace").decode() for id in cancel]
+    found = asyncio.run(ask_batches(RuntimeFiles(name), ids, ended))
+    if as_json:
+        click.echo(msgspec.json.encode(found))
+    else:
+        click.echo("\n".join(describe_batches(found)) if found else "There are no batches.")
+
+
+def describe_batches(found: list[BatchStatus]) -> Iterator[str]:
+    yield _ROW.format("batch", "status", "lines done", "failed", "time left")
+    for batch in found:
+        done, left = f"{batch.completed + batch.failed}/{batch.total}", batch.seconds_left
+        time_left = "" if left is None else str(timedelta(seconds=round(left)))
+        yield _ROW.format(batch.id, batch.status, done, batch.failed, time_left).rstrip()
+        if batch.note:
+            yield printable(f"  {batch.note}")

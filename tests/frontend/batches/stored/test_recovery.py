@@ -1,0 +1,101 @@
+"""The daemon dies, and comes back."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from tests.support.batches import answers, line, records, submit, upload, wait_for
+from tests.support.processes import CAMSHAFT, run
+from tests.support.servers import Server, until
+
+SAMPLE = Path(__file__).parent / "data" / "state_format_1"
+SAMPLE_FLAGS = "--load-format", "dummy", "--served-model-name", "tiny"
+
+
+def test_kills_lose_and_double_nothing(tiny_model, tmp_path):
+    flags = "--state-dir", tmp_path, "--seed", 1, "--disable-log-requests"
+    lines = [line(number, max_tokens=40, logprobs=1, seed=None) for number in range(1500)]
+    batch, done = None, 0
+    for stop in ("kill", "terminate", "kill"):
+        with Server(tiny_model, *flags) as server:
+            client = server.openai
+            if batch:
+                assert client.batches.retrieve(batch.id).request_counts.completed >= done
+            batch = batch or submit(client, lines)
+            unfinished = server.begin_upload()
+            until(lambda: len(list((tmp_path / "files").iterdir())) == 2)
+            batch = wait_for(
+                client, batch, lambda it, done=done: it.request_counts.completed > done
+            )
+            done = batch.request_counts.completed
+            getattr(server.process, stop)()
+            unfinished.close()
+    assert done < 1500
+    with Server(tiny_model, *flags) as server:
+        client = server.openai
+        assert answers(client, batch) == answers(client, submit(client, lines))
+        assert len({str(choices) for _, choices in answers(client, batch)}) == 1500
+        assert {p.name for p in (tmp_path / "files").iterdir()} == {
+            f.id for f in client.files.list()
+        }
+        until(lambda: not list((tmp_path / "work").iterdir()))
+
+
+def test_with_another_model_a_batch_waits_and_says_why(tiny_model, rough_copy, tmp_path):
+    flags = "--state-dir", tmp_path, "--served-model-name", "tiny"
+    with Server(tiny_model, *flags) as server:
+        batch = submit(server.openai, [line(number, max_tokens=300) for number in range(100)])
+        server.process.kill()
+    for model, more, cause in (
+        (rough_copy, (), "other weights"),
+        (tiny_model, ("-q", "int8"), "quantization"),
+    ):
+        with Server(model, *flags, *more) as server:
+            waiting = wait_for(server.openai, batch, lambda batch: batch.errors)
+            assert waiting.status == "in_progress" and cause in waiting.errors.data[0].message
+            assert cause in run(CAMSHAFT, "batches", "--name", server.name).stdout
+    with Server(tiny_model, *flags) as server:
+        assert len(answers(server.openai, batch)) == 100
+        with Server(tiny_model, *flags) as second:
+            assert "Another daemon" in second.log and second.complete(prompt="a").status == 200
+            with pytest.raises(Exception, match="--state-dir of its own"):
+                upload(second.openai, b"x")
+
+
+def test_a_folder_of_format_1_still_opens(tiny_model, tmp_path):
+    """It has a finished batch with an error, one that is half done, and one not yet validated."""
+    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    with Server(tiny_model, *SAMPLE_FLAGS, "--state-dir", state) as server:
+        client = server.openai
+        unread, half_done, finished = client.batches.list()
+        assert finished.request_counts.to_dict() == {"total": 2, "completed": 1, "failed": 1}
+        assert finished.metadata == {"job": "né"}
+        assert [record["line"] for record in records(client, finished.error_file_id)] == [2]
+        assert client.files.retrieve(finished.input_file_id).filename == "in.jsonl"
+        assert [name for name, _ in answers(client, unread)] == ["r0"]
+        found = records(client, wait_for(client, half_done).output_file_id)
+        was_kept = [record["response"]["body"]["created"] <= unread.created_at for record in found]
+        assert was_kept == [True, False]
+
+
+@pytest.mark.parametrize("fault", ["newer Camshaft", "not a database"])
+def test_a_folder_that_cant_be_read_is_refused_and_left_alone(tiny_model, tmp_path, fault):
+    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    if fault == "not a database":
+        (state / "state.sqlite3").write_bytes(b"junk" * 1000)
+    else:
+        with contextlib.closing(sqlite3.connect(state / "state.sqlite3")) as database:
+            database.execute("PRAGMA user_version = 2")
+
+    def contents():
+        return {path: path.read_bytes() for path in state.rglob("*") if path.is_file()}
+
+    before = contents()
+    done = run(
+        CAMSHAFT, "serve", tiny_model, "--name", "refused", "--port", "0", "--state-dir", state
+    )
+    assert done.returncode == 1 and fault in done.stderr and "Traceback" not in done.stderr
+    assert contents() == before
