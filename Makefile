@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test properties batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
+.PHONY: install run test properties large-models batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ test: install
 # The property tests, with 20,000 fresh examples each.
 properties: install
 	.venv/bin/pytest --numprocesses 2 -m hypothesis --hypothesis-profile long
+
+# Real weights that are too large for CI.
+large-models: install
+	.venv/bin/pytest tests/large_models.py
 
 # The daemon's batches under 20 kills, and at 200 MB.
 batch-check: install

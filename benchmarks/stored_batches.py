@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -15,11 +16,14 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
 import openai
 import psutil
+from serving import OwnServer
 from workloads import DEFAULT_MODEL, describe_machine, exactly, random_prompt, summary
 
 from camshaft import LLM
@@ -75,14 +79,21 @@ class Daemon:
             lambda: self.client.batches.create(endpoint="/v1/completions", **fields)
         ).id
 
-    def wait(self, id: str, seconds: float = 0.1) -> openai.types.Batch:
+    def run(self, path: Path) -> None:
+        """It watches the folder, since polling through the SDK takes cores from the model."""
+        id = self.submit(path)
+        while any((self.state / "work").iterdir()):
+            time.sleep(0.02)
+        self.wait(id)
+
+    def wait(self, id: str) -> openai.types.Batch:
         done = 0
         while (
             batch := persistently(lambda: self.client.batches.retrieve(id))
         ).status != "completed":
             assert batch.status != "failed" and batch.request_counts.completed >= done, batch
             done = batch.request_counts.completed
-            time.sleep(seconds)
+            time.sleep(0.1)
         assert not batch.request_counts.failed
         return batch
 
@@ -196,21 +207,57 @@ def large(folder: Path, rounds: int) -> None:
 
 
 def throughput(folder: Path, rounds: int) -> None:
-    """From before the upload until the batch is complete, against `LLM.generate`."""
+    """From before the upload until the batch is complete, against `LLM.generate`.
+
+    The two take turns of a quarter of a second, so that both meet the same drift in speed.
+    """
+    pipe, its_end = multiprocessing.Pipe()
+    library = multiprocessing.get_context("spawn").Process(
+        target=generate_on_demand, args=[its_end]
+    )
+    library.start()
+    pipe.recv()
     ratios = []
-    with daemon(DEFAULT_MODEL) as server, LLM(DEFAULT_MODEL) as llm:
+    with daemon(DEFAULT_MODEL) as server, ThreadPoolExecutor() as threads:
         for _ in range(rounds):
             prompts = [random_prompt(64) for _ in range(256)]
-            bodies = (
-                {"prompt": each, "max_tokens": 32, "temperature": 0, "ignore_eos": True}
-                for each in prompts
+            fields = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
+            path = write_lines(
+                folder / "in.jsonl", ({"prompt": each, **fields} for each in prompts)
             )
-            path = write_lines(folder / "in.jsonl", bodies)
-            direct = seconds_for(llm.generate, prompts, exactly(32))
-            ratios.append((direct, seconds_for(lambda p: server.wait(server.submit(p)), path)))
-    direct, batch = (list(column) for column in zip(*ratios, strict=True))
-    print(f"LLM.generate: {summary(direct)} s. A batch: {summary(batch)} s.")
-    print(f"Throughput of the batch: {statistics.median(direct) / statistics.median(batch):.2f}")
+            direct, batch = (
+                OwnServer(server.url, library.pid),
+                OwnServer(server.url, server.process.pid),
+            )
+            direct.suspend()
+            batch.suspend()
+            sending = threads.submit(lambda prompts=prompts: pipe.send(prompts) or pipe.recv())
+            take_turns({direct: sending, batch: threads.submit(server.run, path)})
+            ratios.append(direct.seconds_in_turns() / batch.seconds_in_turns())
+    pipe.send(None)
+    library.join()
+    print(f"A batch's throughput against LLM.generate: {summary(ratios, 3)}")
+
+
+def generate_on_demand(pipe: Connection) -> None:
+    with LLM(DEFAULT_MODEL) as llm:
+        pipe.send("ready")
+        while prompts := pipe.recv():
+            pipe.send(len(llm.generate(prompts, exactly(32), use_tqdm=False)))
+
+
+def take_turns(work: dict[OwnServer, Future]) -> None:
+    try:
+        while not all(future.done() for future in work.values()):
+            for side, future in work.items():
+                if not future.done():
+                    with side.turn():
+                        wait([future], timeout=0.25)
+    finally:
+        for side in work:
+            side.resume()
+    for future in work.values():
+        future.result()
 
 
 def prefixes(folder: Path, rounds: int) -> None:
@@ -242,9 +289,7 @@ def prefixes(folder: Path, rounds: int) -> None:
                 os.devnull,
             ]
             in_order.append(seconds_for(subprocess.check_call, [*command, "-i", write_new_file()]))
-            sorted_by_prefix.append(
-                seconds_for(lambda p: server.wait(server.submit(p)), write_new_file())
-            )
+            sorted_by_prefix.append(seconds_for(server.run, write_new_file()))
     print(f"In the file's order: {summary(in_order)} s. As a batch: {summary(sorted_by_prefix)} s.")
     print(f"Speed-up: {statistics.median(in_order) / statistics.median(sorted_by_prefix):.1f}")
 
