@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test properties large-models batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
+.PHONY: install run test test-long properties large-models batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -21,7 +21,10 @@ run: .venv/runnable
 	.venv/bin/camshaft generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 128
 
 test: install
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not long"
+
+test-long: install
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m long
 
 # The property tests, with 20,000 fresh examples each.
 properties: install

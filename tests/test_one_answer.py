@@ -33,7 +33,10 @@ def answers(results):
     return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.real_model)])
+@pytest.fixture(
+    scope="module",
+    params=["tiny", pytest.param("real", marks=[pytest.mark.real_model, pytest.mark.long])],
+)
 def case(request, tiny_model):
     """A model, a workload, and its answers when each sequence runs alone and nothing is cached."""
     model, requests = (tiny_model, 30) if request.param == "tiny" else (REAL_MODEL, 6)

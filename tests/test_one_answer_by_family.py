@@ -8,12 +8,13 @@ import psutil
 import pytest
 
 from camshaft import LLM, SamplingParams
-from tests.support.models import FAMILIES, save_tiny_model
+from tests.support.models import FAMILIES, quick_or_long, save_tiny_model
 from tests.support.processes import engine_processes
 from tests.test_one_answer import answers
 
 # The rest differ from Llama only in options that no schedule can touch.
 TESTED = [name for name in FAMILIES if name not in ("llama", "qwen2", "qwen3", "gpt2")]
+QUICK = "granitemoe", "qwen3_5_moe_text", "gemma4_text"
 COMMON = {"max_tokens": 50, "ignore_eos": True, "logprobs": 2}
 PARAMS = [SamplingParams(seed=n, temperature=n % 2, **COMMON) for n in range(8)]
 
@@ -29,7 +30,7 @@ def make_prompts():
 PROMPTS = make_prompts()
 
 
-@pytest.fixture(scope="module", params=TESTED)
+@pytest.fixture(scope="module", params=quick_or_long(TESTED, QUICK))
 def case(request, tmp_path_factory):
     """A model, a rough copy of it, and its answers when each sequence runs alone."""
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.models import FAMILIES
+from tests.support.models import FAMILIES, quick_or_long
 from tests.support.random_checkpoints import (
     save_random_model,
     score_in_one_step,
@@ -10,10 +10,11 @@ from tests.support.random_checkpoints import (
     start_runner,
 )
 
+QUICK = "llama", "mistral", "qwen2", "gpt2", "granitemoe", "qwen3_5_moe_text", "gemma4_text"
 FEWER_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_or_long(FAMILIES, QUICK))
 def test_prompt_logprobs(family, device, tmp_path):
     # The interpreter is slow, most of all where a kernel goes token by token.
     changes, stride = (FEWER_HEADS, 30) if "qwen3_5" in family else ({}, 10)

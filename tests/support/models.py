@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -210,3 +211,8 @@ def assert_matches_reference(result, reference, tolerance):
     for row, entries in zip(expected[:-1], positions, strict=True):
         for token, entry in entries.items():
             assert abs(entry.logprob - row[token]) < tolerance
+
+
+def quick_or_long(names, quick):
+    """Parameters, of which `make test` runs only the quick ones."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in names]

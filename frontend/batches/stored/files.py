@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import reprlib
@@ -28,7 +29,10 @@ MAX_FILES = 100_000
 MAX_FILENAME_CHARACTERS = 1024
 _PURPOSES = "batch", "user_data", "assistants", "fine-tune", "vision", "evals"
 _LONGEST_LIFE_SECONDS = 10**9
-_VISIBLE = "SELECT * FROM files WHERE owner = ? AND coalesce(expires_at > ?, TRUE)"
+_VISIBLE = """
+    SELECT * FROM files WHERE owner = ? AND coalesce(expires_at > ?, TRUE)
+    AND id NOT IN (SELECT value FROM json_each(?))
+"""
 
 
 class FileRow(NamedTuple):
@@ -75,6 +79,7 @@ def read_life(name: str, anchor: Any, seconds: Any) -> int | None:
 class StoredFiles:
     def __init__(self, folder: StateFolder, max_file_bytes: int) -> None:
         self._folder, self._max_file_bytes = folder, max_file_bytes
+        self._deleted: set[str] = set()  # whose rows a full disk has kept us from deleting
 
     async def recover(self) -> None:
         """Remove what a crash has left of an upload, an output or a deletion."""
@@ -85,12 +90,11 @@ class StoredFiles:
             for id in present - sizes.keys():
                 (folder.files / id).unlink()
         folder.file_bytes = sum(size for id, size in sizes.items() if id in present)
-        with contextlib.suppress(StorageError):  # the disk may be full
-            await self._remove(sizes.keys() - present)
+        await self._remove(sizes.keys() - present)
 
     async def remove_expired(self) -> None:
         rows = await self._folder.read("SELECT id FROM files WHERE expires_at <= ?", time.time())
-        await self._remove(id for (id,) in rows)
+        await self._remove(self._deleted | {id for (id,) in rows})
 
     @contextlib.asynccontextmanager
     async def upload(self, expected_bytes: int) -> AsyncIterator["_Upload"]:
@@ -110,7 +114,7 @@ class StoredFiles:
 
     async def list(self, owner: str, page: Page, purpose: str | None) -> Json:
         query = f"{_VISIBLE} AND coalesce(purpose = ?, TRUE)"
-        rows = await self._folder.read_page(query, page, owner, time.time(), purpose)
+        rows = await self._folder.read_page(query, page, *self._visible_to(owner), purpose)
         return page.wrap([FileRow(*row).describe() for row in rows])
 
     async def retrieve(self, owner: str, id: str) -> Json:
@@ -126,9 +130,13 @@ class StoredFiles:
         return {"id": id, "object": "file", "deleted": True}
 
     async def find(self, owner: str, id: str) -> FileRow:
-        if not (rows := await self._folder.read(f"{_VISIBLE} AND id = ?", owner, time.time(), id)):
+        rows = await self._folder.read(f"{_VISIBLE} AND id = ?", *self._visible_to(owner), id)
+        if not rows:
             raise StatusError(f"There is no file {reprlib.repr(id)}.", "id", status=404)
         return FileRow(*rows[0])
+
+    def _visible_to(self, owner: str) -> tuple[str, float, str]:
+        return owner, time.time(), json.dumps(sorted(self._deleted))
 
     async def _remove(self, ids: Iterable[str]) -> None:
         """The content goes first, because deleting the row takes room too."""
@@ -138,7 +146,10 @@ class StoredFiles:
                 size = (folder.files / id).stat().st_size
                 await asyncio.to_thread((folder.files / id).unlink)
                 folder.file_bytes -= size
-            await folder.write(("DELETE FROM files WHERE id = ?", [id]))
+            self._deleted.add(id)
+            with contextlib.suppress(StorageError):  # the next sweep or start tries again
+                await folder.write(("DELETE FROM files WHERE id = ?", [id]))
+                self._deleted.discard(id)
 
 
 def write_file(path: Path, lines: Iterable[bytes]) -> int:

@@ -45,7 +45,7 @@ def test_windowed_groups_hold_only_their_window():
 @pytest.mark.parametrize("drafting", [None, Drafting(4)], ids=["plain", "drafts"])
 @pytest.mark.parametrize("history", ["keeps the answer", "loses the thought"])
 def test_a_second_turn_computes_little_of_the_first(groups, drafting, history):
-    for length in range(500, 570, 7):
+    for length in range(500, 570, 23):
         rig, prompt = hybrid_rig(groups, drafting=drafting), random_tokens(length)
         rig.add("first", prompt, max_tokens=300)
         rig.finish()

@@ -130,5 +130,5 @@ def test_where_sampling_defaults_come_from(model_copy, tmp_path):
 @pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
 def test_overriding_the_rotary_scaling_keeps_the_models_theta(model_copy, spelling):
     edit_json(model_copy / "config.json", rope_parameters={"rope_theta": 123.0})
-    rotary = settings_of(model_copy, hf_overrides={spelling: YARN}).shape.rotary
+    rotary = settings_of(model_copy, hf_overrides={spelling: YARN}).shape.layers[0].mixer.rotary
     assert (rotary.rope_type, rotary.rope_theta) == ("yarn", 123.0)

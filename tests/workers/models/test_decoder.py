@@ -5,6 +5,7 @@ import pytest
 from camshaft import LLM, SamplingParams
 from tests.support.models import (
     CHECKPOINTS,
+    FAMILIES,
     REAL_MODEL,
     assert_matches_reference,
     edit_json,
@@ -51,14 +52,16 @@ def test_reference_back_end(tmp_path):
     check_tiny_model(folder, backend="reference")
 
 
-def test_kernels_compiled_for_avx2(tiny_model, monkeypatch):
+@pytest.mark.long
+def test_kernels_compiled_for_avx2(tmp_path, monkeypatch):
     from camshaft.workers.backends.cpu.codegen.host import FEATURES
 
     if "+avx512f" not in FEATURES:
         pytest.skip("the other tests use the narrow tile already")
     monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
     monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx,+avx2,+fma,+f16c")
-    check_tiny_model(tiny_model)
+    family = "qwen3_5_moe_text"  # it has every kind of layer
+    check_tiny_model(save_tiny_model(tmp_path, family, **FAMILIES[family]))
 
 
 @pytest.mark.real_model

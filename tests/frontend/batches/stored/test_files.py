@@ -90,6 +90,9 @@ def test_limits_and_a_full_disk_lose_nothing(tiny_model, tmp_path):
         batch = wait_for(client, submit(client, lines), lambda batch: batch.errors)
         assert batch.status == "in_progress" and batch.errors.data[0].code.startswith("storage")
         assert server.complete(prompt="a").status == 200
+        limit_files_to(0)  # not even the database can be written
+        assert client.files.delete(kept[0].id).deleted
+        assert [file.id for file in client.files.list()] == [batch.input_file_id]
         limit_files_to(resource.RLIM_INFINITY)
         assert answers(client, batch) == answers(client, submit(client, lines))
         assert wait_for(client, batch).errors is None

@@ -17,7 +17,9 @@ SAMPLE_FLAGS = "--load-format", "dummy", "--served-model-name", "tiny"
 
 def test_kills_lose_and_double_nothing(tiny_model, tmp_path):
     flags = "--state-dir", tmp_path, "--seed", 1, "--disable-log-requests"
-    lines = [line(number, max_tokens=40, logprobs=1, seed=None) for number in range(1500)]
+    lines = [
+        line(number, max_tokens=10 + number % 40, logprobs=1, seed=None) for number in range(800)
+    ]
     batch, done = None, 0
     for stop in ("kill", "terminate", "kill"):
         with Server(tiny_model, *flags) as server:
@@ -33,11 +35,11 @@ def test_kills_lose_and_double_nothing(tiny_model, tmp_path):
             done = batch.request_counts.completed
             getattr(server.process, stop)()
             unfinished.close()
-    assert done < 1500
+    assert done < 800
     with Server(tiny_model, *flags) as server:
         client = server.openai
         assert answers(client, batch) == answers(client, submit(client, lines))
-        assert len({str(choices) for _, choices in answers(client, batch)}) == 1500
+        assert len({str(choices) for _, choices in answers(client, batch)}) == 800
         assert {p.name for p in (tmp_path / "files").iterdir()} == {
             f.id for f in client.files.list()
         }

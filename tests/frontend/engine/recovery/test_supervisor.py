@@ -147,6 +147,7 @@ def test_a_request_that_crashes_the_worker_fails_alone(faulty):
     faulty.wait_until_idle()
 
 
+@pytest.mark.long
 def test_no_number_of_crashing_requests_uses_up_the_restarts_of_others(slow_model):
     body = {"prompt": "a", "max_tokens": 3000, **STYLE}
     with Server(slow_model, "--max-restarts", 1, env=os.environ | FAULTS) as server:

@@ -31,7 +31,7 @@ class Bench:
         rows[:, :VOCAB] = logits
         columns = [np.array(column, np.int32) for column in (slots, positions)]
         outputs = np.arange(len(slots), dtype=np.int32)
-        batch = Batch(columns[0], columns[1] - 1, [], outputs, 1, np.zeros(1, np.int64))
+        batch = Batch(columns[0], columns[1] - 1, [], outputs, None, 1, np.zeros(1, np.int64))
         samples = Samples.allocate(len(slots), 5)
         self.sampler.sample(rows, batch, samples, 0)
         return samples

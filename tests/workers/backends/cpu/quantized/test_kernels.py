@@ -113,7 +113,12 @@ def run_with(features, program):
 
 @pytest.mark.parametrize(
     "features",
-    ["+avx,+f16c", AVX2, f"{AVX2},+avxvnni", AVX512],
+    [
+        pytest.param("+avx,+f16c", marks=pytest.mark.long),
+        AVX2,
+        f"{AVX2},+avxvnni",
+        pytest.param(AVX512, marks=pytest.mark.long),
+    ],
     ids=["plain IR", "AVX2", "AVX-VNNI", "AVX-512 without VNNI"],
 )
 def test_older_instruction_sets(features):
