@@ -81,7 +81,9 @@ def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int
         num_states=states,
     )
     if (running := groups.most_running(config.max_num_seqs, steps_in_flight)) < config.max_num_seqs:
-        logger.info("The recurrent states that fit in memory let %d requests run at once.", running)
+        logger.warning(
+            "The recurrent states that fit in memory let %d requests run at once.", running
+        )
     return CacheSize(*_count_blocks(start, needs._replace(groups=groups), memory), groups)
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES, Json, decode_object
-from camshaft.frontend.apis.dialects import OPENAI_ROUTES
 from camshaft.frontend.requests import checks
 
 MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES
@@ -56,7 +55,7 @@ def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
 
 def full_route(url: str) -> str:
     """Azure's files leave out the /v1."""
-    return f"/v1{url}" if f"/v1{url}" in OPENAI_ROUTES else url
+    return f"/v1{url}" if url.startswith("/") and not url.startswith("/v1/") else url
 
 
 def unpack_request(entry: Json) -> tuple[str, Json]:

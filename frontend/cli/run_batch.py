@@ -16,7 +16,6 @@ from camshaft.config import BULK_PRIORITY, build_config
 from camshaft.errors import EngineDeadError
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.batches.command.output_file import OutputFile
-from camshaft.frontend.batches.command.over_http import HttpDaemon
 from camshaft.frontend.batches.command.runner import Destination, run_lines
 from camshaft.frontend.batches.lines import read_lines
 from camshaft.frontend.cli.options import (
@@ -162,6 +161,8 @@ def _through_daemon(flags: dict[str, Any]) -> Iterator[Destination]:
 
 @contextlib.contextmanager
 def _over_http(flags: dict[str, Any]) -> Iterator[Destination]:
+    from camshaft.frontend.batches.command.over_http import HttpDaemon
+
     async def drop_open_lines() -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
