@@ -44,6 +44,12 @@ class SpeculativeConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknow
         return range(self.prompt_lookup_min or min(longest, 2), longest + 1)
 
 
+class PoolerSettings(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    pooling_type: Literal["CLS", "LAST", "MEAN"] | None = None
+    normalize: bool | None = None
+    use_activation: bool | None = None  # vLLM's newer name for `normalize`, and a score's sigmoid
+
+
 class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     model: Annotated[
         str,
@@ -66,6 +72,18 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     hf_overrides: Annotated[
         dict[str, Any] | None, _doc("Fields to use in place of those in config.json.")
+    ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _doc("`pooling` gives [embeddings or scores](embeddings.md). `auto` goes by the files."),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        _doc("Pools a model for embeddings, or for a reranker's scores, whatever its files say."),
+    ] = "auto"
+    pooler_config: Annotated[
+        PoolerSettings | None,
+        _doc('Wins over the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'),
     ] = None
     generation_config: Annotated[
         str,
@@ -143,7 +161,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         int, Meta(ge=1, le=2**16), _doc("The most requests that run at once. On a GPU: 256.")
     ] = 64
     max_num_batched_tokens: Annotated[
-        Count, _doc("The most input rows in one step. On a GPU: 8192.")
+        Count,
+        _doc(
+            "The most input rows in one step. On a GPU: 8192. An encoder gets at least "
+            "`max_model_len`."
+        ),
     ] = 256
     max_num_scheduled_tokens: Annotated[
         Count | None, _doc("The most tokens in one step. Default: `max_num_batched_tokens`.")

@@ -75,8 +75,8 @@ ENGINE_SETTINGS = [
     _refused("tokenizer_mode", "Camshaft reads tokenizer.json.", ("auto", "hf")),
     _refused("config_format", "Camshaft reads Hugging Face's config.json.", ("auto", "hf")),
     _refused("model_impl", "Camshaft has its own model code.", ("auto", "vllm")),
-    _refused("runner task", "Camshaft only generates text.", ("auto", "generate")),
-    _refused("convert", "Camshaft only generates text.", ("auto", "none")),
+    _refused("task", "Use runner and convert.", ("auto", "generate")),
+    _refused("override_pooler_config", "Use pooler_config."),
     _refused("pipeline_parallel_size", "Use tensor_parallel_size.", (1,)),
     _refused("data_parallel_size nnodes", "Run replicas with camshaft.ray.", (1,)),
     _refused(

@@ -143,12 +143,13 @@ class Engine:
 
 
 def _measure_load(scheduler: Scheduler, progress: int) -> Load:
+    pool = scheduler.pool
     return Load(
         running=Counter(
             lease.request.given_priority for lease in scheduler.holdings.running.values()
         ),
         waiting=Counter(request.given_priority for request in scheduler.waiting),
-        kv_cache_usage=1 - scheduler.pool.num_free / scheduler.pool.num_blocks,
+        kv_cache_usage=1 - pool.num_free / pool.num_blocks if pool.num_blocks else 0.0,
         progress=progress,
         in_flight=scheduler.ids_in_flight(),
     )

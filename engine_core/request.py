@@ -102,7 +102,8 @@ class Lease:
     confirmed: int  # tokens whose KV a worker has reported written: vLLM's num_computed_tokens
     planned: int  # what that will be after the steps in flight, if all their drafts are accepted
     entries_indexed: int  # leading entries of the table already offered to the prefix cache
-    blocks_sent: int = 0  # leading blocks that the workers know of. 0: they know nothing yet
+    has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
+    blocks_sent: int = 0  # leading blocks that the workers know of
     snapshots: list[tuple[int, Snapshot]] = field(default_factory=list)  # in flight, by step id
     # Both follow from the fields above. They are stored because every step reads them.
     is_prefilling: bool = field(init=False)
@@ -118,11 +119,6 @@ class Lease:
         request = self.request
         self.is_prefilling = len(request.tokens) - self.planned > 1
         self.pass_key = request.priority, self.is_prefilling, request.arrival
-
-    @property
-    def has_started(self) -> bool:
-        """Whether it has been in a step. A prompt may be admitted long before that."""
-        return self.blocks_sent > 0
 
     def grammar_seconds(self) -> float:
         """What its grammar adds to its next step. Before its first, the worker may have dropped

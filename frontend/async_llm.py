@@ -1,13 +1,27 @@
 """The asyncio interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Self
 
 from camshaft.frontend.library.handle import EngineHandle
-from camshaft.frontend.outputs import RequestOutput, accumulate
-from camshaft.frontend.requests.prompts import Messages, PromptLike, parse_prompt
+from camshaft.frontend.library.pooling import as_embeddings, as_scores, make_pooling_job
+from camshaft.frontend.outputs import (
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    accumulate,
+)
+from camshaft.frontend.pooling_params import PoolingParams
+from camshaft.frontend.requests.prompts import (
+    Messages,
+    PromptLike,
+    parse_inputs,
+    parse_prompt,
+    parse_texts,
+)
 from camshaft.frontend.sampling_params import RequestOutputKind, SamplingParams
+from camshaft.frontend.service.interface import Pooled, PoolingJob
 from camshaft.frontend.service.result_stream import ResultStream
 
 
@@ -43,6 +57,41 @@ class AsyncLLM(EngineHandle):
                 yield result
         finally:
             abandon()
+
+    async def embed(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """As `LLM.embed`. Cancelling it aborts the request."""
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
+        return as_embeddings(job, await self._pool(job))
+
+    async def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """As `LLM.score`. Cancelling it aborts the request."""
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        job = make_pooling_job(
+            parse_texts("data_2", data_2), parse_texts("data_1", data_1), *options
+        )
+        return as_scores(job, await self._pool(job))
+
+    async def _pool(self, job: PoolingJob) -> list[Pooled]:
+        session = self._session
+        return await session.loop.call_from_loop(lambda: session.service.pool(job))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests with the finish reason "abort". Unknown and finished ids are ignored."""

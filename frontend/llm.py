@@ -6,8 +6,10 @@ from typing import Any
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.library.handle import EngineHandle
+from camshaft.frontend.library.pooling import as_embeddings, as_scores, make_pooling_job
 from camshaft.frontend.library.progress import progress_bar
-from camshaft.frontend.outputs import RequestOutput
+from camshaft.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import (
     ChatPrompt,
@@ -15,10 +17,12 @@ from camshaft.frontend.requests.prompts import (
     Messages,
     Prompt,
     PromptLike,
+    parse_inputs,
     parse_prompt,
+    parse_texts,
 )
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import Job, require_call_syntax
+from camshaft.frontend.service.interface import Job, Pooled, PoolingJob, require_call_syntax
 from camshaft.frontend.service.job_lists import name_the_prompt, run_jobs
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.text.answers.reader import AnswerReader, parse_output, schemas_by_name
@@ -115,6 +119,42 @@ class LLM(EngineHandle):
         finally:
             abandon()
 
+    def embed(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each text, in the same order. It needs an embedding model."""
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
+        return as_embeddings(job, self._pool(job, use_tqdm, "Embedding"))
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document in `data_2` answers the query in `data_1`, or its own query there.
+
+        It needs a reranker, or an embedding model, which gives the cosine.
+        """
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        job = make_pooling_job(
+            parse_texts("data_2", data_2), parse_texts("data_1", data_1), *options
+        )
+        return as_scores(job, self._pool(job, use_tqdm, "Scoring"))
+
     def set_priority(self, request_id: str, priority: int) -> None:
         """Change a live request's priority. Unknown and finished ids are ignored."""
         self._session.set_priority(request_id, priority).result()
@@ -146,6 +186,10 @@ class LLM(EngineHandle):
                 advance(sum(len(choice.token_ids) for choice in result.outputs))
 
             return self._session.loop.call(lambda: run_jobs(self._session.service, jobs, on_result))
+
+    def _pool(self, job: PoolingJob, show_progress: bool, label: str) -> list[Pooled]:
+        with progress_bar(len(job.inputs), show_progress, label=label) as advance:
+            return self._session.loop.call(lambda: self._session.service.pool(job, advance))
 
 
 connect = LLM.connect

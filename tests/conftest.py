@@ -11,6 +11,7 @@ from camshaft import LLM
 from tests.support.agent_model import save_agent_model
 from tests.support.models import save_scripted_model, save_tiny_model
 from tests.support.processes import CHECKOUT
+from tests.support.sentence_models import save_body, save_embedder
 from tests.support.servers import Server
 
 with contextlib.suppress(ImportError):
@@ -88,6 +89,16 @@ def agent_server(agent_model, runtime_folder):
     """With no flag for tools or thoughts."""
     with Server(agent_model, "--served-model-name", "tiny") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return save_embedder(tmp_path_factory.mktemp("embedder"), prompts={"query": "find: "})
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    return save_body(tmp_path_factory.mktemp("reranker"), is_reranker=True)
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,9 @@ class CacheLayout:
                 group = min(its_groups, key=filled.__getitem__)
                 self.kv[layer] = KvPlace(group, filled[group])
                 filled[group] += kv_size(len(shard.heads(attention)[1]), attention.head_dim)
+        if shape.is_encoder:  # nothing reads a layer's KV later, so the next one takes its place
+            filled = [filled[0] // len(self.kv)]
+            self.kv = dict.fromkeys(self.kv, KvPlace(0, 0))
         self.token_size = max(*filled, 1)  # in one block
 
         self.state_offsets: dict[int, int] = {}  # by layer, in floats

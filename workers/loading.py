@@ -3,9 +3,12 @@
 from camshaft.config import EngineConfig
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.workers.backends import create_backend
-from camshaft.workers.backends.interface import Backend
+from camshaft.workers.backends.interface import Backend, Model
 from camshaft.workers.cache_layout import choose_groups
 from camshaft.workers.models.decoder import Decoder
+from camshaft.workers.models.encoder import Encoder
+from camshaft.workers.models.loader import Loader
+from camshaft.workers.models.pooling import PooledModel
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
 from camshaft.workers.weights.gguf_files import GgufCheckpoint
@@ -16,13 +19,18 @@ def load_backend(start: Start, source: ModelSource, group: Group) -> Backend:
     """`source` is the model of `start`, or its draft model."""
     config, shapes = start.config, [each.shape for each in (start.model, start.draft_model) if each]
     backend = create_backend(config, source.shape, group, choose_groups(shapes, config.block_size))
-    backend.model = Decoder(source.shape, _open_checkpoint(config, source), backend)
+    backend.model = build_model(Loader(source.shape, _open_checkpoint(config, source), backend))
     return backend
+
+
+def build_model(load: Loader) -> Model:
+    body = Encoder(load) if load.shape.is_encoder else Decoder(load)
+    return PooledModel(body, load.shape.pooler, load) if load.shape.pooler else body
 
 
 def _open_checkpoint(config: EngineConfig, source: ModelSource) -> Checkpoint:
     if config.load_format == "dummy":
         return DummyCheckpoint(config.dtype)
     if source.gguf_tensors is None:
-        return SafetensorsCheckpoint(source.weight_files, config.dtype)
+        return SafetensorsCheckpoint(source.weight_files, config.dtype, source.module_files)
     return GgufCheckpoint(source.weight_files, source.gguf_tensors, config.dtype)

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 from collections import deque
+from typing import Any
 
 import msgspec
 
@@ -13,7 +14,9 @@ from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.signals import map_signals
 from camshaft.protocol.steps import FromWorker, Step, WorkerLinks
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.runner import Runner, RunningStep
+from camshaft.workers.running.generation import GenerationRunner
+from camshaft.workers.running.pooling import EncoderRunner, PoolingRunner
+from camshaft.workers.running.runner import Runner, RunningStep
 
 
 def serve(argument: str) -> None:
@@ -31,13 +34,13 @@ def serve(argument: str) -> None:
     start = msgspec.msgpack.decode(first_message, type=Start)
     if links.rank:
         logging.disable(logging.WARNING)  # rank 0 says the same
-    runner = Runner(start, map_signals(links.signals), _join_group(start, links))
+    runner = create_runner(start, map_signals(links.signals), _join_group(start, links))
     gc.freeze()  # a full collection of all imported objects would stall the streams
     sys.setswitchinterval(0.0005)  # a step must not wait long for a thread that reads a grammar
     answer(runner.ready)
 
     inbox: deque[Step] = deque()
-    running: deque[RunningStep] = deque()
+    running: deque[RunningStep[Any]] = deque()
     while True:
         # A GPU computes asynchronously, so its next step is launched before the last is collected.
         if running and (not runner.can_run_ahead_of(running[-1]) or running[0].is_done()):
@@ -50,6 +53,14 @@ def serve(argument: str) -> None:
                     inbox.append(message)
                 else:
                     runner.grammars.compile_in_background(message, answer)
+
+
+def create_runner(start: Start, signals: memoryview, group: Group) -> Runner[Any]:
+    if start.model.shape.is_encoder:
+        return EncoderRunner(start, signals, group)
+    if start.model.shape.pooler:
+        return PoolingRunner(start, signals, group)
+    return GenerationRunner(start, signals, group)
 
 
 def _join_group(start: Start, links: WorkerLinks) -> Group:

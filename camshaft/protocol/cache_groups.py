@@ -6,6 +6,8 @@ and an entry has a block for every group: `table[entry * groups + group]`, full 
 
 Recurrent layers keep a *state* instead, whose size doesn't depend on the number of tokens. States
 are blocks of a second pool.
+
+An encoder has no group at all. It keeps nothing between steps, so each input must fit in one.
 """
 
 from msgspec import Struct
@@ -23,6 +25,14 @@ class CacheGroups(Struct, frozen=True):
     @property
     def count(self) -> int:
         return self.full + self.windowed
+
+    @property
+    def keeps_tokens(self) -> bool:
+        """Whether a prompt can be computed in chunks, or resumed from the prefix cache."""
+        return self.count > 0
+
+    def entries_in(self, blocks: int) -> int:
+        return blocks // self.count if self.count else 0
 
     def window_start(self, entry: int) -> int:
         """The first entry that windowed layers need in order to compute this one."""

@@ -38,6 +38,14 @@ class Thinking(Struct, frozen=True):
     budget: int | None = None  # after so many tokens of thought, the end token is forced
 
 
+class Pooling(Struct, frozen=True):
+    """How one input becomes a vector."""
+
+    dimensions: int | None = None  # the vector is cut to so many, before it is normalized
+    normalizes: bool = False
+    second_segment: int | None = None  # the position at which a pair's document begins
+
+
 class Sampling(Struct, frozen=True):
     """How one sequence picks its tokens. Every value is final: the frontend has checked it."""
 
@@ -58,6 +66,7 @@ class Sampling(Struct, frozen=True):
     thinking: Thinking | None = None
     call_openings: list[list[int]] = []  # the grammar doesn't apply to an answer that begins so
     banned_sequences: list[list[int]] = []  # the output never holds one
+    pooling: Pooling | None = None  # all that a model with a pooler reads of this struct
 
     @property
     def needs_masks(self) -> bool:
@@ -80,6 +89,8 @@ class ModelSource(Struct):
     shape: ModelConfig
     weight_files: list[str]
     gguf_tensors: dict[str, GgufTensor] | None = None  # None for safetensors
+    # Files whose tensors' names get a prefix, by that prefix: sentence-transformers' Dense modules
+    module_files: dict[str, str] = {}
 
 
 class Start(Struct, tag=True):
@@ -207,6 +218,7 @@ class Output(Struct, array_like=True, gc=False):
     ending: Ending | None = None
     stats: RequestStats | None = None  # sent when they have changed
     drafts: int = 0  # verified in this step
+    vector: bytes | None = None  # from a model with a pooler, in float32
 
 
 class Outputs(Struct, tag=True):

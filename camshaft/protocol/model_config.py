@@ -91,6 +91,26 @@ class LayerConfig(msgspec.Struct, frozen=True):
     feed_forward: DenseConfig | ExpertsConfig
 
 
+class ProjectionConfig(msgspec.Struct, frozen=True):
+    """A dense layer after pooling: a classifier's, or a sentence-transformers Dense module."""
+
+    name: str  # of its tensors
+    outputs: Size
+    has_bias: bool = True
+    has_tanh: bool = False
+
+
+class PoolerConfig(msgspec.Struct, kw_only=True, frozen=True):
+    """How an input's last hidden states become one vector. A reranker's has one value, a logit."""
+
+    mode: Literal["cls", "last", "mean", "mean_sqrt_len", "max"]
+    projections: tuple[ProjectionConfig, ...] = ()
+
+    @property
+    def reads_all_tokens(self) -> bool:
+        return self.mode not in ("cls", "last")
+
+
 class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     model_type: str
     vocab_size: Size
@@ -103,7 +123,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     rms_norm_eps: float = 1e-6
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu_tanh", "gelu"] = "silu"
     qkv_bias: bool = False
     attention_output_bias: bool = False
     mlp_bias: bool = False
@@ -113,6 +133,17 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     final_logit_softcapping: Positive | None = None
     # Above 0, each layer also has an embedding of the token, of this width.
     hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    pooler: PoolerConfig | None = None  # with one, the model gives vectors instead of tokens
+    # In an encoder, every token sees its whole input, and each norm follows its residual.
+    is_encoder: bool = False
+    type_vocab_size: Size = 1  # segments: a reranker's document may be in the second
+    first_position: Annotated[int, msgspec.Meta(ge=0)] = 0  # rows before it in the table are unused
+
+    @property
+    def vector_size(self) -> int:
+        projections = self.pooler.projections if self.pooler else ()
+        return projections[-1].outputs if projections else self.hidden_size
 
     @property
     def expert_share(self) -> float:

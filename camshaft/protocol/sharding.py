@@ -42,7 +42,8 @@ class Shard(NamedTuple):
         """The number of weights in its matrices. Norms and biases are too small to count."""
         vocabulary = len(self.part(shape.vocab_size))
         inputs = len(shape.layers) * shape.hidden_size_per_layer_input
-        vectors = (1 if shape.tie_word_embeddings else 2) * vocabulary + 3 * inputs
+        has_head = not (shape.tie_word_embeddings or shape.pooler)
+        vectors = (2 if has_head else 1) * vocabulary + 3 * inputs
         for layer in shape.layers:
             vectors += self._mixer_vectors(layer.mixer)
             vectors += (3 if shape.tensor_names.gate else 2) * self._inner_size(layer.feed_forward)

@@ -92,6 +92,7 @@ class StepResult(Struct, tag=True):
     num_drafts: list[int] = []  # the drafter may make fewer than the step allowed
     seconds: float = 0.0  # the step's time, without draft_seconds
     draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
+    vectors: dict[int, bytes] = {}  # by place in the step, from a model with a pooler
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 

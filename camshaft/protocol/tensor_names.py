@@ -11,6 +11,8 @@ class TensorNames(msgspec.Struct, frozen=True):
 
     embedding: str = "model.embed_tokens"
     position_embedding: str | None = None
+    segment_embedding: str | None = None
+    embedding_norm: str | None = None
     final_norm: str = "model.norm"
     head: str = "lm_head"
     inputs_embedding: str = "model.embed_tokens_per_layer"  # these three make per-layer inputs

@@ -73,7 +73,7 @@ class Holdings:
         if kept := self.paused.pop(request, None):
             indexed = kept.entries_indexed
         else:
-            indexed = min(prefix.on_host, default=len(blocks)) // groups.count
+            indexed = groups.entries_in(min(prefix.on_host, default=len(blocks)))
             self.pool.share(blocks)
             self.states.pool.share([prefix.state])
             restored = self.pool.restore(list(prefix.on_host.values()))
@@ -85,7 +85,7 @@ class Holdings:
             request,
             slot=self.free_slots.pop(),
             blocks=blocks,
-            capacity=len(blocks) // groups.count * self.block_size,
+            capacity=groups.entries_in(len(blocks)) * self.block_size,
             states=[prefix.state],
             confirmed=prefix.tokens,
             planned=prefix.tokens,

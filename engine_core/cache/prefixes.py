@@ -27,7 +27,8 @@ class PrefixCache:
         self, config: EngineConfig, groups: CacheGroups, pool: BlockPool, states: BlockPool
     ) -> None:
         self._groups, self._pool, self._states = groups, pool, states
-        self.is_on, self._block_size = config.enable_prefix_caching, config.block_size
+        self.is_on = config.enable_prefix_caching and groups.keeps_tokens
+        self._block_size = config.block_size
         # A block's key is the hash of its entry, and then its group.
         self._suffixes = [group.to_bytes(2) for group in range(groups.count)]
 

@@ -18,8 +18,11 @@ class Plan:
     computed: list[int]  # for each request, the tokens that were computed before this step
     rows: list[int]  # for each request, its tokens and drafts in this step
 
-    def __init__(self, running: list[Lease], budget: Budget, chunk_limit: int, now: float) -> None:
-        self.budget, self._chunk_limit, self.now = budget, chunk_limit, now
+    def __init__(
+        self, running: list[Lease], budget: Budget, chunk_limit: int | None, now: float
+    ) -> None:
+        """Without a `chunk_limit`, prompts can't be cut into chunks at all."""
+        self.budget, self.chunk_limit, self.now = budget, chunk_limit, now
         self.order = sorted(running, key=attrgetter("pass_key"))
         self.cursor = 0  # the next lease of `order` to visit
         self.tokens: dict[Lease, int] = {}
@@ -58,15 +61,25 @@ class Plan:
 
     def offer(self, lease: Lease, most: int | None = None) -> int:
         """How many more of its tokens the budget and the pace allow. May be zero or less."""
+        if self.chunk_limit is None:
+            return self._offer_whole(lease, most)
         granted = self.tokens.get(lease, 0)
         room = self.budget.room_for_more() if granted else self.budget.room()
-        tokens = min(min(lease.wanted_tokens(), self._chunk_limit) - granted, room)
+        tokens = min(min(lease.wanted_tokens(), self.chunk_limit) - granted, room)
         tokens = tokens if most is None else min(tokens, most)
         if self.pace and tokens > 0:
             if self.has_riders and not granted:
                 self.pace.set_aside(lease.grammar_seconds())
             return self.pace.fit(lease.planned + granted, tokens)
         return tokens
+
+    def _offer_whole(self, lease: Lease, most: int | None) -> int:
+        """All or nothing. A step's first input goes whatever the pace, or it might never go."""
+        tokens = 0 if lease in self.tokens else lease.wanted_tokens()
+        if not 0 < tokens <= min(self.budget.room(), most or tokens):
+            return 0
+        is_too_slow = self.pace and self.tokens and self.pace.fit(0, tokens) < tokens
+        return 0 if is_too_slow else tokens
 
     def grant(self, lease: Lease, tokens: int) -> None:
         """A prompt may be granted tokens twice: as a short prompt, and then in its turn."""
@@ -121,8 +134,10 @@ class Plan:
         self.computed = [lease.planned for lease in self.tokens]
         self.rows = list(map(add, step.num_tokens, step.num_drafts))
         for lease, rows in zip(self.tokens, self.rows, strict=True):
+            if not lease.has_started:
+                _add_admission(lease, step, self.now)
             if lease.blocks_sent < len(lease.blocks):
-                _add_admission_and_new_blocks(lease, step, self.now)
+                _add_new_blocks(lease, step)
             lease.planned += rows
             if lease.is_prefilling:  # this step may have finished its prefill
                 lease.update_pass_key()
@@ -134,21 +149,24 @@ class Plan:
             lease.update_pass_key()
 
 
-def _add_admission_and_new_blocks(lease: Lease, step: Step, now: float) -> None:
-    request, sent = lease.request, lease.blocks_sent
-    if not sent:
-        request.stats = request.stats or RequestStats(now - request.arrival_time, lease.planned, 0)
-        request.stats_changed = True
-        step.admissions.append(
-            Admission(
-                slot=lease.slot,
-                token_ids=request.tokens.copy(),
-                prompt_length=request.prompt_length,
-                computed=lease.planned,
-                scored=request.scored,
-                sampling=request.sampling,
-            )
+def _add_admission(lease: Lease, step: Step, now: float) -> None:
+    request, lease.has_started = lease.request, True
+    request.stats = request.stats or RequestStats(now - request.arrival_time, lease.planned, 0)
+    request.stats_changed = True
+    step.admissions.append(
+        Admission(
+            slot=lease.slot,
+            token_ids=request.tokens.copy(),
+            prompt_length=request.prompt_length,
+            computed=lease.planned,
+            scored=request.scored,
+            sampling=request.sampling,
         )
+    )
+
+
+def _add_new_blocks(lease: Lease, step: Step) -> None:
+    sent = lease.blocks_sent
     step.block_slots += [lease.slot] * (len(lease.blocks) - sent)
     step.block_indexes += range(sent, len(lease.blocks))
     step.block_ids += lease.blocks[sent:]

@@ -70,6 +70,8 @@ class Planner:
             return
         plan.order[level] = in_turn = take_turn(plan.order[level])
         writers = PrefixWriters(self._holdings, plan.order[: level.stop], plan.tokens)
+        if plan.chunk_limit is None:  # or short inputs could for ever leave too little room for it
+            self._prefill(plan, in_turn[0], writers)
         if self._favours_short_prompts and (shortest := shortest_first(in_turn)):
             half = plan.room_for_prompts(in_turn[0].planned) // 2
             for lease in shortest:

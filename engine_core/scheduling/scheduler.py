@@ -57,6 +57,7 @@ class Scheduler:
         self._interrupting = False
         # A request that could never fit would block the queue for ever.
         assert self.holdings.most_blocks(ready.max_model_len) <= ready.num_blocks
+        assert ready.groups.keeps_tokens or ready.max_model_len <= config.token_budget
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
         """If the queue is full, a request is shed, which may be this one."""
@@ -145,7 +146,8 @@ class Scheduler:
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
         )
-        plan = Plan(running, budget, config.long_prefill_token_threshold or budget.tokens, now)
+        chunk_limit = config.long_prefill_token_threshold or budget.tokens
+        plan = Plan(running, budget, chunk_limit if self.ready.groups.keeps_tokens else None, now)
         self.planner.fill(plan)
         if not plan.tokens:
             return None
@@ -212,6 +214,8 @@ class Scheduler:
             if row in result.prompt_scores:
                 output.prompt_scores = result.prompt_scores[row]
                 request.scored += len(output.prompt_scores)
+            if row in result.vectors:
+                output.vector = result.vectors[row]
             if request.stats_changed:
                 output.stats, request.stats_changed = request.stats, False
             outputs.append(output)

@@ -11,24 +11,31 @@ from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.apis import dialects
 from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json, decode_object
-from camshaft.frontend.apis.dialects import GENERATING_ROUTES, OPENAI_ROUTES, Dialect
+from camshaft.frontend.apis.dialects import (
+    GENERATING_ROUTES,
+    OPENAI_ROUTES,
+    POOLING_ROUTES,
+    Dialect,
+)
 from camshaft.frontend.apis.encoding import encode, encode_in_slices
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.exchange import Exchange
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.openai import requests as openai
+from camshaft.frontend.apis.pooling.requests import PoolingContext
 from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
 from camshaft.frontend.apis.responses.items import not_stored
 from camshaft.frontend.apis.store import MemoryStore, Store
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.requests import checks
-from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, require_task
 from camshaft.frontend.service.turnstile import Urgency
 from camshaft.protocol.messages import Tenant
 
 _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
 _BODY_BYTES_PER_TEXT_BYTE = 8  # reading a body is about this much quicker than tokenizing
+_TEXT_BYTES_PER_RESULT = 16  # writing one, without its vector, takes about as long as these
 
 
 @dataclass(slots=True)
@@ -40,6 +47,10 @@ class Caller:
     allowance: Allowance = field(default_factory=Allowance)
     tier: str | None = None  # from the URL. The body's fields and the model's name beat it
     has_given_id: bool = False  # in a header, which beats the body's
+
+    def take_id_from(self, body: Json) -> None:
+        if not self.has_given_id and "request_id" in body:
+            self.request_id = check_request_id("request_id", body["request_id"])
 
 
 def check_request_id(name: str, given: object) -> str:
@@ -66,12 +77,12 @@ class Api:
     ) -> Exchange:
         engine, dialect = self.engine, GENERATING_ROUTES[route]
         body, model, urgency = await self._decode(data, caller, dialect)
+        require_task(engine.info, "generate")
         body |= fixed_fields or {}
         stored = {}
         if referenced := dialect.referenced_responses(body):
             stored = await self._store.get(urgency.tenant.name, referenced)
-        if not caller.has_given_id and "request_id" in body:
-            caller.request_id = check_request_id("request_id", body["request_id"])
+        caller.take_id_from(body)
         has_reasoning_parser = engine.config.reasoning_parser is not None
         context = Context(
             engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
@@ -82,6 +93,21 @@ class Api:
         await exchange.start()
         return exchange
 
+    async def pool(self, route: str, data: bytes, caller: Caller) -> bytes:
+        engine, (task, read) = self.engine, POOLING_ROUTES[route]
+        body, model, urgency = await self._decode(data, caller)
+        require_task(engine.info, task)
+        caller.take_id_from(body)
+        context = PoolingContext(engine.info, engine.pooling_rules.frame, model, caller.request_id)
+        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
+        job, write = await engine.slow_work.run(urgency, size, read, body, context)
+        job.priority, job.tenant = urgency
+        results = await engine.pool(job)
+        size += sum(_TEXT_BYTES_PER_RESULT + len(each.vector) // 16 for each in results)
+        return await engine.slow_work.run(
+            urgency, size, lambda: encode_in_slices(write(results)), is_owed=True
+        )
+
     async def answer(self, route: str, body: bytes, allowance: Allowance) -> tuple[int, bytes]:
         """The status and the body for one line of a batch file, which is never streamed.
 
@@ -90,6 +116,8 @@ class Api:
         try:
             dialects.check_batch_route(route)
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
+            if route in POOLING_ROUTES:
+                return 200, await self.pool(route, body, caller)
             exchange = await self.open(route, body, caller, {"stream": False, "store": False})
             try:
                 return 200, await exchange.whole()

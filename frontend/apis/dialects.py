@@ -1,4 +1,4 @@
-"""The routes that generate, and what differs between their dialects."""
+"""The routes that run the model, and what differs between their dialects."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,10 +9,14 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.apis.openai import errors as openai_errors
 from camshaft.frontend.apis.openai import requests as openai
+from camshaft.frontend.apis.pooling.embeddings import read_embeddings
+from camshaft.frontend.apis.pooling.requests import PoolingContext, PoolingRequest
+from camshaft.frontend.apis.pooling.scores import read_rerank, read_score
 from camshaft.frontend.apis.responses import errors as responses_errors
 from camshaft.frontend.apis.responses import items
 from camshaft.frontend.apis.responses import requests as responses
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import Task
 
 
 class Dialect(NamedTuple):
@@ -21,6 +25,11 @@ class Dialect(NamedTuple):
     # Takes the body and the served names, before the model, tier and user are read.
     with_common_names: Callable[[Json, list[str]], Json] = lambda body, served_names: body
     referenced_responses: Callable[[Json], set[str]] = lambda body: set()
+
+
+class PoolingDialect(NamedTuple):
+    task: Task
+    read: Callable[[Json, PoolingContext], PoolingRequest]
 
 
 CHAT = Dialect(openai.read_chat)
@@ -37,11 +46,17 @@ OPENAI_ROUTES = {
     ),
 }
 GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
+POOLING_ROUTES = {
+    "/v1/embeddings": PoolingDialect("embed", read_embeddings),
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], PoolingDialect("score", read_rerank)),
+    **dict.fromkeys(["/v1/score", "/score"], PoolingDialect("score", read_score)),
+}
+_BATCH_ROUTES = [*OPENAI_ROUTES, *(route for route in POOLING_ROUTES if route.startswith("/v"))]
 
 
 def check_batch_route(route: str, field: str = "url") -> None:
-    if route not in OPENAI_ROUTES:
-        checks.refuse(field, route, " or ".join(OPENAI_ROUTES))
+    if route not in _BATCH_ROUTES:
+        checks.refuse(field, route, " or ".join(_BATCH_ROUTES))
 
 
 def describe_error(error: Exception, path: str) -> tuple[int, Json]:

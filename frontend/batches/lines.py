@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import io
 import json
+import re
 from collections.abc import Generator
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
 
 def full_route(url: str) -> str:
     """Azure's files leave out the /v1."""
-    return f"/v1{url}" if url.startswith("/") and not url.startswith("/v1/") else url
+    return f"/v1{url}" if re.match(r"/(?!v\d/)", url) else url
 
 
 def unpack_request(entry: Json) -> tuple[str, Json]:

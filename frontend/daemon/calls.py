@@ -48,6 +48,11 @@ class Calls:
         elif isinstance(message, protocol.Check):
             message.job.tenant = Tenant(state.tenant)
             yield protocol.Accepted(call, await state.unless_aborted(api.engine.check(message.job)))
+        elif isinstance(message, protocol.Pool):
+            job = message.job
+            job.id, job.tenant = job.id[:MAX_REQUEST_ID_LENGTH], Tenant(state.tenant)
+            checks.queue_timeout(job.queue_timeout)
+            yield protocol.PoolResults(call, await state.unless_aborted(api.engine.pool(job)))
         elif isinstance(message, protocol.AskApi):
             allowance = Allowance(message.default_priority, tenant=state.tenant)
             answer = api.answer(message.route, message.body, allowance)

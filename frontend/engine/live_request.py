@@ -1,221 +1,68 @@
-"""A request in progress: turns the engine core's outputs for its choices into deltas of text."""
+"""What the journal needs of a request in progress, whether it generates or pools."""
 
 import time
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
 from camshaft.frontend.engine.reporting.observer import Observer
-from camshaft.frontend.engine.reporting.request_log import log_request
-from camshaft.frontend.outputs import (
-    CompletionOutput,
-    Logprob,
-    RequestMetrics,
-    RequestOutput,
-    TokenLogprobs,
-    merge_delta,
-)
+from camshaft.frontend.outputs import RequestMetrics
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES
-from camshaft.frontend.text.answers.thoughts import ThoughtParser
-from camshaft.frontend.text.detokenizer import Detokenizer
-from camshaft.frontend.text.stop_strings import StopString, StopStrings, StopStringsAfterThought
-from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.protocol.messages import AddRequest, Output, RequestStats, Sampling, TokenScore
+from camshaft.protocol.messages import AddRequest, Output, RequestStats, Sampling
 
 _NO_LIMIT = 2**31
 
 
-class LiveRequest:
-    def __init__(
-        self,
-        job: Job,
-        prompt: TokenPrompt,
-        stream: ResultStream,
-        tokenizer: Tokenizer,
-        observer: Observer,
-    ) -> None:
-        self.job, self.prompt, self.stream, self.tokenizer = job, prompt, stream, tokenizer
-        self.unfinished: dict[int, Choice] = {}  # by the id that the engine core knows
-        self.markers = tokenizer.marker_token_ids(job.markup)
-        self._stop_strings = list(map(StopString, job.params.stop or ()))
-        self._observer = observer
+class LiveSequence:
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.tokens: list[int] = []  # those that have been delivered
+        self.preemptions = 0  # in the present engine core
+
+
+Kind = TypeVar("Kind", bound=LiveSequence)
+
+
+class LiveRequest(ABC, Generic[Kind]):
+    def __init__(self, job: Job, prompt: TokenPrompt, observer: Observer) -> None:
+        self.job, self.prompt, self._observer = job, prompt, observer
+        self.unfinished: dict[int, Kind] = {}  # by the id that the engine core knows
+        self.metrics, self.cached_tokens = RequestMetrics(), 0
         self._submitted = time.monotonic()
-        self._held: RequestOutput | None = None
-        self._metrics = RequestMetrics()
-        self._cached_tokens = self._output_tokens = 0
-        self._outcomes: list[str] = []  # of the choices that have ended
-        self._prompt_logprobs: list[TokenLogprobs | None] | None = None
-        if job.params.prompt_logprobs is not None:
-            self._prompt_logprobs = [None]
+
+    @abstractmethod
+    def new_sequence(self, index: int, sampling: Sampling) -> Kind: ...
+
+    @abstractmethod
+    def on_output(self, output: Output) -> None:
+        """A sequence that has ended must be taken out of `unfinished`."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: Exception, outcome: str) -> None: ...
 
     def to_message(self, id: int) -> AddRequest:
-        """Starts a choice, or carries it on from what has been delivered."""
-        job, choice, tokens = self.job, self.unfinished[id], self.prompt.token_ids
+        """Starts a sequence, or carries it on from what has been delivered."""
+        job, sequence, tokens = self.job, self.unfinished[id], self.prompt.token_ids
         most = job.params.max_tokens
-        message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, choice.sampling)
-        message.priority, message.generated, choice.preemptions = job.priority, choice.tokens, 0
+        message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, sequence.sampling)
+        message.priority, message.generated, sequence.preemptions = job.priority, sequence.tokens, 0
         message.tenant, message.grammar_cost = job.tenant, job.grammar_cost
         message.cache_salt = job.cache_salt
-        message.scored = len(self._prompt_logprobs or tokens)
-        message.has_started = self._metrics.queue_seconds is not None
+        message.has_started = self.metrics.queue_seconds is not None
         if job.queue_timeout is not None and not message.has_started:
             message.queue_timeout = job.queue_timeout - (time.monotonic() - self._submitted)
         return message
 
-    def on_output(self, output: Output) -> None:
-        choice = self.unfinished[output.id]
-        if output.stats:
-            self._note_stats(choice, output.stats)
-        if self._prompt_logprobs and output.prompt_scores:
-            tokens = self.prompt.token_ids[len(self._prompt_logprobs) :]
-            self._prompt_logprobs += map(self.describe, tokens, output.prompt_scores)
-        if output.token_ids or output.ending:
-            if output.drafts:
-                self._note_drafts(output.drafts, max(len(output.token_ids) - 1, 0))
-            delta = choice.advance(output)
-            self._note_tokens(choice, len(delta.token_ids))
-            if delta.finish_reason:
-                del self.unfinished[output.id]
-                self._note_end(delta.finish_reason)
-            self._deliver([delta])
-
-    def abort(self) -> None:
-        choices, self.unfinished = self.unfinished.values(), {}
-        self._note_end("abort", len(choices))
-        self._deliver([choice.advance(Output(0, []), aborted=True) for choice in choices])
-
-    def fail(self, error: Exception, outcome: str) -> None:
-        self._note_end(outcome, len(self.unfinished))
-        self.stream.fail(error)
-
-    def watch_for_stop_strings(self) -> StopStrings:
-        stops, include = self._stop_strings, self.job.params.include_stop_str_in_output
-        if not stops or not self.job.markup.thoughts:
-            return StopStrings(stops, include)
-        syntax = THOUGHT_SYNTAXES[self.job.markup.thoughts]
-        thoughts = ThoughtParser(syntax, self.tokenizer.thought_state(self.prompt))
-        return StopStringsAfterThought(stops, include, thoughts)
-
-    def describe(self, token: int, score: TokenScore) -> TokenLogprobs:
-        text_of = self.tokenizer.token_text
-        described = {token: Logprob(score.logprob, score.rank, text_of(token))}
-        top = zip(score.top_token_ids, score.top_logprobs, strict=True)
-        for rank, (other, logprob) in enumerate(top, 1):
-            described[other] = Logprob(logprob, rank, text_of(other))
-        return described
-
-    def _note_stats(self, choice: "Choice", stats: RequestStats) -> None:
-        priority, metrics = self.job.priority, self._metrics
-        if preemptions := stats.preemptions - choice.preemptions:
-            choice.preemptions = stats.preemptions
+    def _note_stats(self, sequence: LiveSequence, stats: RequestStats) -> None:
+        priority, metrics = self.job.priority, self.metrics
+        if preemptions := stats.preemptions - sequence.preemptions:
+            sequence.preemptions = stats.preemptions
             metrics.preemptions += preemptions
             self._observer.on_preempted(priority, preemptions)
         if metrics.queue_seconds is None:
-            metrics.queue_seconds, self._cached_tokens = stats.queue_seconds, stats.cached_tokens
+            metrics.queue_seconds, self.cached_tokens = stats.queue_seconds, stats.cached_tokens
             self._observer.on_admitted(priority, len(self.prompt.token_ids), stats)
             self._observer.on_tenant_served(self.job.tenant.name, len(self.prompt.token_ids), 0)
-
-    def _note_tokens(self, choice: "Choice", count: int) -> None:
-        now, previous = time.monotonic(), choice.last_token_time
-        choice.last_token_time = now
-        self._output_tokens += count
-        self._observer.on_tenant_served(self.job.tenant.name, 0, count)
-        if previous is not None:
-            self._observer.on_later_tokens(self.job.priority, count, now - previous)
-            return
-        self._observer.on_first_tokens(self.job.priority, count, now - self._submitted)
-        if self._metrics.first_token_seconds is None:
-            self._metrics.first_token_seconds = now - self._submitted
-
-    def _note_drafts(self, verified: int, accepted: int) -> None:
-        self._metrics.draft_tokens += verified
-        self._metrics.accepted_draft_tokens += accepted
-        self._observer.on_drafts(verified, accepted)
-
-    def _note_end(self, outcome: str, choices: int = 1) -> None:
-        job, seconds = self.job, time.monotonic() - self._submitted
-        for _ in range(choices):
-            self._observer.on_ended(job.priority, outcome, seconds)
-        self._outcomes += [outcome] * choices
-        if len(self._outcomes) == job.params.n:
-            self._metrics.total_seconds = seconds
-            log_request(
-                job.log_id or job.request_id,
-                job.priority,
-                ",".join(sorted(set(self._outcomes))),
-                prompt_tokens=len(self.prompt.token_ids),
-                cached_tokens=self._cached_tokens,
-                output_tokens=self._output_tokens,
-                metrics=self._metrics,
-            )
-
-    def _deliver(self, choices: list[CompletionOutput]) -> None:
-        prompt, finished = self.prompt, not self.unfinished
-        delta = RequestOutput(
-            self.job.request_id,
-            prompt.text,
-            prompt.token_ids,
-            choices,
-            finished=finished,
-            num_cached_tokens=self._cached_tokens,
-            metrics=replace(self._metrics),
-        )
-        if self._prompt_logprobs:  # they go out whole, in the first delta
-            if self._held:
-                merge_delta(self._held, delta)
-            delta = self._held = self._held or delta
-            if len(self._prompt_logprobs) == len(prompt.token_ids):
-                delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
-            elif not finished:
-                return
-        self.stream.put(delta)
-
-
-class Choice:
-    """One of a request's n sequences."""
-
-    def __init__(self, request: LiveRequest, index: int, sampling: Sampling) -> None:
-        self.sampling = sampling
-        self.tokens: list[int] = []
-        params = request.job.params
-        self._request, self._index, self._params = request, index, params
-        self._detokenizer = Detokenizer(
-            request.tokenizer, request.prompt.token_ids, params.skip_special_tokens, request.markers
-        )
-        self._stops = request.watch_for_stop_strings()
-        self._total_logprob = 0.0
-        self.preemptions = 0
-        self.last_token_time: float | None = None
-
-    def advance(self, output: Output, aborted: bool = False) -> CompletionOutput:
-        """Take tokens one by one, so that how they were grouped into steps changes nothing."""
-        params, delta = self._params, CompletionOutput(self._index)
-        for count, token in enumerate(output.token_ids, 1):
-            self.tokens.append(token)
-            delta.token_ids.append(token)
-            if output.ending == "stop" and count == len(output.token_ids):
-                delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
-                if not params.include_stop_str_in_output:
-                    break
-            delta.text += self._pass_on(self._detokenizer.add(token))
-            if self._stops.matched:
-                break
-
-        ending = "abort" if aborted else output.ending
-        if ending and not self._stops.matched:
-            delta.text += self._pass_on(self._detokenizer.flush()) + self._stops.flush()
-            delta.finish_reason = ending
-        if self._stops.matched:
-            delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
-
-        if params.logprobs is not None:
-            scores = (output.scores or [])[: len(delta.token_ids)]
-            delta.logprobs = list(map(self._request.describe, delta.token_ids, scores))
-            for score in scores:
-                self._total_logprob += score.logprob
-            delta.cumulative_logprob = self._total_logprob
-        return delta
-
-    def _pass_on(self, text: str) -> str:
-        return self._stops.add(text, may_stop=len(self.tokens) > self._params.min_tokens)

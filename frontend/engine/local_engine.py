@@ -2,19 +2,30 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Self
 
 from camshaft.config import EngineConfig
 from camshaft.errors import EngineDeadError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
-from camshaft.frontend.engine.live_request import LiveRequest
+from camshaft.frontend.engine.live_generation import LiveGeneration
+from camshaft.frontend.engine.pooling_feed import PoolingFeed
+from camshaft.frontend.engine.pooling_rules import PoolingRules
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.loading import find_model
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt, estimate_size
 from camshaft.frontend.service.background import in_background
-from camshaft.frontend.service.interface import EngineInfo, Job, refuse_duplicate_id
+from camshaft.frontend.service.interface import (
+    EngineInfo,
+    Job,
+    Pooled,
+    PoolingJob,
+    refuse_duplicate_id,
+    require_task,
+)
+from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.slow_work import SlowWork
 from camshaft.frontend.text.tokenizer import Tokenizer
@@ -29,6 +40,7 @@ class LocalEngine:
     info: EngineInfo
     tokenizer: Tokenizer
     weight_files: list[str]
+    pooling_rules: PoolingRules  # only if the model pools
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -67,7 +79,7 @@ class LocalEngine:
             t for t in eos if t is not None and t < settings.shape.vocab_size
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
-        self.weight_files = start.model.weight_files
+        self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
         ready = await self.supervisor.start(start)
         logger.info("Computing with %s (dtype=%s).", ready.numbers, config.dtype)
         self.info = EngineInfo(
@@ -81,10 +93,18 @@ class LocalEngine:
             max_tokens_cap=settings.max_tokens_cap,
             markup=self.tokenizer.chat_template.markup,
             shows_tools=self.tokenizer.chat_template.shows_tools,
+            task=settings.pooling.task if settings.pooling else "generate",
+            vector_size=settings.shape.vector_size,
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
+        window = start.config.token_budget, sequences_to_keep_open(self.info)
+        self._feed = PoolingFeed(self._journal, *window)
+        if pooling := settings.pooling:
+            segments = settings.shape.type_vocab_size
+            self.pooling_rules = PoolingRules(pooling, self.info, self.tokenizer, segments)
 
     async def check(self, job: Job) -> TokenPrompt:
+        require_task(self.info, "generate")
         pieces = *(job.params.bad_words or ()), *job.call_openings
         size = estimate_size(job.prompt) + sum(_BYTES_PER_PIECE + len(piece) for piece in pieces)
         prompt = await self.slow_work.run(job.urgency, size, self._read, job)
@@ -106,19 +126,29 @@ class LocalEngine:
     def start(self, job: Job, stream: ResultStream) -> None:
         prompt = job.prompt
         assert isinstance(prompt, TokenPrompt)
+        self._admit(job.priority)
+        refuse_duplicate_id(job, self._journal.requests)
+        request = LiveGeneration(job, prompt, stream, self.tokenizer, self.observer)
+        self._journal.add(request, self._rules.resolve(job, prompt))
+
+    async def pool(
+        self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
+    ) -> list[Pooled]:
+        require_task(self.info, "embed" if job.queries is None else "score")
+        rules, urgency, texts = self.pooling_rules, job.urgency, [*job.inputs, *(job.queries or ())]
+        size = _BYTES_PER_PIECE * len(texts) + sum(map(len, texts))
+        inputs = await self.slow_work.run(urgency, size, rules.read, job)
+        self._admit(job.priority)
+        results = await self._feed.run(job, inputs, self.observer, on_progress)
+        size = 0 if job.queries is None else len(results) * self.info.vector_size // 8
+        return await self.slow_work.run(urgency, size, rules.finish, job, results, is_owed=True)
+
+    def _admit(self, priority: int) -> None:
         if self.failure:
             raise EngineDeadError(*self.failure.args)
-        refuse_duplicate_id(job, self._journal.requests)
-        if (
-            job.priority
-            and self.config.scheduling_policy == "fcfs"
-            and not self._warned_of_priority
-        ):
+        if priority and self.config.scheduling_policy == "fcfs" and not self._warned_of_priority:
             self._warned_of_priority = True
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
-
-        request = LiveRequest(job, prompt, stream, self.tokenizer, self.observer)
-        self._journal.add(request, self._rules.resolve(job, prompt))
 
     def abort(self, request_id: str) -> None:
         self._journal.abort(request_id)
@@ -141,6 +171,7 @@ class LocalEngine:
     async def drain(self) -> None:
         """Refuse new requests, and wait for the live ones."""
         self.failure = self.failure or EngineDeadError("The engine is shutting down.")
+        await self._feed.is_idle.wait()
         await self._journal.is_empty.wait()
 
     async def close(self) -> None:

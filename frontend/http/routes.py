@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from camshaft import __version__
 from camshaft.errors import CamshaftError
 from camshaft.frontend.apis.api import Api, Caller
-from camshaft.frontend.apis.dialects import GENERATING_ROUTES
+from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.apis.storage import Storage
@@ -52,6 +52,7 @@ class _Routes:
     def build_app(self, storage: Storage | None) -> Starlette:
         routes = [
             *(Route(path, self.generate, methods=["POST"]) for path in GENERATING_ROUTES),
+            *(Route(path, self.pool, methods=["POST"]) for path in POOLING_ROUTES),
             Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
             Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
             *(StorageRoutes(storage, self._read_body).routes() if storage else ()),
@@ -71,6 +72,10 @@ class _Routes:
     async def generate(self, request: Request) -> Response:
         opening = partial(self._api.open, request.scope["path"])
         return ExchangeResponse(await self._with_body(request, opening))
+
+    async def pool(self, request: Request) -> Response:
+        answer = await self._with_body(request, partial(self._api.pool, request.scope["path"]))
+        return Response(answer, media_type="application/json")
 
     async def stored_response(self, request: Request) -> Response:
         id, caller = request.path_params["id"], request.scope["caller"]

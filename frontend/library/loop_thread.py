@@ -64,6 +64,16 @@ class LoopThread:
             raise
         return future.result()
 
+    async def call_from_loop(self, work: Work[Result]) -> Result:
+        """Like `call`, for a coroutine on another loop. Cancelling that cancels the work."""
+        future = self.run(work)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            with contextlib.suppress(EngineDeadError):
+                self._hand_over(self._cancel, future)
+            raise
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return

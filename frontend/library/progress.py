@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(
-    total: int | None, enabled: bool, done: int = 0
+    total: int | None, enabled: bool, done: int = 0, label: str = "Generating"
 ) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each finished request's number of tokens."""
     if not enabled:
@@ -17,7 +17,7 @@ def progress_bar(
 
     terminal = console.Console(stderr=True)
     bar = progress.Progress(
-        "Generating",
+        label,
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         "{task.fields[rate]:.0f} tok/s",

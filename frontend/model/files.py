@@ -21,6 +21,9 @@ _SETTINGS_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ]
 
 
@@ -66,13 +69,33 @@ class ModelFiles:
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """A missing file reads as empty."""
-        try:
-            content = json.loads(self.read_text(file_name) or "{}")
-        except json.JSONDecodeError as error:
-            raise ModelError(f"{file_name} of {self.name} is not valid JSON: {error}") from None
+        content = self.read_any_json(file_name, "{}")
         if not isinstance(content, dict):
             raise ModelError(f"{file_name} of {self.name} must hold a JSON object.")
         return content
+
+    def read_any_json(self, file_name: str, if_missing: str) -> Any:
+        try:
+            return json.loads(self.read_text(file_name) or if_missing)
+        except json.JSONDecodeError as error:
+            raise ModelError(f"{file_name} of {self.name} is not valid JSON: {error}") from None
+
+    def fetch(self, file_names: list[str]) -> list[str]:
+        """Files that must exist. Returns their paths."""
+        if self._repository:
+            self._repository.fetch(file_names)
+        for name in file_names:
+            if not (self.folder / name).is_file():
+                raise ModelError(
+                    f"{self.name} has no {name}. Fetch the file, or save the model again with "
+                    "transformers. For a GGUF file, add its tag, as in :Q4_K_M."
+                )
+        return [str((self.folder / name).absolute()) for name in file_names]
+
+    def require_certainty(self, file_names: list[str]) -> None:
+        """For optional files that change the answer: each must be there, or known not to exist."""
+        for name in self._repository.unknown_among(file_names) if self._repository else ():
+            raise self._partial_cache_error(name)
 
     def adapt_shape(self, shape: ModelConfig) -> ModelConfig:
         """For a format whose tensors differ from those that config.json implies."""
@@ -81,15 +104,13 @@ class ModelFiles:
     def fetch_weights(self, shape: ModelConfig) -> ModelSource:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
-        if self._repository:
-            self._repository.fetch(names)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise ModelError(
-                    f"{self.name} has no {name}. Fetch the file, or save the model again with "
-                    "transformers. For a GGUF file, add its tag, as in :Q4_K_M."
-                )
-        return ModelSource(shape, [str((self.folder / name).absolute()) for name in names])
+        projections = shape.pooler.projections if shape.pooler else ()
+        folders = [each.name.rpartition("/")[0] for each in projections if "/" in each.name]
+        modules = self.fetch([f"{folder}/model.safetensors" for folder in folders])
+        prefixes = [f"{folder}/" for folder in folders]
+        return ModelSource(
+            shape, self.fetch(names), None, dict(zip(prefixes, modules, strict=True))
+        )
 
     def _check_partial_cache(self, unknown: list[str]) -> None:
         """`unknown` files aren't cached, and the hub couldn't be asked whether it has them."""

@@ -3,12 +3,15 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
 from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.settings import ModelSettings, read_model_settings, read_model_shape
+from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import check_ranks
@@ -31,6 +34,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
             f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
             "tokens. Lower it or leave it out."
         )
+    if settings.pooling:
+        config = _fit_to_pooling(config, settings.shape, settings.pooling)
     is_dummy = config.load_format == "dummy"
     tokenizer_files = files
     if config.tokenizer or config.tokenizer_revision:
@@ -48,12 +53,27 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     if (speculation := config.speculative_config) and speculation.model:
         draft_files = open_files(speculation.model, speculation.revision)
         shape = read_model_shape(draft_files)
+        if shape.is_encoder:
+            raise ConfigError(f"The draft model {draft_files.name} is an encoder. Use a decoder.")
         sizes = shape.vocab_size, settings.shape.vocab_size
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
         check_ranks(shape, config.tensor_parallel_size)
         draft_model = source(shape, draft_files)
     start = Start(config, source(settings.shape, files), draft_model)
     return FoundModel(start, settings, tokenizer_files)
+
+
+def _fit_to_pooling(
+    config: EngineConfig, shape: ModelConfig, pooling: PoolingSettings
+) -> EngineConfig:
+    length = config.max_model_len or pooling.max_length
+    if not shape.is_encoder:  # a length that is left open may still shrink to fit the KV cache
+        is_limited = length < shape.max_position_embeddings
+        return replace(config, max_model_len=length) if is_limited else config
+    rows = max(config.token_budget, length)  # an input can't be chunked
+    return replace(
+        config, max_model_len=length, max_num_batched_tokens=rows, max_num_scheduled_tokens=None
+    )
 
 
 def _open_files(

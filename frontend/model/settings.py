@@ -11,6 +11,7 @@ from camshaft.errors import CamshaftError, ConfigError, InvalidRequestError, Mod
 from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.tasks import PoolingSettings, add_pooler
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.protocol.model_config import ModelConfig
 
@@ -35,10 +36,11 @@ class ModelSettings:
     eos_token_ids: list[int]
     sampling_defaults: dict[str, Any]
     max_tokens_cap: int | None  # for requests over HTTP
+    pooling: PoolingSettings | None
 
 
 def read_model_settings(files: ModelFiles, config: EngineConfig) -> ModelSettings:
-    shape = read_model_shape(files, config.hf_overrides)
+    shape, pooling = add_pooler(read_model_shape(files, config.hf_overrides), files, config)
     models_own = files.read_json(_GENERATION_FILE)
     operators = config.override_generation_config or {}
     if config.generation_config not in ("auto", "vllm"):
@@ -57,7 +59,7 @@ def read_model_settings(files: ModelFiles, config: EngineConfig) -> ModelSetting
         for token in (eos if isinstance(eos, list) else [eos])
         if isinstance(token, int) and 0 <= token < shape.vocab_size
     ]
-    return ModelSettings(shape, eos_token_ids, defaults, cap)
+    return ModelSettings(shape, eos_token_ids, defaults, cap, pooling)
 
 
 def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests.prompts import TokenPrompt
-from camshaft.frontend.service.interface import EngineInfo, Job, Priority
+from camshaft.frontend.service.interface import EngineInfo, Job, Pooled, PoolingJob, Priority
 from camshaft.frontend.service.status import BatchStatus, Status
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -49,6 +49,12 @@ class Submit(Numbered):
     final_only: bool
 
 
+class Pool(Numbered):
+    """Answered by `PoolResults`."""
+
+    job: PoolingJob
+
+
 class AskApi(Numbered):
     """One line of a batch file. Answered by `ApiAnswer`."""
 
@@ -65,7 +71,7 @@ class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | AskStatus | AskBatches | Check | Submit | AskApi
+Call = Join | AskStatus | AskBatches | Check | Submit | Pool | AskApi
 ToDaemon = Call | AbortCall | SetCallPriority
 
 
@@ -92,6 +98,10 @@ class Delta(Numbered):
     output: RequestOutput  # without its prompt, which the client has
 
 
+class PoolResults(Numbered):
+    results: list[Pooled]
+
+
 class ApiAnswer(Numbered):
     status: int
     body: bytes  # JSON
@@ -108,4 +118,6 @@ class Ping(Numbered):
     """Sending it fails if the client is gone, which is all that it is for."""
 
 
-ToClient = Joined | StatusReport | BatchList | Accepted | Delta | ApiAnswer | Failure | Ping
+ToClient = (
+    Joined | StatusReport | BatchList | Accepted | Delta | PoolResults | ApiAnswer | Failure | Ping
+)

@@ -1,7 +1,10 @@
 """The `Service` that uses a running daemon."""
 
 import asyncio
+from collections.abc import Callable, Iterator
 from typing import Self
+
+from msgspec.structs import replace
 
 from camshaft.errors import CamshaftError, DaemonError
 from camshaft.frontend.remote import protocol
@@ -12,9 +15,14 @@ from camshaft.frontend.service.interface import (
     CONNECT_SECONDS,
     EngineInfo,
     Job,
+    Pooled,
+    PoolingJob,
     refuse_duplicate_id,
 )
 from camshaft.frontend.service.result_stream import ResultStream
+
+_INPUTS_IN_MESSAGE = 1024  # a larger message, or its reply, would hold up the daemon's loop
+_CHARACTERS_IN_MESSAGE = 1 << 20
 
 
 class RemoteEngine:
@@ -66,6 +74,18 @@ class RemoteEngine:
         call = self.connection.begin(protocol.Submit, job, stream.final_only, listener=on_reply)
         self._calls[job.request_id] = call
 
+    async def pool(
+        self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
+    ) -> list[Pooled]:
+        results = []
+        for part in _cut_into_messages(job):
+            reply = await self.connection.ask(protocol.Pool, part, answer=protocol.PoolResults)
+            results += reply.results
+            if on_progress:
+                for each in reply.results:
+                    on_progress(len(each.token_ids))
+        return results
+
     def abort(self, request_id: str) -> None:
         if call := self._calls.get(request_id):
             self.connection.send(protocol.AbortCall(call))
@@ -76,3 +96,16 @@ class RemoteEngine:
 
     async def close(self) -> None:
         self.connection.close()
+
+
+def _cut_into_messages(job: PoolingJob) -> Iterator[PoolingJob]:
+    own_queries = job.queries if job.queries and len(job.queries) > 1 else None
+    first, size = 0, 0
+    for end, given in enumerate(job.inputs, 1):
+        size += len(given) + (len(own_queries[end - 1]) if own_queries else 0)
+        if end in (first + _INPUTS_IN_MESSAGE, len(job.inputs)) or size > _CHARACTERS_IN_MESSAGE:
+            part = replace(job, inputs=job.inputs[first:end], first_index=first)
+            part.queries = own_queries[first:end] if own_queries else job.queries
+            part.queue_timeout = None if first else job.queue_timeout
+            yield part
+            first, size = end, 0

@@ -1,6 +1,7 @@
 """The forms that a prompt takes on its way in."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -72,3 +73,27 @@ def estimate_size(prompt: Prompt) -> int:
         return len(msgspec.json.encode(prompt))
     except (TypeError, ValueError, OverflowError, RecursionError):  # a caller's own objects
         return 1 << 16
+
+
+def parse_texts(name: str, given: Any) -> list[str]:
+    """One text, or a list of them."""
+    listed = [given] if isinstance(given, str) else checks.items(name, given)
+    return [checks.text(name, each) for each in listed]
+
+
+def parse_inputs(name: str, given: Any) -> list[str | list[int]]:
+    """What is to be embedded: a text or token ids, or a list of either."""
+    listed = [given] if isinstance(given, str | Mapping) else checks.items(name, given)
+    if listed and isinstance(listed[0], Integral):
+        listed = [listed]
+    return [_parse_input(name, each) for each in listed]
+
+
+def _parse_input(name: str, given: Any) -> str | list[int]:
+    if isinstance(given, Mapping) and given.keys() in ({"prompt"}, {"prompt_token_ids"}):
+        [given] = given.values()
+    if isinstance(given, str):
+        return checks.text(name, given)
+    if isinstance(given, list | tuple) or hasattr(given, "tolist"):
+        return checks.token_ids(name, checks.items(name, given))
+    return checks.refuse(name, given, "made of strings, or of lists of token ids")

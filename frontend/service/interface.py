@@ -1,11 +1,12 @@
 """What `LLM` and `AsyncLLM` need of an engine. All of it runs on the frontend's loop."""
 
-from collections.abc import Container
-from typing import Annotated, Any, Protocol
+from collections.abc import Callable, Container
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests.checks import INT32
 from camshaft.frontend.requests.prompts import Markup, Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
@@ -14,6 +15,7 @@ from camshaft.frontend.service.turnstile import Urgency
 from camshaft.protocol.messages import GrammarCost, Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
+Task = Literal["generate", "embed", "score"]  # a model that embeds can also score, by cosine
 MAX_REQUEST_ID_LENGTH = 256
 CONNECT_SECONDS = 60.0  # the default wait for a daemon that is loading
 
@@ -29,6 +31,8 @@ class EngineInfo(Struct):
     max_tokens_cap: int | None = None  # for requests in OpenAI's format
     markup: Markup = Markup()  # how the model writes thoughts and calls, as far as is known
     shows_tools: bool = False  # the chat template has a place for them
+    task: Task = "generate"
+    vector_size: int = 0  # of a model that pools
 
 
 class Job(Struct):
@@ -51,6 +55,55 @@ class Job(Struct):
     @property
     def urgency(self) -> Urgency:
         return Urgency(self.priority, self.tenant)
+
+
+class PoolingJob(Struct):
+    """Inputs to embed, or documents to score. It gives a `Pooled` for each."""
+
+    id: str  # for the log
+    inputs: list[str | list[int]]
+    params: PoolingParams
+    queries: list[str] | None = None  # to score the inputs against: one for all, or one each
+    priority: Priority = 0
+    queue_timeout: float | None = None
+    tenant: Tenant = Tenant()
+    cache_salt: bytes = b""
+    add_special_tokens: bool = True
+    most_tokens: int | None = None  # in all inputs together
+    first_index: int = 0  # of its inputs among the caller's, for errors
+
+    def __post_init__(self) -> None:
+        if self.queries is not None and len(self.queries) not in (1, len(self.inputs)):
+            raise InvalidRequestError(
+                f"There are {len(self.queries)} queries for {len(self.inputs)} documents. Give "
+                "one query for all, or one for each.",
+                "queries",
+            )
+
+    @property
+    def urgency(self) -> Urgency:
+        return Urgency(self.priority, self.tenant)
+
+
+class Pooled(Struct, array_like=True):
+    token_ids: list[int]
+    cached_tokens: int = 0
+    vector: bytes = b""  # an embedding, in float32
+    score: float = 0.0
+    logit: float = 0.0  # the score before any sigmoid, which can make unequal ones equal
+
+
+def require_task(info: EngineInfo, wanted: Task) -> None:
+    if info.task == wanted or (info.task, wanted) == ("embed", "score"):
+        return
+    asked = {"generate": "generate text", "embed": "give embeddings", "score": "score documents"}
+    remedy = {
+        "generate": "It generates text. Load an embedding model or a reranker, or start this one "
+        "with --runner pooling.",
+        "embed": "It is an embedding model. Use /v1/embeddings, or LLM.embed.",
+        "score": "It is a reranker. Use /v1/rerank or /score, or LLM.score.",
+    }
+    raise InvalidRequestError(f"This model can't {asked[wanted]}. {remedy[info.task]}", "model")
 
 
 def require_call_syntax(info: EngineInfo) -> str:
@@ -86,6 +139,11 @@ class Service(Protocol):
 
     def start(self, job: Job, stream: ResultStream) -> None:
         """Like `submit`, for a job that has passed `check` and has the prompt that it returned."""
+
+    async def pool(
+        self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
+    ) -> list[Pooled]:
+        """Cancel it to abort. `on_progress` gets the number of tokens of each finished input."""
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". Unknown and finished ids are ignored."""

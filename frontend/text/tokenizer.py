@@ -18,6 +18,7 @@ from camshaft.frontend.requests.prompts import (
 from camshaft.frontend.text.answers.syntaxes import markers_of
 from camshaft.frontend.text.answers.thoughts import state_after
 from camshaft.frontend.text.control_tokens import MARK
+from camshaft.frontend.text.frames import Frame, PairFrame
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
 from camshaft.frontend.text.templates.messages import read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, encode_text, load_tokenizer
@@ -86,6 +87,13 @@ class Tokenizer:
         if limit and len(text) > max(_SUSPICIOUS_CHARACTERS_PER_TOKEN * limit, _PIECE_CHARACTERS):
             self._refuse_if_far_over(text, limit)
         return encode_text(self._inner, text, prompt.add_special_tokens)
+
+    def encode_bare(self, text: str, limit: int | None) -> list[int]:
+        """With no special tokens added. `limit` is as for `encode`."""
+        return self._encode_text(TextPrompt(text, add_special_tokens=False), limit)
+
+    def find_frames(self) -> tuple[Frame, PairFrame]:
+        return Frame.of(self._inner), PairFrame.of(self._inner)
 
     def encode_piece(self, text: str) -> list[int]:
         """A short text as the model would write it in mid-answer, with no space put before it."""

@@ -67,6 +67,12 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int
     return cast(list[int], encoding.ids)
 
 
+def encode_pair(tokenizer: Any, first: str, second: str) -> tuple[list[int], list[int]]:
+    """The ids with their special tokens, and each one's segment."""
+    [encoding] = tokenizer.encode_batch([(first, second)], add_special_tokens=True)
+    return encoding.ids, encoding.type_ids
+
+
 def _taking_out_the_mark(parts: dict[str, Any]) -> dict[str, Any]:
     """See control_tokens.py. Control tokens must be looked for before the mark is gone."""
     normalizer, added = (

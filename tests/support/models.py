@@ -131,7 +131,7 @@ def save_tokenizer(folder, tokenizer=None, chat_template=CHAT_TEMPLATE):
 
 
 def mean_for(name):
-    return 1.0 if any(word in name for word in ("norm", "ln_", "scal")) else 0.0
+    return 1.0 if any(word in name for word in ("norm", "Norm.weight", "ln_", "scal")) else 0.0
 
 
 def randomize(model):

@@ -10,12 +10,13 @@ from camshaft.config import EngineConfig, build_config
 from camshaft.frontend.model.families import read_shape
 from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
-from camshaft.protocol.messages import Sampling
+from camshaft.protocol.messages import Pooling, Sampling
 from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.backends.reference import ReferenceBackend
-from camshaft.workers.models.decoder import Decoder
+from camshaft.workers.loading import build_model
+from camshaft.workers.loop import create_runner
+from camshaft.workers.models.loader import Loader
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.runner import Runner
 from camshaft.workers.weights.checkpoint import Checkpoint
 from tests.support.models import TINY_SHAPE, mean_for, save_tokenizer
 
@@ -43,9 +44,8 @@ def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **chan
     sizes = TINY_SHAPE | (GPT2_SHAPE if family == "gpt2" else {})
     config = sizes | changes | {"model_type": family.split()[0], "dtype": dtype}
     shape, inventor = read_shape(config), _Inventor()
-    Decoder(
-        shape, inventor, ReferenceBackend(EngineConfig(model=""), shape, Group(), CacheGroups())
-    )
+    backend = ReferenceBackend(EngineConfig(model=""), shape, Group(), CacheGroups())
+    build_model(Loader(shape, inventor, backend))
     if blur:
         head = inventor.tensors["lm_head.weight"]
         head *= np.random.default_rng(1).uniform(1 - blur, 1 + blur, head.shape)
@@ -61,7 +61,7 @@ def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **chan
 def start_runner(model, **settings):
     """A worker's runner, in this process."""
     config = build_config({"model": model, "dtype": "float32", **settings})
-    return Runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    return create_runner(find_model(config).start, memoryview(bytearray(128)), Group())
 
 
 def score_in_one_step(runner, tokens, alternatives=0):
@@ -72,6 +72,15 @@ def score_in_one_step(runner, tokens, alternatives=0):
     if runner.ready.groups.num_states:
         step.source_states, step.target_states = [NO_BLOCK], [0]
     return runner.collect(runner.launch(step)).prompt_scores[0]
+
+
+def pool_in_one_step(runner, inputs):
+    """An encoder's vectors. Each input's second segment begins at its fifth token."""
+    sampling, slots = Sampling(pooling=Pooling(second_segment=4)), list(range(len(inputs)))
+    admissions = [Admission(n, each, len(each), 0, 1, sampling) for n, each in enumerate(inputs)]
+    step = Step(1, admissions, [], [], [], slots, list(map(len, inputs)), [0] * len(inputs))
+    vectors = runner.collect(runner.launch(step)).vectors
+    return [np.frombuffer(vectors[slot], np.float32) for slot in slots]
 
 
 def start_reference(model, **settings):

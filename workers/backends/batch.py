@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from camshaft.protocol.signals import INTERRUPTED
 from camshaft.workers.sampling.constraint import Mask
 
 Ints: TypeAlias = NDArray[np.int32]
+Vectors: TypeAlias = NDArray[np.float32]  # one for each output row
+Result = TypeVar("Result", covariant=True)
 
 # The columns of `Batch.states`. The first three are the same for all of a request's rows.
 SOURCE_STATE, TARGET_STATE = 0, 1
@@ -24,8 +26,10 @@ class Batch:
 
     slots: Ints
     positions: Ints
+    horizons: Ints  # the last position that each row sees: its own, except in an encoder
+    segments: Ints  # only for an encoder
     request_starts: list[int]  # each request's first row, and then the number of rows
-    output_rows: Ints  # the rows whose next token is sampled or scored
+    output_rows: Ints  # the rows whose next token is sampled or scored, or that are pooled
     states: Ints  # [rows, 4], or empty without recurrent layers
     step_id: int
     signals: NDArray[np.int64]  # see `camshaft.protocol.signals`
@@ -63,20 +67,20 @@ class Samples(NamedTuple):
         )
 
 
-class Launched(Protocol):
+class Launched(Protocol[Result]):
     def is_done(self) -> bool: ...
 
-    def wait(self) -> Samples | None:
+    def wait(self) -> Result | None:
         """None if the back end stopped in mid-step, because the batch was interrupted."""
 
 
-class Finished(NamedTuple):
+class Finished(NamedTuple, Generic[Result]):
     """From a back end that computes before it returns."""
 
-    samples: Samples | None
+    result: Result | None
 
     def is_done(self) -> bool:
         return True
 
-    def wait(self) -> Samples | None:
-        return self.samples
+    def wait(self) -> Result | None:
+        return self.result

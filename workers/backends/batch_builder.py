@@ -37,6 +37,8 @@ class BatchBuilder:
         self._step_id, self._signals = step_id, signals
         self._slots: list[int] = []
         self._positions: list[int] = []
+        self._horizons: list[int] = []
+        self._segments: list[int] = []
         self._output_rows: list[int] = []
         self._states: list[tuple[int, int, int, int]] = []
         self._request_starts = [0]
@@ -56,6 +58,13 @@ class BatchBuilder:
         self._positions += range(first, end)
         self._request_starts.append(len(self._slots))
 
+    def add_encoded(self, slot: int, length: int, output: int, second_segment: int | None) -> None:
+        """An encoder's whole input, in place of `add`. `output` is its output row's position."""
+        self.add(slot, 0, length, [output + 1])
+        self._horizons += [length - 1] * length
+        in_first = length if second_segment is None else second_segment
+        self._segments += [0] * in_first + [1] * (length - in_first)
+
     def add_states(self, use: StateUse, first_draft: int) -> None:
         """For the request that was added last."""
         self._states += [
@@ -67,8 +76,9 @@ class BatchBuilder:
         return bool(self._signals[INTERRUPTED] >= self._step_id)
 
     def build(self) -> Batch:
-        columns = self._slots, self._positions, self._output_rows
-        slots, positions, outputs = (np.array(column, np.int32) for column in columns)
+        columns = self._slots, self._positions, self._segments, self._output_rows
+        slots, positions, segments, outputs = (np.array(column, np.int32) for column in columns)
+        horizons = np.array(self._horizons, np.int32) if self._horizons else positions
         states = np.array(self._states, np.int32).reshape(-1, 4)
-        rows = slots, positions, self._request_starts, outputs, states
+        rows = slots, positions, horizons, segments, self._request_starts, outputs, states
         return Batch(*rows, self._step_id, self._signals, self._masks)

@@ -9,7 +9,7 @@ from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import Shard
 from camshaft.protocol.steps import BlockCopy
-from camshaft.workers.backends.batch import Batch, Launched
+from camshaft.workers.backends.batch import Batch, Launched, Samples, Vectors
 from camshaft.workers.cache_layout import CacheLayout
 from camshaft.workers.capacity import CacheSize, Memory, host_memory
 from camshaft.workers.ranks.group import Group
@@ -33,6 +33,7 @@ class Activation(NamedTuple):
 
     slope: float
     cubic: float
+    is_exact_gelu: bool = False  # instead, x times the normal distribution's CDF
 
 
 class Attention(NamedTuple):
@@ -127,8 +128,12 @@ class Ops(ABC):
     def load_gated_matrix(self, gate_and_up: list[Stored], bias: Weight | None = None) -> Matrix:
         return self.load_matrix(gate_and_up, bias)
 
-    def load_exact_matrix(self, weight: Weight) -> Matrix:
-        """For a router, where a rounding error would choose another expert."""
+    def load_exact_matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
+        """For a router, where a rounding error would choose another expert, or a pooler."""
+        return self.load_matrix([weight], bias)
+
+    def load_table(self, weight: Stored) -> Matrix:
+        """Embeddings that are only looked up, and never multiplied."""
         return self.load_matrix([weight])
 
     @abstractmethod
@@ -144,6 +149,9 @@ class Ops(ABC):
 
     @abstractmethod
     def embed_positions(self, table: Matrix) -> Rows: ...
+
+    @abstractmethod
+    def embed_segments(self, table: Matrix) -> Rows: ...
 
     @abstractmethod
     def rotary_angles(self, frequencies: Parameter, scale: float) -> Rows:
@@ -179,6 +187,9 @@ class Ops(ABC):
     def activated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
 
     @abstractmethod
+    def tanh_linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    @abstractmethod
     def gated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
         """activation(gate(x)) * up(x)"""
 
@@ -186,7 +197,8 @@ class Ops(ABC):
     def attend(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the cache.
 
-        Where there are too few angles for a whole head, only its first dimensions rotate.
+        Where there are too few angles for a whole head, only its first dimensions rotate. In an
+        encoder a query sees later tokens too, up to `Batch.horizons`.
         """
 
     @abstractmethod
@@ -199,6 +211,10 @@ class Ops(ABC):
     @abstractmethod
     def keep_output_rows(self, x: Rows) -> Rows: ...
 
+    @abstractmethod
+    def pool(self, x: Rows, mode: str) -> Rows:
+        """For each output row, the mean, mean_sqrt_len or max of its input, which it ends."""
+
     def sum_over_ranks(self, x: Rows) -> Rows:
         self.group.add_up(x)
         return x
@@ -208,7 +224,7 @@ class Model(Protocol):
     head: Matrix
 
     def forward(self) -> Rows:
-        """The output rows' last hidden states, ready for `head`."""
+        """The output rows' last hidden states, ready for `head`. With a pooler, their vectors."""
 
 
 class Backend(Ops):
@@ -234,5 +250,9 @@ class Backend(Ops):
         assert not copies
 
     @abstractmethod
-    def launch(self, batch: Batch) -> Launched:
+    def launch(self, batch: Batch) -> Launched[Samples]:
         """For an output row inside its prompt, the "sample" is the prompt's next token."""
+
+    @abstractmethod
+    def launch_pooling(self, batch: Batch) -> Launched[Vectors]:
+        """In place of `launch`, for a model with a pooler."""

@@ -17,6 +17,7 @@ from camshaft.workers.backends.batch import (
     Batch,
     Finished,
     Samples,
+    Vectors,
 )
 from camshaft.workers.backends.interface import (
     Activation,
@@ -47,7 +48,7 @@ class ReferenceBackend(Backend):
         self._states: dict[tuple[int, int], State] = {}  # by layer and state
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Finished:
+    def launch(self, batch: Batch) -> Finished[Samples]:
         self.batch = batch
         logits = self.linear(self.model.forward(), self.model.head)
         if cap := self.shape.final_logit_softcapping:
@@ -60,6 +61,11 @@ class ReferenceBackend(Backend):
                 logits[index], self._tables, slot, position, samples, index, batch.masks.get(index)
             )
         return Finished(samples)
+
+    @torch.inference_mode()
+    def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
+        self.batch = batch
+        return Finished(self.model.forward().numpy())
 
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32))
@@ -82,6 +88,9 @@ class ReferenceBackend(Backend):
 
     def embed_positions(self, table: Linear) -> Tensor:
         return table[0][torch.from_numpy(self.batch.positions)]
+
+    def embed_segments(self, table: Linear) -> Tensor:
+        return table[0][torch.from_numpy(self.batch.segments)]
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = torch.from_numpy(self.batch.positions)[:, None] * frequencies
@@ -113,12 +122,22 @@ class ReferenceBackend(Backend):
     def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return _activate(self.linear(x, matrix), activation)
 
+    def tanh_linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return self.linear(x, matrix).tanh()
+
     def gated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         return _activate(gate, activation) * up
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self.batch.output_rows)]
+
+    def pool(self, x: Tensor, mode: str) -> Tensor:
+        inputs = x.tensor_split(self.batch.request_starts[1:-1])
+        if mode == "max":
+            return torch.stack([rows.amax(0) for rows in inputs])
+        power = 1 if mode == "mean" else 0.5
+        return torch.stack([rows.sum(0) / len(rows) ** power for rows in inputs])
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.chosen]
@@ -172,7 +191,7 @@ class ReferenceBackend(Backend):
             if attention.stores_kv:
                 key_cache[places[first - end :]] = keys[first:end]
                 value_cache[places[first - end :]] = values[first:end]
-            distances = positions[:, None] - context
+            distances = torch.from_numpy(batch.horizons[first:end])[:, None] - context
             by_head = functional.scaled_dot_product_attention(
                 queries[first:end].transpose(0, 1),
                 key_cache[places].transpose(0, 1),
@@ -191,6 +210,8 @@ class ReferenceBackend(Backend):
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation.is_exact_gelu:
+        return functional.gelu(x)
     return x * torch.sigmoid(activation.slope * x + activation.cubic * x**3)
 
 

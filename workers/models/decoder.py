@@ -1,14 +1,13 @@
 """A decoder-only model: a list of layers, each a mixer and a feed-forward."""
 
-from camshaft.protocol.model_config import AttentionConfig, DenseConfig, LayerConfig, ModelConfig
-from camshaft.workers.backends.interface import Ops, Rows
+from camshaft.protocol.model_config import AttentionConfig, DenseConfig, LayerConfig
+from camshaft.workers.backends.interface import Rows
 from camshaft.workers.models.feed_forwards import DenseFeedForward, ExpertsFeedForward
 from camshaft.workers.models.layer_inputs import InputGate, LayerInputs
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.mixers import AttentionMixer, DeltaRuleMixer
 from camshaft.workers.models.residual import Residual
 from camshaft.workers.models.rotary import Angles, load_frequencies
-from camshaft.workers.weights.checkpoint import Checkpoint
 
 
 class Layer:
@@ -46,17 +45,16 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops) -> None:
+    def __init__(self, load: Loader) -> None:
+        shape, ops, names = load.shape, load.ops, load.names
         self._shape, self._ops = shape, ops
-        load, names = Loader(shape, checkpoint, ops), shape.tensor_names
         self._embedding, self.head = load.embedding_and_head()
-        self._positions = None
-        if names.position_embedding:
-            size = shape.max_position_embeddings, shape.hidden_size
-            self._positions = load.whole_matrix(names.position_embedding, *size)
+        self._positions = load.positions()
         self._inputs = LayerInputs(load) if shape.hidden_size_per_layer_input else None
         self._layers = [Layer(each, load.for_layer(n), n) for n, each in enumerate(shape.layers)]
-        self._norm = load.norm(names.final_norm, scale=1 / shape.logits_scaling)
+        self._norm = load.norm(
+            names.final_norm, scale=1 if shape.pooler else 1 / shape.logits_scaling
+        )
         self._frequencies = load_frequencies(shape, ops)
 
     def forward(self) -> Rows:

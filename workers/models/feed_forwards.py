@@ -14,10 +14,11 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since tanh(x) = 2 sigmoid(2x) - 1
 ACTIVATIONS = {
     "silu": Activation(1, 0),
     "gelu_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE),
+    "gelu": Activation(0, 0, is_exact_gelu=True),
 }
 
 
-class _Mlp:
+class Mlp:
     def __init__(self, config: DenseConfig, load: Loader) -> None:
         ops, names, size = load.ops, load.names, config.intermediate_size
         inner, has_bias = load.shard.part(size), load.shape.mlp_bias
@@ -35,7 +36,7 @@ class _Mlp:
 class DenseFeedForward:
     def __init__(self, config: DenseConfig, load: Loader) -> None:
         self._ops, self._norm = load.ops, load.norm(load.names.feed_forward_norm)
-        self._mlp = _Mlp(config, load)
+        self._mlp = Mlp(config, load)
         self._residual = Residual(load, load.names.feed_forward_output_norm)
 
     def add_to(self, hidden: Rows) -> Rows:
@@ -51,7 +52,7 @@ class ExpertsFeedForward:
         self._norm = load.norm(names.feed_forward_norm)
         self._router = load.router(names.router, config.num_experts)
         self._experts = _load_experts(config, load)
-        self._shared = config.shared and _Mlp(config.shared, load)
+        self._shared = config.shared and Mlp(config.shared, load)
         self._residual = Residual(load, names.feed_forward_output_norm)
         # Qwen3.5 has a gate for the shared expert, and Gemma 4 the norms.
         self._shared_gate = self._router_norm = None

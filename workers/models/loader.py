@@ -53,8 +53,13 @@ class Loader:
         """Tied tables share one matrix, which may be stored under either name or under both.
 
         If both are stored and differ, config.json is wrong. As in transformers, each is then used.
+        A model with a pooler has no head.
         """
         names, width = [self.names.embedding, self.names.head], self.shape.hidden_size
+        if self.shape.is_encoder:
+            return self.ops.load_table(self.token_table(names[0], width)), None
+        if self.shape.pooler:
+            return self.ops.load_matrix([self.token_table(names[0], width)]), None
         if self.shape.tie_word_embeddings:
             stored = [name for name in names if self.has(f"{name}.weight")] or names[:1]
             table = self.token_table(stored[0], width)
@@ -67,6 +72,17 @@ class Loader:
     def token_table(self, name: str, width: int) -> Stored:
         size = self.shape.vocab_size
         return self._checkpoint.read(f"{name}.weight", size, width, part=self.ops.vocabulary)
+
+    def positions(self) -> Matrix | None:
+        if not (name := self.names.position_embedding):
+            return None
+        first = self.shape.first_position
+        return self.table(name, range(first, first + self.shape.max_position_embeddings))
+
+    def table(self, name: str, rows: range) -> Matrix:
+        """Embeddings, from one of a tensor's rows to its end. Every rank has them all."""
+        size = rows.stop, self.shape.hidden_size
+        return self.ops.load_table(self._checkpoint.read(f"{name}.weight", *size, part=rows))
 
     def whole_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         """Every rank has all of it."""

@@ -1,6 +1,7 @@
 """Tensors from safetensors files."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -9,16 +10,25 @@ from camshaft.errors import ModelError
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Weight
 
-# GPT-2 is saved both with its prefix and without. The others mark the text model of a multimodal
-# checkpoint, whose remaining tensors are never read.
-_PREFIX = re.compile(r"^(transformer|language_model)\.|(?<=^model\.)language_model\.")
+# A model is saved with one of these prefixes if it has a head, and without if it has none.
+# `language_model` marks the text model of a multimodal checkpoint, whose other tensors go unread.
+_PREFIXES = re.compile(r"^((transformer|model|language_model|bert|roberta)\.)+")
+_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def _plain_name(name: str) -> str:
+    for old, new in _OLD_NORM_NAMES.items():
+        name = name.replace(old, new)
+    return _PREFIXES.sub("", name)
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, files: list[str], dtype: str = "auto") -> None:
+    def __init__(
+        self, files: list[str], dtype: str = "auto", module_files: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(dtype)
         self._file_of: dict[str, Any] = {}
-        for path in files:
+        for prefix, path in [*(("", path) for path in files), *(module_files or {}).items()]:
             try:
                 # A mapped file would count towards resident memory beside the packed copy.
                 file = safe_open(path, "numpy", backend="pread")
@@ -26,15 +36,15 @@ class SafetensorsCheckpoint(Checkpoint):
                 raise ModelError(
                     f"{path} is damaged or incomplete ({error}). Delete it and fetch it again."
                 ) from None
-            self._file_of |= {_PREFIX.sub("", n): (file, n) for n in file.keys()}  # noqa: SIM118
+            self._file_of |= {prefix + _plain_name(n): (file, n) for n in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return _plain_name(name) in self._file_of
 
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Weight:
-        if name not in self._file_of:
+        if name not in self:
             raise ModelError(f"The weights have no tensor {name}. Do they belong to config.json?")
-        file, name = self._file_of[name]
+        file, name = self._file_of[_plain_name(name)]
         stored = file.get_slice(name)
         if stored.get_dtype() not in ("BF16", "F16", "F32"):
             raise ModelError(

@@ -13,6 +13,7 @@ _SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "ou
 _WHOLE_NUMBERS = (
     *("n", "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "top_k"),
     *("seed", "logprobs", "top_logprobs", "prompt_logprobs", "thinking_token_budget"),
+    *("dimensions", "truncate_prompt_tokens", "top_n"),
 )
 
 
@@ -83,6 +84,11 @@ def priority(body: Json) -> int | None:
     if (given := body.get("priority")) is None:
         return None
     return checks.priority(int(given) if isinstance(given, float) and given.is_integer() else given)
+
+
+def cache_salt(body: Json) -> bytes:
+    salt = text(body, "cache_salt", "").encode()
+    return salt and sha256(salt).digest()
 
 
 def end_user(body: Json) -> str:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from hashlib import sha256
 from typing import Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
@@ -51,10 +50,9 @@ def read_generation(
     if len(prompts) * params.n > MAX_SEQUENCES:
         problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
         raise InvalidRequestError(problem, "n")
-    salt = fields.text(body, "cache_salt", "").encode()
     timeout = checks.queue_timeout(body.get("queue_timeout"))
     return Generation(
-        prompts, params, fields.flag(body, "stream"), timeout, salt and sha256(salt).digest()
+        prompts, params, fields.flag(body, "stream"), timeout, fields.cache_salt(body)
     )
 
 

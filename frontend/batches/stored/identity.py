@@ -3,6 +3,8 @@
 import hashlib
 from pathlib import Path
 
+import msgspec
+
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.batches.stored.batch import ModelIdentity
 
@@ -11,6 +13,7 @@ _SETTINGS = (
     *("dtype", "quantization", "kv_cache_dtype", "hf_overrides", "seed"),
     *("tokenizer", "tokenizer_revision", "chat_template", "default_chat_template_kwargs"),
     *("generation_config", "override_generation_config", "reasoning_parser", "tool_call_parser"),
+    *("runner", "convert", "pooler_config"),
 )
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights. Reading it all would take minutes
 
@@ -23,7 +26,7 @@ def identify(api: Api) -> ModelIdentity:
             for sample in range(_SAMPLES):
                 file.seek(size * sample // _SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
-    settings = {name: getattr(api.engine.config, name) for name in _SETTINGS}
+    settings = {name: msgspec.to_builtins(getattr(api.engine.config, name)) for name in _SETTINGS}
     return ModelIdentity(api.model_names, digest.hexdigest(), settings)
 
 

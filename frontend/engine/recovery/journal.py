@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.engine.drain_rate import DrainRate
-from camshaft.frontend.engine.live_request import Choice, LiveRequest
+from camshaft.frontend.engine.live_request import LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 from camshaft.protocol.messages import (
     SHARED_BY_SIBLINGS,
@@ -24,10 +25,12 @@ from camshaft.protocol.messages import (
     ToCore,
 )
 
+AnyRequest = LiveRequest[Any]
+
 _FULL, _TRY_AGAIN = "The waiting queue is full", "Try again later, or raise max_waiting_requests."
 _FAILURES: dict[str, CamshaftError] = {
     "not_finite": GenerationError(
-        "The model produced NaN or infinite logits for this request. Its weights may be damaged."
+        "The model produced NaN or infinite values for this request. Its weights may be damaged."
     ),
     "grammar_failed": GenerationError(
         "The schema or grammar took too much work in mid-answer, or left only bad_words. Make it "
@@ -50,27 +53,30 @@ _FAILURES: dict[str, CamshaftError] = {
 class Journal:
     def __init__(self, config: EngineConfig, send: Callable[[ToCore], None]) -> None:
         """`send` drops messages while the engine is down. `replay` then sends everything again."""
-        self.requests: dict[str, LiveRequest] = {}
+        self.requests: dict[str, AnyRequest] = {}
         self.is_empty, self.has_work = asyncio.Event(), asyncio.Event()
         self.is_empty.set()
         self._send, self._by_priority = send, config.scheduling_policy == "priority"
-        self._sequences: dict[int, LiveRequest] = {}  # by the id that the engine core knows
+        self._sequences: dict[int, AnyRequest] = {}  # by the id that the engine core knows
         self._withheld: set[int] = set()  # by the quarantine
         self._ids = count()  # never reused, so a late output can't reach another request
+        self._closed_by: CamshaftError | None = None
         self._quarantine, self._drain_rate = Quarantine(), DrainRate()
         # With a tenth of the queue free again, those who come back will find room.
         self._room_for_retries = math.ceil(config.max_waiting_requests / 10)
         # The core bounds its own queue. This bound is for when it isn't there to do so.
         self._most_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
 
-    def add(self, request: LiveRequest, samplings: list[Sampling]) -> None:
+    def add(self, request: AnyRequest, samplings: list[Sampling]) -> None:
+        if self._closed_by:
+            raise copy.copy(self._closed_by)
         if not self.requests:
             self._drain_rate.start(time.monotonic())
         self.requests[request.job.request_id] = request
         self.is_empty.clear()
         self.has_work.set()
         for index, sampling in enumerate(samplings):
-            request.unfinished[id := next(self._ids)] = Choice(request, index, sampling)
+            request.unfinished[id := next(self._ids)] = request.new_sequence(index, sampling)
             self._sequences[id] = request
         self._send_unless_quarantined(list(request.unfinished))
         while len(self._sequences) > self._most_sequences:
@@ -121,14 +127,16 @@ class Journal:
         return Counter(request.job.priority for request in self._sequences.values())
 
     def fail_all(self, error: CamshaftError) -> None:
+        """For good: any later request is refused with the same error."""
+        self._closed_by = error
         for request in list(self.requests.values()):
             self._withdraw(request)
-            request.fail(error, "engine_dead")
+            request.fail(copy.copy(error), "engine_dead")
 
     def _rank(self, id: int) -> tuple[int, int]:
         return self._sequences[id].job.priority if self._by_priority else 0, id
 
-    def _choose_to_shed(self) -> LiveRequest:
+    def _choose_to_shed(self) -> AnyRequest:
         """Roughly as the engine core would: by priority, sparing streams, from the largest
         tenant.
         """
@@ -159,7 +167,7 @@ class Journal:
             self._send(message)
             previous = request
 
-    def _fail(self, request: LiveRequest, outcome: str) -> None:
+    def _fail(self, request: AnyRequest, outcome: str) -> None:
         self._withdraw(request)
         error = copy.copy(_FAILURES[outcome])
         if isinstance(error, OverloadedError):
@@ -168,7 +176,7 @@ class Journal:
             )
         request.fail(error, outcome)
 
-    def _withdraw(self, request: LiveRequest) -> None:
+    def _withdraw(self, request: AnyRequest) -> None:
         self._forget(request)
         for id in request.unfinished:
             del self._sequences[id]
@@ -176,7 +184,7 @@ class Journal:
         if self._quarantine.strikes:
             self._release_from_quarantine(list(request.unfinished))
 
-    def _forget(self, request: LiveRequest) -> None:
+    def _forget(self, request: AnyRequest) -> None:
         del self.requests[request.job.request_id]
         if not self.requests:
             self.is_empty.set()

@@ -59,6 +59,7 @@ class Supervisor:
             time.monotonic() - began
         )
         self.state, self._task = "ready", asyncio.create_task(self._supervise(start, allowance))
+        self._task.add_done_callback(self._give_up_after_a_bug)
         return ready
 
     async def measure_load(self) -> Load | None:
@@ -154,10 +155,10 @@ class Supervisor:
             except (CamshaftError, OSError) as error:
                 cause = error
             else:
-                if (share := ready.num_blocks / self._first_num_blocks) < _NOTABLY_SMALLER:
+                if ready.num_blocks < _NOTABLY_SMALLER * self._first_num_blocks:
                     logger.warning(
                         "Less memory is free now, so the KV cache has %.0f%% of its first size.",
-                        100 * share,
+                        100 * ready.num_blocks / self._first_num_blocks,
                     )
                 return None
         return cause
@@ -184,6 +185,12 @@ class Supervisor:
         who = "A worker" if load else "The engine core"
         cause = EngineDeadError(f"{who} made no progress for {deadline:g} s, and was killed.")
         self._core.kill(cause, load.in_flight if load else [])
+
+    def _give_up_after_a_bug(self, task: asyncio.Task[None]) -> None:
+        """Nobody awaits the task, and callers must not wait for ever."""
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("The supervisor crashed.", exc_info=error)
+            self._give_up(f"The supervisor crashed: {error!r}")
 
     def _give_up(self, reason: str) -> None:
         self.state = "dead"

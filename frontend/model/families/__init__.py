@@ -1,10 +1,12 @@
 """Model families. Each reads its config.json, and says only how it differs from Llama."""
 
+import re
 from typing import Any
 
 import msgspec
 
 from camshaft.frontend.model.families import (
+    bert,
     gemma3,
     gemma4,
     gpt2,
@@ -17,10 +19,11 @@ from camshaft.frontend.model.families import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    roberta,
     smollm3,
 )
 from camshaft.frontend.model.families.options import Fields, refuse_unless
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.model_config import ModelConfig, ProjectionConfig
 
 _FAMILIES = {
     "llama": llama,
@@ -36,7 +39,10 @@ _FAMILIES = {
     **dict.fromkeys(["gemma3", "gemma3_text"], gemma3),
     **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
     "gpt2": gpt2,
+    "bert": bert,
+    **dict.fromkeys(["xlm-roberta", "roberta"], roberta),
 }
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +61,18 @@ def read_shape(config: dict[str, Any]) -> ModelConfig:
     given = Fields(config)
     refuse_unless({"model_type": given.get("model_type", "missing")}, model_type=tuple(_FAMILIES))
     family = _FAMILIES[given["model_type"]]
-    architectures = tuple([name] for name in family.ARCHITECTURES)
+    # Any family's model may be saved without a head, or with a classifier for one.
+    stems = dict.fromkeys(re.split("For|LMHead|Model", name)[0] for name in family.ARCHITECTURES)
+    pooled = [stem + suffix for stem in stems for suffix in ("Model", CLASSIFIER_SUFFIX)]
+    architectures = tuple([name] for name in dict.fromkeys([*family.ARCHITECTURES, *pooled]))
     refuse_unless(given, architectures=architectures, quantization_config=(), is_causal=(True,))
     dtype = given.get("dtype", given.get("torch_dtype", "bfloat16"))
     return msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)
+
+
+def describe_classifier(shape: ModelConfig) -> tuple[ProjectionConfig, ...]:
+    """The layers that make one logit of the pooled token."""
+    if not shape.is_encoder:
+        return (ProjectionConfig("score", 1, has_bias=False),)
+    inner, last = _FAMILIES[shape.model_type].CLASSIFIER
+    return ProjectionConfig(inner, shape.hidden_size, has_tanh=True), ProjectionConfig(last, 1)

@@ -12,6 +12,7 @@ _LayerCount = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], "gelu_tanh"),
+    "gelu": "gelu",
 }
 
 

@@ -11,7 +11,7 @@ FATAL_REGEX, ENDLESS_REGEX = "crash|boom", "never|ends"  # to compile
 if "camshaft.workers" in sys.orig_argv:
     from camshaft.protocol.signals import HEARTBEAT
     from camshaft.workers import capacity
-    from camshaft.workers.runner import Runner
+    from camshaft.workers.running.runner import Runner
     from camshaft.workers.sampling import grammars
 
     launch = Runner.launch

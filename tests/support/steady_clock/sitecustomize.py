@@ -7,7 +7,7 @@ clock, extra rows are nearly free.
 import sys
 
 if "camshaft.workers" in sys.orig_argv:
-    from camshaft.workers.runner import Runner
+    from camshaft.workers.running.runner import Runner
 
     collect = Runner.collect
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from camshaft.protocol.sharding import threads_for
-from camshaft.workers.backends.batch import Batch, Finished, Samples
+from camshaft.workers.backends.batch import Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.kernels import (
@@ -39,16 +39,18 @@ class CpuBackend(Recorder, Backend):
         states_shape = size.groups.num_states, layout.state_size
         self.states = lazy_zeros(states_shape, np.float32, huge_pages=True)
 
-        self._logits = self._record_head(self.model.forward())
+        hidden = self.model.forward()
+        self._outputs = hidden if shape.pooler else self._record_head(hidden)
         self._program = self.table.finish()
         scratch_floats = max(
             sampler.scratch_floats(shape.vocab_size), *map(_scratch, self._program)
         )
         threads = Threads(threads_for(config), scratch_floats)
         self._executor = Executor(threads, tables)
-        self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
+        if not shape.pooler:
+            self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
-    def launch(self, batch: Batch) -> Finished:
+    def launch(self, batch: Batch) -> Finished[Samples]:
         arrays = StepArrays.of(batch, self.query_groups)
         self._run_program(batch, arrays)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
@@ -62,6 +64,11 @@ class CpuBackend(Recorder, Backend):
                 break
             self._sampler.sample(self._whole_logits(len(part.output_rows)), part, samples, first)
         return Finished(None if batch.is_interrupted() else samples)
+
+    def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
+        self._run_program(batch, StepArrays.of(batch, self.query_groups))
+        vectors = self._outputs.memory[: len(batch.output_rows), : self._outputs.width]
+        return Finished(None if batch.is_interrupted() else vectors.copy())
 
     def describe_numbers(self) -> str:
         formats = self._program["weight_format"][self._program["kind"] >= operation.LINEAR]
@@ -89,11 +96,11 @@ class CpuBackend(Recorder, Backend):
 
     def _whole_logits(self, rows: int) -> Floats:
         if self.group.size == 1:
-            return self._logits.memory
+            return self._outputs.memory
         size = self.shape.vocab_size
         whole = np.zeros((rows, padded(size)), np.float32)
         whole[:, :size] = self.group.join_columns(
-            self._logits.memory[:rows], self.vocabulary_widths
+            self._outputs.memory[:rows], self.vocabulary_widths
         )
         return whole
 

@@ -28,7 +28,7 @@ def multiply(
 def multiply_gated(
     table: Table, x: Buffer, matrix: PackedMatrix, activation: Activation, **fields: float
 ) -> Buffer:
-    how = {"scale": activation.slope, "cubic": activation.cubic}
+    how = activation_fields(activation)
     result = table.buffer(matrix.outputs, x.only_output_rows, int(fields.get("chosen", 1)))
     if len(matrix.parts) == 1:
         return multiply(table, operation.GATED_LINEAR, x, matrix, result, **how, **fields)
@@ -71,6 +71,11 @@ def _round(table: Table, x: Buffer, part: Panels) -> Buffer:
             operation.ROUND, x, table.like(x, words), **matrix_fields(part)
         )
     return x.rounded[form]
+
+
+def activation_fields(activation: Activation) -> dict[str, float]:
+    slope, cubic, is_exact_gelu = activation
+    return {"scale": slope, "cubic": cubic, "is_exact_gelu": is_exact_gelu}
 
 
 def matrix_fields(part: Panels) -> dict[str, int]:

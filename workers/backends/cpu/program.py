@@ -55,6 +55,8 @@ class StepArrays(NamedTuple):
 
     slots: Ints
     positions: Ints
+    horizons: Ints
+    segments: Ints
     output_rows: Ints
     request_starts: Ints
     states: Ints
@@ -66,7 +68,7 @@ class StepArrays(NamedTuple):
     def of(cls, batch: Batch, query_groups: list[int]) -> "StepArrays":
         splits = [batch.split_queries(group, attention.QUERIES_IN_TASK) for group in query_groups]
         return cls(
-            *(batch.slots, batch.positions, batch.output_rows),
+            *(batch.slots, batch.positions, batch.horizons, batch.segments, batch.output_rows),
             np.array(batch.request_starts, np.int32),
             batch.states,
             np.concatenate([np.empty(0, np.int32), *splits]),
@@ -79,7 +81,7 @@ class Executor:
         self._threads, self._tables = threads, tables
         program, number = numba.from_dtype(OPERATION)[::1], types.int64
         column, table = types.int32[::1], types.int32[:, ::1]
-        arrays = *[column] * 4, table, column, column
+        arrays = *[column] * 6, table, column, column
         self._number_tasks = compile_entry(_number_tasks, program, *[number] * 4, column)
         self._run_tasks = compile_entry(
             _run_tasks, *JOB_TYPES, program, *arrays, table, table, number, number
@@ -127,6 +129,8 @@ def _run_tasks(
     program: Record,
     slots: Ints,
     positions: Ints,
+    horizons: Ints,
+    segments: Ints,
     output_rows: Ints,
     request_starts: Ints,
     states: Ints,
@@ -160,7 +164,7 @@ def _run_tasks(
             block += split_starts[op.query_split]
             first, end = int(query_bounds[block]), int(query_bounds[block + 1])
             row = first // (op.heads // op.kv_heads)
-            attention.attend(op, kv_head, first, end, positions[row], blocks[slots[row]], scratch)
+            attention.attend(op, kv_head, first, end, horizons, blocks[slots[row]], scratch)
         elif op.kind == operation.DELTA_RULE:
             request, head = divmod(op.tasks - 1 - task, op.heads)  # prompts come last in a step
             first, end = int(request_starts[request]), int(request_starts[request + 1])
@@ -178,6 +182,10 @@ def _run_tasks(
                     _embed_row(op, row, tokens[slots[row], positions[row]], scratch)
                 elif op.kind == operation.EMBED_POSITIONS:
                     _embed_row(op, row, positions[row], scratch)
+                elif op.kind == operation.EMBED_SEGMENTS:
+                    _embed_row(op, row, segments[row], scratch)
+                elif op.kind == operation.POOL_SUM or op.kind == operation.POOL_MAX:
+                    rowwise.pool_rows(op, row, output_rows[row], positions[output_rows[row]] + 1)
                 elif op.kind == operation.STORE_KV:
                     kv_cache.rotate_and_store(op, row, positions[row], blocks[slots[row]])
                 else:
@@ -226,7 +234,11 @@ def _round_row(op: Record, row: int, scratch: Pointer) -> None:
 def _embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
     target = floats(op.target) + row * op.target_stride
     is_held = op.first_token <= token < op.end_token  # by this rank
-    if is_held and op.weight_format == QUANTIZED:
+    if is_held and op.weight_format == operation.PLAIN_ROWS:
+        values = floats(op.weights) + (token - op.first_token) * op.target_width
+        for k in range(op.target_width):
+            target[k] = values[k]
+    elif is_held and op.weight_format == QUANTIZED:
         quantized_linear.read_output(op, token - op.first_token, target, scratch)
     elif is_held:
         linear.read_output(op, token - op.first_token, target, scratch)

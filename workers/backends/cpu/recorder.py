@@ -15,7 +15,7 @@ from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.weights.matrices import Stored, Weight
+from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 
 class SumOverRanks(NamedTuple):
@@ -56,8 +56,12 @@ class Recorder(Ops):
     ) -> PackedMatrix:
         return self._packer.pack(gate_and_up, bias, is_gated=True)
 
-    def load_exact_matrix(self, weight: Weight) -> PackedMatrix:
-        return self._exact_packer.pack([weight], None, is_gated=False)
+    def load_exact_matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
+        return self._exact_packer.pack([weight], bias, is_gated=False)
+
+    def load_table(self, weight: Stored) -> Floats:
+        """In panels, one row's values would each lie in a cache line of their own."""
+        return np.ascontiguousarray(stack([weight]), np.float32)
 
     def load_experts(self, parts: list[Stored], count: int) -> PackedMatrix:
         return self._packer.pack(parts, None, is_gated=len(parts) == 2, experts=count)
@@ -67,11 +71,14 @@ class Recorder(Ops):
         memory[: len(vector)] = vector
         return memory[: len(vector)]
 
-    def embed(self, table: PackedMatrix, scale: float) -> Buffer:
+    def embed(self, table: PackedMatrix | Floats, scale: float) -> Buffer:
         return self._look_up(operation.EMBED, table, scale, self.vocabulary.start)
 
-    def embed_positions(self, table: PackedMatrix) -> Buffer:
+    def embed_positions(self, table: Floats) -> Buffer:
         return self._look_up(operation.EMBED_POSITIONS, table, 1.0, 0)
+
+    def embed_segments(self, table: Floats) -> Buffer:
+        return self._look_up(operation.EMBED_SEGMENTS, table, 1.0, 0)
 
     def rotary_angles(self, frequencies: Floats, scale: float) -> Buffer:
         target, weights = self.table.buffer(2 * len(frequencies)), address(frequencies)
@@ -110,9 +117,12 @@ class Recorder(Ops):
         return target
 
     def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        how = {"scale": activation.slope, "cubic": activation.cubic}
-        target = self.table.like(x, matrix.outputs)
+        how, target = products.activation_fields(activation), self.table.like(x, matrix.outputs)
         return products.multiply(self.table, operation.ACTIVATED_LINEAR, x, matrix, target, **how)
+
+    def tanh_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        target = self.table.like(x, matrix.outputs)
+        return products.multiply(self.table, operation.CAPPED_LINEAR, x, matrix, target, scale=1.0)
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
         return products.multiply_gated(self.table, x, matrix, activation)
@@ -178,8 +188,19 @@ class Recorder(Ops):
         target = self.table.buffer(x.width, only_output_rows=True)
         return self.table.record(operation.KEEP_ROWS, x, target)
 
-    def _look_up(self, kind: int, table: PackedMatrix, scale: float, first: int) -> Buffer:
-        target = self.table.buffer(table.inputs)
-        fields = products.matrix_fields(table.parts[0])
-        fields.update(first_token=first, end_token=first + table.outputs)
+    def pool(self, x: Buffer, mode: str) -> Buffer:
+        kind = operation.POOL_MAX if mode == "max" else operation.POOL_SUM
+        power = {"mean": 1.0, "mean_sqrt_len": 0.5, "max": 0.0}[mode]
+        target = self.table.buffer(x.width, only_output_rows=True)
+        return self.table.record(kind, x, target, scale=power)
+
+    def _look_up(self, kind: int, table: PackedMatrix | Floats, scale: float, first: int) -> Buffer:
+        if isinstance(table, PackedMatrix):
+            rows, width = table.outputs, table.inputs
+            fields = products.matrix_fields(table.parts[0])
+        else:
+            rows, width = table.shape
+            fields = {"weights": address(table), "weight_format": operation.PLAIN_ROWS}
+        fields.update(first_token=first, end_token=first + rows)
+        target = self.table.buffer(width)
         return self.table.record(kind, target, target, scale=scale, **fields)

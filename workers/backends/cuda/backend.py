@@ -14,7 +14,7 @@ from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.model_config import AttentionConfig, ModelConfig
 from camshaft.protocol.steps import Admission, BlockCopy, Step
-from camshaft.workers.backends.batch import Batch, Samples
+from camshaft.workers.backends.batch import Batch, Samples, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.graphs import Graphs
 from camshaft.workers.backends.cuda.interpreter import mend_interpreter
@@ -102,13 +102,16 @@ class CudaBackend(CudaOps, Backend):
         ):
             batch = BatchBuilder(1, np.zeros(1, np.int64))
             for slot, count in enumerate(counts):
-                batch.add(slot, 0, count, range(1, min(count, _LOGIT_ROWS) + 1))
-            self.launch(batch.build()).wait()
+                if self.shape.is_encoder:
+                    batch.add_encoded(slot, count, 0, None)
+                else:
+                    batch.add(slot, 0, count, range(1, min(count, _LOGIT_ROWS) + 1))
+            (self.launch_pooling if self.shape.pooler else self.launch)(batch.build()).wait()
 
     @torch.inference_mode()
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         self._allocate(tables, size)
-        if not self.config.enforce_eager:
+        if not self.config.enforce_eager and not self.shape.pooler:
             self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
             self._graphs.capture(self._make_graph)
 
@@ -120,12 +123,11 @@ class CudaBackend(CudaOps, Backend):
             target.copy_(source, non_blocking=True)
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Download:
+    def launch(self, batch: Batch) -> Download[Samples]:
         rows, outputs = len(batch.slots), batch.output_rows
         requests = len(batch.request_starts) - 1
         bucket = self._graphs.bucket_for(rows) if rows == len(outputs) == requests else None
-        is_short = rows * max(self._query_groups, default=1) <= _DECODE_TILE * requests
-        tile = _DECODE_TILE if is_short else self._prompt_tile
+        tile = self._choose_tile(batch)
         chunks = [
             slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)
         ]
@@ -147,7 +149,22 @@ class CudaBackend(CudaOps, Backend):
             tokens, scores = sample(logits, plan, given, self._tables)
             parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
         samples = Samples.allocate(len(outputs), self.config.max_logprobs)
-        return Download(samples, parts, self.device)
+        return Download(samples, samples._asdict(), parts, self.device)
+
+    @torch.inference_mode()
+    def launch_pooling(self, batch: Batch) -> Download[Vectors]:
+        rows, tile = len(batch.slots), self._choose_tile(batch)
+        arrays = [self._tables.take_patches(), self._lay_out(batch, rows, tile)]
+        patches, layout = upload(arrays, self.device)
+        self._tables.apply(patches)
+        pooled = {"vectors": self._forward(layout, tile, rows).float()}
+        vectors = np.empty(pooled["vectors"].shape, np.float32)
+        return Download(vectors, {"vectors": vectors}, [(slice(None), pooled)], self.device)
+
+    def _choose_tile(self, batch: Batch) -> int:
+        queries = len(batch.slots) * max(self._query_groups, default=1)
+        is_short = queries <= _DECODE_TILE * (len(batch.request_starts) - 1)
+        return _DECODE_TILE if is_short else self._prompt_tile
 
     def _plan_sampling(self, batch: Batch, chunk: slice) -> SamplingPlan:
         rows, first = batch.output_rows[chunk], chunk.start
@@ -176,6 +193,8 @@ class CudaBackend(CudaOps, Backend):
         columns[3:, : len(batch.states)] = batch.states.T
         return {
             "columns": columns.ravel(),
+            "horizons": batch.horizons,
+            "segments": batch.segments,
             "output_rows": batch.output_rows,
             "request_starts": np.array(batch.request_starts, np.int32),
             **{f"bounds_{n}": batch.split_queries(n, tile) for n in self._query_groups},
@@ -197,6 +216,8 @@ class CudaBackend(CudaOps, Backend):
             tokens=self._tables.settle_tokens(slots, positions, given),
             slots=slots,
             positions=positions,
+            horizons=layout["horizons"] if self.shape.is_encoder else positions,
+            segments=layout["segments"],
             places=[self.block_table[slots, entries + n] * size + offsets for n in range(groups)],
             output_rows=layout["output_rows"],
             query_bounds={n: layout[f"bounds_{n}"] for n in self._query_groups},

@@ -23,7 +23,7 @@ from camshaft.workers.weights.matrices import Stored, Weight, stack
 Linear = tuple[Tensor, Tensor | None]
 
 _MOST_SPLITS = 32
-_ACTIVATION_BLOCK = 1024
+_ACTIVATION_BLOCK, _POOLING_BLOCK = 1024, 128
 _NO_WINDOW = 2**30
 _TILE_BYTES = 16 << 10  # of keys, and again of values, so that a tile fits in shared memory
 
@@ -32,6 +32,8 @@ class StepInputs(NamedTuple):
     tokens: Tensor
     slots: Tensor
     positions: Tensor
+    horizons: Tensor
+    segments: Tensor
     places: list[Tensor]  # for each cache group, where each row's KV goes
     output_rows: Tensor
     query_bounds: dict[int, Tensor]  # by the number of queries to a KV head
@@ -94,6 +96,9 @@ class CudaOps(Ops):
     def embed_positions(self, table: Linear) -> Tensor:
         return functional.embedding(self.inputs.positions, table[0])
 
+    def embed_segments(self, table: Linear) -> Tensor:
+        return functional.embedding(self.inputs.segments, table[0])
+
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self.inputs.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
@@ -131,11 +136,21 @@ class CudaOps(Ops):
     def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return self._activate(self.linear(x, matrix), activation, gated=0)
 
+    def tanh_linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return self.linear(x, matrix).tanh_()
+
     def gated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return self._activate(self.linear(x, matrix), activation, gated=1)
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.inputs.output_rows)
+
+    def pool(self, x: Tensor, mode: str) -> Tensor:
+        starts, width = self.inputs.request_starts, x.shape[1]
+        target = x.new_empty(len(starts) - 1, width)
+        grid = len(target), cdiv(width, _POOLING_BLOCK)
+        rowwise.pool[grid](x, target, starts, mode, width, _POOLING_BLOCK)
+        return target
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         activate = partial(self._activate, activation=experts.activation, gated=1)
@@ -186,7 +201,7 @@ class CudaOps(Ops):
         tokens = max(min(64, _TILE_BYTES // (padded_dim * qkv.element_size())), 16)
         attention_kernels.attend[(tiles, how.kv_heads, splits)](
             *(qkv, cache, self.block_table, self.block_table.shape[1], group),
-            *(inputs.slots, inputs.positions, bounds, parts, log_totals),
+            *(inputs.slots, inputs.horizons, bounds, parts, log_totals),
             *(how.scale, how.window or _NO_WINDOW, splits),
             *(how.heads, how.kv_heads, dim, qkv.shape[1], self.config.block_size),
             *(self.cache_groups.count, self.layout.token_size, padded_dim),
@@ -202,7 +217,10 @@ class CudaOps(Ops):
     def _activate(self, x: Tensor, activation: Activation, gated: int) -> Tensor:
         target = x.new_empty(len(x), width := x.shape[1] // (1 + gated))
         grid = len(x), cdiv(width, _ACTIVATION_BLOCK)
-        rowwise.activate[grid](x, target, *map(float, activation), width, gated, _ACTIVATION_BLOCK)
+        slope, cubic, is_exact_gelu = activation
+        rowwise.activate[grid](
+            x, target, float(slope), float(cubic), width, gated, is_exact_gelu, _ACTIVATION_BLOCK
+        )
         return target
 
     def _load(self, weight: Weight) -> Tensor:

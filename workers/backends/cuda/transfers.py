@@ -1,19 +1,19 @@
-"""Moves a step's inputs to the device in one copy, and its samples back, without waiting.
+"""Moves a step's inputs to the device in one copy, and its outputs back, without waiting.
 
 Pinned buffers come from torch's caching allocator, which hands one out again only when the copy
 that used it is done. So there are as many as there are steps in flight.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from camshaft.workers.backends.batch import Samples
-
 Arrays = dict[str, NDArray[Any]]
+Result = TypeVar("Result")
 
 _ALIGNMENT = 16  # bytes. Triton would compile again for a pointer with less
 _TYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
@@ -34,15 +34,21 @@ def upload(groups: list[Arrays], device: torch.device) -> list[dict[str, Tensor]
     return [{name: next(tensors) for name in group} for group in groups]
 
 
-class Download:
-    """Samples on their way to the host. Each part is (rows of `Samples`, its fields by name)."""
+class Download(Generic[Result]):
+    """A step's outputs on their way to the host. `arrays` are those of `result`, by name, and each
+    part has some of their rows.
+    """
 
     def __init__(
-        self, samples: Samples, parts: list[tuple[Any, dict[str, Tensor]]], device: torch.device
+        self,
+        result: Result,
+        arrays: Mapping[str, NDArray[Any]],
+        parts: list[tuple[Any, dict[str, Tensor]]],
+        device: torch.device,
     ) -> None:
-        self._samples = samples
+        self._result = result
         self._parts = [
-            (rows, name, tensor.to("cpu", non_blocking=True))
+            (arrays[name], rows, tensor.to("cpu", non_blocking=True))
             for rows, fields in parts
             for name, tensor in fields.items()
         ]
@@ -53,10 +59,9 @@ class Download:
     def is_done(self) -> bool:
         return not self._arrived or bool(self._arrived.query())
 
-    def wait(self) -> Samples:
+    def wait(self) -> Result:
         if self._arrived:
             self._arrived.synchronize()
-        for rows, name, tensor in self._parts:
-            field = getattr(self._samples, name)
-            field[(rows, *map(slice, tensor.shape[1:]))] = tensor.numpy()
-        return self._samples
+        for array, rows, tensor in self._parts:
+            array[(rows, *map(slice, tensor.shape[1:]))] = tensor.numpy()
+        return self._result

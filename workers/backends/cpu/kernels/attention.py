@@ -55,7 +55,7 @@ class _Scratch(NamedTuple):
     sums: Pointer  # [padded head_dim], of values times weights
     totals: Pointer  # [LANES], of weights
     peaks: Pointer  # the highest score so far, which weights are relative to
-    positions: Pointer
+    positions: Pointer  # the last that it sees
     # For the span
     scores: Pointer  # [TILE_ROWS][_SPAN]
     value_rows: Pointer  # room for a pointer to each row of values
@@ -80,9 +80,9 @@ def _lay_out(memory: Pointer, width: int) -> _Scratch:
 
 @kernel
 def attend(
-    op: Record, kv_head: int, first: int, end: int, position: int, blocks: Ints, memory: Pointer
+    op: Record, kv_head: int, first: int, end: int, horizons: Ints, blocks: Ints, memory: Pointer
 ) -> None:
-    """Queries `first` to `end` of one KV head. `position` is that of the first."""
+    """Queries `first` to `end` of one KV head."""
     group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
     scratch, count, scale = _lay_out(memory, width), end - first, np.float32(op.scale)
     for index in range(count):
@@ -97,11 +97,11 @@ def attend(
             _round_in_place(scaled, width)
         store(scratch.totals + index * LANES, splat(0))
         scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
-        scratch.positions[index] = position + row - first // group
+        scratch.positions[index] = horizons[row]
 
     last, tiles = scratch.positions[count - 1], divide_up(count, TILE_ROWS)
     # Spans before the window would add exact zeros.
-    origin = max(position + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
+    origin = max(scratch.positions[0] + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
     _find_next_pages(op, scratch, blocks, kv_head, origin, last)
     for line in range(0, words(op, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
         for page in range(STREAMS):

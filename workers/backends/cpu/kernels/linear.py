@@ -21,6 +21,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     floats,
     kernel,
     load,
+    multiply_add,
     splat,
     store,
 )
@@ -42,6 +43,11 @@ _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while p
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
 _LEAST_QUANTIZED_TILES = 24
+# GELU is x * sigmoid(x * P(x**2)) to within 7e-8. These are P's coefficients, from the highest.
+_GELU_SERIES = (
+    *(3.61872828e-09, -2.6729381e-07, 7.94622759e-06, -1.10555892e-04),
+    *(-6.59094938e-05, 7.26678227e-02, 1.59576899),
+)
 
 
 class Task(NamedTuple):
@@ -145,6 +151,11 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer) -> None:
 
 @kernel
 def _activate(op: Record, x: Vector) -> Vector:
+    if op.is_exact_gelu:
+        square, series = x * x, splat(-_GELU_SERIES[0])
+        for index in range(1, len(_GELU_SERIES)):
+            series = multiply_add(series, square, splat(-_GELU_SERIES[index]))
+        return x / (splat(1) + exp(x * series))
     return x / (splat(1) + exp(x * (splat(-op.scale) - splat(op.cubic) * x * x)))
 
 

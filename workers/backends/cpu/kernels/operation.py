@@ -5,10 +5,12 @@ import numpy as np
 # These treat each row alone.
 EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, COPY, ADD, GATE, STORE_KV = range(10)
 SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, SCATTER, COMBINE = range(10, 16)
+EMBED_SEGMENTS, POOL_SUM, POOL_MAX = range(16, 19)
 # These have tasks of their own kind, and from LINEAR on they multiply by a matrix.
-GROUP_BY_EXPERT, ATTEND, DELTA_RULE = range(16, 19)
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(19, 24)
+GROUP_BY_EXPERT, ATTEND, DELTA_RULE = range(19, 22)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(22, 27)
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
+PLAIN_ROWS = 6  # a table of embeddings in float32, which isn't in panels
 
 # Memory is named by address. Strides and widths count 4-byte words.
 OPERATION = np.dtype(
@@ -30,8 +32,12 @@ OPERATION = np.dtype(
         ("weight_scales", np.int64),  # the address of each output's scale, for int16 weights
         ("bias", np.int64),  # 0 for none
         ("epsilon", np.float64),
-        ("scale", np.float64),  # a factor, an activation's slope, or the cap of logits
+        (
+            "scale",
+            np.float64,
+        ),  # a factor, a slope, the cap of logits, or the power of a mean's divisor
         ("cubic", np.float64),
+        ("is_exact_gelu", np.int64),
         ("first_token", np.int64),  # this rank's part of the vocabulary
         ("end_token", np.int64),
         ("tile_rows", np.int64),

@@ -21,7 +21,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store_int16,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, SCALE
+from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, POOL_MAX, SCALE
 
 _LARGEST_INT16 = 32767
 # A dot product is at most the product of the two lengths, and this one's square fits an int32.
@@ -41,15 +41,24 @@ def inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
 
 
 @kernel
+def _sum(values: Pointer, width: int) -> float:
+    sums, whole_vectors = splat(0), width - width % LANES
+    for column in range(0, whole_vectors, LANES):
+        sums = sums + load(values + column)
+    total: float = sum_lanes(sums)
+    for column in range(whole_vectors, width):
+        total += values[column]
+    return total
+
+
+@kernel
 def normalize_row(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
     target, width = floats(op.target) + row * op.target_stride, op.source_width
     if op.bias:  # a layer norm
-        total = 0.0
-        for column in range(width):
-            total += source[column]
+        mean = splat(_sum(source, width) / width)
         for column in range(0, width, LANES):
-            store(target + column, load(source + column) - splat(total / width))
+            store(target + column, load(source + column) - mean)
         source = target
     scale, weights = splat(inverse_rms(source, width, op.epsilon)), floats(op.weights)
     for column in range(0, width, LANES):
@@ -122,6 +131,19 @@ def copy_row(op: Record, row: int, source_row: int) -> None:
     target = floats(op.target) + row * op.target_stride
     for column in range(0, op.target_width, LANES):
         store(target + column, load(source + column))
+
+
+@kernel
+def pool_rows(op: Record, row: int, last: int, count: int) -> None:
+    """Of the `count` source rows that end with `last`."""
+    first = floats(op.source) + (last + 1 - count) * op.source_stride
+    target, divisor = floats(op.target) + row * op.target_stride, splat(count**op.scale)
+    for column in range(0, op.target_width, LANES):
+        pooled = load(first + column)
+        for later in range(1, count):
+            values = load(first + later * op.source_stride + column)
+            pooled = maximum(pooled, values) if op.kind == POOL_MAX else pooled + values
+        store(target + column, pooled / divisor)
 
 
 @kernel

@@ -17,7 +17,7 @@ def attend(
     blocks_per_slot: tl.int32,
     cache_group: tl.int32,
     slots: tl.tensor,
-    positions: tl.tensor,
+    positions: tl.tensor,  # the last that each row sees
     query_bounds: tl.tensor,
     target: tl.tensor,  # [rows, heads, splits, DIM]
     log_totals: tl.tensor,  # [rows, heads, splits], or None if there is one split

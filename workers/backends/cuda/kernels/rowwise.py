@@ -34,16 +34,45 @@ def activate(
     cubic: tl.float32,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    IS_EXACT_GELU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of columns. A gated source holds the gates and then the ups."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, source = columns < WIDTH, source + row * WIDTH * (1 + GATED) + columns
     x = tl.load(source, inside, 0.0).to(tl.float32)
-    x *= tl.sigmoid(x * (slope + cubic * x * x))
+    if IS_EXACT_GELU:
+        x *= (1 + tl.erf(x * 0.5**0.5)) / 2
+    else:
+        x *= tl.sigmoid(x * (slope + cubic * x * x))
     if GATED:
         x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(target + row * WIDTH + columns, x, inside)
+
+
+@triton.jit
+def pool(
+    source: tl.tensor,
+    target: tl.tensor,
+    request_starts: tl.tensor,
+    MODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: inputs, blocks of columns."""
+    index, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first, end = tl.load(request_starts + index), tl.load(request_starts + index + 1)
+    inside, source = columns < WIDTH, source + first.to(tl.int64) * WIDTH + columns
+    pooled = tl.load(source, inside, 0.0).to(tl.float32)
+    for _ in range(first + 1, end):
+        source += WIDTH
+        values = tl.load(source, inside, 0.0).to(tl.float32)
+        pooled = tl.maximum(pooled, values) if MODE == "max" else pooled + values
+    if MODE == "mean":
+        pooled /= (end - first).to(tl.float32)
+    elif MODE == "mean_sqrt_len":
+        pooled /= tl.sqrt((end - first).to(tl.float32))
+    tl.store(target + index * WIDTH + columns, pooled, inside)
 
 
 @triton.jit

@@ -1,0 +1,57 @@
+"""What the routes that pool have in common."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.pooling_params import PoolingParams
+from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import EngineInfo, Pooled, PoolingJob
+from camshaft.frontend.text.frames import Frame
+
+MAX_INPUTS = 16384
+MAX_TOKENS = 1 << 23  # a long query is repeated for each document, so a small body can mean many
+_UNSUPPORTED = {"truncation_side": ("right",), "messages": (), "instruction": ("",)}
+
+
+class PoolingContext(NamedTuple):
+    info: EngineInfo
+    frame: Frame
+    model: str
+    request_id: str
+
+
+class PoolingRequest(NamedTuple):
+    job: PoolingJob
+    write: Callable[[list[Pooled]], Json]
+
+
+def make_job(body: Json, id: str, inputs: list[Any], queries: list[str] | None) -> PoolingJob:
+    """Its priority and tenant are left to the caller."""
+    body = fields.tidy(body, _UNSUPPORTED)
+    options = {name: body[name] for name in PoolingParams.__dataclass_fields__ if name in body}
+    if "input_type" in body:  # as Voyage's and NVIDIA's clients name a prompt
+        options.setdefault("prompt_name", body["input_type"])
+    job = PoolingJob(id, inputs, PoolingParams(**options), queries, most_tokens=MAX_TOKENS)
+    job.queue_timeout = checks.queue_timeout(body.get("queue_timeout"))
+    job.cache_salt = fields.cache_salt(body)
+    return job
+
+
+def check_count(name: str, inputs: list[Any]) -> None:
+    if not inputs:
+        raise InvalidRequestError(f"{name} is an empty list. Give at least one.", name)
+    checks.items(name, inputs, MAX_INPUTS)
+
+
+def describe_usage(results: list[Pooled]) -> Json:
+    tokens = sum(len(each.token_ids) for each in results)
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def describe_list(id: str, model: str, data: list[Json], results: list[Pooled]) -> Json:
+    head = {"id": id, "object": "list", "created": int(time.time()), "model": model}
+    return head | {"data": data, "usage": describe_usage(results)}

@@ -1,0 +1,66 @@
+"""The routes that score documents against queries: /rerank, which sorts them, and /score."""
+
+from typing import Any
+
+from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.pooling.requests import (
+    PoolingContext,
+    PoolingRequest,
+    check_count,
+    describe_list,
+    describe_usage,
+    make_job,
+)
+from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import parse_texts
+from camshaft.frontend.service.interface import Pooled
+
+# vLLM has had each of these pairs of names.
+_SCORE_FIELDS = {"queries": ("documents", "items"), "text_1": ("text_2",), "data_1": ("data_2",)}
+# Cohere's ways of cutting and choosing text. Ours is truncate_prompt_tokens.
+_UNSUPPORTED = {"max_tokens_per_doc": (0,), "max_chunks_per_doc": (), "rank_fields": (["text"], [])}
+
+
+def read_rerank(body: Json, context: PoolingContext) -> PoolingRequest:
+    body, id = fields.tidy(body, _UNSUPPORTED), f"rerank-{context.request_id}"
+    given = fields.required(body, "documents")
+    listed = [given] if isinstance(given, str) else checks.items("documents", given)
+    check_count("documents", documents := parse_texts("documents", map(_text_of, listed)))
+    job = make_job(body, id, documents, [fields.text(body, "query")])
+    top_n = fields.count(body, "top_n") or len(documents)
+    returns_documents = fields.flag(body, "return_documents", default=True)
+
+    def write(results: list[Pooled]) -> Json:
+        ranking = []
+        for index in sorted(range(len(results)), key=lambda n: -results[n].logit)[:top_n]:
+            document = {"document": {"text": documents[index]}} if returns_documents else {}
+            ranking.append({"index": index, **document, "relevance_score": results[index].score})
+        usage = describe_usage(results)
+        return {"id": id, "model": context.model, "usage": usage, "results": ranking}
+
+    return PoolingRequest(job, write)
+
+
+def read_score(body: Json, context: PoolingContext) -> PoolingRequest:
+    id = f"score-{context.request_id}"
+    first = next((name for name in _SCORE_FIELDS if name in body), "queries")
+    second = next((name for name in _SCORE_FIELDS[first] if name in body), _SCORE_FIELDS[first][0])
+    queries, documents = (
+        parse_texts(name, fields.required(body, name)) for name in (first, second)
+    )
+    check_count(second, documents)
+
+    def write(results: list[Pooled]) -> Json:
+        data = [
+            {"index": index, "object": "score", "score": each.score}
+            for index, each in enumerate(results)
+        ]
+        return describe_list(id, context.model, data, results)
+
+    return PoolingRequest(make_job(body, id, documents, queries), write)
+
+
+def _text_of(document: Any) -> Any:
+    """Cohere's first version also takes {"text": ...}."""
+    return document.get("text", document) if isinstance(document, dict) else document

@@ -1,0 +1,50 @@
+"""BERT, which MiniLM, E5 and the English BGE models are too."""
+
+from camshaft.frontend.model.families import llama
+from camshaft.frontend.model.families.options import (
+    Description,
+    Fields,
+    layer_numbers,
+    read_activation,
+    refuse_unless,
+)
+
+ARCHITECTURES = "BertModel", "BertForMaskedLM", "BertForPreTraining"
+CLASSIFIER = "pooler.dense", "classifier"
+_NAMES = {
+    "embedding": "embeddings.word_embeddings",
+    "position_embedding": "embeddings.position_embeddings",
+    "segment_embedding": "embeddings.token_type_embeddings",
+    "embedding_norm": "embeddings.LayerNorm",
+    "layer": "encoder.layer.{}",
+    "qkv": [f"attention.self.{part}" for part in ("query", "key", "value")],
+    **{"attention_output": "attention.output.dense", "mixer_norm": "attention.output.LayerNorm"},
+    **{"gate": None, "up": "intermediate.dense", "down": "output.dense"},
+    "feed_forward_norm": "output.LayerNorm",
+}
+
+
+def describe(given: Fields) -> Description:
+    refuse_unless(
+        given,
+        position_embedding_type=("absolute",),
+        is_decoder=(False,),
+        add_cross_attention=(False,),
+    )
+    width, heads = given.get("hidden_size", 768), given.get("num_attention_heads", 12)
+    attention = {"type": "attention", "head_dim": width // heads}
+    attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)
+    layer = {"mixer": attention, "feed_forward": llama.dense(given.get("intermediate_size"))}
+    return {
+        **given.pick("model_type", "vocab_size"),
+        "hidden_size": width,
+        "layers": [layer for _ in layer_numbers(given)],
+        "max_position_embeddings": given.get("max_position_embeddings", 512),
+        "type_vocab_size": given.get("type_vocab_size", 2),
+        "is_encoder": True,
+        "tensor_names": _NAMES,
+        "norm": "layer",
+        "rms_norm_eps": given.get("layer_norm_eps", 1e-12),
+        "activation": read_activation(given, "hidden_act", "gelu"),
+        **dict.fromkeys(["qkv_bias", "attention_output_bias", "mlp_bias"], True),
+    }

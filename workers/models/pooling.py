@@ -1,0 +1,27 @@
+"""Turns an encoder or a decoder into a model that gives one vector for each input."""
+
+from camshaft.protocol.model_config import PoolerConfig
+from camshaft.workers.backends.interface import Matrix, Model, Rows
+from camshaft.workers.models.loader import Loader
+
+
+class PooledModel:
+    head = None
+
+    def __init__(self, body: Model, config: PoolerConfig, load: Loader) -> None:
+        self._body, self._config, self._ops = body, config, load.ops
+        self._projections: list[tuple[Matrix, bool]] = []
+        inputs = load.shape.hidden_size
+        for each in config.projections:
+            weight = load.floats(f"{each.name}.weight", each.outputs, inputs)
+            bias = load.floats(f"{each.name}.bias", each.outputs) if each.has_bias else None
+            self._projections.append((load.ops.load_exact_matrix(weight, bias), each.has_tanh))
+            inputs = each.outputs
+
+    def forward(self) -> Rows:
+        ops, vectors = self._ops, self._body.forward()
+        if self._config.reads_all_tokens:
+            vectors = ops.pool(vectors, self._config.mode)
+        for matrix, has_tanh in self._projections:
+            vectors = ops.tanh_linear(vectors, matrix) if has_tanh else ops.linear(vectors, matrix)
+        return vectors

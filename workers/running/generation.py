@@ -1,0 +1,84 @@
+"""Steps that sample tokens: their masks, their drafts and their logprobs."""
+
+from camshaft.protocol.messages import NO_LOGPROBS, TokenScore
+from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
+from camshaft.workers.backends.batch import Batch, Launched, Samples
+from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
+from camshaft.workers.running.runner import Runner, RunningStep
+from camshaft.workers.sampling.constraint import Constraint
+from camshaft.workers.slots import SlotState
+
+
+class GenerationRunner(Runner[Samples]):
+    def _build_batch(
+        self, step: Step, states: list[SlotState], num_drafts: list[int]
+    ) -> tuple[Batch, list[list[int]]]:
+        """Lowers `num_drafts` where a grammar rules a draft out."""
+        batch, all_targets = BatchBuilder(step.id, self._signals), []
+        state_uses = find_state_uses(step)
+        for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
+            first, end, masks = state.computed, state.computed + step.num_tokens[row], []
+            targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
+            if end == state.length:
+                # Masks take time, so an interrupted step stops making them.
+                if (constraint := self._constraint(state, batch)) and not batch.is_interrupted():
+                    masks = constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
+                    num_drafts[row] = len(masks) - 1
+                targets += range(end, end + num_drafts[row] + 1)
+            batch.add(slot, first, end + num_drafts[row], targets, masks)
+            if state_use := state_uses[row]:
+                batch.add_states(state_use, first_draft=end)
+            all_targets.append(targets)
+        return batch.build(), all_targets
+
+    def _constraint(self, state: SlotState, batch: BatchBuilder) -> Constraint | None:
+        """None if the request needs none, or the step is interrupted while its grammar compiles."""
+        sampling, matcher = state.sampling, None
+        if state.constraint or not sampling.needs_masks:
+            return state.constraint
+        if sampling.grammar and not (
+            matcher := self.grammars.new_matcher(sampling.grammar, batch.is_interrupted)
+        ):
+            return None
+        eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size
+        state.constraint = Constraint(sampling, matcher, state.prompt_length, eos, vocab_size)
+        return state.constraint
+
+    def _launch(self, batch: Batch) -> Launched[Samples]:
+        return self.backend.launch(batch)
+
+    def _record(self, running: RunningStep[Samples], samples: Samples) -> StepResult:
+        result, tokens, first = StepResult(running.step.id, []), samples.tokens.tolist(), 0
+        rows = zip(running.step.slots, running.states, running.targets, strict=True)
+        for row, (slot, state, targets) in enumerate(rows):
+            table, sampled, is_finite = self.tables.tokens[slot], [], True
+            for index, position in enumerate(targets, first):
+                token, is_prompt = tokens[index], position < state.prompt_length
+                is_finite &= token != NOT_FINITE
+                wanted = state.sampling.prompt_logprobs if is_prompt else state.sampling.logprobs
+                if wanted != NO_LOGPROBS and is_finite:
+                    scores = result.prompt_scores if is_prompt else result.scores
+                    scores.setdefault(row, []).append(_score(samples, index, wanted))
+                if is_prompt:
+                    continue
+                sampled.append(token)
+                if position == targets[-1] or table[position] != token:  # no draft, or a wrong one
+                    if self.tables.states[slot] is state:
+                        table[position] = max(token, 0)  # a later step may read it, even after NaN
+                    break
+                state.computed += 1
+                state.length += 1
+            if state.constraint and state.constraint.has_failed:
+                sampled = [GRAMMAR_FAILED]
+            result.token_ids.append(sampled if is_finite else [NOT_FINITE])
+            first += len(targets)
+        return result
+
+
+def _score(samples: Samples, index: int, alternatives: int) -> TokenScore:
+    return TokenScore(
+        float(samples.logprobs[index]),
+        int(samples.ranks[index]),
+        samples.top_tokens[index, :alternatives].tolist(),
+        samples.top_logprobs[index, :alternatives].tolist(),
+    )
