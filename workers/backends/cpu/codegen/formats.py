@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
-from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH
+from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.simd import (
     BF16,
     FLOATS,
@@ -44,7 +44,13 @@ def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
 
 
 def _multiply_add_int16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
-    """With VNNI, LLVM makes one instruction of the product and the sum."""
+    if BYTE_DOT == "vnni":
+        # In assembly, because on Intel LLVM splits this instruction in two, which halves the rate.
+        binding.initialize_native_asmparser()
+        text = ("" if LANES == 16 else "{vex} ") + "vpdpwssd $3, $2, $0"
+        kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+        constraints = "=v,0,v,v" if LANES == 16 else "=x,0,x,x"
+        return builder.asm(kind, text, constraints, [sums, words, weights], False)
     pairs = (builder.bitcast(vector, SHORTS) for vector in (weights, words))
     products = call_x86(builder, "pmadd.wd", INTS, *pairs)
     return builder.bitcast(builder.add(builder.bitcast(sums, INTS), products), FLOATS)
