@@ -26,6 +26,7 @@ PEERS = {
 }
 QUIET = {"truncate_prompt_tokens": -1, "use_tqdm": False}
 SECONDS_BETWEEN_QUERIES = 0.25  # on average
+TURNS_IN_ROUND, TEXTS_IN_TURN = 5, 150  # short turns, so that drift hits all engines alike
 
 
 def passage(rng: random.Random, words: int) -> str:
@@ -49,8 +50,8 @@ def compare_throughput(llm: LLM, precision: str, names: list[str], rounds: int) 
         setting, embed = peers.choose_fastest(PEERS[name](precision, sample), sample)
         engines[f"{name} ({setting})"] = embed
     rates: dict[str, list[float]] = {name: [] for name in engines}
-    for turn in range(rounds):
-        texts = corpus(500, turn)
+    for turn in range(rounds * TURNS_IN_ROUND):
+        texts = corpus(TEXTS_IN_TURN, turn)
         for name in random.sample(list(engines), len(engines)):
             began = time.perf_counter()
             engines[name](texts)
@@ -80,20 +81,21 @@ def measure_queries(llm: LLM, rounds: int) -> None:
         return len(texts) / (time.perf_counter() - began)
 
     with ThreadPoolExecutor() as threads:
-        for turn in range(rounds):
-            texts = corpus(1000, turn)
-            idle += [ask() for _ in range(20)]
-            alone.append(index(texts))
+        for turn in range(rounds * TURNS_IN_ROUND):
+            texts = corpus(TEXTS_IN_TURN, turn)
+            idle += [ask() for _ in range(2)]
+            before = index(texts)
             indexing = threads.submit(index, texts)
             while (latency := ask()) and not indexing.done():
                 busy.append(latency)
             disturbed.append(indexing.result())
+            alone.append(statistics.harmonic_mean([before, index(texts)]))
     for name, share in (("median", 0.5), ("95th percentile", 0.95)):
         before, during = np.quantile(idle, share), np.quantile(busy, share)
         print(
             f"query, {name}: {before:.1f} ms idle, {during:.1f} ms indexing, {during / before:.2f}x"
         )
-    kept = statistics.median(disturbed) / statistics.median(alone)
+    kept = statistics.median(b / a for a, b in zip(alone, disturbed, strict=True))
     print(f"indexing: {summary(alone, 0)} texts/s alone, {summary(disturbed, 0)} then, {kept:.2f}x")
 
 
@@ -102,7 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("case", choices=["throughput", "queries"])
     parser.add_argument("--precision", choices=SETTINGS, default="default")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(describe_machine())
     with LLM(MODEL, **SETTINGS[arguments.precision]) as engine:

@@ -15,6 +15,7 @@ CallSyntaxName = Literal[
     "hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder", "gemma4", "granite", "pythonic"
 ]
 BULK_PRIORITY = 10
+CPU_STEP_ROWS = 256
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
@@ -163,10 +164,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     max_num_batched_tokens: Annotated[
         Count,
         _doc(
-            "The most input rows in one step. On a GPU: 8192. An encoder gets at least "
-            "`max_model_len`."
+            "The most input rows in one step. On a GPU: 8192. An encoder gets 1024 in place "
+            "of 256, and at least `max_model_len`."
         ),
-    ] = 256
+    ] = CPU_STEP_ROWS
     max_num_scheduled_tokens: Annotated[
         Count | None, _doc("The most tokens in one step. Default: `max_num_batched_tokens`.")
     ] = None

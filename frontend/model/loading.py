@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from camshaft.config import EngineConfig
+from camshaft.config import CPU_STEP_ROWS, EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
@@ -15,6 +15,9 @@ from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import check_ranks
+
+# In place of the CPU's default. Whole inputs would leave a step of that size a quarter empty.
+_ENCODER_ROWS = 1024
 
 
 class FoundModel(NamedTuple):
@@ -70,7 +73,8 @@ def _fit_to_pooling(
     if not shape.is_encoder:  # a length that is left open may still shrink to fit the KV cache
         is_limited = length < shape.max_position_embeddings
         return replace(config, max_model_len=length) if is_limited else config
-    rows = max(config.token_budget, length)  # an input can't be chunked
+    rows = _ENCODER_ROWS if config.token_budget == CPU_STEP_ROWS else config.token_budget
+    rows = max(rows, length)  # an input can't be chunked
     return replace(
         config, max_model_len=length, max_num_batched_tokens=rows, max_num_scheduled_tokens=None
     )
