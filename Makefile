@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test test-long properties large-models batch-check lint format docs wheel-check lowest-check gpu-check gpu-rehearsal
+.PHONY: install run test test-long properties large-models batch-check lint format docs wheel-check lowest-check gpu-compile gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -57,6 +57,10 @@ wheel-check: install
 
 lowest-check: install
 	PYTHON=$(PYTHON) bash .ci/check-wheel lowest
+
+# Every Triton kernel, for every supported GPU, dtype and head size. It needs no GPU.
+gpu-compile: install
+	.venv/bin/python -m tests.gpu.compile_kernels
 
 # These two are offline and install nothing. BIN names an environment with a CUDA build of torch.
 gpu-check:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from camshaft.errors import ConfigError, refuse_unknown_names
-from camshaft.system.gpus import find_gpus
+from camshaft.system.gpus import check_triton_can_build, find_gpus, has_usable_gpu
 from camshaft.vllm_names import translate_engine_settings
 
 CallSyntaxName = Literal[
@@ -147,6 +147,13 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         int, Meta(ge=1, le=64), _doc("Workers that share the model, one for each GPU.")
     ] = 1
     enforce_eager: Annotated[bool, _doc("Use no CUDA graphs. No effect on the CPU.")] = False
+    batch_invariant: Annotated[
+        bool,
+        _doc(
+            "On a GPU, make answers the same to the bit under any schedule, at some cost in speed. "
+            "On the CPU they always are. `VLLM_BATCH_INVARIANT=1` makes it the default."
+        ),
+    ] = False
     seed: Annotated[
         int | None, _doc("Makes the seeds given to unseeded requests repeat from run to run.")
     ] = None
@@ -289,17 +296,14 @@ def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
     """Resolves "auto" for `device` and `backend`, and fills in the defaults that depend on them."""
     device, backend = given.get("device", "auto"), given.get("backend", "auto")
     if device == "auto":
-        wants_gpu = backend == "cuda" or (backend == "auto" and find_gpus())
+        wants_gpu = backend == "cuda" or (backend == "auto" and has_usable_gpu())
         device = "cuda" if wants_gpu else "cpu"
     backend = device if backend == "auto" else backend
     if device == "cuda":
         if backend != "cuda":
             raise ConfigError(f"The backend {backend!r} runs only on the CPU. Leave it out.")
-        if (found := len(find_gpus())) < (needed := given.get("tensor_parallel_size", 1)):
-            raise ConfigError(
-                f"CUDA GPUs needed: {needed}; found: {found}. Check the driver, "
-                'CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use device="cpu".'
-            )
+        find_gpus(given.get("tensor_parallel_size", 1))
+        check_triton_can_build()
         given = _GPU_DEFAULTS | given
     elif backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise ConfigError('The backend "cuda" runs on the CPU only with TRITON_INTERPRET=1.')
@@ -313,6 +317,10 @@ def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
                 f"{name}={given[name]!r} works only on the CPU back end, not on {backend!r}. "
                 'Leave it out, or use device="cpu" with the default backend.'
             )
+    if backend == "reference" and given.get("batch_invariant"):
+        raise ConfigError('The backend "reference" can\'t be batch_invariant. Leave one out.')
+    if backend == "cuda" and os.environ.get("VLLM_BATCH_INVARIANT") == "1":
+        given = {"batch_invariant": True} | given
     return given | {"device": device, "backend": backend}
 
 

@@ -53,14 +53,14 @@ WORKING = [
         "tensor_parallel_size max_num_seqs max_num_batched_tokens max_num_scheduled_tokens "
         "long_prefill_token_threshold scheduling_policy enable_prefix_caching "
         "gpu_memory_utilization device_memory_utilization kv_cache_memory_bytes "
-        "num_gpu_blocks_override kv_offloading_size default_chat_template_kwargs",
+        "num_gpu_blocks_override kv_offloading_size default_chat_template_kwargs runner",
         "See [Settings](settings.md).",
     ),
     ("engine", "max_model_len", "-1 and `auto` are the default: as long as fits."),
     (
         "engine",
         "quantization kv_cache_dtype load_format block_size reasoning_parser tool_call_parser "
-        "speculative_config spec_method spec_model spec_tokens",
+        "speculative_config spec_method spec_model spec_tokens convert pooler_config",
         "With [fewer values](settings.md). Another is refused, with those that work.",
     ),
     (

@@ -1,5 +1,6 @@
 """The engine core's handle on its workers: a ring to them, a ring back, and their lifelines."""
 
+import os
 from collections.abc import Container
 
 import msgspec
@@ -20,10 +21,11 @@ class WorkerGroup:
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
         signals, store = create_signals(), memfd_create("camshaft-store")
         self._signals = map_signals(signals)
-        self._workers = []
+        self._workers, pipes = [], [os.pipe() for _ in range(1, size)]
         for rank in range(size):
+            its_ends = [pipes[rank - 1][0]] if rank else [writing for _, writing in pipes]
             links = WorkerLinks(
-                rank, steps.for_reader(rank), None if rank else results, signals, store
+                rank, steps.for_reader(rank), None if rank else results, signals, store, its_ends
             )
             name = f"worker of rank {rank}" if size > 1 else "worker"
             argument = msgspec.json.encode(links).decode()
@@ -33,7 +35,7 @@ class WorkerGroup:
         self._writer.send(self._encoder.encode(message))
 
     def interrupt(self, step_id: int) -> None:
-        """Have the worker drop this step and all before it."""
+        """Have the workers drop this step and all before it."""
         self._signals[INTERRUPTED] = step_id
 
     def descriptors(self) -> list[int]:

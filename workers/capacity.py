@@ -1,4 +1,4 @@
-"""Whether the weights fit, and the size of the caches that the rest of the memory allows."""
+"""The size of the caches, in the memory that the weights leave."""
 
 import logging
 import math
@@ -11,7 +11,6 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Start
-from camshaft.protocol.sharding import weight_bytes_by_rank
 from camshaft.system.machine import available_memory
 
 logger = logging.getLogger(__name__)
@@ -58,17 +57,6 @@ def size_host_tier(start: Start, token_bytes: int) -> int:
     elif total > free:
         raise ConfigError(f"kv_offloading_size is above the {free / 2**30:.1f} GiB free. Lower it.")
     return total // (config.tensor_parallel_size * token_bytes * config.block_size)
-
-
-def check_weights_fit(start: Start) -> None:
-    if start.config.device != "cpu":
-        return
-    needed, available = sum(weight_bytes_by_rank(start)), available_memory()
-    if needed > available:
-        raise ConfigError(
-            f"The weights take {needed / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
-            "is free. Free some, or use a smaller model or int8 quantization."
-        )
 
 
 def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int) -> CacheSize:

@@ -41,6 +41,12 @@ def serve(argument: str) -> None:
 
     inbox: deque[Step] = deque()
     running: deque[RunningStep[Any]] = deque()
+
+    def answer_finished_steps() -> None:
+        while running and running[0].is_done():
+            answer(runner.collect(running.popleft()))
+
+    runner.backend.while_waiting = answer_finished_steps
     while True:
         # A GPU computes asynchronously, so its next step is launched before the last is collected.
         if running and (not runner.can_run_ahead_of(running[-1]) or running[0].is_done()):
@@ -64,9 +70,8 @@ def create_runner(start: Start, signals: memoryview, group: Group) -> Runner[Any
 
 
 def _join_group(start: Start, links: WorkerLinks) -> Group:
-    size = start.config.tensor_parallel_size
-    if size == 1:
+    if start.config.tensor_parallel_size == 1:
         return Group()
     from camshaft.workers.ranks.distributed import DistributedGroup
 
-    return DistributedGroup(links.rank, size, links.store, start.config.device == "cuda")
+    return DistributedGroup(links, start.config)

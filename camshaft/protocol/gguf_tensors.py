@@ -3,10 +3,8 @@
 from msgspec import Struct
 
 FLOAT_TYPES = "F32", "F16", "BF16"
-QUANTIZED_TYPES = (
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4"),
-)
+PACKED_ON_GPU = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
+QUANTIZED_TYPES = (*PACKED_ON_GPU, "IQ4_NL", "IQ4_XS", "MXFP4")
 
 
 class GgufTensor(Struct, array_like=True):

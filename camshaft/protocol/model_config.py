@@ -118,6 +118,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     layers: tuple[LayerConfig, ...]
     max_position_embeddings: Size = 2048
     dtype: str = "bfloat16"
+    overflows_float16: bool = False  # its activations do
     tie_word_embeddings: bool = False
     tensor_names: TensorNames = TensorNames()
 

@@ -1,11 +1,9 @@
 """Which part of a model each rank holds under tensor parallelism."""
 
-import math
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import (
     AttentionConfig,
     DeltaRuleConfig,
@@ -89,28 +87,3 @@ def check_ranks(shape: ModelConfig, ranks: int) -> None:
 def threads_for(config: EngineConfig) -> int:
     """The threads of each CPU rank."""
     return config.num_threads or max(usable_cores() // config.tensor_parallel_size, 1)
-
-
-def weight_bytes_by_rank(start: Start) -> list[int]:
-    """The memory that each rank's weights take once loaded, the draft model's included."""
-    config, totals = start.config, [0] * start.config.tensor_parallel_size
-    for source in filter(None, [start.model, start.draft_model]):
-        for rank in range(len(totals)):
-            weights = Shard(rank, len(totals)).count_weights(source.shape)
-            totals[rank] += int(weights * _weight_size(config, source))
-    return totals
-
-
-def _weight_size(config: EngineConfig, source: ModelSource) -> float:
-    """In bytes, and roughly."""
-    is_wide = config.dtype in ("float32", "float")
-    if config.backend == "cpu":
-        stored = 4.0 if source.shape.dtype == "float32" else 2.0
-        if tensors := (source.gguf_tensors or {}).values():
-            stored = sum(t.size for t in tensors) / sum(math.prod(t.shape) for t in tensors)
-        if config.quantization:
-            return min(stored, 1)
-        if not is_wide:
-            return min(stored, 2)
-        return stored if stored >= 2 else 4  # 16-bit weights are kept, and quantized ones expanded
-    return 4 if is_wide or config.backend == "reference" else 2

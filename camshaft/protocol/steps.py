@@ -29,10 +29,11 @@ class WorkerLinks(Struct):
     results: RingEnd | None  # only rank 0 answers
     signals: int  # a descriptor of the shared memory in `signals.py`
     store: int  # a descriptor of an empty file, for torch.distributed's rendezvous
+    pipes: list[int]  # from rank 0 to each other rank. Rank 0 has the ends to write to
 
     def descriptors(self) -> list[int]:
         results = self.results.descriptors() if self.results else []
-        return [*self.steps.descriptors(), *results, self.signals, self.store]
+        return [*self.steps.descriptors(), *results, self.signals, self.store, *self.pipes]
 
 
 class BlockCopy(Struct, array_like=True):

@@ -1,38 +1,133 @@
-"""Finds the GPUs. Another process asks torch, so that this one never starts CUDA."""
+"""Finds the GPUs, and says why if they can't be used.
+
+Another process asks torch, so that this one never starts CUDA. Nothing here makes a context on a
+GPU, which would take memory on each, and fail on one that is full or in exclusive use.
+"""
 
 import ctypes
+import logging
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from functools import cache
+from pathlib import Path
 
 import msgspec
 
+from camshaft.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 60.0  # importing torch from a cold network disk can take half of this
+_OLDEST = 8, 0  # Ampere. Triton supports nothing earlier
 _PROBE = """
 import json, torch
-gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-print(json.dumps([[torch.cuda.get_device_name(n), *torch.cuda.mem_get_info(n)] for n in gpus]))
+torch.cuda.init()
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([[g.name, str(g.uuid), g.total_memory, [g.major, g.minor]] for g in gpus]))
 """
+_USE_THE_CPU = 'Or use device="cpu".'
 
 
-class Gpu(msgspec.Struct, array_like=True):
+class Gpu(msgspec.Struct, array_like=True, frozen=True):
     name: str
-    free_bytes: int
+    uuid: str
     total_bytes: int
+    capability: tuple[int, int]
 
 
-def find_gpus() -> list[Gpu]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [] if visible == "" else _probe(visible)
+def has_usable_gpu() -> bool:
+    """For device="auto". It warns if the machine seems to have a GPU that can't be used."""
+    if not _may_have_gpus():
+        return False
+    try:
+        find_gpus(1)
+    except ConfigError as error:
+        _warn_once(f"Running on the CPU. {error}")
+        return False
+    return True
+
+
+def find_gpus(needed: int) -> list[Gpu]:
+    """The first visible ones, which the workers will use."""
+    found = _probe(os.environ.get("CUDA_VISIBLE_DEVICES")) if _may_have_gpus() else []
+    if isinstance(found, str):
+        raise ConfigError(
+            f"torch can't use CUDA: {found} Check the driver, and that torch is a CUDA build. "
+            + _USE_THE_CPU
+        )
+    if len(found) < needed:
+        raise ConfigError(
+            f"CUDA GPUs needed: {needed}; found: {len(found)}. Check the driver and "
+            f"CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}"
+        )
+    for number, gpu in enumerate(found[:needed]):
+        if gpu.capability < _OLDEST:
+            raise ConfigError(
+                f"GPU {number} ({gpu.name}) has compute capability {gpu.capability[0]}."
+                f"{gpu.capability[1]}, and Triton needs 8.0 (Ampere) or later. Choose another "
+                f"with CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}"
+            )
+    return found[:needed]
+
+
+def free_bytes(gpu: Gpu) -> int:
+    """All of its memory, if the driver won't say: as for a MIG slice."""
+    query = "--query-gpu=memory.free", "--format=csv,noheader,nounits"
+    try:
+        command = ["nvidia-smi", f"--id=GPU-{gpu.uuid}", *query]
+        done = subprocess.run(command, capture_output=True, timeout=PROBE_SECONDS, check=True)
+        return int(done.stdout) << 20
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return gpu.total_bytes
+
+
+def check_triton_can_build() -> None:
+    """Triton compiles its launcher from C when it first runs. This looks where it would."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        raise ConfigError(
+            f"Triton needs a C compiler to run on a GPU, and there is no {' or '.join(compilers)}. "
+            f"Install one (on Debian or Ubuntu: apt install gcc), or set CC. {_USE_THE_CPU}"
+        )
+    folder = sysconfig.get_path("include", "posix_prefix")
+    folders = [folder, *os.environ.get("CPATH", "").split(os.pathsep)]
+    if not any(Path(each, "Python.h").is_file() for each in folders):
+        raise ConfigError(
+            f"Triton needs Python.h to run on a GPU, and {folder} has none. Install Python's "
+            f"headers (on Debian or Ubuntu: apt install python3-dev). {_USE_THE_CPU}"
+        )
+
+
+def _may_have_gpus() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 @cache
-def _probe(visible: str | None) -> list[Gpu]:
+def _probe(visible: str | None) -> list[Gpu] | str:
+    """The GPUs, or what went wrong. `visible` is only the key of the cache."""
+    command = [sys.executable, "-P", "-c", _PROBE]
     try:
-        ctypes.CDLL("libcuda.so.1")
-        found = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE], capture_output=True, check=True
+        done = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=PROBE_SECONDS, check=False
         )
-    except (OSError, subprocess.CalledProcessError):
-        return []
-    return msgspec.json.decode(found.stdout.splitlines()[-1], type=list[Gpu])
+    except subprocess.TimeoutExpired:
+        return f"it gave no answer in {PROBE_SECONDS:g} s."
+    if done.returncode:
+        # A traceback's own lines are indented, and the error follows them.
+        lines = [line for line in done.stderr.rpartition("\n  ")[2].splitlines()[1:] if line]
+        return (lines[0] if lines else f"it ended with status {done.returncode}").rstrip(".") + "."
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[Gpu])
+
+
+@cache
+def _warn_once(line: str) -> None:
+    logger.warning("%s", line)

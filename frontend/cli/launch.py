@@ -11,9 +11,9 @@ from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import VllmCommand
 from camshaft.protocol.model_config import AttentionConfig, DenseConfig, ModelConfig
-from camshaft.protocol.sharding import Shard, threads_for, weight_bytes_by_rank
-from camshaft.system.gpus import find_gpus
-from camshaft.system.machine import available_memory
+from camshaft.protocol.sharding import Shard, threads_for
+from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
+from camshaft.system.gpus import find_gpus, free_bytes
 
 
 @click.command(cls=VllmCommand, params=list(SERVING))
@@ -37,7 +37,7 @@ def launch(
         parts = _describe(Shard(rank, config.tensor_parallel_size), found.model.shape)
         share = f"{weights[rank] / 1e6:,.0f} MB of weights ({weights[rank] / sum(weights):.0%})"
         click.echo(printable(f"rank {rank} on {places[rank]}: {share}; {parts}"))
-    _check_memory(config, weights)
+    check_weights_fit(config, weights)
     if not dry_run:
         context.invoke(start if daemon else serve, **flags)
 
@@ -63,8 +63,8 @@ def _describe_places(config: EngineConfig) -> list[str]:
     if config.device == "cpu":
         return [f"the CPU, threads: {threads_for(config)}"] * config.tensor_parallel_size
     return [
-        f"GPU {n} ({gpu.name}, {gpu.free_bytes / 1e9:.1f} GB free)"
-        for n, gpu in enumerate(find_gpus())
+        f"GPU {n} ({gpu.name}, {free_bytes(gpu) / 1e9:.1f} GB free)"
+        for n, gpu in enumerate(find_gpus(config.tensor_parallel_size))
     ]
 
 
@@ -84,16 +84,3 @@ def _describe(shard: Shard, shape: ModelConfig) -> str:
             parts.setdefault("each expert", shard.part(feed_forward.moe_intermediate_size))
     parts["vocabulary"] = shard.part(shape.vocab_size)
     return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts.items())
-
-
-def _check_memory(config: EngineConfig, weights: list[int]) -> None:
-    needs = [("this machine", sum(weights), available_memory())]
-    if config.device == "cuda":
-        pairs = enumerate(zip(weights, find_gpus(), strict=False))
-        needs = [(f"GPU {n}", needed, gpu.free_bytes) for n, (needed, gpu) in pairs]
-    for place, needed, free in needs:
-        if needed > free:
-            raise ConfigError(
-                f"The weights need {needed / 1e9:.1f} GB on {place}, but only {free / 1e9:.1f} GB "
-                "is free. Use more GPUs or a smaller model."
-            )

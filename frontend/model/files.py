@@ -101,6 +101,10 @@ class ModelFiles:
         """For a format whose tensors differ from those that config.json implies."""
         return shape
 
+    def describe_weights(self, shape: ModelConfig) -> ModelSource:
+        """What is known of them without a download."""
+        return ModelSource(shape, [])
+
     def fetch_weights(self, shape: ModelConfig) -> ModelSource:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]

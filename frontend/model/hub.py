@@ -23,6 +23,7 @@ class HubRepository:
         self._name, self._revision, self._token = name, revision, token
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
         self.is_reachable = True  # as far as is known
+        self.sizes: dict[str, int] = {}  # of the files, once they have been listed
 
     def open(self, files: Sequence[str]) -> Path:
         """Returns the commit's folder, with those of `files` that exist and could be had."""
@@ -48,12 +49,16 @@ class HubRepository:
 
         try:
             info = HfApi(token=self._token).model_info(
-                self._name, revision=self._folder.name, timeout=_LISTING_SECONDS
+                self._name,
+                revision=self._folder.name,
+                timeout=_LISTING_SECONDS,
+                files_metadata=True,
             )
         except Exception:  # the HTTP library's own errors come through too
             self.is_reachable = False
             return None
-        return [file.rfilename for file in info.siblings or ()]
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        return list(self.sizes)
 
     def unknown_among(self, files: Sequence[str]) -> list[str]:
         places = self._folder, self._absence_notes

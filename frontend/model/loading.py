@@ -15,6 +15,7 @@ from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import check_ranks
+from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
 # In place of the CPU's default. Whole inputs would leave a step of that size a quarter empty.
 _ENCODER_ROWS = 1024
@@ -46,13 +47,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         tokenizer_files = open_files(name, config.tokenizer_revision, needs=None)
     if not is_dummy:
         tokenizer_files.require("tokenizer.json")
-    check_ranks(settings.shape, config.tensor_parallel_size)
 
-    def source(shape: ModelConfig, its_files: ModelFiles) -> ModelSource:
-        is_needed = with_weights and not is_dummy
-        return its_files.fetch_weights(shape) if is_needed else ModelSource(shape, [])
-
-    draft_model = None
+    models = [(settings.shape, files)]
     if (speculation := config.speculative_config) and speculation.model:
         draft_files = open_files(speculation.model, speculation.revision)
         shape = read_model_shape(draft_files)
@@ -60,10 +56,29 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
             raise ConfigError(f"The draft model {draft_files.name} is an encoder. Use a decoder.")
         sizes = shape.vocab_size, settings.shape.vocab_size
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
+        models.append((shape, draft_files))
+    for shape, its_files in models:
         check_ranks(shape, config.tensor_parallel_size)
-        draft_model = source(shape, draft_files)
-    start = Start(config, source(settings.shape, files), draft_model)
+        _refuse_overflow(config, shape, its_files.name)
+
+    def describe(sources: list[ModelSource]) -> Start:
+        return Start(config, sources[0], sources[1] if len(sources) > 1 else None)
+
+    start = describe([its_files.describe_weights(shape) for shape, its_files in models])
+    if with_weights:
+        check_weights_fit(config, weight_bytes_by_rank(start))
+    if with_weights and not is_dummy:
+        start = describe([its_files.fetch_weights(shape) for shape, its_files in models])
     return FoundModel(start, settings, tokenizer_files)
+
+
+def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> None:
+    """The other back ends compute in float32, whatever the weights are rounded to."""
+    if shape.overflows_float16 and config.backend == "cuda" and config.dtype in ("float16", "half"):
+        raise ConfigError(
+            f"{name} can't run in float16, because its activations overflow. Leave dtype out, or "
+            "use bfloat16."
+        )
 
 
 def _fit_to_pooling(
@@ -87,8 +102,13 @@ def _open_files(
     needs: str | None = "config.json",
     is_gguf: bool = False,
 ) -> ModelFiles:
+    def check_size(size: int) -> None:
+        ranks = config.tensor_parallel_size
+        check_weights_fit(config, [size // ranks] * ranks)
+
     if is_gguf or names_gguf(name):
-        return GgufFiles(name, find_parts(name, revision, config.download_dir, config.hf_token))
+        parts = find_parts(name, revision, config.download_dir, config.hf_token, check_size)
+        return GgufFiles(name, parts)
     return ModelFiles(name, revision, needs, config.download_dir, config.hf_token)
 
 

@@ -1,52 +1,113 @@
-"""Rehearses a model on CPU tensors, compiling each kernel launch for GPUs and running none."""
+"""Compiles every kernel for GPUs that aren't there, and holds each to its GPU's shared memory.
+
+The back end runs on CPU tensors, and each launch goes through Triton's own launcher, so it is
+specialized as on a GPU. Nothing is run. `make gpu-compile` does every combination.
+"""
+
+import argparse
+from collections import defaultdict
+from itertools import product
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
 from camshaft.config import EngineConfig
 from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.messages import ModelSource, Start
+from camshaft.protocol.model_config import PoolerConfig
+from camshaft.workers.backends.cuda import matrices
+from camshaft.workers.backends.cuda.packing import PACKINGS
+from camshaft.workers.backends.cuda.tiles import FEW_ROWS, MANY_ROWS
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.group import Group
+from tests.support.gguf_models import random_matrix
 
-SHARED_MEMORY = 99 << 10  # the least that any GPU since Ampere gives a block
-compiled = set()
+# For one block, by compute capability: from the table in NVIDIA's CUDA programming guide
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+HEAD_SIZES = 16, 32, 64, 128, 256, 512  # any other is padded to one of these
+SIZES = {
+    **{"vocab_size": 500, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size_per_layer_input": 0},
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
+    **{"shared_expert_intermediate_size": 256, "full_attention_interval": 2},
+}
+most_shared = defaultdict(int)  # by kernel and capability
 
 
-def compile_launch(kernel, *arguments, grid, warmup, **options):
-    pairs = list(zip(kernel.params, arguments, strict=True))
-    constants = {p.name: value for p, value in pairs if p.is_constexpr or value is None}
-    signature = {p.name: "constexpr" if p.name in constants else mangle_type(v) for p, v in pairs}
-    aligned = {(p.num,): [["tt.divisibility", 16]] for p, v in pairs if torch.is_tensor(v)}
-    for value in filter(torch.is_tensor, arguments):
-        assert value.data_ptr() % 16 == 0 and value.is_contiguous(), kernel
-        if value.dtype == torch.int32 and kernel.__name__ == "race" and value.dim() == 2:
-            value.zero_()  # its winners are used as indexes
-    if (key := str([kernel.__name__, signature, constants])) not in compiled:
-        compiled.add(key)
-        for capability in (80, 90):
-            source, target = (
-                ASTSource(kernel, signature, constants, aligned),
-                GPUTarget("cuda", capability, 32),
-            )
-            binary = triton.compile(source, target, options)
-            assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY, key
-            print(f"{kernel.__name__}:{capability}")
+class AbsentGpu:
+    """All of Triton's driver that compiling needs."""
+
+    capability = 0
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its compiled kernels by device
+
+    def get_current_stream(self, device):
+        return None
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def compile_instead_of_running(capabilities):
+    triton.runtime.driver.set_active(gpu := AbsentGpu())
+    run = JITFunction.run
+
+    def compile_launch(kernel, *arguments, grid, warmup, **options):
+        for value in filter(torch.is_tensor, arguments):
+            assert value.data_ptr() % 16 == 0 and value.is_contiguous(), kernel
+            if value.dtype == torch.int32 and kernel.__name__ == "race" and value.dim() == 2:
+                value.zero_()  # its winners are used as indexes
+        for gpu.capability in capabilities:
+            binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            key, shared = (kernel.__name__, gpu.capability), binary.metadata.shared
+            constants = [value for value in arguments if not torch.is_tensor(value)]
+            assert binary.asm["cubin"], key
+            assert shared <= SHARED_MEMORY[gpu.capability], (key, shared, constants)
+            most_shared[key] = max(most_shared[key], shared)
+
+    JITFunction.run = compile_launch
+
+
+def rehearse(family, dtype, batch_invariant=False, **sizes):
+    shape = read_shape({"model_type": family, **SIZES, **sizes})
+    if shape.is_encoder:
+        shape = replace(shape, pooler=PoolerConfig(mode="mean"))
+    settings = {"backend": "cuda", "device": "cpu", "load_format": "dummy", "dtype": dtype}
+    config = EngineConfig(model="none", batch_invariant=batch_invariant, **settings)
+    source = ModelSource(shape, [])
+    load_backend(Start(config, source), source, Group()).rehearse()
+
+
+def multiply_and_look_up(type_name, dtype):
+    """In every shape of tile. The widest are for matrices as large as a vocabulary."""
+    for outputs in (64, 16384):
+        stored = random_matrix(type_name, outputs, 512)
+        matrix = matrices.load_matrix([stored], None, 1, dtype, torch.device("cpu"))
+        for tile_rows in (FEW_ROWS, MANY_ROWS):
+            matrices.multiply(torch.zeros(2, 512, dtype=dtype), matrix, tile_rows)
+    matrices.look_up(torch.zeros(2, dtype=torch.int32), matrix, dtype)
 
 
 if __name__ == "__main__":
-    JITFunction.run = compile_launch
-    sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size_per_layer_input": 0}
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    experts |= {"shared_expert_intermediate_size": 64, "full_attention_interval": 2}
-    settings = {"backend": "cuda", "device": "cpu", "dtype": "bfloat16", "load_format": "dummy"}
-    # Their heads have the real models' sizes: 128, 256 and 512.
-    for family in ("qwen3", "qwen3_5_moe_text", "gemma4_text"):
-        source = ModelSource(read_shape({"model_type": family, **sizes, **experts}), [])
-        load_backend(
-            Start(EngineConfig(model="none", **settings), source), source, Group()
-        ).rehearse()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", nargs="+", type=int, default=list(SHARED_MEMORY))
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--head-sizes", nargs="*", type=int, default=HEAD_SIZES)
+    parser.add_argument("--types", nargs="*", default=["F32", *PACKINGS])
+    parser.add_argument(
+        "--families", nargs="*", default=["qwen3_5_moe_text", "gemma4_text", "bert"]
+    )
+    given = parser.parse_args()
+    compile_instead_of_running(given.gpus)
+    for dtype, head_dim in product(given.dtypes, given.head_sizes):
+        rehearse("qwen3", dtype, head_dim=head_dim)
+    for dtype, family in product(given.dtypes, given.families):
+        rehearse(family, dtype, batch_invariant=True)
+    for dtype, type_name in product(given.dtypes, given.types):
+        multiply_and_look_up(type_name, getattr(torch, dtype))
+    for (name, capability), shared in sorted(most_shared.items()):
+        print(f"{name} sm_{capability}: {shared} of {SHARED_MEMORY[capability]} bytes")

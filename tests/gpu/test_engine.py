@@ -10,6 +10,7 @@ import torch
 from camshaft import LLM, ConfigError, SamplingParams
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Sampling
+from tests.support.gguf_models import save_quantized_model
 from tests.support.models import CHECKPOINTS, FAMILIES, TINY_SHAPE
 from tests.support.processes import CHECKOUT, run
 from tests.support.random_checkpoints import (
@@ -115,10 +116,24 @@ def test_a_missing_gpu_is_named(model):
         LLM(model, device="cuda", tensor_parallel_size=64)
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper(monkeypatch):
+def test_float16_is_refused_for_a_family_that_overflows_it(device, tmp_path):
+    model = save_random_model(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
+    with pytest.raises(ConfigError, match="can't run in float16, because its activations overflow"):
+        LLM(model, backend="cuda", device=device, dtype="half")
+
+
+@pytest.mark.long
+def test_a_gguf_file_of_mixed_types(device, tmp_path):
+    model = str(save_quantized_model(tmp_path / "model.gguf", ["Q6_K", "Q4_K", "Q4_K", "Q8_0"]))
+    check(model, (3,), device=device)
+
+
+def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(monkeypatch):
+    """A sample, with the largest tiles. `make gpu-compile` does all."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    done = run(sys.executable, "-m", "tests.gpu.compile_kernels", cwd=CHECKOUT)
+    sample = "--gpus 86 --dtypes bfloat16 --head-sizes 256 --types Q4_K --families qwen3_5_moe_text"
+    done = run(sys.executable, "-m", "tests.gpu.compile_kernels", *sample.split(), cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
-    kernels = "activate attend merge_splits multiply_by_experts normalize race rotate_and_store"
-    kernels += " run_heads"
-    assert set(done.stdout.split()) == {f"{k}:{sm}" for k in kernels.split() for sm in (80, 90)}
+    kernels = "activate add_choices attend look_up merge_splits multiply multiply_by_sigmoid "
+    kernels += "normalize race rotate_and_store run_heads"
+    assert [line.split()[0] for line in done.stdout.splitlines()] == kernels.split()

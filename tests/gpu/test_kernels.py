@@ -1,21 +1,28 @@
 """Every Triton kernel against the reference back end."""
 
 import random
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from camshaft.config import EngineConfig
+from camshaft.errors import ConfigError
 from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.cache_groups import CacheGroups
+from camshaft.protocol.gguf_tensors import PACKED_ON_GPU
 from camshaft.protocol.steps import NOT_FINITE, Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.backend import CudaBackend
+from camshaft.workers.backends.cuda.host_tier import allocate_host_tier
+from camshaft.workers.backends.cuda.matrices import look_up
 from camshaft.workers.backends.cuda.ops import StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
+from camshaft.workers.backends.cuda.tiles import Tiles
 from camshaft.workers.backends.cuda.transfers import upload
 from camshaft.workers.backends.interface import Activation, Attention, Experts, Norm
 from camshaft.workers.backends.reference import ReferenceBackend
@@ -23,6 +30,7 @@ from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
+from tests.support.gguf_models import random_matrix
 from tests.support.models import TINY_SHAPE
 from tests.support.random_sampling import VOCAB, random_sampling
 
@@ -82,7 +90,7 @@ def test_norms_and_activations(device, dtype):
 )
 def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, extras, programs):
     cuda, reference = backends(device, dtype, **shape)
-    cuda._programs_to_fill, mixer = programs, cuda.shape.layers[1].mixer
+    cuda.tiles, mixer = Tiles(False, programs, 0), cuda.shape.layers[1].mixer
     heads, kv_heads, dim = mixer.num_attention_heads, mixer.num_key_value_heads, mixer.head_dim
     tables = SlotTables(3, 192, 16)
     tables.blocks[:] = np.random.default_rng(0).permutation(36).reshape(3, 12)
@@ -98,7 +106,7 @@ def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, 
     with torch.inference_mode():
         cuda.cache[:36] = reference.cache.unflatten(0, (36, 16))
     for counts, tile in (([6, 1, 5], 64), ([1, 1, 3], 16)):
-        builder = BatchBuilder(1, None)
+        builder = BatchBuilder()
         for slot, count in enumerate(counts):
             builder.add(slot, computed[slot], computed[slot] + count, [])
             computed[slot] += count
@@ -107,7 +115,9 @@ def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, 
         columns = batch.slots, batch.positions, places, batch.split_queries(heads // kv_heads, tile)
         slots, positions, places, bounds = (torch.from_numpy(c).to(device) for c in columns)
         by_group = {heads // kv_heads: bounds}
-        cuda.inputs = StepInputs(None, slots, positions, [places], None, by_group, tile, None, [])
+        cuda.inputs = StepInputs(
+            None, slots, positions, positions, None, [places], None, by_group, tile, None, []
+        )
         qkv = torch.randn(sum(counts), (heads + 2 * kv_heads) * dim).to(cuda.dtype)
         angles = reference.rotary_angles(torch.linspace(1, 0, dim // 3), 1.1) if extras else None
         how = Attention(1, heads, kv_heads, dim, 0.1, window, True, *norms, extras)
@@ -137,6 +147,45 @@ def test_experts(device, dtype, rows):
     assert_close(mix(cuda, x.to(device), logits.to(device)), theirs, dtype)
 
 
+@pytest.mark.parametrize("type_name", PACKED_ON_GPU)
+def test_a_quantized_matrix_stays_packed_and_keeps_the_files_values(device, type_name):
+    cuda, _ = backends(device, "float32")
+    stored = random_matrix(type_name, 19, 512 if "K" in type_name else 480)
+    matrix = cuda.load_matrix([stored])
+    assert (
+        matrix.parts[0].rows.nbytes <= (1.25 if type_name == "Q2_K" else 1.1) * stored.blocks.nbytes
+    )
+    rows = look_up(torch.arange(19, dtype=torch.int32, device=device), matrix, torch.float32)
+    np.testing.assert_allclose(rows.cpu(), stored.to_floats(), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_product_of_mixed_types_with_a_share_that_cuts_through_blocks(device, dtype, rows):
+    cuda, reference = backends(device, dtype)
+    types = "Q4_K", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS"
+    parts = [random_matrix(name, 35, 256, seed) for seed, name in enumerate(types)]
+    parts = [replace(part, inputs=range(70, 250)) for part in parts]
+    x, bias = torch.randn(rows, 180).to(cuda.dtype), torch.randn(175).numpy()
+    matrix = cuda.load_matrix(parts, bias)
+    assert [part.outputs for part in matrix.parts] == [70, 35, 35, 35]
+    theirs = reference.linear(x.float(), reference.load_matrix(parts, bias))
+    assert_close(cuda.linear(x.to(device), matrix), theirs, dtype)
+
+
+def test_quantized_experts(device, dtype):
+    cuda, reference = backends(device, dtype)
+    x, logits = (torch.randn(5, width).to(cuda.dtype) for width in (256, 3))
+    gate, up = (random_matrix("Q4_K", 3 * 32, 256, seed) for seed in range(2))
+
+    def mix(ops, *inputs):
+        down = ops.load_experts([random_matrix("Q8_0", 3 * 256, 32)], 3)
+        matrices = ops.load_parameter(np.ones(3)), ops.load_experts([gate, up], 3), down
+        return ops.mix_experts(*inputs, Experts(3, 2, True, *matrices, Activation(1, 0)))
+
+    theirs = mix(reference, x.float(), logits.float())
+    assert_close(mix(cuda, x.to(device), logits.to(device)), theirs, dtype)
+
+
 def test_the_sampler_chooses_the_reference_tokens(device):
     rng, rows, device = random.Random(0), 100, torch.device(device)
     logits = torch.from_numpy(np.random.default_rng(0).normal(0, 2, (rows, 3 * VOCAB))).float()
@@ -158,11 +207,13 @@ def test_the_sampler_chooses_the_reference_tokens(device):
     plan = SamplingPlan(tables, np.arange(rows, dtype=np.int32), positions, masks)
     patches, given = upload([on_device.take_patches(), plan.arrays], device)
     on_device.apply(patches)
-    tokens, scores = sample(logits.to(device), plan, given, on_device)
+    tokens, scores = sample(logits.to(device, copy=True), plan, given, on_device)
     assert tokens.tolist() == expected.tokens.tolist() and tokens[1] == NOT_FINITE
     for name in ("logprobs", "ranks", "top_logprobs"):
         ours, theirs = scores[name].cpu().numpy(), getattr(expected, name)
         np.testing.assert_allclose(np.delete(ours, 1, 0), np.delete(theirs, 1, 0), atol=1e-4)
+    with_ties = logits[::7].sort(descending=True, stable=True).indices[:, :5]
+    assert scores["top_tokens"][::7].tolist() == with_ties.tolist()
 
 
 def test_blocks_go_to_the_host_and_back_in_order(device):
@@ -173,3 +224,27 @@ def test_blocks_go_to_the_host_and_back_in_order(device):
     moves = [(0, True), (2, False), (1, True), (0, False)]
     cuda.copy_blocks([BlockCopy(block, 0, to_host) for block, to_host in moves])
     assert torch.equal(cuda.cache[:3], before[[1, 1, 0]])
+
+
+def test_the_host_tier_pins_exactly_its_size(device, monkeypatch):
+    runtime = mock.Mock(wraps=torch.cuda.cudart()) if device == "cuda" else mock.Mock()
+    if device == "cpu":
+        runtime.cudaHostRegister.return_value = 0
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    blocks = allocate_host_tier((1025, 1024), torch.float16, is_pinned=True)
+    address = blocks.data_ptr()
+    runtime.cudaHostRegister.assert_called_once_with(address, 1025 * 2048, 0)
+    assert device == "cpu" or blocks.is_pinned()
+    del blocks
+    runtime.cudaHostUnregister.assert_called_once_with(address)
+
+
+def test_a_gpu_that_is_full_or_taken_gives_one_line(monkeypatch):
+    busy = RuntimeError("CUDA error: device(s) is/are busy or unavailable\nFor debugging, ...")
+    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock(side_effect=busy))
+    with pytest.raises(ConfigError, match=r"GPU 0 can't be opened \(.*unavailable\)\. Another"):
+        backends("cuda", "float16")
+    cuda, _ = backends("cpu", "float16")
+    monkeypatch.setattr(torch.Tensor, "to", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(ConfigError, match="The GPU has no room for the weights"):
+        cuda.load_matrix([random_matrix("F32", 4, 4)])

@@ -5,6 +5,7 @@ from functools import cache
 import gguf
 import numpy as np
 
+from camshaft.workers.weights.matrices import Quantized
 from tests.support.models import CHAT_TEMPLATE, SPECIAL_TOKENS, byte_level_tokenizer
 
 Type = gguf.GGMLQuantizationType
@@ -24,6 +25,15 @@ def random_blocks(type_name, outputs, inputs, seed=0):
     """[outputs, bytes]"""
     count = outputs * inputs // gguf.GGML_QUANT_SIZES[Type[type_name]][0]
     return np.random.default_rng(seed).choice(_tame_blocks(type_name), count).reshape(outputs, -1)
+
+
+def random_matrix(type_name, outputs, inputs, seed=0):
+    """As a checkpoint hands it to a back end."""
+    if type_name == "F32":
+        return np.random.default_rng(seed).normal(0, 0.1, (outputs, inputs)).astype(np.float32)
+    size, block_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]]
+    blocks = random_blocks(type_name, outputs, inputs, seed).reshape(outputs, -1, block_bytes)
+    return Quantized(type_name, blocks, size, range(inputs))
 
 
 def tokenizer_metadata(vocab_size):

@@ -8,7 +8,7 @@ from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.workers.cache_layout import choose_groups
-from camshaft.workers.capacity import Needs, check_weights_fit, host_memory, size_caches
+from camshaft.workers.capacity import Needs, host_memory, size_caches
 from tests.support.models import TINY_SHAPE
 
 LLAMA = TINY_SHAPE | {"model_type": "llama"}
@@ -64,19 +64,3 @@ def test_the_cache_is_sized_from_free_memory():
         cache_for(1000, kv_cache_memory_bytes=16_000)
     with pytest.raises(ConfigError, match="none fits"):
         cache_for(1000)
-
-
-@pytest.mark.parametrize(
-    ("settings", "weight_size"),
-    [({}, 2), ({"quantization": "int8"}, 1), ({"backend": "reference"}, 4)],
-)
-def test_weights_are_refused_by_their_size_once_loaded(settings, weight_size):
-    sizes = {"vocab_size": 10**6, "hidden_size": 1000, "intermediate_size": 1}
-    shape = read_shape(LLAMA | sizes)  # two tables of 1e9 weights
-    start = Start(build_config({"model": "m", **settings}), ModelSource(shape, []))
-    with mock.patch("camshaft.workers.capacity.available_memory") as free:
-        free.return_value = 2.1e9 * weight_size
-        check_weights_fit(start)
-        free.return_value = 1.9e9 * weight_size
-        with pytest.raises(ConfigError, match=f"The weights take {2 * weight_size}.0 GB"):
-            check_weights_fit(start)

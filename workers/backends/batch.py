@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.signals import INTERRUPTED
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.sampling.constraint import Mask
 
 Ints: TypeAlias = NDArray[np.int32]
@@ -32,7 +32,7 @@ class Batch:
     output_rows: Ints  # the rows whose next token is sampled or scored, or that are pooled
     states: Ints  # [rows, 4], or empty without recurrent layers
     step_id: int
-    signals: NDArray[np.int64]  # see `camshaft.protocol.signals`
+    interruptions: Interruptions
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
 
     def split_queries(self, group: int, tile: int) -> Ints:
@@ -44,7 +44,7 @@ class Batch:
         return np.array([*firsts, self.request_starts[-1] * group], np.int32)
 
     def is_interrupted(self) -> bool:
-        return bool(self.signals[INTERRUPTED] >= self.step_id)
+        return self.interruptions.drops(self.step_id)
 
 
 class Samples(NamedTuple):

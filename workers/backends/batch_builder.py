@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from camshaft.protocol.cache_groups import NO_BLOCK
-from camshaft.protocol.signals import INTERRUPTED
 from camshaft.protocol.steps import Step
 from camshaft.workers.backends.batch import Batch
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.sampling.constraint import Mask
 
 
@@ -33,8 +32,8 @@ def find_state_uses(step: Step) -> list[StateUse | None]:
 
 
 class BatchBuilder:
-    def __init__(self, step_id: int, signals: NDArray[np.int64]) -> None:
-        self._step_id, self._signals = step_id, signals
+    def __init__(self, step_id: int = 1, interruptions: Interruptions | None = None) -> None:
+        self._step_id, self._interruptions = step_id, interruptions or Interruptions()
         self._slots: list[int] = []
         self._positions: list[int] = []
         self._horizons: list[int] = []
@@ -62,7 +61,7 @@ class BatchBuilder:
         """An encoder's whole input, in place of `add`. `output` is its output row's position."""
         self.add(slot, 0, length, [output + 1])
         self._horizons += [length - 1] * length
-        in_first = length if second_segment is None else second_segment
+        in_first = length if second_segment is None else min(second_segment, length)
         self._segments += [0] * in_first + [1] * (length - in_first)
 
     def add_states(self, use: StateUse, first_draft: int) -> None:
@@ -73,7 +72,7 @@ class BatchBuilder:
         ]
 
     def is_interrupted(self) -> bool:
-        return bool(self._signals[INTERRUPTED] >= self._step_id)
+        return self._interruptions.drops(self._step_id)
 
     def build(self) -> Batch:
         columns = self._slots, self._positions, self._segments, self._output_rows
@@ -81,4 +80,4 @@ class BatchBuilder:
         horizons = np.array(self._horizons, np.int32) if self._horizons else positions
         states = np.array(self._states, np.int32).reshape(-1, 4)
         rows = slots, positions, horizons, segments, self._request_starts, outputs, states
-        return Batch(*rows, self._step_id, self._signals, self._masks)
+        return Batch(*rows, self._step_id, self._interruptions, self._masks)

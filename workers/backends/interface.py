@@ -1,6 +1,7 @@
 """What a back end provides: operations for models, and whole steps for the runner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -215,6 +216,9 @@ class Ops(ABC):
     def pool(self, x: Rows, mode: str) -> Rows:
         """For each output row, the mean, mean_sqrt_len or max of its input, which it ends."""
 
+    def end_layer(self) -> None:  # noqa: B027
+        """A back end that runs `forward` in every step may abandon it here, with an exception."""
+
     def sum_over_ranks(self, x: Rows) -> Rows:
         self.group.add_up(x)
         return x
@@ -233,6 +237,9 @@ class Backend(Ops):
     is_asynchronous = False  # `launch` returns while the device works
     is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
     steps_in_flight = 1  # the default
+    # An asynchronous `launch` calls this whenever it has waited for the device, so that the
+    # results of earlier steps aren't held up.
+    while_waiting: Callable[[], None] | None = None
 
     def describe_numbers(self) -> str:
         """For the log, once it is prepared."""

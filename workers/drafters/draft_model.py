@@ -7,13 +7,11 @@ temperature. It runs every token that the target runs, so that cached prefixes s
 import time
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from camshaft.protocol.steps import Step
 from camshaft.workers.backends.batch_builder import BatchBuilder, StateUse, find_state_uses
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
 
@@ -37,7 +35,7 @@ class DraftModel:
     def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
 
-    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
         requests = []
         columns = step.slots, step.num_tokens, step.num_drafts, find_state_uses(step)
@@ -46,11 +44,11 @@ class DraftModel:
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
             requests.append(_Request(slot, computed + count, drafts, states))
 
-        went_on = self._run(requests, 0, BatchBuilder(step.id, signals))
+        went_on = self._run(requests, 0, BatchBuilder(step.id, interruptions))
         started = time.perf_counter()
         for turn in range(1, max(step.num_drafts)):
             requests = [request for request in requests if request.drafts > turn]
-            went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, signals))
+            went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, interruptions))
         return Proposal(step.num_drafts, time.perf_counter() - started)
 
     def _run(self, requests: list[_Request], turn: int, batch: BatchBuilder) -> bool:

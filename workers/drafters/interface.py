@@ -2,11 +2,9 @@
 
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from camshaft.protocol.steps import Step
 from camshaft.workers.backends.interface import Backend
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
 
@@ -21,7 +19,7 @@ class Drafter(Protocol):
 
     def prepare(self, tables: SlotTables) -> None: ...
 
-    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
         """Write drafts into the token table, after each request's known tokens.
 
         It is called for every step, also for those without drafts, so that it can keep up.

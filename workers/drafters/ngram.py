@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
 from camshaft.config import SpeculativeConfig
 from camshaft.protocol.steps import Step
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
 _LONGEST_MATCH = 16  # matches are compared only up to this length
@@ -36,7 +34,7 @@ class NgramDrafter:
     def prepare(self, tables: SlotTables) -> None:
         self._tables = tables
 
-    def propose(self, step: Step, signals: NDArray[np.int64]) -> Proposal:
+    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
         self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):

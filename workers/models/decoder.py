@@ -66,4 +66,5 @@ class Decoder:
         inputs = self._inputs.compute(hidden) if self._inputs else [None] * len(self._layers)
         for layer, layer_input in zip(self._layers, inputs, strict=True):
             hidden = layer.forward(hidden, angles, layer_input)
+            ops.end_layer()
         return ops.normalize(hidden, self._norm)

@@ -52,4 +52,5 @@ class Encoder:
         hidden, no_angles = ops.normalize(hidden, self._norm), Angles(ops, {})
         for layer in self._layers:
             hidden = layer.forward(hidden, no_angles)
+            ops.end_layer()
         return hidden

@@ -1,37 +1,55 @@
 """A group of several workers, over torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
 import os
+import struct
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from camshaft.config import EngineConfig
+from camshaft.protocol.steps import WorkerLinks
+from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.ranks.group import Group
+
+_NUMBER = struct.Struct("q")
 
 
 class DistributedGroup(Group):
-    def __init__(self, rank: int, size: int, store_fd: int, on_gpus: bool) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, links: WorkerLinks, config: EngineConfig) -> None:
+        self.rank, self.size = rank, size = links.rank, config.tensor_parallel_size
+        self._pipes, on_gpus = links.pipes, config.device == "cuda"
+        # The libraries' own sums take an order that depends on a row's place in the batch. Between
+        # two GPUs there is only one order.
+        self._sums_in_order = not on_gpus or (config.batch_invariant and size > 2)
         self._device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
         # Both libraries would listen on an outside address, and so would a TCP store.
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if on_gpus:
-            torch.cuda.set_device(self._device)
+            open_gpu(self._device)
         else:
             torch.set_num_threads(1)  # or its pool would fight the kernels' for the cores
-        store = distributed.FileStore(f"/proc/self/fd/{store_fd}", size)  # type: ignore[attr-defined]
+        store = distributed.FileStore(f"/proc/self/fd/{links.store}", size)  # type: ignore[attr-defined]
         backend = "nccl" if on_gpus else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     def add_up(self, rows: Any) -> None:
         tensor = torch.as_tensor(rows)
-        if tensor.is_cuda:
+        if self._sums_in_order:
+            first, *others = self._gather(tensor)
+            tensor.copy_(sum(others, first))
+        else:
             distributed.all_reduce(tensor)
-            return
-        # gloo's own sum takes an order that depends on a row's place in the batch.
-        first, *others = self._gather(tensor)
-        tensor.copy_(sum(others, first))
+
+    def broadcast(self, value: int) -> int:
+        """Through pipes, so rank 0 never waits. A message this short always arrives whole."""
+        if self.rank:
+            [value] = _NUMBER.unpack(os.read(self._pipes[0], _NUMBER.size))
+        else:
+            for pipe in self._pipes:
+                os.write(pipe, _NUMBER.pack(value))
+        return value
 
     def join_columns(self, rows: Any, widths: list[int]) -> Any:
         ours = torch.as_tensor(rows)[:, : widths[self.rank]]

@@ -13,5 +13,9 @@ class Group:
         """All ranks' rows side by side. `widths` has each rank's number of columns."""
         return rows
 
+    def broadcast(self, value: int) -> int:
+        """Rank 0's value. It takes microseconds, and involves no device."""
+        return value
+
     def minimum(self, value: int) -> int:
         return value

@@ -14,7 +14,7 @@ class GenerationRunner(Runner[Samples]):
         self, step: Step, states: list[SlotState], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         """Lowers `num_drafts` where a grammar rules a draft out."""
-        batch, all_targets = BatchBuilder(step.id, self._signals), []
+        batch, all_targets = BatchBuilder(step.id, self.interruptions), []
         state_uses = find_state_uses(step)
         for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
             first, end, masks = state.computed, state.computed + step.num_tokens[row], []
@@ -36,8 +36,10 @@ class GenerationRunner(Runner[Samples]):
         sampling, matcher = state.sampling, None
         if state.constraint or not sampling.needs_masks:
             return state.constraint
+        # Ranks take different times to compile, so they couldn't ask at the same points.
+        gives_up = batch.is_interrupted if self.backend.group.size == 1 else lambda: False
         if sampling.grammar and not (
-            matcher := self.grammars.new_matcher(sampling.grammar, batch.is_interrupted)
+            matcher := self.grammars.new_matcher(sampling.grammar, gives_up)
         ):
             return None
         eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size

@@ -24,7 +24,7 @@ class PoolingRunner(Runner[Vectors]):
     def _build_batch(
         self, step: Step, states: list[SlotState], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        batch, targets = BatchBuilder(step.id, self._signals), []
+        batch, targets = BatchBuilder(step.id, self.interruptions), []
         rows = zip(step.slots, states, step.num_tokens, find_state_uses(step), strict=True)
         for slot, state, count, state_use in rows:
             end = state.computed + count
@@ -81,7 +81,7 @@ class EncoderRunner(PoolingRunner):
     def _build_batch(
         self, step: Step, states: list[SlotState], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        batch, pooler = BatchBuilder(step.id, self._signals), self._start.model.shape.pooler
+        batch, pooler = BatchBuilder(step.id, self.interruptions), self._start.model.shape.pooler
         for slot, state in zip(step.slots, states, strict=True):
             output = 0 if pooler and pooler.mode == "cls" else state.length - 1
             pooling = state.sampling.pooling or Pooling()

@@ -4,14 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from camshaft.protocol.messages import Drafting, Ready, Start
 from camshaft.protocol.steps import Step, StepResult
+from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 from camshaft.workers import capacity
 from camshaft.workers.backends.batch import Batch, Finished, Launched
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.sampling.grammars import Grammars
@@ -36,8 +36,9 @@ class RunningStep(NamedTuple, Generic[Outputs]):
 class Runner(ABC, Generic[Outputs]):
     def __init__(self, start: Start, signals: memoryview, group: Group) -> None:
         config, self._start, self.grammars = start.config, start, Grammars(start)
-        self._signals, self._last_finish = np.frombuffer(signals, np.int64), 0.0
-        capacity.check_weights_fit(start)
+        self.interruptions, self._last_finish = Interruptions(signals, group), 0.0
+        if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
+            check_weights_fit(config, weight_bytes_by_rank(start))
         group.minimum(0)  # a barrier: no rank loads until all have checked the free memory
         self.backend = load_backend(start, start.model, group)
         self._drafter = drafter = create_drafter(start, group)
@@ -86,7 +87,7 @@ class Runner(ABC, Generic[Outputs]):
         for backend in self._backends:
             backend.copy_blocks(step.copies)
         if self._drafter:
-            drafts = self._drafter.propose(step, self._signals)
+            drafts = self._drafter.propose(step, self.interruptions)
         states = [self.tables.states[slot] for slot in step.slots]
         batch, targets = self._build_batch(step, states, drafts.counts)
         launched = Finished(None) if batch.is_interrupted() else self._launch(batch)

@@ -13,7 +13,7 @@ _SETTINGS = (
     *("dtype", "quantization", "kv_cache_dtype", "hf_overrides", "seed"),
     *("tokenizer", "tokenizer_revision", "chat_template", "default_chat_template_kwargs"),
     *("generation_config", "override_generation_config", "reasoning_parser", "tool_call_parser"),
-    *("runner", "convert", "pooler_config"),
+    *("runner", "convert", "pooler_config", "batch_invariant"),
 )
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights. Reading it all would take minutes
 

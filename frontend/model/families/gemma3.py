@@ -47,7 +47,7 @@ def describe(given: Fields) -> Description:
         local | {"sliding_window": window} if slides and window else full
         for slides in read_layer_types(given, "sliding_attention", usual)
     ]
-    differences = {"tensor_names": NAMES, "norm": "rms_plus_one"}
+    differences = {"tensor_names": NAMES, "norm": "rms_plus_one", "overflows_float16": True}
     return llama.describe(given, mixers) | shared_by_gemmas(given) | differences
 
 

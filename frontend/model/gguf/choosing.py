@@ -1,7 +1,7 @@
 """Finds the GGUF files that a model's name means: a file, or `owner/repo:TAG`, or `folder:TAG`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from camshaft.errors import ModelError
@@ -20,9 +20,13 @@ def names_gguf(name: str) -> bool:
 
 
 def find_parts(
-    name: str, revision: str | None, cache_dir: str | None, token: str | bool | None
+    name: str,
+    revision: str | None,
+    cache_dir: str | None,
+    token: str | bool | None,
+    check_size: Callable[[int], None] = lambda size: None,
 ) -> list[Path]:
-    """Downloads them if need be."""
+    """Downloads them if need be, unless `check_size` raises for their size in bytes."""
     path = Path(name).expanduser()
     if path.is_file():
         return _require([path.with_name(part) for part in _all_parts(path.name)])
@@ -43,7 +47,10 @@ def find_parts(
             f"The cache has no {' or '.join(tags)} file of {place}, and the hub can't be reached. "
             "Start once with a connection, and without HF_HUB_OFFLINE."
         )
-    repository.fetch(parts := _choose(place, listed, tags))
+    parts = _choose(place, listed, tags)
+    if not set(parts) <= set(cached):
+        check_size(sum(repository.sizes.get(part, 0) for part in parts))
+    repository.fetch(parts)
     return _require([folder / part for part in parts])
 
 

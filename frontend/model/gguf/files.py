@@ -61,8 +61,11 @@ class GgufFiles(ModelFiles):
         details = self._details
         return adapt_shape(shape, details.tensors, details.frequency_divisors)
 
-    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
+    def describe_weights(self, shape: ModelConfig) -> ModelSource:
         return ModelSource(shape, list(map(str, self._parts)), self._details.tensors)
+
+    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
+        return self.describe_weights(shape)
 
 
 def _translated_folder(name: str, parts: list[Path]) -> Path:

@@ -9,7 +9,6 @@ CRASH, CRASH_LATER, CRAWL = 201, 202, 203  # as a prompt's first token
 FATAL_REGEX, ENDLESS_REGEX = "crash|boom", "never|ends"  # to compile
 
 if "camshaft.workers" in sys.orig_argv:
-    from camshaft.protocol.signals import HEARTBEAT
     from camshaft.workers import capacity
     from camshaft.workers.running.runner import Runner
     from camshaft.workers.sampling import grammars
@@ -26,7 +25,7 @@ if "camshaft.workers" in sys.orig_argv:
                 raise RuntimeError("planted")
             for _ in range(45 if first == CRAWL else 0):  # a step of 4.5 s that shows life
                 time.sleep(0.1)
-                runner._signals[HEARTBEAT] += 1
+                runner.interruptions.show_life()
         return running
 
     Runner.launch = launch_with_faults

@@ -77,7 +77,7 @@ def test_launch_prints_the_plan_and_refuses_what_cannot_fit(tmp_path):
     first, second = dry_run("-tp", 2).stdout.splitlines()
     assert "rank 0 on the CPU" in first and "heads 3-8, KV heads 1-2" in second
     assert "at most 9 ways" in dry_run("-tp", 10).stderr
-    assert "The weights need" in dry_run(hidden_size=10**6, intermediate_size=10**6).stderr
+    assert "The weights take" in dry_run(hidden_size=10**6, intermediate_size=10**6).stderr
     assert "--devices" in dry_run("--devices", "0,0").stderr
 
 

@@ -30,9 +30,10 @@ _LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long a
 
 
 class CpuBackend(Recorder, Backend):
+    is_interruptible = True
+
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         config, shape, layout = self.config, self.shape, self.layout
-        self.is_interruptible = self.group.size == 1  # several ranks wouldn't stop at one point
         pages = size.blocks * config.block_size // kv_cache.PAGE_TOKENS
         cache_shape = pages, kv_cache.PAGE_TOKENS * layout.token_size
         self.cache = lazy_zeros(cache_shape, np.float32, huge_pages=True)
@@ -46,7 +47,7 @@ class CpuBackend(Recorder, Backend):
             sampler.scratch_floats(shape.vocab_size), *map(_scratch, self._program)
         )
         threads = Threads(threads_for(config), scratch_floats)
-        self._executor = Executor(threads, tables)
+        self._executor = Executor(threads, tables, stops_by_itself=self.group.size == 1)
         if not shape.pooler:
             self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
@@ -92,6 +93,8 @@ class CpuBackend(Recorder, Backend):
             self._executor.run(self._program[done:end], batch, arrays)
             self.group.add_up(memory[: len(batch.output_rows if only_output_rows else batch.slots)])
             done = end
+            if batch.is_interrupted():  # several ranks stop only here, all together
+                return
         self._executor.run(self._program[done:], batch, arrays)
 
     def _whole_logits(self, rows: int) -> Floats:

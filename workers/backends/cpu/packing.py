@@ -29,7 +29,7 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     INT16_PAIRS,
     QUANTIZED,
 )
-from camshaft.workers.backends.cpu.quantized.gguf_types import TYPES
+from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
 from camshaft.workers.backends.cpu.quantized.packing import write_strips
 from camshaft.workers.memory import lazy_zeros
@@ -116,7 +116,7 @@ class Packer:
         return joined
 
     def _pack_quantized(self, weight: Quantized, columns: Columns, outputs: int) -> Panels:
-        layout = TYPES[weight.type_name][0]
+        layout = LAYOUTS[weight.type_name]
         blocks = weight.blocks.shape[1] * weight.block_size // BLOCK
         planes = self._allocate(2, len(columns), layout.strip_bytes(blocks))
         write_plane = partial(write_strips, weight.type_name, weight.blocks)

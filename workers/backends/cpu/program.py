@@ -48,6 +48,7 @@ from camshaft.workers.backends.cpu.kernels.threads import (
 from camshaft.workers.slots import SlotTables
 
 _ROWS_IN_SMALL_TASK = 8
+_NEVER_INTERRUPTED = 2**62  # as a step's id
 
 
 class StepArrays(NamedTuple):
@@ -77,8 +78,10 @@ class StepArrays(NamedTuple):
 
 
 class Executor:
-    def __init__(self, threads: Threads, tables: SlotTables) -> None:
-        self._threads, self._tables = threads, tables
+    """With `stops_by_itself`, the kernels read the core's signal between tasks."""
+
+    def __init__(self, threads: Threads, tables: SlotTables, stops_by_itself: bool) -> None:
+        self._threads, self._tables, self._stops_by_itself = threads, tables, stops_by_itself
         program, number = numba.from_dtype(OPERATION)[::1], types.int64
         column, table = types.int32[::1], types.int32[:, ::1]
         arrays = *[column] * 6, table, column, column
@@ -91,7 +94,8 @@ class Executor:
         counts = len(arrays.slots), len(arrays.output_rows), len(arrays.request_starts) - 1
         tasks = self._number_tasks(program, *counts, self._threads.count, arrays.split_starts)
         tables = self._tables.tokens, self._tables.blocks
-        interrupt = batch.signals.ctypes.data, batch.step_id
+        step_id = batch.step_id if self._stops_by_itself else _NEVER_INTERRUPTED
+        interrupt = batch.interruptions.signals.ctypes.data, step_id
         self._threads.run(self._run_tasks, tasks, program, *arrays, *tables, *interrupt)
 
 

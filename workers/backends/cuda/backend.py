@@ -1,4 +1,4 @@
-"""Runs each step without waiting for the device: one upload, the model, the sampler, a download."""
+"""Runs each step ahead of the device: one upload, the model, the sampler, and a download."""
 
 import logging
 from collections.abc import Callable
@@ -12,18 +12,21 @@ from torch import Tensor
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 from camshaft.protocol.messages import Sampling
-from camshaft.protocol.model_config import AttentionConfig, ModelConfig
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.steps import Admission, BlockCopy, Step
-from camshaft.workers.backends.batch import Batch, Samples, Vectors
+from camshaft.workers.backends.batch import Batch, Finished, Launched, Samples, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.graphs import Graphs
+from camshaft.workers.backends.cuda.host_tier import allocate_host_tier
 from camshaft.workers.backends.cuda.interpreter import mend_interpreter
+from camshaft.workers.backends.cuda.layer_gate import Interrupted, LayerGate
 from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
-from camshaft.workers.backends.cuda.transfers import Arrays, Download, upload
+from camshaft.workers.backends.cuda.transfers import Arrays, Download, record_event, upload
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.capacity import CacheSize, Memory
+from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 
@@ -32,14 +35,12 @@ mend_interpreter()
 
 _LOGIT_ROWS = 256
 _COLUMNS = 7  # for each row: its token, slot and position, and the four of `Batch.states`
-_DECODE_TILE, _PROMPT_TILE = 16, 64  # queries
-_WIDEST_IN_PROMPT_TILE = 512  # bytes in a head. More would overflow shared memory
 _DEFAULT_MEMORY_SHARE = 0.9
 _GRAPH_BYTES = 512 << 20  # set aside for graphs, which are captured once the cache is there
 
 
 class CudaBackend(CudaOps, Backend):
-    is_asynchronous = True
+    is_asynchronous = is_interruptible = True
     steps_in_flight = 2
 
     def __init__(
@@ -47,11 +48,7 @@ class CudaBackend(CudaOps, Backend):
     ) -> None:
         super().__init__(config, shape, group, cache_groups)
         self.kv_unit_bytes = self.dtype.itemsize
-        mixers = [each.mixer for each in shape.layers if isinstance(each.mixer, AttentionConfig)]
-        heads = map(self.shard.heads, mixers)
-        self._query_groups = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
-        widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
-        self._prompt_tile = _PROMPT_TILE if widest <= _WIDEST_IN_PROMPT_TILE else _DECODE_TILE
+        self._gate: LayerGate | None = None
         if self.on_gpu and group.rank == 0:
             logger.warning(
                 "The CUDA back end%s has never run on real hardware: only under Triton's "
@@ -70,7 +67,8 @@ class CudaBackend(CudaOps, Backend):
         if not self.on_gpu:
             return super().measure_memory()
         torch.cuda.reset_peak_memory_stats()
-        self.rehearse()
+        with making_room_for("a step beside the weights", "lower max_num_batched_tokens"):
+            self.rehearse()
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_reserved()
         torch.cuda.empty_cache()
@@ -100,7 +98,7 @@ class CudaBackend(CudaOps, Backend):
             [1] * decodes,
             [1],
         ):
-            batch = BatchBuilder(1, np.zeros(1, np.int64))
+            batch = BatchBuilder()
             for slot, count in enumerate(counts):
                 if self.shape.is_encoder:
                     batch.add_encoded(slot, count, 0, None)
@@ -110,10 +108,11 @@ class CudaBackend(CudaOps, Backend):
 
     @torch.inference_mode()
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
-        self._allocate(tables, size)
-        if not self.config.enforce_eager and not self.shape.pooler:
-            self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
-            self._graphs.capture(self._make_graph)
+        with making_room_for("the KV cache and the graphs", "lower gpu_memory_utilization"):
+            self._allocate(tables, size)
+            if not self.config.enforce_eager and not self.shape.pooler:
+                self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
+                self._graphs.capture(self._make_graph)
 
     @torch.inference_mode()
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
@@ -123,7 +122,7 @@ class CudaBackend(CudaOps, Backend):
             target.copy_(source, non_blocking=True)
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Download[Samples]:
+    def launch(self, batch: Batch) -> Launched[Samples]:
         rows, outputs = len(batch.slots), batch.output_rows
         requests = len(batch.request_starts) - 1
         bucket = self._graphs.bucket_for(rows) if rows == len(outputs) == requests else None
@@ -136,10 +135,12 @@ class CudaBackend(CudaOps, Backend):
         patches, layout, *givens = upload(arrays + [plan.arrays for plan in plans], self.device)
 
         self._tables.apply(patches)
-        if bucket:
+        if bucket:  # a graph can't stop half-way, but such a step is short
             hidden = self._graphs.run(bucket, layout["columns"])[:rows]
+        elif (finished := self._forward_unless_interrupted(batch, layout, tile)) is not None:
+            hidden = finished
         else:
-            hidden = self._forward(layout, tile, rows)
+            return Finished(None)
         parts: list[tuple[Any, dict[str, Tensor]]] = []
         for chunk, plan, given in zip(chunks, plans, givens, strict=True):
             logits = self.linear(hidden[chunk], self.model.head)
@@ -152,19 +153,35 @@ class CudaBackend(CudaOps, Backend):
         return Download(samples, samples._asdict(), parts, self.device)
 
     @torch.inference_mode()
-    def launch_pooling(self, batch: Batch) -> Download[Vectors]:
+    def launch_pooling(self, batch: Batch) -> Launched[Vectors]:
         rows, tile = len(batch.slots), self._choose_tile(batch)
         arrays = [self._tables.take_patches(), self._lay_out(batch, rows, tile)]
         patches, layout = upload(arrays, self.device)
         self._tables.apply(patches)
-        pooled = {"vectors": self._forward(layout, tile, rows).float()}
+        if (hidden := self._forward_unless_interrupted(batch, layout, tile)) is None:
+            return Finished(None)
+        pooled = {"vectors": hidden.float()}
         vectors = np.empty(pooled["vectors"].shape, np.float32)
         return Download(vectors, {"vectors": vectors}, [(slice(None), pooled)], self.device)
 
+    def end_layer(self) -> None:
+        if self._gate:
+            self._gate.end_layer()
+
+    def _forward_unless_interrupted(
+        self, batch: Batch, layout: dict[str, Tensor], tile: int
+    ) -> Tensor | None:
+        self._gate = LayerGate(batch, partial(record_event, self.device), self.while_waiting)
+        try:
+            return self._forward(layout, tile, len(batch.slots))
+        except Interrupted:
+            return None
+        finally:
+            self._gate = None
+
     def _choose_tile(self, batch: Batch) -> int:
-        queries = len(batch.slots) * max(self._query_groups, default=1)
-        is_short = queries <= _DECODE_TILE * (len(batch.request_starts) - 1)
-        return _DECODE_TILE if is_short else self._prompt_tile
+        queries = len(batch.slots) * max(self.query_groups, default=1)
+        return self.tiles.queries(queries, len(batch.request_starts) - 1)
 
     def _plan_sampling(self, batch: Batch, chunk: slice) -> SamplingPlan:
         rows, first = batch.output_rows[chunk], chunk.start
@@ -177,9 +194,7 @@ class CudaBackend(CudaOps, Backend):
         self.block_table = self._tables.blocks
         block = self.config.block_size, self.layout.token_size
         self.cache = torch.zeros(size.blocks + 1, *block, dtype=self.dtype, device=self.device)
-        self._host_cache = torch.empty(
-            size.host_blocks, *block, dtype=self.dtype, pin_memory=self.on_gpu
-        )
+        self._host_cache = allocate_host_tier((size.host_blocks, *block), self.dtype, self.on_gpu)
         states = size.groups.num_states + 1, self.layout.state_size
         self.states = torch.zeros(states, dtype=torch.float32, device=self.device)
 
@@ -197,16 +212,17 @@ class CudaBackend(CudaOps, Backend):
             "segments": batch.segments,
             "output_rows": batch.output_rows,
             "request_starts": np.array(batch.request_starts, np.int32),
-            **{f"bounds_{n}": batch.split_queries(n, tile) for n in self._query_groups},
+            **{f"bounds_{n}": batch.split_queries(n, tile) for n in self.query_groups},
         }
 
     def _make_graph(self, rows: int) -> tuple[Tensor, Callable[[], Tensor]]:
-        batch = BatchBuilder(1, np.zeros(1, np.int64))
+        builder = BatchBuilder()
         for _ in range(rows):
-            batch.add(0, 0, 1, [1])
-        [layout] = upload([self._lay_out(batch.build(), rows, _DECODE_TILE)], self.device)
+            builder.add(0, 0, 1, [1])
+        tile = self._choose_tile(batch := builder.build())
+        [layout] = upload([self._lay_out(batch, rows, tile)], self.device)
         layout["columns"].view(_COLUMNS, -1)[1] = self._tables.spare_slot
-        return layout["columns"], partial(self._forward, layout, _DECODE_TILE, rows)
+        return layout["columns"], partial(self._forward, layout, tile, rows)
 
     def _forward(self, layout: dict[str, Tensor], tile: int, rows: int) -> Tensor:
         given, slots, positions, *states = layout["columns"].view(_COLUMNS, -1)[:, :rows]
@@ -220,7 +236,7 @@ class CudaBackend(CudaOps, Backend):
             segments=layout["segments"],
             places=[self.block_table[slots, entries + n] * size + offsets for n in range(groups)],
             output_rows=layout["output_rows"],
-            query_bounds={n: layout[f"bounds_{n}"] for n in self._query_groups},
+            query_bounds={n: layout[f"bounds_{n}"] for n in self.query_groups},
             queries_in_tile=tile,
             request_starts=layout["request_starts"],
             states=states,

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,20 +11,19 @@ from triton import cdiv, next_power_of_2
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.model_config import AttentionConfig, ModelConfig
 from camshaft.workers.backends.cuda.experts import mix_experts
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
 from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
+from camshaft.workers.backends.cuda.matrices import DeviceMatrix, load_matrix, look_up, multiply
+from camshaft.workers.backends.cuda.tiles import MOST_SPLITS, Tiles, context_tokens, padded_head
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
+from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.ranks.group import Group
-from camshaft.workers.weights.matrices import Stored, Weight, stack
+from camshaft.workers.weights.matrices import Stored, Weight
 
-Linear = tuple[Tensor, Tensor | None]
-
-_MOST_SPLITS = 32
 _ACTIVATION_BLOCK, _POOLING_BLOCK = 1024, 128
 _NO_WINDOW = 2**30
-_TILE_BYTES = 16 << 10  # of keys, and again of values, so that a tile fits in shared memory
 
 
 class StepInputs(NamedTuple):
@@ -55,28 +53,32 @@ class CudaOps(Ops):
         self.on_gpu = config.device == "cuda"
         self.device = torch.device("cuda", group.rank) if self.on_gpu else torch.device("cpu")
         self.dtype = self._choose_dtype()
-        self._programs_to_fill = 4
+        programs_to_fill = 4
         if self.on_gpu:
-            torch.cuda.set_device(self.device)
-            self._programs_to_fill = 2 * torch.cuda.get_device_properties().multi_processor_count
+            open_gpu(self.device)
+            programs_to_fill = 2 * torch.cuda.get_device_properties().multi_processor_count
+        mixers = [each.mixer for each in shape.layers if isinstance(each.mixer, AttentionConfig)]
+        widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
+        self.tiles = Tiles(config.batch_invariant, programs_to_fill, widest)
+        heads = map(self.shard.heads, mixers)
+        self.query_groups = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
 
     def _choose_dtype(self) -> torch.dtype:
         if self.config.dtype != "auto":
             return getattr(torch, self.config.dtype)  # type: ignore[no-any-return]
         if not self.on_gpu:
             return torch.float32  # the interpreter gets bfloat16 products wrong
-        has_bfloat16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
-        return torch.bfloat16 if has_bfloat16 and self.shape.dtype != "float16" else torch.float16
+        keeps_float16 = self.shape.dtype == "float16" and not self.shape.overflows_float16
+        return torch.float16 if keeps_float16 else torch.bfloat16
 
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32)).to(self.device)
 
-    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Linear:
-        return self._load(stack(parts)), None if bias is None else self._load(bias)
+    def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> DeviceMatrix:
+        return load_matrix(parts, bias, 1, self.dtype, self.device)
 
-    def load_experts(self, parts: list[Stored], count: int) -> Tensor:
-        stacks = [torch.unflatten(self._load(stack([part])), 0, (count, -1)) for part in parts]
-        return torch.cat(stacks, dim=1)
+    def load_experts(self, parts: list[Stored], count: int) -> DeviceMatrix:
+        return load_matrix(parts, None, count, self.dtype, self.device)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
         return _aligned(super().kv_size(kv_heads, head_dim))
@@ -84,20 +86,20 @@ class CudaOps(Ops):
     def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
         return _aligned(super().head_state_size(key_dim, value_dim, taps))
 
-    def embed(self, table: Linear, scale: float) -> Tensor:
+    def embed(self, table: DeviceMatrix, scale: float) -> Tensor:
         if self.group.size == 1:
-            rows = functional.embedding(self.inputs.tokens, table[0])
+            rows = look_up(self.inputs.tokens, table, self.dtype)
         else:
             tokens = self.inputs.tokens - self.vocabulary.start
-            clamped = tokens.clamp(0, len(table[0]) - 1)
-            rows = functional.embedding(clamped, table[0]) * (clamped == tokens)[:, None]
+            clamped = tokens.clamp(0, len(self.vocabulary) - 1)
+            rows = look_up(clamped, table, self.dtype) * (clamped == tokens)[:, None]
         return rows if scale == 1 else rows * scale
 
-    def embed_positions(self, table: Linear) -> Tensor:
-        return functional.embedding(self.inputs.positions, table[0])
+    def embed_positions(self, table: DeviceMatrix) -> Tensor:
+        return look_up(self.inputs.positions, table, self.dtype)
 
-    def embed_segments(self, table: Linear) -> Tensor:
-        return functional.embedding(self.inputs.segments, table[0])
+    def embed_segments(self, table: DeviceMatrix) -> Tensor:
+        return look_up(self.inputs.segments, table, self.dtype)
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self.inputs.positions[:, None] * frequencies
@@ -109,16 +111,19 @@ class CudaOps(Ops):
         rowwise.normalize[(len(x),)](x, target, *norm, x.shape[1], block, num_warps=warps)
         return target
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, *matrix)
+    def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        if (weight := self._for_cublas(matrix)) is None:
+            return multiply(x, matrix, self.tiles.rows(len(x)))
+        return functional.linear(x, weight, matrix.bias)
 
     def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
-        return residual.add_(x, alpha=scale)
+        return residual.add_(x if scale == 1 else x * scale)
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Linear, scale: float) -> Tensor:
-        weight, bias = matrix
-        if bias is not None:
-            residual.add_(bias, alpha=scale)
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: DeviceMatrix, scale: float) -> Tensor:
+        if (weight := self._for_cublas(matrix)) is None:
+            return self.add(residual, self.linear(x, matrix), scale)
+        if matrix.bias is not None:
+            residual.add_(matrix.bias, alpha=scale)
         return residual.addmm_(x, weight.T, alpha=scale)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -128,18 +133,20 @@ class CudaOps(Ops):
         return x.mul_(factors)
 
     def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> Tensor:
-        return x.mul_(gates.sigmoid())
+        grid = len(x), cdiv(x.shape[1], _ACTIVATION_BLOCK)
+        rowwise.multiply_by_sigmoid[grid](x, gates, x.shape[1], gates.shape[1], _ACTIVATION_BLOCK)
+        return x
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x[:, first : first + count].clone(memory_format=torch.contiguous_format)
 
-    def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
+    def activated_linear(self, x: Tensor, matrix: DeviceMatrix, activation: Activation) -> Tensor:
         return self._activate(self.linear(x, matrix), activation, gated=0)
 
-    def tanh_linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def tanh_linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         return self.linear(x, matrix).tanh_()
 
-    def gated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: DeviceMatrix, activation: Activation) -> Tensor:
         return self._activate(self.linear(x, matrix), activation, gated=1)
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
@@ -154,7 +161,8 @@ class CudaOps(Ops):
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         activate = partial(self._activate, activation=experts.activation, gated=1)
-        return mix_experts(x, router_logits, experts, activate)
+        tile_rows = self.tiles.rows(len(x) * experts.chosen, experts.count)
+        return mix_experts(x, router_logits, experts, activate, tile_rows)
 
     def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
         inputs, dims = self.inputs, (rule.key_dim, rule.value_dim)
@@ -190,27 +198,25 @@ class CudaOps(Ops):
     def _read_cache(self, qkv: Tensor, cache: Tensor, group: int, how: Attention) -> Tensor:
         inputs, rows, dim = self.inputs, len(qkv), how.head_dim
         bounds = inputs.query_bounds[how.heads // how.kv_heads]
-        tiles, padded_dim = len(bounds) - 1, max(next_power_of_2(dim), 16)
-        # The splits don't depend on the contexts' lengths, so a captured graph suits any context.
-        splits = min(cdiv(self._programs_to_fill, tiles * how.kv_heads), _MOST_SPLITS)
+        tiles, padded_dim = len(bounds) - 1, padded_head(dim)
+        splits = self.tiles.splits(tiles * how.kv_heads)
         parts = target = qkv.new_empty(rows, how.heads * dim)
         log_totals = None
         if splits > 1:
             parts = qkv.new_empty(rows, how.heads, splits, dim, dtype=torch.float32)
             log_totals = parts.new_empty(rows, how.heads, splits)
-        tokens = max(min(64, _TILE_BYTES // (padded_dim * qkv.element_size())), 16)
         attention_kernels.attend[(tiles, how.kv_heads, splits)](
             *(qkv, cache, self.block_table, self.block_table.shape[1], group),
             *(inputs.slots, inputs.horizons, bounds, parts, log_totals),
             *(how.scale, how.window or _NO_WINDOW, splits),
             *(how.heads, how.kv_heads, dim, qkv.shape[1], self.config.block_size),
             *(self.cache_groups.count, self.layout.token_size, padded_dim),
-            *(inputs.queries_in_tile, tokens),
+            *(inputs.queries_in_tile, context_tokens(dim, qkv.element_size())),
             num_stages=2,
         )
         if splits > 1:
             attention_kernels.merge_splits[(rows * how.heads,)](
-                parts, log_totals, target, splits, dim, padded_dim, _MOST_SPLITS
+                parts, log_totals, target, splits, dim, padded_dim, MOST_SPLITS
             )
         return target
 
@@ -223,13 +229,9 @@ class CudaOps(Ops):
         )
         return target
 
-    def _load(self, weight: Weight) -> Tensor:
-        weight = np.ascontiguousarray(weight)
-        if weight.dtype == ml_dtypes.bfloat16:  # torch doesn't know numpy's
-            tensor = torch.from_numpy(weight.view(np.int16)).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(weight)
-        return tensor.to(self.device).to(self.dtype)
+    def _for_cublas(self, matrix: DeviceMatrix) -> Tensor | None:
+        """cuBLAS is the fastest, but it chooses the order of its sums by the number of rows."""
+        return None if self.config.batch_invariant else matrix.floats
 
 
 def _aligned(values: int) -> int:

@@ -1,7 +1,8 @@
 """Samples a batch on the device. `reference_sampler` says what the result must be.
 
 The host knows every row's settings, so it lists the rows that need each costly stage, and the
-device never has to be asked.
+device never has to be asked. torch chooses the order of a sum by the shape of the batch, so
+probabilities are added up as integers, for which the order makes no difference.
 """
 
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from camshaft.workers.slots import SlotTables
 
 _RACE_BLOCK = 2048
 _FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"
+_MASS_OF_THE_PEAK = 2.0**40  # so a vocabulary of up to 2**23 tokens fits an int64
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -141,19 +143,36 @@ def _cut(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Te
     """Raises the floors by top-k and then by top-p."""
     ordered, top_k = logits.sort(1, descending=True).values, setting("top_k")
     floors = floors.maximum(ordered.gather(1, (top_k - 1) % logits.shape[1]))  # 0 keeps the last
-    weights = ((ordered - ordered[:, :1]) / setting("temperature")).exp()
-    mass = (weights * (ordered >= floors)).cumsum(1)
-    last_kept = (mass < setting("top_p") * mass[:, -1:]).sum(1, keepdim=True)
+    masses = _masses((ordered - ordered[:, :1]) / setting("temperature"))
+    mass = masses.mul_(ordered >= floors).cumsum_(1)
+    wanted = (setting("top_p").double() * mass[:, -1:]).ceil().long()
+    last_kept = (mass < wanted).sum(1, keepdim=True)
     by_mass = floors.maximum(ordered.gather(1, last_kept.clamp(max=logits.shape[1] - 1)))
     return torch.where(setting("top_p") < 1, by_mass, floors)[:, 0]
 
 
+def _masses(below_peak: Tensor) -> Tensor:
+    return below_peak.exp().mul_(_MASS_OF_THE_PEAK).round_().long()
+
+
 def _score(logits: Tensor, tokens: Tensor, alternatives: int) -> dict[str, Tensor]:
-    own, normalizers = logits.gather(1, tokens[:, None].long()), logits.logsumexp(1, keepdim=True)
-    top = logits.topk(alternatives)
+    own, peaks = logits.gather(1, tokens[:, None].long()), logits.amax(1, keepdim=True)
+    mass = _masses(logits - peaks).sum(1, keepdim=True)
+    normalizers = peaks + (mass.double() / _MASS_OF_THE_PEAK).log().float()
+    top_tokens = _likeliest(logits, alternatives)
     return {
         "logprobs": (own - normalizers)[:, 0],
         "ranks": 1 + (logits > own).sum(1),
-        "top_tokens": top.indices,
-        "top_logprobs": top.values - normalizers,
+        "top_tokens": top_tokens,
+        "top_logprobs": logits.gather(1, top_tokens) - normalizers,
     }
+
+
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """Of equal logits, the lower token comes first. `topk` alone would order them by chance."""
+    if not count:
+        return logits.new_empty(len(logits), 0, dtype=torch.int64)
+    bits = logits.view(torch.int32)
+    in_order = bits ^ (bits >> 31 & 0x7FFFFFFF)  # integers that compare as the floats do
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    return in_order.long().mul_(len(tokens)).sub_(tokens).topk(count).indices

@@ -5,7 +5,7 @@ that used it is done. So there are as many as there are steps in flight.
 """
 
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -34,6 +34,27 @@ def upload(groups: list[Arrays], device: torch.device) -> list[dict[str, Tensor]
     return [{name: next(tensors) for name in group} for group in groups]
 
 
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Reached:
+    """Under Triton's interpreter, work is done as soon as it is launched."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+def record_event(device: torch.device) -> Event:
+    """It is reached when the device has done all that has been launched so far."""
+    return torch.cuda.current_stream().record_event() if device.type == "cuda" else _Reached()
+
+
 class Download(Generic[Result]):
     """A step's outputs on their way to the host. `arrays` are those of `result`, by name, and each
     part has some of their rows.
@@ -52,16 +73,13 @@ class Download(Generic[Result]):
             for rows, fields in parts
             for name, tensor in fields.items()
         ]
-        self._arrived = (
-            torch.cuda.current_stream().record_event() if device.type == "cuda" else None
-        )
+        self._arrived = record_event(device)
 
     def is_done(self) -> bool:
-        return not self._arrived or bool(self._arrived.query())
+        return self._arrived.query()
 
     def wait(self) -> Result:
-        if self._arrived:
-            self._arrived.synchronize()
+        self._arrived.synchronize()
         for array, rows, tensor in self._parts:
             array[(rows, *map(slice, tensor.shape[1:]))] = tensor.numpy()
         return self._result

@@ -10,7 +10,7 @@ import pytest
 
 from camshaft import ModelError
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
-from tests.support.processes import CHECKOUT, run
+from tests.support.processes import CAMSHAFT, CHECKOUT, run
 
 FILES = [
     *("m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m-Q8_0.gguf", "m-IQ4_XS.gguf"),
@@ -79,7 +79,7 @@ class Hub(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": n, "size": 4, "oid": etag(n)} for n in FILES]
             body = json.dumps(entries).encode()
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in FILES]
+            siblings = [{"rfilename": name, "size": 10**15} for name in FILES]
             body = json.dumps({"id": "o/r", "sha": self.commit, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("X-Repo-Commit", self.commit)
@@ -105,6 +105,13 @@ def test_only_the_chosen_parts_are_downloaded_and_then_the_hub_is_not_needed(tmp
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.asked = []
         threading.Thread(target=hub.serve_forever, daemon=True).start()
+        too_large = "generate", "o/r:Q6_K", "Hi", "--download-dir", tmp_path
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        assert (
+            "weights take 2000000.0 GB"
+            in run(CAMSHAFT, *too_large, env=os.environ | endpoint).stderr
+        )
+        assert not list(tmp_path.rglob("*.gguf"))
         first = find("q6_k")
         assert "m-Q6_K-00002-of-00002.gguf" in first.stdout, first.stderr
         assert len(list(tmp_path.rglob("*.gguf"))) == 2

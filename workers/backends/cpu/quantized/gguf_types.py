@@ -1,147 +1,29 @@
-"""Reads the blocks of each quantized GGUF type into the fields of a `Layout`, without loss.
-
-`raw` is [..., the bytes of a GGUF block]. The fields come out with the place in the block as their
-first axis, so that numpy works on long runs. Numbers are read a quad at a time, as 32-bit words.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+"""The `Layout` that holds each quantized GGUF type without loss."""
 
 from camshaft.workers.backends.cpu.quantized.layout import ZERO_OF_BYTES, Layout
 
-Array = NDArray[Any]
-
-EVERY_BYTE = 0x01010101
 _IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _FP4_DOUBLED = 0, 1, 2, 3, 4, 6, 8, 12
-
-
-class Fields(NamedTuple):
-    quads: Array  # uint32 [quads, ...]
-    scales: list[Array]  # the scale and perhaps the minimum: 16 bits each, [...]
-    sub_scales: tuple[Array, ...] = ()  # likewise: 8 bits each, [groups, ...]
-
-
-def _field(raw: Array, start: int, end: int, dtype: type = np.uint32) -> Array:
-    return np.ascontiguousarray(np.moveaxis(raw[..., start:end].view(dtype), -1, 0))
-
-
-def _half(raw: Array, start: int) -> Array:
-    return _field(raw, start, start + 2, np.uint16)[0]  # type: ignore[no-any-return]
-
-
-def _spread(packed: Array, width: int, run: int) -> Array:
-    """Each `run` of entries gives its bytes' lowest `width` bits, then the next `width`, ..."""
-    mask = packed.dtype.type(((1 << width) - 1) * (EVERY_BYTE if packed.itemsize == 4 else 1))
-    runs = packed.reshape(len(packed) // run, 1, -1)
-    shifts = np.arange(0, 8, width, dtype=packed.dtype)[:, None]
-    return ((runs >> shifts) & mask).reshape(-1, *packed.shape[1:])  # type: ignore[no-any-return]
-
-
-def _fifth_bits(raw: Array, start: int) -> Array:
-    """Q5_0 and Q5_1 keep them in one word, in order. The product moves bit n to byte n."""
-    nibbles = _spread(_field(raw, start, start + 4, np.uint8), 4, 1).astype(np.uint32)
-    return (nibbles * np.uint32(0x00204081) & np.uint32(EVERY_BYTE)) << 4
-
-
-def _nibbles(raw: Array, start: int) -> Array:
-    """Of the rest of a block that holds runs of 32 numbers, the first 16 in the low halves."""
-    return _spread(_field(raw, start, raw.shape[-1]), 4, 4)
-
-
-def _q4_0(raw: Array) -> Fields:
-    return Fields(_nibbles(raw, 2), [_half(raw, 0)])
-
-
-def _q4_1(raw: Array) -> Fields:
-    return Fields(_nibbles(raw, 4), [_half(raw, 0), _half(raw, 2) ^ 0x8000])  # it adds its minimum
-
-
-def _q5_0(raw: Array) -> Fields:
-    return Fields(_nibbles(raw, 6) | _fifth_bits(raw, 2), [_half(raw, 0)])
-
-
-def _q5_1(raw: Array) -> Fields:
-    return Fields(_nibbles(raw, 8) | _fifth_bits(raw, 4), [_half(raw, 0), _half(raw, 2) ^ 0x8000])
-
-
-def _q8_0(raw: Array) -> Fields:
-    return Fields(_field(raw, 2, 34) ^ np.uint32(ZERO_OF_BYTES * EVERY_BYTE), [_half(raw, 0)])
-
-
-def _q2_k(raw: Array) -> Fields:
-    both = _field(raw, 0, 16, np.uint8)
-    quads = _spread(_field(raw, 16, 80), 2, 8)
-    return Fields(quads, [_half(raw, 80), _half(raw, 82)], (both & 15, both >> 4))
-
-
-def _q3_k(raw: Array) -> Fields:
-    quads = _spread(_field(raw, 32, 96), 2, 8) | _spread(_field(raw, 0, 32), 1, 8) << 2
-    low, high = _field(raw, 96, 104, np.uint8), _field(raw, 104, 108, np.uint8)
-    sub_scales = (_spread(low, 4, 8) | _spread(high, 2, 4) << 4) - np.uint8(32)
-    return Fields(quads, [_half(raw, 108)], (sub_scales,))
-
-
-def _six_bit_scales_and_minimums(raw: Array) -> tuple[Array, Array]:
-    """The first four of each are whole. The others have their top two bits above those."""
-    scales, minimums, rest = np.split(_field(raw, 4, 16, np.uint8), 3)
-    return (
-        np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4]),
-        np.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4]),
-    )
-
-
-def _q4_k(raw: Array) -> Fields:
-    quads = _spread(_field(raw, 16, 144), 4, 8)
-    return Fields(quads, [_half(raw, 0), _half(raw, 2)], _six_bit_scales_and_minimums(raw))
-
-
-def _q5_k(raw: Array) -> Fields:
-    quads = _spread(_field(raw, 48, 176), 4, 8) | _spread(_field(raw, 16, 48), 1, 8) << 4
-    return Fields(quads, [_half(raw, 0), _half(raw, 2)], _six_bit_scales_and_minimums(raw))
-
-
-def _q6_k(raw: Array) -> Fields:
-    quads = _spread(_field(raw, 0, 128), 4, 16) | _spread(_field(raw, 128, 192), 2, 8) << 4
-    return Fields(quads, [_half(raw, 208)], (_field(raw, 192, 208, np.uint8),))
-
-
-def _iq4_xs(raw: Array) -> Fields:
-    high, low = _field(raw, 2, 4, np.uint8), _field(raw, 4, 8, np.uint8)
-    sub_scales = (_spread(low, 4, 1) | _spread(high, 2, 1) << 4) - np.uint8(32)
-    return Fields(_nibbles(raw, 8), [_half(raw, 0)], (sub_scales,))
-
-
-def _mxfp4(raw: Array) -> Fields:
-    """The scale is 2 ** (byte - 128), since the table holds each value doubled."""
-    exponent = raw[..., 0].astype(np.uint16)
-    as_bfloat16 = np.where(exponent < 2, 0x20 << (exponent & 1), exponent - 1 << 7)
-    return Fields(_nibbles(raw, 1), [as_bfloat16])
-
-
 _BYTES = Layout(8, ZERO_OF_BYTES, is_full_range=True)
 _IQ4 = _BYTES._replace(bits=4, table=tuple(value + ZERO_OF_BYTES for value in _IQ4_VALUES))
 _FP4_TABLE = tuple(12 + sign * value for sign in (1, -1) for value in _FP4_DOUBLED)
 
 # A type with a minimum needs no zero. Those of 5 bits have one all the same, which keeps their sums
 # within 16 bits: see `dot.PairwiseDot`.
-TYPES: dict[str, tuple[Layout, Callable[[Array], Fields]]] = {
-    "Q4_0": (Layout(4, zero=8), _q4_0),
-    "Q4_1": (Layout(4, has_minimum=True), _q4_1),
-    "Q5_0": (Layout(5, zero=16), _q5_0),
-    "Q5_1": (Layout(5, zero=16, has_minimum=True), _q5_1),
-    "Q8_0": (_BYTES, _q8_0),
-    "Q2_K": (Layout(2, group=16, has_minimum=True, has_sub_scales=True), _q2_k),
-    "Q3_K": (Layout(3, zero=4, group=16, has_sub_scales=True), _q3_k),
-    "Q4_K": (Layout(4, has_minimum=True, has_sub_scales=True), _q4_k),
-    "Q5_K": (Layout(5, zero=16, has_minimum=True, has_sub_scales=True), _q5_k),
-    "Q6_K": (Layout(6, zero=32, group=16, has_sub_scales=True), _q6_k),
-    "IQ4_NL": (_IQ4, _q4_0),
-    "IQ4_XS": (_IQ4._replace(has_sub_scales=True), _iq4_xs),
-    "MXFP4": (Layout(4, zero=12, scale_type="bfloat16", table=_FP4_TABLE), _mxfp4),
+LAYOUTS: dict[str, Layout] = {
+    "Q4_0": Layout(4, zero=8),
+    "Q4_1": Layout(4, has_minimum=True),
+    "Q5_0": Layout(5, zero=16),
+    "Q5_1": Layout(5, zero=16, has_minimum=True),
+    "Q8_0": _BYTES,
+    "Q2_K": Layout(2, group=16, has_minimum=True, has_sub_scales=True),
+    "Q3_K": Layout(3, zero=4, group=16, has_sub_scales=True),
+    "Q4_K": Layout(4, has_minimum=True, has_sub_scales=True),
+    "Q5_K": Layout(5, zero=16, has_minimum=True, has_sub_scales=True),
+    "Q6_K": Layout(6, zero=32, group=16, has_sub_scales=True),
+    "IQ4_NL": _IQ4,
+    "IQ4_XS": _IQ4._replace(has_sub_scales=True),
+    "MXFP4": Layout(4, zero=12, scale_type="bfloat16", table=_FP4_TABLE),
     # What `quantization="int8"` makes: Q8_0, with scales that have the range of a float32.
-    "int8": (_BYTES._replace(scale_type="bfloat16"), _q8_0),
+    "int8": _BYTES._replace(scale_type="bfloat16"),
 }

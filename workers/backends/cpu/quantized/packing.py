@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu.codegen.host import LANES
-from camshaft.workers.backends.cpu.quantized.gguf_types import EVERY_BYTE, TYPES, Array
+from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
 from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, Layout
+from camshaft.workers.weights.gguf_blocks import EVERY_BYTE, READERS, Array
 
 _BYTES_AT_ONCE = 1 << 20  # enough to hide the cost of numpy's calls, and few enough to stay cached
 
@@ -14,7 +15,7 @@ def write_strips(
     type_name: str, raw: NDArray[np.uint8], rows: NDArray[np.int64], strips: NDArray[np.uint8]
 ) -> None:
     """`raw` is [outputs, GGUF blocks, bytes], and `rows[strip, lane]` is an output or -1."""
-    layout, read = TYPES[type_name]
+    layout, read = LAYOUTS[type_name], READERS[type_name]
     at_once = max(_BYTES_AT_ONCE // (LANES * raw[0].size), 1)
     for first in range(0, len(rows), at_once):
         chosen, target = rows[first : first + at_once], strips[first : first + at_once]
@@ -33,7 +34,7 @@ def _join_bit_fields(layout: Layout, quads: Array) -> Array:
     """From [quads, ...] to [blocks, bits, ...]."""
     by_block = quads.reshape(-1, QUADS_IN_BLOCK, *quads.shape[1:])
     if layout.bits == 8:
-        return by_block
+        return by_block ^ np.uint32(layout.zero * EVERY_BYTE)  # from signed, if it has a zero
     vectors = np.zeros((len(by_block), layout.bits, *quads.shape[1:]), np.uint32)
     for field in layout.bit_fields:
         bits = by_block >> field.lowest_bit & np.uint32(((1 << field.width) - 1) * EVERY_BYTE)

@@ -16,7 +16,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     emit_multiply_add,
 )
 from camshaft.workers.backends.cpu.quantized.dot import look_up
-from camshaft.workers.backends.cpu.quantized.gguf_types import EVERY_BYTE
 from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
     LINE_BYTES,
@@ -25,6 +24,7 @@ from camshaft.workers.backends.cpu.quantized.layout import (
     VECTOR_BYTES,
     Layout,
 )
+from camshaft.workers.weights.gguf_blocks import EVERY_BYTE
 
 
 def _lanes_of(element: Any) -> Any:

@@ -3,6 +3,10 @@
 A *query* is one head of one row, and a program takes a tile of the queries of one request that
 share a KV head. When there are too few tiles to fill the GPU, each context is split among several
 programs, and `merge_splits` joins their results. All lengths are read on the device.
+
+The context is cut into runs of TOKENS at fixed positions, which go to the splits in turn. A run
+that a query can't see adds exact zeros. So with a given shape of tile and number of splits, a
+query's sums have one order, whichever queries share its tile.
 """
 
 import triton
@@ -50,19 +54,18 @@ def attend(
     blocks = block_table + tl.load(slots + first // GROUP).to(tl.int64) * blocks_per_slot
     context = tl.load(positions + (end - 1) // GROUP) + 1
     origin = tl.maximum(tl.load(positions + first // GROUP) + 1 - window, 0)
-    share = tl.cdiv(context - origin, splits * TOKENS) * TOKENS
-    begin = origin + split * share
-    stop = tl.minimum(begin + share, context)
+    stride = splits * TOKENS
 
     # The peak starts finite, so that a query that sees nothing here gets zeros and not NaN.
     peaks, totals = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
-    for start in range(begin, stop, TOKENS):
+    for start in range(origin // stride * stride + split * TOKENS, context, stride):
         tokens = start + tl.arange(0, TOKENS)
         entries = tokens // BLOCK_SIZE * CACHE_GROUPS + cache_group
-        block = tl.load(blocks + entries, tokens < stop, 0).to(tl.int64)
+        is_held = (tokens >= origin) & (tokens < context)  # the rest may hold NaN
+        block = tl.load(blocks + entries, is_held, 0).to(tl.int64)
         places = (block * BLOCK_SIZE + tokens % BLOCK_SIZE) * TOKEN_SIZE + kv_head * DIM
-        is_written = (tokens < stop)[:, None] & (dims < DIM)  # the rest may hold NaN
+        is_written = is_held[:, None] & (dims < DIM)
         its_keys = tl.load(cache + places[:, None] + dims, is_written, 0.0)
         its_values = tl.load(cache + KV_HEADS * DIM + places[:, None] + dims, is_written, 0.0)
         scores = tl.dot(queries, tl.trans(its_keys), input_precision="ieee") * scale

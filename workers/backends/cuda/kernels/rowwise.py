@@ -51,6 +51,36 @@ def activate(
 
 
 @triton.jit
+def multiply_by_sigmoid(
+    x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Grid: rows, blocks of columns. In place. A row has WIDTH gates, or one."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, x = columns < WIDTH, x + row * WIDTH + columns
+    gate = tl.load(gates + row * GATES + columns % GATES).to(tl.float32)
+    tl.store(x, tl.load(x, inside, 0.0).to(tl.float32) * tl.sigmoid(gate), inside)
+
+
+@triton.jit
+def add_choices(
+    results: tl.tensor,  # [rows, CHOSEN, WIDTH]
+    weights: tl.tensor,  # [rows, CHOSEN]
+    target: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows, blocks of columns. The weighted sum of a row's experts, from the likeliest."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, total = columns < WIDTH, tl.zeros([BLOCK], tl.float32)
+    for nth in tl.static_range(CHOSEN):
+        choice = row * CHOSEN + nth
+        result = tl.load(results + choice * WIDTH + columns, inside, 0.0).to(tl.float32)
+        total += result * tl.load(weights + choice)
+    tl.store(target + row * WIDTH + columns, total, inside)
+
+
+@triton.jit
 def pool(
     source: tl.tensor,
     target: tl.tensor,

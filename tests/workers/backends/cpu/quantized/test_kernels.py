@@ -13,7 +13,7 @@ import pytest
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
 from camshaft.workers.backends.cpu.codegen import native
 from camshaft.workers.backends.cpu.codegen.host import FEATURES, LANES, TILE_WIDTH
-from camshaft.workers.backends.cpu.quantized.gguf_types import TYPES
+from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
 from camshaft.workers.backends.cpu.quantized.packing import write_strips
 from camshaft.workers.backends.cpu.quantized.tile import Arguments, emit_multiply, tile_rows
@@ -30,7 +30,7 @@ def call(address, *arguments):
 
 class Panel:
     def __init__(self, type_name, raw):
-        self.layout = layout = TYPES[type_name][0]
+        self.layout = layout = LAYOUTS[type_name]
         self.kernels, self.weights = kernels_for(layout), gguf.dequantize(raw, Type[type_name])
         self.strips = np.zeros((2, layout.strip_bytes(BLOCKS)), np.uint8)
         blocks = raw.reshape(TILE_WIDTH, -1, gguf.GGML_QUANT_SIZES[Type[type_name]][1])
@@ -135,7 +135,7 @@ def test_vnni_compiles_to_its_instruction_on_any_x86():
 
 
 def check_vnni_encoding():
-    layout = TYPES["Q4_0"][0].unpacked()
+    layout = LAYOUTS["Q4_0"].unpacked()
     function = native.Function(emit_multiply, (layout, 1), len(Arguments._fields))
     code = native.emit_object([function], native._host_machine())
     # vpdpbusd at 256 bits with a VEX prefix. The EVEX form would need AVX-512.

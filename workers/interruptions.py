@@ -1,0 +1,27 @@
+"""A worker's side of `camshaft.protocol.signals`: which steps to drop, and signs of life."""
+
+import numpy as np
+
+from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED, SIZE
+from camshaft.workers.ranks.group import Group
+
+
+class Interruptions:
+    """With no arguments, nothing is ever interrupted: for rehearsals."""
+
+    def __init__(self, signals: memoryview | None = None, group: Group | None = None) -> None:
+        self.signals = np.frombuffer(signals or bytearray(8 * SIZE), np.int64)
+        self._group, self._last_dropped = group or Group(), 0
+
+    def drops(self, step_id: int) -> bool:
+        """Every rank must ask at the same points, and all then get rank 0's answer.
+
+        If each read the signal for itself, one could stop while another, which read it a moment
+        sooner, waited for ever in the next all-reduce.
+        """
+        if self._last_dropped < step_id:
+            self._last_dropped = self._group.broadcast(int(self.signals[INTERRUPTED]))
+        return self._last_dropped >= step_id
+
+    def show_life(self) -> None:
+        self.signals[HEARTBEAT] += 1
