@@ -1,12 +1,15 @@
 """Fetches a model's files from the Hugging Face hub into its cache, or finds them there."""
 
 import contextlib
+import re
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from camshaft.errors import ModelError
 
-_LISTING_SECONDS = 5.0
+_LISTING_SECONDS, _FIRST_LISTING_SECONDS = 5.0, 60.0  # later ones have a cached copy to go by
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class HubRepository:
@@ -27,37 +30,52 @@ class HubRepository:
 
     def open(self, files: Sequence[str]) -> Path:
         """Returns the commit's folder, with those of `files` that exist and could be had."""
-        from huggingface_hub import errors
+        from huggingface_hub import errors, snapshot_download
 
         with self._explaining_errors():
             try:
-                self._folder = self._snapshot(self._revision, [], local_files_only=True)
+                cached = snapshot_download(
+                    self._name,
+                    revision=self._revision,
+                    cache_dir=self._cache_dir,
+                    allow_patterns=[],
+                    local_files_only=True,
+                )
+                self._folder = Path(cached)
             except errors.EntryNotFoundError:
-                self._folder = self._snapshot(self._revision, files)
+                self._folder = self._add_to_cache(
+                    self._list(self._revision, _FIRST_LISTING_SECONDS)
+                )
         if unknown := self.unknown_among(files):
             self._ask_about(unknown)
         return self._folder
 
     def fetch(self, files: Sequence[str]) -> None:
-        if not all((self._folder / file).is_file() for file in files):
-            with self._explaining_errors():
-                self._snapshot(self._folder.name, files)
+        """Those that exist. One by one, since some mirrors can't list a commit's whole tree."""
+        from huggingface_hub import errors, hf_hub_download
+
+        for file in files:
+            if not (self._folder / file).is_file():
+                with (
+                    self._explaining_errors(),
+                    contextlib.suppress(errors.RemoteEntryNotFoundError),
+                ):
+                    hf_hub_download(
+                        self._name,
+                        file,
+                        revision=self._folder.name,
+                        cache_dir=self._cache_dir,
+                        token=self._token,
+                    )
 
     def list_files(self) -> list[str] | None:
         """None if the hub can't be reached."""
-        from huggingface_hub import HfApi
-
         try:
-            info = HfApi(token=self._token).model_info(
-                self._name,
-                revision=self._folder.name,
-                timeout=_LISTING_SECONDS,
-                files_metadata=True,
-            )
+            if not self.sizes:
+                self._list(self._folder.name, _LISTING_SECONDS)
         except Exception:  # the HTTP library's own errors come through too
             self.is_reachable = False
             return None
-        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return list(self.sizes)
 
     def unknown_among(self, files: Sequence[str]) -> list[str]:
@@ -78,20 +96,30 @@ class HubRepository:
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
 
-    def _snapshot(
-        self, revision: str | None, files: Sequence[str], local_files_only: bool = False
-    ) -> Path:
-        from huggingface_hub import snapshot_download
+    def _list(self, revision: str | None, seconds: float) -> str:
+        """Fills in `sizes`, and returns the revision's commit."""
+        from huggingface_hub import HfApi
 
-        folder = snapshot_download(
-            self._name,
-            revision=revision,
-            cache_dir=self._cache_dir,
-            token=self._token,
-            allow_patterns=list(files),
-            local_files_only=local_files_only,
+        info = HfApi(token=self._token).model_info(
+            self._name, revision=revision or "main", timeout=seconds, files_metadata=True
         )
-        return Path(folder)
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        return str(info.sha)
+
+    def _add_to_cache(self, commit: str) -> Path:
+        """Makes the commit's folder and the revision's pointer to it, in the cache's own layout."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        if not _COMMIT.fullmatch(commit):  # it becomes a path
+            raise ValueError(f"The hub gave {commit!r} as its commit.")
+        root = Path(self._cache_dir or HF_HUB_CACHE, "models--" + self._name.replace("/", "--"))
+        (folder := root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+        if self._revision != commit:
+            pointer = root / "refs" / (self._revision or "main")
+            pointer.parent.mkdir(parents=True, exist_ok=True)
+            (draft := root / f"ref-{uuid.uuid4().hex}").write_text(commit)
+            draft.replace(pointer)  # another process may be reading it
+        return folder
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

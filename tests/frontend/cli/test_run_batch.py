@@ -85,7 +85,7 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(server, files):
         "must be an object": b"[1]",
         "not valid text": entry(2).encode("cp1252", errors="replace"),
         "no url": b'{"custom_id": "a", "body": {}}',
-        "url must be": entry(2).replace("completions", "embeddings").encode(),
+        "url must be": entry(2).replace("completions", "moderations").encode(),
         "top_p": entry(2, top_p=0).encode(),
         "not served": entry(2, model="other").encode(),
         "over the limit": entry(2, user="x" * (9 << 20)).encode(),

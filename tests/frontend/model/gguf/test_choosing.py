@@ -75,10 +75,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append((self.command, path := urlsplit(self.path).path))
         body = b"GGUF"
-        if "/tree/" in path:
-            entries = [{"type": "file", "path": n, "size": 4, "oid": etag(n)} for n in FILES]
-            body = json.dumps(entries).encode()
-        elif path.startswith("/api/"):
+        if path.startswith("/api/"):
             siblings = [{"rfilename": name, "size": 10**15} for name in FILES]
             body = json.dumps({"id": "o/r", "sha": self.commit, "siblings": siblings}).encode()
         self.send_response(200)

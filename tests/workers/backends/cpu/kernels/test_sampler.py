@@ -13,6 +13,7 @@ from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.kernels.sampler import Sampler, scratch_floats
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.reference_sampler import sample_row
+from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 from tests.support.random_sampling import VOCAB, random_sampling
 
@@ -31,7 +32,7 @@ class Bench:
         rows[:, :VOCAB] = logits
         columns = [np.array(column, np.int32) for column in (slots, positions)]
         outputs = np.arange(len(slots), dtype=np.int32)
-        batch = Batch(columns[0], columns[1] - 1, [], outputs, None, 1, np.zeros(1, np.int64))
+        batch = Batch(columns[0], columns[1] - 1, None, None, [], outputs, None, 1, Interruptions())
         samples = Samples.allocate(len(slots), 5)
         self.sampler.sample(rows, batch, samples, 0)
         return samples
