@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from camshaft.device_choice import choose_device
 from camshaft.errors import ConfigError, refuse_unknown_names
-from camshaft.system.gpus import check_triton_can_build, find_gpus, has_usable_gpu
 from camshaft.vllm_names import translate_engine_settings
 
 CallSyntaxName = Literal[
@@ -16,7 +16,6 @@ CallSyntaxName = Literal[
 ]
 BULK_PRIORITY = 10
 CPU_STEP_ROWS = 256
-_GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -278,7 +277,7 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
     }
     if given.get("quantization") == "gguf":  # vLLM takes either for the other
         given |= {"quantization": None, "load_format": "gguf"}
-    config = EngineConfig(**_choose_device(given))
+    config = EngineConfig(**choose_device(given))
     if config.token_budget > config.max_num_batched_tokens:
         raise ConfigError(
             f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "
@@ -290,38 +289,6 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
             "least 2. Raise them."
         )
     return config
-
-
-def _choose_device(given: dict[str, Any]) -> dict[str, Any]:
-    """Resolves "auto" for `device` and `backend`, and fills in the defaults that depend on them."""
-    device, backend = given.get("device", "auto"), given.get("backend", "auto")
-    if device == "auto":
-        wants_gpu = backend == "cuda" or (backend == "auto" and has_usable_gpu())
-        device = "cuda" if wants_gpu else "cpu"
-    backend = device if backend == "auto" else backend
-    if device == "cuda":
-        if backend != "cuda":
-            raise ConfigError(f"The backend {backend!r} runs only on the CPU. Leave it out.")
-        find_gpus(given.get("tensor_parallel_size", 1))
-        check_triton_can_build()
-        given = _GPU_DEFAULTS | given
-    elif backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ConfigError('The backend "cuda" runs on the CPU only with TRITON_INTERPRET=1.')
-    if given.get("kv_offloading_size") and backend != "cuda":
-        raise ConfigError(
-            "kv_offloading_size needs a GPU. On the CPU, raise kv_cache_memory_bytes."
-        )
-    for name in ("quantization", "kv_cache_dtype"):
-        if given.get(name) not in (None, "auto") and backend != "cpu":
-            raise ConfigError(
-                f"{name}={given[name]!r} works only on the CPU back end, not on {backend!r}. "
-                'Leave it out, or use device="cpu" with the default backend.'
-            )
-    if backend == "reference" and given.get("batch_invariant"):
-        raise ConfigError('The backend "reference" can\'t be batch_invariant. Leave one out.')
-    if backend == "cuda" and os.environ.get("VLLM_BATCH_INVARIANT") == "1":
-        given = {"batch_invariant": True} | given
-    return given | {"device": device, "backend": backend}
 
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:

@@ -46,6 +46,7 @@ def test_three_requests_in_a_bucket_of_four(device, tmp_path):
     check(model, device=device, max_num_batched_tokens=16)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("steady_clock")
 def test_with_a_draft_model(device, model, tmp_path):
     speculation = {"model": save_random_model(tmp_path, blur=0.3), "num_speculative_tokens": 2}
@@ -53,6 +54,7 @@ def test_with_a_draft_model(device, model, tmp_path):
     assert sum(result.metrics.accepted_draft_tokens for result in results) > 0
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("steady_clock")
 def test_recurrent_states_through_chunks_drafts_padding_and_snapshots(device, tmp_path):
     layers = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}

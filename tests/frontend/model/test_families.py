@@ -18,6 +18,7 @@ from tests.support.models import (
     YARN,
     assert_matches_reference,
     load_reference,
+    quick_or_long,
     randomize,
     reference_logprobs,
     save_tiny_model,
@@ -137,7 +138,11 @@ def test_experts_that_tie_are_chosen_by_number_in_any_batch(tmp_path):
 
 
 @pytest.mark.parametrize(  # between them, every way to differ
-    "family", ["gpt2", "qwen3_5_moe_text", "gemma4_text", "gemma4_text with experts"]
+    "family",
+    quick_or_long(
+        ["gpt2", "qwen3_5_moe_text", "gemma4_text", "gemma4_text with experts"],
+        ["qwen3_5_moe_text", "gemma4_text with experts"],
+    ),
 )
 def test_on_two_ranks(family, tmp_path):
     model = save_tiny_model(tmp_path, family=family, **FAMILIES[family])

@@ -30,7 +30,13 @@ def workers_of(known):
     return core.children()
 
 
-@pytest.mark.parametrize(("ranks", "drafter"), [(2, "draft_model"), (3, None), (4, "ngram")])
+@pytest.mark.parametrize(
+    ("ranks", "drafter"),
+    [
+        (3, "draft_model"),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [(2, None), (4, "ngram")]),
+    ],
+)
 @pytest.mark.usefixtures("steady_clock")
 def test_ranks_give_one_ranks_logprobs_under_preemption(one_rank, rough_copy, ranks, drafter):
     (model, expected), known = one_rank, psutil.Process().children()

@@ -159,6 +159,7 @@ def quantized(tmp_path_factory):
     return str(folder / "tiny-Q4_K_M-00001-of-00003.gguf")
 
 
+@pytest.mark.long
 def test_ranks_may_split_a_block(quantized):
     """Of three ranks, two have half a block of the attention's output matrix each."""
     with LLM(quantized, tensor_parallel_size=3) as llm:

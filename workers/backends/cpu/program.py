@@ -15,15 +15,14 @@ from numpy.typing import NDArray
 
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.batch import Batch, Ints
+from camshaft.workers.backends.cpu.codegen.atomics import fetch_add, load_acquire
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
     Record,
-    fetch_add,
     floats,
     kernel,
-    load_acquire,
 )
 from camshaft.workers.backends.cpu.kernels import (
     attention,

@@ -1,6 +1,7 @@
 """Runs each step ahead of the device: one upload, the model, the sampler, and a download."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ from camshaft.workers.slots import SlotTables
 
 logger = logging.getLogger(__name__)
 mend_interpreter()
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default, until Triton 3.10
 
 _LOGIT_ROWS = 256
 _COLUMNS = 7  # for each row: its token, slot and position, and the four of `Batch.states`

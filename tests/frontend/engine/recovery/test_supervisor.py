@@ -82,7 +82,9 @@ def test_one_of_two_ranks_is_killed(tiny_model):
         assert watch.all_gone_within(2) and whole([first, *stream]) == expected
 
 
-@pytest.mark.parametrize(("victim", "name"), [(0, "engine core"), (1, "worker")])
+@pytest.mark.parametrize(
+    ("victim", "name"), [pytest.param(0, "engine core", marks=pytest.mark.long), (1, "worker")]
+)
 def test_a_hang_shows_in_health_and_is_ended_at_the_deadline(faulty, victim, name):
     body, before = {"prompt": "a", "max_tokens": 1500, **STYLE}, restarts(faulty)
     [expected] = faulty.complete(**body).json()["choices"]

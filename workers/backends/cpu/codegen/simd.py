@@ -1,11 +1,10 @@
-"""Vectors, pointers and atomics for numba kernels.
+"""Vectors and pointers for numba kernels.
 
 A vector is an LLVM vector of `LANES` float32 values, so LLVM picks the instructions for the host.
 Nothing here allows reassociation: a kernel's sums happen in the order in which it is written.
 """
 
 import operator
-import platform
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -165,13 +164,27 @@ def _add_to_pointer(pointer: Any, count: Any) -> Any:
     return None
 
 
-@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
-def store_float16(builder: Any, memory: Any, index: Any, value: Any) -> None:
-    """What is too large becomes the largest float16, not infinity. A NaN stays one."""
-    for beyond, limit in ((">", F32(65504)), ("<", F32(-65504))):
-        value = builder.select(builder.fcmp_ordered(beyond, value, limit), limit, value)
-    halves = builder.bitcast(memory, ir.HalfType().as_pointer())
-    builder.store(builder.fptrunc(value, ir.HalfType()), builder.gep(halves, [index]))
+def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
+    """An instruction that stores a vector's first lanes, `stride` apart from an index on.
+
+    What is too large becomes the largest float16, not infinity. A NaN stays one.
+    """
+
+    @instruction(types.none(FLOAT_POINTER, types.int64, VECTOR))
+    def store_float16(builder: Any, memory: Any, index: Any, vector: Any) -> None:
+        for beyond, limit in ((">", FLOATS([65504.0] * LANES)), ("<", FLOATS([-65504.0] * LANES))):
+            vector = builder.select(builder.fcmp_ordered(beyond, vector, limit), limit, vector)
+        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+        shorts = builder.bitcast(halves, ir.VectorType(ir.IntType(16), LANES))
+        first = builder.gep(builder.bitcast(memory, ir.IntType(16).as_pointer()), [index])
+        if (lanes, stride) == (LANES, 1):
+            builder.store(shorts, builder.bitcast(first, shorts.type.as_pointer()), 2)
+            return
+        for lane in range(lanes):
+            place = builder.gep(first, [I64(lane * stride)])
+            builder.store(builder.extract_element(shorts, I32(lane)), place)
+
+    return store_float16
 
 
 @instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
@@ -269,29 +282,3 @@ def exp(builder: Any, x: Any) -> Any:
     exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
     two_to_the_n = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
     return builder.select(underflows, constant(0.0), builder.fmul(series, two_to_the_n))
-
-
-# Counters shared between threads, by address
-
-
-@instruction(types.int64(types.int64, types.int64))
-def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
-    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
-
-
-@instruction(types.int64(types.int64))
-def load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8, typ=I64)
-
-
-@instruction(types.none())
-def spin_hint(builder: Any) -> None:
-    if platform.machine() == "x86_64":
-        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-    elif platform.machine() == "aarch64":
-        call_llvm(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
-
-
-@instruction(types.none())
-def yield_core(builder: Any) -> None:
-    call_llvm(builder, "sched_yield", I32)

@@ -85,11 +85,14 @@ def attend(
     """Queries `first` to `end` of one KV head."""
     group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
     scratch, count, scale = _lay_out(memory, width), end - first, np.float32(op.scale)
+    whole_vectors = dim - dim % LANES  # LLVM's own vector loops skip heads this short
     for index in range(count):
         row, head = divmod(first + index, group)
         query = floats(op.source) + row * op.source_stride + (kv_head * group + head) * dim
         scaled = scratch.queries + index * width
-        for i in range(dim):
+        for i in range(0, whole_vectors, LANES):
+            store(scaled + i, load(query + i) * splat(scale))
+        for i in range(whole_vectors, dim):
             scaled[i] = query[i] * scale
         for i in range(0, width, LANES):
             store(scratch.sums + index * width + i, splat(0))
@@ -122,8 +125,11 @@ def attend(
         row, head = divmod(first + index, group)
         result = floats(op.target) + row * op.target_stride + (kv_head * group + head) * dim
         total = sum_lanes(load(scratch.totals + index * LANES))
-        for i in range(dim):
-            result[i] = scratch.sums[index * width + i] / total
+        sums = scratch.sums + index * width
+        for i in range(0, whole_vectors, LANES):
+            store(result + i, load(sums + i) / splat(total))
+        for i in range(whole_vectors, dim):
+            result[i] = sums[i] / total
 
 
 @kernel

@@ -13,13 +13,15 @@ step.
 import numpy as np
 
 from camshaft.workers.backends.batch import Ints
-from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.codegen.host import LANES, MULTIPLIES_BFLOAT16, padded
 from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
     Record,
+    float16_storer,
     floats,
     kernel,
-    store_float16,
+    load,
+    splat,
     store_one_bfloat16,
 )
 from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
@@ -27,6 +29,8 @@ from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
 
 PAGE_TOKENS = 16
 _padded = kernel(padded)
+_store_one, _store_along_a_row = float16_storer(1, 1), float16_storer(LANES, 1)
+_store_down_a_column = float16_storer(LANES, PAGE_TOKENS)
 
 
 def page_words(head_dim: int, cache_format: int) -> int:
@@ -76,16 +80,23 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
             for i in range(dim):
                 store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])
                 store_one_bfloat16(values + offset // 2 * _padded(dim) + i, offset % 2, value[i])
+        elif op.cache_format == FLOAT16:
+            _store_in_float16(key, value, dim, page, values, offset)
         else:
-            _store(op, key, page, offset, PAGE_TOKENS)
-            _store(op, value, values, offset * _padded(dim), 1)
+            for i in range(dim):
+                page[i * PAGE_TOKENS + offset] = key[i]
+            for i in range(dim):
+                values[offset * _padded(dim) + i] = value[i]
 
 
 @kernel
-def _store(op: Record, head: Pointer, page: Pointer, first: int, stride: int) -> None:
-    if op.cache_format == FLOAT16:
-        for i in range(op.head_dim):
-            store_float16(page, first + i * stride, head[i])
-    else:
-        for i in range(op.head_dim):
-            page[first + i * stride] = head[i]
+def _store_in_float16(
+    key: Pointer, value: Pointer, dim: int, keys: Pointer, values: Pointer, token: int
+) -> None:
+    whole_vectors, row = dim - dim % LANES, token * _padded(dim)
+    for i in range(0, whole_vectors, LANES):
+        _store_down_a_column(keys, i * PAGE_TOKENS + token, load(key + i))
+        _store_along_a_row(values, row + i, load(value + i))
+    for i in range(whole_vectors, dim):
+        _store_one(keys, i * PAGE_TOKENS + token, splat(key[i]))
+        _store_one(values, row + i, splat(value[i]))

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from camshaft.workers.backends.cpu.codegen.simd import (
-    Record,
+from camshaft.workers.backends.cpu.codegen.atomics import (
     fetch_add,
-    kernel,
     load_acquire,
     spin_hint,
     yield_core,
+)
+from camshaft.workers.backends.cpu.codegen.simd import (
+    Record,
+    kernel,
 )
 from camshaft.workers.memory import lazy_zeros
 
