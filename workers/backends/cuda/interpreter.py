@@ -1,16 +1,36 @@
-"""Mends Triton 3.6's interpreter, which is how this back end is tested where there is no GPU."""
+"""Mends Triton's interpreter, which is how this back end is tested where there is no GPU."""
 
 from typing import Any
 
+import numpy as np
 import triton
 
 
 def mend_interpreter() -> None:
-    """It calls `int` on an array of one element to run a loop, which numpy refuses since 2.4."""
-    if not (triton.__version__.startswith("3.6.") and triton.knobs.runtime.interpret):
+    if not triton.knobs.runtime.interpret:
         return
     from triton.runtime import interpreter
 
+    _treat_rows_alike(interpreter)
+    if triton.__version__.startswith("3.6."):
+        _let_tensors_bound_loops(interpreter)
+
+
+def _treat_rows_alike(interpreter: Any) -> None:
+    """Its `tl.dot` uses OpenBLAS, which on AVX2 sums a row in an order that depends on the row's
+    place in the tile. A GPU's instructions don't. `einsum` uses no BLAS.
+    """
+
+    def create_dot(builder: Any, left: Any, right: Any, sums: Any, *precision: Any) -> Any:
+        operands = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (left, right))
+        products = np.einsum("ik,kj->ij", *operands)
+        return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
+
+
+def _let_tensors_bound_loops(interpreter: Any) -> None:
+    """It calls `int` on an array of one element to run a loop, which numpy refuses since 2.4."""
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_and_mend(tensor: Any, scope: Any) -> None:
