@@ -201,19 +201,23 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
     scores, visible = scratch.scores + offset, scratch.positions[query] + 1 - start
     for token in range(min(visible - op.window, _SPAN) if op.window else 0):
         scores[token] = -np.inf
-    for token in range(max(visible, 0), _SPAN):
+    end = min(visible, _SPAN)  # `_add_values` reads no further
+    for token in range(end, end + -end % LANES if end > 0 else 0):
         scores[token] = -np.inf
     peak, totals = splat(scratch.peaks[query]), load(scratch.totals + query * LANES)
     highest = peak
-    for token in range(0, _SPAN, LANES):
+    for token in range(0, end, LANES):
         highest = maximum(highest, load(scores + token))
-    if any_greater(highest, peak):
+    if start == 0:  # there is nothing to shrink yet
+        scratch.peaks[query] = max_lane(highest)
+        peak = splat(scratch.peaks[query])
+    elif any_greater(highest, peak):
         scratch.peaks[query] = max_lane(highest)
         shrink = exp(peak - splat(scratch.peaks[query]))
         peak, totals, width = splat(scratch.peaks[query]), totals * shrink, _padded(op.head_dim)
         for column in range(query * width, (query + 1) * width, LANES):
             store(scratch.sums + column, load(scratch.sums + column) * shrink)
-    for token in range(0, min(visible, _SPAN), LANES):
+    for token in range(0, end, LANES):
         weights = exp(load(scores + token) - peak)
         store(scores + token, weights)
         totals = totals + weights
