@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.batch import Batch, Ints
-from camshaft.workers.backends.cpu.codegen.atomics import fetch_add, load_acquire
+from camshaft.workers.backends.cpu.codegen.atomics import fetch_add
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import (
@@ -40,6 +40,7 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     Threads,
     divide_up,
     finish_task,
+    is_interrupted,
     share,
     take_ticket,
     wait_until_finished,
@@ -145,7 +146,7 @@ def _run_tasks(
     step_id: int,
 ) -> None:
     scratch, index = floats(scratch_array.ctypes.data), 0
-    ticket = take_ticket(counters)
+    ticket, interrupt = take_ticket(counters), (signals + 8 * INTERRUPTED, step_id)
     while ticket < tasks:
         while ticket >= program[index].first_task + program[index].tasks:
             index += 1
@@ -155,12 +156,12 @@ def _run_tasks(
 
         if task == 0:
             fetch_add(signals + 8 * HEARTBEAT, 1)
-        if load_acquire(signals + 8 * INTERRUPTED) >= step_id:
+        if is_interrupted(interrupt):
             pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
         elif op.kind >= operation.LINEAR and op.weight_format == QUANTIZED:
-            quantized_linear.run_task(op, linear.find_task(op, task), scratch)
+            quantized_linear.run_task(op, linear.find_task(op, task), scratch, interrupt)
         elif op.kind >= operation.LINEAR:
-            linear.run_linear_task(op, linear.find_task(op, task), scratch)
+            linear.run_linear_task(op, linear.find_task(op, task), scratch, interrupt)
         elif op.kind == operation.ATTEND:
             # Backwards, so that a prompt's longest tasks aren't left for last.
             kv_head, block = divmod(op.tasks - 1 - task, op.tasks // op.kv_heads)

@@ -37,7 +37,12 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     INT16_PAIRS,
     QUANTIZED,
 )
-from camshaft.workers.backends.cpu.kernels.threads import divide_up, share, tapering_share
+from camshaft.workers.backends.cpu.kernels.threads import (
+    divide_up,
+    is_interrupted,
+    share,
+    tapering_share,
+)
 
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
@@ -115,7 +120,7 @@ def tile_bounds(task: Task, index: int) -> tuple[int, int]:
 
 
 @kernel
-def run_linear_task(op: Record, task: Task, scratch: Pointer) -> None:
+def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
     tiles, words, apart = task.end_tile - task.first_tile, _row_words(op), op.plane_stride
     depth = op.source_width
     if op.weight_format == INT16_PAIRS:
@@ -126,6 +131,8 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer) -> None:
         skip = 2 * skip + 1
 
     for panel in range(task.first_panel, task.end_panel):
+        if is_interrupted(interrupt):
+            return
         weights = floats(op.weights) + panel * turns * words
         narrow = weights, weights + LANES // 2, apart, LANES
         wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)

@@ -4,6 +4,7 @@ from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_ROWS, TILE_WI
 from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
 from camshaft.workers.backends.cpu.kernels.linear import Task, tile_bounds, write_tile
+from camshaft.workers.backends.cpu.kernels.threads import is_interrupted
 from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
 
@@ -12,11 +13,13 @@ _PREFETCH_BYTES = 1024
 
 
 @kernel
-def run_task(op: Record, task: Task, scratch: Pointer) -> None:
+def run_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
     tiles, size, apart = task.end_tile - task.first_tile, op.strip_bytes, 4 * op.plane_stride
     unpacked = scratch + PRODUCT_FLOATS, scratch + PRODUCT_FLOATS + op.unpacked_strip_bytes // 4
     step = size // (op.blocks * tiles)
     for panel in range(task.first_panel, task.end_panel):
+        if is_interrupted(interrupt):
+            return
         start = op.weights + panel * size
         multiply, strips = op.multiply, (floats(start), floats(start + apart))
         if tiles >= TILES_TO_UNPACK:

@@ -80,6 +80,12 @@ def wait_until_finished(counters: Record, tasks: int) -> None:
 
 
 @kernel
+def is_interrupted(interrupt: tuple[int, int]) -> bool:
+    """`interrupt` is the address of the core's signal, and this step's id."""
+    return bool(load_acquire(interrupt[0]) >= interrupt[1])
+
+
+@kernel
 def share(total: int, parts: int, index: int) -> tuple[int, int]:
     """The bounds of one of `parts` near-equal parts of range(total)."""
     return total * index // parts, total * (index + 1) // parts
