@@ -80,6 +80,7 @@ def test_limits_in_python(llm):
         SamplingParams(logit_bias=dict.fromkeys(range(1025), 1))
 
 
+@pytest.mark.long
 def test_a_daemons_client_may_have_only_so_many_requests_and_bytes(slow_model):
     params = SamplingParams(max_tokens=None, ignore_eos=True)
     flags = "--max-num-seqs", 1, "--max-waiting-requests", 20_000, "--disable-log-requests"

@@ -75,6 +75,7 @@ def test_recurrent_states_through_chunks_drafts_padding_and_snapshots(device, tm
     )
 
 
+@pytest.mark.long
 def test_two_ranks(device, model):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
@@ -131,9 +132,9 @@ def test_a_gguf_file_of_mixed_types(device, tmp_path):
 
 
 def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(monkeypatch):
-    """A sample, with the largest tiles. `make gpu-compile` does all."""
+    """A sample, with heads of 256 and the largest tiles. `make gpu-compile` does all."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    sample = "--gpus 86 --dtypes bfloat16 --head-sizes 256 --types Q4_K --families qwen3_5_moe_text"
+    sample = "--gpus 86 --dtypes bfloat16 --head-sizes --types Q4_K --families qwen3_5_moe_text"
     done = run(sys.executable, "-m", "tests.gpu.compile_kernels", *sample.split(), cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
     kernels = "activate add_choices attend look_up merge_splits multiply multiply_by_sigmoid "

@@ -44,6 +44,7 @@ def test_an_encoders_vectors(mode, device, tmp_path):
     np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_decoders_vectors(device, tmp_path):
     model, prompts = save_random_model(tmp_path, "qwen3"), [[5, 6, 7], list(range(3, 240, 12))]
     settings = {"runner": "pooling", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 32}

@@ -16,7 +16,7 @@ from tests.engine_core.simulator.fake_worker import VOCAB
 from tests.engine_core.simulator.rig import Rig
 from tests.engine_core.simulator.rules import StepCheck
 
-SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "400"))
+SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "600"))
 RARE_BRANCHES = {
     "abort in flight",
     "abort while waiting",

@@ -83,7 +83,13 @@ def test_other_ways_to_run_an_encoder(embedder, settings):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        pytest.param("intfloat/e5-small-v2", marks=pytest.mark.long),
+    ],
+)
 def test_real_embedding_models(name):
     with LLM(name, dtype="float32") as llm:
         ours = vectors(llm.embed(REAL_TEXTS, truncate_prompt_tokens=-1))
@@ -99,6 +105,7 @@ def test_a_real_reranker():
 
 
 @pytest.mark.real_model
+@pytest.mark.long
 def test_int8_keeps_a_real_models_vectors():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     with LLM(name, quantization="int8") as llm:

@@ -33,8 +33,8 @@ def workers_of(known):
 @pytest.mark.parametrize(
     ("ranks", "drafter"),
     [
-        (3, "draft_model"),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [(2, None), (4, "ngram")]),
+        (2, "draft_model"),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [(3, None), (4, "ngram")]),
     ],
 )
 @pytest.mark.usefixtures("steady_clock")

@@ -201,8 +201,8 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
     scores, visible = scratch.scores + offset, scratch.positions[query] + 1 - start
     for token in range(min(visible - op.window, _SPAN) if op.window else 0):
         scores[token] = -np.inf
-    end = min(visible, _SPAN)  # `_add_values` reads no further
-    for token in range(end, end + -end % LANES if end > 0 else 0):
+    end = max(min(visible, _SPAN), 0)  # `_add_values` reads no further
+    for token in range(end, end + -end % LANES):
         scores[token] = -np.inf
     peak, totals = splat(scratch.peaks[query]), load(scratch.totals + query * LANES)
     highest = peak
