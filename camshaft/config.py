@@ -85,6 +85,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         PoolerSettings | None,
         _doc('Wins over the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'),
     ] = None
+    auto_truncate: Annotated[
+        bool,
+        _doc("Cuts an input to embed or rerank that is too long, in place of refusing it."),
+    ] = False
     generation_config: Annotated[
         str,
         _doc(
