@@ -17,10 +17,15 @@ class ToolChoice(NamedTuple):
     allows_several: bool = True
 
 
-def describe_tool(name: Any, description: Any, parameters: Any) -> Json:
-    """As chat templates take it. Some of them fail on a tool that lacks any of the three."""
+def describe_tool(name: Any, description: Any, parameters: Any, strict: Any = False) -> Json:
+    """A tool as chat templates take it. Some of them fail on one that lacks any of the first three.
+
+    The calls of a `strict` tool are constrained to its schema.
+    """
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
+    if strict is not None and strict is not False:
+        function["strict"] = strict
     return check_tool({"type": "function", "function": function})
 
 
@@ -31,6 +36,8 @@ def check_tool(tool: Any) -> Json:
     name, parameters = function.get("name"), function.get("parameters") or {}
     if not (name and isinstance(name, str) and isinstance(parameters, dict)):
         checks.refuse("tools", function, "functions with a name, and a schema for parameters")
+    if not isinstance(strict := function.get("strict"), bool | None):
+        checks.refuse("tools", strict, "functions whose `strict` is true or false")
     return dict(tool)
 
 
