@@ -23,14 +23,12 @@ SERVICE_TIERS = {
 
 
 class Allowance(msgspec.Struct, frozen=True):
-    """What goes with one API key: its default priority, the most urgent that it may have, its
-    tenant.
-    """
+    """What goes with one API key: its priorities, its tenant, and the owner of what it stores."""
 
     default: int = 0
     most_urgent: int = checks.INT32[0]
     tenant: str = "anonymous"  # it shows in /metrics, so it never holds a key
-    # Of stored files and batches. Unlike the tenant, it stays the same if keys are listed anew.
+    # Unlike the tenant, it stays the same if keys are reordered, or a named key's text changes.
     owner: str = ""
 
 
@@ -43,14 +41,26 @@ def choose_priority(
     return max(priority, allowance.most_urgent)
 
 
-def _owner(key: str) -> str:
+def owner_of_key(key: str) -> str:
+    """The owner of what a key without a name stores."""
     return hashlib.sha256(b"camshaft owner " + key.encode()).hexdigest()
+
+
+def _owner_of_name(name: str) -> str:
+    """Hashed too, because a name may hold its key."""
+    return hashlib.sha256(b"camshaft name " + name.encode()).hexdigest()
+
+
+def read_keys(plain: Iterable[str], key_file: Path | None) -> dict[str, Allowance]:
+    """All of a daemon's keys: those of `--api-key`, and those of `--api-key-file`."""
+    keys = plain_keys(plain)
+    return keys | read_key_file(key_file, keys) if key_file else keys
 
 
 def plain_keys(keys: Iterable[str]) -> dict[str, Allowance]:
     """Keys with no limit on their priority. Each is a tenant, named by its place in the list."""
     return {
-        key: Allowance(tenant=f"key:{number}", owner=_owner(key))
+        key: Allowance(tenant=f"key:{number}", owner=owner_of_key(key))
         for number, key in enumerate(keys, 1)
     }
 
@@ -61,15 +71,19 @@ class _Key(msgspec.Struct, forbid_unknown_fields=True):
     most_urgent_priority: Priority | None = None
 
 
-def read_key_file(path: Path) -> dict[str, Allowance]:
-    """TOML, with a table for each client. No message quotes a key."""
+def read_key_file(path: Path, others: Mapping[str, Allowance] = {}) -> dict[str, Allowance]:
+    """TOML, with a table for each client. No client gets the tenant of one of the `others`.
+
+    No message quotes a key.
+    """
     try:
         tables = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(f"Can't read the keys in {path}: {error}") from None
     allowances: dict[str, Allowance] = {}
     keys = [str(table.get("key")) for table in tables.values() if isinstance(table, dict)]
-    for client, table in tables.items():
+    taken = {allowance.tenant for key, allowance in others.items() if key not in keys}
+    for number, (client, table) in enumerate(tables.items(), 1):
         try:
             entry = msgspec.convert(table, _Key)
             default, limit = entry.default_priority, entry.most_urgent_priority
@@ -80,9 +94,13 @@ def read_key_file(path: Path) -> dict[str, Allowance]:
                 raise ValueError("another client has the same key")
         except (ValueError, msgspec.ValidationError) as error:
             raise ConfigError(f"[{client}] in {path} is not valid: {error}.") from None
-        name = f"file-{len(allowances) + 1}" if any(key in client for key in keys) else client
+        name = client
+        if f"key:{name}" in taken or any(key in name for key in keys):
+            name = f"file-{number}"
+            while name in tables:
+                name += "_"
         allowances[entry.key] = Allowance(
-            default, default if limit is None else limit, f"key:{name}", _owner(entry.key)
+            default, default if limit is None else limit, f"key:{name}", _owner_of_name(client)
         )
     if not allowances:
         raise ConfigError(f"{path} holds no keys, which would leave the server open.")

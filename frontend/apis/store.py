@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 
 
 class Store(Protocol):
-    """An owner is an API key's tenant. Nobody sees another's responses."""
+    """An owner stands for an API key. Nobody sees another's responses."""
 
     async def put(self, owner: str, stored: Stored) -> None: ...
 

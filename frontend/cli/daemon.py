@@ -15,7 +15,7 @@ import msgspec
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.priorities import SERVICE_TIERS, plain_keys, read_key_file
+from camshaft.frontend.apis.priorities import SERVICE_TIERS, read_keys
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
     KEY_VARIABLES,
@@ -145,9 +145,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     )
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers
-    given["api_keys"] = plain_keys(flags["api_keys"])
-    if flags["api_key_file"]:
-        given["api_keys"] |= read_key_file(flags["api_key_file"])
+    given["api_keys"] = read_keys(flags["api_keys"], flags["api_key_file"])
     given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
     settings = DaemonSettings(engine=engine, **given)

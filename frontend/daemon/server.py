@@ -66,6 +66,7 @@ class Daemon:
         )
         try:
             await self._store.recover()
+            await self._store.set_keys(settings.api_keys)
             await self._run(on_ready)
         finally:
             await self._store.close()

@@ -92,6 +92,13 @@ class StoredBatches:
             life.cancel()
         await asyncio.gather(*self._lives, return_exceptions=True)
 
+    async def change_owner(self, old: str, new: str) -> None:
+        for run in [run for run in self._runs.values() if run.batch.owner == old]:
+            await run.change_owner(new)
+        rows = await self._folder.read("SELECT batch FROM batches WHERE owner = ?", old)
+        ended = (msgspec.structs.replace(_decode(stored), owner=new) for (stored,) in rows)
+        await self._folder.write(*(batch.saving() for batch in ended))
+
     async def create(self, allowance: Allowance, body: Json) -> Json:
         batch, folder = self._read_request(allowance, body), self._folder
         file = await self._files.find(batch.owner, batch.input_file_id)

@@ -96,6 +96,9 @@ class StoredFiles:
         rows = await self._folder.read("SELECT id FROM files WHERE expires_at <= ?", time.time())
         await self._remove(self._deleted | {id for (id,) in rows})
 
+    async def change_owner(self, old: str, new: str) -> None:
+        await self._folder.write(("UPDATE files SET owner = ? WHERE owner = ?", [new, old]))
+
     @contextlib.asynccontextmanager
     async def upload(self, expected_bytes: int) -> AsyncIterator["_Upload"]:
         folder = self._folder

@@ -19,7 +19,7 @@ from functools import partial
 from operator import add
 from typing import Any, TypeVar
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.batches.answering import Answer
@@ -92,6 +92,9 @@ class BatchRun:
         self._began = time.monotonic(), self.batch.progress.results
         self._feeder = Feeder(self._read_page, self._save_patiently, answer, lanes)
         await self._feeder.run()
+
+    async def change_owner(self, owner: str) -> None:
+        await self._change(partial(replace, owner=owner))
 
     async def begin_cancelling(self) -> None:
         def move(batch: Batch) -> Batch:

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.api import Api
+from camshaft.frontend.apis.priorities import Allowance, owner_of_key
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import FolderInUseError, StateFolder, StorageError
@@ -22,6 +24,7 @@ class Store:
         self.files = StoredFiles(self._folder, max_file_bytes)
         self.batches = StoredBatches(self._folder, self.files)
         self._sweeping: asyncio.Task[None] | None = None
+        self._new_owners: dict[str, str] = {}
 
     async def recover(self) -> None:
         """Call before the model loads, so that a folder that can't be read is reported at once."""
@@ -34,6 +37,15 @@ class Store:
         except StorageError as error:
             raise ConfigError(f"{error} It is {self._folder.path}, and is left alone.") from None
 
+    async def set_keys(self, keys: Mapping[str, Allowance]) -> None:
+        """Passes to each named key what it stored while it had no name, or in format 1.
+
+        Call after `recover`, and whenever the keys have been read again. It never raises.
+        """
+        owners = ((owner_of_key(key), allowance.owner) for key, allowance in keys.items())
+        self._new_owners = {old: new for old, new in owners if old != new}
+        await self._change_owners()
+
     async def start(self, api: Api) -> None:
         await self.batches.start(api)
         self._sweeping = asyncio.create_task(self._sweep())
@@ -44,8 +56,15 @@ class Store:
         await self.batches.stop()
         await self._folder.close()
 
+    async def _change_owners(self) -> None:
+        with contextlib.suppress(StorageError):  # the next sweep tries again
+            for old, new in self._new_owners.items():
+                await self.batches.change_owner(old, new)
+                await self.files.change_owner(old, new)
+
     async def _sweep(self) -> None:
         while True:
             with contextlib.suppress(StorageError):
                 await self.files.remove_expired()
             await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
+            await self._change_owners()

@@ -17,7 +17,7 @@ from camshaft import (
     connect,
 )
 from camshaft.engine_core.engine import MAX_UNREAD_STEPS
-from camshaft.frontend.apis.priorities import read_key_file
+from camshaft.frontend.apis.priorities import read_key_file, read_keys
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.requests.prompts import parse_prompt
 from camshaft.frontend.service.interface import Job
@@ -171,6 +171,28 @@ def test_another_client_or_user_gets_the_next_free_slot(slow_model):
 def test_a_name_that_holds_a_key_is_no_label(tmp_path):
     (tmp_path / "keys.toml").write_text('[for-s3cret]\nkey = "s3cret"')
     assert read_key_file(tmp_path / "keys.toml")["s3cret"].tenant == "key:file-1"
+
+
+@pytest.mark.parametrize(
+    ("plain", "named", "tenants"),
+    [
+        (["kp"], {"1": "ka", "2": "kb"}, ["1", "file-1", "2"]),
+        ([], {"1": "ka"}, ["1"]),
+        (["ka"], {"1": "ka"}, ["1"]),
+        ([], {"for-ka": "ka", "file-1": "kb"}, ["file-1_", "file-1"]),
+        (
+            ["kp"],
+            {"file-2": "ka", "1": "kb", "file-2_": "kc"},
+            ["1", "file-2", "file-2__", "file-2_"],
+        ),
+    ],
+)
+def test_no_two_keys_share_a_tenant_or_an_owner(tmp_path, plain, named, tenants):
+    path = tmp_path / "keys.toml"
+    path.write_text("".join(f'[{name}]\nkey = "{key}"\n' for name, key in named.items()))
+    allowances = read_keys(plain, path).values()
+    assert [each.tenant for each in allowances] == [f"key:{name}" for name in tenants]
+    assert len({each.owner for each in allowances}) == len(tenants)
 
 
 def test_a_key_sets_the_default_and_the_limit(tiny_model, tmp_path):
