@@ -18,7 +18,7 @@ from camshaft.frontend.text.templates.jinja import compile_template
 from camshaft.frontend.text.templates.messages import Message, read_messages
 from camshaft.frontend.text.templates.traits import Traits, find_thought_syntax, find_traits
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
 _RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt")
 _CUT_HERE = f"continue{MARK} "  # its space shows whether the template trims a message
 
@@ -93,6 +93,11 @@ class ChatTemplate:
             problem = f"The model's chat template refused these messages: {error}"
             raise InvalidRequestError(problem.replace(MARK, ""), "messages") from None
         return _cut_at_final_message(text) if chat.continue_final_message else text
+
+    def render_verbatim(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """Renders messages with no fitting, escaping or checks. Models that pool do their own."""
+        unset = {"tools": None, "documents": None, "add_generation_prompt": False}
+        return self._render(self._source or "", unset | variables, messages)
 
     def _render(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
         defaults = self.special_tokens | self._default_variables
