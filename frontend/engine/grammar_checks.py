@@ -7,6 +7,7 @@ from typing import Any
 from camshaft.config import EngineConfig
 from camshaft.errors import EngineDeadError, InvalidRequestError
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
+from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.turnstile import Turnstile, Urgency
 from camshaft.protocol.messages import MAX_COMPILE_SECONDS, Grammar, GrammarCompiled, GrammarCost
 
@@ -25,6 +26,11 @@ class GrammarChecks:
         )
         self._results: OrderedDict[Grammar, GrammarCompiled] = OrderedDict()
         self._overdue: set[asyncio.Task[Any]] = set()  # past their time and turn
+
+    async def check_job(self, job: Job) -> GrammarCost | None:
+        """Raises if a grammar of the job can't be used. Returns their cost, if it has any."""
+        shape = job.params.structured_outputs
+        return await self.check(shape.to_grammar(), job.urgency) if shape else None
 
     async def check(self, grammar: Grammar, urgency: Urgency) -> GrammarCost:
         compiled = self._results.get(grammar) or await self._compile_in_turn(grammar, urgency)
