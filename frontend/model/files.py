@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ class ModelFiles:
         token: str | bool | None = None,
     ) -> None:
         self.name = name
+        # A checksum of each file that was read, by which a stored batch notices an edit.
+        self.checksums: dict[str, int | None] = {}  # None: the file is missing
         self.folder = Path(name).expanduser()
         self._repository: HubRepository | None = None
         if not name or not self.folder.is_dir():
@@ -59,13 +62,21 @@ class ModelFiles:
             "GGUF file, add its tag, as in :Q4_K_M."
         )
 
+    def has(self, file_name: str) -> bool:
+        """Whether the model has an optional file, which is then fetched."""
+        if self._repository and self._repository.is_reachable:
+            self._repository.look_for([file_name])
+        return (self.folder / file_name).is_file()
+
     def read_text(self, file_name: str) -> str | None:
         try:
-            return (self.folder / file_name).read_text(encoding="utf-8-sig")
+            text = (self.folder / file_name).read_text(encoding="utf-8-sig")
         except FileNotFoundError:
-            return None
+            text = None
         except (OSError, UnicodeDecodeError) as error:
             raise ModelError(f"Can't read {file_name} of {self.name}: {error}") from None
+        self.checksums[file_name] = None if text is None else zlib.crc32(text.encode())
+        return text
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """A missing file reads as empty."""

@@ -46,8 +46,7 @@ class HubRepository:
                 self._folder = self._add_to_cache(
                     self._list(self._revision, _FIRST_LISTING_SECONDS)
                 )
-        if unknown := self.unknown_among(files):
-            self._ask_about(unknown)
+        self.look_for(files)
         return self._folder
 
     def fetch(self, files: Sequence[str]) -> None:
@@ -86,9 +85,9 @@ class HubRepository:
     def _absence_notes(self) -> Path:
         return self._folder.parent.parent / ".no_exist" / self._folder.name
 
-    def _ask_about(self, files: list[str]) -> None:
-        """Fetch each or note its absence. If the hub can't be reached, they stay unknown."""
-        if (listed := self.list_files()) is None:
+    def look_for(self, files: Sequence[str]) -> None:
+        """Fetch each unknown file or note its absence. Without the hub, they stay unknown."""
+        if not (files := self.unknown_among(files)) or (listed := self.list_files()) is None:
             return
         self.fetch([file for file in files if file in listed])
         for note in (self._absence_notes / file for file in files if file not in listed):
