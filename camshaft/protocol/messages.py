@@ -102,6 +102,7 @@ class Start(Struct, tag=True):
     tokenizer_file: str = ""  # these two are for grammars
     eos_token_ids: list[int] = []
     is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
+    suppressed_token_ids: list[int] = []  # no request samples these
 
 
 class Tenant(Struct, frozen=True, array_like=True):
