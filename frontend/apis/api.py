@@ -87,7 +87,9 @@ class Api:
         context = Context(
             engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
         )
-        size = (len(data) + sum(each.size for each in stored.values())) // _BODY_BYTES_PER_TEXT_BYTE
+        size = len(data) + sum(each.size for each in stored.values())
+        if not dialect.tokenizes_while_reading(body):
+            size //= _BODY_BYTES_PER_TEXT_BYTE
         reply = await engine.slow_work.run(urgency, size, dialect.read, body, context)
         exchange = Exchange(engine, reply, urgency, self._store)
         await exchange.start()
@@ -130,16 +132,30 @@ class Api:
             status, reply = dialects.describe_error(error, route if route in OPENAI_ROUTES else "")
             return status, encode(reply)
 
+    def list_models(self) -> Json:
+        names = self.model_names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return {"object": "list", "data": list(map(self.describe_model, names)), **page}
+
     def describe_model(self, name: str) -> Json:
+        """Gives the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route."""
+        info = self.engine.info
+        id, _ = self._read_model(anthropic.with_common_names({"model": name}, self.model_names))
         return {
-            "id": self._read_model({"model": name})[0],
+            "id": id,
             "object": "model",
             "created": self._created,
             "owned_by": "camshaft",
-            "root": self.engine.info.model,
+            "root": info.model,
             "parent": None,
-            "max_model_len": self.engine.info.max_model_len,
-            "max_num_seqs": self.engine.info.max_num_seqs,
+            "max_model_len": info.max_model_len,
+            "max_num_seqs": info.max_num_seqs,
+            "type": "model",
+            "display_name": id,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
+            "lifecycle": "active",
+            "max_input_tokens": info.max_model_len,
+            "max_tokens": min(info.max_tokens_cap or info.max_model_len, info.max_model_len),
         }
 
     async def retrieve_response(self, id: str, caller: Caller) -> bytes:

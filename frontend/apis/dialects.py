@@ -25,6 +25,7 @@ class Dialect(NamedTuple):
     # Takes the body and the served names, before the model, tier and user are read.
     with_common_names: Callable[[Json, list[str]], Json] = lambda body, served_names: body
     referenced_responses: Callable[[Json], set[str]] = lambda body: set()
+    tokenizes_while_reading: Callable[[Json], bool] = lambda body: False
 
 
 class PoolingDialect(NamedTuple):
@@ -43,6 +44,7 @@ OPENAI_ROUTES = {
         responses.read_response,
         responses_errors.describe_error,
         referenced_responses=items.referenced_responses,
+        tokenizes_while_reading=responses.may_truncate,
     ),
 }
 GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}

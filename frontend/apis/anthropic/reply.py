@@ -72,7 +72,10 @@ class MessageReply(BlockReply):
     def _ending(self, result: RequestOutput) -> Json:
         [choice] = result.outputs
         if choice.finish_reason != "stop":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            length = self._count_prompt_tokens() + len(self._tokens)
+            is_full = length >= self._context.info.max_model_len
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+            return {"stop_reason": reason, "stop_sequence": None}
         if any(block.kind == "call" and block.is_whole for block in self._blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.stop_reason, str):

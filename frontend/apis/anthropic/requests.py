@@ -1,5 +1,6 @@
 """Reads the body of a request for a message. Unknown fields are ignored."""
 
+import json
 from typing import Any
 
 from camshaft.frontend.apis.anthropic.reply import MessageReply
@@ -10,13 +11,19 @@ from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, describe_tool
 from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
 from camshaft.frontend.requests import checks
-from camshaft.frontend.text.templates.messages import MAX_MESSAGES, refuse_part
+from camshaft.frontend.text.templates.messages import MAX_MESSAGES, stand_in_for
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"}, {"type": "enabled"}),  # but not with a token
+    "thread": ({"type": "create"},),  # the next turn would rely on history that isn't kept
+}
 _ROLES = "user", "assistant", "system"
 _TEXT_BLOCKS = {"text": "text"}
-_RESULT_BLOCKS = _TEXT_BLOCKS | {"tool_reference": "tool_name"}
-_ANTHROPICS_OWN = "redacted_thinking", "server_tool_use", "_tool_result"  # ends of blocks' types
+# Ends of the types of blocks that only Anthropic's servers write and read. They are left out.
+_ANTHROPICS_OWN = "redacted_thinking", "server_tool_use", "_tool_result", "fallback"
 # Claude Code begins each request with this line. It always differs, so nothing would be cached.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -35,11 +42,7 @@ def with_common_names(body: Json, served_names: list[str]) -> Json:
 def read_message_request(body: Json, context: Context) -> MessageReply:
     body = fields.tidy(body, _UNSUPPORTED)
     chat = read_conversation(body)
-    given = fields.section(fields.section(body, "output_config"), "format")
-    given = given or fields.section(body, "output_format")  # its name while in beta
-    name = "output_config.format"
-    shape = fields.answer_format(name, given.get("type", "text"), given.get("schema"))
-    chat.sampling = fields.sampling(body, shape, name)
+    chat.sampling = fields.sampling(body)
     if "stop_sequences" in body:
         chat.sampling["stop"] = checks.items("stop_sequences", body["stop_sequences"])
     if "budget_tokens" in (thinking := fields.section(body, "thinking")):
@@ -56,18 +59,17 @@ def read_conversation(body: Json) -> Conversation:
     given = fields.objects("messages", fields.required(body, "messages"), MAX_MESSAGES)
     if not given:
         checks.refuse("messages", given, "a list with at least one message")
-    for message in given:
-        _add_message(transcript, message)
+    tools = _Tools(fields.objects("tools", body.get("tools", []), MAX_TOOLS))
+    last_user = max((n for n, each in enumerate(given) if each.get("role") == "user"), default=0)
+    for index, message in enumerate(given):
+        is_cleared = message.get("clear_at") == "next_user_message" and index < last_user
+        _add_message(Transcript() if is_cleared else transcript, tools, message)
     messages, thinking = transcript.messages(), fields.section(body, "thinking").get("type")
     last = messages[-1] if messages else {}
     return Conversation(
         body=body,
         messages=messages,
-        tools=[
-            describe_tool(tool.get("name"), tool.get("description"), tool.get("input_schema"))
-            for tool in fields.objects("tools", body.get("tools", []), MAX_TOOLS)
-            if tool.get("type", "custom") == "custom"  # only Anthropic has the others' schemas
-        ],
+        tools=tools.describe(),
         continues=last.get("role") == "assistant" and "tool_calls" not in last,
         thinks=None if thinking is None else thinking != "disabled",
     )
@@ -78,16 +80,65 @@ def _system_text(given: Any) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text
 
 
-def _add_message(transcript: Transcript, message: Json) -> None:
+class _Tools:
+    """The client's tools, as blocks in the conversation add and remove them.
+
+    Templates show all tools in one place, so one that is added later is shown from the start.
+    """
+
+    def __init__(self, declared: list[Json]) -> None:
+        self._defined: dict[str, Json] = {}
+        self._removed: set[str] = set()
+        for tool in declared:
+            self._define(tool)
+
+    def change(self, block: Json) -> str | None:
+        """Applies a `tool_addition` or `tool_removal`, and returns a notice of it for the model."""
+        tool = fields.section(block, "tool")
+        if (kind := fields.text(tool, "type")) == "tool_definition":
+            name = self._define(fields.section(tool, "definition"))
+        else:
+            name = fields.text(tool, "name") if kind == "tool_reference" else None
+        if name is None:
+            return None
+        if block["type"] == "tool_removal":
+            self._removed.add(name)
+            return f"The tool {name} is no longer available."
+        self._removed.discard(name)
+        return f"The tool {name} is now available."
+
+    def describe(self) -> list[Json]:
+        offered = (tool for name, tool in self._defined.items() if name not in self._removed)
+        return list(map(_describe, checks.items("tools", offered, MAX_TOOLS)))
+
+    def _define(self, tool: Json) -> str | None:
+        if tool.get("type", "custom") != "custom":
+            return None  # only Anthropic has the schemas of its own tools
+        name = fields.text(tool, "name")
+        self._defined[name] = tool
+        return name
+
+
+def _describe(tool: Json) -> Json:
+    description = fields.text(tool, "description", "")
+    if examples := tool.get("input_examples"):
+        description += f"\n\nExamples of input: {json.dumps(examples, ensure_ascii=False)}"
+    return describe_tool(tool["name"], description, tool.get("input_schema"), tool.get("strict"))
+
+
+def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
+    """Adds a message to the transcript, and applies its additions and removals to `tools`."""
     if (role := message.get("role")) not in _ROLES:
         checks.refuse("role", role, f"one of {', '.join(_ROLES)}")
-    if isinstance(content := fields.required(message, "content"), str):
+    # A system message may hold nothing but settings.
+    content = (
+        message.get("content", []) if role == "system" else fields.required(message, "content")
+    )
+    if isinstance(content, str):
         return transcript.add_text(role, content)
     texts = []
     for block in fields.objects("content", content):
         match kind := fields.text(block, "type"):
-            case "text":
-                texts.append(fields.text(block, "text"))
             case "thinking" if role == "assistant":
                 transcript.add_thought(fields.text(block, "thinking"))
             case "tool_use" if role == "assistant":
@@ -96,13 +147,49 @@ def _add_message(transcript: Transcript, message: Json) -> None:
                     checks.refuse("input", arguments, "an object")
                 transcript.add_call(id, name, arguments)
             case "tool_result" if role == "user":
-                result = text_of_parts("tool_result", block.get("content", ""), _RESULT_BLOCKS)
-                transcript.add_result(fields.text(block, "tool_use_id"), result)
+                _add_result(transcript, block)
+            case "tool_addition" | "tool_removal":
+                if notice := tools.change(block):
+                    texts.append(notice)
             case _ if not kind.endswith(_ANTHROPICS_OWN):
-                refuse_part(block, "content")
+                texts.append(_text_of_block(block, is_result=False))
     if texts:  # after the results, which must follow their calls directly
         transcript.add_text(role, "\n".join(texts))
     return None
+
+
+def _add_result(transcript: Transcript, block: Json) -> None:
+    text, status = _text_of_blocks(block.get("content", ""), is_result=True), block.get("status")
+    transcript.add_result(
+        fields.text(block, "tool_use_id"),
+        f"Still running: {text}" if status == "running" else text,
+        is_error=fields.flag(block, "is_error") or status == "failed",
+    )
+
+
+def _text_of_blocks(content: Any, is_result: bool) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_text_of_block(each, is_result) for each in fields.objects("content", content))
+
+
+def _text_of_block(block: Json, is_result: bool) -> str:
+    match block:
+        case {"type": "text"}:
+            return fields.text(block, "text")
+        case {"type": "tool_reference"}:
+            return fields.text(block, "tool_name")
+        case {"type": "search_result"}:
+            headings, content = ("title", "source"), fields.required(block, "content")
+        case {"type": "document", "source": {"type": "text", "data": content}}:
+            headings = "title", "context"
+        case {"type": "document", "source": {"type": "content", "content": content}}:
+            headings = "title", "context"
+        case _:
+            return stand_in_for(block, "content", is_result)
+    lines = [f"{name.title()}: {fields.text(block, name)}" for name in headings if name in block]
+    kind, text = block["type"], _text_of_blocks(content, is_result)
+    return "\n".join([f"<{kind}>", *lines, text, f"</{kind}>"])
 
 
 def _tool_choice(given: Json) -> ToolChoice:

@@ -1,6 +1,6 @@
 """Reads the fields that mean the same in every dialect."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -15,6 +15,27 @@ _WHOLE_NUMBERS = (
     *("seed", "logprobs", "top_logprobs", "prompt_logprobs", "thinking_token_budget"),
     *("dimensions", "truncate_prompt_tokens", "top_n"),
 )
+# What llama.cpp, SGLang, TabbyAPI and older vLLM call each field of `structured_outputs`
+_CONSTRAINT_FIELDS = {
+    **dict.fromkeys(("json_schema", "guided_json"), "json"),
+    **dict.fromkeys(("grammar", "ebnf", "grammar_string", "guided_grammar"), "grammar"),
+    **dict.fromkeys(("regex", "regex_pattern", "guided_regex"), "regex"),
+    "guided_choice": "choice",
+}
+# Other engines' constraints that can't be enforced, and the values with which they change nothing
+_UNSUPPORTED_CONSTRAINTS: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "banned_strings": ([], ""),
+    "banned_tokens": ([], ""),
+    "custom_logit_processor": (),
+    "grammar_lazy": (False,),
+    "guided_decoding": (),
+    "guided_whitespace_pattern": ("",),
+    "logits_processors": ([],),
+    "stop_regex": ([], ""),
+    "structural_tag": (),
+}
+_ANY_OBJECT = {"json_object": True}
 
 
 def required(body: Json, name: str) -> Any:
@@ -61,23 +82,63 @@ def tidy(body: Json, unsupported: Mapping[str, Iterable[Any]]) -> Json:
     return body | {name: int(value) for name, value in whole.items() if value.is_integer()}
 
 
-def sampling(body: Json, shape: Json | None = None, shape_field: str = "") -> Json:
-    """The keywords of `SamplingParams`. `shape` is a format that the dialect's own field gave."""
+def sampling(body: Json) -> Json:
+    """Returns the keywords of `SamplingParams`."""
+    tidy(body, _UNSUPPORTED_CONSTRAINTS)
     given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
-    if shape:
-        if "structured_outputs" in given:
-            raise InvalidRequestError(f"Give {shape_field} or structured_outputs.", shape_field)
-        given["structured_outputs"] = shape
+    if (constraint := _only_constraint(body)) is not None:
+        given["structured_outputs"] = constraint
     return given | {"stop": None} if given.get("stop") == "" else given
 
 
-def answer_format(name: str, kind: Any, schema: Any) -> Json | None:
-    """As the fields of `structured_outputs`."""
-    if kind not in ("text", "json_object", "json_schema"):
+def _only_constraint(body: Json) -> Any:
+    """Returns the body's constraint as `structured_outputs`. Two that differ are refused."""
+    found = {name: shape for name, shape in _constraints(body) if shape is not None}
+    if any(isinstance(shape, dict) and shape.get("json") is not None for shape in found.values()):
+        # Clients ask for JSON in one field, and give its schema in another.
+        found = {name: shape for name, shape in found.items() if shape != _ANY_OBJECT}
+    first = next(iter(found), "")
+    for name, shape in found.items():
+        if shape != found[first]:
+            raise InvalidRequestError(f"Give {first} or {name}, not both.", first)
+    return found.get(first)
+
+
+def _constraints(body: Json) -> Iterator[tuple[str, Any]]:
+    """Yields each field that may constrain the answer, whichever API or engine it is from."""
+    for name in ("response_format", "output_format"):  # the second is Anthropic's, while in beta
+        if name in body:
+            yield name, _answer_format(name, section(body, name))
+    for name in ("text", "output_config"):
+        if isinstance(body.get(name), dict) and (given := section(section(body, name), "format")):
+            yield f"{name}.format", _answer_format(f"{name}.format", given)
+    if (ollamas := body.get("format")) == "json" or isinstance(ollamas, dict):
+        yield "format", _ANY_OBJECT if ollamas == "json" else {"json": ollamas}
+    for prefix, holder in (("", body), ("nvext.", section(body, "nvext"))):  # NVIDIA's NIM
+        for name, kind in _CONSTRAINT_FIELDS.items():
+            if holder.get(name, "") != "":  # front ends send an empty box as ""
+                yield prefix + name, {kind: holder[name]}
+    yield "structured_outputs", body.get("structured_outputs")
+
+
+def _answer_format(name: str, given: Json) -> Json | None:
+    """Reads an object such as `response_format`, in which engines put the schema differently."""
+    if (kind := given.get("type")) not in ("text", "json_object", "json_schema"):
         checks.refuse(name, kind, "of type text, json_object or json_schema")
-    if kind == "json_schema" and schema is not None:
-        return {"json": schema}
-    return None if kind == "text" else {"json_object": True}
+    schema = next((given[key] for key in ("schema", "value") if key in given), None)
+    if wrapper := section(given, "json_schema"):
+        is_bare_schema = "schema" not in wrapper and wrapper.keys() - {
+            "name",
+            "description",
+            "strict",
+        }
+        schema = given["json_schema"] if is_bare_schema else wrapper.get("schema", schema)
+    elif kind == "json_schema" and schema is None and "json_schema" not in given:
+        checks.refuse(name, given, "an object with a schema")
+    if kind == "text":
+        return checks.refuse(name, given, "of type json_schema") if schema else None
+    is_unconstrained = schema is None or (kind, schema) == ("json_object", {})
+    return _ANY_OBJECT if is_unconstrained else {"json": schema}
 
 
 def priority(body: Json) -> int | None:

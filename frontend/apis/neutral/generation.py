@@ -17,6 +17,8 @@ from camshaft.frontend.service.interface import EngineInfo, Job
 from camshaft.frontend.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
+MAX_REPEATED_BYTES = 32 << 20  # of a request's parts that each further sequence gets a copy of
+_BYTES_PER_BAD_WORD = 256
 
 
 class Context(NamedTuple):
@@ -50,10 +52,29 @@ def read_generation(
     if len(prompts) * params.n > MAX_SEQUENCES:
         problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
         raise InvalidRequestError(problem, "n")
+    refuse_repetition("the sampling parameters", _estimate_size(params), len(prompts) * params.n)
     timeout = checks.queue_timeout(body.get("queue_timeout"))
     return Generation(
         prompts, params, fields.flag(body, "stream"), timeout, fields.cache_salt(body)
     )
+
+
+def refuse_repetition(what: str, size: int, sequences: int) -> None:
+    """Refuses a small request that would grow huge once each sequence has its copy of a part."""
+    if (repeated := size * (sequences - 1)) > MAX_REPEATED_BYTES:
+        raise InvalidRequestError(
+            f"Repeating {what} for {sequences} sequences would take {repeated} bytes; the limit "
+            f"is {MAX_REPEATED_BYTES}. Send fewer prompts at once, or lower n.",
+            "n",
+        )
+
+
+def _estimate_size(params: SamplingParams) -> int:
+    """Counts the bytes that each sequence takes for its grammar and its lists of strings."""
+    grammar = params.structured_outputs.to_grammar().source if params.structured_outputs else ""
+    # A bad word is tokenized in two spellings for each prompt, and each becomes a list.
+    words = sum(_BYTES_PER_BAD_WORD + 2 * len(word) for word in params.bad_words or ())
+    return len(grammar) + words + sum(map(len, params.stop or ()))
 
 
 class Reply(ABC):

@@ -4,7 +4,7 @@ from typing import Any
 
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.text.templates.messages import refuse_part
+from camshaft.frontend.text.templates.messages import stand_in_for
 
 
 class Transcript:
@@ -26,8 +26,9 @@ class Transcript:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+    def add_result(self, call_id: str, text: str, is_error: bool = False) -> None:
+        result = {"role": "tool", "tool_call_id": call_id, "content": [text]}
+        self._turns.append(result | {"is_error": True} if is_error else result)
 
     def messages(self) -> list[Json]:
         return [
@@ -46,13 +47,15 @@ class Transcript:
         return self._turns[-1]
 
 
-def text_of_parts(name: str, content: Any, text_fields: dict[str, str]) -> str:
+def text_of_parts(
+    name: str, content: Any, text_fields: dict[str, str], is_result: bool = False
+) -> str:
     """`content` is a string or a list. `text_fields` says where each type of part has its text."""
     if isinstance(content, str):
         return content
-    texts = []
-    for part in fields.objects(name, content):
-        if (field := text_fields.get(str(part.get("type")))) is None:
-            refuse_part(part, name)
-        texts.append(fields.text(part, field))
-    return "\n".join(texts)
+    return "\n".join(
+        fields.text(part, field)
+        if (field := text_fields.get(str(part.get("type"))))
+        else stand_in_for(part, name, is_result)
+        for part in fields.objects(name, content)
+    )

@@ -4,9 +4,15 @@ from typing import Any
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import MAX_SEQUENCES, Context, read_generation
+from camshaft.frontend.apis.neutral.generation import (
+    MAX_SEQUENCES,
+    Context,
+    read_generation,
+    refuse_repetition,
+)
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, check_tool
 from camshaft.frontend.apis.openai.chat_reply import ChatReply
 from camshaft.frontend.apis.openai.completion_reply import CompletionReply
@@ -15,20 +21,15 @@ from camshaft.frontend.requests.prompts import Prompt, TextPrompt, TokenPrompt
 
 # Fields that would change the answer, and the values with which they change nothing
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
     "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
     "function_call": ("none",),
     "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "length_penalty": (1,),
-    "logits_processors": ([],),
     "modalities": (["text"],),
+    "moderation": (),
     "prompt_embeds": (),
     "return_tokens_as_token_ids": (False,),
     "suffix": ("",),
@@ -45,17 +46,19 @@ def read_completion(body: Json, context: Context) -> CompletionReply:
     # OpenAI's field is a count here. Some clients send `false` for none.
     logprobs = None if body.get("logprobs") is False else body.get("logprobs")
     # OpenAI's default length for completions wins over the model's, as it does in vLLM.
-    sampling = {"max_tokens": 16, **_sampling(body), "logprobs": logprobs}
+    sampling = {"max_tokens": 16, **fields.sampling(body), "logprobs": logprobs}
     if fields.flag(body, "echo") and logprobs is not None:
         sampling.setdefault("prompt_logprobs", logprobs)
     request = read_generation(body, _completion_prompts(body), sampling, context.info)
+    if fields.flag(body, "echo") or fields.flag(body, "return_token_ids"):
+        refuse_repetition("the prompt", len(encode(body["prompt"])), request.params.n)
     return CompletionReply(request, body, context)
 
 
 def read_chat(body: Json, context: Context) -> ChatReply:
     body = fields.tidy(body, _UNSUPPORTED)
     chat = read_conversation(body)
-    chat.sampling = _sampling(body)
+    chat.sampling = fields.sampling(body)
     if "max_completion_tokens" in body:
         chat.sampling["max_tokens"] = fields.count(body, "max_completion_tokens")
     alternatives = fields.count(body, "top_logprobs")
@@ -66,7 +69,11 @@ def read_chat(body: Json, context: Context) -> ChatReply:
     chat.tool_choice = _tool_choice(body)
     shows_thoughts = fields.flag(body, "include_reasoning", default=True)
     chat.sets_thoughts_apart = context.has_reasoning_parser or not shows_thoughts
-    return ChatReply(chat, context, shows_thoughts)
+    reply = ChatReply(chat, context, shows_thoughts)
+    if fields.flag(body, "echo"):  # a template may leave most of this message out of the prompt
+        size = len(encode(chat.messages[-1:]))
+        refuse_repetition("the last message", size, reply.request.params.n)
+    return reply
 
 
 def read_conversation(body: Json) -> Conversation:
@@ -85,18 +92,6 @@ def read_conversation(body: Json) -> Conversation:
 def text_prompt(body: Json, text: Any) -> TextPrompt:
     adds_special_tokens = fields.flag(body, "add_special_tokens", default=True)
     return TextPrompt(checks.text("prompt", text), adds_special_tokens)
-
-
-def _sampling(body: Json) -> Json:
-    if "response_format" not in body:
-        return fields.sampling(body)
-    given = fields.section(body, "response_format")
-    kind, schema = given.get("type"), given.get("json_schema")
-    if kind == "json_schema" and not isinstance(schema, dict):
-        checks.refuse("response_format", given, "an object with a json_schema")
-    schema = schema.get("schema") if isinstance(schema, dict) else None
-    shape = fields.answer_format("response_format", kind, schema)
-    return fields.sampling(body, shape, "response_format")
 
 
 def _tool_choice(body: Json) -> ToolChoice:

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -12,15 +13,29 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
-from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, shown_name
+from camshaft.frontend.apis.responses.tools import (
+    CUSTOM_INPUT,
+    SEARCH_TOOL,
+    TOOL_HOLDERS,
+    names_in,
+    shown_name,
+)
 from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.requests import checks
 
 MAX_ITEMS = 16384
+MAX_RECALLED_BYTES = 16 << 20  # of stored items, which a few ids can stand for
 _ROLES = "user", "assistant", "system", "developer"
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
 _OF_HOSTED_TOOLS = "_call", "_call_output", "_search_output", "mcp_list_tools"  # ends of types
+_RESULTS = "function_call_output", "custom_tool_call_output"
+
+
+class _HasOutput(msgspec.Struct):
+    """A stored response's output. The rest, which repeats the request's tools, isn't decoded."""
+
+    output: msgspec.Raw
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -38,24 +53,37 @@ def referenced_responses(body: Json) -> set[str]:
 
 def gather_items(body: Json, stored: Mapping[str, Stored]) -> list[Json]:
     """The whole conversation, with no references left in it."""
+    recalled = 0
+
+    def recall(data: bytes | msgspec.Raw) -> list[Json]:
+        nonlocal recalled
+        if (recalled := recalled + len(data)) > MAX_RECALLED_BYTES:
+            problem = (
+                f"The stored items that it refers to are over the limit of {MAX_RECALLED_BYTES}"
+            )
+            raise InvalidRequestError(f"{problem} bytes. Send a shorter conversation.", "input")
+        return msgspec.json.decode(data, type=list[Json])
 
     @cache
     def outputs_of(response_id: str) -> dict[str, Json]:
         if response_id not in stored:
             return {}
-        output = msgspec.json.decode(stored[response_id].response)["output"]
-        return {item["id"]: item for item in output}
+        output = msgspec.json.decode(stored[response_id].response, type=_HasOutput).output
+        return {item["id"]: item for item in recall(output)}
 
     items: list[Any] = []
     if previous := fields.text(body, "previous_response_id", ""):
         if previous not in stored:
             raise not_stored(previous, "previous_response_id")
-        items = msgspec.json.decode(stored[previous].history)
+        items = recall(stored[previous].history)
     given = body.get("input", []) if previous else fields.required(body, "input")
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     seen: set[str] = set()
     for item in fields.objects("input", given, MAX_ITEMS):
-        if not _is_reference(item):
+        if item.get("type") in _RESULTS:  # as text, so that its images aren't stored
+            output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS, is_result=True)
+            items.append(item | {"output": output})
+        elif not _is_reference(item):
             items.append(item)
         elif (id := item["id"]) in seen:  # or a small body could stand for a huge one
             checks.refuse("input", id, "free of repeated references")
@@ -86,6 +114,41 @@ def to_messages(instructions: str, items: list[Json]) -> list[Json]:
     return messages
 
 
+def places_to_cut(items: list[Json]) -> list[int]:
+    """Lists where a truncated conversation may resume, so that no result loses its call.
+
+    That is at a user's message, or after the last of those, at a later round of tool calls.
+    """
+    users = _places_of_users(items)
+    later = range(max(users, default=0) + 1, len(items))
+    return users + [at for at in later if _is_result(items[at - 1]) and not _is_result(items[at])]
+
+
+def without_items_before(cut: int, items: list[Json]) -> list[Json]:
+    """Keeps the opening instructions, the user's last message and all tools in any case."""
+    opening = list(takewhile(_is_instruction, items[:cut]))
+    dropped = items[len(opening) : cut]
+    tools = [
+        {"type": "additional_tools", "tools": item.get("tools", [])}
+        for item in dropped
+        if item.get("type") in TOOL_HOLDERS
+    ]
+    question = [items[index] for index in _places_of_users(items)[-1:] if index < cut]
+    return opening + tools + question + items[cut:]
+
+
+def _places_of_users(items: list[Json]) -> list[int]:
+    return [index for index, item in enumerate(items) if item.get("role") == "user"]
+
+
+def _is_instruction(item: Json) -> bool:
+    return item.get("role") in ("system", "developer") or item.get("type") == "additional_tools"
+
+
+def _is_result(item: Json) -> bool:
+    return str(item.get("type")).endswith("_output")
+
+
 def _add_item(transcript: Transcript, item: Json) -> None:
     match kind := fields.text(item, "type", "message"):
         case "message":
@@ -103,8 +166,13 @@ def _add_item(transcript: Transcript, item: Json) -> None:
             name = shown_name(fields.text(item, "name"), item.get("namespace"))
             transcript.add_call(fields.text(item, "call_id"), name, arguments)
         case "function_call_output" | "custom_tool_call_output":
-            output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS)
-            transcript.add_result(fields.text(item, "call_id"), output)
+            transcript.add_result(fields.text(item, "call_id"), item["output"])
+        case "tool_search_call" if item.get("execution") == "client":
+            query = item.get("arguments", {})
+            transcript.add_call(fields.text(item, "call_id"), SEARCH_TOOL, query)
+        case "tool_search_output" if item.get("execution") == "client":
+            found = ", ".join(names_in(item)) or "none"
+            transcript.add_result(fields.text(item, "call_id"), f"Tools now available: {found}")
         case "additional_tools":
             pass  # templates show all tools in one place
         case _ if not kind.endswith(_OF_HOSTED_TOOLS):

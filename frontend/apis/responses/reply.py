@@ -4,6 +4,8 @@ import time
 import uuid
 from itertools import count
 
+import msgspec
+
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
@@ -11,7 +13,7 @@ from camshaft.frontend.apis.neutral.conversation import Conversation
 from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.responses.errors import describe_error
 from camshaft.frontend.apis.responses.items import item_id
-from camshaft.frontend.apis.responses.tools import Toolbox
+from camshaft.frontend.apis.responses.tools import SEARCH_TOOL, Toolbox
 from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.text.answers.events import CallArguments
@@ -36,6 +38,12 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),  # it has no events but those of any item
+}
+_CALL_TYPES = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    SEARCH_TOOL: "tool_search_call",
 }
 
 
@@ -89,12 +97,18 @@ class ResponseReply(BlockReply):
             events.append(self._inner_event("content_part.added", block, part=self._part(block)))
         return events
 
+    def _grow(self, piece: str) -> list[Json]:
+        if self._open and self._type(self._open) == "tool_search_call":
+            self._open.pieces.append(piece)
+            return []
+        return super()._grow(piece)
+
     def _grown(self, block: Block, piece: str) -> Json:
         return self._inner_event(f"{_ITEMS[self._type(block)][1]}.delta", block, delta=piece)
 
     def _closed(self, block: Block) -> list[Json]:
         _, name, field = _ITEMS[self._type(block)]
-        events = [self._inner_event(f"{name}.done", block, **{field: block.text})]
+        events = [self._inner_event(f"{name}.done", block, **{field: block.text})] if name else []
         if block.kind != "call":
             events.append(self._inner_event("content_part.done", block, part=self._part(block)))
         item = self._item(block, is_done=True)
@@ -123,12 +137,12 @@ class ResponseReply(BlockReply):
         return response
 
     def _piece_of(self, arguments: CallArguments, call: Block) -> str:
-        return arguments.string if self._toolbox.target(call.name).is_custom else arguments.json
+        return arguments.string if self._type(call) == "custom_tool_call" else arguments.json
 
     def _type(self, block: Block) -> str:
         if block.kind != "call":
             return "reasoning" if block.kind == "thought" else "message"
-        return "custom_tool_call" if self._toolbox.target(block.name).is_custom else "function_call"
+        return _CALL_TYPES[self._toolbox.target(block.name).kind]
 
     def _id(self, block: Block) -> str:
         return item_id(_ITEMS[self._type(block)][0], self.id, block.index)
@@ -136,6 +150,11 @@ class ResponseReply(BlockReply):
     def _item(self, block: Block, is_done: bool) -> Json:
         kind, ending = self._type(block), "completed" if block.is_whole else "incomplete"
         item = {"id": self._id(block), "type": kind, "status": ending if is_done else "in_progress"}
+        if kind == "tool_search_call":
+            arguments = msgspec.Raw(
+                block.text if is_done and block.is_whole and block.text else "{}"
+            )
+            return item | {"call_id": block.call_id, "execution": "client", "arguments": arguments}
         if block.kind == "call":
             name, namespace, _ = self._toolbox.target(block.name)
             call = item | {"call_id": block.call_id, "name": name, _ITEMS[kind][2]: block.text}

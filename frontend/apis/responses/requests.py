@@ -1,43 +1,88 @@
 """Reads the body of a request for a response. Unknown fields are ignored."""
 
+from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any
 
+from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.conversation import Conversation
 from camshaft.frontend.apis.neutral.generation import Context
-from camshaft.frontend.apis.responses.items import gather_items, to_messages
+from camshaft.frontend.apis.responses.items import (
+    gather_items,
+    places_to_cut,
+    to_messages,
+    without_items_before,
+)
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.apis.responses.tools import Toolbox
+from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import estimate_size
+from camshaft.frontend.text.templates.jinja import MAX_PROMPT_CHARACTERS
+from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
 # Fields that would change the answer, and the values with which they change nothing
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "background": (False,),
     "conversation": (),
     "messages": (),
+    "moderation": (),
     "prompt": (),
     "response_format": (),
     "top_logprobs": (0,),
-    "truncation": ("disabled",),
 }
+_ANSWERS_SHARE = 1 / 8  # the most of the context that truncation frees for the answer
 
 
 def read_response(body: Json, context: Context) -> ResponseReply:
     body = fields.tidy(body, _UNSUPPORTED)
+    if (truncation := body.get("truncation", "disabled")) not in ("auto", "disabled"):
+        checks.refuse("truncation", truncation, "auto or disabled")
     items = gather_items(body, context.stored)
-    toolbox = Toolbox(body, items)
-    given = fields.section(fields.section(body, "text"), "format")
-    shape = fields.answer_format("text.format", given.get("type", "text"), given.get("schema"))
-    sampling = fields.sampling(body, shape, "text.format")
+    toolbox, sampling = Toolbox(body, items), fields.sampling(body)
     if "max_output_tokens" in body:
         sampling["max_tokens"] = fields.count(body, "max_output_tokens")
-    conversation = Conversation(
-        body=body,
-        messages=to_messages(fields.text(body, "instructions", ""), items),
-        tools=toolbox.shown,
-        tool_choice=toolbox.read_choice(body),
-        sampling=sampling,
-        effort=fields.section(body, "reasoning").get("effort"),
-    )
+    if fields.flag(fields.section(body, "prompt_cache_options"), "prewarm"):
+        sampling["max_tokens"] = 0
+
+    def conversation_of(items: list[Json]) -> Conversation:
+        return Conversation(
+            body=body,
+            messages=to_messages(fields.text(body, "instructions", ""), items),
+            tools=toolbox.shown,
+            tool_choice=toolbox.read_choice(body),
+            sampling=sampling,
+            effort=fields.section(body, "reasoning").get("effort"),
+        )
+
+    if may_truncate(body):
+        items = _truncate(items, lambda kept: _fits(conversation_of(kept), context))
     is_stored = fields.flag(body, "store", default=True)
-    return ResponseReply(conversation, context, toolbox, items if is_stored else None)
+    return ResponseReply(conversation_of(items), context, toolbox, items if is_stored else None)
+
+
+def may_truncate(body: Json) -> bool:
+    return body.get("truncation") == "auto"
+
+
+def _truncate(items: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
+    """Drops as few of the oldest turns as will do, or else all that may be dropped."""
+    if fits(items) or not (cuts := places_to_cut(items)):
+        return items
+    found = bisect_left(cuts, True, key=lambda cut: fits(without_items_before(cut, items)))
+    return without_items_before(cuts[min(found, len(cuts) - 1)], items)
+
+
+def _fits(chat: Conversation, context: Context) -> bool:
+    """Says whether the prompt leaves room for an answer."""
+    prompt, limit = chat.to_prompt(), context.info.max_model_len
+    if len(chat.messages) > MAX_MESSAGES or estimate_size(prompt) > MAX_PROMPT_CHARACTERS // 2:
+        return False  # rendering might refuse it for those limits
+    room = int(limit * _ANSWERS_SHARE)
+    if isinstance(wanted := chat.sampling.get("max_tokens"), int):
+        room = min(room, wanted)
+    try:
+        return len(context.tokenizer.encode(prompt, limit).token_ids) + max(room, 1) <= limit
+    except PromptTooLongError:
+        return False

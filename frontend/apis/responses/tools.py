@@ -1,9 +1,10 @@
 """Shows function tools, custom tools and namespaces to the model, all as plain functions."""
 
 from collections import Counter
-from itertools import chain
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, describe_tool
@@ -17,6 +18,9 @@ _CUSTOM_SCHEMA = {
     "additionalProperties": False,
 }
 _CLIENTS_KINDS = "function", "custom"  # only OpenAI can run the others, so they are left out
+SEARCH_TOOL = "tool_search"  # a third kind that a client may run: it loads further tools
+TOOL_HOLDERS = "additional_tools", "tool_search_output"  # the types of items that bring tools
+MAX_NAME_LENGTH = 256  # of a namespace, whose name is repeated for each of its tools
 
 
 class Target(NamedTuple):
@@ -24,23 +28,24 @@ class Target(NamedTuple):
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
+    kind: str = "function"
 
 
 class Toolbox:
     def __init__(self, body: Json, items: list[Json]) -> None:
-        self.shown: list[Json] = []
-        self._targets: dict[str, Target] = {}  # by the name that the model sees
-        holders = [body, *(item for item in items if item.get("type") == "additional_tools")]
-        given = (fields.objects("tools", each.get("tools", []), MAX_TOOLS) for each in holders)
-        for tool in chain.from_iterable(given):
-            if tool.get("type") != "namespace":
-                self._add(tool, None, "")
-                continue
-            preface = fields.text(tool, "description", "")
-            for nested in fields.objects("tools", tool.get("tools", []), MAX_TOOLS):
-                self._add(nested, fields.text(tool, "name"), preface)
-                preface = ""  # once is enough, and it may be long
+        # By the name that the model sees. A search may find a tool again, and it is shown once.
+        self._targets: dict[str, Target] = {}
+        shown: dict[str, Json] = {}
+        for holder in [body, *(item for item in items if item.get("type") in TOOL_HOLDERS)]:
+            for target, tool, preface in _tools_in(holder):
+                name = shown_name(target.name, target.namespace)
+                self._targets[name], shown[name] = target, _describe(name, tool, preface)
+                if len(shown) > MAX_TOOLS:
+                    problem = (
+                        f"With those in namespaces and items, there are over {MAX_TOOLS} tools."
+                    )
+                    raise InvalidRequestError(f"{problem} That is the limit.", "tools")
+        self.shown = list(shown.values())
         # A model may leave the namespace out, which does no harm where the name is unique.
         uses = Counter(target.name for target in self._targets.values())
         self._targets |= {t.name: t for t in self._targets.values() if uses[t.name] == 1}
@@ -56,7 +61,7 @@ class Toolbox:
             case {"type": "function" | "custom"} as named:
                 return ToolChoice("required", (self._shown_name_of(named),), allows_several=False)
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": allowed}:
-                listed = fields.objects("tool_choice", allowed)
+                listed = fields.objects("tool_choice", allowed, MAX_TOOLS)
                 ours = (tool for tool in listed if tool.get("type") in _CLIENTS_KINDS)
                 return ToolChoice(mode, tuple(map(self._shown_name_of, ours)), several)
             case other:
@@ -67,19 +72,41 @@ class Toolbox:
         target = self.target(shown_name(fields.text(reference, "name"), reference.get("namespace")))
         return shown_name(target.name, target.namespace)
 
-    def _add(self, tool: Json, namespace: str | None, preface: str) -> None:
-        if (kind := tool.get("type", "function")) not in _CLIENTS_KINDS:
-            return
-        if "name" not in tool:
-            checks.refuse("tools", tool, 'made of {"type": "function", "name": ...}')
-        target = Target(fields.text(tool, "name"), namespace, is_custom=kind == "custom")
-        paragraphs = [preface, fields.text(tool, "description", "")]
-        if grammar := fields.text(fields.section(tool, "format"), "definition", ""):
-            paragraphs.append(f"The input follows this grammar:\n{grammar}")
-        schema = _CUSTOM_SCHEMA if target.is_custom else tool.get("parameters")
-        name = shown_name(target.name, namespace)
-        self.shown.append(describe_tool(name, "\n\n".join(filter(None, paragraphs)), schema))
-        self._targets[name] = target
+
+def names_in(holder: Json) -> list[str]:
+    """Lists the tools that an item brings, without their namespaces."""
+    return [target.name for target, _, _ in _tools_in(holder)]
+
+
+def _tools_in(holder: Json) -> Iterator[tuple[Target, Json, str]]:
+    """Yields each of the client's tools in a body or an item, with a preface to its description."""
+    for entry in fields.objects("tools", holder.get("tools", []), MAX_TOOLS):
+        namespace, preface, tools = None, "", [entry]
+        if entry.get("type") == "namespace":
+            if len(namespace := fields.text(entry, "name")) > MAX_NAME_LENGTH:
+                wanted = f"namespaces whose names have at most {MAX_NAME_LENGTH} characters"
+                checks.refuse("tools", namespace, wanted)
+            preface = fields.text(entry, "description", "")
+            tools = fields.objects("tools", entry.get("tools", []), MAX_TOOLS)
+        for tool in tools:
+            if (kind := tool.get("type", "function")) == SEARCH_TOOL:
+                if tool.get("execution") == "client":
+                    yield Target(SEARCH_TOOL, None, kind), tool, ""
+            elif kind in _CLIENTS_KINDS:
+                if "name" not in tool:
+                    checks.refuse("tools", tool, 'made of {"type": "function", "name": ...}')
+                yield Target(fields.text(tool, "name"), namespace, kind), tool, preface
+                preface = ""  # once is enough, and it may be long
+
+
+def _describe(name: str, tool: Json, preface: str) -> Json:
+    paragraphs = [preface, fields.text(tool, "description", "")]
+    if grammar := fields.text(fields.section(tool, "format"), "definition", ""):
+        paragraphs.append(f"The input follows this grammar:\n{grammar}")
+    description = "\n\n".join(filter(None, paragraphs))
+    if tool.get("type") == "custom":
+        return describe_tool(name, description, _CUSTOM_SCHEMA)
+    return describe_tool(name, description, tool.get("parameters"), tool.get("strict"))
 
 
 def shown_name(name: str, namespace: object) -> str:

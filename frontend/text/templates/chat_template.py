@@ -13,8 +13,8 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup
 from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES, markers_of
 from camshaft.frontend.text.control_tokens import MARK, ControlTokens
-from camshaft.frontend.text.templates.fitting import fit_to_template
-from camshaft.frontend.text.templates.jinja import compile_template
+from camshaft.frontend.text.templates.fitting import fit_to_template, move_system_to_last_user
+from camshaft.frontend.text.templates.jinja import compile_template, render_template
 from camshaft.frontend.text.templates.messages import Message, read_messages
 from camshaft.frontend.text.templates.traits import Traits, find_thought_syntax, find_traits
 
@@ -85,8 +85,7 @@ class ChatTemplate:
             render = partial(self._render, source, self._control_tokens.escape(variables))
             if chat.continue_final_message:
                 messages[-1]["content"] += _CUT_HERE
-            text = render(messages)
-            _refuse_dropped_messages(messages, render)
+            text = render(_with_none_dropped(messages, render))
         except InvalidRequestError:
             raise
         except Exception as error:  # a template is a program, and odd messages can break it anyhow
@@ -101,7 +100,7 @@ class ChatTemplate:
 
     def _render(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
         defaults = self.special_tokens | self._default_variables
-        return compile_template(source).render(defaults | variables, messages=messages)
+        return render_template(source, defaults | variables | {"messages": messages})
 
     def _escape(self, message: Message) -> Message:
         """The model's own markers stay, since its earlier answers may come back unparsed."""
@@ -130,30 +129,44 @@ class ChatTemplate:
         self._markers = markers_of(self.markup)
 
 
-def _refuse_dropped_messages(
+def _with_none_dropped(
     messages: list[Message], render: Callable[[list[Message]], str]
-) -> None:
-    """Many templates skip, without a word, a role that they don't know or a result with no call."""
-    doubtful = {
-        index: f"dropped{MARK}x{index}x"
+) -> list[Message]:
+    """Returns the messages in a form of which the template shows all, or else refuses them.
+
+    Many templates skip, without a word, a role that they don't know or a result with no call.
+    Mistral-Nemo's shows the system prompt only while the last message is the user's.
+    """
+    dropped = _first_dropped(messages, render)
+    if dropped == 0 and (moved := move_system_to_last_user(messages)):
+        messages, dropped = moved, _first_dropped(moved, render)
+    if dropped is None:
+        return messages
+    role = reprlib.repr(messages[dropped]["role"].replace(MARK, ""))
+    raise InvalidRequestError(
+        f"The model's chat template would leave out a message with the role {role}. Use system, "
+        "user or assistant, or tool right after the call that it answers, or give a template "
+        "that shows every message.",
+        "messages",
+    )
+
+
+def _first_dropped(messages: list[Message], render: Callable[[list[Message]], str]) -> int | None:
+    """Renders the chat with a label for each message's text, and sees which labels come out.
+
+    A message with calls is shown by those: many models were trained with no text beside them.
+    """
+    labels = {
+        index: f"{MARK}{index:06}"
         for index, message in enumerate(messages)
-        if message["role"] not in ("system", "user", "assistant")
+        if (message["content"].strip() or message["role"] == "tool") and "tool_calls" not in message
     }
-    if not doubtful:
-        return
-    marked = [
-        message | {"content": doubtful[index]} if index in doubtful else message
+    labelled = [
+        message | {"content": labels[index]} if index in labels else message
         for index, message in enumerate(messages)
     ]
-    shown = set(re.findall(f"dropped{MARK}x[0-9]+x", render(marked)))
-    for index, content in doubtful.items():
-        if content not in shown:
-            role = reprlib.repr(messages[index]["role"].replace(MARK, ""))
-            raise InvalidRequestError(
-                f"The model's chat template would leave out a message with the role {role}. Use "
-                "system, user or assistant, or tool right after the call that it answers.",
-                "messages",
-            )
+    shown = set(re.findall(f"{MARK}[0-9]{{6}}", render(labelled)))
+    return next((index for index, label in labels.items() if label not in shown), None)
 
 
 def _cut_at_final_message(text: str) -> str:

@@ -1,6 +1,6 @@
 """Rewrites a conversation so that a template with few roles still shows all of it.
 
-No rewrite touches earlier turns, so a growing conversation keeps its cached prefix.
+`fit_to_template` changes no earlier turn, so a growing conversation keeps its cached prefix.
 """
 
 from collections.abc import Iterator, Mapping
@@ -35,6 +35,20 @@ def fit_to_template(messages: list[Message], traits: Traits) -> list[Message]:
     if not traits.takes_several_calls:
         messages = list(_one_call_at_a_time(messages))
     return _fold_missing_roles(messages, traits)
+
+
+def move_system_to_last_user(messages: list[Message]) -> list[Message] | None:
+    """Puts an opening system message before the user's last words, as Mistral's models have it.
+
+    Returns None if the conversation lacks either.
+    """
+    first, *rest = messages
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] not in ("system", "developer") or not users:
+        return None
+    user = rest[users[-1]]
+    rest[users[-1]] = user | {"content": f"{first['content']}\n\n{user['content']}"}
+    return rest
 
 
 def _shorten_ids(message: Message) -> None:

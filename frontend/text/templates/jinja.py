@@ -2,14 +2,21 @@
 
 import json
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from camshaft.errors import ModelError
+from camshaft.errors import InvalidRequestError, ModelError
 
 if TYPE_CHECKING:
     from jinja2 import Template
+
+MAX_PROMPT_CHARACTERS = 8 << 20
+
+
+def render_template(source: str, variables: dict[str, Any]) -> str:
+    return _join_within_limit(compile_template(source).generate(variables))
 
 
 @lru_cache(8)
@@ -35,7 +42,28 @@ def compile_template(source: str) -> "Template":
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML, which models weren't trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    return _join_within_limit(encoder.iterencode(value))
+
+
+def _join_within_limit(pieces: Iterable[str]) -> str:
+    """Stops early, since a template can make far more text than it was given.
+
+    Some repeat the tools for many messages, or a call's name for each result, and indenting
+    multiplies a value by its depth.
+    """
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequestError(
+                "The chat template makes a prompt that is over the limit of "
+                f"{MAX_PROMPT_CHARACTERS} characters. Shorten the messages or the tools.",
+                "messages",
+            )
+    return "".join(kept)
 
 
 def _raise_exception(message: str) -> NoReturn:

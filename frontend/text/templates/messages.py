@@ -1,9 +1,10 @@
 """Checks messages, and puts them in the form that chat templates expect."""
 
-import json
 import reprlib
 from collections.abc import Mapping, Sized
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
+
+import msgspec
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.requests import checks
@@ -13,6 +14,13 @@ Message: TypeAlias = dict[str, Any]
 MAX_MESSAGES = 4096
 MAX_TOOL_CALLS = 16384  # in a whole conversation
 _THOUGHT_FIELDS = "reasoning", "reasoning_content", "thinking"  # each template reads one of them
+# Types of parts, in any API, that a text model can't read, and what each is
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
+    **dict.fromkeys(("document", "file", "input_file"), "file"),
+}
 
 
 def read_messages(given: Any) -> list[Message]:
@@ -34,9 +42,14 @@ def read_message(given: Any) -> Message:
     message = {name: value for name, value in given.items() if value is not None}
     content = message.get("content")
     if isinstance(content, list):
-        content = "\n".join(map(_text_of_part, content))
+        content = "\n".join(_text_of_part(part, message["role"] == "tool") for part in content)
+    if message["role"] == "tool" and checks.boolean("is_error", message.pop("is_error", False)):
+        content = f"Error: {checks.text('content', content)}"  # templates show no such field
     if message["role"] == "assistant":
-        content = message.get("refusal", "") if content is None else content
+        content = message.get("refusal", "") if content in (None, "") else content
+        if "function_call" in message and not message.get("tool_calls"):
+            problem = "An earlier message's function_call is not supported. Use tool_calls."
+            raise InvalidRequestError(problem, "messages")
         if thought := next(filter(None, map(message.get, _THOUGHT_FIELDS)), None):
             message |= dict.fromkeys(_THOUGHT_FIELDS, thought)
     if calls := checks.items("tool_calls", message.pop("tool_calls", [])):
@@ -44,7 +57,13 @@ def read_message(given: Any) -> Message:
     return message | {"content": checks.text("content", content)}
 
 
-def refuse_part(part: Any, field: str) -> NoReturn:
+def stand_in_for(part: Any, field: str, is_result: bool) -> str:
+    """Refuses a part that isn't text, or returns a placeholder for media in a tool's result.
+
+    The client can't choose what a tool returns, and a refusal would block every later turn too.
+    """
+    if is_result and isinstance(part, Mapping) and (kind := _MEDIA.get(str(part.get("type")))):
+        return f"[{kind} omitted: this model reads only text]"
     if not isinstance(part, Mapping) or "type" not in part:
         checks.refuse(field, part, 'made of parts of type "text"')
     raise InvalidRequestError(
@@ -54,20 +73,22 @@ def refuse_part(part: Any, field: str) -> NoReturn:
     )
 
 
-def _text_of_part(part: Any) -> str:
+def _text_of_part(part: Any, is_result: bool) -> str:
     if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
-        refuse_part(part, "messages")
+        return stand_in_for(part, "messages", is_result)
     return checks.text("content", part.get(part["type"]))
 
 
 def _parse_arguments(call: Any) -> Any:
     """OpenAI's API has a call's arguments as JSON text, and templates want an object."""
     function = call.get("function") if isinstance(call, Mapping) else None
+    if isinstance(call, Mapping) and call.get("type") == "custom":
+        checks.refuse("tool_calls", "custom", "of type function")
     if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
         return call
     try:
-        arguments = json.loads(function["arguments"] or "{}")
-    except (ValueError, RecursionError):
+        arguments = msgspec.json.decode(function["arguments"] or "{}")
+    except (msgspec.DecodeError, ValueError, RecursionError):
         # A streamed call may have broken off. Refusing it would block every later turn.
         arguments = {"invalid_json": function["arguments"]}
     return {**call, "function": {**function, "arguments": arguments}}

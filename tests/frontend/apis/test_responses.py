@@ -92,6 +92,88 @@ def test_tools_may_come_in_the_input(agent_server):
     assert call.arguments == ARGUMENTS
 
 
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds tools."}
+
+
+@pytest.mark.parametrize("execution", ["client", "server"])
+def test_tools_that_a_search_found_are_shown_once(agent_server, execution):
+    search = {"execution": execution, "call_id": "c"}
+    found = [
+        {"type": "tool_search_call", "arguments": {"query": "eyes"}, **search},
+        {"type": "tool_search_output", "tools": TOOLS, **search},
+    ]
+    history = [{"role": "user", "content": "a"}, *found, {"role": "user", "content": "#"}]
+    fresh = ask(agent_server, input=history, tools=[])
+    assert [(call.name, call.arguments) for call in fresh.output] == [("look", ARGUMENTS)]
+    assert ask(agent_server, input=history).usage.input_tokens == fresh.usage.input_tokens
+
+
+def test_a_client_may_run_the_search_for_tools(agent_server):
+    schema = {"properties": {"query": {"const": "eyes"}}, "required": ["query"]}
+    tools = [SEARCH | {"parameters": schema | {"additionalProperties": False}}]
+    body = {"input": ".", "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    events = agent_server.request("/v1/responses", body | {"stream": True}).named_events()
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    first = Response.model_validate(events[-1]["response"])
+    search = first.output[-1]
+    assert (search.type, search.arguments) == ("tool_search_call", {"query": "eyes"})
+
+    found = {"type": "tool_search_output", "execution": "client", "call_id": search.call_id}
+    turn = [found | {"tools": TOOLS}, {"role": "user", "content": "#"}]
+    [call] = ask(agent_server, input=turn, previous_response_id=first.id, tools=tools).output
+    assert call.name == "look"
+
+
+def test_truncation_drops_the_oldest_turns_and_only_if_need_be(agent_server):
+    def turn(number):
+        question = {"role": "user", "content": "a" * (1000 + number) + "."}
+        return [question, {"role": "assistant", "content": "b"}]
+
+    def prompt_tokens(*items, **fields):
+        return ask(agent_server, input=items, instructions="A", **fields).usage.input_tokens
+
+    rules, last = {"role": "developer", "content": "B"}, {"role": "user", "content": "."}
+    fitting = prompt_tokens(rules, *turn(3), *turn(4), *turn(5), last)
+    assert prompt_tokens(rules, *turn(3), *turn(4), *turn(5), last, truncation="auto") == fitting
+    turns = [item for number in range(6) for item in turn(number)]
+    cut = ask(agent_server, input=[rules, *turns, last], instructions="A", truncation="auto")
+    assert (cut.usage.input_tokens, cut.output_text, cut.truncation) == (fitting, ANSWER, "auto")
+    assert prompt_tokens(last, previous_response_id=cut.id) > fitting  # what was dropped stays so
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        prompt_tokens(*turns, {"role": "user", "content": "a" * 5000}, truncation="auto")
+
+
+def test_truncating_a_tool_loop_keeps_the_task_the_tools_and_whole_rounds(agent_server):
+    def rounds(numbers):
+        for number in numbers:
+            ids = f"a{number}", f"b{number}"
+            for id in ids:
+                yield {"type": "function_call", "call_id": id, "name": "look", "arguments": "{}"}
+            for id in ids:
+                output = "x" * (600 + number) + "."
+                yield {"type": "function_call_output", "call_id": id, "output": output}
+
+    task = {"role": "user", "content": "Look around."}
+    found = {"type": "tool_search_output", "tools": TOOLS}
+    long = [{"role": "user", "content": "Earlier"}, found, task, *rounds(range(9))]
+    cut = ask(agent_server, input=long, tools=[], truncation="auto")
+    assert (
+        cut.usage.input_tokens
+        == ask(agent_server, input=[task, *rounds([7, 8])]).usage.input_tokens
+    )
+
+
+def test_prewarming_caches_the_prompt_and_writes_nothing(agent_server):
+    fields = {
+        "input": "Warm this prompt up before it is needed.",
+        "extra_body": {"cache_salt": "w"},
+    }
+    assert ask(agent_server, **fields, prompt_cache_options={"prewarm": True}).output == []
+    assert ask(agent_server, **fields).usage.input_tokens_details.cached_tokens > 0
+
+
 def test_instructions_join_leading_developer_messages_and_are_not_inherited(agent_server):
     user = {"role": "user", "content": "Hi."}
     first = ask(agent_server, instructions="A", input=[{"role": "developer", "content": "B"}, user])
@@ -150,6 +232,8 @@ def test_overflow_has_the_code_that_clients_match(agent_server):
         ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         ({"input": [{"type": "compaction"}]}, "compaction"),
         ({"input": []}, "empty"),
+        ({"input": "a", "truncation": "left"}, "truncation"),
+        ({"input": "a", "moderation": {"model": "m"}}, "moderation"),
         ({"input": "a", "background": True}, "background"),
         ({"input": "a", "tool_choice": {"type": "function", "name": "other"}}, "other"),
     ],

@@ -33,8 +33,9 @@ def test_the_final_message_can_be_continued(template):
 
 def test_what_templates_expect_of_their_environment(template):
     source = "{{ bos_token }}{% generation %}\n{{ extra | tojson }}{% endgeneration %}"
+    source += "{{ messages[0].content }}"
     chat = ChatPrompt(HELLO, chat_template_kwargs={"extra": {"é": "<"}})
-    assert template(source).render(chat) == '<s>{"é": "<"}'
+    assert template(source).render(chat) == '<s>{"é": "<"}Hi'
 
 
 def test_a_jinja_file_beats_the_tokenizer_config(template, tmp_path):
@@ -63,6 +64,8 @@ def test_a_template_that_fails_names_the_cause(template, source, cause):
         (ChatPrompt([{"role": "user"}]), "content must be a string"),
         (ChatPrompt([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url"),
         (ChatPrompt([{"role": "user", "content": [{"type": "input_audio"}]}]), "input_audio"),
+        (ChatPrompt([{"role": "assistant", "function_call": {"name": "f"}}]), "function_call"),
+        (ChatPrompt([{"role": "assistant", "tool_calls": [{"type": "custom"}]}]), "custom"),
         (ChatPrompt(HELLO, chat_template_kwargs={"chat_template": "{{ 1 }}"}), "may not set"),
         (ChatPrompt(HELLO, continue_final_message=True), "add_generation_prompt"),
     ],
@@ -98,7 +101,7 @@ def test_tools_and_calls_render_as_transformers_does(tmp_path):
     reference = AutoTokenizer.from_pretrained(tmp_path)
     expected = reference.apply_chat_template(chat({"b": 1}), tools=tools, tokenize=False)
     assert template.render(ChatPrompt(chat('{"b": 1}'), tools=tools)) == expected != "none"
-    assert template.render(ChatPrompt(chat("{}"))) == "none"
+    assert template.render(ChatPrompt([{"role": "user", "content": ""}])) == "none"
 
 
 @pytest.mark.parametrize("filter", ["", " | trim"])
@@ -131,6 +134,65 @@ def test_no_message_is_dropped_by_a_template_with_few_roles(template):
         strict.render(chat_of("user", "critic"))
 
 
+@pytest.mark.parametrize(
+    ("source", "role"),
+    [
+        ("{{ messages[-1].content }}", "user"),
+        (
+            "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}",
+            "assistant",
+        ),
+        (
+            "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}",
+            "user",
+        ),
+    ],
+    ids=["only the last", "no answers", "only lists of parts"],
+)
+def test_a_template_that_would_drop_an_ordinary_message_refuses_it(template, source, role):
+    with pytest.raises(InvalidRequestError, match=f"leave out a message with the role '{role}'"):
+        template(source).render(chat_of("user", "assistant", "user"))
+
+
+def test_a_system_prompt_that_is_shown_only_with_a_last_question_is_kept(template):
+    """Mistral-Nemo's template works like this."""
+    forgetful = template(
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }} "
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+        "{{ messages[0].content + '\\n\\n' }}{% endif %}{{ m.content }}]{% endfor %}"
+    )
+    roles = "system", "user", "assistant", "user"
+    asked = forgetful.render(chat_of(*roles))
+    assert asked == "[user 1][assistant 2][user 0\n\n3]"
+    assert forgetful.render(chat_of(*roles, "assistant", "tool")) == f"{asked}[assistant 4][tool 5]"
+    continued = ChatPrompt(chat_of(*roles, "assistant").messages, False, True)
+    assert forgetful.render(continued) == f"{asked}[assistant 4"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ m.content }}{{ tools | tojson }}{% endfor %}",
+        "{{ tools | tojson(indent=4) }}{% for m in messages %}{{ m.content }}{% endfor %}",
+    ],
+    ids=["repeated", "indented"],
+)
+def test_a_template_that_multiplies_its_input_is_stopped_at_the_limit(template, source):
+    deep = [0] * 30_000
+    for _ in range(100):
+        deep = [deep]
+    with pytest.raises(InvalidRequestError, match="over the limit of 8388608 characters"):
+        template(source).render(ChatPrompt(HELLO * 200, tools=[deep]))
+
+
+def test_earlier_arguments_with_half_an_emoji_dont_block_later_turns(template):
+    call = {"function": {"name": "f", "arguments": '{"a": "\\ud83d"}'}}
+    shown = template("{{ messages[0].content }}").render(
+        ChatPrompt([{"role": "assistant", "tool_calls": [call]}])
+    )
+    assert b"invalid_json" in shown.encode()
+
+
 def test_a_developer_is_the_system_unless_the_template_knows_better(template):
     assert template().render(chat_of("developer", "user")).startswith("<s>system\n0")
     knowing = template("{# developer #}{% for m in messages %}{{ m.role + m.content }}{% endfor %}")
@@ -140,7 +202,7 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(template):
 @pytest.mark.parametrize("given", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("read", ["reasoning", "reasoning_content", "thinking"])
 def test_an_earlier_thought_is_there_under_the_name_that_the_template_reads(template, given, read):
-    chat = ChatPrompt([{"role": "assistant", "content": "a", given: "hm"}])
+    chat = ChatPrompt([{"role": "assistant", "content": "", given: "hm"}])
     assert template("{{ messages[0]." + read + " }}").render(chat) == "hm"
 
 
