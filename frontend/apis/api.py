@@ -81,7 +81,7 @@ class Api:
         body |= fixed_fields or {}
         stored = {}
         if referenced := dialect.referenced_responses(body):
-            stored = await self._store.get(urgency.tenant.name, referenced)
+            stored = await self._store.get(caller.allowance.owner, referenced)
         caller.take_id_from(body)
         has_reasoning_parser = engine.config.reasoning_parser is not None
         context = Context(
@@ -91,7 +91,7 @@ class Api:
         if not dialect.tokenizes_while_reading(body):
             size //= _BODY_BYTES_PER_TEXT_BYTE
         reply = await engine.slow_work.run(urgency, size, dialect.read, body, context)
-        exchange = Exchange(engine, reply, urgency, self._store)
+        exchange = Exchange(engine, reply, urgency, self._store, caller.allowance.owner)
         await exchange.start()
         return exchange
 
@@ -159,12 +159,12 @@ class Api:
         }
 
     async def retrieve_response(self, id: str, caller: Caller) -> bytes:
-        if not (found := await self._store.get(caller.allowance.tenant, [id])):
+        if not (found := await self._store.get(caller.allowance.owner, [id])):
             raise not_stored(id)
         return found[id].response
 
     async def delete_response(self, id: str, caller: Caller) -> Json:
-        if not await self._store.delete(caller.allowance.tenant, id):
+        if not await self._store.delete(caller.allowance.owner, id):
             raise not_stored(id)
         return {"id": id, "object": "response", "deleted": True}
 

@@ -30,8 +30,11 @@ _SEQUENCES_BETWEEN_PAUSES = 32
 class Exchange:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
-    def __init__(self, engine: LocalEngine, reply: Reply, urgency: Urgency, store: Store) -> None:
+    def __init__(
+        self, engine: LocalEngine, reply: Reply, urgency: Urgency, store: Store, owner: str
+    ) -> None:
         self._engine, self._reply, self._urgency, self._store = engine, reply, urgency, store
+        self._owner = owner  # of the response, if it is stored
         self.request = request = reply.request
         # Ids of our own, because clients repeat theirs.
         self._jobs = reply.jobs = [
@@ -124,7 +127,7 @@ class Exchange:
                 self._urgency, size, write, encode_in_slices, is_owed=True
             )
         if stored := self._reply.take_stored():  # before the client can ask for it
-            await self._store.put(self._urgency.tenant.name, stored)
+            await self._store.put(self._owner, stored)
         return written
 
     def _estimate_size(self, prompt: int, result: RequestOutput) -> int:

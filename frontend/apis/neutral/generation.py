@@ -41,6 +41,7 @@ class Generation:
     cache_salt: bytes
     markup: Markup = field(default_factory=Markup)
     call_openings: list[str] = field(default_factory=list)
+    call_grammar: str = ""
 
 
 def read_generation(
