@@ -18,7 +18,9 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 
 class Grammar(Struct, frozen=True):
-    kind: Literal["json", "regex", "choice", "grammar"]
+    kind: Literal[
+        "json", "regex", "choice", "grammar", "calls"
+    ]  # the last is Lark, for strict tools
     source: str
 
 
@@ -65,12 +67,14 @@ class Sampling(Struct, frozen=True):
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     call_openings: list[list[int]] = []  # the grammar doesn't apply to an answer that begins so
+    call_grammar: Grammar | None = None  # lets prose pass, and holds strict tools to their schemas
+    call_markers: dict[int, str] = {}  # the tokens that `call_grammar` knows by their text
     banned_sequences: list[list[int]] = []  # the output never holds one
     pooling: Pooling | None = None  # all that a model with a pooler reads of this struct
 
     @property
     def needs_masks(self) -> bool:
-        return bool(self.grammar or self.thinking or self.banned_sequences)
+        return bool(self.grammar or self.call_grammar or self.thinking or self.banned_sequences)
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -113,7 +117,12 @@ class Tenant(Struct, frozen=True, array_like=True):
 
 
 # Fields of `Sampling`, and what stands in for each in a sibling
-SHARED_BY_SIBLINGS: dict[str, Any] = {"grammar": None, "call_openings": [], "banned_sequences": []}
+SHARED_BY_SIBLINGS: dict[str, Any] = {
+    "grammar": None,
+    "call_grammar": None,
+    "call_openings": [],
+    "banned_sequences": [],
+}
 
 
 class AddRequest(Struct, tag=True):

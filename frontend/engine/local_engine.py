@@ -14,6 +14,7 @@ from camshaft.frontend.engine.pooling_rules import PoolingRules
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.engine.request_rules import RequestRules
+from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt, estimate_size
 from camshaft.frontend.service.background import in_background
@@ -39,6 +40,8 @@ _BYTES_PER_PIECE = 128  # tokenizing even one word costs about as much as this m
 class LocalEngine:
     info: EngineInfo
     tokenizer: Tokenizer
+    model_files: ModelFiles
+    tokenizer_files: ModelFiles
     weight_files: list[str]
     pooling_rules: PoolingRules  # only if the model pools
 
@@ -65,7 +68,8 @@ class LocalEngine:
 
     async def _load(self) -> None:
         config = self.config
-        start, settings, tokenizer_files = await in_background(find_model, config)
+        start, settings, tokenizer_files, self.model_files = await in_background(find_model, config)
+        self.tokenizer_files = tokenizer_files
         # This delays nothing: the worker is still importing its libraries.
         self.tokenizer = await in_background(
             Tokenizer,
@@ -108,9 +112,7 @@ class LocalEngine:
         pieces = *(job.params.bad_words or ()), *job.call_openings
         size = estimate_size(job.prompt) + sum(_BYTES_PER_PIECE + len(piece) for piece in pieces)
         prompt = await self.slow_work.run(job.urgency, size, self._read, job)
-        job.grammar_cost = None
-        if shape := job.params.structured_outputs:
-            job.grammar_cost = await self._grammars.check(shape.to_grammar(), job.urgency)
+        job.grammar_cost = await self._grammars.check_job(job)
         return prompt
 
     def _read(self, job: Job) -> TokenPrompt:

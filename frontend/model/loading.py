@@ -25,6 +25,7 @@ class FoundModel(NamedTuple):
     start: Start
     settings: ModelSettings
     tokenizer_files: ModelFiles
+    model_files: ModelFiles
 
 
 def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
@@ -69,7 +70,7 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         check_weights_fit(config, weight_bytes_by_rank(start))
     if with_weights and not is_dummy:
         start = describe([its_files.fetch_weights(shape) for shape, its_files in models])
-    return FoundModel(start, settings, tokenizer_files)
+    return FoundModel(start, settings, tokenizer_files, files)
 
 
 def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> None:

@@ -46,6 +46,7 @@ class Job(Struct):
     markup: Markup = Markup()  # what its caller will look for in the answer
     # With a grammar, an answer that begins with one of these is a tool call, and is left free.
     call_openings: list[str] = []
+    call_grammar: str = ""  # in Lark, for the whole answer, if any tool is strict
     cache_salt: bytes = b""  # only jobs with the same one share cached blocks
     # The rest is set by `check`.
     grammar_cost: GrammarCost | None = None
