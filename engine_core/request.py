@@ -21,6 +21,7 @@ class Request:
     scored: int  # prompt logprobs are still wanted from this position on
     given_priority: int
     priority: int  # the same, unless it has aged or the policy is FCFS
+    first_priority: int  # what `priority` was on arrival
     tenant: Tenant
     grammar_cost: GrammarCost | None
     share: Share  # its user's, at its priority
@@ -37,11 +38,26 @@ class Request:
     stats: RequestStats | None = None  # from the first step that it is in
     is_prompt_charged: bool = False
     stats_changed: bool = False
+    has_evicted_out_of_order: bool = False  # see `may_displace`
 
     @property
     def rank(self) -> tuple[int, int]:
         """Lower is served sooner. Ranks never tie."""
         return self.priority, self.arrival
+
+    def may_displace(self, other: "Request") -> bool:
+        """Whether this request may preempt `other` in order to be admitted.
+
+        Aging and `set_priority` can reverse two requests' order again and again, and they would
+        then evict each other for ever. The order of their priorities on arrival never changes, so
+        a request may evict against that order only once.
+        """
+        is_in_order = self.first_priority < other.first_priority
+        return self.priority < other.priority and (is_in_order or not self.has_evicted_out_of_order)
+
+    def note_eviction_of(self, victim: "Request") -> None:
+        if self.priority < victim.priority and self.first_priority >= victim.first_priority:
+            self.has_evicted_out_of_order = True
 
     @property
     def has_output(self) -> bool:

@@ -120,7 +120,7 @@ class Planner:
         whole_length = self._holdings.most_blocks(max(end, len(lease.request.tokens)))
         while missing > self._pool.free_for(lease.request.priority, whole_length):
             victim = max(self._holdings.leases(), key=lambda other: other.request.rank)
-            self._preempt(plan, victim, keep_blocks=False)
+            self._preempt(plan, victim, lease.request, keep_blocks=False)
             if victim is lease:
                 return False
         self._holdings.grow(lease, end)
@@ -154,6 +154,14 @@ class Planner:
         If that could not free enough, nobody is preempted and the result is False.
         """
         holdings, pool, priority = self._holdings, self._pool, request.priority
+        displaceable = []
+        for lease in plan.less_urgent_than(priority):
+            if request.may_displace(lease.request):
+                displaceable.append(lease)
+            else:  # taking what was promised to it would evict it later
+                promised += holdings.blocks_to_come(lease.request, lease.blocks, lease.confirmed)
+        if not holdings.free_slots and not displaceable:
+            return False
         # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
         total, blocks = holdings.most_blocks(len(request.tokens)), prefix.blocks
         needed = holdings.blocks_to_come(request, blocks, prefix.tokens)
@@ -163,20 +171,18 @@ class Planner:
             # Paused requests are behind this one in the queue. If they couldn't be evicted, it
             # would wait for their blocks while they waited for their turn.
             paused = [lease for other, lease in holdings.paused.items() if other is not request]
-            victims = choose_victims(
-                plan.less_urgent_than(priority) + paused, missing, pool, blocks
-            )
+            victims = choose_victims(displaceable + paused, missing, pool, blocks)
             if victims is None:
                 return False
             for victim in victims:
-                self._preempt(plan, victim, keep_blocks=False)
+                self._preempt(plan, victim, request, keep_blocks=False)
         if not holdings.free_slots:
-            victim = max(plan.less_urgent_than(priority), key=lambda other: other.request.rank)
-            self._preempt(plan, victim, keep_blocks=holdings.can_pause())
+            victim = max(displaceable, key=lambda other: other.request.rank)
+            self._preempt(plan, victim, request, keep_blocks=holdings.can_pause())
         return True
 
-    def _preempt(self, plan: Plan, victim: Lease, keep_blocks: bool) -> None:
-        """The request keeps its tokens and its rank, and waits again."""
+    def _preempt(self, plan: Plan, victim: Lease, asker: Request, keep_blocks: bool) -> None:
+        """Make room for `asker`. The victim keeps its tokens and its rank, and waits again."""
         request = victim.request
         if request.lease is victim:  # not paused already
             if request.stats and victim.has_started:
@@ -186,6 +192,7 @@ class Planner:
         if keep_blocks:
             self._holdings.pause(victim)
         else:
+            asker.note_eviction_of(request)
             self._pool.keep_if_reclaimed(victim.blocks)
             self._holdings.release(request)
 

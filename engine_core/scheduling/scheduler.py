@@ -76,6 +76,7 @@ class Scheduler:
             scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
             given_priority=message.priority,
             priority=priority,
+            first_priority=priority,
             tenant=tenant,
             grammar_cost=message.grammar_cost,
             share=self._shares.join(priority, tenant),
@@ -139,8 +140,10 @@ class Scheduler:
     def plan(self, now: float) -> Plan | None:
         if self._interrupting:
             return None
-        for request, priority in self._aging.promotions(now) if self._aging else ():
-            self._change_priority(request, priority)
+        if self._aging and self.requests:
+            most_urgent = min(self._shares.members, key=int)
+            for request, priority in self._aging.promotions(now, int(most_urgent)):
+                self._change_priority(request, priority)
         self.holdings.advance_clock(now)
         config, running = self.config, list(self.holdings.running.values())
         budget = Budget(

@@ -24,7 +24,11 @@ class Alarms:
 
 
 class Aging:
-    """Improves a request's priority by one for each period in which it is not scheduled."""
+    """Improves a request's priority by one for each period in which it is not scheduled.
+
+    It stops level with the most urgent live request. From there on, a request waits only for its
+    turn among equals, and going further would just make equals preempt and pace each other.
+    """
 
     def __init__(self, live: Mapping[int, Request], period: float) -> None:
         self._alarms, self._period = Alarms(live), period
@@ -32,10 +36,10 @@ class Aging:
     def watch(self, request: Request) -> None:
         self._alarms.set(request, request.last_served + self._period)
 
-    def promotions(self, now: float) -> Iterator[tuple[Request, int]]:
+    def promotions(self, now: float, most_urgent: int) -> Iterator[tuple[Request, int]]:
         """The requests that have waited for another period, each with its new priority."""
         for request in list(self._alarms.due(now)):
             if periods := int((now - request.last_served) / self._period):
                 request.last_served += periods * self._period
-                yield request, request.priority - periods
+                yield request, max(request.priority - periods, most_urgent)
             self.watch(request)

@@ -9,7 +9,9 @@ from collections import Counter
 
 import pytest
 
+from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.plan import Plan
+from camshaft.engine_core.scheduling.policies.alarms import Aging
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Drafting
 from tests.engine_core.simulator.fake_worker import VOCAB
@@ -17,6 +19,7 @@ from tests.engine_core.simulator.rig import Rig
 from tests.engine_core.simulator.rules import StepCheck
 
 SEEDS = int(os.environ.get("SIMULATOR_SEEDS", "600"))
+MOST_TIMES_COMPUTED = 3  # on average over a run's tokens, and once more for each crash
 RARE_BRANCHES = {
     "abort in flight",
     "abort while waiting",
@@ -44,6 +47,7 @@ RARE_BRANCHES = {
     "drafts at depth 3",
     "eviction",
     "eviction with a step in flight",
+    "had evicted out of order already",
     "held back by the pace",
     "interrupted",
     "interrupted too late",
@@ -90,7 +94,7 @@ def random_rig(rng, depth):
         enable_prefix_caching=rng.random() < 0.7,
         max_waiting_requests=rng.choice([3, 100]),
         max_slowdown=rng.choice([None, 1, 1.1, 2]),
-        priority_aging_seconds=rng.choice([None, None, 0.05]),
+        priority_aging_seconds=rng.choice([None, None, None, 0.001, 0.05, 0.3]),
         is_interruptible=rng.random() < 0.8,
         target_tokens_per_second=rng.choice([None, 30]),
         prefix_protection_seconds=rng.choice([0, 0.3, 300]),
@@ -163,6 +167,8 @@ def simulate(seed, seen):
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
     tenants = rng.choice([[()], [("a",), ("b",)], [("a", "x"), ("a", "y"), ("b", "x")]])
     arrival_rate = rng.choice([0.05, 0.2, 0.8])
+    # Some runs have no aborts. Those would end a livelock in time, by removing a party to it.
+    abort_rate, reranking_rate = rng.choice([0, 0.02, 0.02]), rng.choice([0.01, 0.01, 0.01, 0.5])
     for _ in range(20_000):
         if not (to_add or rig.scheduler.requests):
             break
@@ -170,10 +176,10 @@ def simulate(seed, seen):
         if to_add and rng.random() < arrival_rate:
             add_random_request(rig, rng, stems, priorities, tenants)
             to_add -= 1
-        if rig.ids and rng.random() < 0.02:
+        if rig.ids and rng.random() < abort_rate:
             abort_at_random(rig, rng, seen)
-        if rig.ids and rng.random() < 0.01:
-            rig.set_priority(rng.choice(list(rig.ids)), rng.choice(priorities))
+        if rig.scheduler.requests and rng.random() < reranking_rate:
+            rig.set_priority(rng.choice(list(rig.scheduler.requests)), rng.choice(priorities))
         if rng.random() < 0.002:
             rig.crash()
             seen["crash"] += 1
@@ -190,6 +196,8 @@ def simulate(seed, seen):
             rig.complete()
     assert not rig.scheduler.requests, "no progress"
     rig.finish()
+    # For each run alone, since a total over many would hide one that went round in circles.
+    assert rig.rows_spent() <= (MOST_TIMES_COMPUTED + rig.crashes) * rig.rows_once(), "waste"
     seen["copied back from the host"] += rig.worker.blocks_loaded
     seen.update(rig.endings.values())
     groups = rig.ready.groups
@@ -213,8 +221,8 @@ def test_every_schedule_gives_the_sequential_answer():
     assert {branch for branch in RARE_BRANCHES if seen[branch] < 10} == set()
     # Scarce blocks, crashes and aborts waste rows, and the prefix cache and drafts save them.
     # These settings are harsh on purpose, and many leave no room for snapshots.
-    for cache, most in {"plain": 1.3, "windowed": 1.3, "recurrent": 1.75}.items():
-        assert seen[cache, "spent"] < most * seen[cache, "needed"]
+    for cache in ("plain", "windowed", "recurrent"):
+        assert seen[cache, "spent"] < 1.2 * seen[cache, "needed"]
 
 
 def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):
@@ -228,3 +236,13 @@ def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):
     monkeypatch.setattr(Plan, "withdraw", withdraw_without_stepping_back)
     with pytest.raises(AssertionError):
         simulate_many(1000)
+
+
+def test_the_simulator_notices_requests_that_evict_each_other_in_turn(monkeypatch):
+    promotions = Aging.promotions
+    monkeypatch.setattr(Aging, "promotions", lambda self, now, _: promotions(self, now, -(2**63)))
+    monkeypatch.setattr(Request, "note_eviction_of", lambda self, victim: None)
+    monkeypatch.setattr(StepCheck, "check_aging", lambda self: None)  # it would notice first
+    monkeypatch.setattr(StepCheck, "check_pace", lambda self: None)
+    with pytest.raises(AssertionError, match=r"waste|no progress"):
+        simulate_many(100)

@@ -9,6 +9,8 @@ import pytest
 
 from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.cache.holdings import Holdings
+from camshaft.engine_core.request import Request
+from camshaft.engine_core.scheduling.policies.alarms import Aging
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from tests.engine_core.simulator.rig import Rig
 
@@ -70,6 +72,43 @@ def urgent_requests_that_wait_for_each_other(rng):
     assert rig.rows_spent() == rig.rows_needed()
 
 
+def run_to_the_end(rig, before_each_step=lambda: None):
+    for _ in range(1000):
+        if rig.scheduler.requests:
+            before_each_step()
+            rig.step()
+    assert not rig.scheduler.requests, f"rows_spent is {rig.rows_spent()}, with no end in sight"
+    rig.finish()
+
+
+def three_large_prompts(rng, **settings):
+    """Each is nearly as large as the cache, and takes many steps."""
+    rig = Rig(blocks=20, max_num_batched_tokens=16, **settings)
+    for name in range(3):
+        rig.add(name, rng.randint(250, 290), max_tokens=4)
+    return rig
+
+
+def equal_prompts_that_age(rng):
+    """Case 30."""
+    rig = three_large_prompts(rng, priority_aging_seconds=rng.choice([0.001, 0.05]))
+    run_to_the_end(rig)
+    assert rig.rows_spent() == rig.rows_needed()
+
+
+def equal_prompts_that_age_behind_urgent_work(rng):
+    """They pass each other on their way to its priority. Each may evict another once."""
+    rig = three_large_prompts(rng, priority_aging_seconds=rng.choice([0.001, 0.05]))
+    run_to_the_end(rig, lambda: rig.add(len(rig.ids), 1, max_tokens=1, priority=-1_000_000))
+    assert rig.rows_spent() < 2 * rig.rows_needed()
+
+
+def priorities_that_a_caller_keeps_changing(rng):
+    rig = three_large_prompts(rng)
+    run_to_the_end(rig, lambda: rig.set_priority(rng.randrange(3), rng.randrange(100)))
+    assert rig.rows_spent() < 2 * rig.rows_needed()
+
+
 def ignore_the_blocks_owed_to_admitted_prompts(patch):
     patch.setattr(Holdings, "promised_blocks", lambda self, *_: 0)
 
@@ -102,22 +141,34 @@ def forget_who_was_passed_over(patch):
     patch.setattr(Scheduler, "plan", plan_and_forget)
 
 
-CAUGHT_BY = {
-    ignore_the_blocks_owed_to_admitted_prompts: chunked_prompts_in_a_small_cache,
-    release_blocks_front_first: one_opening_between_other_prompts,
-    forget_that_a_request_has_started: a_crash_with_more_running_than_the_queue_holds,
-    forget_who_was_passed_over: urgent_requests_that_wait_for_each_other,
-}
+def age_without_end(patch):
+    promotions = Aging.promotions
+    patch.setattr(Aging, "promotions", lambda self, now, _: promotions(self, now, -(2**63)))
 
 
-@pytest.mark.parametrize("workload", CAUGHT_BY.values())
+def evict_out_of_order_again_and_again(patch):
+    patch.setattr(Request, "note_eviction_of", lambda self, victim: None)
+
+
+CHANGES_AND_WORKLOADS = [
+    (ignore_the_blocks_owed_to_admitted_prompts, chunked_prompts_in_a_small_cache),
+    (release_blocks_front_first, one_opening_between_other_prompts),
+    (forget_that_a_request_has_started, a_crash_with_more_running_than_the_queue_holds),
+    (forget_who_was_passed_over, urgent_requests_that_wait_for_each_other),
+    (age_without_end, equal_prompts_that_age),
+    (evict_out_of_order_again_and_again, equal_prompts_that_age_behind_urgent_work),
+    (evict_out_of_order_again_and_again, priorities_that_a_caller_keeps_changing),
+]
+
+
+@pytest.mark.parametrize("workload", [workload for _, workload in CHANGES_AND_WORKLOADS])
 def test_nothing_is_wasted(workload):
     for seed in SEEDS:
         workload(random.Random(seed))
 
 
-@pytest.mark.parametrize("change", CAUGHT_BY)
-def test_a_wasteful_change_is_caught(change, monkeypatch):
+@pytest.mark.parametrize(("change", "workload"), CHANGES_AND_WORKLOADS)
+def test_a_wasteful_change_is_caught(change, workload, monkeypatch):
     change(monkeypatch)
     with pytest.raises(AssertionError, match=r"rows_spent|length"):
-        test_nothing_is_wasted(CAUGHT_BY[change])
+        test_nothing_is_wasted(workload)

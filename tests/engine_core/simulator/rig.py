@@ -31,7 +31,7 @@ class Rig:
             groups=groups or CacheGroups(),
         )
         self.worker = FakeWorker(self.config.block_size, self.max_model_len, self.ready.groups)
-        self.now = 0.0
+        self.now, self.crashes = 0.0, 0
         self._start_scheduler()
         self.added, self.ids, self.aborted = {}, {}, set()
         self.priorities_used = set()
@@ -45,6 +45,7 @@ class Rig:
         """Lose the scheduler and all KV, and send each live request again as the journal does."""
         live = sorted(self.scheduler.requests.values(), key=lambda request: request.rank)
         self._start_scheduler()
+        self.crashes += 1
         self.worker.memory.clear()
         self.worker.dropped_through = 0
         for request in live:
@@ -70,6 +71,12 @@ class Rig:
             len(self.added[number].token_ids) + max(tokens - 1, 0)
             for number, tokens in delivered.items()
             if self.outputs[number] and (tokens or self.endings.get(number) == "length")
+        )
+
+    def rows_once(self):
+        """The rows that it takes to compute each request once, whether it was answered or not."""
+        return sum(
+            len(self.added[n].token_ids) + len(self.tokens(name)) for name, n in self.ids.items()
         )
 
     def add(

@@ -240,11 +240,14 @@ class StepCheck:
         first = self.scheduler.waiting.first()
         if not first or not any(lease.request.priority > first.priority for lease in self.granted):
             return
-        if any(victim.priority <= first.priority for victim in self.plan.preempted):
-            return  # one that was just evicted stood before it
+        if not all(map(first.may_displace, self.plan.preempted)):
+            return  # one that was just evicted stood in its way
         if len(self.rig.endings) > self.num_endings:
             return  # or one whose queue timeout has just passed
-        peers = [x for x in self.holdings.running.values() if x.request.priority <= first.priority]
+        peers = [x for x in self.holdings.running.values() if not first.may_displace(x.request)]
+        self.seen["had evicted out of order already"] += any(
+            lease.request.priority > first.priority for lease in peers
+        )
         blocks = sum(map(self.peak_blocks, peers))
         blocks += sum(priority < first.priority for priority in self.protected.values())
         fits = blocks + self.holdings.most_blocks(len(first.tokens)) <= self.pool.num_blocks
@@ -272,13 +275,15 @@ class StepCheck:
             assert seconds(list(self.granted)) <= 1.0001 * max(limit, 1 / target if target else 0)
             self.seen["rode along"] += 1
         self.seen["held back by the pace"] += self.paced
-        if not self.rig.config.priority_aging_seconds and len(self.rig.priorities_used) == 1:
+        if len(self.rig.priorities_used) == 1:
             assert not self.paced
 
     def check_aging(self):
         period = self.rig.config.priority_aging_seconds
+        most_urgent = min(self.priorities.values(), default=0)
         for request, before in self.priorities.items():
             self.seen["aged"] += request.priority < before
+            assert request.priority >= most_urgent
             if not period:
                 assert request.priority == before
             elif self.plan and self.rig.config.scheduling_policy == "priority":
