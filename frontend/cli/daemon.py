@@ -146,6 +146,8 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers
     given["api_keys"] = read_keys(flags["api_keys"], flags["api_key_file"])
+    given["plain_api_keys"] = list(flags["api_keys"])
+    given["api_key_file"] = flags["api_key_file"] and str(flags["api_key_file"].absolute())
     given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
     settings = DaemonSettings(engine=engine, **given)

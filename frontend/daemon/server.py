@@ -14,8 +14,9 @@ from pathlib import Path
 import uvloop
 
 from camshaft import __version__
-from camshaft.errors import EngineDeadError
+from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.apis.api import Api
+from camshaft.frontend.apis.priorities import read_keys
 from camshaft.frontend.apis.storage import Storage
 from camshaft.frontend.batches.stored.store import Store
 from camshaft.frontend.daemon.calls import Calls
@@ -50,6 +51,7 @@ class Daemon:
         self._engine: LocalEngine | None = None
         self._url: str | None = None
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._hangup = asyncio.Event()
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         try:
@@ -61,13 +63,16 @@ class Daemon:
         settings = self._settings
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hangup.set)
         self._store = Store(
             _state_path(settings), settings.max_file_bytes, settings.max_state_bytes
         )
         try:
             await self._store.recover()
             await self._store.set_keys(settings.api_keys)
+            rereading = asyncio.create_task(self._reread_keys_on_hangup())
             await self._run(on_ready)
+            rereading.cancel()
         finally:
             await self._store.close()
 
@@ -76,6 +81,8 @@ class Daemon:
         request_log.logger.disabled = not settings.log_requests
         listener = listen(settings.host, settings.port) if settings.http else None
         self._url = url_of(listener) if listener else None
+        http = HttpServer(settings.uvicorn_log_level)
+        await http.start(listener)
         calls = Calls(self._measure_status, self._store.batches)
         gateway = Gateway(self._files.endpoint, calls.handle)
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
@@ -85,7 +92,7 @@ class Daemon:
         await _until_first(asyncio.shield(loading), self._stop.wait())
         if not loading.done() or loading.exception():
             loading.cancel()
-            await gateway.close(grace_seconds=0)
+            await asyncio.gather(http.stop(_LAST_REPLIES_SECONDS), gateway.close(grace_seconds=0))
             with contextlib.suppress(asyncio.CancelledError):
                 await loading
             return
@@ -102,9 +109,8 @@ class Daemon:
             settings.allowed_origins,
             Storage(self._store.files, self._store.batches),
         )
-        http = HttpServer(app, settings.uvicorn_log_level)
         await self._store.start(api)
-        await http.start(listener)
+        http.serve(app)
         try:
             self._announce()
             on_ready()
@@ -137,6 +143,25 @@ class Daemon:
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
         await self._store.batches.stop()
         await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
+
+    async def _reread_keys_on_hangup(self) -> None:
+        settings = self._settings
+        while await self._hangup.wait():
+            self._hangup.clear()
+            if not settings.api_key_file:
+                logger.info("Got SIGHUP. There is no --api-key-file to reread.")
+                continue
+            try:
+                if not (path := Path(settings.api_key_file)).is_file():  # a pipe could block us
+                    raise ConfigError(f"{path} is not a file.")
+                keys = read_keys(settings.plain_api_keys, path)
+            except (ConfigError, OSError) as error:
+                logger.error("Got SIGHUP, but the keys stay as they were. %s", error)
+                continue
+            await self._store.set_keys(keys)
+            settings.api_keys.clear()  # in place, because the gate holds this dictionary
+            settings.api_keys.update(keys)
+            logger.info("Got SIGHUP, and reread %s. There are %d keys.", path, len(keys))
 
     def _on_signal(self) -> None:
         (self._hurry if self._stop.is_set() else self._stop).set()

@@ -13,7 +13,9 @@ class DaemonSettings(Struct, kw_only=True):
     host: str
     port: int
     served_model_names: list[str]
-    api_keys: dict[str, Allowance]
+    api_keys: dict[str, Allowance]  # all of them, from the two sources below
+    plain_api_keys: list[str]
+    api_key_file: str | None
     allowed_origins: list[str]
     service_tiers: dict[str, int]
     max_body_bytes: int

@@ -16,7 +16,7 @@ from camshaft.frontend.http.connections import HEAD_TOO_LARGE
 from camshaft.frontend.http.responses import error_response
 from camshaft.frontend.requests import checks
 
-_OPEN_PATHS = "/health", "/metrics"
+MONITORING_PATHS = "/health", "/metrics"  # they need no key
 
 
 class Gate:
@@ -25,8 +25,9 @@ class Gate:
     def __init__(
         self, app: ASGIApp, api_keys: Mapping[str, Allowance], tiers: Container[str]
     ) -> None:
-        self._app, self._tiers = app, tiers
-        self._keys = {key.encode(): allowance for key, allowance in api_keys.items()}
+        self._app = app
+        self._keys = api_keys  # not a copy: the daemon updates them when it rereads its key file
+        self._tiers = tiers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, tier = Headers(scope=scope), self._take_tier(scope)
@@ -34,7 +35,7 @@ class Gate:
             if scope.get("state", {}).get("is_head_too_large"):
                 raise InvalidRequestError(HEAD_TOO_LARGE)
             allowance = Allowance()
-            if self._keys and scope["path"] not in _OPEN_PATHS:
+            if self._keys and scope["path"] not in MONITORING_PATHS:
                 allowance = self._check_key(headers)
             given_id = headers.get("x-request-id")
             request_id = check_request_id("X-Request-Id", given_id or uuid.uuid4().hex)
@@ -63,7 +64,7 @@ class Gate:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             raw = given.encode("latin-1").strip()
-            if matches := [key for key in self._keys if hmac.compare_digest(raw, key)]:
+            if matches := [key for key in self._keys if hmac.compare_digest(raw, key.encode())]:
                 return self._keys[matches[0]]
         problem = (
             "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as "

@@ -6,10 +6,12 @@ import resource
 import socket
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from camshaft.errors import ConfigError
+from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.http.connections import BoundedProtocol
+from camshaft.frontend.http.gate import MONITORING_PATHS
+from camshaft.frontend.http.responses import error_response
 
 _BACKLOG = 4096
 _LAST_HANDLER_SECONDS = 1.0
@@ -34,11 +36,17 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer:
-    """Leaves out uvicorn's main loop, which wakes ten times a second and takes the signals."""
+    """Starts before the model loads. Until `serve`, monitoring gets a 503 and other requests wait.
 
-    def __init__(self, app: ASGIApp, log_level: str) -> None:
+    It leaves out uvicorn's main loop, which wakes ten times a second and takes the signals.
+    """
+
+    def __init__(self, log_level: str) -> None:
+        self._app: ASGIApp | None = None
+        self._loading_is_over = asyncio.Event()
         config = uvicorn.Config(
-            app,
+            self._handle,
+            interface="asgi3",
             http=BoundedProtocol,
             ws="none",
             lifespan="off",
@@ -58,8 +66,19 @@ class HttpServer:
     async def start(self, listener: socket.socket | None) -> None:
         await self._server.startup([listener] if listener else [])
 
+    def serve(self, app: ASGIApp) -> None:
+        self._app = app
+        self._loading_is_over.set()
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in MONITORING_PATHS:
+            await self._loading_is_over.wait()
+        app = self._app or error_response(EngineDeadError("The model has not loaded yet."), scope)
+        await app(scope, receive, send)
+
     async def stop(self, grace_seconds: float) -> None:
         """Gives open responses a while to be sent."""
+        self._loading_is_over.set()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._server.shutdown(), grace_seconds)
         for connection in list(self._server.server_state.connections):

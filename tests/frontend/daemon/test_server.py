@@ -2,13 +2,17 @@
 
 import os
 import re
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import pytest
 
 from camshaft import SamplingParams, connect
 from tests.support.models import edit_json
 from tests.support.processes import CAMSHAFT, run
-from tests.support.servers import Server
+from tests.support.servers import Client, Server, read_answer
 
 CHAT = {"messages": [{"role": "user", "content": "secret"}], "ignore_eos": True}
 VLLM_FLAGS = """--trust-remote-code --max-model-len 2k --served-model-name one two
@@ -76,3 +80,49 @@ def test_each_request_gets_one_line_and_an_unread_log_stalls_nothing(slow_model)
             # Several times what the pipe holds
             llm.generate(["secret"] * 1000, SamplingParams(max_tokens=1))
     assert server.log.count("request id=") == 1002 and "secret" not in server.log
+
+
+def test_while_the_model_loads_health_is_503_and_requests_wait(model_copy):
+    config = model_copy / "generation_config.json"
+    text = config.read_text()
+    config.unlink()
+    os.mkfifo(config)  # loading stands still until the test writes to it
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        client = Client(free.getsockname()[1])
+    with ThreadPoolExecutor() as threads:
+        starting = threads.submit(Server, model_copy, "--port", client.port)
+        with config.open("w") as pipe:  # returns once the daemon is reading
+            try:
+                waiting = client.begin(prompt="a", max_tokens=1)
+                with urlopen(f"{client.url}/health", timeout=20):
+                    pass
+            except OSError as error:
+                refusal = error
+            pipe.write(text)
+            config.unlink()
+        with starting.result():
+            assert read_answer(waiting).status == client.request("/health").status == 200
+    assert refusal.status == 503 and b"not loaded yet" in refusal.read()
+
+
+def test_sighup_rereads_the_key_file_and_cuts_no_stream(slow_model, tmp_path):
+    def status_with(key):
+        return server.request("/v1/models", headers={"X-Api-Key": key}).status
+
+    def hang_up(new_keys, expected_in_log):
+        path.write_text(new_keys)
+        server.process.send_signal(signal.SIGHUP)
+        server.read_log_until(expected_in_log)
+        return [status_with(key) for key in ("plain", "old-text", "new-text")]
+
+    (path := tmp_path / "keys.toml").write_text('[site]\nkey = "old-text"')
+    with Server(slow_model, "--api-key-file", path, "--api-key", "plain") as server:
+        client = server.openai.with_options(api_key="old-text")
+        stream = client.completions.create(
+            model="", prompt="a", max_tokens=100_000, stream=True, extra_body={"ignore_eos": True}
+        )
+        assert hang_up("[site", "keys stay as they were") == [200, 200, 401]
+        assert hang_up("", "holds no keys") == [200, 200, 401]
+        assert hang_up('[site]\nkey = "new-text"', "There are 2 keys") == [200, 401, 200]
+        assert next(stream).choices and server.metric("vllm:num_requests_running") == 1
+        stream.close()
