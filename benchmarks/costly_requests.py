@@ -22,7 +22,7 @@ from serving import OwnServer, camshaft_server
 from workloads import DEFAULT_MODEL, SLOTS, describe_machine, random_prompt
 
 BULK = 10
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MEMORY_ALLOWANCE = 1 << 30  # for each process, beyond what it has mapped when warm
 STACK_ALLOWANCE = 1 << 30  # the worker's threads for grammars reserve stacks that they rarely touch
 
@@ -105,6 +105,26 @@ def echo(tokens: int) -> list[bytes]:
     return [post(prompt=random_prompt(tokens), echo=True, logprobs=20, n=64, max_tokens=1)]
 
 
+def namespaces(count: int, name_length: int) -> list[bytes]:
+    tools = [{"name": f"t{n}"} for n in range(1024)]
+    given = [
+        {"type": "namespace", "name": str(n).ljust(name_length, "n"), "tools": tools}
+        for n in range(count)
+    ]
+    return [post(RESPONSES, input="Hi", tools=given)]
+
+
+def truncated(turns: int) -> list[bytes]:
+    items = [{"role": ("user", "assistant")[n % 2], "content": words(30)} for n in range(turns)]
+    # The long instructions leave no room, so it tries every cut and is then refused.
+    return [post(RESPONSES, input=items, instructions=words(20_000), truncation="auto")]
+
+
+def echoed_message() -> list[bytes]:
+    blank = {"role": "assistant", "content": " " * 3_000_000}  # which some templates trim
+    return [post(CHAT, messages=[blank], echo=True, n=128)]
+
+
 CASES = {
     "two chains of 6,000 `$ref`s": Case(
         lambda: [post(**shaped(json=reference_chain(6000))) for _ in range(2)]
@@ -127,6 +147,18 @@ CASES = {
     "64 long stop strings that keep nearly matching": Case(nearly_matching_stops),
     "80,000 tool calls in one message": Case(lambda: many_tool_calls(80_000)),
     "16,000 of them": Case(lambda: many_tool_calls(16_000)),
+    "a namespace with a name of 300,000 characters and 1,024 tools": Case(
+        lambda: namespaces(1, 300_000)
+    ),
+    "200 namespaces of 1,024 tools": Case(lambda: namespaces(200, 256)),
+    "`truncation` of 16,000 turns": Case(lambda: truncated(16_000)),
+    "1,024 prompts with 1,024 `bad_words`": Case(
+        lambda: [post(prompt=["Hi"] * 1024, bad_words=[name() for _ in range(1024)])]
+    ),
+    "1,024 prompts with a `choice` of 250 kB": Case(
+        lambda: [post(prompt=["Hi"] * 1024, **shaped(choice=[name() for _ in range(18_000)]))]
+    ),
+    "`echo` of a message of 3 MB, `n` 128": Case(echoed_message),
     "a `choice` of 2,000 labels": Case(
         lambda: [post(n=4, **shaped(choice=[name() for _ in range(2000)]))]
     ),
@@ -144,12 +176,12 @@ async def urgent_first_token(server: OwnServer, case: Case) -> float:
     return (await server.complete(64, 1, **case.urgent())).first_token_ms
 
 
-async def run_case(server: OwnServer, case: Case, idle_samples: int = 5) -> str:
+async def run_case(server: OwnServer, case: Case, samples: int) -> str:
     requests = case.requests()
-    idle = statistics.median([await urgent_first_token(server, case) for _ in range(idle_samples)])
+    idle = statistics.median([await urgent_first_token(server, case) for _ in range(samples)])
     costly = asyncio.gather(*(send(server, request, case.leave_after) for request in requests))
     beside = []
-    while not costly.done() or len(beside) < 5:
+    while not costly.done() or len(beside) < samples:
         beside.append(await urgent_first_token(server, case))
     outcomes = await costly
     statuses = ", ".join(sorted({str(each.status or "left") for each in outcomes}))
@@ -178,7 +210,7 @@ def warm_server(model: str) -> Iterator[OwnServer]:
         yield server
 
 
-def show_costly_requests(model: str, only: str) -> None:
+def show_costly_requests(model: str, only: str, samples: int) -> None:
     print("| request | status | slowest refusal, s | urgent first token: idle, ms | worst |")
     with warm_server(model) as server:
         for process in server.processes:
@@ -187,7 +219,7 @@ def show_costly_requests(model: str, only: str) -> None:
             process.rlimit(resource.RLIMIT_DATA, (cap, cap))
         for title, case in CASES.items():
             if only in title:
-                print(f"| {title} | {asyncio.run(run_case(server, case))} |", flush=True)
+                print(f"| {title} | {asyncio.run(run_case(server, case, samples))} |", flush=True)
                 assert not metric(server, "vllm:num_requests_running"), "Work was left behind."
         assert all(process.is_running() for process in server.processes), "A process died."
         peak = status_bytes(server.processes[0], "VmHWM") >> 20
@@ -242,13 +274,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", default="", help="Run the cases with this text in their title.")
+    parser.add_argument(
+        "--samples", type=int, default=5, help="Urgent requests before and beside each case."
+    )
     parser.add_argument("--growth", action="store_true")
     arguments = parser.parse_args()
     print(f"{arguments.model} on {describe_machine()}")
     if arguments.growth:
         show_growth(arguments.model)
     else:
-        show_costly_requests(arguments.model, arguments.only)
+        show_costly_requests(arguments.model, arguments.only, arguments.samples)
 
 
 if __name__ == "__main__":
