@@ -22,9 +22,11 @@ import camshaft
 import camshaft.ray
 from camshaft.config import EngineConfig
 from camshaft.frontend.cli import main
+from tests.support.agent_model import LOOK, save_agent_model
 from tests.support.models import save_scripted_model
 from tests.support.processes import CAMSHAFT, run
-from tests.support.servers import Server
+from tests.support.sentence_models import save_body, save_embedder
+from tests.support.servers import Server, until
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 ROUTES = {  # and a body, for those that take one
@@ -38,6 +40,18 @@ ROUTES = {  # and a body, for those that take one
     "/metrics": None,
     "/version": None,
 }
+ASK = [{"role": "user", "content": "Hi?"}]  # the agent model thinks, answers and calls a tool
+AGENT_ROUTES = {
+    "/v1/chat/completions": {"messages": ASK, "tools": [{"type": "function", "function": LOOK}]},
+    "/v1/responses": {"input": ASK, "tools": [{"type": "function", **LOOK}]},
+    "/v1/messages": {
+        **{"messages": ASK, "max_tokens": 50},
+        "tools": [{"name": "look", "input_schema": LOOK["parameters"]}],
+    },
+}
+RERANK, SCORE = {"query": "a", "documents": ["b", "c"]}, {"text_1": "a", "text_2": ["b", "c"]}
+RERANKER_ROUTES = dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], RERANK)
+RERANKER_ROUTES |= dict.fromkeys(["/v1/score", "/score"], SCORE)
 BATCH = [
     {"custom_id": "text", "url": "/v1/completions", "body": {"prompt": ">", "temperature": 0}},
     {"custom_id": "chat", "url": "/v1/chat/completions", "body": CHAT | {"seed": 1}},
@@ -114,16 +128,62 @@ def describe_flags():
 def describe_server(server):
     """Routes and the fields of their answers, metrics and their labels, and `status --json`."""
     for path, body in ROUTES.items():
-        answer = server.request(path, body)
-        yield f"{'POST' if body else 'GET'} {path} is {answer.status}"
-        if answer.body.startswith(b"{"):
-            yield from _describe_fields(f"{path} has ", answer.json())
+        yield from _describe_route(server, path, body)
     yield from _describe_fields("an error has ", server.complete(prompt="").json())
     for sample in server.samples():
         if not sample.name.endswith("_created"):  # the client library's own
             yield f"metric {sample.name} by {sorted(sample.labels)}"
     status = run(CAMSHAFT, "status", "--json", "--name", server.name).stdout
     yield from _describe_fields("status has ", json.loads(status))
+
+
+def describe_dialects(agent_server):
+    """Whole and streamed answers with a thought and a call, and stored responses."""
+    for path, body in AGENT_ROUTES.items():
+        body = body | {"model": "tiny", "temperature": 0}
+        yield from _describe_route(agent_server, path, body)
+        stream = agent_server.request(path, body | {"stream": True})
+        for event in stream.events() if "chat" in path else stream.named_events():
+            yield from _describe_fields(f"{path} streams {event.get('type', 'chunk')} with ", event)
+        refusal = agent_server.request(path, body | {"temperature": -1}).json()
+        yield from _describe_fields(f"an error of {path} has ", refusal)
+    yield from _describe_route(agent_server, "/v1/messages/count_tokens", {"messages": ASK})
+    id = agent_server.request("/v1/responses", {"input": ".", "temperature": 0}).json()["id"]
+    for method in ("GET", "DELETE"):
+        yield from _describe_route(agent_server, "/v1/responses/{}", id=id, method=method)
+
+
+def describe_storage(server):
+    """Files and batches, and `batches --json`."""
+    content = json.dumps(BATCH[0] | {"method": "POST"}).encode()
+    file = server.openai.files.create(file=("lines.jsonl", content), purpose="batch").id
+    body = {"input_file_id": file, "endpoint": "/v1/completions", "completion_window": "24h"}
+    yield from _describe_route(server, "/v1/batches", body)
+    batch = server.request("/v1/batches", body).json()["id"]
+    until(lambda: server.request(f"/v1/batches/{batch}").json()["status"] == "completed")
+    for path, id in {"/v1/batches/{}": batch, "/v1/files/{}": file}.items():
+        yield from _describe_route(server, path, id=id)
+        yield from _describe_route(server, path.removesuffix("/{}"))
+    yield from _describe_route(server, "/v1/batches/{}/cancel", id=batch, method="POST")
+    yield from _describe_route(server, "/v1/files/{}/content", id=file)
+    yield from _describe_route(server, "/v1/files/{}", id=file, method="DELETE")
+    listed = run(CAMSHAFT, "batches", "--json", "--name", server.name).stdout
+    yield from _describe_fields("batches has ", json.loads(listed))
+
+
+def describe_pooling(embedder, reranker):
+    with Server(embedder) as server:
+        yield from _describe_route(server, "/v1/embeddings", {"input": ["a", "b"]})
+    with Server(reranker) as server:
+        for path, body in RERANKER_ROUTES.items():
+            yield from _describe_route(server, path, body)
+
+
+def _describe_route(server, path, body=None, id="", method=None):
+    answer = server.request(path.format(id), body, method=method)
+    yield f"{method or ('POST' if body else 'GET')} {path} is {answer.status}"
+    if answer.body.startswith(b"{"):
+        yield from _describe_fields(f"{path} has ", answer.json())
 
 
 def _describe_fields(prefix, value):
@@ -137,8 +197,17 @@ def _describe_fields(prefix, value):
                 yield from _describe_fields(f"{prefix}{name}.", each)
 
 
-def describe(server):
-    return {*describe_names(), *describe_settings(), *describe_flags(), *describe_server(server)}
+def describe(server, agent_server, embedder, reranker):
+    """`server` has the scripted model. The last two are folders."""
+    return {
+        *describe_names(),
+        *describe_settings(),
+        *describe_flags(),
+        *describe_server(server),
+        *describe_dialects(agent_server),
+        *describe_storage(server),
+        *describe_pooling(embedder, reranker),
+    }
 
 
 def make_objects(llm):
@@ -150,15 +219,30 @@ def make_objects(llm):
     for entry in filter(None, result.prompt_logprobs + result.outputs[0].logprobs):
         for score in entry.values():
             score.logprob = round(score.logprob, 2)  # the last digits depend on the CPU
-    return [params, camshaft.SamplingParams(structured_outputs=shape), result]
+    return [  # a release's objects are the first of these, so add new kinds at the end
+        params,
+        camshaft.SamplingParams(structured_outputs=shape),
+        result,
+        camshaft.PoolingParams(dimensions=2, truncate_prompt_tokens=-1),
+        camshaft.EmbeddingRequestOutput("id", camshaft.EmbeddingOutput([0.6, 0.8]), [1, 2]),
+        camshaft.ScoringRequestOutput("id", camshaft.ScoringOutput(0.5), [1, 2]),
+        camshaft.ToolCall("id", "look", "{}"),
+    ]
 
 
 def record(folder, scratch):
-    os.environ.update(CAMSHAFT_RUNTIME_DIR=str(scratch), CUDA_VISIBLE_DEVICES="")
+    os.environ.update(CAMSHAFT_RUNTIME_DIR=str(scratch), XDG_STATE_HOME=str(scratch))
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
     folder.mkdir()
     model = save_scripted_model(scratch / "model")
-    with Server(model, "--served-model-name", "tiny") as server:
-        (folder / "surface.txt").write_text("".join(f"{f}\n" for f in sorted(describe(server))))
+    embedder = save_embedder(scratch / "embedder")
+    reranker = save_body(scratch / "reranker", is_reranker=True)
+    with (
+        Server(model, "--served-model-name", "tiny") as server,
+        Server(save_agent_model(scratch / "agent"), "--served-model-name", "tiny") as agent_server,
+    ):
+        facts = sorted(describe(server, agent_server, embedder, reranker))
+        (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in facts))
         lines, results = folder / "batch_input.jsonl", folder / "batch_output.jsonl"
         lines.write_text("".join(json.dumps(line) + "\n" for line in BATCH))
         run(CAMSHAFT, "run-batch", "--name", server.name, "-i", lines, "-o", results, check=True)

@@ -19,14 +19,20 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: fol
 _VARYING = {"id", "request_id", "created", "queue_seconds", "first_token_seconds", "total_seconds"}
 
 
-def test_no_name_parameter_flag_route_field_or_metric_is_lost(release, scripted_server):
+@pytest.fixture(scope="module")
+def todays_surface(scripted_server, agent_server, embedder, reranker):
+    return surface.describe(scripted_server, agent_server, embedder, reranker)
+
+
+def test_no_name_parameter_flag_route_field_or_metric_is_lost(release, todays_surface):
     released = (release / "surface.txt").read_text().splitlines()
-    assert sorted(set(released) - surface.describe(scripted_server)) == []
+    assert sorted(set(released) - todays_surface) == []
 
 
 def test_pickled_parameters_and_results_load_and_equal_new_ones(release, scripted_server):
+    released = pickle.loads((release / "objects.pickle").read_bytes())
     with connect(scripted_server.name) as llm:
-        assert pickle.loads((release / "objects.pickle").read_bytes()) == surface.make_objects(llm)
+        assert released == surface.make_objects(llm)[: len(released)]
 
 
 def test_batch_output_resumes_and_is_written_alike(release, scripted_server, tmp_path):
