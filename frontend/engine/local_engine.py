@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import EngineDeadError
+from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
 from camshaft.frontend.engine.live_generation import LiveGeneration
 from camshaft.frontend.engine.pooling_feed import PoolingFeed
@@ -61,8 +61,11 @@ class LocalEngine:
         engine = cls(config)
         try:
             await engine._load()
-        except BaseException:
+        except BaseException as error:
             await engine.close()
+            if isinstance(error, MemoryError):
+                problem = f"Memory ran out while the files of {config.model} were read."
+                raise ConfigError(f"{problem} Free some, or raise the process's limit.") from None
             raise
         return engine
 
