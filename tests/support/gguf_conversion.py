@@ -58,7 +58,7 @@ def convert(folder, path, metadata=None, extra_tensors=None, edit=None):
     family = config["model_type"].removesuffix("_text")
     architecture = _RENAMED.get(family, family)
     names, weights = (
-        gguf.get_tensor_name_map(_ARCHITECTURES[architecture], 8),
+        gguf.get_tensor_name_map(_ARCHITECTURES[architecture], 64),
         load_reference(folder),
     )
     tensors = dict(extra_tensors or {})

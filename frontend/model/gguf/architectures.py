@@ -1,10 +1,17 @@
-"""Translates GGUF metadata into a config.json."""
+"""Translates GGUF metadata into a config.json, whether llama.cpp or Ollama wrote it."""
 
+import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from camshaft.frontend.model.families.options import Fields, Unsupported, refuse_unless
-from camshaft.frontend.model.gguf.tensors import Tensors, split_fused
+from camshaft.frontend.model.families.options import (
+    Fields,
+    Unsupported,
+    layer_numbers,
+    refuse_unless,
+)
+from camshaft.frontend.model.gguf.tensors import Tensors, rename_as_llama_cpp, split_fused
 
 # config.json's names, and GGUF's after the architecture's prefix
 _OPTIONS = {
@@ -17,7 +24,6 @@ _OPTIONS = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
-    "final_logit_softcapping": "final_logit_softcapping",
 }
 _ROTARY_OPTIONS = {
     "rope_type": "rope.scaling.type",
@@ -55,7 +61,30 @@ _DELTA_RULE_OPTIONS = {
     "linear_num_value_heads": "ssm.time_step_rank",
     "full_attention_interval": "full_attention_interval",
 }
-_GEMMA_27B_LAYERS = 62
+# Ollama's keys, and llama.cpp's for the same things
+_OLLAMA_KEYS = {
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+}
+_NORMALIZES_EXPERTS = "expert_weights_norm", "norm_top_k_prob"
+# Keys that change the numbers, and the values with which they don't. Any other value is refused,
+# unless the architecture applies the key.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["attention.causal", "ssm.v_head_reordered", *_NORMALIZES_EXPERTS], (True,)),
+    **dict.fromkeys(["expert_count", "attention.shared_kv_layers", "rope.scaling.alpha"], (0,)),
+    **dict.fromkeys([f"{its}_logit_softcapping" for its in ("attn", "router", "final")], (0,)),
+    **dict.fromkeys(["attention.max_alibi_bias", "attention.clamp_kqv"], (0,)),
+    **dict.fromkeys(["attention.indexer.key_length", "attention.temperature_scale"], (0,)),
+    **dict.fromkeys(["embedding_scale", "residual_scale", "logit_scale"], (0, 1)),  # 0 is unset
+    **dict.fromkeys(["expert_weights_scale", "expert_group_count"], (0, 1)),
+    **dict.fromkeys(["rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"], (1, -1)),
+    **{"rope.scaling.attn_factor": (1,), "rope.scaling.yarn_log_multiplier": (0,)},
+    "expert_gating_func": (0, 1),  # 1 is softmax
+}
+_GEMMA3_LAYERS = {26: "1B", 34: "4B", 48: "12B", 62: "27B"}
+_GEMMA3_SCALED_CONTEXT = 131072
 
 
 def _rename(given: Fields, names: dict[str, str]) -> dict[str, Any]:
@@ -77,21 +106,33 @@ def _like_llama(given: Fields) -> dict[str, Any]:
     return config
 
 
+def _llama(given: Fields) -> dict[str, Any]:
+    window = given.get("attention.sliding_window")
+    as_mistral = {"model_type": "mistral", "sliding_window": window} if window else {}
+    return _like_llama(given) | as_mistral
+
+
 def _granite(given: Fields) -> dict[str, Any]:
     refuse_unless(given, expert_shared_feed_forward_length=(0,))
+    refuse_unless(given, **{"rope.scaling.finetuned": (True,)})  # here, false means no rotary
     return _like_llama(given) | _rename(given, _GRANITE_OPTIONS)
 
 
 def _qwen3_moe(given: Fields) -> dict[str, Any]:
-    return _like_llama(given) | {
-        "norm_topk_prob": True
-    }  # not in the file. llama.cpp assumes it too
+    # Few files say, and llama.cpp assumes so.
+    return _like_llama(given) | {"norm_topk_prob": all(given.pick(*_NORMALIZES_EXPERTS).values())}
 
 
 def _qwen3_5(given: Fields) -> dict[str, Any]:
     config = _common(given) | _rename(given, _DELTA_RULE_OPTIONS)
     config["num_hidden_layers"] -= given.get("nextn_predict_layers", 0)  # these only draft
     kinds = given.get("attention.recurrent_layers", [])
+    if isinstance(kv_heads := config.get("num_key_value_heads"), list):  # Ollama's: 0 if recurrent
+        if len(set(kv_heads) - {0}) != 1:
+            raise Unsupported(f"its attention.head_count_kv is {kv_heads}, and not one number.")
+        config["num_key_value_heads"] = max(kv_heads)
+        if 0 in kv_heads:
+            kinds = [count == 0 for count in kv_heads]
     return config | {
         "linear_value_head_dim": given["ssm.inner_size"] // given["ssm.time_step_rank"],
         "partial_rotary_factor": given["rope.dimension_count"] / config["head_dim"],
@@ -111,11 +152,23 @@ def _for_each_layer(given: Fields, key: str) -> list[int]:
 
 
 def _gemma3(given: Fields) -> dict[str, Any]:
-    config, layers = _like_llama(given), given["block_count"]
+    config, size = _like_llama(given), _GEMMA3_LAYERS.get(given["block_count"])
+    context = given.get("context_length", _GEMMA3_SCALED_CONTEXT)
+    # Ollama's files of Google's models have two mistakes, which it corrects as it reads them. Other
+    # models of this architecture, such as Rnj-1, have a window as long as their context.
+    has_window = 0 < given.get("attention.sliding_window", 0) < context
+    is_large = size in ("4B", "12B", "27B") or (
+        context >= _GEMMA3_SCALED_CONTEXT and "mm.tokens_per_image" in given
+    )
+    scaling = given.pick("rope.scaling.type", "rope.scaling.factor", "rope.scale_linear")
+    if has_window and is_large and not scaling:
+        config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    if not (has_window and size == "1B"):
+        refuse_unless(given, final_logit_softcapping=(0,))
     # The file doesn't hold the queries' scale. Only the 27B model's isn't the usual one.
     unusual = config["hidden_size"] // config["num_attention_heads"]
     return config | {
-        "query_pre_attn_scalar": unusual if layers == _GEMMA_27B_LAYERS else config["head_dim"],
+        "query_pre_attn_scalar": unusual if size == "27B" else config["head_dim"],
         "rope_local_base_freq": given.get("rope.freq_base_swa"),
         "sliding_window": given.get("attention.sliding_window", 0),
         "layer_types": _sliding_layers(given),
@@ -130,7 +183,10 @@ def _gemma4(given: Fields) -> dict[str, Any]:
         "full_attention": config["head_dim"],
         "sliding_attention": given["attention.key_length_swa"],
     }
+    like_keys = "attention.value_length_swa", "rope.dimension_count_swa"
+    refuse_unless(given, **dict.fromkeys(like_keys, (head_dims["sliding_attention"],)))
     return config | {
+        "final_logit_softcapping": given.get("final_logit_softcapping") or None,
         "layer_types": kinds,
         "per_layer_config": {
             str(layer): {"head_dim": head_dims[kind], "num_key_value_heads": kv_heads[layer]}
@@ -155,45 +211,71 @@ def _gemma4(given: Fields) -> dict[str, Any]:
 class _Architecture(NamedTuple):
     model_type: str
     describe: Callable[[Fields], dict[str, Any]] = _like_llama
+    applies: tuple[str, ...] = ()  # of the keys that `_refuse_unapplied` looks at
     interleaves_heads: bool = False  # the converter reorders the rows of q and k
-    may_have_experts: bool = False
 
 
+_WINDOW, _EXPERTS = "attention.sliding_window", "expert_count"
+_GRANITE_KEYS, _GEMMA_KEYS = tuple(_GRANITE_OPTIONS.values()), (_WINDOW, "final_logit_softcapping")
+_GEMMA4_KEYS = *_GEMMA_KEYS, _EXPERTS, "attention.shared_kv_layers"
 _ARCHITECTURES = {
-    "llama": _Architecture("llama", interleaves_heads=True),  # Mistral's files say so too
+    "llama": _Architecture("llama", _llama, (_WINDOW,), interleaves_heads=True),  # Mistral too
     "smollm3": _Architecture("smollm3", interleaves_heads=True),
-    "granite": _Architecture("granite", _granite, interleaves_heads=True),
-    "granitemoe": _Architecture("granitemoe", _granite, True, may_have_experts=True),
+    "granite": _Architecture("granite", _granite, _GRANITE_KEYS, interleaves_heads=True),
+    "granitemoe": _Architecture(
+        "granitemoe", _granite, (*_GRANITE_KEYS, _EXPERTS), interleaves_heads=True
+    ),
     "qwen2": _Architecture("qwen2"),
     "qwen3": _Architecture("qwen3"),
-    "qwen3moe": _Architecture("qwen3_moe", _qwen3_moe, may_have_experts=True),
+    "qwen3moe": _Architecture("qwen3_moe", _qwen3_moe, (_EXPERTS, *_NORMALIZES_EXPERTS)),
     "qwen35": _Architecture("qwen3_5_text", _qwen3_5),
-    "qwen35moe": _Architecture("qwen3_5_moe_text", _qwen3_5, may_have_experts=True),
-    "gemma3": _Architecture("gemma3_text", _gemma3),
-    "gemma4": _Architecture("gemma4_text", _gemma4, may_have_experts=True),
+    "qwen35moe": _Architecture("qwen3_5_moe_text", _qwen3_5, (_EXPERTS,)),
+    "gemma3": _Architecture("gemma3_text", _gemma3, _GEMMA_KEYS),
+    "gemma4": _Architecture("gemma4_text", _gemma4, _GEMMA4_KEYS),
     "gpt2": _Architecture("gpt2", lambda given: _rename(given, _GPT2_OPTIONS)),
 }
 
 
 def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
-    """Also marks the tensors whose rows are interleaved, and splits those that are fused."""
+    """Also renames Ollama's tensors, marks those with interleaved rows, and splits fused ones."""
     name = metadata.get("general.architecture", "missing")
     refuse_unless({"architecture": name}, architecture=tuple(_ARCHITECTURES))
     architecture, prefix = _ARCHITECTURES[name], f"{name}."
     # Some options show only in which tensors there are, so their names are included.
     given = Fields({key.removeprefix(prefix): value for key, value in (metadata | tensors).items()})
-    if not architecture.may_have_experts:
-        refuse_unless(given, expert_count=(0,))
+    given |= {key: given[ollamas] for ollamas, key in _OLLAMA_KEYS.items() if ollamas in given}
     try:
-        config: dict[str, Any] = architecture.describe(given) | {
+        _check_layer_count(given, tensors)
+        config: dict[str, Any] = {
             "model_type": architecture.model_type,
+            **architecture.describe(given),
             "vocab_size": tensors["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in tensors,
         }
     except KeyError as missing:
         raise Unsupported(f"it has no {missing.args[0]}.") from None
+    _refuse_unapplied(Fields(given | dict.fromkeys(architecture.applies)), config)
+    rename_as_llama_cpp(tensors)
     for tensor_name, tensor in tensors.items():
-        if architecture.interleaves_heads and tensor_name.split(".")[-2] in ("attn_q", "attn_k"):
+        if architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", tensor_name):
             tensor.interleaved_head_dim = config["head_dim"]
     split_fused(tensors, gate_rows=given.get("ssm.inner_size", 0))
     return config
+
+
+def _check_layer_count(given: Fields, tensors: Tensors) -> None:
+    """A damaged count must neither drop layers nor make lists of a billion."""
+    count = len(layer_numbers(given, "block_count"))
+    for name in tensors:
+        if name.startswith("blk.") and int(name.split(".")[1]) >= count:
+            raise ValueError(f"block_count is {count}, but it has {name}.")
+
+
+def _refuse_unapplied(given: Fields, config: dict[str, Any]) -> None:
+    refuse_unless(given, **_NEUTRAL_VALUES)
+    if given.get(_WINDOW, 0) < given.get("context_length", math.inf):
+        refuse_unless(given, **{_WINDOW: (0,)})
+    head_dim = config.get("head_dim") or config["n_embd"] // config["n_head"]
+    usual_scale = 1 if config["model_type"] == "gemma4_text" else head_dim**-0.5
+    if not math.isclose(given.get("attention.scale", 0), usual_scale, rel_tol=1e-6):
+        refuse_unless(given, **{"attention.scale": (0, usual_scale)})

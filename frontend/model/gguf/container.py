@@ -1,14 +1,28 @@
-"""Parses GGUF files with the `gguf` package, and explains what is wrong with those it can't."""
+"""Parses the headers of GGUF files, and explains what is wrong with those it can't.
 
-import re
+The `gguf` package's reader believes every length, and takes about a kilobyte for each element of an
+array, so one flipped bit can exhaust the memory. This one checks a length before it reads.
+"""
+
+import math
+import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from camshaft.errors import ModelError
 from camshaft.protocol.gguf_tensors import FLOAT_TYPES, QUANTIZED_TYPES, GgufTensor
 
 _MAGIC = b"GGUF"
+_VERSIONS = 2, 3
+_STRING, _ARRAY = 8, 9  # types of value
+# The other types, by number, as `struct` spells them
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# Gemma 4's header is among the largest: about 16 MB, with half a million merges in one array.
+_MAX_HEADER_BYTES, _MAX_COUNT, _MAX_AXES = 128 << 20, 1 << 22, 8
+# Ollama keeps the vision and audio towers, and the layers that only draft, in the model's file.
+_UNREAD_PREFIXES = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 
 
 class Container(NamedTuple):
@@ -17,7 +31,7 @@ class Container(NamedTuple):
 
 
 def read_container(parts: Sequence[Path]) -> Container:
-    """Of a split file, only the first part has the metadata."""
+    """Read the metadata, which only the first part has, and find the text model's tensors."""
     read = [_read_part(index, path) for index, path in enumerate(parts)]
     metadata = read[0].metadata
     tensors = {name: tensor for part in read for name, tensor in part.tensors.items()}
@@ -26,40 +40,125 @@ def read_container(parts: Sequence[Path]) -> Container:
             f"{parts[0]} is part of a split model of {expected} tensors, and {len(tensors)} were "
             "found. Keep all parts in one folder, under names like model-00001-of-00003.gguf."
         )
+    tensors = {name: its for name, its in tensors.items() if not name.startswith(_UNREAD_PREFIXES)}
+    for name, tensor in tensors.items():
+        if tensor.type_name not in FLOAT_TYPES + QUANTIZED_TYPES:
+            raise _unknown_type(parts[tensor.file], f"{tensor.type_name} ({name})")
     return Container(metadata, tensors)
 
 
 def _read_part(index: int, path: Path) -> Container:
-    import gguf
-
     try:
         with path.open("rb") as file:
             if (start := file.read(len(_MAGIC))) != _MAGIC:
                 raise ModelError(f"{path} is not a GGUF file: it begins with {start!r}.")
-        reader = gguf.GGUFReader(path)
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
+            return _HeaderReader(file, path, index).read()
     except OSError as error:
         raise ModelError(f"Can't read {path}: {error.strerror}.") from None
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
-            raise _unknown_type(path, f"number {unknown[1]}") from None
-        raise ModelError(
-            f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
-        ) from None
-    if reader.byte_order == "S":
-        raise ModelError(f"{path} is for machines of the other byte order.")
+    except UnicodeDecodeError:
+        raise _damaged(path, "its header has text that isn't UTF-8") from None
 
-    tensors = {}
-    for tensor in reader.tensors:
-        type_name, shape = tensor.tensor_type.name, tuple(reversed(tensor.shape.tolist()))
-        if type_name not in FLOAT_TYPES + QUANTIZED_TYPES:
-            raise _unknown_type(path, f"{type_name} ({tensor.name})")
-        place, block_size = (
-            (tensor.data_offset, tensor.n_bytes),
-            gguf.GGML_QUANT_SIZES[tensor.tensor_type][0],
-        )
-        tensors[tensor.name] = GgufTensor(index, *place, type_name, block_size, shape)
-    return Container(metadata, tensors)
+
+class _HeaderReader:
+    def __init__(self, file: BinaryIO, path: Path, part: int) -> None:
+        self._file, self._path, self._part = file, path, part
+        self._file_size = os.fstat(file.fileno()).st_size
+        self._bytes_left = min(self._file_size, _MAX_HEADER_BYTES) - file.tell()
+
+    def read(self) -> Container:
+        if (version := self._number("I")) in [each << 24 for each in _VERSIONS]:
+            raise ModelError(f"{self._path} is for machines of the other byte order.")
+        if version not in _VERSIONS:
+            raise _damaged(self._path, f"its version is {version}, not 2 or 3")
+        tensor_count, key_count = self._count(), self._count()
+        header = Container({}, {})
+        for _ in range(key_count):
+            key = self._new_name(header.metadata)
+            header.metadata[key] = self._value()
+        for _ in range(tensor_count):
+            name = self._new_name(header.tensors)
+            header.tensors[name] = self._tensor()
+        end = self._place(header.tensors, header.metadata.get("general.alignment", 32))
+        # Other data may follow the tensors, but not if the header also seems to go on with a name.
+        if end < self._file_size and 0 < int.from_bytes(self._file.read(8), "little") < 256:
+            raise _damaged(
+                self._path, f"it has more tensors than the {tensor_count} that it counts"
+            )
+        return header
+
+    def _place(self, tensors: dict[str, GgufTensor], alignment: Any) -> int:
+        """Make the offsets count from the file's start, and return where the last tensor ends.
+
+        As in llama.cpp, each tensor must follow the last, which shows up a wrong size or offset.
+        """
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise _damaged(self._path, "its general.alignment isn't a power of two")
+        end = self._file.tell()
+        data_start = end + -end % alignment
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+            tensor.offset += data_start
+            if tensor.offset != end + -end % alignment:
+                raise _damaged(self._path, f"{name!r:.80} doesn't follow the tensor before it")
+            if (end := tensor.offset + tensor.size) > self._file_size:
+                raise _damaged(self._path, f"it ends before {name!r:.80} does")
+        return end + -end % alignment
+
+    def _tensor(self) -> GgufTensor:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+        shape = tuple(reversed(self._numbers("Q", self._count("I", _MAX_AXES)))) or (1,)
+        if (number := self._number("I")) not in GGML_QUANT_SIZES:
+            raise _unknown_type(self._path, f"number {number}")
+        kind, (block_size, block_bytes) = GGMLQuantizationType(number), GGML_QUANT_SIZES[number]
+        if shape[-1] % block_size:
+            raise _damaged(self._path, f"a row of {shape[-1]} values can't be {kind.name}")
+        size = math.prod(shape) // block_size * block_bytes
+        return GgufTensor(self._part, self._number("Q"), size, kind.name, block_size, shape)
+
+    def _value(self) -> Any:
+        if (kind := self._number("I")) == _ARRAY:
+            return self._values(self._number("I"), self._count())
+        return self._values(kind, 1)[0]
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        if kind not in _NUMBERS:
+            raise _damaged(self._path, f"its header has a value of type {kind}")
+        return list(self._numbers(_NUMBERS[kind], count))
+
+    def _new_name(self, seen: dict[str, Any]) -> str:
+        if (name := self._string()) in seen:
+            raise _damaged(self._path, f"its header has {name!r:.80} twice")
+        return name
+
+    def _string(self) -> str:
+        return self._take(self._number("Q")).decode()
+
+    def _count(self, code: str = "Q", limit: int = _MAX_COUNT) -> int:
+        if (count := self._number(code)) > limit:
+            raise _damaged(
+                self._path, f"its header has a count of {count}, and {limit} is the most"
+            )
+        return count
+
+    def _number(self, code: str) -> int:
+        return int(self._numbers(code, 1)[0])
+
+    def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self._take(struct.calcsize(layout)))
+
+    def _take(self, size: int) -> bytes:
+        self._bytes_left -= size
+        if self._bytes_left < 0 or len(data := self._file.read(size)) < size:
+            limit = f"{_MAX_HEADER_BYTES >> 20} MiB"
+            raise _damaged(self._path, f"its header runs past the file's end, or past {limit}")
+        return data
+
+
+def _damaged(path: Path, sign: str) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged: {sign}. Delete it and fetch it again.")
 
 
 def _unknown_type(path: Path, which: str) -> ModelError:

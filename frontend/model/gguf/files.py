@@ -1,6 +1,6 @@
 """A GGUF model as a folder of settings files, which is kept in the cache.
 
-Parsing a large vocabulary takes several seconds, so that is done only once for each file.
+Rebuilding a large vocabulary takes seconds, so that is done only once for each file.
 """
 
 import atexit
@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from camshaft.errors import ModelError
-from camshaft.frontend.model.families.options import Unsupported
+from camshaft.frontend.model.families.options import Unsupported, refuse_unless
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf import architectures
 from camshaft.frontend.model.gguf.container import read_container
@@ -32,6 +32,7 @@ _DETAILS_FILE = "gguf.json"
 _SAMPLING = {
     **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
     **{"top_k": "top_k", "top_p": "top_p", "min_p": "min_p"},
+    **{name: name for name in ("mirostat", "xtc_probability", "penalty_last_n", "sequence")},
 }
 
 
@@ -100,10 +101,12 @@ def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
         sampling = {
             ours: metadata.get(f"general.sampling.{its}") for ours, its in _SAMPLING.items()
         }
+        sampling["eos_token_id"] = vocabulary.eos_token_ids()
+        sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
         details = _Details(tensors, _read_floats(parts, tensors.get("rope_freqs.weight")))
         files = {
             "config.json": config,
-            "generation_config.json": sampling | {"eos_token_id": vocabulary.eos_token_ids()},
+            "generation_config.json": sampling,
             "tokenizer_config.json": vocabulary.tokenizer_config(),
             _DETAILS_FILE: details,
         }
@@ -121,6 +124,8 @@ def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
 def _read_floats(parts: list[Path], tensor: GgufTensor | None) -> list[float]:
     if tensor is None:
         return []
+    option = "type of rope_freqs.weight"
+    refuse_unless({option: tensor.type_name}, **{option: ("F32",)})
     with parts[tensor.file].open("rb") as file:
         file.seek(tensor.offset)
         return array("f", file.read(tensor.size)).tolist()

@@ -1,9 +1,11 @@
 """How a GGUF file's tensors differ from those of the checkpoint that it was converted from."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
 
+from camshaft.frontend.model.families.options import Unsupported
 from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig, ModelConfig
 
@@ -29,6 +31,10 @@ _NAMES: dict[str, Any] = {
     **{"expert_scales": "ffn_down_exps.scale", "experts_norm": "pre_ffw_norm_2"},
     **{"experts_output_norm": "post_ffw_norm_2", "shared_output_norm": "post_ffw_norm_1"},
 }
+# Ollama's names within a layer, and llama.cpp's
+_OLLAMA_NAMES = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+# llama.cpp applies these wherever a file has them: the head's bias, LongRoPE, a matrix's factor.
+_OPTIONAL_TENSORS = re.compile(r"output\.bias|rope_factors_.*|.*\.scale")
 
 
 def adapt_shape(shape: ModelConfig, tensors: Tensors, divisors: list[float]) -> ModelConfig:
@@ -40,6 +46,10 @@ def adapt_shape(shape: ModelConfig, tensors: Tensors, divisors: list[float]) -> 
         renamed["feed_forward_norm"] = "post_attention_norm"
     if names.shared_gate:
         renamed |= {part: f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
+
+    for name in filter(_OPTIONAL_TENSORS.fullmatch, tensors):
+        if name.split(".", 2)[-1] not in renamed.values():
+            raise Unsupported(f"it has a tensor {name}, which Camshaft doesn't apply.")
 
     def has_bias(name: str) -> bool:
         return any(f"blk.{layer}.{name}.bias" in tensors for layer in range(len(shape.layers)))
@@ -64,6 +74,13 @@ def _adapt(
     if mixer.sliding_window or not mixer.rotary:
         return mixer
     return replace(mixer, rotary=replace(mixer.rotary, frequency_divisors=tuple(divisors)))
+
+
+def rename_as_llama_cpp(tensors: Tensors) -> None:
+    for name in list(tensors):
+        *layer, kind = name.split(".", 2)
+        if kind in _OLLAMA_NAMES:
+            tensors[".".join([*layer, _OLLAMA_NAMES[kind]])] = tensors.pop(name)
 
 
 def split_fused(tensors: Tensors, gate_rows: int) -> None:

@@ -61,7 +61,8 @@ class Vocabulary:
 
     def eos_token_ids(self) -> list[int]:
         """Metadata often names only one, though a turn may end with another."""
-        named = self._given.pick("eos_token_id", "eot_token_id", "eom_token_id").values()
+        named = [*self._given.pick("eos_token_id", "eot_token_id", "eom_token_id").values()]
+        named += self._given.get("eos_token_ids", [])  # in Ollama's files
         turn_ends = [
             index
             for index, (token, kind) in enumerate(zip(self._tokens, self._types, strict=False))
@@ -99,9 +100,15 @@ class Vocabulary:
         ]
         parts, adds_bos = self._byte_level() if kind == "gpt2" else self._sentence_piece(vocab)
         parts["model"] |= {"type": "BPE", "vocab": vocab}
-        if self._given.get("add_bos_token", adds_bos) and (bos := self._named("bos")):
-            parts["post_processor"] = _starting_with(bos, self._given["bos_token_id"])
+        before, after = self._added_token("bos", adds_bos), self._added_token("eos", False)
+        if before or after:
+            parts["post_processor"] = _enclosing(before, after)
         return {"version": "1.0", "added_tokens": added, **parts}
+
+    def _added_token(self, role: str, by_default: bool) -> dict[str, int]:
+        """The text and id of the BOS or the EOS, if every text gets one."""
+        is_added, token = self._given.get(f"add_{role}_token", by_default), self._named(role)
+        return {token: self._given[f"{role}_token_id"]} if is_added and token else {}
 
     def _named(self, role: str) -> str | None:
         index = self._given.get(f"{role}_token_id", -1)
@@ -136,16 +143,18 @@ class Vocabulary:
         }, is_like_llama3
 
     def _sentence_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
-        merges = (
-            self._merges() if self._given["model"] == "gemma4" else self._merges_by_score(vocab)
-        )
+        # Ollama's files name Gemma 4's tokenizer only in `pre`, and don't say that Gemmas add no
+        # space in front.
+        is_gemma4 = "gemma4" in self._given.pick("model", "pre").values()
+        is_gemma = self._metadata.get("general.architecture") in ("gemma3", "gemma4")
+        merges = self._merges() if is_gemma4 else self._merges_by_score(vocab)
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}]
         decoders: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
-        if self._given.get("add_space_prefix", True):
+        if self._given.get("add_space_prefix", not is_gemma):
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE_MARK})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
@@ -155,12 +164,18 @@ class Vocabulary:
         }, True
 
 
-def _starting_with(token: str, token_id: int) -> dict[str, Any]:
-    start = {"SpecialToken": {"id": token, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+def _enclosing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
+    start, end = (
+        [{"SpecialToken": {"id": token, "type_id": 0}} for token in side]
+        for side in (before, after)
+    )
+    first, second = ([*start, {"Sequence": {"id": name, "type_id": 0}}, *end] for name in "AB")
     return {
         "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, start, second],
-        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+        "single": first,
+        "pair": first + second,
+        "special_tokens": {
+            token: {"id": token, "ids": [token_id], "tokens": [token]}
+            for token, token_id in (before | after).items()
+        },
     }

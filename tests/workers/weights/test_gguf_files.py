@@ -54,6 +54,18 @@ def join_recurrent_matrices(tensors):
             tensors[f"blk.{layer}.{joined}.weight"] = np.concatenate(parts)
 
 
+def name_as_ollama(tensors):
+    names = {"ssm_dt.bias": "ssm_dt", "ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}
+    for name in list(tensors):
+        for usual, ollamas in names.items():
+            if name.endswith(usual):
+                tensors[name.replace(usual, ollamas)] = tensors.pop(name)
+        if "gate_up_exps" in name:
+            halves = zip(("gate", "up"), np.split(tensors.pop(name), 2, axis=1), strict=True)
+            tensors |= {name.replace("gate_up", half): its for half, its in halves}
+    tensors["v.blk.0.attn_q.weight"] = tensors["mtp.fc.weight"] = np.ones((2, 2), np.float32)
+
+
 QWEN3_5 = {"*.ssm.inner_size": 9 * 35, "*.rope.dimension_count": 6, "*.full_attention_interval": 2}
 GEMMA4 = {
     **{"*.attention.key_length": 24, "*.attention.key_length_swa": 10, "*.rope.freq_base": 1e6},
@@ -99,7 +111,19 @@ CASES = {
         FAMILIES["gemma4_text with experts"],
         GEMMA4 | {"*.attention.head_count_kv": [2, 2, 1, 2, 1]},
     ),
+    "Ollama's gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 34, "sliding_window": 21}
+        | {"query_pre_attn_scalar": 10, "rope_parameters": GEMMA_ROTARY},
+        {"*.attention.sliding_window": 21, "*.rope.local.freq_base": 100.0},
+    ),
+    "Ollama's qwen35": (
+        "qwen3_5_text",
+        FAMILIES["qwen3_5_text"],
+        QWEN3_5 | {"*.attention.head_count_kv": [0, 2, 0], "*.ssm.v_head_reordered": True},
+    ),
 }
+CASES["Ollama's gemma4"] = CASES["gemma4 with experts"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -110,6 +134,8 @@ def test_each_architecture_matches_transformers(tmp_path, case):
     if family == "gemma4_text":
         extra = {"rope_freqs.weight": np.array([1] * 3 + [1e30] * 9, np.float32)}
     edit = join_recurrent_matrices if "joined" in case else None
+    if "Ollama" in case:
+        edit = name_as_ollama
     found = scores_in_process(convert(folder, tmp_path / "tiny.gguf", metadata, extra, edit))
     expected = reference_logprobs(load_reference(folder), PROMPT)[range(len(found)), PROMPT[1:]]
     assert np.abs(found - expected).max() < 1e-3

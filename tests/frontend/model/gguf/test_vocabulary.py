@@ -80,3 +80,25 @@ def test_gemma_4_joins_by_its_merges_and_not_by_score(tmp_path):
     }
     given |= {"scores": [0, 0, 0, 0, -2, -1], "add_space_prefix": False, "add_bos_token": False}
     assert pieces(load(tmp_path, vocabulary(**given)), "abc a") == ["ab", "c", "▁", "a"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "expected"),
+    [("gemma3", "default", ["a", "bc"]), ("gemma4", "gemma4", ["ab", "c"])],
+)
+def test_ollamas_gemma_files_get_no_space_in_front(tmp_path, architecture, pre, expected):
+    """They don't say so, and they call Gemma 4's tokenizer `llama`."""
+    given = {"model": "llama", "pre": pre, "tokens": ["▁", "a", "b", "c", "ab", "bc"]}
+    given |= {"merges": ["a b", "b c"], "scores": [0, 0, 0, 0, -2, -1]}
+    tokenizer = load(tmp_path, vocabulary({"general.architecture": architecture}, **given))
+    assert pieces(tokenizer, "abc") == expected
+
+
+def test_every_eos_in_ollamas_list_stops():
+    assert vocabulary(eos_token_id=1, eos_token_ids=[1, 50]).eos_token_ids() == [1, 50]
+
+
+@pytest.mark.parametrize(("adds_bos", "start"), [(True, ["<s>"]), (False, [])])
+def test_a_text_ends_with_eos_if_the_file_says_so(tmp_path, adds_bos, start):
+    given = vocabulary(tokenizer_metadata(260), add_eos_token=True, add_bos_token=adds_bos)
+    assert pieces(load(tmp_path, given), "a") == [*start, "a", "</s>"]
