@@ -48,6 +48,7 @@ class Exchange:
                 log_id=f"{reply.id}-{index}" if len(request.prompts) > 1 else reply.id,
                 markup=request.markup,
                 call_openings=request.call_openings,
+                call_grammar=request.call_grammar,
                 cache_salt=request.cache_salt,
             )
             for index, prompt in enumerate(request.prompts)
