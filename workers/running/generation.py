@@ -43,7 +43,14 @@ class GenerationRunner(Runner[Samples]):
         ):
             return None
         eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size
-        state.constraint = Constraint(sampling, matcher, state.prompt_length, eos, vocab_size)
+        state.constraint = Constraint(
+            sampling,
+            matcher,
+            state.prompt_length,
+            eos,
+            vocab_size,
+            self._start.suppressed_token_ids,
+        )
         return state.constraint
 
     def _launch(self, batch: Batch) -> Launched[Samples]:

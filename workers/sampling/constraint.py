@@ -31,10 +31,12 @@ class Constraint:
         start: int,
         eos: list[int],
         vocab_size: int,
+        suppressed: Iterable[int] = (),
     ) -> None:
         self._matcher, self._thinking, self._eos = matcher, sampling.thinking, eos
         self._consumed = self._thought_start = start
         self._words = -(-vocab_size // 32)
+        self._unsuppressed = ~_only(suppressed, self._words)
         self._is_thinking = bool(self._thinking and self._thinking.has_begun)
         self._may_think = bool(self._thinking) and not self._is_thinking
         self._openings = sampling.call_openings  # what is left of those that the answer still fits
@@ -94,7 +96,7 @@ class Constraint:
         thinking, mask = self._thinking, np.full(self._words, 0xFFFFFFFF, np.uint32)
         if thinking and self._is_thinking:
             if thinking.budget is not None and len(tokens) - self._thought_start >= thinking.budget:
-                return _with(np.zeros_like(mask), [thinking.end_token])
+                return _with(np.zeros_like(mask), [thinking.end_token]) & self._unsuppressed
             if self._matcher:  # it owes an answer
                 mask = _without(mask, self._eos)
         elif self._matcher:
@@ -102,7 +104,7 @@ class Constraint:
             if thinking and self._may_think:
                 further.append(thinking.start_token)
             mask = _with(self._grammar_mask(self._matcher), further)
-        return _without(mask, self._banned.after(tokens))
+        return _without(mask, self._banned.after(tokens)) & self._unsuppressed
 
     def _grammar_mask(self, matcher: "LLMatcher") -> Mask:
         return np.frombuffer(matcher.compute_bitmask(), np.uint32, self._words)

@@ -1,5 +1,6 @@
 """A reply that is a list of blocks: thoughts, texts and calls, each opened, filled and closed."""
 
+import json
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,14 +11,7 @@ from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
-from camshaft.frontend.text.answers.events import (
-    CallArguments,
-    CallBegun,
-    CallEnded,
-    Event,
-    Text,
-    Thought,
-)
+from camshaft.frontend.text.answers.events import Call, CallArguments, Event, Text, Thought
 from camshaft.frontend.text.answers.reader import AnswerReader, new_call_id
 
 Kind = Literal["thought", "text", "call"]
@@ -117,8 +111,7 @@ class BlockReply(Reply):
         frames = []
         for choice in delta.outputs:
             self._tokens += choice.token_ids
-            events = reader.read(choice, self.request.stream)
-            frames += [frame for event in events for frame in self._write(event)]
+            frames += [frame for event in reader.read(choice) for frame in self._write(event)]
             if choice.finished():
                 frames += self._close(is_whole=choice.finish_reason == "stop")
         return frames
@@ -129,13 +122,12 @@ class BlockReply(Reply):
                 return self._write_prose("thought", text)
             case Text(text):
                 return self._write_prose("text", text)
-            case CallBegun(name):
-                return self._begin("call", name, new_call_id(self.call_id_prefix))
-            case CallArguments():
+            case Call(name, arguments):
+                frames = self._begin("call", name, new_call_id(self.call_id_prefix))
                 assert self._open
-                return self._grow(self._piece_of(event, self._open))
-            case CallEnded(broken_text):
-                return self._close(is_whole=broken_text is None)
+                strings = (each for each in json.loads(arguments).values() if isinstance(each, str))
+                piece = self._piece_of(CallArguments(arguments, "".join(strings)), self._open)
+                return frames + self._grow(piece) + self._close(is_whole=True)
 
     def _write_prose(self, kind: Kind, text: str) -> list[Json]:
         if self._open and self._open.kind == kind:

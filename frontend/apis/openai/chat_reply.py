@@ -6,7 +6,7 @@ from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.openai.logprobs import chat_logprobs
 from camshaft.frontend.apis.openai.replies import ChoicesReply
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
-from camshaft.frontend.text.answers.events import CallArguments, CallBegun, Event, Text, Thought
+from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
 from camshaft.frontend.text.answers.reader import AnswerReader, new_call_id
 from camshaft.frontend.text.templates.messages import read_message
 
@@ -18,7 +18,7 @@ class ChatReply(ChoicesReply):
         super().__init__(chat.to_generation(context), chat.body, context)
         self._chat, self._shows_thoughts = chat, shows_thoughts
         self._readers: dict[int, AnswerReader] = {}
-        self._calls_begun = [0] * self.request.params.n
+        self._calls_made = [0] * self.request.params.n
 
     def _opening(self, first: RequestOutput) -> Json:
         return self._prompt_fields(first)
@@ -29,7 +29,7 @@ class ChatReply(ChoicesReply):
             self._readers[index] = self._chat.new_reader(self.jobs[0])
             message = {"role": "assistant", "content": self._echoed_text()}
         reader = self._readers[index]
-        events = reader.read(choice, request.stream)
+        events = reader.read(choice)
         written: Json = {
             "delta" if request.stream else "message": self._fill(message, events, index),
             "logprobs": None,
@@ -49,20 +49,17 @@ class ChatReply(ChoicesReply):
                     message["content"] += text
                 case Thought(text) if self._shows_thoughts:  # older clients read the second name
                     message["reasoning"] = message["reasoning_content"] = text
-                case CallBegun(name):
-                    self._calls_begun[index] += 1
-                    function = {"name": name, "arguments": ""}
+                case Call(name, arguments):
+                    self._calls_made[index] += 1
+                    function = {"name": name, "arguments": arguments}
                     call = {"id": new_call_id(), "type": "function", "function": function}
                     calls.append(self._place_of_call(index) | call)
-                case CallArguments(json):
-                    calls = calls or [self._place_of_call(index) | {"function": {}}]
-                    calls[-1]["function"]["arguments"] = json
         if calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return message
 
     def _place_of_call(self, index: int) -> Json:
-        return {"index": self._calls_begun[index] - 1} if self.request.stream else {}
+        return {"index": self._calls_made[index] - 1} if self.request.stream else {}
 
     def _names_its_tool(self) -> bool:
         """As in OpenAI's API, a call to a function that the request named finishes with "stop"."""

@@ -1,7 +1,7 @@
-"""Finds tool calls in an answer, and passes their arguments on as they come.
+"""Finds tool calls in an answer.
 
-A call is announced once its name and the start of its arguments have been read. Until then nothing
-is given out, so text that only looked like a call comes as text.
+A call is given out only when it is whole and what follows shows that it ended there, since a
+stream can't take it back. A slip that leaves one reading is forgiven. Any other makes it text.
 """
 
 import re
@@ -9,8 +9,11 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from camshaft.frontend.text.answers.cursor import Cursor, MismatchError, Parsing
-from camshaft.frontend.text.answers.events import CallArguments, CallBegun, CallEnded, Event, Text
+from camshaft.frontend.text.answers.events import Call, Text
 from camshaft.frontend.text.answers.syntaxes import (
+    ARGUMENTS_KEYS,
+    BEFORE_BARE_NAME,
+    NAME,
     CallSyntax,
     JsonCalls,
     NamedCall,
@@ -18,43 +21,50 @@ from camshaft.frontend.text.answers.syntaxes import (
     Spelling,
     XmlCall,
 )
-from camshaft.frontend.text.answers.values import Values, read_whole_value
-from camshaft.frontend.text.answers.xml_arguments import read_xml_arguments
+from camshaft.frontend.text.answers.values import Values, read_whole_value, to_json
+from camshaft.frontend.text.answers.xml_arguments import XmlArguments, properties_of
 
-_NAME = re.compile(r"[\w.:/-]*")
-_BETWEEN_CALLS = re.compile(r"[\s;,]*")
-_ARGUMENTS_KEYS = "arguments", "parameters"
+_AFTER_CALL = re.compile(r"[\s;,}\])]*")  # separators, and brackets that close a list or nothing
+_LABEL_KEYS = {"type", "id"}
 
 
 class CallParser:
     def __init__(
-        self, syntax: CallSyntax, schemas: Mapping[str, Any], forbidden: Container[str] = ()
+        self,
+        syntax: CallSyntax,
+        schemas: Mapping[str, Any],
+        forbidden: Container[str] = (),
+        strict: Container[str] = (),
     ) -> None:
-        """`schemas` has each tool's parameters, by its name. A `forbidden` tool's call is text."""
-        self._syntax, self._schemas, self._forbidden = syntax, schemas, forbidden
+        """`schemas` has each tool's parameters, by its name. A `forbidden` tool's call is text,
+        and so is a `strict` tool's if it begins in a way that its grammar doesn't watch for.
+        """
+        self._syntax, self._schemas = syntax, schemas
+        self._forbidden, self._strict = forbidden, strict
         self._cursor = Cursor()
         self._values = Values(self._cursor, syntax.quote)
-        self._events: list[Event] = []
+        self._events: list[Text | Call] = []
         self._spaces: list[str] = []  # white space at the end of the text. A call would drop it
-        self._dropped_spaces = ""  # those before the latest call
-        self._calls_begun = 0
-        self._is_in_call = self._is_bare = False
+        self._is_bare = False  # no opener came before the calls that are being read
+        self._is_in_arguments = False
         self._parsing = self._read_answer()
 
-    def feed(self, text: str, is_last: bool) -> list[Event]:
-        self._cursor.extend(text, is_last)
+    def feed(self, text: str, is_last: bool, is_cut: bool = False) -> list[Text | Call]:
+        """`is_cut` means that the answer ends here although the model had more to say."""
+        self._cursor.extend(text, is_last, is_cut)
         next(self._parsing, None)
         events, self._events = self._events, []
         return events
 
     def _read_answer(self) -> Parsing[None]:
-        cursor = self._cursor
-        if self._syntax.may_be_bare:
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.may_be_bare:
             self._give_text((yield from cursor.space()))
             yield from self._try_calls(opener="")
-        while opener := (yield from cursor.pass_until(self._syntax.openers, self._give_text)):
-            if not (yield from self._try_calls(opener)):
-                self._give_text(cursor.take(len(opener)))
+        starts = syntax.openers + syntax.bare_starts
+        while start := (yield from cursor.pass_until(starts, self._give_text)):
+            if not (yield from self._try_calls(opener=start if start in syntax.openers else "")):
+                self._give_text(cursor.take(len(start)))
         if spaces := "".join(self._spaces):
             self._events.append(Text(spaces))
 
@@ -66,149 +76,181 @@ class CallParser:
 
     def _try_calls(self, opener: str) -> Parsing[bool]:
         """Reads the calls that begin here. If there are none, it leaves the cursor where it was."""
-        cursor, before, self._is_bare = self._cursor, self._calls_begun, not opener
+        cursor, self._is_bare = self._cursor, not opener
         for spelling in self._syntax.spellings:
             cursor.mark()
             cursor.take(len(opener))
+            has_read, has_more, is_constrained = False, True, False
             try:
-                yield from cursor.space()
-                yield from self._read_calls(spelling)
+                while has_more:
+                    name, arguments = yield from self._read_call(spelling, is_first=not has_read)
+                    is_constrained |= not has_read and self._wakes_grammar(spelling, name)
+                    if name in self._forbidden or (name in self._strict and not is_constrained):
+                        raise MismatchError
+                    has_more = yield from self._read_ending(spelling, arguments)
+                    self._give_call(name, arguments)
+                    has_read = True
             except MismatchError:
-                if self._is_in_call:
+                if self._is_in_arguments:
                     yield from self._give_up_call()
-                else:
-                    cursor.rewind()  # to the opener, or to the end of the last call
-            if self._calls_begun > before:
-                yield from cursor.space()
-                yield from cursor.accept(*self._syntax.closers)
-                yield from cursor.space()
+                    return True
+                cursor.rewind()  # to the opener, or to the end of the last call
+            if has_read:
                 return True
         return False
 
-    def _begin_call(self, name: str) -> None:
-        self._check_name(name)
-        self._calls_begun, self._is_in_call = self._calls_begun + 1, True
-        self._dropped_spaces, self._spaces = "".join(self._spaces), []
-        self._events.append(CallBegun(name))
+    def _wakes_grammar(self, spelling: Spelling, name: str) -> bool:
+        """Whether the grammar of strict tools saw a call begin where this first one did."""
+        if not (self._is_bare and isinstance(spelling, JsonCalls)):
+            return True
+        return bool(
+            re.match(BEFORE_BARE_NAME + re.escape(to_json(name)), self._cursor.since_mark())
+        )
 
-    def _check_name(self, name: str) -> None:
-        """Behind an opener even an unknown name is a call, so that the client can say so."""
-        if not name or name in self._forbidden or (self._is_bare and name not in self._schemas):
-            raise MismatchError
-
-    def _write(self, piece: CallArguments) -> None:
-        self._events.append(piece)
-
-    def _end_call(self) -> None:
-        self._is_in_call = False
-        self._events.append(CallEnded())
+    def _give_call(self, name: str, arguments: str) -> None:
+        self._events.append(
+            Call(name, arguments, "".join(self._spaces) + self._cursor.since_mark())
+        )
+        self._spaces, self._is_in_arguments = [], False
         self._cursor.mark()
 
     def _give_up_call(self) -> Parsing[None]:
+        """What has been read isn't searched again: a call inside an argument was never meant."""
         cursor, syntax = self._cursor, self._syntax
         yield from cursor.pass_until(syntax.closers + syntax.openers, lambda skipped: None)
-        yield from cursor.accept(*syntax.closers)
-        self._is_in_call = False
-        self._events.append(CallEnded(broken_text=self._dropped_spaces + cursor.since_mark()))
+        self._give_text(cursor.since_mark())
+        self._is_in_arguments = False
 
-    def _read_calls(self, spelling: Spelling) -> Parsing[None]:
+    def _check_name(self, name: str) -> str:
+        """Behind an opener even an unknown name is a call, so that the client can say so."""
+        if not name or (self._is_bare and name not in self._schemas):
+            raise MismatchError
+        return name
+
+    def _read_call(self, spelling: Spelling, is_first: bool) -> Parsing[tuple[str, str]]:
+        """Returns the name, and the arguments as JSON."""
+        cursor = self._cursor
+        yield from cursor.space()
         match spelling:
             case JsonCalls():
-                return self._read_json_calls()
-            case NamedCall():
-                return self._read_named_call(spelling)
+                if is_first and (yield from cursor.accept("[")):
+                    yield from cursor.space()
+                return (yield from self._read_json_call())
+            case NamedCall(before_name, before_id, before_arguments):
+                name = yield from self._read_name(before_name)
+                if (yield from cursor.accept(before_id)):
+                    yield from cursor.run(NAME)
+                if (yield from cursor.accept(before_arguments)):
+                    yield from cursor.space()
+                yield from self._begin_arguments("{")
+                return name, (yield from self._values.members("}"))
             case XmlCall():
-                return self._read_xml_calls(spelling)
+                name = yield from self._read_name(spelling.start)
+                yield from self._begin_arguments(">")
+                reader = XmlArguments(cursor, self._syntax, spelling, self._schemas.get(name))
+                return name, (yield from reader.read())
             case PythonCalls():
-                return self._read_python_calls(spelling)
+                if is_first:
+                    yield from cursor.expect(spelling.brackets[0])
+                    yield from cursor.space()
+                name = yield from self._read_name()
+                yield from self._begin_arguments("(")
+                return name, (yield from self._values.members(")"))
 
-    def _read_json_calls(self) -> Parsing[None]:
-        cursor = self._cursor
-        is_list = yield from cursor.accept("[")
-        yield from cursor.space()
-        while True:
-            yield from self._read_json_call()
-            cursor.mark()
-            yield from cursor.run(_BETWEEN_CALLS)
-            if (yield from cursor.peek()) != "{":
-                break
-        if is_list:
-            yield from cursor.accept("]")
+    def _read_name(self, before: str = "") -> Parsing[str]:
+        if before:
+            yield from self._cursor.expect(before)
+        return self._check_name((yield from self._cursor.run(NAME)))
 
-    def _read_json_call(self) -> Parsing[None]:
-        values, keys, name, before = self._values, list[str](), "", self._calls_begun
-        early: list[CallArguments] = []  # arguments that come before the name
-        yield from self._cursor.expect("{")
+    def _begin_arguments(self, bracket: str) -> Parsing[None]:
+        yield from self._cursor.expect(bracket)
+        self._is_in_arguments = True
+
+    def _read_json_call(self) -> Parsing[tuple[str, str]]:
+        cursor, values = self._cursor, self._values
+        name, arguments, keys = "", "", list[str]()
+        yield from cursor.expect("{")
+        # Qwen2.5's template shows a call in doubled braces.
+        is_doubled = not self._is_bare and (yield from cursor.accept("{"))
         while (yield from values.has_more("}", is_first=not keys)):
-            keys.append(key := (yield from values.key(":")))
-            is_read = self._calls_begun > before  # what follows the arguments is dropped
-            if key == "name" and not is_read:
-                self._check_name(name := (yield from values.string()) or "")
-            elif key in _ARGUMENTS_KEYS and not is_read:
-                yield from self._read_json_arguments(name, early)
-            elif self._is_bare and not is_read and key not in ("type", "id"):
+            keys.append(key := (yield from values.key()))
+            if key == "name" and not name:
+                name = self._check_name((yield from values.string()) or "")
+            elif key in ARGUMENTS_KEYS and not arguments:
+                arguments = yield from self._read_json_arguments(is_named=bool(name))
+                if name and (yield from self._lacks_last_brace(arguments)):
+                    break
+            elif key in ("name", *ARGUMENTS_KEYS):
+                raise MismatchError
+            elif self._is_bare and not arguments and key not in _LABEL_KEYS:
                 raise MismatchError  # an answer in JSON, which should stream
             else:
-                yield from values.value(lambda dropped: None)
-        if self._calls_begun == before:
-            if not early and set(keys) - {"name", "type", "id"}:
-                raise MismatchError
-            self._begin_call(name)
-            self._events += early or [CallArguments("{}")]
-            self._end_call()
-
-    def _read_json_arguments(self, name: str, early: list[CallArguments]) -> Parsing[None]:
-        """Until the name is known, they go to `early`."""
-        in_string = yield from self._values.string()
-        if in_string is None:
-            yield from self._cursor.expect("{")
-        elif not (in_string := read_whole_value(in_string.strip() or "{}") or "").startswith("{"):
+                yield from values.value()
+        if is_doubled:
+            yield from cursor.accept("}")
+        # Other keys are dropped, unless they may be arguments that have strayed from their object.
+        others = set(keys) - {"name", *ARGUMENTS_KEYS}
+        parameters = properties_of(self._schemas.get(name)).keys()
+        if not name or (not arguments and (others - _LABEL_KEYS or others & parameters)):
             raise MismatchError
-        if name:
-            self._begin_call(name)
-        early.clear()
-        write = self._write if name else early.append
-        if in_string is None:
-            yield from self._values.members(write, ":", "}")
-        else:
-            write(CallArguments(in_string))
-        if name:
-            self._end_call()
+        if (others - _LABEL_KEYS) & parameters or (others and (yield from cursor.is_next("}"))):
+            raise MismatchError
+        self._is_in_arguments = True
+        return name, arguments or "{}"
 
-    def _read_named_call(self, spelling: NamedCall) -> Parsing[None]:
-        cursor = self._cursor
-        if spelling.before_name:
-            yield from cursor.expect(spelling.before_name)
-        name = yield from cursor.run(_NAME)
-        if (yield from cursor.accept(spelling.before_id)):
-            yield from cursor.run(_NAME)
-        if (yield from cursor.accept(spelling.before_arguments)):
+    def _read_json_arguments(self, is_named: bool) -> Parsing[str]:
+        """They are an object, or a string that holds one."""
+        if (in_string := (yield from self._values.string())) is None:
+            yield from self._cursor.expect("{")
+            self._is_in_arguments = is_named
+            return (yield from self._values.members("}"))
+        if not (arguments := read_whole_value(in_string.strip() or "{}") or "").startswith("{"):
+            raise MismatchError
+        return arguments
+
+    def _lacks_last_brace(self, arguments: str) -> Parsing[bool]:
+        """If the arguments end with an object, the missing brace may be that one's, and then it has
+        taken in the arguments after it. So that isn't forgiven.
+        """
+        syntax = self._syntax
+        return not arguments.endswith("}}") and (
+            yield from self._cursor.is_next(*syntax.closers, *syntax.openers, or_end=True)
+        )
+
+    def _read_ending(self, spelling: Spelling, arguments: str) -> Parsing[bool]:
+        """Takes what closes a call. Returns whether another follows without an opener of its own.
+
+        A stray bracket or quote can end a call early. What is left of its arguments then follows.
+        """
+        cursor, syntax = self._cursor, self._syntax
+        skipped = yield from cursor.run(_AFTER_CALL)
+        if "}" in skipped and "{" in arguments[1:]:  # the spare one may have closed an inner object
+            raise MismatchError
+        if (yield from cursor.looks_like(self._read_start_of_next(spelling))):
+            return True
+        if not (yield from cursor.is_next(*syntax.closers, *syntax.openers, or_end=True)):
+            if isinstance(
+                spelling, XmlCall
+            ):  # its values may hold anything, so prose proves nothing
+                is_early = not self._is_bare or (yield from cursor.is_next(*spelling.inner_tags))
+            else:
+                is_early = "," in skipped or (yield from cursor.is_next(*":\"'", syntax.quote))
+            if is_early:
+                raise MismatchError
+        while (yield from cursor.accept(*syntax.closers)):
             yield from cursor.space()
-        yield from cursor.expect("{")
-        self._begin_call(name)
-        yield from self._values.members(self._write, ":", "}")
-        self._end_call()
+        if isinstance(spelling, XmlCall) and (yield from cursor.is_next(*spelling.inner_tags)):
+            raise MismatchError
+        return False
 
-    def _read_xml_calls(self, tags: XmlCall) -> Parsing[None]:
-        cursor = self._cursor
-        while True:  # until what follows is no further call
-            yield from cursor.space()
-            yield from cursor.expect(f"<{tags.function}=")
-            name = yield from cursor.run(_NAME)
-            yield from cursor.expect(">")
-            self._begin_call(name)
-            yield from read_xml_arguments(cursor, tags, self._schemas.get(name), self._write)
-            self._end_call()
-
-    def _read_python_calls(self, spelling: PythonCalls) -> Parsing[None]:
-        cursor, (opening, closing) = self._cursor, spelling.brackets
-        yield from cursor.expect(opening)
-        yield from cursor.space()
-        while True:
-            name = yield from cursor.run(_NAME)
-            yield from cursor.expect("(")
-            self._begin_call(name)
-            yield from self._values.members(self._write, "=", ")")
-            self._end_call()
-            if not (yield from self._values.has_more(closing, is_first=False)):
-                return
+    def _read_start_of_next(self, spelling: Spelling) -> Parsing[None]:
+        match spelling:
+            case JsonCalls():
+                yield from self._cursor.expect("{")
+            case XmlCall():
+                yield from self._cursor.expect(spelling.start)
+            case PythonCalls():
+                yield from self._cursor.run(NAME)
+                yield from self._cursor.expect("(")
+            case NamedCall():
+                raise MismatchError

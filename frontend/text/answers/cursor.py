@@ -23,10 +23,11 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._position, self._is_complete = "", 0, False
         self._taken: list[str] = []  # since the mark
+        self.is_cut = False  # the text is complete, but the model had more to say
 
-    def extend(self, text: str, is_last: bool) -> None:
+    def extend(self, text: str, is_last: bool, is_cut: bool = False) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
-        self._is_complete = is_last
+        self._is_complete, self.is_cut = is_last, is_cut
 
     @property
     def unread(self) -> int:
@@ -38,9 +39,15 @@ class Cursor:
     def since_mark(self) -> str:
         return "".join(self._taken)
 
-    def rewind(self) -> None:
-        """Goes back to the mark."""
-        taken, self._taken = self.since_mark(), []
+    @property
+    def place(self) -> int:
+        """A place to rewind to, until the next mark."""
+        return len(self._taken)
+
+    def rewind(self, place: int = 0) -> None:
+        """Goes back to a place, or to the mark."""
+        taken = "".join(self._taken[place:])
+        del self._taken[place:]
         if len(taken) <= self._position:
             self._position -= len(taken)
         else:
@@ -63,6 +70,24 @@ class Cursor:
         while self._may_become(marker, self._position):
             yield
         return self._text.startswith(marker, self._position)
+
+    def is_next(self, *markers: str, or_end: bool = False) -> Parsing[bool]:
+        """Whether one of the markers follows, after any white space. It takes nothing."""
+        place = self.place
+        yield from self.space()
+        is_found = (yield from self.accept(*markers)) or (or_end and not (yield from self.peek()))
+        self.rewind(place)
+        return bool(is_found)
+
+    def looks_like(self, parser: Parsing[None]) -> Parsing[bool]:
+        """Whether the parser can read what follows. It takes nothing."""
+        place, fits = self.place, True
+        try:
+            yield from parser
+        except MismatchError:
+            fits = False
+        self.rewind(place)
+        return fits
 
     def accept(self, *markers: str) -> Parsing[str]:
         """Takes the first of the markers that is here, if any is."""

@@ -1,10 +1,16 @@
 """How each family of models marks its thoughts and spells its tool calls."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from camshaft.frontend.requests.prompts import Markup
+
+NAME = re.compile(r"[\w.:/-]*")  # a tool's, where it isn't in quotes
+ARGUMENTS_KEYS = "arguments", "parameters"
+# How a call in JSON begins if it has no opener. Python and llguidance both read this regex.
+BEFORE_BARE_NAME = r'\s*(\[\s*)?\{\s*("type":\s*"function",\s*)?"name":\s*'
 
 
 class ThoughtSyntax(NamedTuple):
@@ -34,6 +40,26 @@ class XmlCall(NamedTuple):
     function: str = "function"
     parameter: str = "parameter"
 
+    @property
+    def start(self) -> str:
+        return f"<{self.function}="
+
+    @property
+    def end(self) -> str:
+        return f"</{self.function}>"
+
+    @property
+    def parameter_start(self) -> str:
+        return f"<{self.parameter}="
+
+    @property
+    def parameter_end(self) -> str:
+        return f"</{self.parameter}>"
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return self.parameter_start, self.parameter_end
+
 
 class PythonCalls(NamedTuple):
     """[f(a=1), g()]"""
@@ -57,6 +83,11 @@ class CallSyntax(NamedTuple):
         """All that may be control tokens, and must stay in the text for calls to be found."""
         named = (part for each in self.spellings if isinstance(each, NamedCall) for part in each)
         return [marker for marker in (*self.openers, *self.closers, self.quote, *named) if marker]
+
+    @property
+    def bare_starts(self) -> tuple[str, ...]:
+        """What begins a call so plainly that the opener may be missing, anywhere in an answer."""
+        return tuple(each.start for each in self.spellings if isinstance(each, XmlCall))
 
     def openings(self, tool_names: Iterable[str]) -> list[str]:
         """The ways to begin an answer that show that it is a call."""

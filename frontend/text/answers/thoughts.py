@@ -15,6 +15,7 @@ class ThoughtParser:
         self._thought: list[str] = []
         self._parsing = self._read(state)
         self.has_begun = state == "open"
+        self.was_left_open = False  # the answer has ended inside the thought
         self.is_over = state == "over"  # all further text is the answer
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
@@ -39,7 +40,8 @@ class ThoughtParser:
             self.has_begun = True
             yield from cursor.accept(syntax.label)
         ends = syntax.padding + syntax.end, syntax.end
-        cursor.take(len((yield from cursor.pass_until(ends, self._thought.append))))
+        end = yield from cursor.pass_until(ends, self._thought.append)
+        self.was_left_open = not cursor.take(len(end))
         yield from cursor.run(_LINE_BREAKS)
         self.is_over = True
 

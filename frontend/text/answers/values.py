@@ -1,22 +1,21 @@
-"""Reads a value as models write them, and writes it out as JSON while it comes.
+"""Reads a value as models write them, and gives it as JSON.
 
 One reader serves every syntax. It takes JSON, Python's literals and Gemma's bare keys, and forgives
-raw line breaks in strings and trailing commas. What it writes is always the start of valid JSON.
+raw line breaks in strings, trailing commas, and `=` for `:`.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 from camshaft.frontend.text.answers.cursor import Cursor, MismatchError, Parsing
-from camshaft.frontend.text.answers.events import CallArguments
-
-Write = Callable[[CallArguments], None]
 
 MAX_DEPTH = 48  # a client sends the value back inside a body, whose nesting has a limit too
 _WORD = re.compile(r"[\w.+$@/-]*")
+BARE_KEY = re.compile(r"[\w.+$@/ -]*")
+# Gemma's template puts no key in quotes, whatever it holds.
+GEMMA_KEY = re.compile(r'[^:=,{}\[\]<>"\n]*')
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]{4}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LITERALS = {"true": "true", "false": "false", "null": "null"}
@@ -35,56 +34,57 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def string_piece(text: str) -> CallArguments:
-    return CallArguments(to_json(text)[1:-1], text)
+def add_member(members: dict[str, str], key: str, value: str) -> None:
+    """Of two values for one key, nobody can tell which was meant."""
+    if members.setdefault(key, value) != value:
+        raise MismatchError
+
+
+def to_object(members: dict[str, str]) -> str:
+    """The members' values are JSON already."""
+    return "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in members.items()) + "}"
 
 
 def read_whole_value(text: str) -> str | None:
     """As JSON, if `text` is one value and nothing else."""
-    cursor, pieces = Cursor(), list[CallArguments]()
+    cursor = Cursor()
     cursor.extend(text.strip(), is_last=True)
     try:
-        next(Values(cursor).value(pieces.append), None)
+        next(Values(cursor).value())
+    except StopIteration as finished:
+        return None if cursor.unread else str(finished.value)
     except MismatchError:
-        return None
-    return None if cursor.unread else "".join(piece.json for piece in pieces)
+        pass
+    return None
 
 
 class Values:
     def __init__(self, cursor: Cursor, raw_quote: str = "") -> None:
         self._cursor, self._raw_quote = cursor, raw_quote
 
-    def value(self, write: Write, depth: int = 0) -> Parsing[None]:
+    def value(self, depth: int = 0) -> Parsing[str]:
         cursor = self._cursor
         yield from cursor.space()
-        first = yield from cursor.peek()
-        if first in ("{", "[", "("):
-            cursor.take(1)
+        if bracket := (yield from cursor.accept("{", "[", "(")):
             if depth >= MAX_DEPTH:
                 raise MismatchError
-            if first == "{":
-                yield from self.members(write, ":", "}", depth + 1)
-            else:
-                yield from self._items(write, "]" if first == "[" else ")", depth + 1)
-        elif quote := (yield from self._accept_quote()):
-            write(CallArguments('"'))
-            yield from self._string(quote, lambda text: write(string_piece(text)))
-            write(CallArguments('"'))
-        else:
-            word = yield from cursor.run(_WORD)
-            if word not in _LITERALS and not _is_number(word):
-                raise MismatchError
-            write(CallArguments(_LITERALS.get(word, word)))
+            if bracket == "{":
+                return (yield from self.members("}", depth + 1))
+            return (yield from self._items("]" if bracket == "[" else ")", depth + 1))
+        if (text := (yield from self.string())) is not None:
+            return to_json(text)
+        word = yield from cursor.run(_WORD)
+        if word not in _LITERALS and not _is_number(word):
+            raise MismatchError
+        return _LITERALS.get(word, word)
 
-    def members(self, write: Write, equals: str, closer: str, depth: int = 1) -> Parsing[None]:
+    def members(self, closer: str, depth: int = 1) -> Parsing[str]:
         """An object whose opening bracket has been taken."""
-        write(CallArguments("{"))
-        comma = ""
-        while (yield from self.has_more(closer, is_first=not comma)):
-            write(CallArguments(f"{comma}{to_json((yield from self.key(equals)))}: "))
-            yield from self.value(write, depth)
-            comma = ", "
-        write(CallArguments("}"))
+        members: dict[str, str] = {}
+        while (yield from self.has_more(closer, is_first=not members)):
+            key = yield from self.key()
+            add_member(members, key, (yield from self.value(depth)))
+        return to_object(members)
 
     def has_more(self, closer: str, is_first: bool) -> Parsing[bool]:
         """Takes the comma before the next entry, or else the closing bracket."""
@@ -95,43 +95,34 @@ class Values:
         yield from cursor.space()
         return not (yield from cursor.accept(closer))
 
-    def key(self, equals: str) -> Parsing[str]:
-        name = yield from self.string()
-        if name is None and not (name := (yield from self._cursor.run(_WORD))):
-            raise MismatchError
-        yield from self._cursor.space()
-        yield from self._cursor.expect(equals)
-        yield from self._cursor.space()
+    def key(self) -> Parsing[str]:
+        cursor = self._cursor
+        if (name := (yield from self.string())) is None:
+            name = (yield from cursor.run(GEMMA_KEY if self._raw_quote else BARE_KEY)).rstrip()
+            if not name:
+                raise MismatchError
+        yield from cursor.space()
+        yield from cursor.expect(":", "=")
+        yield from cursor.space()
         return name
 
     def string(self) -> Parsing[str | None]:
         """The whole of a string, if one begins here."""
-        if not (quote := (yield from self._accept_quote())):
+        cursor, pieces = self._cursor, list[str]()
+        if not (quote := (yield from cursor.accept(self._raw_quote, '"' * 3, '"', "'" * 3, "'"))):
             return None
-        pieces: list[str] = []
-        yield from self._string(quote, pieces.append)
-        return "".join(pieces)
-
-    def _items(self, write: Write, closer: str, depth: int) -> Parsing[None]:
-        write(CallArguments("["))
-        is_first = True
-        while (yield from self.has_more(closer, is_first)):
-            if not is_first:
-                write(CallArguments(", "))
-            yield from self.value(write, depth)
-            is_first = False
-        write(CallArguments("]"))
-
-    def _accept_quote(self) -> Parsing[str]:
-        return self._cursor.accept(self._raw_quote, '"' * 3, '"', "'" * 3, "'")
-
-    def _string(self, quote: str, give: Callable[[str], None]) -> Parsing[None]:
         stops = (quote,) if quote == self._raw_quote else (quote, "\\")
         while True:
-            yield from self._cursor.pass_until(stops, give)
-            if (yield from self._cursor.expect(*stops)) == quote:
-                return
-            give((yield from self._escaped()))
+            yield from cursor.pass_until(stops, pieces.append)
+            if (yield from cursor.expect(*stops)) == quote:
+                return "".join(pieces)
+            pieces.append((yield from self._escaped()))
+
+    def _items(self, closer: str, depth: int) -> Parsing[str]:
+        items: list[str] = []
+        while (yield from self.has_more(closer, is_first=not items)):
+            items.append((yield from self.value(depth)))
+        return f"[{', '.join(items)}]"
 
     def _escaped(self) -> Parsing[str]:
         """What follows a backslash. An unknown escape, as in a regex or a path, stands as it is."""

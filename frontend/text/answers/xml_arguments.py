@@ -1,84 +1,184 @@
-"""Reads the arguments of a call in Qwen's XML, where a value has no quotes to tell its type."""
+"""Reads the arguments of a call in Qwen's XML, where a value has neither quotes nor escapes.
+
+So only the schema tells a value's type, and only its place tells the call's own tag from one that a
+value mentions. Where a tag could be either, the call is refused.
+"""
 
 import json
 import re
-from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
 
 from camshaft.frontend.text.answers.cursor import Cursor, MismatchError, Parsing
-from camshaft.frontend.text.answers.events import CallArguments
-from camshaft.frontend.text.answers.syntaxes import XmlCall
-from camshaft.frontend.text.answers.values import Write, read_whole_value, string_piece, to_json
+from camshaft.frontend.text.answers.syntaxes import NAME, CallSyntax, XmlCall
+from camshaft.frontend.text.answers.values import add_member, read_whole_value, to_json, to_object
 from camshaft.protocol.schemas import follow_reference
 
-_KEY = re.compile(r"[^<>\n]*")
+KEY = re.compile(r"[^<>\n]*")
+_END_TAG = re.compile(r"</([\w-]+)>$")
 _MAX_REFERENCES = 64  # followed for one parameter, since definitions may refer to each other
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}
-_JSON_TYPES |= {int: "number", float: "number"}
+_JSON_TYPES |= {int: "integer", float: "number"}
 
 
-def read_xml_arguments(cursor: Cursor, tags: XmlCall, schema: Any, write: Write) -> Parsing[None]:
-    next_parameter, end = f"<{tags.parameter}=", f"</{tags.function}>"
-    write(CallArguments("{"))
-    comma = ""
-    while True:
-        yield from cursor.space()
-        if (yield from cursor.expect(next_parameter, end)) == end:
-            return write(CallArguments("}"))
-        key = (yield from cursor.run(_KEY)).strip()
-        yield from cursor.expect(">")
-        write(CallArguments(f"{comma}{to_json(key)}: "))
-        comma = ", "
-        if (types := _allowed_types(schema, key)) == {"string"}:
-            write(CallArguments('"'))
-            yield from _read_text(cursor, tags, lambda text: write(string_piece(text)))
-            write(CallArguments('"'))
-        else:
+class XmlArguments:
+    def __init__(self, cursor: Cursor, syntax: CallSyntax, tags: XmlCall, schema: Any) -> None:
+        self._cursor, self._tags, self._schema = cursor, tags, schema
+        self._closers = syntax.closers
+        self._after_call = *syntax.closers, *syntax.openers, tags.start
+        self._properties = properties_of(schema)
+        self._keys: set[str] = set()  # those that have been given
+
+    def read(self) -> Parsing[str]:
+        """Reads from after the function's name to after its end tag. Returns a JSON object."""
+        cursor, members = self._cursor, dict[str, str]()
+        while True:
+            yield from cursor.space()
+            if (yield from cursor.accept(self._tags.end)):
+                return to_object(members)
+            if members and (yield from cursor.is_next(*self._closers)):  # the end tag is left out
+                return to_object(members)
+            self._keys.add(key := (yield from self._read_key()))
+            types = allowed_types(self._properties.get(key), self._schema)
+            add_member(members, key, _typed((yield from self._read_text()), types))
+
+    def _read_key(self) -> Parsing[str]:
+        yield from self._cursor.expect(self._tags.parameter_start)
+        key = yield from self._cursor.run(KEY)
+        yield from self._cursor.expect(">")
+        return key.strip()
+
+    def _read_text(self) -> Parsing[str]:
+        """One line break at each end belongs to the tags. Further white space is the value's."""
+        cursor, tags = self._cursor, self._tags
+        has_own_lines = yield from cursor.accept("\n")
+        function, parameter = f"<{tags.function}", f"<{tags.parameter}"
+        stops = function, parameter, tags.end, tags.parameter_end
+        # The value may be XML itself. These count the elements that it has opened and not closed.
+        functions = parameters = 0
+        text: list[str] = []
+        while True:
             pieces: list[str] = []
-            yield from _read_text(cursor, tags, pieces.append)
-            write(_typed("".join(pieces), types))
+            if not (tag := (yield from cursor.pass_until(stops, pieces.append))):
+                raise MismatchError
+            before = "".join(pieces).rstrip(" \t")
+            is_in_place = not has_own_lines or before.endswith("\n") or not (text or before)
+            text += pieces
+            if tag == function:
+                if (yield from cursor.looks_like(self._read_start_of_call())):
+                    text.append((yield from self._read_quoted_call()))
+                    continue
+                functions += 1
+            elif tag == parameter:
+                if (yield from self._is_next_parameter(is_in_place)):
+                    return self._left_open("".join(text))
+                parameters += 1
+            elif tag == tags.end:
+                if not functions and (yield from cursor.looks_like(self._read_end_of_call())):
+                    return self._left_open("".join(text))
+                functions = max(functions - 1, 0)
+            elif (yield from self._ends_value(is_in_place, parameters > 0)):
+                cursor.take(len(tag))
+                return "".join(text).removesuffix("\n")
+            else:
+                parameters = max(parameters - 1, 0)
+            text.append(cursor.take(len(tag)))
+
+    def _is_next_parameter(self, is_in_place: bool) -> Parsing[bool]:
+        """Whether a tag inside a value begins another parameter, and so ends this one."""
+        cursor, place = self._cursor, self._cursor.place
+        if not (yield from cursor.is_at(self._tags.parameter_start)):
+            return False
+        cursor.take(len(self._tags.parameter_start))
+        key = (yield from cursor.run(KEY)).strip()
+        cursor.rewind(place)
+        is_awaited = key not in self._keys and (
+            key in self._properties or (is_in_place and not self._properties)
+        )
+        if is_awaited != is_in_place:
+            raise MismatchError
+        return is_awaited
+
+    def _ends_value(self, is_in_place: bool, may_be_its_own: bool) -> Parsing[bool]:
+        """Whether the parameter's end tag that is here is the call's, and not the value's text."""
+        cursor, tags, place = self._cursor, self._tags, self._cursor.place
+        cursor.take(len(tags.parameter_end))
+        yield from cursor.space()
+        if (yield from cursor.is_next(tags.parameter_start)):
+            if may_be_its_own and not is_in_place:
+                raise MismatchError
+            is_end = True
+        elif (yield from cursor.is_next(tags.end)):
+            is_end = not may_be_its_own or (yield from cursor.looks_like(self._read_end_of_call()))
+        else:
+            is_end = yield from cursor.is_next(*self._closers)
+            if is_in_place and not (is_end or may_be_its_own):
+                raise MismatchError  # the next parameter's tag is probably damaged
+        cursor.rewind(place)
+        return is_end
+
+    def _left_open(self, text: str) -> str:
+        """A value without an end tag is taken as it is, unless it ends with an attempt at one."""
+        end = self._tags.parameter_end
+        tail = text.rstrip().rpartition("\n")[2][-len(end) - 2 :]
+        is_unmatched = (tag := _END_TAG.search(text.rstrip())) and f"<{tag[1]}" not in text
+        if is_unmatched or (set(tail) & set("<>") and get_close_matches(tail, [end], cutoff=0.7)):
+            raise MismatchError
+        return text.removesuffix("\n")
+
+    def _read_start_of_call(self) -> Parsing[None]:
+        cursor, tags = self._cursor, self._tags
+        yield from cursor.expect(tags.start)
+        yield from cursor.run(NAME)
+        yield from cursor.expect(">")
+        yield from cursor.space()
+        yield from cursor.expect(tags.parameter_start, tags.end)
+
+    def _read_quoted_call(self) -> Parsing[str]:
+        """A call inside a value is an example, and none of its tags are this call's."""
+        pieces: list[str] = []
+        yield from self._cursor.pass_until((self._tags.end,), pieces.append)
+        return "".join(pieces) + (yield from self._cursor.expect(self._tags.end))
+
+    def _read_end_of_call(self) -> Parsing[None]:
+        cursor = self._cursor
+        yield from cursor.expect(self._tags.end)
+        yield from cursor.space()
+        if (yield from cursor.peek()) or cursor.is_cut:
+            yield from cursor.expect(*self._after_call)
 
 
-def _read_text(cursor: Cursor, tags: XmlCall, give: Callable[[str], None]) -> Parsing[None]:
-    """One line break at each end belongs to the tags. Further white space is the value's."""
-    closers = f"\n</{tags.parameter}>", f"</{tags.parameter}>"
-    yield from cursor.accept("\n")
-    while closer := (yield from cursor.pass_until(closers, give)):
-        taken = cursor.take(len(closer)) + (yield from cursor.space())
-        for follower in (f"<{tags.parameter}=", f"</{tags.function}>"):
-            if (yield from cursor.is_at(follower)):
-                return
-        # The value only mentions the tag. Its last line break may precede the real one.
-        is_real_one_next = taken.endswith("\n") and (yield from cursor.is_at(closers[1]))
-        give(taken[:-1] if is_real_one_next else taken)
-    raise MismatchError
-
-
-def _typed(text: str, types: set[str]) -> CallArguments:
-    """Text that isn't a value of an allowed type stays a string, for the tool to judge."""
-    if (value := read_whole_value(text)) is not None:
-        found = _JSON_TYPES[type(json.loads(value))]
-        if found != "string" and (found in types or "string" not in types):
-            return CallArguments(value)
-    return CallArguments(to_json(text), text)
-
-
-def _allowed_types(schema: Any, key: str) -> set[str]:
-    """Empty if the schema doesn't say."""
-    types: set[str] = set()
+def properties_of(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, dict) and isinstance(target := schema.get("$ref"), str):
+        schema = follow_reference(schema, target)
     properties = follow_reference(schema, "#/properties")
-    unseen, references = [properties.get(key)] if isinstance(properties, dict) else [], 0
+    return properties if isinstance(properties, dict) else {}
+
+
+def allowed_types(schema: Any, root: Any) -> set[str]:
+    """The JSON types of a part of the schema `root`. It is empty if the schema doesn't say."""
+    types: set[str] = set()
+    unseen, references = [schema], 0
     while unseen:
         if not isinstance(part := unseen.pop(), dict):
             continue
         types.update(str(name) for name in _listed(part.get("type")))
-        values = [*_listed(part.get("enum")), *_listed(part.get("const"))]
+        values = [*_listed(part.get("enum")), *([part["const"]] if "const" in part else [])]
         types.update(_JSON_TYPES.get(type(value), "string") for value in values)
         unseen += [each for name in ("anyOf", "oneOf", "allOf") for each in _listed(part.get(name))]
         if isinstance(target := part.get("$ref"), str) and references < _MAX_REFERENCES:
             references += 1
-            unseen.append(follow_reference(schema, target))
-    return {"number" if name == "integer" else name for name in types}
+            unseen.append(follow_reference(root, target))
+    return types | {"integer"} if "number" in types else types
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """Text that isn't a value of an allowed type stays a string, for the tool to judge."""
+    if types != {"string"} and (value := read_whole_value(text)) is not None:
+        found = _JSON_TYPES[type(json.loads(value))]
+        if found != "string" and (found in types or "string" not in types):
+            return value
+    return to_json(text)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -71,12 +71,13 @@ def test_with_no_flags_calls_are_found_and_thoughts_stay_in_the_content(agent_se
 
 def test_a_call_that_is_cut_short(agent_server):
     whole, streamed = (ask(agent_server, s, "#", tools=LOOKING, max_tokens=2) for s in (0, 1))
-    assert parts(whole) == (None, '<tool_call>{"name": "look", "arguments": {"at": "a ', [])
-    assert parts(streamed) == (None, "", [("look", '{"at": "a ')])
+    text = '<tool_call>{"name": "look", "arguments": {"at": "a '
+    assert parts(whole) == parts(streamed) == (None, text, [])
     assert whole.finish_reason == streamed.finish_reason == "length"
     broken = ask(agent_server, True, "^", tools=LOOKING)
     assert broken.finish_reason == "stop"
-    history = [user("^"), broken.message.model_dump(), user("Again.")]
+    unfinished = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{"}}
+    history = [user("^"), {"role": "assistant", "tool_calls": [unfinished]}, user("Again.")]
     assert ask(agent_server, False, messages=history, tools=LOOKING).message.content == ANSWER
 
 

@@ -9,15 +9,7 @@ from camshaft import SamplingParams
 from camshaft.config import CallSyntaxName
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.frontend.text.answers.events import (
-    CallArguments,
-    CallBegun,
-    CallEnded,
-    Text,
-    Thought,
-    broken_calls_as_text,
-    join_neighbours,
-)
+from camshaft.frontend.text.answers.events import Call, Text, Thought, join_neighbours
 from camshaft.frontend.text.answers.reader import AnswerReader
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON, THOUGHT_SYNTAXES
 from camshaft.frontend.text.answers.thoughts import state_after
@@ -47,12 +39,12 @@ def summary(text, *syntaxes, **options):
     events = read([text], *syntaxes, **options)
     assert events == read([*text, ""], *syntaxes, **options)
     found = []
-    for event in broken_calls_as_text(events):
+    for event in events:
         match event:
-            case Text(text) | CallBegun(text):
+            case Text(text):
                 found.append(text)
-            case CallArguments(arguments):
-                found[-1] = found[-1], json.loads(arguments)
+            case Call(name, arguments):
+                found.append((name, json.loads(arguments)))
                 assert arguments == json.dumps(found[-1][1], ensure_ascii=False)
             case Thought():
                 found.append(event)
@@ -163,9 +155,10 @@ def test_where_a_prompt_leaves_the_thought(before, begun, state):
         ("pythonic", "[f(a='so far"),
     ],
 )
-def test_arguments_come_before_the_call_ends(syntax, start):
-    expected = [CallBegun("f"), CallArguments('{"a": "so far', "so far")]
-    assert new_reader(syntax).feed(start, is_last=False) == expected
+def test_nothing_of_a_call_comes_before_it_is_whole(syntax, start):
+    reader = new_reader(syntax)
+    assert reader.feed(start, is_last=False) == []
+    assert reader.feed("", is_last=True) == [Text(start)]
 
 
 @pytest.mark.parametrize(
@@ -199,10 +192,8 @@ def test_however_text_is_damaged_and_cut_a_finished_call_is_json(example, data):
     chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     events = read([text], syntax, "qwen3")
     assert read(chunks, syntax, "qwen3") == read([*text, ""], syntax, "qwen3") == events
-    kinds = [type(event) for event in events]
-    assert kinds.count(CallBegun) == kinds.count(CallEnded)
-    for event in broken_calls_as_text(events):
-        assert not isinstance(event, CallArguments) or isinstance(json.loads(event.json), dict)
+    for event in events:
+        assert not isinstance(event, Call) or isinstance(json.loads(event.arguments), dict)
 
 
 def test_the_setting_offers_every_syntax():
