@@ -105,6 +105,8 @@ class PoolerConfig(msgspec.Struct, kw_only=True, frozen=True):
 
     mode: Literal["cls", "last", "mean", "mean_sqrt_len", "max"]
     projections: tuple[ProjectionConfig, ...] = ()
+    # A language model reranks by the logit of a token such as "yes", less that of any second one.
+    answer_tokens: tuple[int, ...] = ()
 
     @property
     def reads_all_tokens(self) -> bool:
@@ -143,6 +145,8 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
 
     @property
     def vector_size(self) -> int:
+        if self.pooler and self.pooler.answer_tokens:
+            return 1
         projections = self.pooler.projections if self.pooler else ()
         return projections[-1].outputs if projections else self.hidden_size
 

@@ -3,23 +3,35 @@
 import math
 import struct
 from array import array
-from collections.abc import Callable
-from functools import lru_cache, partial
-from operator import mul
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import cycle
+from operator import mul, sub
 
 from msgspec.structs import replace
 
 from camshaft.errors import InvalidRequestError, PromptTooLongError
 from camshaft.frontend.engine.pooling_feed import Input
+from camshaft.frontend.engine.pooling_template import cut_before_ending, open_template
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import EngineInfo, Pooled, PoolingJob
-from camshaft.frontend.text.frames import Frame
+from camshaft.frontend.text.frames import Cut, Frame, common_start
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Pooling
 
+Reader = Callable[[int, str | list[int]], Input]  # it takes an input's index, and the input
+
 _NO_FRAME = Frame([], [])
-_ALWAYS_PROMPTS = {"query": "", "document": ""}  # sentence-transformers gives every model these
+# Other APIs' words for the two prompts that every model has. A model's own names come first.
+_USUAL_NAME = {"passage": "document", "search_document": "document", "search_query": "query"}
+_MOST_CHARACTERS_PER_TOKEN = 8  # prose has about 4
+_SIMILARITIES: dict[str, Callable[[Sequence[float], Sequence[float]], float]] = {
+    "cosine": lambda a, b: math.fsum(map(mul, a, b)),  # the engine has normalized both
+    "dot": lambda a, b: math.fsum(map(mul, a, b)),
+    "euclidean": lambda a, b: -math.dist(a, b),
+    "manhattan": lambda a, b: -math.fsum(map(abs, map(sub, a, b))),
+}
 
 
 class PoolingRules:
@@ -27,32 +39,51 @@ class PoolingRules:
         self, settings: PoolingSettings, info: EngineInfo, tokenizer: Tokenizer, segments: int
     ) -> None:
         self._settings, self._info, self._tokenizer = settings, info, tokenizer
-        self._prompts = _ALWAYS_PROMPTS | settings.prompts
         self.frame, self._pair_frame = tokenizer.find_frames()
-        self._has_segments = self._pair_frame.has_segments and segments > 1
+        self._has_segments = tokenizer.gives_segments and segments > 1
+        roles = ("query", "document") if settings.task == "score" else ("user",)
+        self._template = settings.template and open_template(
+            tokenizer, settings.template, roles, self._prompt(None)
+        )
 
     def read(self, job: PoolingJob) -> list[Input]:
-        """An embedding model scores by cosine, so its queries are inputs too. They come last."""
+        """An embedding model scores by similarity, so its queries are inputs too, and come last."""
+        params = job.params
         if job.queries is None:
-            return self._read_each(job, job.inputs, self._text_reader(job, job.params.prompt_name))
+            _refuse_fields(job, "scores", "max_tokens_per_query", "max_tokens_per_doc")
+            return self._read_each(job, job.inputs, self._text_reader(job, params.prompt_name))
         if self._settings.task == "score":
-            return self._read_each(job, job.inputs, self._pair_reader(job, job.queries))
-        documents = self._read_each(job, job.inputs, self._text_reader(job, "document"))
-        return documents + self._read_each(job, job.queries, self._text_reader(job, "query"))
+            _refuse_fields(job, "embeddings", "dimensions")
+            make_reader = self._templated_pair_reader if self._template else self._pair_reader
+            return self._read_each(job, job.inputs, make_reader(job, job.queries))
+        read_document = self._text_reader(job, "document", params.max_tokens_per_doc)
+        read_query = self._text_reader(
+            job, params.prompt_name or "query", params.max_tokens_per_query
+        )
+        documents = self._read_each(job, job.inputs, read_document)
+        queries = self._read_each(job, job.queries, read_query)
+        # Each result holds its query's tokens too.
+        pairs = zip(documents, cycle(queries))
+        _check_total(job, sum(len(each.token_ids) for pair in pairs for each in pair))
+        return documents + queries
 
     def finish(self, job: PoolingJob, results: list[Pooled]) -> list[Pooled]:
+        if self._settings.task == "score":
+            has_sigmoid = self._chosen_activation(job)
+            has_sigmoid = self._settings.has_activation if has_sigmoid is None else has_sigmoid
+            return [_score_logit(each, has_sigmoid) for each in results]
+        if size := job.params.dimensions or self._settings.dimensions:
+            results = [replace(each, vector=each.vector[: 4 * size]) for each in results]
         if job.queries is None:
             return results
-        if self._settings.task == "score":
-            return [self._score_logit(each, self._uses_activation(job)) for each in results]
         documents, queries = results[: len(job.inputs)], results[len(job.inputs) :]
-        return [_score_cosine(queries[n % len(queries)], each) for n, each in enumerate(documents)]
+        return [self._compare(queries[n % len(queries)], each) for n, each in enumerate(documents)]
 
     def _read_each(
         self,
         job: PoolingJob,
         given: list[str | list[int]] | list[str],
-        read: Callable[[int, str | list[int]], Input],
+        read: Reader,
     ) -> list[Input]:
         inputs, total, limit = [], 0, self._info.max_model_len
         for index, each in enumerate(given):
@@ -71,106 +102,164 @@ class PoolingRules:
                 raise type(error)(
                     f"At index {job.first_index + index}: {error}", error.param
                 ) from None
-            if job.most_tokens and (total := total + len(tokens)) > job.most_tokens:
-                problem = f"The inputs have more than {job.most_tokens} tokens in all. Split them."
-                raise InvalidRequestError(problem, "input")
+            _check_total(job, total := total + len(tokens))
         return inputs
 
-    def _text_reader(
-        self, job: PoolingJob, prompt_name: str | None
-    ) -> Callable[[int, str | list[int]], Input]:
-        frame, prompt = (
-            self.frame if job.add_special_tokens else _NO_FRAME,
-            self._prompt(prompt_name),
-        )
-        most, pooling = self._find_cut(job, frame.size), self._choose_pooling(job)
+    def _text_reader(self, job: PoolingJob, prompt_name: str | None, own: int | None = 0) -> Reader:
+        """`own` limits the tokens of the text itself."""
+        frame = self.frame if job.add_special_tokens else _NO_FRAME
+        template = self._template if job.add_special_tokens else None
+        prompt, task = self._prompt(prompt_name), _task_of(prompt_name)
+        ending = template.find_ending(prompt, task) if template else []
+        cut = self._find_cut(job, len(ending) if template else frame.size)
+        pooling = self._choose_pooling(job)
 
         def read(index: int, given: str | list[int]) -> Input:
-            if isinstance(given, str):
-                return Input(frame.around(self._encode(prompt + given, most), most), pooling)
-            closing = self.frame.closing if self.frame.is_around(given) else []
-            return Input(
-                Frame([], closing).around(given[: len(given) - len(closing)], most), pooling
-            )
+            if not isinstance(given, str):
+                its_frame = self.frame if self.frame.is_around(given) else _NO_FRAME
+                return Input(its_frame.around(its_frame.inside(given), cut), pooling)
+            if not template:
+                return Input(
+                    frame.around(self._encode_start(prompt, given, own, cut), cut), pooling
+                )
+            text = template.render([self._shorten(given, own)], prompt, task)
+            return Input(cut_before_ending(self._encode(text, cut), ending, cut), pooling)
 
         return read
 
-    def _pair_reader(
-        self, job: PoolingJob, queries: list[str]
-    ) -> Callable[[int, str | list[int]], Input]:
-        most, prompt = (
-            self._find_cut(job, self._pair_frame.size),
-            self._prompt(job.params.prompt_name),
-        )
-        encode_query = lru_cache(1)(partial(self._encode, most=most))
+    def _pair_reader(self, job: PoolingJob, queries: list[str]) -> Reader:
+        params, cut = job.params, self._find_cut(job, self._pair_frame.size)
+        prompt, encode_query = self._prompt(params.prompt_name), lru_cache(1)(self._encode_start)
 
         def read(index: int, given: str | list[int]) -> Input:
-            query = encode_query(prompt + queries[index % len(queries)])
-            document = self._encode(checks.text("documents", given), most)
-            tokens, document_start = self._pair_frame.around(query, document, most)
-            return Input(
-                tokens, Pooling(second_segment=document_start if self._has_segments else None)
+            query, document = queries[index % len(queries)], checks.text("documents", given)
+            tokens, second_segment = self._pair_frame.around(
+                encode_query(prompt, query, params.max_tokens_per_query, cut),
+                self._encode_start("", document, params.max_tokens_per_doc, cut),
+                cut,
             )
+            return self._pair_input(tokens, second_segment if self._has_segments else None)
 
         return read
 
-    def _encode(self, text: str, most: int | None) -> list[int]:
-        text = text.lower() if self._settings.lowercases else text
+    def _templated_pair_reader(self, job: PoolingJob, queries: list[str]) -> Reader:
+        assert self._template
+        template, params, prompt = self._template, job.params, self._prompt(job.params.prompt_name)
+        ending, shorten_query = template.find_ending(prompt, None), lru_cache(1)(self._shorten)
+        cut = self._find_cut(job, len(ending))
+
+        def read(index: int, given: str | list[int]) -> Input:
+            query = shorten_query(queries[index % len(queries)], params.max_tokens_per_query)
+            # One query is tokenized anew for each document, before any cut.
+            copies = len(job.inputs) // len(queries)
+            if (
+                job.most_tokens
+                and copies * len(query) > job.most_tokens * _MOST_CHARACTERS_PER_TOKEN
+            ):
+                problem = "The query is too long for so many documents. Give max_tokens_per_query."
+                raise InvalidRequestError(problem, "query")
+            document = self._shorten(checks.text("documents", given), params.max_tokens_per_doc)
+            tokens = self._encode(template.render([query, document], prompt), cut)
+            return self._pair_input(cut_before_ending(tokens, ending, cut), None)
+
+        return read
+
+    def _pair_input(self, tokens: list[int], second_segment: int | None) -> Input:
+        while len(tokens) > 1 and tokens[-1] == self._settings.padding_token:
+            tokens.pop()
+        return Input(tokens, Pooling(second_segment=second_segment))
+
+    def _encode_start(self, prompt: str, text: str, own: int | None, cut: Cut) -> list[int]:
+        """The prompt's tokens, and the text's first `own`, or else all of them."""
+        if not own:
+            return self._encode(prompt + text, cut)
+        # A prompt's last space is usually part of the text's first token.
+        whole, start = (self._tokenizer.encode_bare(each, None) for each in (prompt + text, prompt))
+        return whole[: len(common_start(whole, start)) + own]
+
+    def _shorten(self, text: str, own: int | None) -> str:
+        """The text of its first `own` tokens, without the half of a character."""
+        if not own or len(tokens := self._tokenizer.encode_bare(text, None)) <= own:
+            return text
+        return self._tokenizer.decode(tokens[:own]).rstrip("\ufffd")
+
+    def _encode(self, text: str, cut: Cut) -> list[int]:
+        limit = None if cut.most else self._info.max_model_len + 1
         try:
-            return self._tokenizer.encode_bare(text, None if most else self._info.max_model_len + 1)
+            return self._tokenizer.encode_bare(text, limit)
         except PromptTooLongError as error:
             raise self._too_long(f"at least {error.tokens}") from None
 
     def _too_long(self, tokens: str) -> PromptTooLongError:
         return PromptTooLongError(
             f"The input has {tokens} tokens, but this model's maximum context length is "
-            f"{self._info.max_model_len} tokens. Split it, or have it cut with "
-            "truncate_prompt_tokens=-1.",
+            f"{self._info.max_model_len} tokens. Split it, or have it cut: send "
+            "truncate_prompt_tokens=-1, or start the server with --auto-truncate (in Python, "
+            "auto_truncate=True).",
             "input",
         )
 
-    def _find_cut(self, job: PoolingJob, special_tokens: int) -> int | None:
-        most, limit = job.params.truncate_prompt_tokens, self._info.max_model_len
-        if most is not None and most != -1 and not special_tokens < most <= limit:
+    def _find_cut(self, job: PoolingJob, special_tokens: int) -> Cut:
+        params, limit = job.params, self._info.max_model_len
+        most, side = params.truncate_prompt_tokens, params.truncation_side
+        truncates = self._settings.truncates if params.truncate is None else params.truncate
+        if most == -1 or (most is None and truncates):
+            most = limit
+        if most is not None and not special_tokens < most <= limit:
             checks.refuse(
                 "truncate_prompt_tokens", most, f"-1, or from {special_tokens + 1} to {limit}"
             )
-        return limit if most == -1 else most
+        return Cut(most, side == "left" if side else self._tokenizer.cuts_left)
 
     def _prompt(self, name: str | None) -> str:
+        prompts = self._settings.prompts
         if name is None:
-            return self._prompts.get(self._settings.default_prompt_name or "", "")
-        if name not in self._prompts:
-            checks.refuse("prompt_name", name, f"one of {', '.join(self._prompts)}")
-        return self._prompts[name]
+            return prompts.get(self._settings.default_prompt_name or "", "")
+        if name not in prompts and name not in _USUAL_NAME:
+            checks.refuse("prompt_name", name, f"one of {', '.join(prompts)}")
+        return prompts[name if name in prompts else _USUAL_NAME[name]]
 
     def _choose_pooling(self, job: PoolingJob) -> Pooling:
-        dimensions, size = job.params.dimensions, self._info.vector_size
+        settings, dimensions, size = self._settings, job.params.dimensions, self._info.vector_size
         if dimensions and dimensions > size:
             checks.refuse("dimensions", dimensions, f"at most the model's {size}")
-        normalizes = job.queries is not None or self._uses_activation(
-            job, if_unset=bool(dimensions)
-        )
-        return Pooling(dimensions or self._settings.dimensions, normalizes)
+        is_for_cosine = job.queries is not None and settings.similarity == "cosine"
+        normalizes = is_for_cosine or self._chosen_activation(job)
+        if normalizes is None and not dimensions:
+            # sentence-transformers applies `truncate_dim` after its Normalize, so `finish` cuts.
+            return Pooling(None, settings.has_activation)
+        return Pooling(dimensions or settings.dimensions, normalizes is not False)
 
-    def _uses_activation(self, job: PoolingJob, if_unset: bool = False) -> bool:
-        chosen = [
-            each for each in (job.params.use_activation, job.params.normalize) if each is not None
-        ]
-        return chosen[0] if chosen else if_unset or self._settings.uses_activation
+    def _chosen_activation(self, job: PoolingJob) -> bool | None:
+        choices = job.params.use_activation, job.params.normalize, self._settings.chosen_activation
+        return next((choice for choice in choices if choice is not None), None)
 
-    @staticmethod
-    def _score_logit(result: Pooled, has_sigmoid: bool) -> Pooled:
-        [logit] = struct.unpack("f", result.vector)
-        score = 1 / (1 + math.exp(min(-logit, 700))) if has_sigmoid else logit
-        return replace(result, vector=b"", score=score, logit=logit)
+    def _compare(self, query: Pooled, document: Pooled) -> Pooled:
+        vectors = array("f", query.vector), array("f", document.vector)
+        score = _SIMILARITIES[self._settings.similarity](*vectors)
+        cached = query.cached_tokens + document.cached_tokens
+        return Pooled(query.token_ids + document.token_ids, cached, score=score, logit=score)
 
 
-def _score_cosine(query: Pooled, document: Pooled) -> Pooled:
-    """Both have a length of 1."""
-    cosine = math.fsum(map(mul, array("f", query.vector), array("f", document.vector)))
-    tokens, cached = (
-        query.token_ids + document.token_ids,
-        query.cached_tokens + document.cached_tokens,
-    )
-    return Pooled(tokens, cached, score=cosine, logit=cosine)
+def _task_of(prompt_name: str | None) -> str | None:
+    """What `encode_query` and `encode_document` of sentence-transformers tell a template."""
+    name = _USUAL_NAME.get(prompt_name or "", prompt_name)
+    return name if name in ("query", "document") else None
+
+
+def _check_total(job: PoolingJob, tokens: int) -> None:
+    if job.most_tokens and tokens > job.most_tokens:
+        problem = f"The inputs have more than {job.most_tokens} tokens in all. Split them."
+        raise InvalidRequestError(problem, "input")
+
+
+def _refuse_fields(job: PoolingJob, purpose: str, *names: str) -> None:
+    for name in names:
+        if getattr(job.params, name):
+            raise InvalidRequestError(f"{name} is only for {purpose}. Leave it out.", name)
+
+
+def _score_logit(result: Pooled, has_sigmoid: bool) -> Pooled:
+    [logit] = struct.unpack("f", result.vector)
+    score = 1 / (1 + math.exp(min(-logit, 700))) if has_sigmoid else logit
+    return replace(result, vector=b"", score=score, logit=logit)

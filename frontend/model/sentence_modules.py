@@ -1,117 +1,314 @@
-"""Reads a sentence-transformers folder: the modules that follow the model, and its prompts."""
+"""Reads a sentence-transformers folder: the modules that follow the model, and their settings.
+
+Each struct lists every key that its file may have, with the values that are implemented. Anything
+else could change the numbers, so it is refused.
+"""
 
 import re
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from camshaft.errors import ModelError
-from camshaft.frontend.model.families.options import Unsupported, refuse_unless
+from camshaft.frontend.model.families.options import Fields, Unsupported, refuse_unless
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.protocol.model_config import ProjectionConfig, Size
 
 Content = TypeVar("Content")
+TokenId = Annotated[int, Meta(ge=0)]
 
 SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_SETTINGS_FILE = "config_sentence_transformers.json"
+# Early versions named the Transformer's file after the model's family.
+_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("roberta", "xlm-roberta")]
 # Each mode has a flag of its own in older files, and a name in newer ones.
 _MODE_OF_FLAG = {
-    **{"cls_token": "cls", "lasttoken": "lasttoken", "max_tokens": "max", "mean_tokens": "mean"},
-    **{"mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean_tokens": "weightedmean"},
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
 }
 _OUR_MODES = {
     **{"cls": "cls", "lasttoken": "last", "max": "max", "mean": "mean"},
     "mean_sqrt_len_tokens": "mean_sqrt_len",
 }
+# What a Transformer takes from the model, and its name for that, by its task
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
+# The modules that may follow a Transformer, by the model's type and the Transformer's task
+_PIPELINES = {
+    "SentenceTransformer": {"feature-extraction": "Pooling( Dense)*( Normalize)*"},
+    "CrossEncoder": {
+        "feature-extraction": "Pooling( Dense)+",
+        "sequence-classification": "",
+        "text-generation": "LogitScore",
+    },
+}
+# These are arguments of transformers' `apply_chat_template`, and not variables of the template.
+_TEMPLATE_ARGUMENTS = (
+    *("chat_template", "continue_final_message", "sanitize_control_tokens", "tools"),
+    *("max_length", "padding", "truncation"),
+)
 
 
-class _Module(Struct):
+class _Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Module(_Strict):
     type: str
     path: Annotated[str, Meta(pattern=r"\A(\w[\w.-]*)?\Z")]  # a folder in the model's own
+    idx: Any = None
+    name: Any = None
+    kwargs: Any = None  # names of arguments that a caller may pass
 
     @property
     def kind(self) -> str:
         """Its class's name. The package that holds it differs between versions."""
         return re.sub(r"^sentence_transformers\..*\.", "", self.type)
 
+    @property
+    def config_file(self) -> str:
+        return f"{self.path or '.'}/config.json"
 
-class _Dense(Struct):
+
+class _Pooling(_Strict):
+    pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+    embedding_dimension: Any = None
+    word_embedding_dimension: Any = None
+
+
+class _Normalize(_Strict):
+    module_input_name: str = "sentence_embedding"
+    module_output_name: str | None = None
+
+
+class _Dense(_Normalize, kw_only=True):
     out_features: Size
+    in_features: Any = None  # the shape of its weights is checked
     bias: bool = True
-    activation_function: str = "Tanh"
+    activation_function: str = "torch.nn.Tanh"
     use_residual: bool = False
 
 
-class _Transformer(Struct):
+class _LogitScore(_Strict):
+    true_token_id: TokenId
+    false_token_id: TokenId | None = None
+    module_input_name: Literal["causal_logits"] = "causal_logits"
+
+
+class _Modality(_Strict):
+    method: str
+    method_output_name: Any = None
+    format: Literal["auto", "flat", "structured"] = "auto"
+
+
+class _TextProcessing(_Strict):
+    max_length: Size | None = None
+    truncation: bool | Literal["longest_first"] = True
+    padding: bool | Literal["longest"] = True  # padding is masked out, so we add none
+    pad_to_multiple_of: Any = None
+
+
+class _Processing(_Strict):
+    text: _TextProcessing = field(default_factory=_TextProcessing)
+    chat_template: dict[str, Any] = {}
+    common: _Strict | None = None
+    audio: Any = None
+    image: Any = None
+    video: Any = None
+
+
+class _LoadingOptions(_Strict):
+    trust_remote_code: Any = None  # sentence-transformers drops it too
+
+
+class _Transformer(_Strict):
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, _Modality] | None = None
+    module_output_name: str | None = None
+    processing_kwargs: _Processing = field(default_factory=_Processing)
     max_seq_length: Size | None = None
     do_lower_case: bool = False
+    unpad_inputs: Any = None
+    model_args: _LoadingOptions | None = None
+    model_kwargs: _LoadingOptions | None = None
+    config_args: _LoadingOptions | None = None
+    config_kwargs: _LoadingOptions | None = None
+    tokenizer_args: _LoadingOptions | None = None
+    processor_kwargs: _LoadingOptions | None = None
 
 
-class SentenceSettings(Struct):
+class SentenceSettings(_Strict):
+    model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: Size | None = None
+    similarity_fn_name: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
     activation_fn: str | None = None  # a cross-encoder's
+    keep_in_fp32_modules: Any = None  # all that follows the pooling is in float32 here
+    requirements: Any = None
+    version: Any = field(default=None, name="__version__")
+
+
+class TemplateSettings(NamedTuple):
+    """How inputs go through the chat template."""
+
+    is_required: bool = True  # otherwise it is used only if there is one that shows the inputs
+    content_format: str = "auto"  # "flat": a string. "structured": a list of parts
+    variables: dict[str, Any] | None = None
+    keeps_ending: bool = True  # a cut leaves in place what the template writes after the text
 
 
 class SentenceModules(NamedTuple):
-    mode: str | None  # None without a Pooling module
-    projections: tuple[ProjectionConfig, ...]
-    normalizes: bool
-    max_length: int | None
-    lowercases: bool
     settings: SentenceSettings
+    mode: str | None = None  # None without a Pooling module
+    projections: tuple[ProjectionConfig, ...] = ()
+    answer_tokens: tuple[int, ...] = ()
+    normalizes: bool = False
+    max_length: int | None = None
+    lowercases: bool = False
+    template: TemplateSettings | None = None
 
 
-def has_pooling_module(files: ModelFiles) -> bool:
-    return any(module.kind == "Pooling" for module in _list_modules(files))
+def has_modules(files: ModelFiles) -> bool:
+    return bool(files.read_any_json("modules.json", "[]"))
 
 
-def read_modules(files: ModelFiles) -> SentenceModules:
-    """It works for a folder that has none of these files too."""
-    modules, mode = _list_modules(files), None
-    settings = _read(files, "config_sentence_transformers.json", SentenceSettings)
-    kinds = " ".join(module.kind for module in modules)
-    if not re.fullmatch("(Transformer( Pooling( Dense)*( Normalize)?)?)?", kinds):
-        raise Unsupported(
-            f"its modules are {kinds!r}. Use a model with Transformer and Pooling, and then any "
-            "Dense and Normalize."
-        )
-    if modules and modules[0].path:
-        raise Unsupported(f"its Transformer is in {modules[0].path}. Move those files up a level.")
-    projections = []
-    for module in modules:
-        if module.kind == "Pooling":
-            mode = _read_mode(_read_config(files, module, dict[str, Any]), settings)
-        elif module.kind == "Dense":
-            projections.append(_read_dense(module.path, _read_config(files, module, _Dense)))
-    transformer = _read(files, "sentence_bert_config.json", _Transformer)
-    return SentenceModules(
-        mode,
-        tuple(projections),
-        normalizes=kinds.endswith("Normalize"),
-        max_length=transformer.max_seq_length,
+def stated_type(files: ModelFiles) -> Any:
+    """The class that saved the folder. Early versions don't say."""
+    return files.read_json(_SETTINGS_FILE).get("model_type") if has_modules(files) else None
+
+
+def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
+    """None if no pipeline of that type is saved. sentence-transformers then uses its defaults."""
+    saved_type = stated_type(files) or "SentenceTransformer"
+    refuse_unless({"model_type": saved_type}, model_type=tuple(_PIPELINES))
+    if not has_modules(files) or saved_type != model_type:
+        return None
+    modules = _convert("modules.json", files.read_any_json("modules.json", "[]"), list[_Module])
+    first, *others = (each for each in modules if each.kind != "Dropout" or each is modules[0])
+    if first.kind != "Transformer":
+        raise Unsupported(f"its first module is {first.kind}. Use a model with a Transformer.")
+    if first.path:
+        raise Unsupported(f"its Transformer is in {first.path}. Move those files up a level.")
+    transformer, settings = _read_transformer(files), _read(files, _SETTINGS_FILE, SentenceSettings)
+    _check_pipeline(transformer, others, model_type)
+    found = SentenceModules(
+        settings,
+        max_length=transformer.processing_kwargs.text.max_length or transformer.max_seq_length,
         lowercases=transformer.do_lower_case,
-        settings=settings,
+        template=_read_template_settings(transformer),
+    )
+    if not others:
+        return found
+    files.fetch([others[0].config_file])
+    if others[0].kind == "LogitScore":
+        score = _read(files, others[0].config_file, _LogitScore)
+        tokens = score.true_token_id, score.false_token_id
+        return found._replace(answer_tokens=tuple(each for each in tokens if each is not None))
+    result = "scores" if model_type == "CrossEncoder" else "sentence_embedding"
+    return found._replace(
+        mode=_read_mode(files, others[0].config_file, found),
+        projections=_read_projections(files, others[1:], result),
+        normalizes=others[-1].kind == "Normalize",
     )
 
 
-def _list_modules(files: ModelFiles) -> list[_Module]:
-    return _read(files, "modules.json", list[_Module], if_missing="[]")
+def asks_for_lower_case(files: ModelFiles) -> bool:
+    """Whether the Transformer module puts a step for that before its tokenizer's own."""
+    return has_modules(files) and bool(
+        files.read_json(_transformer_file(files)).get("do_lower_case")
+    )
 
 
-def _read_mode(config: dict[str, Any], settings: SentenceSettings) -> str:
-    if any(settings.prompts.values()):
-        refuse_unless(config, include_prompt=(True,))
-    flagged = [mode for flag, mode in _MODE_OF_FLAG.items() if config.get(f"pooling_mode_{flag}")]
-    modes = config.get("pooling_mode") or flagged or "mean"
+def torch_class(path: str) -> str:
+    """The name of a class of torch's. Any other keeps its whole path, so it matches none."""
+    return path.rpartition(".")[2] if path.startswith("torch.") else path
+
+
+def _transformer_file(files: ModelFiles) -> str:
+    usual = "sentence_bert_config.json"
+    return usual if files.read_json(usual) else next(filter(files.has, _TRANSFORMER_FILES), usual)
+
+
+def _read_transformer(files: ModelFiles) -> _Transformer:
+    transformer = _read(files, _transformer_file(files), _Transformer)
+    task, modalities = transformer.transformer_task, transformer.modality_config
+    refuse_unless({"transformer_task": task}, transformer_task=tuple(_OUTPUTS))
+    if modalities is not None:
+        if not (used := modalities.get("message") or modalities.get("text")):
+            raise Unsupported("its modality_config has no text. Use a model that reads text.")
+        refuse_unless(
+            msgspec.structs.asdict(used) | {"module_output_name": transformer.module_output_name},
+            method=("forward",),
+            method_output_name=_OUTPUTS[task][:1],
+            module_output_name=_OUTPUTS[task][1:],
+        )
+    return transformer
+
+
+def _check_pipeline(transformer: _Transformer, others: list[_Module], model_type: str) -> None:
+    task, kinds = transformer.transformer_task, " ".join(module.kind for module in others)
+    refuse_unless({"transformer_task": task}, transformer_task=tuple(_PIPELINES[model_type]))
+    if not re.fullmatch(_PIPELINES[model_type][task], kinds):
+        wanted = ", then ".join(re.findall(r"\w+", _PIPELINES[model_type][task])) or "none"
+        raise Unsupported(
+            f"the modules after its Transformer are {kinds!r}. Use a model with {wanted}."
+        )
+
+
+def _read_template_settings(transformer: _Transformer) -> TemplateSettings | None:
+    if not (message := (transformer.modality_config or {}).get("message")):
+        return None
+    variables = dict(transformer.processing_kwargs.chat_template)
+    refuse_unless(variables, **dict.fromkeys(_TEMPLATE_ARGUMENTS, ()))
+    keeps_ending = bool(variables.pop("restore_suffix", True))
+    return TemplateSettings(True, message.format, variables, keeps_ending)
+
+
+def _read_mode(files: ModelFiles, name: str, found: SentenceModules) -> str:
+    config = Fields(files.read_json(name))
+    flagged = [mode for flag, mode in _MODE_OF_FLAG.items() if config.pop(flag, False)]
+    pooling = _convert(name, config, _Pooling)
+    modes = pooling.pooling_mode or flagged or "mean"
     mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
     refuse_unless({"pooling_mode": mode}, pooling_mode=tuple(_OUR_MODES))
+    # sentence-transformers leaves out only a prompt that is put directly before the text.
+    if any(found.settings.prompts.values()) and not found.template and mode != "lasttoken":
+        refuse_unless(config, include_prompt=(True,))
     return _OUR_MODES[str(mode)]
 
 
-def _read_dense(folder: str, dense: _Dense) -> ProjectionConfig:
-    activation = dense.activation_function.rpartition(".")[2]
+def _read_projections(
+    files: ModelFiles, modules: list[_Module], result: str
+) -> tuple[ProjectionConfig, ...]:
+    """Modules pass values by name. Each must read its predecessor's, and the last give `result`."""
+    projections, value = [], "sentence_embedding"
+    for module in modules:
+        if module.kind == "Dense":
+            files.fetch([module.config_file])
+            dense = _read(files, module.config_file, _Dense)
+            projections.append(_describe_dense(module.path, dense))
+            names: _Normalize = dense
+        elif module.path and files.has(module.config_file):  # early versions saved none
+            names = _read(files, module.config_file, _Normalize)
+        else:
+            names = _Normalize()
+        refuse_unless({"module_input_name": names.module_input_name}, module_input_name=(value,))
+        value = names.module_output_name or value
+    refuse_unless({"module_output_name": value}, module_output_name=(result,))
+    return tuple(projections)
+
+
+def _describe_dense(folder: str, dense: _Dense) -> ProjectionConfig:
+    activation = torch_class(dense.activation_function)
     given = {"activation_function": activation, "use_residual": dense.use_residual}
     refuse_unless(given, activation_function=("Tanh", "Identity"), use_residual=(False,))
     # The slash tells `ModelFiles` that its tensors are in a file of that folder.
@@ -120,13 +317,12 @@ def _read_dense(folder: str, dense: _Dense) -> ProjectionConfig:
     )
 
 
-def _read_config(files: ModelFiles, module: _Module, kind: type[Content]) -> Content:
-    files.fetch([name := f"{module.path or '.'}/config.json"])
-    return _read(files, name, kind)
+def _read(files: ModelFiles, name: str, kind: type[Content]) -> Content:
+    return _convert(name, Fields(files.read_json(name)), kind)
 
 
-def _read(files: ModelFiles, name: str, kind: type[Content], if_missing: str = "{}") -> Content:
+def _convert(name: str, content: Any, kind: type[Content]) -> Content:
     try:
-        return msgspec.convert(files.read_any_json(name, if_missing), kind)
+        return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
-        raise ModelError(f"{name} of {files.name} is not valid: {error}") from None
+        raise Unsupported(f"its {name} has a setting that can't be applied: {error}") from None

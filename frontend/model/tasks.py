@@ -15,11 +15,17 @@ from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.sentence_modules import (
     SENTENCE_FILES,
     SentenceModules,
-    has_pooling_module,
+    SentenceSettings,
+    TemplateSettings,
+    has_modules,
     read_modules,
+    stated_type,
+    torch_class,
 )
 from camshaft.frontend.service.interface import Task
 from camshaft.protocol.model_config import ModelConfig, PoolerConfig
+
+_MODEL_TYPES: dict[Task, str] = {"embed": "SentenceTransformer", "score": "CrossEncoder"}
 
 
 @dataclass(frozen=True)
@@ -27,12 +33,16 @@ class PoolingSettings:
     """What the frontend needs to know of a model that pools. Requests may override some."""
 
     task: Task
-    uses_activation: bool  # embeddings are normalized, or scores go through a sigmoid
+    has_activation: bool  # its files normalize embeddings, or put scores through a sigmoid
+    chosen_activation: bool | None  # what `pooler_config` says instead
     max_length: int  # the default for `max_model_len`
+    truncates: bool
     dimensions: int | None
-    lowercases: bool
+    similarity: str
     prompts: dict[str, str]
     default_prompt_name: str | None
+    template: TemplateSettings | None
+    padding_token: int | None  # a decoder's classifier reads the last token that isn't this one
 
 
 def add_pooler(
@@ -41,8 +51,9 @@ def add_pooler(
     """For a model that generates, it returns the shape unchanged."""
     given = Fields(files.read_json("config.json") | (config.hf_overrides or {}))
     if (task := _find_task(shape, given, files, config)) == "generate":
-        if config.pooler_config:
-            raise ConfigError('pooler_config needs a model that pools. Add runner="pooling".')
+        for name in ("pooler_config", "auto_truncate"):
+            if getattr(config, name):
+                raise ConfigError(f'{name} needs a model that pools. Add runner="pooling".')
         return shape, None
     if config.speculative_config:
         raise ConfigError(f"{files.name} generates nothing. Leave speculative_config out.")
@@ -50,25 +61,11 @@ def add_pooler(
         if isinstance(files, GgufFiles):
             raise Unsupported("GGUF files only generate. For embeddings, use the original model.")
         files.require_certainty(SENTENCE_FILES)
-        modules, chosen = read_modules(files), config.pooler_config or PoolerSettings()
-        pooler = _describe_pooler(task, shape, given, modules, chosen)
+        modules = read_modules(files, _MODEL_TYPES[task]) or _default_modules(task, shape)
+        pooler = _describe_pooler(task, shape, given, modules, config.pooler_config)
+        settings = _describe_settings(task, shape, given, modules, files, config)
     except Unsupported as error:
         raise ModelError(f"{files.name} is not supported: {error}") from None
-    own_activation = modules.normalizes or not modules.mode  # with no modules, as in vLLM
-    if task == "score":
-        own_activation = _has_sigmoid(given, modules)
-    choices = chosen.use_activation, chosen.normalize, own_activation
-    limits = modules.max_length, files.read_json("tokenizer_config.json").get("model_max_length")
-    limit = next((n for n in limits if isinstance(n, int) and n > 1), shape.max_position_embeddings)
-    settings = PoolingSettings(
-        task,
-        uses_activation=next(choice for choice in choices if choice is not None),
-        max_length=min(limit, shape.max_position_embeddings),
-        dimensions=modules.settings.truncate_dim,
-        lowercases=modules.lowercases,
-        prompts={name: text or "" for name, text in modules.settings.prompts.items()},
-        default_prompt_name=modules.settings.default_prompt_name,
-    )
     return replace(shape, pooler=pooler), settings
 
 
@@ -83,35 +80,106 @@ def _find_task(shape: ModelConfig, given: Fields, files: ModelFiles, config: Eng
         return "generate"
     if config.convert in ("embed", "classify"):
         return "embed" if config.convert == "embed" else "score"
+    for task, model_type in _MODEL_TYPES.items():
+        if stated_type(files) == model_type:
+            return task
     [architecture] = given.get("architectures", [""])
     if architecture.endswith(CLASSIFIER_SUFFIX):
         return "score"
     has_no_head = architecture.endswith("Model") and "LMHead" not in architecture
     pools = config.runner == "pooling" or shape.is_encoder or has_no_head
-    return "embed" if pools or has_pooling_module(files) else "generate"
+    return "embed" if pools or has_modules(files) else "generate"
+
+
+def _default_modules(task: Task, shape: ModelConfig) -> SentenceModules:
+    """What sentence-transformers assumes, except that a decoder embeds as it does in vLLM."""
+    if task == "embed" and not shape.is_encoder:
+        return SentenceModules(SentenceSettings(), "last", normalizes=True)
+    mode = "mean" if task == "embed" else None
+    return SentenceModules(SentenceSettings(), mode, template=TemplateSettings(is_required=False))
 
 
 def _describe_pooler(
-    task: Task, shape: ModelConfig, given: Fields, modules: SentenceModules, chosen: PoolerSettings
+    task: Task,
+    shape: ModelConfig,
+    given: Fields,
+    modules: SentenceModules,
+    chosen: PoolerSettings | None,
 ) -> PoolerConfig:
-    mode = (chosen.pooling_type or "").lower() or modules.mode
+    mode = chosen.pooling_type.lower() if chosen and chosen.pooling_type else modules.mode
     mode, projections = mode or ("cls" if shape.is_encoder else "last"), modules.projections
     if not shape.is_encoder:  # the other modes need all of a prompt's rows in one step
         refuse_unless({"pooling mode": mode}, **{"pooling mode": ("last",)})
-    if task == "score":
+    if modules.answer_tokens:
+        _check_answer_tokens(shape, modules.answer_tokens)
+    elif task == "score":
         labels = given.get("id2label")
         count = len(labels) if isinstance(labels, dict) else given.get("num_labels", 1)
+        count = projections[-1].outputs if projections else count
         refuse_unless({"number of labels": count}, **{"number of labels": (1,)})
-        projections = describe_classifier(shape)
-    return replace(msgspec.convert({"mode": mode}, PoolerConfig), projections=projections)
+        projections = projections or describe_classifier(shape)
+    pooler = msgspec.convert({"mode": mode}, PoolerConfig)
+    return replace(pooler, projections=projections, answer_tokens=modules.answer_tokens)
 
 
-def _has_sigmoid(given: Fields, modules: SentenceModules) -> bool:
+def _check_answer_tokens(shape: ModelConfig, tokens: tuple[int, ...]) -> None:
+    if shape.is_encoder or shape.final_logit_softcapping:
+        raise Unsupported("LogitScore needs a decoder that has no final_logit_softcapping.")
+    if max(tokens) >= shape.vocab_size:
+        raise Unsupported(f"its LogitScore names token {max(tokens)}, which the model lacks.")
+
+
+def _describe_settings(
+    task: Task,
+    shape: ModelConfig,
+    given: Fields,
+    modules: SentenceModules,
+    files: ModelFiles,
+    config: EngineConfig,
+) -> PoolingSettings:
+    saved, chosen = modules.settings, config.pooler_config or PoolerSettings()
+    tokenizer = files.read_json("tokenizer_config.json")
+    refuse_unless(Fields(tokenizer), split_special_tokens=(False,))
+    if modules.lowercases and config.tokenizer not in (None, config.model):
+        raise Unsupported("its do_lower_case needs its own tokenizer. Leave tokenizer out.")
+    limits = modules.max_length, tokenizer.get("model_max_length")
+    limit = next((n for n in limits if isinstance(n, int) and n > 1), shape.max_position_embeddings)
+    # sentence-transformers gives every embedding model these two.
+    prompts = {"query": "", "document": ""}
+    prompts |= {name: text or "" for name, text in saved.prompts.items()}
+    default = {"default_prompt_name": saved.default_prompt_name}
+    refuse_unless(Fields(default), default_prompt_name=tuple(prompts))
+    template = modules.template
+    if task == "score" and config.chat_template:  # as in vLLM, it then writes each pair
+        template = (template or TemplateSettings())._replace(is_required=True)
+    has_classifier = task == "score" and not (modules.mode or modules.answer_tokens)
+    return PoolingSettings(
+        task,
+        has_activation=_has_sigmoid(given, saved) if task == "score" else modules.normalizes,
+        chosen_activation=(
+            chosen.normalize if chosen.use_activation is None else chosen.use_activation
+        ),
+        max_length=min(limit, shape.max_position_embeddings),
+        truncates=config.auto_truncate,
+        dimensions=saved.truncate_dim,
+        similarity=saved.similarity_fn_name,
+        prompts=prompts,
+        default_prompt_name=saved.default_prompt_name,
+        template=template,
+        padding_token=(
+            given.get("pad_token_id") if has_classifier and not shape.is_encoder else None
+        ),
+    )
+
+
+def _has_sigmoid(given: Fields, saved: SentenceSettings) -> bool:
     """A cross-encoder names its activation in one of three places, by the version that saved it."""
     section: Any = given.get("sentence_transformers")
-    name = (
-        modules.settings.activation_fn
+    path = (
+        saved.activation_fn
         or (section.get("activation_fn") if isinstance(section, dict) else None)
-        or given.get("sbert_ce_default_activation_function")
+        or given.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid")
     )
-    return not str(name).endswith("Identity")
+    name = torch_class(str(path))
+    refuse_unless({"activation_fn": name}, activation_fn=("Sigmoid", "Identity"))
+    return name == "Sigmoid"

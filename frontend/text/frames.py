@@ -4,9 +4,18 @@ Texts are tokenized bare and framed here. So a cut never takes the closing token
 tokenized once for all its documents.
 """
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from camshaft.frontend.text.tokenizer_file import LoadedTokenizer, encode_pair, encode_text
+
+
+class Cut(NamedTuple):
+    most: int | None = None  # tokens, special ones included. None: nothing is cut
+    is_left: bool = False
+
+    def keep(self, tokens: list[int], count: int) -> list[int]:
+        return tokens[max(len(tokens) - count, 0) :] if self.is_left else tokens[:count]
 
 
 class Frame(NamedTuple):
@@ -21,42 +30,58 @@ class Frame(NamedTuple):
     def size(self) -> int:
         return len(self.opening) + len(self.closing)
 
-    def around(self, text: list[int], most: int | None) -> list[int]:
-        kept = text if most is None else text[: most - self.size]
+    def around(self, text: list[int], cut: Cut) -> list[int]:
+        kept = text if cut.most is None else cut.keep(text, cut.most - self.size)
         return [*self.opening, *kept, *self.closing]
 
     def is_around(self, tokens: list[int]) -> bool:
         begins = tokens[: len(self.opening)] == self.opening
-        return begins and tokens[len(tokens) - len(self.closing) :] == self.closing
+        ends = tokens[len(tokens) - len(self.closing) :] == self.closing
+        return begins and ends and len(tokens) >= self.size
+
+    def inside(self, tokens: list[int]) -> list[int]:
+        return tokens[len(self.opening) : len(tokens) - len(self.closing)]
 
 
 class PairFrame(NamedTuple):
     opening: list[int]
     middle: list[int]
     closing: list[int]
-    has_segments: bool  # the document is in the second
+    second_segment: int | None  # where it begins, counted from the end of the query
 
     @classmethod
     def of(cls, tokenizer: LoadedTokenizer) -> "PairFrame":
         tokens, segments = encode_pair(tokenizer, "a", "b")
         opening, rest = _split(tokens, encode_text(tokenizer, "a", False))
-        return cls(opening, *_split(rest, encode_text(tokenizer, "b", False)), any(segments))
+        middle, closing = _split(rest, encode_text(tokenizer, "b", False))
+        after_query = segments[len(tokens) - len(rest) :]
+        return cls(opening, middle, closing, after_query.index(1) if 1 in after_query else None)
 
     @property
     def size(self) -> int:
         return len(self.opening) + len(self.middle) + len(self.closing)
 
     def around(
-        self, query: list[int], document: list[int], most: int | None
-    ) -> tuple[list[int], int]:
-        """The tokens, and where the document begins. As in transformers, the longer is cut."""
-        if most is not None:
-            room = most - self.size
+        self, query: list[int], document: list[int], cut: Cut
+    ) -> tuple[list[int], int | None]:
+        """The tokens, and where their second segment begins.
+
+        As in transformers, the longer text is cut first.
+        """
+        if cut.most is not None:
+            room = cut.most - self.size
             for_shorter = min(len(query), len(document), room // 2)
             for_query = for_shorter if len(query) <= len(document) else room - for_shorter
-            query, document = query[:for_query], document[: room - for_query]
-        first = [*self.opening, *query, *self.middle]
-        return [*first, *document, *self.closing], len(first)
+            query, document = cut.keep(query, for_query), cut.keep(document, room - for_query)
+        tokens = [*self.opening, *query, *self.middle, *document, *self.closing]
+        if self.second_segment is None:
+            return tokens, None
+        return tokens, len(self.opening) + len(query) + self.second_segment
+
+
+def common_start(first: list[int], second: list[int]) -> list[int]:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    return [token for token, _ in pairs]
 
 
 def _split(tokens: list[int], text: list[int]) -> tuple[list[int], list[int]]:

@@ -17,7 +17,7 @@ from camshaft.frontend.requests.prompts import (
 )
 from camshaft.frontend.text.answers.syntaxes import markers_of
 from camshaft.frontend.text.answers.thoughts import state_after
-from camshaft.frontend.text.control_tokens import MARK
+from camshaft.frontend.text.control_tokens import MARK, ControlTokens
 from camshaft.frontend.text.frames import Frame, PairFrame
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
 from camshaft.frontend.text.templates.messages import read_message
@@ -38,9 +38,10 @@ class Tokenizer:
         template_variables: dict[str, Any] | None = None,
         chosen_syntaxes: Markup | None = None,
     ) -> None:
-        self._inner, added = load_tokenizer(files)
+        self._inner, added, self.cuts_left, self.gives_segments = load_tokenizer(files)
         self.control_token_ids = frozenset(token.id for token in added.values() if token.is_control)
         is_control = {text: token.is_control for text, token in added.items()}
+        self.control_tokens = ControlTokens(filter(is_control.get, is_control))
         self.chat_template = ChatTemplate(
             files, chat_template, template_variables, is_control, chosen_syntaxes
         )

@@ -12,6 +12,7 @@ import tokenizers
 
 from camshaft.errors import ModelError
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.sentence_modules import asks_for_lower_case
 from camshaft.frontend.text.control_tokens import MARK
 
 # Byte-level vocabularies spell a visible byte as itself, and number the others from U+0100.
@@ -20,6 +21,12 @@ BYTE_OF_CHARACTER = {
     chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)
 }
 _SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+# The class that transformers takes for a model_type, if the files name none
+_ENCODER_CLASSES = {
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
 
 
 class LoadedTokenizer(Protocol):
@@ -37,14 +44,29 @@ class AddedToken(NamedTuple):
     is_control: bool
 
 
-def load_tokenizer(files: ModelFiles) -> tuple[LoadedTokenizer, dict[str, AddedToken]]:
+class TokenizerFile(NamedTuple):
+    tokenizer: LoadedTokenizer
+    added_tokens: dict[str, AddedToken]
+    cuts_left: bool  # a text that is too long loses its start
+    gives_segments: bool  # the model is told which text of a pair each token is in
+
+
+def load_tokenizer(files: ModelFiles) -> TokenizerFile:
     text = files.read_text("tokenizer.json")  # only dummy weights may come without one
+    settings, config = files.read_json("tokenizer_config.json"), files.read_json("config.json")
+    class_name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    class_name = str(class_name or _ENCODER_CLASSES.get(str(config.get("model_type"))))
+    class_name = class_name.removesuffix("Fast")
     try:
         # Each part stays unparsed, because the vocabulary is large and needs no edit.
         parts: dict[str, Any] = _one_token_for_each_byte()
         if text is not None:
             parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-            parts |= _llama_spacing(files, parts)
+            parts |= _llama_spacing(class_name, settings, config, parts)
+            parts |= _encoder_steps(class_name, settings, parts)
+        if asks_for_lower_case(files):
+            parts |= _normalizing([{"type": "Lowercase"}, *_normalizer_steps(parts)])
+        side = settings.get("truncation_side") or _parse(parts, "truncation").get("direction")
         parts |= {"truncation": None, "padding": None}  # some files keep those of a training run
         parts |= _taking_out_the_mark(parts)
         loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(parts).decode())
@@ -53,7 +75,9 @@ def load_tokenizer(files: ModelFiles) -> tuple[LoadedTokenizer, dict[str, AddedT
             token["content"]: AddedToken(loaded.token_to_id(token["content"]), token["special"])
             for token in parts["added_tokens"]
         }
-        return loaded, added
+        inputs = settings.get("model_input_names")
+        gives_segments = "token_type_ids" in inputs if inputs else class_name == "BertTokenizer"
+        return TokenizerFile(loaded, added, side in ("left", "Left"), gives_segments)
     except ModelError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing more exact
@@ -73,32 +97,66 @@ def encode_pair(tokenizer: Any, first: str, second: str) -> tuple[list[int], lis
     return encoding.ids, encoding.type_ids
 
 
+def _parse(parts: dict[str, Any], name: str) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(parts.get(name))) or {}
+
+
+def _normalizer_steps(parts: dict[str, Any]) -> list[dict[str, Any]]:
+    normalizer = _parse(parts, "normalizer")
+    return list(normalizer.get("normalizers", [normalizer])) if normalizer else []
+
+
+def _normalizing(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"normalizer": {"type": "Sequence", "normalizers": steps}}
+
+
 def _taking_out_the_mark(parts: dict[str, Any]) -> dict[str, Any]:
     """See control_tokens.py. Control tokens must be looked for before the mark is gone."""
-    normalizer, added = (
-        msgspec.json.decode(msgspec.json.encode(parts.get(name)))
-        for name in ("normalizer", "added_tokens")
-    )
-    steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}]
-    if normalizer:
-        steps += normalizer.get("normalizers", [normalizer])
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": steps},
-        "added_tokens": [
-            token | {"normalized": False} if token["special"] else token for token in added or ()
-        ],
-    }
+    first = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
+    added = [
+        token | {"normalized": False} if token["special"] else token
+        for token in _parse(parts, "added_tokens")
+    ]
+    return _normalizing([first, *_normalizer_steps(parts)]) | {"added_tokens": added}
 
 
-def _llama_spacing(files: ModelFiles, parts: dict[str, msgspec.Raw]) -> dict[str, Any]:
+def _encoder_steps(
+    class_name: str, settings: dict[str, Any], parts: dict[str, Any]
+) -> dict[str, Any]:
+    """The parts that these classes of transformers build from tokenizer_config.json.
+
+    Where that file and tokenizer.json disagree, the first wins.
+    """
+    if class_name == "BertTokenizer":
+        normalizer = {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        }
+        return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
+    if class_name == "RobertaTokenizer":
+        adds_space = bool(settings.get("add_prefix_space"))
+        splitter = {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": True}
+        return {"normalizer": None, "pre_tokenizer": splitter}
+    if class_name == "XLMRobertaTokenizer":
+        where = "always" if settings.get("add_prefix_space", True) else "never"
+        metaspace = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": where}
+        splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
+        kept = [step for step in _normalizer_steps(parts) if step["type"] == "Precompiled"]
+        return _normalizing(kept) | {"pre_tokenizer": splitter}
+    return {}
+
+
+def _llama_spacing(
+    class_name: str, settings: dict[str, Any], config: dict[str, Any], parts: dict[str, Any]
+) -> dict[str, Any]:
     """The parts that transformers' `LlamaTokenizer` puts in place of the file's own.
 
     Files in the style of Llama 2 add a space after every special token. SentencePiece, which the
     models were trained with, adds one only at the start of the text.
     """
-    settings, config = files.read_json("tokenizer_config.json"), files.read_json("config.json")
-    class_name = str(settings.get("tokenizer_class") or config.get("tokenizer_class"))
-    class_name = class_name.removesuffix("Fast")
     is_byte_level = b'"ByteLevel"' in msgspec.json.encode(parts.get("decoder"))
     if class_name not in ("LlamaTokenizer", "CodeLlamaTokenizer") or is_byte_level:
         return {}

@@ -4,7 +4,7 @@ import random
 
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.models import TINY_SHAPE, byte_level_tokenizer, randomize
+from tests.support.models import SPECIAL_TOKENS, TINY_SHAPE, byte_level_tokenizer, randomize
 
 LONGEST = 200
 ENCODER_SHAPE = {
@@ -28,18 +28,20 @@ def make_texts(*lengths):
 TEXTS = [*make_texts(1, 13, 14, 15, 62, 63, 97, 170), "né, 世界 😀"]
 
 
-def save_body(folder, family="bert", is_reranker=False):
+def save_body(folder, family="bert", is_reranker=False, is_causal=False, tokenizer_settings=None):
     """With transformers alone, so the folder has no modules.json."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    fields = TINY_SHAPE | {"pad_token_id": 0} if family == "qwen3" else ENCODER_SHAPE
+    fields = TINY_SHAPE if family == "qwen3" else ENCODER_SHAPE
+    settings = {"pad_token": "<unk>", "model_max_length": LONGEST} | (tokenizer_settings or {})
+    fields = fields | {"pad_token_id": SPECIAL_TOKENS.index(settings["pad_token"])}
     config = transformers.AutoConfig.for_model(family, num_labels=1, **fields)
     kind = (
         transformers.AutoModelForSequenceClassification if is_reranker else transformers.AutoModel
     )
-    model = kind.from_config(config)
+    model = (transformers.AutoModelForCausalLM if is_causal else kind).from_config(config)
     with torch.no_grad():
         randomize(model)
     model.save_pretrained(folder)
@@ -47,12 +49,8 @@ def save_body(folder, family="bert", is_reranker=False):
     tokenizer, (single, pair) = byte_level_tokenizer(), _FRAMES[family]
     tokenizer.post_processor = TemplateProcessing(single, pair, [("<s>", 1), ("</s>", 2)])
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if family == "bert" else [])]
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="<unk>",
-        model_max_length=LONGEST,
-        model_input_names=inputs,
-    ).save_pretrained(folder)
+    settings = {"tokenizer_object": tokenizer, "model_input_names": inputs} | settings
+    transformers.PreTrainedTokenizerFast(**settings).save_pretrained(folder)
     return folder
 
 

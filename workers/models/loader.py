@@ -69,6 +69,14 @@ class Loader:
         embedding, head = (self.ops.load_matrix([self.token_table(name, width)]) for name in names)
         return embedding, head
 
+    def head_row(self, token: int) -> NDArray[np.float32]:
+        """The weights that give one token's logit, as [1, hidden_size]. Every rank has them."""
+        shape, name = self.shape, self.names.head
+        if shape.tie_word_embeddings and not self.has(f"{name}.weight"):
+            name = self.names.embedding
+        size, part = (shape.vocab_size, shape.hidden_size), range(token, token + 1)
+        return stack([self._checkpoint.read(f"{name}.weight", *size, part=part)]).astype(np.float32)
+
     def token_table(self, name: str, width: int) -> Stored:
         size = self.shape.vocab_size
         return self._checkpoint.read(f"{name}.weight", size, width, part=self.ops.vocabulary)

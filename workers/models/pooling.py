@@ -17,6 +17,10 @@ class PooledModel:
             bias = load.floats(f"{each.name}.bias", each.outputs) if each.has_bias else None
             self._projections.append((load.ops.load_exact_matrix(weight, bias), each.has_tanh))
             inputs = each.outputs
+        if config.answer_tokens:
+            wanted, *unwanted = map(load.head_row, config.answer_tokens)
+            weight = (wanted - sum(unwanted)) / load.shape.logits_scaling
+            self._projections.append((load.ops.load_exact_matrix(weight), False))
 
     def forward(self) -> Rows:
         ops, vectors = self._ops, self._body.forward()

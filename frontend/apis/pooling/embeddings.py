@@ -19,7 +19,13 @@ from camshaft.frontend.service.interface import Pooled
 from camshaft.frontend.text.frames import Frame
 
 MAX_VALUES = 1 << 24  # in one reply
-_UNSUPPORTED = {"embed_dtype": ("float32",), "endianness": ("native", "little"), "messages": ()}
+_UNSUPPORTED = {
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "output_dtype": ("float",),
+    "late_chunking": (False,),
+    "messages": (),
+}
 
 
 def read_embeddings(body: Json, context: PoolingContext) -> PoolingRequest:

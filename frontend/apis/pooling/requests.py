@@ -14,7 +14,24 @@ from camshaft.frontend.text.frames import Frame
 
 MAX_INPUTS = 16384
 MAX_TOKENS = 1 << 23  # a long query is repeated for each document, so a small body can mean many
-_UNSUPPORTED = {"truncation_side": ("right",), "messages": (), "instruction": ("",)}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["messages", "chat_template", "task"], ()),
+    "chat_template_kwargs": ({},),
+    "instruction": ("",),
+}
+# Voyage's, NVIDIA's and TEI's names for fields of `PoolingParams`
+_OTHER_NAMES = {
+    "input_type": "prompt_name",
+    "output_dimension": "dimensions",
+    "truncation": "truncate",
+    "truncation_direction": "truncation_side",
+}
+# NVIDIA's and Cohere's values for `truncate`
+_TRUNCATE_WORDS: dict[str, Json] = {
+    "NONE": {"truncate": False},
+    "START": {"truncate": True, "truncation_side": "left"},
+    "END": {"truncate": True, "truncation_side": "right"},
+}
 
 
 class PoolingContext(NamedTuple):
@@ -26,15 +43,20 @@ class PoolingContext(NamedTuple):
 
 class PoolingRequest(NamedTuple):
     job: PoolingJob
-    write: Callable[[list[Pooled]], Json]
+    write: Callable[[list[Pooled]], Json | list[Json]]
 
 
 def make_job(body: Json, id: str, inputs: list[Any], queries: list[str] | None) -> PoolingJob:
     """Its priority and tenant are left to the caller."""
     body = fields.tidy(body, _UNSUPPORTED)
     options = {name: body[name] for name in PoolingParams.__dataclass_fields__ if name in body}
-    if "input_type" in body:  # as Voyage's and NVIDIA's clients name a prompt
-        options.setdefault("prompt_name", body["input_type"])
+    for theirs, ours in _OTHER_NAMES.items():
+        if theirs in body:
+            options.setdefault(ours, body[theirs])
+    if isinstance(word := options.get("truncate"), str):
+        options |= _TRUNCATE_WORDS.get(word, {})
+    if (side := options.get("truncation_side")) in ("Left", "Right"):
+        options["truncation_side"] = side.lower()
     job = PoolingJob(id, inputs, PoolingParams(**options), queries, most_tokens=MAX_TOKENS)
     job.queue_timeout = checks.queue_timeout(body.get("queue_timeout"))
     job.cache_salt = fields.cache_salt(body)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.pooling.requests import (
@@ -18,28 +19,53 @@ from camshaft.frontend.service.interface import Pooled
 
 # vLLM has had each of these pairs of names.
 _SCORE_FIELDS = {"queries": ("documents", "items"), "text_1": ("text_2",), "data_1": ("data_2",)}
-# Cohere's ways of cutting and choosing text. Ours is truncate_prompt_tokens.
-_UNSUPPORTED = {"max_tokens_per_doc": (0,), "max_chunks_per_doc": (), "rank_fields": (["text"], [])}
+_UNSUPPORTED = {"max_chunks_per_doc": (), "rank_fields": (["text"], [])}  # both are Cohere's
 
 
 def read_rerank(body: Json, context: PoolingContext) -> PoolingRequest:
     body, id = fields.tidy(body, _UNSUPPORTED), f"rerank-{context.request_id}"
+    if "texts" in body:
+        return _read_tei_rerank(body, context, id)
     given = fields.required(body, "documents")
     listed = [given] if isinstance(given, str) else checks.items("documents", given)
     check_count("documents", documents := parse_texts("documents", map(_text_of, listed)))
     job = make_job(body, id, documents, [fields.text(body, "query")])
-    top_n = fields.count(body, "top_n") or len(documents)
+    top_n = fields.count(body, "top_n") or fields.count(body, "top_k")  # the second is Voyage's
     returns_documents = fields.flag(body, "return_documents", default=True)
 
     def write(results: list[Pooled]) -> Json:
         ranking = []
-        for index in sorted(range(len(results)), key=lambda n: -results[n].logit)[:top_n]:
+        for index in _best_first(results, top_n):
             document = {"document": {"text": documents[index]}} if returns_documents else {}
             ranking.append({"index": index, **document, "relevance_score": results[index].score})
         usage = describe_usage(results)
         return {"id": id, "model": context.model, "usage": usage, "results": ranking}
 
     return PoolingRequest(job, write)
+
+
+def _read_tei_rerank(body: Json, context: PoolingContext, id: str) -> PoolingRequest:
+    """Text Embeddings Inference has other names, and its reply is a bare list."""
+    if "documents" in body:
+        raise InvalidRequestError("Give documents or texts, and not both.", "texts")
+    check_count("texts", texts := parse_texts("texts", body["texts"]))
+    if context.info.task == "score":  # TEI takes the sigmoid, whatever the model's files say
+        body = {"use_activation": not fields.flag(body, "raw_scores")} | body
+    job = make_job(body, id, texts, [fields.text(body, "query")])
+    top_n, returns_text = fields.count(body, "top_n"), fields.flag(body, "return_text")
+
+    def write(results: list[Pooled]) -> list[Json]:
+        return [
+            {"index": n, **({"text": texts[n]} if returns_text else {}), "score": results[n].score}
+            for n in _best_first(results, top_n)
+        ]
+
+    return PoolingRequest(job, write)
+
+
+def _best_first(results: list[Pooled], most: int) -> list[int]:
+    """Indexes of the results. A `most` of 0 keeps all."""
+    return sorted(range(len(results)), key=lambda n: -results[n].logit)[: most or None]
 
 
 def read_score(body: Json, context: PoolingContext) -> PoolingRequest:

@@ -24,6 +24,12 @@ def embedding(embedder, runtime_folder):
 
 
 @pytest.fixture(scope="module")
+def truncating(embedder, runtime_folder):
+    with Server(embedder, "--served-model-name", "tiny", "--auto-truncate") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
 def reranking(reranker, runtime_folder):
     with Server(reranker, "--served-model-name", "tiny", "--dtype", "float32") as running:
         yield running
@@ -33,6 +39,12 @@ def embed(server, texts, **body):
     answer = server.request("/v1/embeddings", {"input": texts, **body})
     assert answer.status == 200, answer.body
     return [each["embedding"] for each in answer.json()["data"]]
+
+
+def rerank(server, query, documents, **body):
+    answer = server.request("/v2/rerank", {"query": query, "documents": documents, **body})
+    assert answer.status == 200, answer.body
+    return [(each["index"], each["relevance_score"]) for each in answer.json()["results"]]
 
 
 def test_the_sdks_base64_equals_floats_and_the_library(embedding):
@@ -55,6 +67,82 @@ def test_langchain(embedding):
     )
     assert client.embed_documents(TEXTS) == embed(embedding, TEXTS)
     assert [client.embed_query("hi")] == embed(embedding, "hi")
+
+
+def test_auto_truncate_serves_clients_that_cannot_ask_for_a_cut(embedding, truncating):
+    from langchain_core.vectorstores import InMemoryVectorStore
+    from langchain_openai import OpenAIEmbeddings
+    from openai import BadRequestError
+
+    def index(server):
+        settings = {"api_key": "x", "check_embedding_ctx_length": False}
+        client = OpenAIEmbeddings(model="tiny", base_url=f"{server.url}/v1", **settings)
+        return InMemoryVectorStore.from_texts(chunks, client)
+
+    manual = (CHECKOUT / "docs" / "architecture.md").read_text()
+    chunks = [manual[start : start + 4000] for start in (0, 4000, 8000)]  # its splitters' size
+    with pytest.raises(BadRequestError, match="--auto-truncate"):
+        index(embedding)
+    assert index(truncating).similarity_search(chunks[1], k=1)[0].page_content == chunks[1]
+
+    expected = embed(embedding, chunks, truncate_prompt_tokens=-1)
+    assert embed(truncating, chunks) == expected
+    with LLM.connect(truncating.name) as llm:
+        assert vectors(llm.embed(chunks)) == expected
+    request = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings"}
+    client, line = truncating.openai, json.dumps(request | {"body": {"input": chunks}})
+    batch = batches.wait_for(client, batches.submit(client, [line], "/v1/embeddings"))
+    [record] = batches.records(client, batch.output_file_id)
+    assert [each["embedding"] for each in record["response"]["body"]["data"]] == expected
+
+    assert len(rerank(truncating, chunks[0], chunks)) == 3
+    assert embed(truncating, TOO_LONG, truncate_prompt_tokens=7) == embed(embedding, "aaaaa")
+    assert (
+        truncating.request("/v1/embeddings", {"input": TOO_LONG, "truncate": False}).status == 400
+    )
+
+
+def test_each_apis_way_to_ask_for_a_cut(embedding):
+    text = f"b{TOO_LONG}c"
+    start, end = embed(embedding, [text[: LONGEST - 2], text[2 - LONGEST :]])
+    for fields in ({"truncate": True}, {"truncate": "END"}, {"truncation": True}):
+        assert embed(embedding, text, **fields) == [start]
+    for fields in ({"truncate": "START"}, {"truncate": True, "truncation_direction": "Left"}):
+        assert embed(embedding, text, **fields) == [end]
+    left = {"truncate_prompt_tokens": 4, "truncation_side": "left"}
+    assert embed(embedding, [1, 70, 71, 72, 2], **left) == embed(embedding, [1, 71, 72, 2])
+
+
+def test_a_passage_is_a_document_if_the_model_has_no_such_prompt(embedding):
+    for name in ("passage", "search_document"):
+        assert embed(embedding, "x", input_type=name) == embed(embedding, "x")
+    assert embed(embedding, "x", input_type="search_query") == embed(embedding, "find: x")
+
+
+@pytest.mark.parametrize("model", ["reranking", "embedding"])
+def test_limits_on_the_query_and_on_each_document(model, request):
+    server, documents = request.getfixturevalue(model), ["abc", "defghijk", TOO_LONG * 200]
+    expected = rerank(server, "whi", ["abc", "defgh", "aaaaa"])
+    limits = {"max_tokens_per_query": 3, "max_tokens_per_doc": 5}
+    assert rerank(server, "which?", documents, **limits) == expected
+    assert rerank(server, "whi", ["abc", "defgh", "aaaaa"], max_tokens_per_doc=4096) == expected
+    scored = server.request("/score", {"queries": "which?", "documents": documents, **limits})
+    assert [each["score"] for each in scored.json()["data"]] == [x for _, x in sorted(expected)]
+
+
+def test_rerank_in_teis_words(reranking):
+    def ask(**body):
+        return reranking.request("/rerank", {"query": "which?", "texts": TEXTS, **body}).json()
+
+    expected = rerank(reranking, "which?", TEXTS)
+    assert ask() == [{"index": index, "score": score} for index, score in expected]
+    logits = rerank(reranking, "which?", TEXTS, use_activation=False)
+    assert ask(raw_scores=True, return_text=True) == [
+        {"index": index, "text": TEXTS[index], "score": logit} for index, logit in logits
+    ]
+    assert logits != expected and len(ask(texts=[TOO_LONG], truncate=True)) == 1
+    assert "not both" in ask(documents=["a"])["error"]["message"]
+    assert "only for embeddings" in ask(dimensions=1)["error"]["message"]
 
 
 def test_token_ids_must_be_the_models_own(embedding):
@@ -95,6 +183,11 @@ def test_cutting_keeps_the_closing_token_and_prompts_are_named(embedding):
         ({"input": "a", "encoding_format": "hex"}, "float or base64"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "from 3 to 200"),
         ({"input": "a", "prompt_name": "title"}, "one of query, document"),
+        ({"input": "a", "truncate": "MIDDLE"}, "truncate"),
+        ({"input": "a", "truncation_side": ["left"]}, "left or right"),
+        ({"input": "a", "max_tokens_per_doc": 3}, "only for scores"),
+        ({"input": "a", "output_dtype": "int8"}, "output_dtype"),
+        ({"input": "a", "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -63,6 +63,39 @@ def test_thousands_of_inputs_survive_a_kill_and_hold_up_nobody(embedder):
         assert bulk_tokens() - before < answer["usage"]["prompt_tokens"]
 
 
+@pytest.fixture(scope="module")
+def decoder(tiny_model, runtime_folder):
+    with Server(tiny_model, "--runner", "pooling", "--api-key", "first", "second") as running:
+        yield running
+
+
+def embed_with_key(server, key, **body):
+    answer = server.request("/v1/embeddings", body, {"Authorization": f"Bearer {key}"})
+    assert answer.status == 200, answer.body
+
+
+def test_inputs_count_for_their_requests_tenant(decoder):
+    embed_with_key(decoder, "second", input=make_texts(30, 12))
+    assert decoder.metric("camshaft:tenant_prompt_tokens_total", tenant="key:2") == 42
+
+
+def test_inputs_share_cached_blocks_only_under_one_cache_salt(decoder):
+    def cached_tokens(**salt):
+        before = decoder.metric("vllm:prefix_cache_hits_total")
+        embed_with_key(decoder, "first", input="z" * 100, **salt)
+        return decoder.metric("vllm:prefix_cache_hits_total") - before
+
+    assert cached_tokens(cache_salt="ours") == 0
+    assert cached_tokens(cache_salt="ours") > 0
+    assert cached_tokens(cache_salt="theirs") == cached_tokens() == 0
+
+
+def test_a_query_counts_towards_the_limit_once_for_each_document(decoder):
+    body = {"query": "a" * 4000, "documents": ["b"] * 3000}
+    answer = decoder.request("/rerank", body, {"Authorization": "Bearer first"})
+    assert answer.status == 400 and b"tokens in all" in answer.body
+
+
 def test_the_asyncio_interface(embedder):
     async def use():
         async with AsyncLLM(embedder) as llm:

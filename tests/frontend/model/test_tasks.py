@@ -169,3 +169,5 @@ def test_runner_and_convert_override_the_files(tiny_model, embedder, reranker):
         task(embedder, runner="generate")
     with pytest.raises(ConfigError, match="needs a model that pools"):
         task(tiny_model, pooler_config={"normalize": False})
+    with pytest.raises(ConfigError, match="auto_truncate needs a model that pools"):
+        task(tiny_model, auto_truncate=True)

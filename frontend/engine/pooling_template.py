@@ -1,0 +1,88 @@
+"""Writes a text, or a query and a document, with the chat template of a model that pools.
+
+The messages and the way of cutting are those of sentence-transformers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from camshaft.errors import InvalidRequestError, ModelError
+from camshaft.frontend.model.sentence_modules import TemplateSettings
+from camshaft.frontend.text.frames import Cut, common_start
+from camshaft.frontend.text.tokenizer import Tokenizer
+
+
+class PoolingTemplate:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: TemplateSettings, roles: Sequence[str]
+    ) -> None:
+        self._tokenizer, self._settings, self._roles = tokenizer, settings, roles
+
+    def render(self, texts: Sequence[str], prompt: str = "", task: str | None = None) -> str:
+        """There is a text for each role. Control tokens that they spell stay text."""
+        texts = self._tokenizer.control_tokens.escape(texts)
+        turns = [("system", prompt)] if prompt else []
+        messages = [
+            self._message(*turn) for turn in (*turns, *zip(self._roles, texts, strict=True))
+        ]
+        variables = ({"task": task} if task else {}) | (self._settings.variables or {})
+        try:
+            return self._tokenizer.chat_template.render_verbatim(messages, variables)
+        except ModelError:
+            raise
+        except Exception as error:  # a template is a program, and can fail anyhow
+            problem = f"The model's chat template refused the input: {error}"
+            raise InvalidRequestError(problem, "input") from None
+
+    def find_ending(self, prompt: str, task: str | None) -> list[int]:
+        """The tokens that follow any text. The model pools or answers after them."""
+        if not self._settings.keeps_ending:
+            return []
+        samples = (
+            self.render([text] * len(self._roles), prompt, task) for text in ("0", "1 2 3 4")
+        )
+        backwards = [self._tokenizer.encode_bare(each, None)[::-1] for each in samples]
+        return common_start(*backwards)[::-1]
+
+    def find_problem(self, prompt: str) -> str:
+        """Why the template can't write the inputs. It is empty if it can."""
+        if not self._tokenizer.chat_template.exists:
+            return "there is none"
+        texts = ["alpha"] * len(self._roles)
+        try:
+            usual = self.render(texts, prompt)
+            for index, role in enumerate(self._roles):
+                if self.render([*texts[:index], "bravo", *texts[index + 1 :]], prompt) == usual:
+                    return f"it leaves out a message with the role {role}"
+        except InvalidRequestError as error:
+            return f"it fails on them ({error})"
+        return ""
+
+    def _message(self, role: str, text: str) -> dict[str, Any]:
+        is_flat = self._settings.content_format == "flat"
+        return {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
+
+
+def open_template(
+    tokenizer: Tokenizer, settings: TemplateSettings, roles: Sequence[str], prompt: str
+) -> PoolingTemplate | None:
+    """None if the template isn't required, and can't write the inputs."""
+    stated = settings.content_format
+    for content_format in ("flat", "structured") if stated == "auto" else (stated,):
+        template = PoolingTemplate(
+            tokenizer, settings._replace(content_format=content_format), roles
+        )
+        if not (problem := template.find_problem(prompt)):
+            return template
+    if settings.is_required:
+        raise ModelError(
+            f"This model's inputs go through a chat template, but {problem}. Give a "
+            f"chat_template that writes messages with the role {' and '.join(roles)}."
+        )
+    return None
+
+
+def cut_before_ending(tokens: list[int], ending: list[int], cut: Cut) -> list[int]:
+    if cut.most is None or len(tokens) <= cut.most:
+        return tokens
+    return cut.keep(tokens, cut.most)[: cut.most - len(ending)] + ending
