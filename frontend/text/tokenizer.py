@@ -20,10 +20,10 @@ from camshaft.frontend.text.answers.thoughts import state_after
 from camshaft.frontend.text.control_tokens import MARK, ControlTokens
 from camshaft.frontend.text.frames import Frame, PairFrame
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
+from camshaft.frontend.text.templates.jinja import MAX_PROMPT_CHARACTERS
 from camshaft.frontend.text.templates.messages import read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, encode_text, load_tokenizer
 
-MAX_PROMPT_CHARACTERS = 8 << 20
 _TAIL_TOKENS = 24  # enough to hold the start of a thought, even spelt byte by byte
 _SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4. A shorter text is simply tokenized
 _PIECE_CHARACTERS = 1 << 14
