@@ -21,6 +21,7 @@ from camshaft.protocol.messages import (
     Start,
 )
 from camshaft.protocol.schemas import without_idle_keywords
+from camshaft.workers.sampling.gbnf import gbnf_to_lark, is_gbnf
 from camshaft.workers.sampling.grammar_limits import check_limits
 
 if TYPE_CHECKING:
@@ -127,6 +128,8 @@ def _to_llguidance(grammar: Grammar) -> str:
         labels = json.loads(grammar.source)
         if alternatives := " | ".join(json.dumps(label) for label in labels if label):
             return f"start: LABEL{'?' if '' in labels else ''}\nLABEL: {alternatives}"
+    if grammar.kind == "grammar" and is_gbnf(grammar.source):
+        return gbnf_to_lark(grammar.source)
     return grammar_from(grammar.kind, grammar.source)
 
 

@@ -85,6 +85,11 @@ class BlockReply(Reply):
     @abstractmethod
     def _body(self, result: RequestOutput) -> Json: ...
 
+    def _input_of(self, arguments: str, call: Block) -> str:
+        """What the client gets for a call's arguments, which are JSON."""
+        strings = (each for each in json.loads(arguments).values() if isinstance(each, str))
+        return self._piece_of(CallArguments(arguments, "".join(strings)), call)
+
     def _piece_of(self, arguments: CallArguments, call: Block) -> str:
         return arguments.json
 
@@ -125,8 +130,7 @@ class BlockReply(Reply):
             case Call(name, arguments):
                 frames = self._begin("call", name, new_call_id(self.call_id_prefix))
                 assert self._open
-                strings = (each for each in json.loads(arguments).values() if isinstance(each, str))
-                piece = self._piece_of(CallArguments(arguments, "".join(strings)), self._open)
+                piece = self._input_of(arguments, self._open)
                 return frames + self._grow(piece) + self._close(is_whole=True)
 
     def _write_prose(self, kind: Kind, text: str) -> list[Json]:
