@@ -109,7 +109,8 @@ class _HeaderReader:
         shape = tuple(reversed(self._numbers("Q", self._count("I", _MAX_AXES)))) or (1,)
         if (number := self._number("I")) not in GGML_QUANT_SIZES:
             raise _unknown_type(self._path, f"number {number}")
-        kind, (block_size, block_bytes) = GGMLQuantizationType(number), GGML_QUANT_SIZES[number]
+        kind = GGMLQuantizationType(number)
+        block_size, block_bytes = GGML_QUANT_SIZES[kind]
         if shape[-1] % block_size:
             raise _damaged(self._path, f"a row of {shape[-1]} values can't be {kind.name}")
         size = math.prod(shape) // block_size * block_bytes

@@ -7,9 +7,11 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from camshaft import ModelError
 from camshaft.frontend.model.gguf.container import read_container
+from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 from tests.frontend.model.gguf.test_files import find
 from tests.support.gguf_models import random_blocks, save_quantized_model, write_gguf
 from tests.support.processes import CHECKOUT, run
@@ -116,3 +118,22 @@ def test_the_other_byte_order(tmp_path):
     (path := tmp_path / "big.gguf").write_bytes(b"GGUF" + struct.pack(">IQQ", 3, 0, 0))
     with pytest.raises(ModelError, match="other byte order"):
         read_container([path])
+
+
+def test_other_data_may_follow_the_tensors(small):
+    expected = read_container([small])
+    small.write_bytes(small.read_bytes() + b"a signature" * 10)
+    assert read_container([small]) == expected
+
+
+def test_no_flipped_bit_in_a_safetensors_header_escapes_as_another_error(tmp_path):
+    """The worker reads these, and the safetensors library checks each length."""
+    weight = np.arange(6, dtype=np.float32).reshape(2, 3)
+    save_file({"first": weight, "second": -weight}, path := tmp_path / "model.safetensors")
+    for bit in range(8 * (path.stat().st_size - 2 * weight.nbytes)):
+        flip(path, bit)
+        with contextlib.suppress(ModelError):
+            checkpoint = SafetensorsCheckpoint([str(path)])
+            found = [checkpoint.read(name, 2, 3) for name in ("first", "second")]
+            assert np.array_equal(found, [weight, -weight]), bit
+        flip(path, bit)
