@@ -11,12 +11,13 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Start
-from camshaft.system.machine import available_memory
+from camshaft.system.machine import available_memory, mappable_memory
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.5  # on a CPU, other programs need memory too
 _DEFAULT_HOST_TIER_BYTES = 4 << 30
+_MAPPED_LATER = 256 << 20  # by the compiler and by threads, which crash if they can't have it
 _SNAPSHOTS_FOR_A_REQUEST, _FINISHED_REQUESTS = 3, 8  # what recurrent states are sized for
 
 
@@ -42,6 +43,7 @@ class CacheSize(NamedTuple):
 
 def host_memory(config: EngineConfig) -> Memory:
     free = available_memory() // config.tensor_parallel_size
+    free = min(free, mappable_memory())
     return Memory(free, int(free * (config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE)))
 
 
@@ -72,7 +74,25 @@ def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int
         logger.warning(
             "The recurrent states that fit in memory let %d requests run at once.", running
         )
-    return CacheSize(*_count_blocks(start, needs._replace(groups=groups), memory), groups)
+    size = CacheSize(*_count_blocks(start, needs._replace(groups=groups), memory), groups)
+    if config.device == "cpu" and not start.is_restart:
+        _check_mappable(config, needs, size)
+    return size
+
+
+def _check_mappable(config: EngineConfig, needs: Needs, size: CacheSize) -> None:
+    """The caches and the slots' tables are reserved whole, and `ulimit -v` counts that."""
+    caches = size.blocks * config.block_size * needs.token_bytes
+    caches += size.groups.num_states * needs.state_bytes
+    slot_entries = size.max_model_len * (1 + size.groups.count / config.block_size)
+    tables = 4 * config.max_num_seqs * slot_entries  # of tokens and of blocks, in int32
+    if caches + tables > (room := max(mappable_memory() - _MAPPED_LATER, 0)):
+        raise ConfigError(
+            f"Tables for {config.max_num_seqs} requests of {size.max_model_len} tokens reserve "
+            f"{tables / 1e9:.1f} GB, and the KV cache {caches / 1e9:.1f} GB, but the process's "
+            f"limit (ulimit -v or -d) leaves {room / 1e9:.1f} GB. Lower max_model_len or "
+            "max_num_seqs, or set a smaller kv_cache_memory_bytes."
+        )
 
 
 def _count_states(start: Start, state_bytes: int, memory: Memory, steps_in_flight: int) -> int:

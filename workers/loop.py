@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from camshaft.errors import ConfigError
 from camshaft.protocol.messages import CompileGrammar, Start
 from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.signals import map_signals
@@ -34,7 +35,14 @@ def serve(argument: str) -> None:
     start = msgspec.msgpack.decode(first_message, type=Start)
     if links.rank:
         logging.disable(logging.WARNING)  # rank 0 says the same
-    runner = create_runner(start, map_signals(links.signals), _join_group(start, links))
+    try:
+        runner = create_runner(start, map_signals(links.signals), _join_group(start, links))
+    except MemoryError as error:
+        raise ConfigError(
+            f"Memory ran out while the model was loaded: {str(error) or 'none is left'}. Lower "
+            "max_model_len, max_num_seqs, max_num_batched_tokens or kv_cache_memory_bytes, or "
+            "raise the process's limit (ulimit -v)."
+        ) from None
     gc.freeze()  # a full collection of all imported objects would stall the streams
     sys.setswitchinterval(0.0005)  # a step must not wait long for a thread that reads a grammar
     answer(runner.ready)

@@ -12,7 +12,11 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = Fals
     """A page-aligned array that takes memory only where it has been written."""
     count = int(np.prod(shape))
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=flags)
+    size = count * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, max(size, 1), flags=flags)
+    except (OSError, OverflowError):
+        raise MemoryError(f"{size / 1e9:.2f} GB more can't be reserved") from None
     if huge_pages:
         with contextlib.suppress(OSError):  # not every kernel has them
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+import sys
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,16 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroups.memory_headrooms()])
+
+
+def mappable_memory() -> int:
+    """The bytes that `ulimit -v` and `-d` still let this process reserve, used or not."""
+    held = psutil.Process().memory_info()
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min(
+        sys.maxsize if limit == resource.RLIM_INFINITY else max(limit - used, 0)
+        for limit, used in zip(limits, (held.vms, held.data), strict=True)
+    )
 
 
 def _core_of(cpu: int) -> str:
