@@ -1,9 +1,12 @@
 """What a worker knows about each running request, in tables indexed by slot."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from camshaft.protocol.messages import MAX_TOKEN_LIST, Sampling
 from camshaft.protocol.steps import Admission, Step
@@ -57,13 +60,21 @@ class SlotTables:
     """The arrays are for back ends to read. `states` is the runner's own."""
 
     def __init__(
-        self, num_slots: int, max_model_len: int, block_size: int, groups: int = 1
+        self,
+        num_slots: int,
+        max_model_len: int,
+        block_size: int,
+        groups: int = 1,
+        suppressed_tokens: Sequence[int] = (),
     ) -> None:
+        # Every request gets these biases, in place of any that it has for the same tokens.
+        self._bans = dict.fromkeys(suppressed_tokens, -math.inf)
+        most_biases = MAX_TOKEN_LIST + len(self._bans)
         self.tokens = lazy_zeros((num_slots, max_model_len + 1), np.int32)
         self.blocks = lazy_zeros((num_slots, -(-max_model_len // block_size) * groups), np.int32)
         self.settings = np.zeros(num_slots, SETTINGS)
-        self.bias_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
-        self.bias_values = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.float32)
+        self.bias_tokens = lazy_zeros((num_slots, most_biases), np.int32)
+        self.bias_values = lazy_zeros((num_slots, most_biases), np.float32)
         self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
         self.states: dict[int, SlotState] = {}
         self._watchers: list[Changes] = []
@@ -84,6 +95,8 @@ class SlotTables:
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
+        if self._bans:
+            sampling = replace(sampling, logit_bias=sampling.logit_bias | self._bans)
         biases, stops = sampling.logit_bias, sampling.stop_token_ids
         self.tokens[slot, : len(admission.token_ids)] = admission.token_ids
         self.states[slot] = SlotState(

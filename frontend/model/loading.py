@@ -63,7 +63,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         _refuse_overflow(config, shape, its_files.name)
 
     def describe(sources: list[ModelSource]) -> Start:
-        return Start(config, sources[0], sources[1] if len(sources) > 1 else None)
+        draft = sources[1] if len(sources) > 1 else None
+        return Start(config, sources[0], draft, suppressed_token_ids=settings.suppressed_token_ids)
 
     start = describe([its_files.describe_weights(shape) for shape, its_files in models])
     if with_weights:

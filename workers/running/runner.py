@@ -47,7 +47,11 @@ class Runner(ABC, Generic[Outputs]):
         depth = config.steps_in_flight or self.backend.steps_in_flight
         size = self._size_caches(group, depth)
         self.tables = SlotTables(
-            config.max_num_seqs, size.max_model_len, config.block_size, size.groups.count
+            config.max_num_seqs,
+            size.max_model_len,
+            config.block_size,
+            size.groups.count,
+            start.suppressed_token_ids,
         )
         for backend in self._backends:
             backend.prepare(self.tables, size)

@@ -33,8 +33,8 @@ _FAILURES: dict[str, CamshaftError] = {
         "The model produced NaN or infinite values for this request. Its weights may be damaged."
     ),
     "grammar_failed": GenerationError(
-        "The schema or grammar took too much work in mid-answer, or left only bad_words. Make it "
-        "simpler."
+        "The schema or grammar took too much work in mid-answer, or left only bad_words or the "
+        "model's suppress_tokens. Make it simpler."
     ),
     "crashed": GenerationError(
         "This request crashed the engine three times, so it was dropped. The log has the cause."
