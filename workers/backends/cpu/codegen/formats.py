@@ -8,11 +8,13 @@ from llvmlite import binding, ir
 from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.simd import (
     BF16,
+    FLOAT16_BITS,
     FLOATS,
     INTS,
     SHORTS,
     call_llvm,
     call_x86,
+    emit_from_float16,
     emit_load,
     emit_multiply_add,
 )
@@ -32,8 +34,8 @@ def _widen_float32(builder: Any, low: Any, high: Any) -> list[Any]:
 
 
 def _widen_float16(builder: Any, low: Any, high: Any) -> list[Any]:
-    stored = ir.VectorType(ir.HalfType(), LANES)
-    return [builder.fpext(emit_load(builder, half, stored), FLOATS) for half in (low, high)]
+    halves = (emit_load(builder, half, FLOAT16_BITS) for half in (low, high))
+    return [emit_from_float16(builder, half) for half in halves]
 
 
 def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:

@@ -1,12 +1,40 @@
 """The sizes that kernels take from the CPU that they are compiled for."""
 
-import numba
-from llvmlite import binding
+import platform
+from pathlib import Path
 
-# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
-FEATURES: str = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+
+def _find_features() -> str:
+    """The CPU's features, as LLVM's code generator takes them.
+
+    NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
+    """
+    if numba.config.CPU_FEATURES is not None:
+        return str(numba.config.CPU_FEATURES)
+    features: str = get_host_cpu_features()
+    return f"{features},+dotprod".lstrip(",") if _has_arm_dot_product() else features
+
+
+def _has_arm_dot_product() -> bool:
+    """On Linux, LLVM leaves this feature out of those that it detects."""
+    if platform.machine() != "aarch64":
+        return False
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return False
+    cores = [line.split() for line in lines if line.startswith("Features")]
+    return bool(cores) and all("asimddp" in core for core in cores)
+
+
+FEATURES = _find_features()
 _HAS = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _HAS_AVX512 = "avx512f" in _HAS
+# Without the instructions, LLVM would call functions that nothing in this process defines.
+CONVERTS_FLOAT16 = platform.machine() == "aarch64" or "f16c" in _HAS or _HAS_AVX512
 VECTOR_IS_ONE_REGISTER = _HAS_AVX512 or "avx2" in _HAS
 VECTOR_REGISTERS = 32 if _HAS_AVX512 else 16
 # AVX-512's bfloat16 dot product doubles the rate of multiplication on AMD. It is unmeasured on

@@ -65,7 +65,8 @@ def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
 def _cache_folder() -> Path | None:
     here = Path(__file__).resolve().parent.parent  # the CPU back end
     workers = here.parent.parent
-    digest = hashlib.sha256(f"{here} {sys.version} {numba.__version__} {FEATURES}".encode())
+    cpu = f"{numba.config.CPU_NAME} {FEATURES}"
+    digest = hashlib.sha256(f"{here} {sys.version} {numba.__version__} {cpu}".encode())
     shared = [workers / name for name in ("sampling/noise.py", "slots.py", "backends/batch.py")]
     shared += [Path(signals.__file__), Path(cache_groups.__file__)]
     for source in [*sorted(here.rglob("*.py")), *shared]:

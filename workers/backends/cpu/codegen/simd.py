@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from camshaft.workers.backends.cpu.codegen.host import LANES
+from camshaft.workers.backends.cpu.codegen.host import CONVERTS_FLOAT16, LANES
 
 # These exist only in compiled code, where numba infers them. The names are for the reader.
 Vector: TypeAlias = Any
@@ -34,6 +34,7 @@ class _Bfloat16Type(ir.Type):  # type: ignore[misc]
 I32, I64, F32, BF16 = ir.IntType(32), ir.IntType(64), ir.FloatType(), _Bfloat16Type()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
+FLOAT16_BITS, _HALVES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
 _AVX512_NAMES = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d", "pshuf.b": "pshuf.b"}
 
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
@@ -121,6 +122,48 @@ def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
 
 
+def emit_from_float16(builder: Any, stored: Any) -> Any:
+    """Widen `FLOAT16_BITS` to floats, exactly."""
+    if CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
+    bits = builder.zext(stored, INTS)
+    size = builder.and_(bits, _ints(0x7FFF))
+    sign = builder.shl(builder.xor(bits, size), _ints(16))
+    # The exponent gets float32's bias, but that of infinity and NaN stays all ones.
+    is_finite = builder.icmp_signed("<", size, _ints(0x7C00))
+    bias = builder.select(is_finite, _ints((127 - 15) << 23), _ints((255 - 31) << 23))
+    normal = builder.add(builder.shl(size, _ints(13)), bias)
+    subnormal = builder.fmul(builder.sitofp(size, FLOATS), FLOATS([2.0**-24] * LANES))
+    is_subnormal = builder.icmp_signed("<", size, _ints(0x400))
+    size = builder.select(is_subnormal, builder.bitcast(subnormal, INTS), normal)
+    return builder.bitcast(builder.or_(sign, size), FLOATS)
+
+
+def _emit_to_float16(builder: Any, vector: Any) -> Any:
+    """Round floats within float16's range, or NaN, to `FLOAT16_BITS`. Ties go to the even one."""
+    if CONVERTS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(vector, _HALVES), FLOAT16_BITS)
+    bits = builder.bitcast(vector, INTS)
+    size = builder.and_(bits, _ints(0x7FFFFFFF))
+    sign = builder.lshr(builder.xor(bits, size), _ints(16))
+    # 13 bits are dropped. Adding just under half of their range, and the last bit kept, rounds.
+    is_odd = builder.and_(builder.lshr(size, _ints(13)), _ints(1))
+    normal = builder.add(builder.add(size, is_odd), _ints(0xFFF - ((127 - 15) << 23)))
+    normal = builder.lshr(normal, _ints(13))
+    # The last place of 0.5 is worth 2**-24, as a subnormal's is, so this sum does the rounding.
+    subnormal = builder.fadd(builder.bitcast(size, FLOATS), FLOATS([0.5] * LANES))
+    subnormal = builder.and_(builder.bitcast(subnormal, INTS), _ints(0x7FF))
+    size = builder.select(
+        builder.icmp_signed("<", size, _ints((127 - 14) << 23)), subnormal, normal
+    )
+    size = builder.select(builder.fcmp_unordered("uno", vector, vector), _ints(0x7E00), size)
+    return builder.trunc(builder.or_(sign, size), FLOAT16_BITS)
+
+
+def _ints(value: int) -> Any:
+    return INTS([value] * LANES)
+
+
 def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
@@ -174,8 +217,7 @@ def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
     def store_float16(builder: Any, memory: Any, index: Any, vector: Any) -> None:
         for beyond, limit in ((">", FLOATS([65504.0] * LANES)), ("<", FLOATS([-65504.0] * LANES))):
             vector = builder.select(builder.fcmp_ordered(beyond, vector, limit), limit, vector)
-        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
-        shorts = builder.bitcast(halves, ir.VectorType(ir.IntType(16), LANES))
+        shorts = _emit_to_float16(builder, vector)
         first = builder.gep(builder.bitcast(memory, ir.IntType(16).as_pointer()), [index])
         if (lanes, stride) == (LANES, 1):
             builder.store(shorts, builder.bitcast(first, shorts.type.as_pointer()), 2)

@@ -9,10 +9,12 @@ from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
 from camshaft.workers.backends.cpu.codegen.registers import rolled_loop
 from camshaft.workers.backends.cpu.codegen.simd import (
     F32,
+    FLOAT16_BITS,
     FLOATS,
     I32,
     I64,
     INTS,
+    emit_from_float16,
     emit_multiply_add,
 )
 from camshaft.workers.backends.cpu.quantized.dot import look_up
@@ -88,7 +90,7 @@ class Strip:
         if layout.scale_type == "float32":
             value = load_at(builder, place, FLOATS)
         elif layout.scale_type == "float16":
-            value = builder.fpext(load_at(builder, place, _lanes_of(ir.HalfType())), FLOATS)
+            value = emit_from_float16(builder, load_at(builder, place, FLOAT16_BITS))
         else:
             bits = builder.zext(load_at(builder, place, _lanes_of(ir.IntType(16))), INTS)
             value = builder.bitcast(builder.shl(bits, _in_every_lane(16)), FLOATS)
