@@ -3,6 +3,7 @@ import pytest
 from camshaft import ConfigError, InvalidRequestError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests.prompts import ChatPrompt
+from camshaft.frontend.text.templates import jinja
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
 from tests.support.models import save_tokenizer
 
@@ -48,6 +49,7 @@ def test_a_jinja_file_beats_the_tokenizer_config(template, tmp_path):
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__base__ }}", "unsafe"),
+        ("{{ namespace().__class__.__base__ }}", "unsafe"),
         (None, "no chat template"),
     ],
 )
@@ -183,6 +185,18 @@ def test_a_template_that_multiplies_its_input_is_stopped_at_the_limit(template, 
         deep = [deep]
     with pytest.raises(InvalidRequestError, match="over the limit of 8388608 characters"):
         template(source).render(ChatPrompt(HELLO * 200, tools=[deep]))
+
+
+@pytest.mark.parametrize("step", ["other.role", "other['role']", "range(1)"])
+def test_a_template_that_compares_all_pairs_is_stopped_at_the_limit(template, monkeypatch, step):
+    monkeypatch.setattr(jinja, "MAX_STEPS", 5000)
+    quadratic = template(
+        "{% for m in messages %}{{ m.content }}"
+        "{% for other in messages if " + step + " %}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(InvalidRequestError, match="limit of 5000 steps"):
+        quadratic.render(chat_of(*["user", "assistant"] * 50))
+    assert quadratic.render(chat_of("user", "assistant")) == "01"
 
 
 def test_earlier_arguments_with_half_an_emoji_dont_block_later_turns(template):
