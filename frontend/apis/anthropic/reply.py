@@ -76,7 +76,7 @@ class MessageReply(BlockReply):
             is_full = length >= self._context.info.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
             return {"stop_reason": reason, "stop_sequence": None}
-        if any(block.kind == "call" and block.is_whole for block in self._blocks):
+        if any(block.kind == "call" for block in self._blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}

@@ -1,5 +1,6 @@
 """Writes a response, and the events of its stream."""
 
+import json
 import time
 import uuid
 from itertools import count
@@ -13,10 +14,9 @@ from camshaft.frontend.apis.neutral.conversation import Conversation
 from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.responses.errors import describe_error
 from camshaft.frontend.apis.responses.items import item_id
-from camshaft.frontend.apis.responses.tools import SEARCH_TOOL, Toolbox
+from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, SEARCH_TOOL, Toolbox
 from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.outputs import RequestOutput
-from camshaft.frontend.text.answers.events import CallArguments
 
 # Fields of the request that a response repeats, with their defaults
 _REPEATED: Json = {
@@ -136,8 +136,13 @@ class ResponseReply(BlockReply):
             self._stored = Stored(self.id, encode(response), encode(self._history + output))
         return response
 
-    def _piece_of(self, arguments: CallArguments, call: Block) -> str:
-        return arguments.string if self._type(call) == "custom_tool_call" else arguments.json
+    def _input_of(self, arguments: str, call: Block) -> str:
+        """A custom tool takes raw text: its one argument, under whatever name the model gave it."""
+        if self._type(call) != "custom_tool_call":
+            return arguments
+        given = json.loads(arguments)
+        text = next(iter(given.values())) if len(given) == 1 else given.get(CUSTOM_INPUT)
+        return text if isinstance(text, str) else arguments
 
     def _type(self, block: Block) -> str:
         if block.kind != "call":
@@ -151,9 +156,7 @@ class ResponseReply(BlockReply):
         kind, ending = self._type(block), "completed" if block.is_whole else "incomplete"
         item = {"id": self._id(block), "type": kind, "status": ending if is_done else "in_progress"}
         if kind == "tool_search_call":
-            arguments = msgspec.Raw(
-                block.text if is_done and block.is_whole and block.text else "{}"
-            )
+            arguments = msgspec.Raw(block.text or "{}")
             return item | {"call_id": block.call_id, "execution": "client", "arguments": arguments}
         if block.kind == "call":
             name, namespace, _ = self._toolbox.target(block.name)

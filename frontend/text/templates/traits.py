@@ -5,11 +5,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from camshaft.frontend.text.answers.calls import CallParser
-from camshaft.frontend.text.answers.events import (
-    CallArguments,
-    CallBegun,
-    broken_calls_as_text,
-)
+from camshaft.frontend.text.answers.events import Call
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from camshaft.frontend.text.templates.messages import Message
 
@@ -109,12 +105,10 @@ def find_thought_syntax(source: str, added_tokens: Container[str]) -> str:
 def _syntax_that_reads(turn: str, opening: str) -> str | None:
     """The template writes an earlier call as the model was trained to, so a parser must read it."""
     texts = turn.removeprefix(opening), turn.rpartition(_QUESTION["content"])[2]
-    expected = CallBegun(_NAME), json.dumps(_ARGUMENTS)
+    expected = Call(_NAME, json.dumps(_ARGUMENTS))
     for name, syntax in CALL_SYNTAXES.items():
         for text in texts:
-            events = CallParser(syntax, {_NAME: _SCHEMA}).feed(text, is_last=True)
-            pairs = zip(whole := broken_calls_as_text(events), whole[1:], strict=False)
-            if expected in ((a, b.json) for a, b in pairs if isinstance(b, CallArguments)):
+            if expected in CallParser(syntax, {_NAME: _SCHEMA}).feed(text, is_last=True):
                 return name
     return None
 

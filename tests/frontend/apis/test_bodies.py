@@ -18,7 +18,7 @@ PROMPTS = {
     MESSAGES: {"messages": QUESTION},
 }
 every_route = pytest.mark.parametrize("route", PROMPTS)
-GBNF = 'root ::= "cam" digit{3}  # a comment\ndigit ::= [7]'
+GBNF = 'root ::= "c\\u0061m" digit{3}  # a comment\ndigit ::= [7]'
 
 
 def post(server, route, **fields):
