@@ -91,8 +91,7 @@ class _Routes:
         return json_response(await self._with_body(request, self._api.count_message_tokens))
 
     async def list_models(self, request: Request) -> Response:
-        models = [self._api.describe_model(name) for name in self._api.model_names]
-        return json_response({"object": "list", "data": models})
+        return json_response(self._api.list_models())
 
     async def describe_model(self, request: Request) -> Response:
         return json_response(self._api.describe_model(request.path_params["name"]))
