@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -21,7 +21,18 @@ Count = Annotated[int, Meta(ge=1, le=2**24)]
 
 
 def _doc(text: str) -> Meta:
+    """Describes a setting that can change an answer. A half-done batch waits if it is changed."""
     return Meta(description=text)
+
+
+def _timing(text: str) -> Meta:
+    """Describes a setting that changes only when an answer comes."""
+    return Meta(description=text, extra={"effect": "timing"})
+
+
+def _files(text: str) -> Meta:
+    """Describes a setting that finds files. Their contents change an answer, and it doesn't."""
+    return Meta(description=text, extra={"effect": "files"})
 
 
 class SpeculativeConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -53,22 +64,22 @@ class PoolerSettings(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_f
 class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     model: Annotated[
         str,
-        _doc(
+        _files(
             "A Hugging Face name, a folder, a GGUF file, or `owner/repo:Q4_K_M` for one on the hub."
         ),
     ]
     tokenizer: Annotated[
-        str | None, _doc("A name or folder to take the tokenizer from. Default: the model's.")
+        str | None, _files("A name or folder to take the tokenizer from. Default: the model's.")
     ] = None
-    revision: Annotated[str | None, _doc("The model's branch, tag or commit on the hub.")] = None
+    revision: Annotated[str | None, _files("The model's branch, tag or commit on the hub.")] = None
     tokenizer_revision: Annotated[
-        str | None, _doc("The same for the tokenizer. Default: `revision`, if it is the model's.")
+        str | None, _files("The same for the tokenizer. Default: `revision`, if it is the model's.")
     ] = None
     download_dir: Annotated[
-        str | None, _doc("The folder to keep downloads in. Default: the Hugging Face cache.")
+        str | None, _files("The folder to keep downloads in. Default: the Hugging Face cache.")
     ] = None
     hf_token: Annotated[
-        str | bool | None, _doc("A token for the hub. Default: `HF_TOKEN`, or `hf auth login`'s.")
+        str | bool | None, _files("A token for the hub. Default: `HF_TOKEN`, or `hf auth login`'s.")
     ] = None
     hf_overrides: Annotated[
         dict[str, Any] | None, _doc("Fields to use in place of those in config.json.")
@@ -91,7 +102,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = False
     generation_config: Annotated[
         str,
-        _doc(
+        _files(
             "Where sampling defaults come from. `auto`: the model's generation_config.json. "
             "`vllm`: nowhere. Or a folder that holds such a file."
         ),
@@ -101,7 +112,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc('Sampling defaults that win over those, such as `{"temperature": 0.5}`.'),
     ] = None
     chat_template: Annotated[
-        str | None, _doc("A Jinja chat template, or a file that holds one. Default: the model's.")
+        str | None, _files("A Jinja chat template, or a file that holds one. Default: the model's.")
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None,
@@ -120,7 +131,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
-        _doc("`dummy` makes up the weights, for benchmarks. It needs only config.json."),
+        _files("`dummy` makes up the weights, for benchmarks. It needs only config.json."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
@@ -144,12 +155,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _doc("Threads in each CPU worker. Default: the usable cores, shared out among workers."),
+        _timing("Threads in each CPU worker. Default: the usable cores, shared out among workers."),
     ] = None
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, le=64), _doc("Workers that share the model, one for each GPU.")
     ] = 1
-    enforce_eager: Annotated[bool, _doc("Use no CUDA graphs. No effect on the CPU.")] = False
+    enforce_eager: Annotated[bool, _timing("Use no CUDA graphs. No effect on the CPU.")] = False
     batch_invariant: Annotated[
         bool,
         _doc(
@@ -169,103 +180,114 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _doc("The limit on prompt plus output. Default: the model's, or what the KV cache holds."),
     ] = None
     max_num_seqs: Annotated[
-        int, Meta(ge=1, le=2**16), _doc("The most requests that run at once. On a GPU: 256.")
+        int, Meta(ge=1, le=2**16), _timing("The most requests that run at once. On a GPU: 256.")
     ] = 64
     max_num_batched_tokens: Annotated[
         Count,
-        _doc(
+        _timing(
             "The most input rows in one step. On a GPU: 8192. An encoder gets 1024 in place "
             "of 256, and at least `max_model_len`."
         ),
     ] = CPU_STEP_ROWS
     max_num_scheduled_tokens: Annotated[
-        Count | None, _doc("The most tokens in one step. Default: `max_num_batched_tokens`.")
+        Count | None, _timing("The most tokens in one step. Default: `max_num_batched_tokens`.")
     ] = None
     long_prefill_token_threshold: Annotated[
-        int, Meta(ge=0, le=2**24), _doc("The most tokens of one prompt in one step. 0: no limit.")
+        int,
+        Meta(ge=0, le=2**24),
+        _timing("The most tokens of one prompt in one step. 0: no limit."),
     ] = 0
     scheduling_policy: Annotated[
-        Literal["priority", "fcfs"], _doc("`fcfs` serves in arrival order, whatever the priority.")
+        Literal["priority", "fcfs"],
+        _timing("`fcfs` serves in arrival order, whatever the priority."),
     ] = "priority"
-    max_waiting_requests: Annotated[Count, _doc("The length of the waiting queue.")] = 4096
+    max_waiting_requests: Annotated[Count, _timing("The length of the waiting queue.")] = 4096
     max_slowdown: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
-        _doc("How much longer less urgent work may make a step. `None` in Python: no pacing."),
+        _timing("How much longer less urgent work may make a step. `None` in Python: no pacing."),
     ] = 1.1
     target_tokens_per_second: Annotated[
         Annotated[float, Meta(ge=0.01, le=1e6)] | None,
-        _doc("Less urgent work may exceed `max_slowdown` while urgent streams keep this rate."),
+        _timing("Less urgent work may exceed `max_slowdown` while urgent streams keep this rate."),
     ] = None
     bulk_priority: Annotated[
         int,
         Meta(ge=-(2**31), le=2**31 - 1),
-        _doc("From here up, priorities only set the order. A daemon's default is its `flex` tier."),
+        _timing(
+            "From here up, priorities only set the order. A daemon's default is its `flex` tier."
+        ),
     ] = BULK_PRIORITY
     priority_aging_seconds: Annotated[
         Annotated[float, Meta(ge=0.001, le=1e9)] | None,
-        _doc("A request's priority improves by one for each such period without service."),
+        _timing("A request's priority improves by one for each such period without service."),
     ] = None
     speculative_config: Annotated[
         SpeculativeConfig | None,
-        _doc('Speculative decoding, such as `{"method": "ngram"}`. See docs/speculation.md.'),
+        _timing('Speculative decoding, such as `{"method": "ngram"}`. See docs/speculation.md.'),
     ] = None
     steps_in_flight: Annotated[
         Annotated[int, Meta(ge=1, le=8)] | None,
-        _doc("Above 1, steps are planned while earlier ones run. Default: the back end's best."),
+        _timing("Above 1, steps are planned while earlier ones run. Default: the back end's best."),
     ] = None
     step_timeout_seconds: Annotated[
         float,
         Meta(ge=0.1, le=1e6),
-        _doc("An engine that has work and shows no progress for this long is replaced."),
+        _timing("An engine that has work and shows no progress for this long is replaced."),
     ] = 60.0
     max_restarts: Annotated[
-        int, Meta(ge=0, le=2**24), _doc("Restarts in a row, with no output, before giving up.")
+        int, Meta(ge=0, le=2**24), _timing("Restarts in a row, with no output, before giving up.")
     ] = 5
     spin_seconds: Annotated[
         float,
         Meta(ge=0, le=1),
-        _doc(
+        _timing(
             "How long the engine core polls before it sleeps. Polling takes a core from the model."
         ),
     ] = 0.0
 
     block_size: Annotated[
-        int, Meta(ge=16, le=1024, multiple_of=16), _doc("Tokens in one block of the KV cache.")
+        int, Meta(ge=16, le=1024, multiple_of=16), _timing("Tokens in one block of the KV cache.")
     ] = 16
     kv_cache_dtype: Annotated[
         Literal["auto", "float16"],
         _doc("`auto` goes by `dtype`. `float16` is for the CPU only."),
     ] = "auto"
     enable_prefix_caching: Annotated[
-        bool, _doc("Reuse the KV blocks of earlier requests that began the same way.")
+        bool, _timing("Reuse the KV blocks of earlier requests that began the same way.")
     ] = True
     prefix_protection_seconds: Annotated[
         float,
         Meta(ge=0, le=1e9),
-        _doc("How long less urgent work must leave a finished request's blocks in the cache."),
+        _timing("How long less urgent work must leave a finished request's blocks in the cache."),
     ] = 300.0
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _doc(
+        _timing(
             "On a GPU, the share of its memory to fill: 0.9. On the CPU, the share of what is "
             "free after loading that the KV cache may use: 0.5."
         ),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**50)] | None,
-        _doc("The size of the KV cache. Overrides `gpu_memory_utilization`."),
+        _timing("The size of the KV cache. Overrides `gpu_memory_utilization`."),
     ] = None
     num_gpu_blocks_override: Annotated[
-        Count | None, _doc("The size of the KV cache in blocks. Overrides both settings above.")
+        Count | None, _timing("The size of the KV cache in blocks. Overrides both settings above.")
     ] = None
     kv_offloading_size: Annotated[
         Annotated[float, Meta(ge=0, le=2**20)] | None,
-        _doc("GiB of host memory for the KV of requests evicted from a GPU. Default: up to 4."),
+        _timing("GiB of host memory for the KV of requests evicted from a GPU. Default: up to 4."),
     ] = None
 
     @property
     def token_budget(self) -> int:
         return self.max_num_scheduled_tokens or self.max_num_batched_tokens
+
+
+def effect_of(setting: msgspec.structs.FieldInfo) -> str:
+    """What a setting changes: "answers", unless it is declared as "timing" or "files"."""
+    extras = (each.extra or {} for each in get_args(setting.type) if isinstance(each, Meta))
+    return next((extra["effect"] for extra in extras if "effect" in extra), "answers")
 
 
 def build_config(settings: Mapping[str, Any]) -> EngineConfig:

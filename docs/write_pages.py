@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from camshaft import vllm_names
-from camshaft.config import EngineConfig
+from camshaft.config import EngineConfig, effect_of
 
 SETTINGS_PAGE = """\
 # Engine settings
@@ -17,6 +17,13 @@ vLLM's other names are [listed apart](vllm.md). `make docs` writes this page fro
 
 | setting | default | meaning |
 |---|---|---|
+"""
+
+BATCHES_NOTE = """
+A half-done [batch](batch.md#when-a-batch-waits) waits if one of these is changed, since they can
+change its answers:
+
+{}
 """
 
 VLLM_PAGE = """\
@@ -96,7 +103,9 @@ def render_settings() -> str:
         choices = ", ".join(f"`{choice}`" for choice in values)
         meaning = field["description"] + (f" Values: {choices}." if choices else "")
         rows.append(f"| `{name}` | {default} | {meaning} |\n")
-    return SETTINGS_PAGE + "".join(rows)
+    fields = msgspec.structs.fields(EngineConfig)
+    counted = ", ".join(f"`{field.name}`" for field in fields if effect_of(field) == "answers")
+    return SETTINGS_PAGE + "".join(rows) + BATCHES_NOTE.format(counted)
 
 
 def render_vllm() -> str:
