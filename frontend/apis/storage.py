@@ -1,6 +1,7 @@
 """What the routes for files and batches need. `batches/stored/` provides it.
 
-An *owner* stands for an API key. Nobody sees another's files or batches.
+An *owner* stands for an API key, or for its name if it has one. Nobody sees another's files or
+batches.
 """
 
 import re

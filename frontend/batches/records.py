@@ -59,6 +59,14 @@ class _HasUsage(msgspec.Struct):
     usage: _Usage = _Usage()
 
 
+class _HasLine(msgspec.Struct):
+    line: int
+
+
+def read_line_number(record: bytes) -> int:
+    return msgspec.json.decode(record, type=_HasLine).line
+
+
 def make_result(entry: Entry, status: int | None, body: bytes) -> Result:
     """`body` is the API's, in JSON. `status` is None if the line never got that far."""
     request_id, error, response = uuid.uuid4().hex, None, None

@@ -1,41 +1,66 @@
 """A batch's lines and results, in a SQLite file of its own, until they are in its output.
 
-Lines finish in any order, and each result is kept here as soon as it is there.
+Lines finish in any order, and each result is kept here as soon as it is there. Each row has a
+checksum, because SQLite notices damage only to its own structure. Both raise `DatabaseError`.
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from camshaft.errors import ConfigError
 from camshaft.frontend.batches.records import Entry, Result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PAGE_BYTES = 4096
 _SCHEMA = f"""
+    PRAGMA page_size = {PAGE_BYTES};
     BEGIN;
     CREATE TABLE requests (
         number INTEGER PRIMARY KEY, place BLOB, sequences INTEGER, digest TEXT,
-        custom_id BLOB UNIQUE, route TEXT, body BLOB
+        custom_id BLOB UNIQUE, route TEXT, body BLOB, checksum INTEGER
     );
     CREATE INDEX running_order ON requests (place, number);
     CREATE TABLE results (
         number INTEGER PRIMARY KEY, is_error INTEGER, input_tokens INTEGER, cached_tokens INTEGER,
-        output_tokens INTEGER, reasoning_tokens INTEGER, record BLOB
+        output_tokens INTEGER, reasoning_tokens INTEGER, record BLOB, checksum INTEGER
     );
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
-_BYTES_IN_PAGE, _REQUESTS_IN_PAGE = 1 << 20, 256
+_UNCHECKED = -1
+_FROM_FORMAT_1 = f"""
+    BEGIN;
+    ALTER TABLE requests ADD COLUMN checksum INTEGER DEFAULT {_UNCHECKED};
+    ALTER TABLE results ADD COLUMN checksum INTEGER DEFAULT {_UNCHECKED};
+    PRAGMA user_version = {FORMAT_VERSION};
+    COMMIT;
+"""
+_BYTES_IN_READ, _ROWS_IN_READ = 1 << 20, 256
 
 
 class Request(NamedTuple):
     entry: Entry
     place: bytes  # requests run in this order
     sequences: int  # that it puts in the engine's queue
+
+
+def check_integrity(database: sqlite3.Connection) -> None:
+    [verdict] = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+
+
+def _with_checksum(*values: Any) -> tuple[Any, ...]:
+    return *values, zlib.crc32(msgspec.msgpack.encode(values))
+
+
+def _is_sound(row: tuple[Any, ...]) -> bool:
+    return row[-1] == _UNCHECKED or row == _with_checksum(*row[:-1])
 
 
 class WorkFile:
@@ -47,10 +72,10 @@ class WorkFile:
         try:
             [version] = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
-                raise ConfigError(f"{path} was written by a newer Camshaft, and is left alone.")
+                raise sqlite3.DatabaseError(f"it has the format {version}, of a newer Camshaft")
             database.execute(f"PRAGMA synchronous = {'EXTRA' if survives_power_loss else 'OFF'}")
-            if not version:
-                database.executescript(_SCHEMA)
+            if version < FORMAT_VERSION:
+                database.executescript(_FROM_FORMAT_1 if version else _SCHEMA)
         except BaseException:
             database.close()
             raise
@@ -58,13 +83,30 @@ class WorkFile:
     def close(self) -> None:
         self._database.close()
 
+    def size(self) -> int:
+        """Its bytes, with what isn't committed yet."""
+        return int(self._database.execute("PRAGMA page_count").fetchone()[0]) * PAGE_BYTES
+
+    def repair(self) -> int:
+        """Drops the results that are damaged, so that their lines run again. Returns how many."""
+        check_integrity(self._database)
+        rows = self._database.execute("SELECT * FROM results")
+        damaged = [row[:1] for row in rows if not _is_sound(row)]
+        with self._database:
+            self._database.executemany("DELETE FROM results WHERE number = ?", damaged)
+        return len(damaged)
+
+    def check_requests(self, total: int) -> None:
+        if (found := sum(1 for _ in self._read("SELECT * FROM requests"))) != total:
+            raise sqlite3.DatabaseError(f"it has {found} of its {total} requests")
+
     def add_request(self, request: Request) -> int | None:
         """Returns the number of an earlier line with the same `custom_id`, if there is one."""
         number, digest, custom_id, route, body = request.entry
         name = msgspec.json.encode(custom_id)
-        row = number, request.place, request.sequences, digest, name, route, body
+        row = _with_checksum(number, request.place, request.sequences, digest, name, route, body)
         if self._database.execute(
-            "INSERT OR IGNORE INTO requests VALUES (?,?,?,?,?,?,?)", row
+            "INSERT OR IGNORE INTO requests VALUES (?,?,?,?,?,?,?,?)", row
         ).rowcount:
             return None
         earlier = self._database.execute("SELECT number FROM requests WHERE custom_id = ?", [name])
@@ -76,25 +118,24 @@ class WorkFile:
     def unanswered(self, after: Request | None) -> list[Request]:
         """The next few that have no result, in running order."""
         query = """
-            SELECT place, sequences, number, digest, custom_id, route, body FROM requests
+            SELECT * FROM requests
             WHERE (place, number) > (?, ?) AND number NOT IN (SELECT number FROM results)
             ORDER BY place, number
         """
-        start, page, size = (after.place, after.entry.number) if after else (b"", 0), [], 0
-        with closing(self._database.execute(query, start)) as rows:
-            for place, sequences, number, digest, name, route, body in rows:
-                entry = Entry(number, digest, msgspec.json.decode(name), route, body)
-                page.append(Request(entry, place, sequences))
-                size += len(body)
-                if size >= _BYTES_IN_PAGE or len(page) == _REQUESTS_IN_PAGE:
-                    break
-        return page
+        start = (after.place, after.entry.number) if after else (b"", 0)
+        return [
+            Request(Entry(number, digest, msgspec.json.decode(name), route, body), place, sequences)
+            for number, place, sequences, digest, name, route, body in self._read_few(query, *start)
+        ]
 
     def add_results(self, results: Iterable[tuple[int, Result]]) -> None:
         """All or none."""
-        rows = ((number, *result[1:], result.record) for number, result in results)
+        rows = (
+            _with_checksum(number, *map(int, result[1:]), result.record)
+            for number, result in results
+        )
         with self._database:
-            self._database.executemany("REPLACE INTO results VALUES (?,?,?,?,?,?,?)", rows)
+            self._database.executemany("REPLACE INTO results VALUES (?,?,?,?,?,?,?,?)", rows)
 
     def find_result(self, number: int) -> Result | None:
         query = "SELECT record, is_error FROM results WHERE number = ?"
@@ -112,8 +153,39 @@ class WorkFile:
             map(int, self._database.execute(f"SELECT count(*), {sums} FROM results").fetchone())
         )
 
-    def records(self, are_errors: bool) -> Iterator[bytes]:
-        """In the input's order."""
-        query = "SELECT record FROM results WHERE is_error = ? ORDER BY number"
-        with closing(self._database.execute(query, [are_errors])) as rows:
-            yield from (record for (record,) in rows)
+    def output_bytes(self) -> int:
+        """The size of all records, each on a line."""
+        query = "SELECT total(length(record) + 1) FROM results"
+        return int(self._database.execute(query).fetchone()[0])
+
+    def records(self, are_errors: bool, expected: int) -> Iterator[bytes]:
+        """In the input's order. It raises at the end unless there were as many as `expected`."""
+        query, found = "SELECT * FROM results WHERE is_error = ? ORDER BY number", 0
+        for row in self._read(query, are_errors):
+            found += 1
+            yield row[-1]
+        if found != expected:
+            raise sqlite3.DatabaseError(f"it has {found} of {expected} results")
+
+    def records_after(self, number: int) -> list[tuple[int, bytes]]:
+        """The next few in the input's order, each with its number."""
+        rows = self._read_few("SELECT * FROM results WHERE number > ? ORDER BY number", number)
+        return [(row[0], row[-1]) for row in rows]
+
+    def _read(self, query: str, *values: Any) -> Generator[tuple[Any, ...], None, None]:
+        """Checks whole rows, and yields them without their checksums."""
+        with closing(self._database.execute(query, values)) as rows:
+            for row in rows:
+                if not _is_sound(row):
+                    raise sqlite3.DatabaseError("a row doesn't match its checksum")
+                yield row[:-1]
+
+    def _read_few(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
+        few, size = [], 0
+        with closing(self._read(query, *values)) as rows:
+            for row in rows:
+                few.append(row)
+                size += len(row[-1])
+                if size >= _BYTES_IN_READ or len(few) == _ROWS_IN_READ:
+                    break
+        return few

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
@@ -41,6 +42,13 @@ class Calls:
                 await self._batches.cancel(None, id)
             ended = await self._batches.latest_ended(message.most_ended)
             yield protocol.BatchList(call, [*ended, *self._batches.unfinished()])
+            return
+        if isinstance(message, protocol.ExportBatch):
+            async with aclosing(self._batches.export(message.id)) as pieces:
+                async for piece in pieces:
+                    yield protocol.BatchRecords(call, piece)
+                    await state.unless_aborted(asyncio.sleep(0))  # the client may have left
+            yield protocol.BatchRecords(call, b"")
             return
         api = await asyncio.shield(self.api)
         if isinstance(message, protocol.Join):

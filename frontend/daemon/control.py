@@ -7,10 +7,11 @@ import select
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 
 import msgspec
 
-from camshaft.errors import DaemonError, rebuild_error
+from camshaft.errors import CamshaftError, DaemonError, rebuild_error
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
@@ -92,3 +93,28 @@ async def ask_batches(files: RuntimeFiles, cancel: list[str], most_ended: int) -
     with contextlib.closing(await Connection.open(files)) as connection:
         asking = connection.ask(protocol.AskBatches, cancel, most_ended, answer=protocol.BatchList)
         return (await asking).batches
+
+
+async def export_batch(files: RuntimeFiles, id: str, write: Callable[[bytes], object]) -> None:
+    done = asyncio.get_running_loop().create_future()
+
+    def take(reply: protocol.Numbered | CamshaftError) -> None:
+        """It writes at once, so that a slow reader holds the daemon's replies back."""
+        try:
+            if isinstance(reply, CamshaftError):
+                raise reply
+            assert isinstance(reply, protocol.BatchRecords)
+            if reply.lines:
+                write(reply.lines)
+                return
+            done.set_result(None)
+        except (CamshaftError, OSError) as error:
+            done.set_exception(error)
+        connection.end(call)
+
+    with contextlib.closing(await Connection.open(files)) as connection:
+        call = connection.begin(protocol.ExportBatch, id, listener=take)
+        try:
+            await done
+        finally:
+            connection.end(call)

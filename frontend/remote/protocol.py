@@ -36,6 +36,12 @@ class AskBatches(Numbered):
     most_ended: int
 
 
+class ExportBatch(Numbered):
+    """Answered by `BatchRecords`, until one is empty."""
+
+    id: str
+
+
 class Check(Numbered):
     """Answered by `Accepted`."""
 
@@ -71,7 +77,7 @@ class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | AskStatus | AskBatches | Check | Submit | Pool | AskApi
+Call = Join | AskStatus | AskBatches | ExportBatch | Check | Submit | Pool | AskApi
 ToDaemon = Call | AbortCall | SetCallPriority
 
 
@@ -88,6 +94,10 @@ class StatusReport(Numbered):
 
 class BatchList(Numbered):
     batches: list[BatchStatus]
+
+
+class BatchRecords(Numbered):
+    lines: bytes
 
 
 class Accepted(Numbered):
@@ -119,5 +129,14 @@ class Ping(Numbered):
 
 
 ToClient = (
-    Joined | StatusReport | BatchList | Accepted | Delta | PoolResults | ApiAnswer | Failure | Ping
+    Joined
+    | StatusReport
+    | BatchList
+    | BatchRecords
+    | Accepted
+    | Delta
+    | PoolResults
+    | ApiAnswer
+    | Failure
+    | Ping
 )

@@ -48,6 +48,7 @@ class OutputFile:
             self._work_path.unlink(missing_ok=True)
         with self._explaining():
             self._work = WorkFile(self._work_path, survives_power_loss=False)
+            self._work.repair()
 
     def skip_done(self, lines: Iterator[Line]) -> None:
         """Take from `lines` those that have a record, and drop a record that was cut short."""

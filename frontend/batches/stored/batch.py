@@ -1,17 +1,26 @@
 """A batch as the database holds it, and as the API shows it. Its fields are part of the format."""
 
+import contextlib
 import time
-from typing import Literal
+import zlib
+from typing import Any, Literal
 
 import msgspec
 
 from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.batches.stored.folder import Statement
+from camshaft.frontend.batches.stored.folder import Statement, time_of
 
 Phase = Literal[
     "validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "cancelled"
 ]
 _TIMED = "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
+
+
+COLUMNS = "id, owner, has_ended, batch, checksum"
+_DAMAGED = (
+    "The batch's record is damaged on the server's disk. The results that it had, if any, are in "
+    "the list of files, under names that begin with its id."
+)
 
 
 class Problem(msgspec.Struct):
@@ -38,6 +47,9 @@ class ModelIdentity(msgspec.Struct):
     names: list[str]
     weights: str  # a digest
     settings: Json
+    # Format 1 lacks these two.
+    files: dict[str, int | None] = {}  # checksums of the model's small files. None: there was none
+    max_model_len: int | None = None  # the limit in force, which the setting may leave open
 
 
 class Batch(msgspec.Struct, kw_only=True):
@@ -51,6 +63,9 @@ class Batch(msgspec.Struct, kw_only=True):
     priority: int
     model: ModelIdentity
     created_at: int
+    input_bytes: int | None = None  # format 1 lacks these three
+    input_checksum: int | None = None
+    first_reservation: int = 0  # in bytes
     status: Phase = "validating"
     times: dict[str, int] = {}  # at which it reached each later status
     total: int = 0  # 0 until its input has been read into its work file
@@ -58,6 +73,28 @@ class Batch(msgspec.Struct, kw_only=True):
     problems: list[Problem] = []
     output_file_id: str | None = None
     error_file_id: str | None = None
+
+    @classmethod
+    def load(cls, row: tuple[Any, ...]) -> "Batch":
+        """Reads a row of `COLUMNS`. A damaged one reads as a batch that has failed."""
+        id, owner, _, stored, checksum = row
+        with contextlib.suppress(msgspec.DecodeError, TypeError, ValueError):
+            if checksum in (None, zlib.crc32(stored)):  # format 1 has none
+                return msgspec.json.decode(stored, type=cls)
+        return cls(
+            id=id,
+            owner=owner if isinstance(owner, str) else "",
+            endpoint="",
+            input_file_id="",
+            completion_window="24h",
+            metadata=None,
+            output_life_seconds=None,
+            priority=0,
+            model=ModelIdentity([""], "", {}),
+            created_at=time_of(id),
+            status="failed",
+            problems=[Problem("damaged_batch", _DAMAGED)],
+        )
 
     @property
     def has_ended(self) -> bool:
@@ -68,8 +105,9 @@ class Batch(msgspec.Struct, kw_only=True):
         return msgspec.structs.replace(self, status=status, times=times, **changes)
 
     def saving(self) -> Statement:
-        row = self.id, self.owner, self.has_ended, msgspec.json.encode(self)
-        return "REPLACE INTO batches VALUES (?,?,?,?)", row
+        stored = msgspec.json.encode(self)
+        row = self.id, self.owner, self.has_ended, stored, zlib.crc32(stored)
+        return f"REPLACE INTO batches ({COLUMNS}) VALUES (?,?,?,?,?)", row
 
     def describe(self, waits_because: Problem | None = None) -> Json:
         done, problems = self.progress, [waits_because] if waits_because else self.problems

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import heapq
 import logging
 import os
 import re
 import reprlib
 import time
 from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, dropwhile
+from typing import Any
 
 import msgspec
 
@@ -22,10 +25,12 @@ from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.priorities import Allowance
 from camshaft.frontend.apis.storage import Page
 from camshaft.frontend.batches.lines import full_route
-from camshaft.frontend.batches.stored.batch import Batch, Problem
+from camshaft.frontend.batches.records import read_line_number
+from camshaft.frontend.batches.stored.batch import COLUMNS, Batch, Problem
 from camshaft.frontend.batches.stored.files import StoredFiles, read_life
 from camshaft.frontend.batches.stored.folder import (
     ID_PATTERN,
+    DamageError,
     StateFolder,
     StorageError,
     new_id,
@@ -33,7 +38,9 @@ from camshaft.frontend.batches.stored.folder import (
 )
 from camshaft.frontend.batches.stored.identity import find_difference, identify
 from camshaft.frontend.batches.stored.lanes import Lanes
-from camshaft.frontend.batches.stored.run import BatchRun
+from camshaft.frontend.batches.stored.room import OutOfRoomError
+from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
+from camshaft.frontend.batches.stored.validation import estimate_lines
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.status import BatchStatus
@@ -48,7 +55,9 @@ _FORGET_OLDEST = """
     DELETE FROM batches WHERE id IN
     (SELECT id FROM batches WHERE has_ended ORDER BY id DESC LIMIT -1 OFFSET ?)
 """
-_decode = msgspec.json.Decoder(Batch).decode
+_SELECT = f"SELECT {COLUMNS} FROM batches"
+_ROWS_IN_READ = 256
+_BYTES_IN_EXPORT_PIECE = 1 << 16
 
 
 class StoredBatches:
@@ -57,7 +66,7 @@ class StoredBatches:
         self._runs: dict[str, BatchRun] = {}  # the unfinished ones
         self._lives: set[asyncio.Task[None]] = set()
         self._working: dict[str, asyncio.Task[None]] = {}  # the part of each life that can be cut
-        self._turns = defaultdict[str, asyncio.Semaphore](
+        self._turns = defaultdict[tuple[str, int], asyncio.Semaphore](  # by owner and priority
             partial(asyncio.Semaphore, MAX_RUNNING_FOR_OWNER)
         )
         self._validating = asyncio.Lock()  # one at a time, since it takes a core from the model
@@ -66,13 +75,19 @@ class StoredBatches:
 
     async def recover(self) -> None:
         folder = self._folder
-        for (stored,) in await folder.read(
-            "SELECT batch FROM batches WHERE NOT has_ended ORDER BY id"
-        ):
-            run = BatchRun(_decode(stored), folder)
-            self._runs[run.batch.id] = run
-            with contextlib.suppress(StorageError):  # it will wait, and say why
-                await run.count_results()
+        async for row in self._rows("TRUE"):  # damage could make an unfinished one look ended
+            batch = Batch.load(row)
+            if batch.has_ended and not row[2] and (folder.work / batch.id).exists():
+                # Its row is damaged, but its results may not be.
+                batch = msgspec.structs.replace(batch, status="finalizing")
+            if row[:3] != (batch.id, batch.owner, batch.has_ended):
+                with contextlib.suppress(StorageError):
+                    await folder.write(batch.saving())
+            if not batch.has_ended:
+                run = self._runs[batch.id] = BatchRun(batch, folder, self._validating)
+                await run.recover()
+        for run in self._runs.values():
+            run.reserve_the_rest()
         with folder.explaining():
             for path in folder.work.glob(f"batch_{ID_PATTERN}*"):
                 if re.split("[.-]", path.name)[0] not in self._runs:
@@ -81,7 +96,10 @@ class StoredBatches:
     async def start(self, api: Api) -> None:
         """Once the model is loaded."""
         self._api, self._model = api, await asyncio.to_thread(identify, api)
-        self._lanes = Lanes(sequences_to_keep_open(api.engine.info))
+        # By priority, since a batch that is starved in the engine never gives its lanes back.
+        self._lanes = defaultdict[int, Lanes](
+            partial(Lanes, sequences_to_keep_open(api.engine.info))
+        )
         for run in list(self._runs.values()):
             self._begin(run)
 
@@ -94,16 +112,20 @@ class StoredBatches:
 
     async def change_owner(self, old: str, new: str) -> None:
         for run in [run for run in self._runs.values() if run.batch.owner == old]:
-            await run.change_owner(new)
-        rows = await self._folder.read("SELECT batch FROM batches WHERE owner = ?", old)
-        ended = (msgspec.structs.replace(_decode(stored), owner=new) for (stored,) in rows)
-        await self._folder.write(*(batch.saving() for batch in ended))
+            await run.update(owner=new)
+        async for row in self._rows("owner = ?", old):
+            if (batch := Batch.load(row)).has_ended:
+                await self._folder.write(msgspec.structs.replace(batch, owner=new).saving())
 
     async def create(self, allowance: Allowance, body: Json) -> Json:
         batch, folder = self._read_request(allowance, body), self._folder
         file = await self._files.find(batch.owner, batch.input_file_id)
         if file.purpose != "batch":
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
+        with await self._files.open(batch.owner, file.id) as content, folder.explaining():
+            lines = await asyncio.to_thread(estimate_lines, content)
+        batch.input_bytes, batch.input_checksum = file.bytes, file.checksum
+        batch.first_reservation = estimate_room(file.bytes, lines)
         if (
             sum(run.batch.owner == batch.owner for run in self._runs.values())
             >= MAX_UNFINISHED_FOR_OWNER
@@ -112,16 +134,16 @@ class StoredBatches:
                 f"A key may have {MAX_UNFINISHED_FOR_OWNER} unfinished batches. Wait for some."
             )
             raise StatusError(problem, status=429)
-        folder.check_room(file.bytes)
-        run = BatchRun(batch, folder)
+        folder.room.check("The batch, with its results,", batch.first_reservation)
+        run = BatchRun(batch, folder, self._validating)
+        run.reserve_the_rest()
         try:
             with folder.explaining():
-                os.link(
-                    folder.files / file.id, run.input_path
-                )  # so the file may be deleted at once
+                os.link(folder.files / file.id, run.input_path)  # the file may be deleted at once
                 await asyncio.to_thread(sync_folder, folder.work)
             await folder.write(batch.saving(), (_FORGET_OLDEST, [MAX_ENDED]))
         except StorageError:
+            folder.room.release(batch.id)
             run.input_path.unlink(missing_ok=True)
             raise
         self._runs[batch.id] = run
@@ -129,10 +151,8 @@ class StoredBatches:
         return batch.describe()
 
     async def list(self, owner: str, page: Page) -> Json:
-        rows = await self._folder.read_page(
-            "SELECT batch FROM batches WHERE owner = ?", page, owner
-        )
-        return page.wrap([self._describe(_decode(stored)) for (stored,) in rows])
+        rows = await self._folder.read_page(f"{_SELECT} WHERE owner = ?", page, owner)
+        return page.wrap([self._describe(Batch.load(row)) for row in rows])
 
     async def retrieve(self, owner: str, id: str) -> Json:
         return self._describe(await self._find(owner, id))
@@ -140,11 +160,30 @@ class StoredBatches:
     async def cancel(self, owner: str | None, id: str) -> Json:
         """With no owner, it is the daemon's own user who asks."""
         batch = await self._find(owner, id)
-        run = self._runs.get(id) or BatchRun(batch, self._folder)
+        run = self._runs.get(id) or BatchRun(batch, self._folder, self._validating)
         await run.begin_cancelling()
-        if working := self._working.get(id):
+        if batch.status != "cancelling" and (working := self._working.get(id)):
             working.cancel()
         return run.batch.describe()
+
+    async def export(self, id: str) -> AsyncGenerator[bytes, None]:
+        """All results that a batch has, whoever owns it, as JSON lines in the input's order."""
+        last, run = 0, self._runs.get(id)
+        while run and (records := await run.read_records(last)) is not None:
+            if not records:
+                return
+            last = records[-1][0]
+            yield b"".join(record + b"\n" for _, record in records)
+        batch = await self._find(None, id)
+        with contextlib.ExitStack() as files:
+            outputs = [
+                files.enter_context(await self._files.open(batch.owner, file_id))
+                for file_id in filter(None, (batch.output_file_id, batch.error_file_id))
+            ]
+            merged = heapq.merge(*outputs, key=read_line_number)
+            rest = dropwhile(lambda record: read_line_number(record) <= last, merged)
+            while piece := await asyncio.to_thread(_take_piece, rest):
+                yield piece
 
     def unfinished(self) -> tuple[BatchStatus, ...]:
         return tuple(
@@ -153,8 +192,8 @@ class StoredBatches:
         )
 
     async def latest_ended(self, limit: int) -> tuple[BatchStatus, ...]:
-        query = "SELECT batch FROM batches WHERE has_ended ORDER BY id DESC LIMIT ?"
-        batches = [_decode(stored) for (stored,) in await self._folder.read(query, limit)]
+        query = f"{_SELECT} WHERE has_ended ORDER BY id DESC LIMIT ?"
+        batches = [Batch.load(row) for row in await self._folder.read(query, limit)]
         return tuple(
             _summarize(batch, None, next(iter(batch.problems), None))
             for batch in reversed(batches)
@@ -184,13 +223,22 @@ class StoredBatches:
             created_at=int(time.time()),
         )
 
+    async def _rows(self, condition: str, *values: object) -> AsyncIterator[tuple[Any, ...]]:
+        """Oldest first, and a few at a time, since one with many errors is large."""
+        query, page = f"{_SELECT} WHERE {condition}", Page(None, _ROWS_IN_READ, is_ascending=True)
+        while rows := await self._folder.read_page(query, page, *values):
+            for row in rows:
+                yield row
+            page = page._replace(after=rows[-1][0])
+
     async def _find(self, owner: str | None, id: str) -> Batch:
+        self._folder.check_usable()
         if (run := self._runs.get(id)) and owner in (None, run.batch.owner):
             return run.batch
-        query = "SELECT batch FROM batches WHERE id = ? AND coalesce(owner = ?, TRUE)"
+        query = f"{_SELECT} WHERE id = ? AND coalesce(owner = ?, TRUE)"
         if not (rows := await self._folder.read(query, id, owner)):
             raise StatusError(f"There is no batch {reprlib.repr(id)}.", "id", status=404)
-        return _decode(rows[0][0])
+        return Batch.load(rows[0])
 
     def _describe(self, stored: Batch) -> Json:
         run = self._runs.get(stored.id)
@@ -203,47 +251,75 @@ class StoredBatches:
 
     async def _live(self, run: BatchRun) -> None:
         id = run.batch.id
-        working = self._working[id] = asyncio.create_task(self._work(run))
         try:
-            await asyncio.wait([working])
-            if not working.cancelled():
-                working.result()
-            if not run.batch.has_ended:
-                run.waits_because = None
-                await run.finish()
+            while not run.batch.has_ended:
+                await self._try_to_finish(run)
             logger.info("%s is %s.", id, run.batch.status)
         except* EngineDeadError:
             pass  # the daemon is about to exit
         except* Exception as errors:
             logger.error("%s has stopped because of a bug.", id, exc_info=errors)
             run.wait_because("server_error", "The server failed on it. A restart will try again.")
+            self._folder.room.stalled.add(id)
         finally:
-            self._working.pop(id).cancel()
-            await asyncio.wait([working])
             await run.close()
             if run.batch.has_ended:
                 del self._runs[id]
 
+    async def _try_to_finish(self, run: BatchRun) -> None:
+        """Returns early if the batch is cancelled, meets damage or runs out of room."""
+        working = self._working[run.batch.id] = asyncio.create_task(self._work(run))
+        try:
+            await asyncio.wait([working])
+            if not working.cancelled():
+                working.result()
+                if not run.batch.has_ended:
+                    await run.finish()
+        except* DamageError as errors:
+            await run.note_damage(_first(errors))
+        except* OutOfRoomError as errors:
+            await run.give_up("storage_full", str(_first(errors)))
+        finally:
+            self._working.pop(run.batch.id).cancel()
+            await asyncio.wait([working])
+
     async def _work(self, run: BatchRun) -> None:
-        if run.batch.status == "validating":
-            async with self._validating:
-                await run.validate()
-        if run.batch.status != "in_progress":
+        await run.prepare()
+        batch = run.batch
+        if batch.status != "in_progress" or batch.progress.results == batch.total:
             return
-        if difference := find_difference(run.batch.model, self._model):
-            run.wait_because("model_changed", difference)
-            await asyncio.Future()  # until it is cancelled, or the daemon stops
-        async with self._turns[run.batch.owner]:
-            # Numbers are reused, so that metrics need only a few labels.
-            tenant = next(
-                name for n in count(1) if (name := f"stored-batch:{n}") not in self._tenants
-            )
-            self._tenants.add(tenant)
-            try:
-                allowance = Allowance(run.batch.priority, run.batch.priority, tenant)
-                await run.feed(partial(self._api.answer, allowance=allowance), self._lanes)
-            finally:
-                self._tenants.remove(tenant)
+        turn = self._turns[batch.owner, batch.priority]
+        with self._folder.room.stalling(batch.id):
+            if difference := find_difference(batch.model, self._model, self._api.engine.config):
+                run.wait_because("model_changed", difference)
+                await asyncio.Future()  # until it is cancelled, or the daemon stops
+            if batch.model.max_model_len is None:  # format 1 recorded less than counts
+                with contextlib.suppress(StorageError):
+                    await run.update(
+                        model=msgspec.structs.replace(self._model, names=batch.model.names)
+                    )
+            await turn.acquire()
+        # Numbers are reused, so that metrics need only a few labels.
+        tenant = next(name for n in count(1) if (name := f"stored-batch:{n}") not in self._tenants)
+        self._tenants.add(tenant)
+        try:
+            allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
+            answer = partial(self._api.answer, allowance=allowance)
+            await run.feed(answer, self._lanes[batch.priority])
+        finally:
+            self._tenants.remove(tenant)
+            turn.release()
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _take_piece(lines: Iterator[bytes]) -> bytes:
+    piece = bytearray()
+    while len(piece) < _BYTES_IN_EXPORT_PIECE and (line := next(lines, None)):
+        piece += line
+    return bytes(piece)
 
 
 def _read_metadata(given: object) -> dict[str, str] | None:

@@ -19,11 +19,14 @@ class Feeder:
     def __init__(
         self,
         read: Callable[[Request | None], Awaitable[list[Request]]],
-        save: Callable[[Results], Awaitable[None]],
+        save: Callable[[Results], Awaitable[int]],
         answer: Answer,
         lanes: Lanes,
     ) -> None:
-        """`read` and `save` may wait for a long time, as when the disk is full."""
+        """`read` and `save` may wait for a long time, as when the disk is full.
+
+        `save` may take only the first few results, and returns their number.
+        """
         self._read, self._save, self._answer, self._lanes = read, save, answer, lanes
         self.unsaved: Results = []  # what is left here after a cancellation is the caller's to save
         self._unsaved_bytes = 0
@@ -35,6 +38,8 @@ class Feeder:
             saving = tasks.create_task(self._save_as_they_come())
             await self._run_lines()
             saving.cancel()
+        while self.unsaved:
+            await self._save_some()
 
     async def _run_lines(self) -> None:
         async with asyncio.TaskGroup() as lines:
@@ -61,8 +66,14 @@ class Feeder:
     async def _save_as_they_come(self) -> None:
         while await self._has_results.wait():
             self._has_results.clear()
-            await self._save(saved := self.unsaved.copy())
-            del self.unsaved[: len(saved)]
-            self._unsaved_bytes -= sum(len(result.record) for _, result in saved)
-            self._has_room.set()
+            await self._save_some()
             await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+
+    async def _save_some(self) -> None:
+        saved = self.unsaved[: await self._save(self.unsaved.copy())]
+        del self.unsaved[: len(saved)]
+        self._unsaved_bytes -= sum(len(result.record) for _, result in saved)
+        if self._unsaved_bytes <= _MOST_UNSAVED_BYTES:
+            self._has_room.set()
+        if self.unsaved:
+            self._has_results.set()

@@ -7,7 +7,10 @@ import os
 import re
 import reprlib
 import time
+import zlib
 from collections.abc import AsyncIterator, Iterable, Mapping
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,6 +20,7 @@ from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.storage import Page
 from camshaft.frontend.batches.stored.folder import (
     ID_PATTERN,
+    DamageError,
     StateFolder,
     Statement,
     StorageError,
@@ -29,8 +33,9 @@ MAX_FILES = 100_000
 MAX_FILENAME_CHARACTERS = 1024
 _PURPOSES = "batch", "user_data", "assistants", "fine-tune", "vision", "evals"
 _LONGEST_LIFE_SECONDS = 10**9
-_VISIBLE = """
-    SELECT * FROM files WHERE owner = ? AND coalesce(expires_at > ?, TRUE)
+_COLUMNS = "id, owner, filename, purpose, bytes, created_at, expires_at, checksum"
+_VISIBLE = f"""
+    SELECT {_COLUMNS} FROM files WHERE owner = ? AND coalesce(expires_at > ?, TRUE)
     AND id NOT IN (SELECT value FROM json_each(?))
 """
 
@@ -43,20 +48,28 @@ class FileRow(NamedTuple):
     bytes: int
     created_at: int
     expires_at: int | None
+    checksum: int | None  # format 1 has none
 
     @classmethod
     def new(
-        cls, id: str, owner: str, filename: str, purpose: str, size: int, life: int | None
+        cls,
+        id: str,
+        owner: str,
+        filename: str,
+        purpose: str,
+        size: int,
+        checksum: int,
+        life: int | None,
     ) -> "FileRow":
         now = int(time.time())
-        return cls(id, owner, filename, purpose, size, now, life and now + life)
+        return cls(id, owner, filename, purpose, size, now, life and now + life, checksum)
 
     def insertion(self) -> Statement:
-        return "INSERT INTO files VALUES (?,?,?,?,?,?,?)", self
+        return f"INSERT INTO files ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", self
 
     def describe(self) -> Json:
         fields = self._asdict() | {"object": "file", "status": "processed", "status_details": None}
-        del fields["owner"]
+        del fields["owner"], fields["checksum"]
         return fields
 
 
@@ -84,13 +97,13 @@ class StoredFiles:
     async def recover(self) -> None:
         """Remove what a crash has left of an upload, an output or a deletion."""
         folder = self._folder
-        sizes = dict(await folder.read("SELECT id, bytes FROM files"))
+        listed = {row[0] for row in await folder.read(f"SELECT {_COLUMNS} FROM files")}
         with folder.explaining():
-            present = {path.name for path in folder.files.glob(f"file-{ID_PATTERN}")}
-            for id in present - sizes.keys():
-                (folder.files / id).unlink()
-        folder.file_bytes = sum(size for id, size in sizes.items() if id in present)
-        await self._remove(sizes.keys() - present)
+            for path in folder.files.glob(f"file-{ID_PATTERN}"):
+                if path.name in listed:
+                    folder.room.file_bytes += path.stat().st_size
+                else:
+                    path.unlink()
 
     async def remove_expired(self) -> None:
         rows = await self._folder.read("SELECT id FROM files WHERE expires_at <= ?", time.time())
@@ -113,7 +126,7 @@ class StoredFiles:
             yield upload
         finally:
             await asyncio.to_thread(upload.close)
-            folder.file_bytes -= 0 if upload.is_kept else upload.size
+            folder.room.file_bytes -= 0 if upload.is_kept else upload.size
 
     async def list(self, owner: str, page: Page, purpose: str | None) -> Json:
         query = f"{_VISIBLE} AND coalesce(purpose = ?, TRUE)"
@@ -123,10 +136,20 @@ class StoredFiles:
     async def retrieve(self, owner: str, id: str) -> Json:
         return (await self.find(owner, id)).describe()
 
-    async def open(self, owner: str, id: str) -> BinaryIO:
-        path = self._folder.files / (await self.find(owner, id)).id
+    async def open(self, owner: str, id: str) -> BufferedReader:
+        """Reads all of it first, so that a damaged file is refused before any of it is sent."""
+        row = await self.find(owner, id)
+
+        def open_if_intact() -> BufferedReader:
+            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
+                file = undo.enter_context((self._folder.files / row.id).open("rb"))
+                if is_intact(file, row.bytes, row.checksum):
+                    undo.pop_all()
+                    return file
+            raise DamageError(f"The file {row.id} is damaged or missing on the server's disk.")
+
         with self._folder.explaining():
-            return path.open("rb")
+            return await asyncio.to_thread(open_if_intact)
 
     async def delete(self, owner: str, id: str) -> Json:
         await self._remove([(await self.find(owner, id)).id])
@@ -142,26 +165,44 @@ class StoredFiles:
         return owner, time.time(), json.dumps(sorted(self._deleted))
 
     async def _remove(self, ids: Iterable[str]) -> None:
-        """The content goes first, because deleting the row takes room too."""
+        """The row goes first, so that a row without content is a sign of damage."""
         folder = self._folder
         for id in ids:
+            self._deleted.add(id)
+            await self._delete_row(id)
             with folder.explaining(), contextlib.suppress(FileNotFoundError):
                 size = (folder.files / id).stat().st_size
                 await asyncio.to_thread((folder.files / id).unlink)
-                folder.file_bytes -= size
-            self._deleted.add(id)
-            with contextlib.suppress(StorageError):  # the next sweep or start tries again
-                await folder.write(("DELETE FROM files WHERE id = ?", [id]))
-                self._deleted.discard(id)
+                folder.room.file_bytes -= size
+            if id in self._deleted:  # on a full disk, it may have needed the content's room
+                await self._delete_row(id)
+
+    async def _delete_row(self, id: str) -> None:
+        with contextlib.suppress(StorageError):  # the next sweep tries again
+            await self._folder.write(("DELETE FROM files WHERE id = ?", [id]))
+            self._deleted.discard(id)
 
 
-def write_file(path: Path, lines: Iterable[bytes]) -> int:
-    """Returns its size, once it is safely on the disk."""
+def is_intact(file: BinaryIO, size: int | None, checksum: int | None) -> bool:
+    """Checks whichever of the two is known, and goes back to the file's start."""
+    file.seek(0)
+    found = 0
+    for piece in iter(partial(file.read, 1 << 20), b""):
+        found = zlib.crc32(piece, found)
+    found_size = file.tell()
+    file.seek(0)
+    return size in (None, found_size) and checksum in (None, found)
+
+
+def write_file(path: Path, lines: Iterable[bytes]) -> tuple[int, int]:
+    """Returns its size and its checksum, once it is safely on the disk."""
+    checksum = 0
     with path.open("wb") as file:
         for line in lines:
-            file.write(line + b"\n")
+            file.write(data := line + b"\n")
+            checksum = zlib.crc32(data, checksum)
         _sync(file, path)
-        return file.tell()
+        return file.tell(), checksum
 
 
 def _sync(file: BinaryIO, path: Path) -> None:
@@ -176,19 +217,21 @@ class _Upload:
         self._path = folder.files / new_id("file-")
         self._file = self._path.open("xb")
         self.size, self.is_kept = 0, False
+        self._checksum = 0
 
     def check_room(self, more_bytes: int) -> None:
         if self.size + more_bytes > self._max_bytes:
             problem = f"The file is over the limit of {self._max_bytes} bytes."
             raise StatusError(f"{problem} Split it, or raise --max-file-bytes.", "file", status=413)
-        self._folder.check_room(max(more_bytes, 0))
+        self._folder.room.check("The rest of the file" if self.size else "The file", more_bytes)
 
     async def write(self, data: bytes) -> None:
         self.check_room(len(data))
         self.size += len(data)
-        self._folder.file_bytes += len(data)
+        self._folder.room.file_bytes += len(data)
         with self._folder.explaining():
             await asyncio.to_thread(self._file.write, data)
+        self._checksum = zlib.crc32(data, self._checksum)
 
     async def keep(self, owner: str, filename: str, fields: Mapping[str, str]) -> Json:
         if (purpose := fields.get("purpose", "")) not in _PURPOSES:
@@ -200,7 +243,9 @@ class _Upload:
         life = read_life("expires_after", *expiry)
         with self._folder.explaining():
             await asyncio.to_thread(_sync, self._file, self._path)
-        row = FileRow.new(self._path.name, owner, filename, purpose, self.size, life)
+        row = FileRow.new(
+            self._path.name, owner, filename, purpose, self.size, self._checksum, life
+        )
         await self._folder.write(row.insertion())
         self.is_kept = True
         return row.describe()

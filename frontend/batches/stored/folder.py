@@ -1,4 +1,4 @@
-"""The state folder: its lock, its database, and the room that is left in it.
+"""The state folder: its lock and its database.
 
     state.sqlite3     a row for each file and each batch
     files/ID          a file's content
@@ -6,7 +6,8 @@
     work/ID.input     a link to its input, until that has been read
 
 Content is always on the disk before the row that names it. So whatever has no row was left by a
-crash, and is removed at the next start.
+crash, and is removed at the next start. Files, batches' rows and the rows of work files have
+checksums, so that damage is never taken for data.
 """
 
 import asyncio
@@ -17,26 +18,39 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.storage import Page
+from camshaft.frontend.batches.stored.room import Room
+from camshaft.frontend.batches.work_file import check_integrity
 
-SCHEMA_VERSION = 1
-_SCHEMA = f"""
-    BEGIN;
+# The script at index N takes a database from format N to the next.
+_MIGRATIONS = (
+    """
     CREATE TABLE files (
         id TEXT PRIMARY KEY, owner TEXT, filename TEXT, purpose TEXT, bytes INTEGER,
         created_at INTEGER, expires_at INTEGER
     );
     CREATE TABLE batches (id TEXT PRIMARY KEY, owner TEXT, has_ended INTEGER, batch BLOB);
-    PRAGMA user_version = {SCHEMA_VERSION};
-    COMMIT;
-"""
+    """,
+    """
+    ALTER TABLE files ADD COLUMN checksum INTEGER;
+    ALTER TABLE batches ADD COLUMN checksum INTEGER;
+    """,
+)
+SCHEMA_VERSION = len(_MIGRATIONS)
+# SQLite's errors that say something of the machine, and nothing of the file.
+_NOT_DAMAGE = (
+    *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED),
+)
+_DATABASE = "The state folder's database, state.sqlite3,"
 _IN_USE = "Another daemon has the state folder. Restart this one with a --state-dir of its own."
 ID_PATTERN = "[0-9a-f]" * 32
 
@@ -51,9 +65,20 @@ class FolderInUseError(StorageError):
     pass
 
 
+class DamageError(StatusError):
+    """Something stored is missing, or isn't what was written. Trying again won't help."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=500)
+
+
 def new_id(prefix: str) -> str:
     """Ids sort by age, so a list can go on after one that has been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def time_of(id: str) -> int:
+    return int(id[-32:-16], 16) // 10**9
 
 
 def sync_folder(folder: Path) -> None:
@@ -68,10 +93,11 @@ def sync_folder(folder: Path) -> None:
 class StateFolder:
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path, self.files, self.work = path, path / "files", path / "work"
-        self._max_bytes = max_bytes
-        self.file_bytes = 0  # with those of uploads in progress
+        self.room = Room(max_bytes)
         self._database_path = path / "state.sqlite3"
+        self._is_ours = False
         self._database: sqlite3.Connection | None = None
+        self._damage: str | None = None  # once the database is damaged, nothing more is done
         self._thread = ThreadPoolExecutor(1)  # the database's
 
     async def open_if_there(self) -> bool:
@@ -81,8 +107,7 @@ class StateFolder:
 
     async def open(self, may_exist: bool = False) -> None:
         """Makes the folder if need be."""
-        with self.explaining():
-            await asyncio.wrap_future(self._thread.submit(self._open, may_exist))
+        await self._in_thread(partial(self._open, may_exist))
 
     async def close(self) -> None:
         if self._database:
@@ -105,45 +130,59 @@ class StateFolder:
             with database:
                 return [row for each in statements for row in database.execute(*each).fetchall()]
 
-        if self._database is None:
-            return []
-        with self.explaining():
-            return await asyncio.wrap_future(self._thread.submit(run, self._database))
+        self.check_usable()
+        return await self._in_thread(partial(run, self._database)) if self._database else []
 
-    def check_room(self, more_bytes: int = 0) -> None:
-        used = self.file_bytes
-        for path in self.work.glob(f"batch_{ID_PATTERN}"):
-            with contextlib.suppress(FileNotFoundError):
-                used += path.stat().st_size
-        if used + more_bytes > self._max_bytes:
-            raise StorageError(
-                f"Files and batches would take more than the limit of {self._max_bytes} bytes. "
-                "Delete some files, or raise --max-state-bytes.",
-                status=507,
-            )
+    def check_usable(self) -> None:
+        if self._damage:
+            raise StorageError(self._damage, status=500)
+        if not self._database and not self._is_ours and self._exists():
+            raise FolderInUseError(_IN_USE, status=503)
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Messages go to clients too, so they don't say where the folder is."""
+    def explaining(self, database: Path | None = None, name: str = "") -> Iterator[None]:
+        """Turns errors into a `StorageError`, or a `DamageError` about the SQLite file `database`.
+
+        Messages go to clients too, so they don't say where the folder is.
+        """
         try:
             yield
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 problem = "The server's disk is full. Free some space there, or delete some files."
                 raise StorageError(problem, status=507) from None
-            cause = getattr(error, "strerror", None) or error
+            if database and _is_damage(error, database):
+                # SQLite's message may quote what it couldn't read, which may be a user's text.
+                cause = str(error).partition(" with text")[0]
+                raise DamageError(f"{name} is damaged on the server's disk: {cause}.") from None
+            cause = getattr(error, "strerror", None) or str(error)
             problem = f"The server can't use its state folder (--state-dir): {cause}."
             raise StorageError(problem, status=500) from None
 
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        try:
+            with self.explaining(self._database_path, _DATABASE):
+                return await asyncio.wrap_future(self._thread.submit(function))
+        except DamageError as error:
+            self._damage = f"{error} Restore it, or move the folder away."
+            raise StorageError(self._damage, status=500) from None
+
     def _exists(self) -> bool:
+        return (
+            self._has_database()
+            or any(self.files.glob(f"file-{ID_PATTERN}"))
+            or any(self.work.glob(f"batch_{ID_PATTERN}*"))
+        )
+
+    def _has_database(self) -> bool:
         return os.access(self._database_path, os.F_OK) and self._database_path.stat().st_size > 0
 
     def _open(self, may_exist: bool) -> None:
         if self._database:
             return
-        if self._exists() and not may_exist:  # it would have to be recovered first
-            raise FolderInUseError(_IN_USE, status=503)
+        if not may_exist:
+            self.check_usable()  # a folder that another daemon has made would need recovery first
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
             self._lock = os.open(self.path, os.O_RDONLY)
@@ -152,8 +191,11 @@ class StateFolder:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise FolderInUseError(_IN_USE, status=503) from None
-            if not self._exists():
+            if not self._has_database():
+                if self._exists():  # all of it would be taken for leftovers
+                    raise sqlite3.DatabaseError("it is missing or empty")
                 self._database_path.touch(0o600)
+            self._is_ours = True
             database = undo.enter_context(contextlib.closing(sqlite3.connect(self._database_path)))
             self._prepare(database)
             undo.pop_all()
@@ -166,14 +208,24 @@ class StateFolder:
                 f"{self.path} was written by a newer Camshaft (format {version}; this one reads "
                 f"{SCHEMA_VERSION}), and is left alone. Upgrade, or give another --state-dir."
             )
+        check_integrity(database)
         database.execute("PRAGMA synchronous = EXTRA")
         for folder in (self.files, self.work):
             folder.mkdir(0o700, exist_ok=True)
         if not version:
-            if any(self.files.glob(f"file-{ID_PATTERN}")):  # they would be taken for leftovers
-                raise ConfigError(
-                    f"{self.path} holds files, but its state.sqlite3 is missing or empty. Restore "
-                    "that, or move the folder away."
-                )
+            if any(self.files.glob(f"file-{ID_PATTERN}")):
+                raise sqlite3.DatabaseError("it is empty")
             sync_folder(self.path.parent)
-            database.executescript(_SCHEMA)
+        if version != SCHEMA_VERSION:
+            steps = "".join(_MIGRATIONS[max(version, 0) :])
+            database.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT")
+        # A damaged name or owner affects only its own row.
+        database.text_factory = partial(str, errors="replace")
+
+
+def _is_damage(error: Exception, database: Path) -> bool:
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+    if code & 0xFF == sqlite3.SQLITE_READONLY and code != sqlite3.SQLITE_READONLY_DBMOVED:
+        # A byte of its header can forbid writing too.
+        return code == sqlite3.SQLITE_READONLY and os.access(database, os.W_OK)
+    return not isinstance(error, OSError) and code & 0xFF not in _NOT_DAMAGE

@@ -1,43 +1,105 @@
-"""Tells whether the daemon still has the model with which a batch began."""
+"""Tells whether the daemon would still give a batch the answers with which it began."""
 
+import contextlib
 import hashlib
+import zlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from camshaft.config import EngineConfig, effect_of
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.batches.stored.batch import ModelIdentity
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.model.gguf.files import GgufFiles
 
-# The settings that change an answer. The rest change only when it comes.
-_SETTINGS = (
-    *("dtype", "quantization", "kv_cache_dtype", "hf_overrides", "seed"),
-    *("tokenizer", "tokenizer_revision", "chat_template", "default_chat_template_kwargs"),
-    *("generation_config", "override_generation_config", "reasoning_parser", "tool_call_parser"),
-    *("runner", "convert", "pooler_config", "batch_invariant"),
-)
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights. Reading it all would take minutes
+_GGUF_HEADER_BYTES = 32 << 20  # enough for the settings, the template and the largest vocabulary
+_REMEDY = "It goes on when the daemon is started as it was. Or cancel it."
 
 
 def identify(api: Api) -> ModelIdentity:
-    digest = hashlib.sha256()
-    for path in map(Path, api.engine.weight_files):
+    engine, digest = api.engine, hashlib.sha256()
+    for path in map(Path, engine.weight_files):
         digest.update((size := path.stat().st_size).to_bytes(8))
         with path.open("rb") as file:
             for sample in range(_SAMPLES):
                 file.seek(size * sample // _SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
-    settings = {name: msgspec.to_builtins(getattr(api.engine.config, name)) for name in _SETTINGS}
-    return ModelIdentity(api.model_names, digest.hexdigest(), settings)
+    settings = {
+        field.name: _as_stored(getattr(engine.config, field.name))
+        for field in msgspec.structs.fields(engine.config)
+        if effect_of(field) == "answers"
+    }
+    files = _checksum_files(engine)
+    return ModelIdentity(
+        api.model_names, digest.hexdigest(), settings, files, engine.info.max_model_len
+    )
 
 
-def find_difference(then: ModelIdentity, now: ModelIdentity) -> str | None:
-    remedy = "It goes on when the daemon is started as it was. Or cancel it."
+def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfig) -> str | None:
+    """Says why a batch must wait. What an older release didn't record is no reason."""
     if then.weights != now.weights:
-        return f"It began with other weights, served as {then.names[0]!r}. {remedy}"
+        return f"It began with other weights, served as {then.names[0]!r}. {_REMEDY}"
     for name in then.names:
         if name not in now.names:
-            return f"Its lines may name the model {name!r}, which is no longer served. {remedy}"
-    for name, value in then.settings.items():
-        if now.settings.get(name, value) != value:
-            return f"It began with another {name}. {remedy}"
-    return None
+            return f"Its lines may name the model {name!r}, which is no longer served. {_REMEDY}"
+    for name, checksum in then.files.items():
+        if now.files.get(name, checksum) != checksum:
+            return f"It began with another {name}. {_REMEDY}"
+    changed = _changed_settings(then, config)
+    # The limit in force counts, since the default depends on the free memory. If that default has
+    # grown, every line that fitted still does.
+    if then.max_model_len and now.max_model_len:
+        is_smaller = now.max_model_len < then.max_model_len
+        if is_smaller or (now.max_model_len > then.max_model_len and "max_model_len" in changed):
+            lengths = f"{then.max_model_len}, which is now {now.max_model_len}"
+            return f"It began with a max_model_len of {lengths}. {_REMEDY}"
+        changed = [name for name in changed if name != "max_model_len"]
+    return f"It began with another {changed[0]}. {_REMEDY}" if changed else None
+
+
+def _changed_settings(then: ModelIdentity, config: EngineConfig) -> list[str]:
+    is_format_1, changed = then.max_model_len is None, []
+    for field in msgspec.structs.fields(config):
+        if field.name in then.settings:
+            value = then.settings[field.name]
+            with contextlib.suppress(msgspec.ValidationError):
+                value = msgspec.convert(value, field.type)  # fills in a nested setting's new fields
+        elif effect_of(field) == "answers" and not is_format_1:
+            value = field.default  # the setting is newer than the batch
+        else:
+            continue
+        if _as_stored(value) != _as_stored(getattr(config, field.name)):
+            changed.append(field.name)
+    return changed
+
+
+def _as_stored(value: object) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
+    """Checksums of all that the frontend has read. The keys are names that a user would know."""
+    model, tokenizer = engine.model_files.checksums, engine.tokenizer_files.checksums
+    if isinstance(engine.model_files, GgufFiles):
+        # What was read is a translation of the header, which may change with a release.
+        with Path(engine.weight_files[0]).open("rb") as file:
+            model = {"GGUF header": zlib.crc32(file.read(_GGUF_HEADER_BYTES))}
+        if engine.tokenizer_files is engine.model_files:
+            tokenizer = {"tokenizer.json": model["GGUF header"]}
+    template, source = engine.config.chat_template or "", engine.config.generation_config
+    return {
+        **model,
+        **{f"{name} for its tokenizer": checksum for name, checksum in tokenizer.items()},
+        "chat_template": _checksum_setting(template, Path(template)),
+        "generation_config": _checksum_setting(source, Path(source, "generation_config.json")),
+    }
+
+
+def _checksum_setting(value: str, path: Path) -> int:
+    """The checksum of the file that a setting names, or of its value if it names none."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        value = path.expanduser().read_text(encoding="utf-8-sig")
+    return zlib.crc32(value.encode())

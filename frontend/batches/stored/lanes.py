@@ -1,4 +1,4 @@
-"""Limits what all batches together have in the engine, so that they never fill its queue."""
+"""Limits what the batches of one priority have in the engine, so that they don't fill its queue."""
 
 import asyncio
 
@@ -8,7 +8,10 @@ _BYTES_IN_LANE = 1 << 18  # a longer line takes several, which bounds their memo
 
 
 class Lanes:
-    """One for each sequence. Batches get them in turn, since each waits with one line at a time."""
+    """A weighted first-come semaphore over the sequences in flight.
+
+    Batches take turns, since each waits with one line at a time.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = self._free = count

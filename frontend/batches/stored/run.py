@@ -1,11 +1,13 @@
 """Takes one batch from wherever it has got to, through to its end.
 
     validating -> in_progress -> finalizing -> completed
-         |             |
-       failed          +-------> cancelling -> cancelled      (also from validating)
+         |             |             |
+       failed          |             +------> failed         (out of room, or damaged)
+                       +-------> cancelling -> cancelled      (also from validating)
 
 A status is saved before it is shown, and each phase can be done again from its start. So after a
-crash, a batch simply takes up the phase that it was in.
+crash, a batch simply takes up the phase that it was in. It does the same after it meets damage:
+`prepare` drops the results that are damaged, or makes the work file again from the input.
 """
 
 import asyncio
@@ -16,6 +18,8 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from io import BufferedReader
+from itertools import accumulate
 from operator import add
 from typing import Any, TypeVar
 
@@ -23,78 +27,148 @@ from msgspec.structs import astuple, replace
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.batches.answering import Answer
-from camshaft.frontend.batches.stored.batch import Batch, Problem, Progress
+from camshaft.frontend.batches.stored.batch import Batch, ModelIdentity, Phase, Problem, Progress
 from camshaft.frontend.batches.stored.feeding import Feeder, Results
-from camshaft.frontend.batches.stored.files import FileRow, write_file
+from camshaft.frontend.batches.stored.files import FileRow, is_intact, write_file
 from camshaft.frontend.batches.stored.folder import (
+    DamageError,
     StateFolder,
-    Statement,
     StorageError,
     new_id,
     sync_folder,
 )
 from camshaft.frontend.batches.stored.lanes import Lanes
+from camshaft.frontend.batches.stored.room import OutOfRoomError
 from camshaft.frontend.batches.stored.validation import read_input
-from camshaft.frontend.batches.work_file import Request, WorkFile
+from camshaft.frontend.batches.work_file import PAGE_BYTES, WorkFile
 
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
 _RETRY_SECONDS = 2.0
+_MOST_REPAIRS = 3  # a disk that goes on damaging the work file fails the batch
+_SPARE_BYTES = 8 * PAGE_BYTES  # for SQLite's journal, and the inner pages of its trees
+_USUAL_RECORD_BYTES = 1000
+_BYTES_BESIDE_REQUEST = 200  # its other columns, and its place in two indexes
+_BYTES_PER_STORED_BYTE = 1.5  # SQLite leaves its pages partly empty
+_DAMAGED_INPUT = Problem(
+    "damaged_input", "The input file is damaged or missing on the server's disk. Upload it again."
+)
+
+
+def estimate_room(input_bytes: int, lines: int) -> int:
+    """The bytes that a new batch should reserve."""
+    requests = int(input_bytes * _BYTES_PER_STORED_BYTE) + lines * _BYTES_BESIDE_REQUEST
+    # The link to the input, which outlasts a deletion of the file, is gone before results come.
+    return 3 * _SPARE_BYTES + requests + max(input_bytes, _room_for_results(lines))
+
+
+def _room_for_results(lines: int, record_bytes: int = 0) -> int:
+    """Each is in the work file, and at the end in an output file too."""
+    return int(lines * max(record_bytes, _USUAL_RECORD_BYTES) * (_BYTES_PER_STORED_BYTE + 1))
 
 
 class BatchRun:
-    def __init__(self, batch: Batch, folder: StateFolder) -> None:
-        self.batch, self._folder = batch, folder
+    def __init__(self, batch: Batch, folder: StateFolder, validating: asyncio.Lock) -> None:
+        self.batch = batch
         self.waits_because: Problem | None = None
         self.work_path, self.input_path = folder.work / batch.id, folder.work / f"{batch.id}.input"
+        self._folder, self._room = folder, folder.room
+        self._validating = validating
         self._work: WorkFile | None = None
+        self._work_bytes = self._output_bytes = 0
         self._feeder: Feeder | None = None
+        self._repairs = 0
+        self._has_warned = False
         # One thread for the work file, so its calls stay in order even if a caller is cancelled.
         self._thread, self._stop_reading = ThreadPoolExecutor(1), threading.Event()
         self._changing = asyncio.Lock()
         self._began: tuple[float, int] | None = None  # the time, and the results there were
 
-    async def count_results(self) -> None:
-        """After a restart."""
-        if self.batch.total:
-            self.batch.progress = Progress(*await self._with_work(WorkFile.sum_results))
-            await self._in_thread(self._close_work)
+    async def recover(self) -> None:
+        """After a restart, finds its results, and takes its room back whatever the limit is now."""
+        if self.batch.status != "validating":
+            with contextlib.suppress(StorageError, DamageError):  # `prepare` will meet it again
+                await self._count_results()
+        with contextlib.suppress(OSError):
+            self._work_bytes = self.work_path.stat().st_size
+        taken = self._taken_bytes() + self._link_bytes()
+        self._room.reserved[self.batch.id] = max(taken, self.batch.first_reservation)
+
+    def reserve_the_rest(self) -> None:
+        """Reserves what it is expected to need until its end, or as much of that as is free."""
+        id, expected = self.batch.id, self._expected_bytes()
+        if self._room.reserve(id, expected) < expected and not self._has_warned:
+            self._has_warned = True  # early, while the operator can still make room
+            logger.warning("%s may run out of room. %s", id, self._room.explain("It", expected, id))
 
     def seconds_left(self) -> float | None:
         results = self.batch.progress.results
-        if not self._began or results == self._began[1] or self.waits_because:
+        if not self._began or results <= self._began[1] or self.waits_because:
             return None
         seconds_each = (time.monotonic() - self._began[0]) / (results - self._began[1])
         return seconds_each * (self.batch.total - results)
 
     def wait_because(self, code: str, message: str) -> None:
-        if self.waits_because != (problem := Problem(code, message)):
+        if not self.waits_because or self.waits_because.code != code:
             logger.warning("%s is waiting. %s", self.batch.id, message)
-        self.waits_because = problem
+        self.waits_because = Problem(code, message)
 
-    async def validate(self) -> None:
-        total, problems = await self._patiently(self._read_input)
-
-        def move(batch: Batch) -> Batch:
-            if batch.status != "validating":
-                return batch
-            if problems:
-                return batch.moved_to("failed", problems=problems)
-            return batch.moved_to("in_progress", total=total)
-
-        await self._patiently(partial(self._change, move))
-        if self.batch.total:
-            self.input_path.unlink(missing_ok=True)
+    async def prepare(self) -> None:
+        """Leaves a sound work file, or none if the batch is to end without results."""
+        self.waits_because = None
+        if self.batch.status == "validating":
+            return await self._validate()
+        if self.batch.total and not self.batch.problems:
+            try:
+                await self._repair()
+                await self._retrying(self._with_work, WorkFile.check_requests, self.batch.total)
+            except DamageError as damage:
+                await self._start_over(damage)
+        if self.batch.problems or not self.batch.total:
+            try:
+                await self._repair()
+            except DamageError:
+                await self._discard_work()
+        elif self.batch.status == "finalizing" and self.batch.progress.results < self.batch.total:
+            await self._retrying(self._change, lambda batch: batch.moved_to("in_progress"))
+        return None
 
     async def feed(self, answer: Answer, lanes: Lanes) -> None:
         self._began = time.monotonic(), self.batch.progress.results
-        self._feeder = Feeder(self._read_page, self._save_patiently, answer, lanes)
+        read = partial(self._retrying, self._with_work, WorkFile.unanswered)
+        self._feeder = Feeder(read, self._save, answer, lanes)
         await self._feeder.run()
+        self._feeder = None
 
-    async def change_owner(self, owner: str) -> None:
-        await self._change(partial(replace, owner=owner))
+    async def finish(self) -> None:
+        """Write the output files, of a batch that is done, has failed or is being cancelled."""
+
+        def move(batch: Batch) -> Batch:
+            return batch.moved_to("finalizing") if batch.status == "in_progress" else batch
+
+        await self._retrying(self._change, move)
+        await self._retrying(self._write_outputs)
+
+    async def give_up(self, code: str, message: str) -> None:
+        """The batch will end with this error, and with the results that it has."""
+
+        def move(batch: Batch) -> Batch:
+            status = batch.status if batch.status == "cancelling" else "finalizing"
+            return batch.moved_to(status, problems=batch.problems or [Problem(code, message)])
+
+        logger.warning("%s can't be completed. %s", self.batch.id, message)
+        await self._retrying(self._change, move)
+
+    async def note_damage(self, damage: BaseException) -> None:
+        self._repairs += 1
+        if self._repairs > _MOST_REPAIRS:
+            await self._discard_work()
+            await self.give_up("damaged_work_file", f"{damage} Repairs didn't last.")
+
+    async def update(self, **changes: str | ModelIdentity) -> None:
+        await self._change(partial(replace, **changes))
 
     async def begin_cancelling(self) -> None:
         def move(batch: Batch) -> Batch:
@@ -105,101 +179,216 @@ class BatchRun:
         await self._change(move)
         self._stop_reading.set()
 
-    async def finish(self) -> None:
-        """Write the output files, of a batch that is done or is being cancelled."""
-
-        def move(batch: Batch) -> Batch:
-            return batch.moved_to("finalizing") if batch.status == "in_progress" else batch
-
-        await self._patiently(self._save_the_rest)
-        await self._patiently(partial(self._change, move))
-        await self._patiently(self._write_outputs)
+    async def read_records(self, after_line: int) -> list[tuple[int, bytes]] | None:
+        """The next few results, with their lines' numbers. None once the batch has ended."""
+        async with self._changing:
+            if self.batch.has_ended:
+                return None
+            if not self.batch.progress.results:
+                return []
+            return await self._with_work(WorkFile.records_after, after_line)
 
     async def close(self) -> None:
         self._stop_reading.set()
-        with contextlib.suppress(StorageError):  # those lines will run again
-            await self._save_the_rest()
-        await self._in_thread(self._remove_work if self.batch.has_ended else self._close_work)
-        if self.batch.has_ended:
-            self.input_path.unlink(missing_ok=True)
-        self._thread.shutdown(wait=False)
+        async with self._changing:
+            with contextlib.suppress(StorageError, DamageError):  # those lines will run again
+                await self._save_the_rest()
+            await self._in_thread(self._close_work)
 
-    async def _change(self, move: Callable[[Batch], Batch], *also: Statement) -> None:
+    async def _change(self, move: Callable[[Batch], Batch], *outputs: FileRow) -> None:
         async def change() -> None:
             async with self._changing:
-                await self._folder.write((moved := move(self.batch)).saving(), *also)
+                moved = move(self.batch)
+                insertions = (row._replace(owner=moved.owner).insertion() for row in outputs)
+                await self._folder.write(moved.saving(), *insertions)
+                if moved.has_ended:  # whoever sees that may count on its room being free
+                    with contextlib.suppress(StorageError):  # the next start removes them
+                        await self._in_thread(self._remove_work)
+                        await self._in_thread(self._remove_link)
+                    self._room.release(moved.id)
+                    self._room.file_bytes += sum(row.bytes for row in outputs)
                 moved.progress, self.batch = self.batch.progress, moved
 
         await asyncio.shield(change())  # what is shown must not fall behind what is saved
 
-    async def _read_input(self) -> tuple[int, list[Problem]]:
-        def read() -> tuple[int, list[Problem]]:
-            self._remove_work()  # what an earlier try has left
-            try:
-                with contextlib.closing(WorkFile(self.work_path, survives_power_loss=True)) as work:
-                    found = read_input(self.batch, self.input_path, work, self._stop_reading)
-            except BaseException:
+    async def _validate(self) -> None:
+        total, problems = await self._fill_work_file()
+
+        def move(batch: Batch) -> Batch:
+            if batch.status != "validating":
+                return batch
+            if problems:
+                return batch.moved_to("failed", problems=problems)
+            return batch.moved_to("in_progress", total=total)
+
+        await self._retrying(self._change, move)
+        if self.batch.total:
+            await self._retrying(self._in_thread, self._remove_link)
+            self.reserve_the_rest()
+
+    async def _repair(self) -> None:
+        await self._retrying(self._save_the_rest)
+        await self._in_thread(self._close_work)  # its cache could hide damage
+        if dropped := await self._retrying(self._with_work, WorkFile.repair):
+            logger.warning("%s has dropped %d damaged results.", self.batch.id, dropped)
+        await self._retrying(self._count_results)
+
+    async def _start_over(self, damage: DamageError) -> None:
+        def can_read_input() -> bool:
+            with contextlib.suppress(FileNotFoundError), self._open_input() as file:
+                return is_intact(file, self.batch.input_bytes, self.batch.input_checksum)
+            return False
+
+        if self.batch.status == "cancelling":
+            return await self.give_up("damaged_work_file", str(damage))
+        if await self._retrying(self._in_thread, can_read_input):
+            logger.warning("%s runs again from its input. %s", self.batch.id, damage)
+            if await self._fill_work_file() == (self.batch.total, []):
+                return self.reserve_the_rest()
+        problem = f"{damage} It can't run again, because its input file is deleted or damaged."
+        return await self.give_up("damaged_work_file", problem)
+
+    async def _fill_work_file(self) -> tuple[int, list[Problem]]:
+        async def read(max_bytes: int) -> tuple[int, list[Problem]] | None:
+            async with self._validating:
+                return await self._in_thread(partial(self._read_input, max_bytes))
+
+        await self._discard_work()
+        beside = self._link_bytes() + _SPARE_BYTES
+        needed, wanted = beside + _SPARE_BYTES, self.batch.first_reservation
+        while True:
+            reserved = await self._wait_for_room(needed, wanted)
+            if found := await self._retrying(read, reserved - beside):
+                return found
+            needed, wanted = reserved + PAGE_BYTES, 2 * reserved
+
+    def _read_input(self, max_bytes: int) -> tuple[int, list[Problem]] | None:
+        """Returns None if the work file would be larger than `max_bytes`."""
+        batch, found = self.batch, None
+        self._remove_work()  # what an earlier try has left
+        try:
+            file = self._open_input()
+        except FileNotFoundError:
+            return 0, [_DAMAGED_INPUT]
+        try:
+            with (
+                file,
+                contextlib.closing(WorkFile(self.work_path, survives_power_loss=True)) as work,
+            ):
+                found = read_input(batch, file, work, max_bytes, self._stop_reading)
+                self._work_bytes = work.size()
+                if not is_intact(file, batch.input_bytes, batch.input_checksum):
+                    found = None
+                    return 0, [_DAMAGED_INPUT]
+        finally:
+            if not found:
                 self._remove_work()
-                raise
-            sync_folder(self._folder.work)
-            return found
+        sync_folder(self._folder.work)
+        return found
 
-        return await self._in_thread(read)
+    def _open_input(self) -> BufferedReader:
+        with contextlib.suppress(FileNotFoundError):
+            return self.input_path.open("rb")
+        return (self._folder.files / self.batch.input_file_id).open("rb")
 
-    async def _read_page(self, after: Request | None) -> list[Request]:
-        async def read() -> list[Request]:
-            if page := await self._with_work(WorkFile.unanswered, after):
-                self._folder.check_room()
-            return page
+    def _link_bytes(self) -> int:
+        with contextlib.suppress(OSError):
+            return self.input_path.stat().st_size
+        return 0
 
-        return await self._patiently(read)
+    def _taken_bytes(self) -> int:
+        """What it would need in order to end now."""
+        return self._work_bytes + self._output_bytes + _SPARE_BYTES
 
-    async def _save_patiently(self, results: Results) -> None:
-        await self._patiently(partial(self._with_work, WorkFile.add_results, results))
+    def _expected_bytes(self) -> int:
+        batch, results = self.batch, self.batch.progress.results
+        rest = _room_for_results(batch.total - results, self._output_bytes // (results or 1))
+        needed = self._taken_bytes() + max(rest, self._link_bytes()) + _SPARE_BYTES
+        return max(needed, batch.first_reservation)
+
+    async def _wait_for_room(self, needed: int, wanted: int) -> int:
+        """Returns its reservation. It waits only while another batch is on its way to an end."""
+        room, id = self._room, self.batch.id
+        with room.stalling(id):
+            while (reserved := room.reserve(id, max(needed, wanted))) < needed:
+                problem = room.explain("The batch", max(needed, self._expected_bytes()), id)
+                if not room.will_be_freed:
+                    raise OutOfRoomError(problem)
+                self.wait_because("storage_full", problem)
+                await asyncio.sleep(_RETRY_SECONDS)
+        self.waits_because = None
+        return reserved
+
+    def _bytes_after_each(self, results: Results) -> list[int]:
+        """The most that it could take once the results are saved. Each may split a page."""
+        most = (2 * len(result.record) + PAGE_BYTES for _, result in results)
+        return list(accumulate(most, initial=self._taken_bytes()))[1:]
+
+    async def _save(self, results: Results) -> int:
+        """Saves as many as there is room for, and at least one. Returns how many."""
+        sizes = self._bytes_after_each(results)
+        reserved = await self._wait_for_room(sizes[0], max(sizes[-1], self._expected_bytes()))
+        results = results[: sum(size <= reserved for size in sizes)]
+        await self._retrying(self._with_work, WorkFile.add_results, results)
+        self._work_bytes = await self._retrying(self._with_work, WorkFile.size)
+        self._output_bytes += sum(len(result.record) + 1 for _, result in results)
         sums = map(sum, zip(*((1, *result[1:]) for _, result in results), strict=True))
         self.batch.progress = Progress(*map(add, astuple(self.batch.progress), sums))
+        self.reserve_the_rest()
+        return len(results)
 
     async def _save_the_rest(self) -> None:
-        if self._feeder:
-            await self._with_work(WorkFile.add_results, self._feeder.unsaved)
-            self._feeder = None
-            await self.count_results()
+        """Saves what an interrupted feeder has left, as far as there is room for it."""
+        if self._feeder and (sizes := self._bytes_after_each(unsaved := self._feeder.unsaved)):
+            reserved = self._room.reserve(self.batch.id, max(sizes[-1], self._expected_bytes()))
+            fitting = unsaved[: sum(size <= reserved for size in sizes)]
+            await self._with_work(WorkFile.add_results, fitting)
+        self._feeder = None
+
+    async def _count_results(self) -> None:
+        def count(work: WorkFile) -> tuple[Progress, int, int]:
+            return Progress(*work.sum_results()), work.size(), work.output_bytes()
+
+        self.batch.progress, self._work_bytes, self._output_bytes = await self._with_work(count)
+        await self._in_thread(self._close_work)  # a batch may wait long for its turn
 
     async def _write_outputs(self) -> None:
         batch, rows = self.batch, dict[str, FileRow]()
-        counts = {
-            "output": batch.progress.results - batch.progress.errors,
-            "error": batch.progress.errors,
-        }
+        results, errors = batch.progress.results, batch.progress.errors
+        if batch.status == "finalizing" and not batch.problems and results != batch.total:
+            raise DamageError("The batch's work file has lost some lines.")
+        counts = {"output": results - errors, "error": errors}
         paths = {kind: self._folder.files / new_id("file-") for kind in counts if counts[kind]}
 
-        def write(work: WorkFile, kind: str) -> int:
-            return write_file(paths[kind], work.records(are_errors=kind == "error"))
+        def write(work: WorkFile, kind: str) -> tuple[int, int]:
+            return write_file(paths[kind], work.records(kind == "error", counts[kind]))
 
         def move(batch: Batch) -> Batch:
             ids = {f"{kind}_file_id": row.id for kind, row in rows.items()}
-            return batch.moved_to(
-                "cancelled" if batch.status == "cancelling" else "completed", **ids
-            )
+            if batch.status == "cancelling":
+                return batch.moved_to("cancelled", **ids)
+            status: Phase = "failed" if batch.problems else "completed"
+            return batch.moved_to(status, total=max(batch.total, results), **ids)
 
         try:
             for kind, path in paths.items():
-                size, name = await self._with_work(write, kind), f"{batch.id}_{kind}.jsonl"
-                life = batch.output_life_seconds
-                rows[kind] = FileRow.new(path.name, batch.owner, name, "batch_output", size, life)
-            await self._change(move, *(row.insertion() for row in rows.values()))
-        except StorageError:
+                size, checksum = await self._with_work(write, kind)
+                name, life = f"{batch.id}_{kind}.jsonl", batch.output_life_seconds
+                rows[kind] = FileRow.new(
+                    path.name, batch.owner, name, "batch_output", size, checksum, life
+                )
+            await self._change(move, *rows.values())
+        except (StorageError, DamageError):
             for path in paths.values():
                 path.unlink(missing_ok=True)
             raise
-        self._folder.file_bytes += sum(row.bytes for row in rows.values())
 
-    async def _patiently(self, attempt: Callable[[], Awaitable[Value]]) -> Value:
-        """A full disk only delays a batch."""
+    async def _retrying(self, attempt: Callable[..., Awaitable[Value]], *arguments: Any) -> Value:
+        """Tries until it works, so that a full disk only delays a batch."""
         has_waited = False
         while True:
             try:
-                value = await attempt()
+                value = await attempt(*arguments)
             except StorageError as error:
                 has_waited = True
                 self.wait_because(
@@ -213,15 +402,21 @@ class BatchRun:
     async def _with_work(self, use: Callable[..., Value], *arguments: Any) -> Value:
         def open_and_use() -> Value:
             if not self._work:
-                self.work_path.stat()  # a missing file must not be taken for an empty one
+                if not self.work_path.exists():  # it must not be taken for an empty one
+                    raise DamageError("The batch's work file is missing on the server's disk.")
                 self._work = WorkFile(self.work_path, survives_power_loss=True)
             return use(self._work, *arguments)
 
         return await self._in_thread(open_and_use)
 
     async def _in_thread(self, function: Callable[[], Value]) -> Value:
-        with self._folder.explaining():
+        with self._folder.explaining(self.work_path, "The batch's work file"):
             return await asyncio.wrap_future(self._thread.submit(function))
+
+    async def _discard_work(self) -> None:
+        await self._retrying(self._in_thread, self._remove_work)
+        self.batch.progress, self._feeder = Progress(), None
+        self._work_bytes = self._output_bytes = 0
 
     def _close_work(self) -> None:
         if self._work:
@@ -230,5 +425,11 @@ class BatchRun:
 
     def _remove_work(self) -> None:
         self._close_work()
-        for path in (self.work_path.with_name(f"{self.batch.id}-journal"), self.work_path):
+        for path in (
+            *self._folder.work.glob(f"{self.batch.id}-*"),
+            self.work_path,
+        ):  # journals first
             path.unlink(missing_ok=True)
+
+    def _remove_link(self) -> None:
+        self.input_path.unlink(missing_ok=True)

@@ -35,7 +35,9 @@ class Store:
         except FolderInUseError as error:
             logger.warning("Files and batches are turned off. %s", error)
         except StorageError as error:
-            raise ConfigError(f"{error} It is {self._folder.path}, and is left alone.") from None
+            raise ConfigError(
+                f"{error} The folder is {self._folder.path}, and is left alone."
+            ) from None
 
     async def set_keys(self, keys: Mapping[str, Allowance]) -> None:
         """Passes to each named key what it stored while it had no name, or in format 1.

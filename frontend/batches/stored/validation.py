@@ -5,7 +5,8 @@ import reprlib
 import threading
 import zlib
 from contextlib import closing
-from pathlib import Path
+from functools import partial
+from io import BufferedReader
 
 import msgspec
 
@@ -21,16 +22,29 @@ MAX_LINES = 1_000_000
 MAX_PROBLEMS = 1000
 MAX_CUSTOM_ID_CHARACTERS = 1024
 _PROMPT_FIELDS = "cache_salt", "tools", "instructions", "messages", "input", "prompt"
+_SHORTEST_LINE_BYTES = 40
 _FIRST_PIECE_BYTES, _GROWTH = 32, 1.3
 
 
+def estimate_lines(file: BufferedReader) -> int:
+    """About how many requests a file has. It is far quicker than reading them."""
+    pieces = iter(partial(file.read, 1 << 20), b"")
+    ends = sum(max(piece.count(b"\n"), piece.count(b"\r")) for piece in pieces)
+    return min(ends + 1, file.tell() // _SHORTEST_LINE_BYTES, MAX_LINES)
+
+
 def read_input(
-    batch: Batch, source: Path, work: WorkFile, stop: threading.Event
-) -> tuple[int, list[Problem]]:
-    """The number of lines, and what is wrong with them. It gives up when `stop` is set."""
+    batch: Batch, file: BufferedReader, work: WorkFile, max_bytes: int, stop: threading.Event
+) -> tuple[int, list[Problem]] | None:
+    """The number of lines, and what is wrong with them. It gives up when `stop` is set.
+
+    Returns None if the work file would be larger than `max_bytes`.
+    """
     total, problems = 0, list[Problem]()
-    with source.open("rb") as file, closing(read_lines(file)) as lines:
+    with closing(read_lines(file)) as lines:
         for total, line in enumerate(lines, 1):
+            if work.size() + len(line.text.encode(errors="replace")) > max_bytes:
+                return None
             if total > MAX_LINES:
                 problem = f"The file has more than {MAX_LINES} requests, the limit. Split it."
                 problems.append(Problem("too_many_requests", problem, line=line.number))

@@ -121,7 +121,7 @@ def test_keys_priorities_the_queue_and_cancelling(slow_model, tmp_path):
         first.files.delete(ours.input_file_id)
         wait_for(first, ours, lambda batch: batch.request_counts.completed)
         theirs = submit(second, endless)
-        server.wait_for_load(8)
+        server.wait_for_load(8, 6)  # each priority has eight lanes
         status = json.loads(run(CAMSHAFT, "status", "--json", "--name", server.name).stdout)
         running = {row["priority"]: row["running"] for row in status["priorities"]}
         assert running == {"0": 0, "10": 6, "20": 2}
@@ -152,6 +152,24 @@ def test_keys_priorities_the_queue_and_cancelling(slow_model, tmp_path):
         server.wait_until_idle()
         assert server.metric("camshaft:request_outcomes_total", outcome="queue_full") == 0
         assert server.metric("camshaft:tenant_generation_tokens_total", tenant="stored-batch:1") > 0
+
+
+@pytest.mark.long
+def test_a_starved_batch_holds_up_no_more_urgent_one(slow_model, tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[a]\nkey = "ka"\n[b]\nkey = "kb"\nmost_urgent_priority = 20')
+    with Server(slow_model, "--api-key-file", keys, "--max-num-seqs", 2) as server:
+        urgent, starved = (server.openai.with_options(api_key=key) for key in ("ka", "kb"))
+        flex = {"service_tier": "flex", "ignore_eos": True}
+        with urgent.completions.create(
+            model="", prompt="a", max_tokens=100_000, stream=True, extra_body=flex
+        ):
+            first = submit(starved, [line(number, max_tokens=100_000) for number in range(10)])
+            server.wait_for_load(2, 3)  # it has taken all four lanes
+            assert (
+                len(answers(urgent, submit(urgent, [line(number) for number in range(10)]))) == 10
+            )
+            assert starved.batches.retrieve(first.id).request_counts.completed == 0
 
 
 def test_lines_that_share_a_prefix_run_together():

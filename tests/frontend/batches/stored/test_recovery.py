@@ -1,17 +1,20 @@
 """The daemon dies, and comes back."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.support.batches import answers, line, records, submit, upload, wait_for
+from tests.support.models import CHAT_TEMPLATE
 from tests.support.processes import CAMSHAFT, run
 from tests.support.servers import Server, until
 
-SAMPLE = Path(__file__).parent / "data" / "state_format_1"
+SAMPLES = Path(__file__).parent / "data"
 SAMPLE_FLAGS = "--load-format", "dummy", "--served-model-name", "tiny"
 
 
@@ -65,12 +68,47 @@ def test_with_another_model_a_batch_waits_and_says_why(tiny_model, rough_copy, t
             assert "Another daemon" in second.log and second.complete(prompt="a").status == 200
             with pytest.raises(Exception, match="--state-dir of its own"):
                 upload(second.openai, b"x")
+            with pytest.raises(openai.APIStatusError, match="Another daemon"):
+                second.openai.batches.retrieve(batch.id)
+            assert "Another daemon" in run(CAMSHAFT, "batches", "--name", second.name).stderr
 
 
-def test_a_folder_of_format_1_still_opens(tiny_model, tmp_path):
+@pytest.mark.long
+def test_new_keys_and_settings_leave_a_batch_to_its_name(slow_model, tmp_path):
+    keys, template = tmp_path / "keys.toml", tmp_path / "template.jinja"
+    flags = "--state-dir", tmp_path / "state", "--api-key-file", keys, "--chat-template", template
+    flags += "--api-key", "plain"
+    keys.write_text('[1]\nkey = "old"')
+    template.write_text(CHAT_TEMPLATE)
+    with Server(slow_model, *flags) as server:
+        named, plain = (server.openai.with_options(api_key=key) for key in ("old", "plain"))
+        stored = named.responses.create(model="", input="Hi", max_output_tokens=2)
+        assert named.responses.retrieve(stored.id).id == stored.id
+        with pytest.raises(openai.NotFoundError):
+            plain.responses.retrieve(stored.id)
+        batch = submit(named, [line(0), line(1, max_tokens=100_000), line(2, top_p=0)])
+        wait_for(named, batch, lambda batch: batch.request_counts.completed)
+    keys.write_text('[1]\nkey = "new"')
+    template.write_text(CHAT_TEMPLATE + "Well,")
+    with Server(slow_model, *flags) as server:
+        named = server.openai.with_options(api_key="new")
+        waiting = wait_for(named, batch, lambda batch: batch.errors)
+        assert "another chat_template" in waiting.errors.data[0].message
+        export = CAMSHAFT, "batches", "--name", server.name, "--export"
+        so_far = run(*export, batch.id).stdout
+        assert [json.loads(text)["custom_id"] for text in so_far.splitlines()] == ["r0", "r2"]
+        named.batches.cancel(batch.id)
+        assert wait_for(named, batch).status == "cancelled"
+        assert run(*export, batch.id).stdout == so_far
+        assert "There is no batch" in run(*export, "other").stderr
+
+
+@pytest.mark.parametrize("format", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_folder_of_each_format_still_opens(tmp_path, format):
     """It has a finished batch with an error, one that is half done, and one not yet validated."""
-    state = shutil.copytree(SAMPLE, tmp_path / "state")
-    with Server(tiny_model, *SAMPLE_FLAGS, "--state-dir", state) as server:
+    state = shutil.copytree(SAMPLES / f"state_format_{format}", tmp_path / "state")
+    model = SAMPLES / "model"  # format 2 knows it by its files
+    with Server(model, *SAMPLE_FLAGS, "--state-dir", state) as server:
         client = server.openai
         unread, half_done, finished = client.batches.list()
         assert finished.request_counts.to_dict() == {"total": 2, "completed": 1, "failed": 1}
@@ -85,12 +123,12 @@ def test_a_folder_of_format_1_still_opens(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("fault", ["newer Camshaft", "not a database"])
 def test_a_folder_that_cant_be_read_is_refused_and_left_alone(tiny_model, tmp_path, fault):
-    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    state = shutil.copytree(SAMPLES / "state_format_1", tmp_path / "state")
     if fault == "not a database":
         (state / "state.sqlite3").write_bytes(b"junk" * 1000)
     else:
         with contextlib.closing(sqlite3.connect(state / "state.sqlite3")) as database:
-            database.execute("PRAGMA user_version = 2")
+            database.execute("PRAGMA user_version = 99")
 
     def contents():
         return {path: path.read_bytes() for path in state.rglob("*") if path.is_file()}
