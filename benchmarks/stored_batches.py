@@ -1,4 +1,4 @@
-"""The daemon's batches, through the openai SDK: under kills, at full size, and for speed."""
+"""The daemon's batches, through the openai SDK: under kills and damage, at full size, for speed."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
@@ -39,6 +40,10 @@ TINY |= {
 }
 
 
+class RefusedToStart(Exception):
+    pass
+
+
 class Daemon:
     """It keeps its port and its state folder from one start to the next."""
 
@@ -46,11 +51,9 @@ class Daemon:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         if not model:
-            (folder / "config.json").write_text(json.dumps(TINY))
-            model, flags = (
-                str(folder),
-                (*flags, "--load-format", "dummy", "--tokenizer", DEFAULT_MODEL),
-            )
+            model, flags = write_tiny_model(folder), (*flags, "--load-format", "dummy")
+            flags += "--tokenizer", DEFAULT_MODEL
+        self._log = folder / "log"
         self.url, self.state = f"http://127.0.0.1:{port}", folder / "state"
         self._command = [sys.executable, "-m", "camshaft", "serve", model, "--port", port, *flags]
         self._command += ["--name", folder.name, "--state-dir", self.state]
@@ -58,9 +61,15 @@ class Daemon:
         self.start()
 
     def start(self) -> None:
+        def is_up() -> None:
+            if self.process.poll() is not None:
+                raise RefusedToStart(self._log.read_text())
+            self.client.models.list()
+
         command = list(map(str, self._command))
-        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
-        persistently(self.client.models.list)
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, start_new_session=True)
+        persistently(is_up)
 
     def kill(self) -> None:
         frontend = psutil.Process(self.process.pid)
@@ -68,6 +77,10 @@ class Daemon:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
         self.process.wait()
+        self.check_log()
+
+    def check_log(self) -> None:
+        assert "Traceback" not in (log := self._log.read_text()), log
 
     def submit(self, path: Path) -> str:
         def upload() -> str:
@@ -114,6 +127,12 @@ def daemon(model: str | None, *flags: object) -> Iterator[Daemon]:
         finally:
             running.process.terminate()
             running.process.wait()
+        running.check_log()
+
+
+def write_tiny_model(folder: Path) -> str:
+    (folder / "config.json").write_text(json.dumps(TINY))
+    return str(folder)
 
 
 def persistently(call: Callable[[], Value]) -> Value:
@@ -135,8 +154,9 @@ def write_lines(path: Path, bodies: Iterable[dict]) -> Path:
     return path
 
 
-def kills(folder: Path, rounds: int) -> None:
-    """The whole daemon is killed 20 times. The first few come while the file goes up."""
+def kills(folder: Path, options: argparse.Namespace) -> None:
+    """The whole daemon is killed many times. The first few come while the file goes up."""
+    lines = 20 if options.tiny else 2000
     bodies = (
         {
             "prompt": random_prompt(20),
@@ -145,15 +165,13 @@ def kills(folder: Path, rounds: int) -> None:
             "logprobs": 1,
             "padding": "x" * 30_000,
         }
-        for n in range(2000)
+        for n in range(lines)
     )
     path, found, phases = write_lines(folder / "in.jsonl", bodies), [], []
-    with daemon(None) as calm:
-        expected = calm.answers(calm.submit(path))
     with daemon(None) as victim:
         client = threading.Thread(target=lambda: found.extend(victim.answers(victim.submit(path))))
         client.start()
-        for number in range(20):
+        for number in range(options.count):
             time.sleep(random.uniform(0, 0.15 * (1 + number) if number < 5 else 2.5))
             batches = list(victim.client.batches.list())
             phases.append(
@@ -166,14 +184,157 @@ def kills(folder: Path, rounds: int) -> None:
         client.join()
         listed = {file.id for file in victim.client.files.list()}
         assert listed == {path.name for path in (victim.state / "files").iterdir()}
-    assert found == expected and len(found) == 2000
-    print("All 2,000 results are those of an undisturbed run. Killed in:", ", ".join(phases))
+        assert found == victim.answers(victim.submit(path)) and len(found) == lines
+    print(f"All {lines} results are those of an undisturbed run. Killed in:", ", ".join(phases))
 
 
-def large(folder: Path, rounds: int) -> None:
+def damage(folder: Path, options: argparse.Namespace) -> None:
+    """Batches on random state limits, each with kills and with files damaged at random.
+
+    Each must end with the right result for every line, or with a reason that is true.
+    """
+    outcomes = Counter[str]()
+    for seed in range(options.seed, options.seed + options.count):
+        trial = Trial(folder / "in.jsonl", seed, options.tiny)
+        with daemon(None, "--max-state-bytes", trial.limit) as server:
+            try:
+                outcome = trial.run(server)
+            except openai.APIStatusError as error:
+                outcome = f"refused: {trial.check_reason(error.message)}"
+            except RefusedToStart as error:
+                outcome = f"refused at start: {trial.check_reason(str(error))}"
+        outcomes[outcome] += 1
+        print(f"Seed {seed}: {', '.join(trial.events)} -> {outcome}", flush=True)
+    for outcome, count in outcomes.most_common():
+        print(f"{count:3} {outcome}")
+
+
+class Trial:
+    """One batch, and all that is done to it."""
+
+    def __init__(self, path: Path, seed: int, is_tiny: bool) -> None:
+        self._rng = rng = random.Random(seed)
+        fields = {"padding": "x" * rng.choice([0, 500, 2200, 9000]), "ignore_eos": True}
+        fields["logprobs"] = rng.choice([None, None, 3])
+        self._bodies = [
+            {"prompt": f"Line {n}", "max_tokens": rng.randint(1, 30), "seed": n, **fields}
+            for n in range(20 if is_tiny else rng.randint(150, 400))
+        ]
+        self._path = write_lines(path, self._bodies)
+        # With this much, a batch has room for its input, its work file and its output.
+        record_bytes = 5000 if fields["logprobs"] else 1100
+        self._plenty = 4 * path.stat().st_size + 3 * record_bytes * len(self._bodies) + 200_000
+        self.limit = int(self._plenty * 2 ** rng.uniform(0 if is_tiny else -1.6, 1.4))
+        self._kills = 1 if is_tiny else rng.randint(1, 2)
+        self._damaged = set[str]()
+        self.events = [f"{len(self._bodies)} lines in {self.limit} bytes"]
+
+    def run(self, server: Daemon) -> str:
+        rng, client, total = self._rng, server.client, len(self._bodies)
+        id = server.submit(self._path)
+        input_id = client.batches.retrieve(id).input_file_id
+        if rng.random() < 0.3:
+            client.files.delete(input_id)
+            self.events.append("input deleted")
+        for share in sorted(rng.uniform(-0.2, 1.1) for _ in range(self._kills)):
+            batch = self._watch(server, id, until_done=share * total)
+            if rng.random() < 0.3:
+                self._damage_a_file(server.state, input_id)
+                batch = self._watch(server, id, until_done=(share + 0.2) * total)
+            server.kill()
+            self.events.append(f"killed {batch.status} at {batch.request_counts.completed}")
+            for _ in range(rng.randint(1, 2)):
+                self._damage_a_file(server.state, input_id)
+            server.start()
+        batch = self._watch(server, id, until_done=total + 1)
+        assert not any((server.state / "work").iterdir()) and not batch.error_file_id
+        lines = (
+            client.files.content(batch.output_file_id).iter_lines() if batch.output_file_id else []
+        )
+        records = [json.loads(line) for line in lines]
+        for record in records:
+            body = self._bodies[record["line"] - 1]
+            direct = client.post("/completions", body=body, cast_to=object)
+            assert record["response"]["body"]["choices"] == direct["choices"], record
+        if batch.status == "failed":
+            return f"failed: {self.check_reason(batch.errors.data[0].message)}"
+        assert [record["custom_id"] for record in records] == [f"r{n}" for n in range(total)]
+        return batch.status
+
+    def check_reason(self, message: str) -> str:
+        """Returns the cause that a message gives, which must be something that did happen."""
+        causes = {
+            "--max-state-bytes": ("no room", self.limit < self._plenty),
+            "work file": ("damaged work file", "work" in self._damaged),
+            "input file is damaged": ("damaged input", "input" in self._damaged),
+            "damaged or missing": ("damaged output", "output" in self._damaged),
+            "record is damaged": ("damaged row", "database" in self._damaged),
+            "state.sqlite3, is damaged": ("damaged database", "database" in self._damaged),
+        }
+        cause, is_true = next((causes[words] for words in causes if words in message), ("", False))
+        assert is_true and "Traceback" not in message, (self.events, message)
+        return cause
+
+    def _watch(self, server: Daemon, id: str, until_done: float) -> openai.types.Batch:
+        deadline = time.monotonic() + 120
+        while True:
+            batch = server.client.batches.retrieve(id)
+            assert bytes_in(server.state) <= self.limit, self.events
+            has_ended = batch.status in ("completed", "failed")
+            if has_ended or batch.request_counts.completed >= until_done:
+                return batch
+            assert time.monotonic() < deadline, (self.events, "It waits for ever.", batch)
+            time.sleep(0.02)
+
+    def _damage_a_file(self, state: Path, input_id: str) -> None:
+        rng, files = self._rng, sorted(state.glob("*/*"))
+        inputs = [path for path in files if path.name == input_id or path.suffix == ".input"]
+        kinds = {
+            "work": [path for path in files if path.parent.name == "work" and path not in inputs],
+            "input": inputs,
+            "output": [
+                path for path in files if path.parent.name == "files" and path not in inputs
+            ],
+            "database": list(state.glob("state.sqlite3")),
+        }
+        weights = {"work": 8, "input": 3, "output": 8, "database": 2}
+        if not (present := [kind for kind in kinds if kinds[kind]]):
+            return
+        [kind] = rng.choices(present, [weights[kind] for kind in present])
+        path, how = (
+            rng.choice(kinds[kind]),
+            rng.choice(["truncate", "empty", "delete", "flip", "flip"]),
+        )
+        self._damaged.add(kind)
+        self.events.append(f"{how} {kind}")
+        # A daemon that is still running may remove the file first.
+        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+            data = file.read()
+            if how == "delete":
+                path.unlink()
+            elif how == "flip":
+                used = [offset for offset, byte in enumerate(data) if byte]
+                for offset in rng.sample(used, min(rng.randint(1, 8), len(used))):
+                    os.pwrite(file.fileno(), bytes([data[offset] ^ rng.randint(1, 255)]), offset)
+            else:
+                file.truncate(int(rng.random() * len(data)) if how == "truncate" else 0)
+
+
+def bytes_in(state: Path) -> int:
+    """What the files and the work files take. A batch's link to its input takes nothing."""
+    sizes = {}
+    for path in state.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            found = path.stat()
+            sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
+
+
+def large(folder: Path, options: argparse.Namespace) -> None:
     """50,000 lines and 200 MB. The client is a process of its own, so that it delays no probe."""
+    lines = 20 if options.tiny else 50_000
     words = " ".join(["valve", "piston", "timing"] * 200)
-    bodies = ({"prompt": f"{n} {words}", "max_tokens": 1} for n in range(50_000))
+    bodies = ({"prompt": f"{n} {words}", "max_tokens": 1} for n in range(lines))
     path = write_lines(folder / "in.jsonl", bodies)
     urgent = json.dumps({"prompt": "Hello there", "max_tokens": 1}).encode()
     with daemon(None) as server:
@@ -188,7 +349,7 @@ def large(folder: Path, rounds: int) -> None:
             samples.setdefault(phase, []).append([*row, frontend.memory_info().rss / 1e6])
             time.sleep(0.05)
 
-        for _ in range(40):
+        for _ in range(2 if options.tiny else 40):
             probe("idle")
         began = time.monotonic()
         if not (child := os.fork()):
@@ -197,30 +358,33 @@ def large(folder: Path, rounds: int) -> None:
         while not os.waitpid(child, os.WNOHANG)[0]:
             probe("upload")
         while (batch := next(iter(server.client.batches.list()))).status != "completed":
-            half = 1 + 2 * batch.request_counts.completed // 50_001
+            half = 1 + 2 * batch.request_counts.completed // (lines + 1)
             probe(f"{batch.status}, half {half}" if batch.status == "in_progress" else batch.status)
-        assert len(server.answers(batch.id)) == 50_000
+        assert len(server.answers(batch.id)) == lines
     print(f"{path.stat().st_size / 1e6:.0f} MB in {time.monotonic() - began:.0f} s")
     print("| | /health, ms | urgent request, ms | the frontend's memory, MB |")
     for phase, rows in samples.items():
         print(f"| {phase} |", *(f"{summary(list(column))} |" for column in zip(*rows, strict=True)))
 
 
-def throughput(folder: Path, rounds: int) -> None:
+def throughput(folder: Path, options: argparse.Namespace) -> None:
     """From before the upload until the batch is complete, against `LLM.generate`.
 
     The two take turns of a quarter of a second, so that both meet the same drift in speed.
     """
     pipe, its_end = multiprocessing.Pipe()
+    model, settings = None if options.tiny else DEFAULT_MODEL, {}
+    if not model:
+        settings = {"load_format": "dummy", "tokenizer": DEFAULT_MODEL}
     library = multiprocessing.get_context("spawn").Process(
-        target=generate_on_demand, args=[its_end]
+        target=generate_on_demand, args=[its_end, model or write_tiny_model(folder), settings]
     )
     library.start()
-    pipe.recv()
     ratios = []
-    with daemon(DEFAULT_MODEL) as server, ThreadPoolExecutor() as threads:
-        for _ in range(rounds):
-            prompts = [random_prompt(64) for _ in range(256)]
+    with daemon(model) as server, ThreadPoolExecutor() as threads:
+        pipe.recv()
+        for _ in range(options.rounds):
+            prompts = [random_prompt(64) for _ in range(4 if options.tiny else 256)]
             fields = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
             path = write_lines(
                 folder / "in.jsonl", ({"prompt": each, **fields} for each in prompts)
@@ -239,8 +403,8 @@ def throughput(folder: Path, rounds: int) -> None:
     print(f"A batch's throughput against LLM.generate: {summary(ratios, 3)}")
 
 
-def generate_on_demand(pipe: Connection) -> None:
-    with LLM(DEFAULT_MODEL) as llm:
+def generate_on_demand(pipe: Connection, model: str, settings: dict) -> None:
+    with LLM(model, **settings) as llm:
         pipe.send("ready")
         while prompts := pipe.recv():
             pipe.send(len(llm.generate(prompts, exactly(32), use_tqdm=False)))
@@ -260,7 +424,7 @@ def take_turns(work: dict[OwnServer, Future]) -> None:
         future.result()
 
 
-def prefixes(folder: Path, rounds: int) -> None:
+def prefixes(folder: Path, options: argparse.Namespace) -> None:
     """Ten openings of 1,000 tokens, shuffled through 100 lines, and a cache that holds three.
 
     `run-batch` keeps to the file's order, so it is the comparison.
@@ -268,7 +432,8 @@ def prefixes(folder: Path, rounds: int) -> None:
     in_order, sorted_by_prefix = [], []
 
     def write_new_file() -> Path:
-        openings = [random_prompt(1000) for _ in range(10)] * 10
+        openings = [random_prompt(1000) for _ in range(2 if options.tiny else 10)]
+        openings *= len(openings)
         random.shuffle(openings)
         prompts = (opening + random_prompt(20) for opening in openings)
         return write_lines(
@@ -276,8 +441,9 @@ def prefixes(folder: Path, rounds: int) -> None:
             ({"prompt": p, "max_tokens": 8, "ignore_eos": True} for p in prompts),
         )
 
-    with daemon(DEFAULT_MODEL, "--num-gpu-blocks-override", 210) as server:
-        for _ in range(rounds):
+    model = None if options.tiny else DEFAULT_MODEL
+    with daemon(model, "--num-gpu-blocks-override", 210) as server:
+        for _ in range(options.rounds):
             command = [
                 sys.executable,
                 "-m",
@@ -301,15 +467,18 @@ def seconds_for(function: Callable[..., object], *arguments: object) -> float:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (kills, large, throughput, prefixes)}
+    cases = {case.__name__: case for case in (kills, damage, large, throughput, prefixes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--count", type=int, default=20, help="Kills, and batches to damage.")
+    parser.add_argument("--seed", type=int, default=0, help="That of the first batch to damage.")
+    parser.add_argument("--tiny", action="store_true", help="A tiny model and a few lines.")
     arguments = parser.parse_args()
     print(describe_machine())
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as folder:
-            cases[name](Path(folder), arguments.rounds)
+            cases[name](Path(folder), arguments)
 
 
 if __name__ == "__main__":
