@@ -25,7 +25,13 @@ from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import Job, Pooled, PoolingJob, require_call_syntax
 from camshaft.frontend.service.job_lists import name_the_prompt, run_jobs
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.text.answers.reader import AnswerReader, parse_output, schemas_by_name
+from camshaft.frontend.text.answers.reader import (
+    AnswerReader,
+    parse_output,
+    schemas_by_name,
+    strict_names,
+)
+from camshaft.frontend.text.answers.strict import strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 
 
@@ -85,15 +91,19 @@ class LLM(EngineHandle):
         jobs = self._make_jobs(conversations, to_prompt, sampling_params, priority, queue_timeout)
         if not parse:
             return self._run(jobs, use_tqdm)
-        schemas = schemas_by_name(tools)
+        schemas, strict = schemas_by_name(tools), strict_names(tools)
+        grammar = (
+            strict_grammar(CALL_SYNTAXES[markup.calls], schemas, strict) if markup.calls else ""
+        )
         for job in jobs:
-            job.markup = markup
+            job.markup, job.call_grammar = markup, grammar
             if job.params.structured_outputs and markup.calls:
                 job.call_openings = CALL_SYNTAXES[markup.calls].openings(schemas)
         results = self._run(jobs, use_tqdm)
         for job, result in zip(jobs, results, strict=True):
             result.outputs = [
-                parse_output(choice, AnswerReader(job, schemas)) for choice in result.outputs
+                parse_output(choice, AnswerReader(job, schemas, strict=strict))
+                for choice in result.outputs
             ]
         return results
 

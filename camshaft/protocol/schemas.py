@@ -6,6 +6,7 @@ that the schema is refused by its name.
 
 import re
 from typing import Any
+from urllib.parse import unquote
 
 # To JSON Schema, any other format is only a note.
 _ENFORCED_FORMATS = (
@@ -47,13 +48,17 @@ def without_idle_keywords(schema: Any, root: Any = None) -> Any:
         if isinstance(named := kept[name], dict):
             kept[name] = {key: without_idle_keywords(each, root) for key, each in named.items()}
     _settle_format(kept)
+    _settle_alternatives(kept, root)
     _spell_out_property_names(kept, root)
     return kept
 
 
 def follow_reference(root: Any, reference: str) -> Any:
     """What a `$ref` points to within its own schema, or None."""
-    for key in reference.split("/")[1:]:
+    for part in unquote(reference).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(index): each for index, each in enumerate(root)}
+        key = part.replace("~1", "/").replace("~0", "~")
         root = root.get(key) if isinstance(root, dict) else None
     return root
 
@@ -66,6 +71,35 @@ def _settle_format(schema: dict[str, Any]) -> None:
         del schema["format"]
     elif _LOOK_AROUND.search(str(schema.get("pattern"))):
         del schema["pattern"]  # zod repeats a format as a regex that Rust can't read
+
+
+def _settle_alternatives(schema: dict[str, Any], root: Any) -> None:
+    """Rewrites two unions that llguidance refuses, though every value that is left fits them."""
+    if "anyOf" not in schema and _is_tagged_union(schema.get("oneOf"), root):
+        schema["anyOf"] = schema.pop("oneOf")
+    # pydantic's Decimal is a number, or a string whose pattern Rust can't read.
+    branches = schema.get("anyOf")
+    if isinstance(branches, list) and all(isinstance(each, dict) for each in branches):
+        readable = [each for each in branches if not _LOOK_AROUND.search(str(each.get("pattern")))]
+        if any(each.get("type") == "number" for each in readable):
+            schema["anyOf"] = readable
+
+
+def _is_tagged_union(branches: Any, root: Any) -> bool:
+    """Whether one required property tells the branches apart, so that no value fits two."""
+    tags: dict[str, list[Any]] = {}
+    for branch in branches if isinstance(branches, list) else ():
+        if isinstance(branch, dict) and isinstance(target := branch.get("$ref"), str):
+            branch = follow_reference(root, target)
+        if not isinstance(branch, dict) or branch.get("type") != "object":
+            return False
+        properties, required = branch.get("properties"), branch.get("required")
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            return False
+        for key, each in properties.items():
+            if key in required and isinstance(each, dict) and isinstance(each.get("const"), str):
+                tags.setdefault(key, []).append(each["const"])
+    return any(len(set(values)) == len(branches) for values in tags.values())
 
 
 def _spell_out_property_names(schema: dict[str, Any], root: Any) -> None:

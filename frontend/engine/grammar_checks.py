@@ -9,6 +9,7 @@ from camshaft.errors import EngineDeadError, InvalidRequestError
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.turnstile import Turnstile, Urgency
+from camshaft.frontend.text.answers.strict import explain_error
 from camshaft.protocol.messages import MAX_COMPILE_SECONDS, Grammar, GrammarCompiled, GrammarCost
 
 _REMEMBERED = 128  # fewer than the worker keeps
@@ -30,11 +31,20 @@ class GrammarChecks:
     async def check_job(self, job: Job) -> GrammarCost | None:
         """Raises if a grammar of the job can't be used. Returns their cost, if it has any."""
         shape = job.params.structured_outputs
-        return await self.check(shape.to_grammar(), job.urgency) if shape else None
+        grammars = [shape.to_grammar()] if shape else []
+        grammars += [Grammar("calls", job.call_grammar)] if job.call_grammar else []
+        costs = [await self.check(grammar, job.urgency) for grammar in grammars]
+        if not costs:
+            return None
+        return GrammarCost(
+            sum(cost.compile_seconds for cost in costs), sum(cost.mask_seconds for cost in costs)
+        )
 
     async def check(self, grammar: Grammar, urgency: Urgency) -> GrammarCost:
         compiled = self._results.get(grammar) or await self._compile_in_turn(grammar, urgency)
         self._remember(grammar, compiled)
+        if compiled.error and grammar.kind == "calls":
+            raise explain_error(grammar.source, compiled.error)
         if compiled.error:
             what = "schema" if grammar.kind == "json" else grammar.kind
             problem = f"The {what} can't be used: {compiled.error}"

@@ -10,7 +10,7 @@ from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import EngineInfo, Job
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.protocol.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Sampling, Thinking
+from camshaft.protocol.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Grammar, Sampling, Thinking
 
 _GREEDY_BELOW = 1e-5
 
@@ -54,6 +54,8 @@ class RequestRules:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = [] if params.ignore_eos else self._eos_token_ids + self._end_of_turn(job)
         grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
+        call_grammar = Grammar("calls", job.call_grammar) if job.call_grammar else None
+        call_markers = self._call_markers(job) if call_grammar else {}
         return [
             Sampling(
                 seed=(seed + index + 2**63) % 2**64 - 2**63,
@@ -72,6 +74,8 @@ class RequestRules:
                 grammar=grammar,
                 thinking=thinking,
                 call_openings=job.call_opening_tokens,
+                call_grammar=call_grammar,
+                call_markers=call_markers,
                 banned_sequences=job.banned_sequences,
             )
             for index in range(params.n)
@@ -82,6 +86,7 @@ class RequestRules:
         budget, is_apart = job.params.thinking_token_budget, self._reasons or job.markup.thoughts
         # A thought that stays in the text would spoil a format, so there the grammar rules it out.
         is_needed = is_apart if job.params.structured_outputs else budget is not None
+        is_needed = is_needed or (job.call_grammar and is_apart)
         if not is_needed or not self._thought_tokens:
             return None
         (start, end), state = self._thought_tokens, self._tokenizer.thought_state(prompt)
@@ -89,6 +94,13 @@ class RequestRules:
         if state == "over" or is_closed_by_template:
             return None
         return Thinking(start, end, state == "open", budget)
+
+    def _call_markers(self, job: Job) -> dict[int, str]:
+        """The markers of calls that are single tokens."""
+        markers = CALL_SYNTAXES[job.markup.calls].markers if job.markup.calls else []
+        tokens = {self._tokenizer.token_id(marker): marker for marker in markers}
+        size = self._info.vocab_size
+        return {token: text for token, text in tokens.items() if token is not None and token < size}
 
     def _end_of_turn(self, job: Job) -> list[int]:
         """Not every copy of a model lists this token as an EOS."""

@@ -32,6 +32,8 @@ SCRIPTS = {
     "%": ['\n<tool_call>{"name": "patch", "arguments": {"input": "a\\n', '\\"\\u00e9\\""}}'],
     "&": ['\n<tool_call>{"name": "shop.look", "arguments": {}}'],
     "^": ['\n<tool_call>{"name": "look", "arguments": {"at": 1', ", oops"],
+    "~": ['\n<tool_call>{"name": "look", "arguments": {"at": ', "17"],
+    "$": ["<think>Hm.", '\n<tool_call>{"name": "look", "arguments": {"at": "a valve"}}'],
 }
 THOUGHT, ARGUMENTS, ANSWER = (
     "An Observation helps",

@@ -33,7 +33,7 @@ class GenerationRunner(Runner[Samples]):
 
     def _constraint(self, state: SlotState, batch: BatchBuilder) -> Constraint | None:
         """None if the request needs none, or the step is interrupted while its grammar compiles."""
-        sampling, matcher = state.sampling, None
+        sampling, matcher, calls = state.sampling, None, None
         if state.constraint or not sampling.needs_masks:
             return state.constraint
         # Ranks take different times to compile, so they couldn't ask at the same points.
@@ -42,6 +42,10 @@ class GenerationRunner(Runner[Samples]):
             matcher := self.grammars.new_matcher(sampling.grammar, gives_up)
         ):
             return None
+        if sampling.call_grammar:
+            if not (call_matcher := self.grammars.new_matcher(sampling.call_grammar, gives_up)):
+                return None
+            calls = self.grammars.new_strict_calls(call_matcher, sampling)
         eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size
         state.constraint = Constraint(
             sampling,
@@ -50,6 +54,7 @@ class GenerationRunner(Runner[Samples]):
             eos,
             vocab_size,
             self._start.suppressed_token_ids,
+            calls,
         )
         return state.constraint
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.messages import Sampling
+from camshaft.workers.sampling.strict_calls import Mask, StrictCalls, allows
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Mask = NDArray[np.uint32]
 Tokens = NDArray[np.int32]
 
 
@@ -22,6 +22,9 @@ class Constraint:
 
     A model that reasons may think freely first, within its budget: the grammar begins after the
     thought. An answer that begins as a tool call leaves the grammar behind.
+
+    The grammar of strict tools doesn't constrain a thought either. But a call that ends an unclosed
+    thought is made, so the answer may end there only if that grammar would have allowed it.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Constraint:
         eos: list[int],
         vocab_size: int,
         suppressed: Iterable[int] = (),
+        calls: StrictCalls | None = None,
     ) -> None:
         self._matcher, self._thinking, self._eos = matcher, sampling.thinking, eos
         self._consumed = self._thought_start = start
@@ -41,12 +45,15 @@ class Constraint:
         self._may_think = bool(self._thinking) and not self._is_thinking
         self._openings = sampling.call_openings  # what is left of those that the answer still fits
         self._banned = _BannedSequences(sampling.banned_sequences, start)
+        self._calls, self._stops = calls, [*eos, *sampling.stop_token_ids]
         self._is_stuck = False
 
     @property
     def has_failed(self) -> bool:
         """No token is left, or the grammar went over one of llguidance's limits on work."""
-        return self._is_stuck or bool(self._matcher and self._matcher.is_error())
+        if self._is_stuck or (self._calls and self._calls.has_failed):
+            return True
+        return bool(self._matcher and self._matcher.is_error())
 
     def masks(self, tokens: Tokens, length: int, drafts: int) -> list[Mask]:
         """The mask for the token at `length`, and one for the token after each draft.
@@ -56,20 +63,25 @@ class Constraint:
         for token in tokens[self._consumed : length].tolist():
             self._consumed += 1
             self._consume(token)
-        masks, tried = [self._mask(tokens[:length])], 0
+        masks, tried, followed = [self._mask(tokens[:length])], 0, 0
         if not masks[0].any():
             self._is_stuck = True
             return [~masks[0]]  # the sample is thrown away, but a sampler needs some token
         for end, draft in enumerate(tokens[length : length + drafts].tolist(), length + 1):
-            if self._may_change_phase(draft) or not _allows(masks[-1], draft):
+            if self._may_change_phase(draft) or not allows(masks[-1], draft):
                 break
             if self._matcher and not self._is_thinking and self._matcher.consume_token(draft):
                 tried += 1
+            if self._calls:
+                self._calls.follow(draft)
+                followed += 1
             if not (mask := self._mask(tokens[:end])).any():
                 break
             masks.append(mask)
         if self._matcher and tried:
             self._matcher.rollback(tried)
+        if self._calls:
+            self._calls.take_back(followed)
         return masks
 
     def _may_change_phase(self, draft: int) -> bool:
@@ -79,17 +91,24 @@ class Constraint:
 
     def _consume(self, token: int) -> None:
         may_think, self._may_think = self._may_think, False
+        was_thinking = self._is_thinking
         if self._thinking and self._is_thinking:
             self._is_thinking = token != self._thinking.end_token
         elif self._thinking and may_think and token == self._thinking.start_token:
             self._is_thinking, self._thought_start = True, self._consumed
         elif self._matcher and token not in self._eos:  # only a step that ran ahead gets past one
             rests = [opening[1:] for opening in self._openings if opening[0] == token]
-            if [] in rests or (rests and not _allows(self._grammar_mask(self._matcher), token)):
+            if [] in rests or (rests and not allows(self._grammar_mask(self._matcher), token)):
                 self._matcher, self._openings = None, []
             else:
                 self._openings = rests
                 self._matcher.consume_token(token)
+                if not rests:  # the answer is in the format, so it is no call
+                    self._calls = None
+        if self._calls:
+            self._calls.follow(token)
+            if self._is_thinking != was_thinking:
+                self._calls.restart()
 
     def _mask(self, tokens: Tokens) -> Mask:
         """For the token that follows `tokens`."""
@@ -99,11 +118,15 @@ class Constraint:
                 return _with(np.zeros_like(mask), [thinking.end_token]) & self._unsuppressed
             if self._matcher:  # it owes an answer
                 mask = _without(mask, self._eos)
+            if self._calls and not self._calls.may_end:
+                mask = _without(mask, self._stops)
         elif self._matcher:
             further = [opening[0] for opening in self._openings]
             if thinking and self._may_think:
                 further.append(thinking.start_token)
             mask = _with(self._grammar_mask(self._matcher), further)
+        if self._calls and not self._is_thinking:
+            mask = mask & self._calls.mask()
         return _without(mask, self._banned.after(tokens)) & self._unsuppressed
 
     def _grammar_mask(self, matcher: "LLMatcher") -> Mask:
@@ -125,10 +148,6 @@ class _BannedSequences:
         tail = tuple(tokens[max(len(tokens) - self._lengths[-1], self._start) :].tolist())
         ends = (tail[len(tail) - length :] for length in self._lengths if length <= len(tail))
         return [token for end in ends for token in self._last_tokens.get(end, ())]
-
-
-def _allows(mask: Mask, token: int) -> bool:
-    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def _with(mask: Mask, tokens: list[int]) -> Mask:

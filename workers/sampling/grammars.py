@@ -18,11 +18,13 @@ from camshaft.protocol.messages import (
     Grammar,
     GrammarCompiled,
     GrammarCost,
+    Sampling,
     Start,
 )
 from camshaft.protocol.schemas import without_idle_keywords
 from camshaft.workers.sampling.gbnf import gbnf_to_lark, is_gbnf
 from camshaft.workers.sampling.grammar_limits import check_limits
+from camshaft.workers.sampling.strict_calls import Mask, StrictCalls
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -76,6 +78,13 @@ class Grammars:
             wait([compiling], timeout=0.002)
         return compiling.result().matcher.deep_copy()
 
+    def new_strict_calls(self, matcher: "LLMatcher", sampling: Sampling) -> StrictCalls:
+        """`matcher` is for `sampling.call_grammar`."""
+        tokenizer, markers = self._tokenizer, sampling.call_markers
+        special = (token for token in markers if tokenizer.is_special_token(token))
+        spellings = {token: tokenizer.greedy_tokenize(markers[token]) for token in special}
+        return StrictCalls(matcher, self._special_tokens, spellings)
+
     def _compile(self, grammar: Grammar) -> Future[_Compiled]:
         if grammar not in self._kept:
             self._kept[grammar] = self._threads.submit(self._build, grammar)
@@ -99,7 +108,9 @@ class Grammars:
         )
         began = time.thread_time()
         source = _to_llguidance(grammar)
-        if _spells_added_token(grammar, tokenizer):
+        if grammar.kind == "calls":
+            _ = self._special_tokens  # found here, so that no step has to
+        elif _spells_added_token(grammar, tokenizer):
             source = _without_forcing(source)
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest, and shows up some faults
@@ -116,6 +127,15 @@ class Grammars:
             raise ValueError("this model has no EOS token to end an answer with")
         return LLTokenizer(start.tokenizer_file, start.model.shape.vocab_size, start.eos_token_ids)
 
+    @cached_property
+    def _special_tokens(self) -> Mask:
+        start = self._start
+        size = start.model.shape.vocab_size
+        is_special = np.zeros(-(-size // 32) * 32, bool)
+        is_special[:size] = [self._tokenizer.is_special_token(token) for token in range(size)]
+        is_special[start.eos_token_ids] = True
+        return np.packbits(is_special, bitorder="little").view(np.uint32)
+
 
 def _to_llguidance(grammar: Grammar) -> str:
     from llguidance import LLMatcher, grammar_from
@@ -123,6 +143,8 @@ def _to_llguidance(grammar: Grammar) -> str:
     if grammar.kind == "json":
         schema = without_idle_keywords(json.loads(grammar.source))
         return LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
+    if grammar.kind == "calls":
+        return LLMatcher.grammar_from_lark(grammar.source)
     if grammar.kind == "choice":
         # As one terminal. As alternatives of a rule, each label would be an item for the parser.
         labels = json.loads(grammar.source)

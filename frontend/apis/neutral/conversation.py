@@ -11,7 +11,8 @@ from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, call_gra
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup
 from camshaft.frontend.service.interface import Job, require_call_syntax
-from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name
+from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name, strict_names
+from camshaft.frontend.text.answers.strict import strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON
 
 
@@ -54,15 +55,17 @@ class Conversation:
             calls = require_call_syntax(info)
         request = read_generation(self.body, [prompt], sampling, info)
         request.markup = Markup(info.markup.thoughts if self.sets_thoughts_apart else None, calls)
-        if calls and choice.mode == "auto" and request.params.structured_outputs:
-            request.call_openings = CALL_SYNTAXES[calls].openings(callable_tools)
+        if calls and choice.mode == "auto":
+            syntax = CALL_SYNTAXES[calls]
+            request.call_grammar = strict_grammar(syntax, callable_tools, strict_names(self.tools))
+            if request.params.structured_outputs:
+                request.call_openings = syntax.openings(callable_tools)
         return request
 
     def new_reader(self, job: Job) -> AnswerReader:
         """For one choice."""
-        return AnswerReader(
-            job, self._schemas, self._forbidden_tools, self.tool_choice.allows_several
-        )
+        several, strict = self.tool_choice.allows_several, strict_names(self.tools)
+        return AnswerReader(job, self._schemas, self._forbidden_tools, several, strict)
 
     @property
     def _thinks(self) -> bool | None:

@@ -226,7 +226,8 @@ class CallParser:
         skipped = yield from cursor.run(_AFTER_CALL)
         if "}" in skipped and "{" in arguments[1:]:  # the spare one may have closed an inner object
             raise MismatchError
-        if (yield from cursor.looks_like(self._read_start_of_next(spelling))):
+        is_closed = isinstance(spelling, PythonCalls) and spelling.brackets[1] in skipped
+        if not is_closed and (yield from cursor.looks_like(self._read_start_of_next(spelling))):
             return True
         if not (yield from cursor.is_next(*syntax.closers, *syntax.openers, or_end=True)):
             if isinstance(

@@ -81,13 +81,17 @@ def new_call_id(prefix: str = "call") -> str:
 
 
 def schemas_by_name(tools: Any) -> dict[str, Any]:
-    """Of tools as chat templates take them, with or without the wrapper of OpenAI's format."""
+    return {name: function.get("parameters") for name, function in _functions(tools).items()}
+
+
+def strict_names(tools: Any) -> set[str]:
+    return {name for name, function in _functions(tools).items() if function.get("strict") is True}
+
+
+def _functions(tools: Any) -> dict[str, Mapping[str, Any]]:
+    """Takes tools as chat templates do, with or without the wrapper of OpenAI's format."""
     functions = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
-    return {
-        str(function.get("name")): function.get("parameters")
-        for function in functions
-        if isinstance(function, Mapping)
-    }
+    return {str(each.get("name")): each for each in functions if isinstance(each, Mapping)}
 
 
 def parse_output(choice: CompletionOutput, reader: AnswerReader) -> ChatOutput:

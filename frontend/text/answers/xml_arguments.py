@@ -17,8 +17,8 @@ from camshaft.protocol.schemas import follow_reference
 KEY = re.compile(r"[^<>\n]*")
 _END_TAG = re.compile(r"</([\w-]+)>$")
 _MAX_REFERENCES = 64  # followed for one parameter, since definitions may refer to each other
-_JSON_TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}
-_JSON_TYPES |= {int: "integer", float: "number"}
+JSON_TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}
+JSON_TYPES |= {int: "integer", float: "number"}
 
 
 class XmlArguments:
@@ -164,7 +164,7 @@ def allowed_types(schema: Any, root: Any) -> set[str]:
             continue
         types.update(str(name) for name in _listed(part.get("type")))
         values = [*_listed(part.get("enum")), *([part["const"]] if "const" in part else [])]
-        types.update(_JSON_TYPES.get(type(value), "string") for value in values)
+        types.update(JSON_TYPES.get(type(value), "string") for value in values)
         unseen += [each for name in ("anyOf", "oneOf", "allOf") for each in _listed(part.get(name))]
         if isinstance(target := part.get("$ref"), str) and references < _MAX_REFERENCES:
             references += 1
@@ -175,7 +175,7 @@ def allowed_types(schema: Any, root: Any) -> set[str]:
 def _typed(text: str, types: set[str]) -> str:
     """Text that isn't a value of an allowed type stays a string, for the tool to judge."""
     if types != {"string"} and (value := read_whole_value(text)) is not None:
-        found = _JSON_TYPES[type(json.loads(value))]
+        found = JSON_TYPES[type(json.loads(value))]
         if found != "string" and (found in types or "string" not in types):
             return value
     return to_json(text)

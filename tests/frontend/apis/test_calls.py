@@ -1,10 +1,13 @@
 """Tool calls as each dialect's SDK puts them together, whole and streamed."""
 
 import json
+import re
 
+import psutil
 import pytest
 
-from tests.support.agent_model import LOOK, SCHEMA
+from tests.support.agent_model import LOOK, SCHEMA, save_agent_model
+from tests.support.servers import Server
 
 
 def in_chat(server, cue, stream, limit, strict):
@@ -62,5 +65,69 @@ def test_a_broken_call_is_text(agent_server, ask, stream):
 
 @every_dialect
 @both_ways
+def test_a_strict_call_follows_its_schema(agent_server, ask, stream):
+    """Left to itself, the model gives this tool a number, and then breaks off."""
+    assert ask(agent_server, "~", stream, 60, False)[1] == []
+    assert ask(agent_server, "~", stream, 60, True)[1] == [{"at": "a valve"}]
+
+
+def test_a_strict_tool_that_cannot_be_enforced_is_refused(agent_server):
+    odd = {"name": "odd", "parameters": {"properties": {"p": {"uniqueItems": True}}}}
+    body = {"messages": [{"role": "user", "content": "#"}], "max_tokens": 1}
+    for strict, status in ((False, 200), (True, 400)):
+        tools = [
+            {"type": "function", "function": each | {"strict": strict}} for each in (LOOK, odd)
+        ]
+        answer = agent_server.request("/v1/chat/completions", body | {"tools": tools})
+        assert answer.status == status
+    error = answer.json()["error"]
+    assert error["param"] == "tools" and re.search(
+        'tool "odd" .* \\["uniqueItems"\\]', error["message"]
+    )
+
+
+@every_dialect
+@both_ways
+def test_a_call_that_ends_an_unclosed_thought_is_made(agent_server, ask, stream):
+    for strict in (False, True):
+        assert ask(agent_server, "$", stream, 9, strict)[1] == [{"at": "a valve"}]
+
+
+@every_dialect
+@both_ways
 def test_a_whole_call_counts_though_the_limit_cuts_its_closer_off(agent_server, ask, stream):
     assert ask(agent_server, "#", stream, 3, False) == ("", [{"at": "a valve"}])
+
+
+@pytest.mark.long
+def test_strict_calls_are_the_same_with_drafts_and_after_a_crash(tmp_path):
+    """The model thinks, opens a call in XML, and then says whatever the masks allow."""
+    opening = ["<think>", "Hm", "</think>", "<tool_call>", "\n<function=look>\n<parameter=at>\n"]
+    model = save_agent_model(tmp_path, {"?": opening})
+    properties = {"at": {"type": "string", "pattern": "^[ab]{2000}$"}, "n": {"enum": [7]}}
+    function = {"name": "look", "parameters": {"properties": properties, "required": ["at", "n"]}}
+    fields = {"model": "", "messages": [{"role": "user", "content": "?"}], "stream": True}
+    fields |= {"tools": [{"type": "function", "function": function | {"strict": True}}]}
+    fields |= {"temperature": 0.2, "seed": 1, "n": 2, "max_tokens": 2200}
+    flags = "--tool-call-parser", "qwen3_xml", "--reasoning-parser", "qwen3"
+
+    def ask(server, crashes=False):
+        arguments = {}
+        for count, chunk in enumerate(server.openai.chat.completions.create(**fields)):
+            if crashes and count == 20:
+                psutil.Process(server.process.pid).children(recursive=True)[-1].kill()
+            for call in chunk.choices[0].delta.tool_calls or ():
+                arguments[chunk.choices[0].index] = json.loads(call.function.arguments)
+        return arguments
+
+    with Server(model, *flags) as plain:
+        expected = ask(plain)
+    assert expected[0] != expected[1]
+    assert all(
+        re.fullmatch("[ab]{2000}", each["at"]) and each["n"] == 7 for each in expected.values()
+    )
+    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+    with Server(model, *flags, "--speculative-config", drafts) as drafting:
+        assert ask(drafting, crashes=True) == expected
+        assert drafting.metric("camshaft:engine_restarts_total") == 1
+        assert drafting.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

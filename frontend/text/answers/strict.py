@@ -1,0 +1,200 @@
+"""The grammar that holds the calls of strict tools to their schemas, in the model's own syntax.
+
+It covers the whole answer. Prose is free, and a call is constrained from the place where
+`CallParser` would see it begin. The arguments of tools that aren't strict only have to be readable.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from camshaft.errors import InvalidRequestError
+from camshaft.frontend.structured_outputs import MAX_GRAMMAR_CHARACTERS
+from camshaft.frontend.text.answers.syntaxes import (
+    ARGUMENTS_KEYS,
+    BEFORE_BARE_NAME,
+    CallSyntax,
+    JsonCalls,
+    NamedCall,
+    PythonCalls,
+    Spelling,
+    XmlCall,
+)
+from camshaft.frontend.text.answers.value_rules import (
+    ANY_TEXT,
+    Rules,
+    UnenforceableError,
+    ValueRules,
+    either,
+    literal,
+)
+from camshaft.frontend.text.answers.values import to_json
+
+MAX_CHARACTERS_OF_ALL_TOOLS = 1 << 20  # of their rules
+_TOOL_COMMENT = " // tool "  # then its name, at the end of each line that a tool has added
+# llguidance's errors give a line and a column, the cause, and then an excerpt with line numbers.
+_ERROR = re.compile(r"(?:at )?(\d+)\(\d+\): (.*?)(?:\n +\d+ \|.*)?", re.DOTALL)
+_GAP = r"/[ \n]{0,8}/"  # bounded, or a small model might write nothing else
+_ANY_OBJECT = {"type": "object"}
+
+
+def strict_grammar(syntax: CallSyntax, schemas: Mapping[str, Any], strict: Collection[str]) -> str:
+    """In Lark. `schemas` has the tools that may be called. If none is strict, it is empty."""
+    if not schemas.keys() & strict:
+        return ""
+    return _Grammar(syntax, schemas, strict).write()
+
+
+def explain_error(grammar: str, error: str) -> InvalidRequestError:
+    """Names the tool whose rules llguidance has refused, if its error shows which it is."""
+    if found := _ERROR.fullmatch(error):
+        line = "".join(grammar.split("\n")[int(found[1]) - 1 :][:1])
+        if _TOOL_COMMENT in line:
+            return _refusal(line.rpartition(_TOOL_COMMENT)[2], f"{found[2]}.")
+    return _refusal("", error)
+
+
+def _refusal(quoted_name: str, problem: str) -> InvalidRequestError:
+    what = (
+        f"schema of the strict tool {quoted_name}" if quoted_name else "schemas of the strict tools"
+    )
+    advice = "Simplify that, or set `strict` to false."
+    return InvalidRequestError(f"The {what} can't be enforced: {problem} {advice}", "tools")
+
+
+class _Grammar:
+    def __init__(
+        self, syntax: CallSyntax, schemas: Mapping[str, Any], strict: Collection[str]
+    ) -> None:
+        self._syntax, self._schemas, self._strict = syntax, schemas, strict
+        self._rules = Rules()
+        self._opener = either(map(literal, syntax.openers)) if syntax.openers else ""
+        self._closer = ""
+        if syntax.closers:
+            self._closer = self._rules.terminal(f"{_GAP} {either(map(literal, syntax.closers))}")
+        self._size = 0
+
+    def write(self) -> str:
+        rules, syntax = self._rules, self._syntax
+        match syntax.spellings:
+            case [JsonCalls()]:
+                bare, opened = self._json_calls()
+            case [PythonCalls() as spelling]:
+                bare, opened = self._python_calls(spelling)
+            case [XmlCall() as tags]:
+                bare, opened = "", self._xml_call(tags)
+            case [NamedCall() as spelling]:
+                start = rules.shortest(
+                    rf"{ANY_TEXT} {self._opener} /\s*/ {literal(spelling.before_name)}"
+                )
+                bare, opened = "", f"{start} {self._named_call(spelling)}"
+            case [JsonCalls(), NamedCall() as spelling]:  # only the opener shows that a call begins
+                brace = rules.terminal(f'{_GAP} ("[" {_GAP})? "{{"')
+                listed = f"{brace} {self._json_chain()[1]}"
+                start = rules.shortest(f"{ANY_TEXT} {self._opener}")
+                bare, opened = "", f"{start} ({listed} | {self._named_call(spelling)})"
+            case _:
+                raise NotImplementedError(syntax)
+        parts = [f"({bare})?" * syntax.may_be_bare, f"({opened})*" * bool(opened), "/(?s:.+)/?"]
+        # Without forcing, the model may spell the fixed parts with whichever tokens it prefers.
+        head = ['%llguidance {"no_forcing": true}', f"start: {' '.join(parts)}"]
+        return "\n".join(head + rules.lines)
+
+    def _json_calls(self) -> tuple[str, str]:
+        """The calls that begin an answer without an opener, and those that follow an opener."""
+        bare, chain = self._json_chain()
+        if not self._opener:
+            return bare, ""
+        start = self._rules.shortest(rf"{ANY_TEXT} {self._opener} /\s*(\[\s*)?\{{/")
+        return bare, f"{start} {chain}"
+
+    def _json_chain(self) -> tuple[str, str]:
+        """Calls in a row or a list: from the start of an answer, and from the first one's brace."""
+        rules = self._rules
+        key = either(literal(to_json(key)) for key in ARGUMENTS_KEYS)
+        before_arguments = rules.terminal(f'"," {_GAP} {key} /: ?/')
+        end = rules.terminal(rf'/(, ?"id": ?"\w{{1,40}}")?/ {_GAP} "}}"')
+        before_name = rules.terminal(f'{_GAP} /("type": ?"function", ?)?"name": ?/')
+        calls, bare_calls = [], []
+        for name in self._schemas:
+            rest = rules.rule(f"{before_arguments} {self._arguments(name, JsonCalls())} {end}")
+            calls.append(f"{literal(to_json(name))} {rest}")
+            if self._syntax.may_be_bare:
+                start = rules.shortest(f"/{BEFORE_BARE_NAME}/ {literal(to_json(name))}")
+                bare_calls.append(f"{start} {rest}")
+        call = rules.rule(f"{before_name} {either(calls)}")
+        if self._closer:
+            next_brace = rules.terminal(f'/[;,]?/ {_GAP} "{{"')
+            closer = rules.terminal(f'({_GAP} "]")? {self._closer}')
+        else:  # prose may follow, so this must catch all that the parser takes for a further call
+            next_brace, closer = rules.shortest(r"/[\s;,}\])]*\{/"), ""
+        further = f"({next_brace} {call})*"
+        return f"{either(bare_calls)} {further}" if bare_calls else "", f"{call} {further} {closer}"
+
+    def _python_calls(self, spelling: PythonCalls) -> tuple[str, str]:
+        rules, (opening, closing) = self._rules, map(literal, spelling.brackets)
+        calls, bare_calls = [], []
+        for name in self._schemas:
+            start, rest = literal(f"{name}("), f'{self._arguments(name, spelling)} ")"'
+            calls.append(f"{start} {rest}")
+            bare_calls.append(rules.shortest(rf"/\s*/ {opening} /\s*/ {start}") + f" {rest}")
+        call = rules.rule(either(calls))
+        further = f"(/, ?/ {call})* {closing}"
+        start = rules.shortest(rf"{ANY_TEXT} {self._opener} /\s*/ {opening}")
+        return f"{either(bare_calls)} {further}", f"{start} {call} {further} {self._closer}"
+
+    def _xml_call(self, tags: XmlCall) -> str:
+        """What follows the name of a tool that isn't strict passes as prose."""
+        end = literal(f"\n{tags.end}") + " " + self._closer
+        calls = (
+            literal(f"{name}>")
+            + (f" {self._arguments(name, tags)} {end}" if name in self._strict else "")
+            for name in self._schemas
+        )
+        return f"{self._rules.shortest(f'{ANY_TEXT} {literal(tags.start)}')} {either(calls)}"
+
+    def _named_call(self, spelling: NamedCall) -> str:
+        """What follows the name of a tool that isn't strict passes as prose."""
+        id = rf"({literal(spelling.before_id)} /\w{{1,40}}/)?" if spelling.before_id else ""
+        calls = []
+        for name in self._schemas:
+            head = f"{literal(name)} {id} {literal(spelling.before_arguments)}"
+            if name in self._strict:
+                arguments = self._arguments(name, spelling)
+                calls.append(f"{self._rules.terminal(head)} {arguments} {self._closer}")
+            else:
+                calls.append(self._rules.terminal(f'{head} "{{"'))
+        return either(calls)
+
+    def _arguments(self, name: str, spelling: Spelling) -> str:
+        rules, quote, first_line = self._rules, self._syntax.quote, len(self._rules.lines)
+        schema = self._schemas[name] if name in self._strict else _ANY_OBJECT
+        rules.comment = _TOOL_COMMENT + json.dumps(name)
+        try:
+            values = ValueRules(rules, schema, quote)
+            match spelling:
+                case XmlCall():
+                    arguments = rules.rule(values.in_tags(spelling))
+                case PythonCalls():
+                    arguments = rules.rule(values.as_keywords())
+                case _:
+                    arguments = rules.rule(values.in_braces() if quote else values.in_json())
+            self._count(sum(map(len, rules.lines[first_line:])))
+        except UnenforceableError as error:
+            raise _refusal(json.dumps(name), f"{error}.") from None
+        except RecursionError:
+            raise _refusal(json.dumps(name), "it nests or refers to itself too deeply.") from None
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+            raise _refusal(json.dumps(name), f"it is not a valid JSON schema ({error}).") from None
+        rules.comment = ""
+        return arguments
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        for what, amount, limit in (
+            ("its rules", size, MAX_GRAMMAR_CHARACTERS),
+            ("with it, the rules of all tools", self._size, MAX_CHARACTERS_OF_ALL_TOOLS),
+        ):
+            if amount > limit:
+                raise UnenforceableError(f"{what} take {amount} characters; the limit is {limit}")
