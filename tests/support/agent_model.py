@@ -33,7 +33,11 @@ SCRIPTS = {
     "&": ['\n<tool_call>{"name": "shop.look", "arguments": {}}'],
     "^": ['\n<tool_call>{"name": "look", "arguments": {"at": 1', ", oops"],
     "~": ['\n<tool_call>{"name": "look", "arguments": {"at": ', "17"],
-    "$": ["<think>Hm.", '\n<tool_call>{"name": "look", "arguments": {"at": "a valve"}}'],
+    "$": [
+        "<think>Hm.",
+        '\n<tool_call>{"name": "look", "arguments": {"at": "a valve"}}',
+        "</tool_call>",
+    ],
 }
 THOUGHT, ARGUMENTS, ANSWER = (
     "An Observation helps",

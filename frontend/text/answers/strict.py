@@ -74,6 +74,7 @@ class _Grammar:
         if syntax.closers:
             self._closer = self._rules.terminal(f"{_GAP} {either(map(literal, syntax.closers))}")
         self._size = 0
+        self._any_arguments = ""  # one rule serves all tools that aren't strict
 
     def write(self) -> str:
         rules, syntax = self._rules, self._syntax
@@ -114,7 +115,7 @@ class _Grammar:
         rules = self._rules
         key = either(literal(to_json(key)) for key in ARGUMENTS_KEYS)
         before_arguments = rules.terminal(f'"," {_GAP} {key} /: ?/')
-        end = rules.terminal(rf'/(, ?"id": ?"\w{{1,40}}")?/ {_GAP} "}}"')
+        end = rules.terminal(rf'/(, ?"id": ?"[0-9a-zA-Z_]{{1,40}}")?/ {_GAP} "}}"')
         before_name = rules.terminal(f'{_GAP} /("type": ?"function", ?)?"name": ?/')
         calls, bare_calls = [], []
         for name in self._schemas:
@@ -156,7 +157,11 @@ class _Grammar:
 
     def _named_call(self, spelling: NamedCall) -> str:
         """What follows the name of a tool that isn't strict passes as prose."""
-        id = rf"({literal(spelling.before_id)} /\w{{1,40}}/)?" if spelling.before_id else ""
+        id = (
+            rf"({literal(spelling.before_id)} /[0-9a-zA-Z_]{{1,40}}/)?"
+            if spelling.before_id
+            else ""
+        )
         calls = []
         for name in self._schemas:
             head = f"{literal(name)} {id} {literal(spelling.before_arguments)}"
@@ -168,8 +173,13 @@ class _Grammar:
         return either(calls)
 
     def _arguments(self, name: str, spelling: Spelling) -> str:
+        if name in self._strict:
+            return self._rule_for(name, self._schemas[name], spelling)
+        self._any_arguments = self._any_arguments or self._rule_for(name, _ANY_OBJECT, spelling)
+        return self._any_arguments
+
+    def _rule_for(self, name: str, schema: Any, spelling: Spelling) -> str:
         rules, quote, first_line = self._rules, self._syntax.quote, len(self._rules.lines)
-        schema = self._schemas[name] if name in self._strict else _ANY_OBJECT
         rules.comment = _TOOL_COMMENT + json.dumps(name)
         try:
             values = ValueRules(rules, schema, quote)

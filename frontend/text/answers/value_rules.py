@@ -16,6 +16,8 @@ from camshaft.frontend.text.answers.xml_arguments import JSON_TYPES, KEY, allowe
 from camshaft.protocol.messages import JSON_LAYOUT
 from camshaft.protocol.schemas import follow_reference, without_idle_keywords
 
+_MAX_WORK = 16 << 20  # in characters written. References can make a small schema cost any amount
+_WORK_OF_A_BRANCH = 100
 ANY_TEXT = "/(?s:.*)/"
 _COMMA = "/, ?/"
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -95,7 +97,12 @@ class Rules:
         self.lines: list[str] = []
         self.comment = ""  # ends each new line, so that an error can be traced to a tool
         self._names: dict[str, str] = {}
-        self._count = 0
+        self._count = self._work = 0
+
+    def charge(self, work: int) -> None:
+        self._work += work
+        if self._work > _MAX_WORK:
+            raise UnenforceableError("its alternatives and references are too many to spell out")
 
     def new_name(self, prefix: str = "rule") -> str:
         self._count += 1
@@ -115,6 +122,7 @@ class Rules:
         return self._named("shortest", body, "[lazy]")
 
     def _named(self, prefix: str, body: str, options: str = "") -> str:
+        self.charge(len(body))
         if (key := f"{prefix} {body}") not in self._names:
             self._names[key] = self.new_name(prefix)
             self.define(self._names[key] + options, body)
@@ -131,19 +139,17 @@ class ValueRules:
         self._places: dict[str, str] = {}  # where in `_root` each `$ref` that was given now points
         self._root: dict[str, Any] = {"$defs": {}}
         self._rule_of: dict[str, str] = {}  # by `$ref`
-        arguments = self._tidy(self._given)
-        self._arguments = self._branches(arguments, only="object")
-        self._in_json = {"type": "object", **arguments} if arguments is not False else False
+        self._arguments = self._tidy(self._given)
 
     def in_json(self) -> str:
-        return self._json(self._in_json)
+        return self._json(self._arguments is not False and self._arguments | {"type": "object"})
 
     def in_braces(self) -> str:
-        return either(map(self._simple_value, self._arguments))
+        return either(map(self._simple_value, self._objects()))
 
     def as_keywords(self) -> str:
         """Python's `a=1, b=2`."""
-        return either(self._members(self._plain(each), "=") for each in self._arguments)
+        return either(self._members(self._plain(each), "=") for each in self._objects())
 
     def in_tags(self, tags: XmlCall) -> str:
         def parameter(key: str, schema: Any) -> str:
@@ -153,7 +159,7 @@ class ValueRules:
             return self._rules.rule(f"{start} {self._tagged_value(schema, tags)}")
 
         choices = []
-        for arguments in map(self._plain, self._arguments):
+        for arguments in map(self._plain, self._objects()):
             listed, required, others = _properties(arguments)
             parts = [parameter(k, each) + "?" * (k not in required) for k, each in listed.items()]
             if others is not False:
@@ -162,6 +168,9 @@ class ValueRules:
                 parts.append(f"({self._rules.terminal(start)} {self._tagged_value(others, tags)})*")
             choices.append(" ".join(parts) or '""')
         return either(choices)
+
+    def _objects(self) -> list[dict[str, Any]]:
+        return self._branches(self._arguments, only="object")
 
     def _tidy(self, schema: Any) -> Any:
         """A copy without notes, whose references point into `_root`."""
@@ -204,15 +213,20 @@ class ValueRules:
         return self._rules.rule(f"%json {json.dumps(whole)}")
 
     def _branches(self, schema: Any, only: str = "") -> list[dict[str, Any]]:
-        """The schema as alternatives. Each has one type, unless its keywords aren't simple."""
+        """The schema as alternatives, of the type `only` if that is given. Each has one type,
+        unless its keywords aren't simple.
+        """
+        self._rules.charge(_WORK_OF_A_BRANCH)
         if schema is False:
             return []
-        if schema.keys() - {"type"} == {"$ref"} and schema.get("type", only) == only:
-            return self._branches(follow_reference(self._root, schema["$ref"]), only)
-        if schema.keys() - {"type"} == {"anyOf"} and schema.get("type", only) == only:
-            return [branch for each in schema["anyOf"] for branch in self._branches(each, only)]
+        if isinstance(stated := schema.get("type", only), str) and only in ("", stated):
+            if schema.keys() - {"type"} == {"$ref"}:
+                return self._branches(follow_reference(self._root, schema["$ref"]), stated)
+            if schema.keys() - {"type"} == {"anyOf"}:
+                return [part for each in schema["anyOf"] for part in self._branches(each, stated)]
         if schema.keys() - _SIMPLE or isinstance(schema.get("items"), list):
             return [{"type": only, **schema} if only else schema]
+        self._rules.charge(len(schema.get("enum", ())))
         types = schema.get("type", list(_KEYWORDS))
         branches = []
         for kind in [types] if isinstance(types, str) else types:
@@ -319,11 +333,11 @@ class ValueRules:
     def _tagged_value(self, schema: Any, tags: XmlCall) -> str:
         """Includes the end tag, since only that ends a string."""
         branches, end = self._branches(schema), literal(tags.parameter_end)
-        choices = []
+        choices, is_no_other = [], _unlike_other_types(branches)
         for branch in branches:
             if "string" in (allowed_types(branch, self._root) or {"string"}):
                 markers = [tags.start, tags.end, *tags.inner_tags]
-                text = self._raw(self._plain(branch), markers, _starts_of_others(branches))
+                text = self._raw(self._plain(branch), markers, is_no_other)
                 body = rf"({text} /\n/ | ({text} & ~/(?s:.*)\n/)) {end}"
                 choices.append(self._rules.terminal(body))
             elif not _unspelt_keywords(branch) and branch["type"] in ("boolean", "null"):
@@ -385,7 +399,7 @@ def _spellings(schema: dict[str, Any]) -> list[str]:
     return [*map(json.dumps, values), *map(repr, values)]
 
 
-def _starts_of_others(branches: list[dict[str, Any]]) -> str:
+def _unlike_other_types(branches: list[dict[str, Any]]) -> str:
     """In XML, a string that looks like a value of another allowed type is read as one. Where that
     type has rules, which the string would escape, a string may not begin like it.
     """

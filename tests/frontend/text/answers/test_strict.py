@@ -246,3 +246,31 @@ def test_what_cannot_be_enforced_is_refused_by_name(constrain, syntax, part, cau
     schemas = SCHEMAS | {"odd": {"properties": {"p": part}, "required": ["p"]}}
     with pytest.raises(InvalidRequestError, match=f'(?s)strict tool "odd" .*{cause}'):
         constrain(syntax, schemas)
+
+
+@pytest.mark.parametrize("syntax", ["qwen3_xml", "gemma4", "pythonic"])
+@pytest.mark.parametrize("kind", ["date-time", "duration", "email", "hostname", "ipv6", "uri"])
+def test_formats_hold_in_strings_without_escapes(constrain, syntax, kind):
+    right = {"date-time": "2000-02-29T23:59:00.5+01:00", "duration": "P1DT2H", "ipv6": "fe80::1"}
+    right |= {"email": "a.b@c.org", "hostname": "a-b.c", "uri": "https://a.b/c?d=%20#e"}
+    schemas = {"f": {"properties": {"p": {"type": "string", "anyOf": [{"format": kind}]}}}}
+    for value, fits in ((right[kind], True), (right[kind] + " ", False), ("-", False)):
+        assert lets_pass(constrain(syntax, schemas), written(syntax, ("f", {"p": value}))) == fits
+
+
+def test_a_schema_that_unfolds_without_end_is_refused():
+    parts = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    schema = {"properties": {"p": {"$ref": "#/$defs/0"}}, "$defs": parts | {"60": {"type": "null"}}}
+    with pytest.raises(InvalidRequestError, match="too many to spell out"):
+        strict_grammar(CALL_SYNTAXES["qwen3_xml"], {"f": schema}, {"f"})
+
+
+def test_a_thousand_tools_may_be_strict_but_their_rules_have_a_limit(constrain):
+    def tools(letters):
+        return {
+            f"f{n}": {"properties": {"p": {"enum": [f"{n}" + "a" * letters]}}} for n in range(1024)
+        }
+
+    assert lets_pass(constrain("hermes", tools(1)), written("hermes", ("f999", {"p": "999a"})))
+    with pytest.raises(InvalidRequestError, match="the limit is 1048576"):
+        constrain("hermes", tools(1000))
