@@ -42,6 +42,8 @@ def with_common_names(body: Json, served_names: list[str]) -> Json:
 def read_message_request(body: Json, context: Context) -> MessageReply:
     body = fields.tidy(body, _UNSUPPORTED)
     chat = read_conversation(body)
+    for name in ("output_config", "output_format"):
+        fields.section(body, name)  # refuses what isn't an object, which `sampling` passes over
     chat.sampling = fields.sampling(body)
     if "stop_sequences" in body:
         chat.sampling["stop"] = checks.items("stop_sequences", body["stop_sequences"])

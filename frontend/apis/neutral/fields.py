@@ -106,9 +106,11 @@ def _only_constraint(body: Json) -> Any:
 
 def _constraints(body: Json) -> Iterator[tuple[str, Any]]:
     """Yields each field that may constrain the answer, whichever API or engine it is from."""
-    for name in ("response_format", "output_format"):  # the second is Anthropic's, while in beta
-        if name in body:
-            yield name, _answer_format(name, section(body, name))
+    if "response_format" in body:
+        yield "response_format", _answer_format("response_format", section(body, "response_format"))
+    # In another dialect these three names may mean something else, so only objects are read.
+    if isinstance(given := body.get("output_format"), dict) and given:  # Anthropic's, in beta
+        yield "output_format", _answer_format("output_format", without_nulls(given))
     for name in ("text", "output_config"):
         if isinstance(body.get(name), dict) and (given := section(section(body, name), "format")):
             yield f"{name}.format", _answer_format(f"{name}.format", given)

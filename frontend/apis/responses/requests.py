@@ -39,6 +39,7 @@ def read_response(body: Json, context: Context) -> ResponseReply:
     body = fields.tidy(body, _UNSUPPORTED)
     if (truncation := body.get("truncation", "disabled")) not in ("auto", "disabled"):
         checks.refuse("truncation", truncation, "auto or disabled")
+    fields.section(body, "text")  # the response repeats it, so it must be an object
     items = gather_items(body, context.stored)
     toolbox, sampling = Toolbox(body, items), fields.sampling(body)
     if "max_output_tokens" in body:

@@ -52,7 +52,7 @@ def test_each_engines_spelling_of_a_constraint_is_obeyed(agent_server, route):
         assert answer_text(agent_server, route, **fields) == "cam777", fields
     for fields in (
         *({name: SCHEMA} for name in ("json_schema", "guided_json", "format")),
-        {"json_schema": json.dumps(SCHEMA), "grammar": ""},
+        {"json_schema": json.dumps(SCHEMA), "grammar": "", "output_format": {}},
         {"json_schema": SCHEMA, "output_format": {"type": "json_object"}},
         {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
         {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},

@@ -232,6 +232,7 @@ def test_overflow_has_the_code_that_clients_match(agent_server):
         ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         ({"input": [{"type": "compaction"}]}, "compaction"),
         ({"input": []}, "empty"),
+        ({"input": "a", "text": "json"}, "text must be an object"),
         ({"input": "a", "truncation": "left"}, "truncation"),
         ({"input": "a", "moderation": {"model": "m"}}, "moderation"),
         ({"input": "a", "background": True}, "background"),
