@@ -116,7 +116,8 @@ def _read_defaults(fields: Fields, error_class: type[CamshaftError], source: str
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:
-        raise error_class(f"{source} is not valid: {error}") from None
+        remedy = "A value in override_generation_config replaces the file's."
+        raise error_class(f"{source} is not valid: {error} {remedy}") from None
     return defaults
 
 
