@@ -19,7 +19,7 @@ from camshaft.config import build_config
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
 from camshaft.frontend.text.tokenizer_file import encode_text, load_tokenizer
-from tests.support.models import edit_json, quick_or_long
+from tests.support.models import GRANITE, edit_json, quick_or_long, save_tiny_model
 from tests.support.sentence_models import make_texts, save_body, scores, vectors
 from tests.support.servers import Server
 
@@ -122,6 +122,15 @@ CASES = {
 @pytest.mark.parametrize("name", quick_or_long(CASES, list(CASES)[:2]))
 def test_a_pipeline_gives_its_numbers(name, tmp_path):
     assert_same_numbers(save_pipeline(tmp_path, **CASES[name]), CASES[name]["kind"])
+
+
+@pytest.mark.long
+def test_a_language_model_reranks_with_a_tied_head_and_scaled_logits(tmp_path):
+    save_tiny_model(tmp_path, "granite", "float32", tie_word_embeddings=True, **GRANITE)
+    edit_json(tmp_path / "tokenizer_config.json", pad_token="<unk>")
+    body = modules.Transformer(str(tmp_path), transformer_task="text-generation")
+    CrossEncoder(modules=[body, LogitScore(200, 7)]).save(str(tmp_path), create_model_card=False)
+    assert_same_numbers(tmp_path, "yes or no")
 
 
 def draw_pipeline(seed):
