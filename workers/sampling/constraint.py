@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.messages import Sampling
-from camshaft.workers.sampling.strict_calls import Mask, StrictCalls, allows
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+Mask = NDArray[np.uint32]
 Tokens = NDArray[np.int32]
 
 
@@ -35,7 +35,7 @@ class Constraint:
         eos: list[int],
         vocab_size: int,
         suppressed: Iterable[int] = (),
-        calls: StrictCalls | None = None,
+        calls: "StrictCalls | None" = None,
     ) -> None:
         self._matcher, self._thinking, self._eos = matcher, sampling.thinking, eos
         self._consumed = self._thought_start = start
@@ -133,6 +133,61 @@ class Constraint:
         return np.frombuffer(matcher.compute_bitmask(), np.uint32, self._words)
 
 
+class StrictCalls:
+    """Follows an answer through the grammar of its strict tools, which lets prose pass.
+
+    The grammar is about the text that the frontend's parser will see, where llguidance takes no
+    special token for text. So a marker of calls is fed to it spelt out in plain tokens. Any other
+    special token is allowed only in prose, and isn't fed to it.
+    """
+
+    def __init__(self, matcher: "LLMatcher", special: Mask, markers: dict[int, list[int]]) -> None:
+        self._matcher, self._special, self._markers = matcher, special, markers
+        self._fed: list[int] = []  # for each token, how many the matcher was given for it
+        self._misfit: int | None = None  # the index of the first token that it didn't allow
+
+    @property
+    def has_failed(self) -> bool:
+        return self._matcher.is_error()
+
+    @property
+    def may_end(self) -> bool:
+        """Every call so far is whole, and follows its schema."""
+        return self._misfit is None and self._matcher.is_accepting()
+
+    def mask(self) -> Mask:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._special)).copy()
+        if self.may_end:
+            mask |= self._special
+        for token, spelling in self._markers.items():
+            bit = np.uint32(1 << token % 32)
+            mask[token // 32] &= ~bit
+            if self._matcher.validate_tokens(spelling) == len(spelling):
+                mask[token // 32] |= bit
+        return mask
+
+    def follow(self, token: int) -> None:
+        """It takes any token, since in a thought the masks aren't applied."""
+        spelling = self._markers.get(token, [] if allows(self._special, token) else [token])
+        count = 0
+        if spelling and self._misfit is None:
+            count = self._matcher.try_consume_tokens(spelling)
+            if count < len(spelling):
+                self._misfit = len(self._fed)
+        self._fed.append(count)
+
+    def take_back(self, count: int) -> None:
+        kept = len(self._fed) - count
+        if fed := sum(self._fed[kept:]):
+            self._matcher.rollback(fed)
+        del self._fed[kept:]
+        if self._misfit is not None and self._misfit >= kept:
+            self._misfit = None
+
+    def restart(self) -> None:
+        self.take_back(len(self._fed))
+
+
 class _BannedSequences:
     def __init__(self, sequences: list[list[int]], start: int) -> None:
         self._start = start  # of the output. As in vLLM, the prompt doesn't count
@@ -148,6 +203,10 @@ class _BannedSequences:
         tail = tuple(tokens[max(len(tokens) - self._lengths[-1], self._start) :].tolist())
         ends = (tail[len(tail) - length :] for length in self._lengths if length <= len(tail))
         return [token for end in ends for token in self._last_tokens.get(end, ())]
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def _with(mask: Mask, tokens: list[int]) -> Mask:

@@ -22,9 +22,9 @@ from camshaft.protocol.messages import (
     Start,
 )
 from camshaft.protocol.schemas import without_idle_keywords
+from camshaft.workers.sampling.constraint import Mask, StrictCalls
 from camshaft.workers.sampling.gbnf import gbnf_to_lark, is_gbnf
 from camshaft.workers.sampling.grammar_limits import check_limits
-from camshaft.workers.sampling.strict_calls import Mask, StrictCalls
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -1,6 +1,5 @@
 """A reply that is a list of blocks: thoughts, texts and calls, each opened, filled and closed."""
 
-import json
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,7 +10,7 @@ from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
-from camshaft.frontend.text.answers.events import Call, CallArguments, Event, Text, Thought
+from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
 from camshaft.frontend.text.answers.reader import AnswerReader, new_call_id
 
 Kind = Literal["thought", "text", "call"]
@@ -23,7 +22,7 @@ class Block:
     index: int
     name: str = ""  # these two are a call's
     call_id: str = ""
-    is_whole: bool = True
+    is_whole: bool = True  # a call always is. Prose may be cut short
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -87,11 +86,7 @@ class BlockReply(Reply):
 
     def _input_of(self, arguments: str, call: Block) -> str:
         """What the client gets for a call's arguments, which are JSON."""
-        strings = (each for each in json.loads(arguments).values() if isinstance(each, str))
-        return self._piece_of(CallArguments(arguments, "".join(strings)), call)
-
-    def _piece_of(self, arguments: CallArguments, call: Block) -> str:
-        return arguments.json
+        return arguments
 
     def _count_prompt_tokens(self) -> int:
         assert isinstance(self.jobs[0].prompt, TokenPrompt)

@@ -35,22 +35,3 @@ def join_neighbours(events: Iterable[Event]) -> list[Event]:
         run = list(group)
         joined += run if isinstance(run[0], Call) else [kind("".join(each.text for each in run))]
     return joined
-
-
-# The rest goes as soon as traits.py and the Responses reply read `Call`.
-@dataclass(frozen=True, slots=True)
-class CallBegun:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallArguments:
-    json: str
-    string: str = ""
-
-
-def broken_calls_as_text(events: Iterable[Event]) -> list[CallBegun | CallArguments]:
-    calls = (event for event in events if isinstance(event, Call))
-    return [
-        part for call in calls for part in (CallBegun(call.name), CallArguments(call.arguments))
-    ]

@@ -68,7 +68,7 @@ class AnswerReader:
             if isinstance(event, Call):
                 self._undecided.append(event)
             else:
-                events += (Thought(each.text) for each in (*self._undecided, event))
+                events += [*(Thought(call.text) for call in self._undecided), Thought(event.text)]
                 self._undecided = []
         if thoughts.is_over:
             is_meant = thoughts.was_left_open and not is_cut

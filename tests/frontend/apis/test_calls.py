@@ -6,6 +6,7 @@ import re
 import psutil
 import pytest
 
+from camshaft import SamplingParams, connect
 from tests.support.agent_model import LOOK, SCHEMA, save_agent_model
 from tests.support.servers import Server
 
@@ -69,6 +70,17 @@ def test_a_strict_call_follows_its_schema(agent_server, ask, stream):
     """Left to itself, the model gives this tool a number, and then breaks off."""
     assert ask(agent_server, "~", stream, 60, False)[1] == []
     assert ask(agent_server, "~", stream, 60, True)[1] == [{"at": "a valve"}]
+
+
+def test_strict_tools_in_python(agent_server):
+    tools = [{"type": "function", "function": LOOK | {"strict": True}}]
+    messages, params = (
+        [{"role": "user", "content": "~"}],
+        SamplingParams(temperature=0, max_tokens=60),
+    )
+    with connect(agent_server.name) as llm:
+        [answer] = llm.chat(messages, params, tools=tools, parse=True)[0].outputs
+    assert [call.arguments for call in answer.tool_calls] == ['{"at": "a valve"}']
 
 
 def test_a_strict_tool_that_cannot_be_enforced_is_refused(agent_server):

@@ -20,9 +20,8 @@ from camshaft.frontend.text.answers.events import Call
 from camshaft.frontend.text.answers.strict import explain_error, strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 from camshaft.protocol.messages import Grammar, Sampling, Thinking
-from camshaft.workers.sampling.constraint import Constraint
+from camshaft.workers.sampling.constraint import Constraint, allows
 from camshaft.workers.sampling.grammars import Grammars
-from camshaft.workers.sampling.strict_calls import allows
 from tests.frontend.text.answers.test_damaged_calls import spell_calls
 from tests.support.models import EOS, byte_level_tokenizer
 
