@@ -223,8 +223,8 @@ class Trial:
         self._path = write_lines(path, self._bodies)
         # With this much, a batch has room for its input, its work file and its output.
         record_bytes = 5000 if fields["logprobs"] else 1100
-        self._plenty = 4 * path.stat().st_size + 3 * record_bytes * len(self._bodies) + 200_000
-        self.limit = int(self._plenty * 2 ** rng.uniform(0 if is_tiny else -1.6, 1.4))
+        self._plenty = 3 * path.stat().st_size + 3 * record_bytes * len(self._bodies) + 200_000
+        self.limit = int(self._plenty * 2 ** rng.uniform(0 if is_tiny else -1.2, 1.4))
         self._kills = 1 if is_tiny else rng.randint(1, 2)
         self._damaged = set[str]()
         self.events = [f"{len(self._bodies)} lines in {self.limit} bytes"]
@@ -245,6 +245,8 @@ class Trial:
             self.events.append(f"killed {batch.status} at {batch.request_counts.completed}")
             for _ in range(rng.randint(1, 2)):
                 self._damage_a_file(server.state, input_id)
+            if not any(path.is_file() and path.stat().st_size for path in server.state.rglob("*")):
+                return "the whole folder is lost"  # to a daemon, it is a new one
             server.start()
         batch = self._watch(server, id, until_done=total + 1)
         assert not any((server.state / "work").iterdir()) and not batch.error_file_id
@@ -297,7 +299,7 @@ class Trial:
             ],
             "database": list(state.glob("state.sqlite3")),
         }
-        weights = {"work": 8, "input": 3, "output": 8, "database": 2}
+        weights = {"work": 8, "input": 3, "output": 8, "database": 1.5}
         if not (present := [kind for kind in kinds if kinds[kind]]):
             return
         [kind] = rng.choices(present, [weights[kind] for kind in present])

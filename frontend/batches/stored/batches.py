@@ -86,12 +86,13 @@ class StoredBatches:
             if not batch.has_ended:
                 run = self._runs[batch.id] = BatchRun(batch, folder, self._validating)
                 await run.recover()
-        for run in self._runs.values():
-            run.reserve_the_rest()
         with folder.explaining():
             for path in folder.work.glob(f"batch_{ID_PATTERN}*"):
                 if re.split("[.-]", path.name)[0] not in self._runs:
                     path.unlink()
+        folder.count_file_bytes()
+        for run in self._runs.values():
+            run.reserve_the_rest()
 
     async def start(self, api: Api) -> None:
         """Once the model is loaded."""
@@ -144,7 +145,7 @@ class StoredBatches:
             await folder.write(batch.saving(), (_FORGET_OLDEST, [MAX_ENDED]))
         except StorageError:
             folder.room.release(batch.id)
-            run.input_path.unlink(missing_ok=True)
+            await folder.unlink(run.input_path)
             raise
         self._runs[batch.id] = run
         self._begin(run)

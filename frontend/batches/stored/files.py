@@ -100,9 +100,7 @@ class StoredFiles:
         listed = {row[0] for row in await folder.read(f"SELECT {_COLUMNS} FROM files")}
         with folder.explaining():
             for path in folder.files.glob(f"file-{ID_PATTERN}"):
-                if path.name in listed:
-                    folder.room.file_bytes += path.stat().st_size
-                else:
+                if path.name not in listed:
                     path.unlink()
 
     async def remove_expired(self) -> None:
@@ -170,10 +168,7 @@ class StoredFiles:
         for id in ids:
             self._deleted.add(id)
             await self._delete_row(id)
-            with folder.explaining(), contextlib.suppress(FileNotFoundError):
-                size = (folder.files / id).stat().st_size
-                await asyncio.to_thread((folder.files / id).unlink)
-                folder.room.file_bytes -= size
+            await folder.unlink(folder.files / id)
             if id in self._deleted:  # on a full disk, it may have needed the content's room
                 await self._delete_row(id)
 

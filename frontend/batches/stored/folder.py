@@ -133,6 +133,23 @@ class StateFolder:
         self.check_usable()
         return await self._in_thread(partial(run, self._database)) if self._database else []
 
+    async def unlink(self, path: Path) -> None:
+        """Removes a file, or a batch's link to one. Its room is free once all of them are gone."""
+        with self.explaining(), contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                path.unlink()  # noqa: ASYNC240  (its blocks are freed only on closing)
+                found = os.fstat(descriptor)
+                self.room.file_bytes -= 0 if found.st_nlink else found.st_size
+            finally:
+                await asyncio.shield(asyncio.to_thread(os.close, descriptor))
+
+    def count_file_bytes(self) -> None:
+        with self.explaining():
+            paths = *self.files.glob(f"file-{ID_PATTERN}"), *self.work.glob("*.input")
+            sizes = {found.st_ino: found.st_size for found in map(os.stat, paths)}
+        self.room.file_bytes = sum(sizes.values())
+
     def check_usable(self) -> None:
         if self._damage:
             raise StorageError(self._damage, status=500)
@@ -228,4 +245,5 @@ def _is_damage(error: Exception, database: Path) -> bool:
     if code & 0xFF == sqlite3.SQLITE_READONLY and code != sqlite3.SQLITE_READONLY_DBMOVED:
         # A byte of its header can forbid writing too.
         return code == sqlite3.SQLITE_READONLY and os.access(database, os.W_OK)
-    return not isinstance(error, OSError) and code & 0xFF not in _NOT_DAMAGE
+    is_about_the_file = not isinstance(error, OSError | sqlite3.ProgrammingError)
+    return is_about_the_file and code & 0xFF not in _NOT_DAMAGE

@@ -60,8 +60,7 @@ _DAMAGED_INPUT = Problem(
 def estimate_room(input_bytes: int, lines: int) -> int:
     """The bytes that a new batch should reserve."""
     requests = int(input_bytes * _BYTES_PER_STORED_BYTE) + lines * _BYTES_BESIDE_REQUEST
-    # The link to the input, which outlasts a deletion of the file, is gone before results come.
-    return 3 * _SPARE_BYTES + requests + max(input_bytes, _room_for_results(lines))
+    return 3 * _SPARE_BYTES + requests + _room_for_results(lines)
 
 
 def _room_for_results(lines: int, record_bytes: int = 0) -> int:
@@ -93,8 +92,7 @@ class BatchRun:
                 await self._count_results()
         with contextlib.suppress(OSError):
             self._work_bytes = self.work_path.stat().st_size
-        taken = self._taken_bytes() + self._link_bytes()
-        self._room.reserved[self.batch.id] = max(taken, self.batch.first_reservation)
+        self._room.reserved[self.batch.id] = max(self._taken_bytes(), self.batch.first_reservation)
 
     def reserve_the_rest(self) -> None:
         """Reserves what it is expected to need until its end, or as much of that as is free."""
@@ -204,7 +202,7 @@ class BatchRun:
                 if moved.has_ended:  # whoever sees that may count on its room being free
                     with contextlib.suppress(StorageError):  # the next start removes them
                         await self._in_thread(self._remove_work)
-                        await self._in_thread(self._remove_link)
+                        await self._folder.unlink(self.input_path)
                     self._room.release(moved.id)
                     self._room.file_bytes += sum(row.bytes for row in outputs)
                 moved.progress, self.batch = self.batch.progress, moved
@@ -223,7 +221,7 @@ class BatchRun:
 
         await self._retrying(self._change, move)
         if self.batch.total:
-            await self._retrying(self._in_thread, self._remove_link)
+            await self._retrying(self._folder.unlink, self.input_path)
             self.reserve_the_rest()
 
     async def _repair(self) -> None:
@@ -254,11 +252,10 @@ class BatchRun:
                 return await self._in_thread(partial(self._read_input, max_bytes))
 
         await self._discard_work()
-        beside = self._link_bytes() + _SPARE_BYTES
-        needed, wanted = beside + _SPARE_BYTES, self.batch.first_reservation
+        needed, wanted = 2 * _SPARE_BYTES, self.batch.first_reservation
         while True:
             reserved = await self._wait_for_room(needed, wanted)
-            if found := await self._retrying(read, reserved - beside):
+            if found := await self._retrying(read, reserved - _SPARE_BYTES):
                 return found
             needed, wanted = reserved + PAGE_BYTES, 2 * reserved
 
@@ -291,11 +288,6 @@ class BatchRun:
             return self.input_path.open("rb")
         return (self._folder.files / self.batch.input_file_id).open("rb")
 
-    def _link_bytes(self) -> int:
-        with contextlib.suppress(OSError):
-            return self.input_path.stat().st_size
-        return 0
-
     def _taken_bytes(self) -> int:
         """What it would need in order to end now."""
         return self._work_bytes + self._output_bytes + _SPARE_BYTES
@@ -303,8 +295,7 @@ class BatchRun:
     def _expected_bytes(self) -> int:
         batch, results = self.batch, self.batch.progress.results
         rest = _room_for_results(batch.total - results, self._output_bytes // (results or 1))
-        needed = self._taken_bytes() + max(rest, self._link_bytes()) + _SPARE_BYTES
-        return max(needed, batch.first_reservation)
+        return max(self._taken_bytes() + rest + _SPARE_BYTES, batch.first_reservation)
 
     async def _wait_for_room(self, needed: int, wanted: int) -> int:
         """Returns its reservation. It waits only while another batch is on its way to an end."""
@@ -430,6 +421,3 @@ class BatchRun:
             self.work_path,
         ):  # journals first
             path.unlink(missing_ok=True)
-
-    def _remove_link(self) -> None:
-        self.input_path.unlink(missing_ok=True)

@@ -60,9 +60,11 @@ class Store:
 
     async def _change_owners(self) -> None:
         with contextlib.suppress(StorageError):  # the next sweep tries again
-            for old, new in self._new_owners.items():
-                await self.batches.change_owner(old, new)
-                await self.files.change_owner(old, new)
+            query = "SELECT owner FROM files UNION SELECT owner FROM batches"
+            for (old,) in await self._folder.read(query):
+                if new := self._new_owners.get(old):
+                    await self.batches.change_owner(old, new)
+                    await self.files.change_owner(old, new)
 
     async def _sweep(self) -> None:
         while True:

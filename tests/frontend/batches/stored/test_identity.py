@@ -11,6 +11,7 @@ from camshaft.frontend.batches.stored.batch import ModelIdentity
 from camshaft.frontend.batches.stored.identity import find_difference, identify
 from camshaft.frontend.model.loading import find_model
 from camshaft.frontend.text.tokenizer import Tokenizer
+from tests.support.gguf_models import save_quantized_model
 from tests.support.models import CHAT_TEMPLATE, edit_json
 
 
@@ -43,6 +44,18 @@ def test_an_edited_file_of_the_model_counts(model_copy, name, changes):
     then, _ = load(model_copy)
     edit_json(model_copy / name, **changes)
     assert f"another {name}" in find_difference(then, *load(model_copy))
+
+
+def test_a_gguf_files_header_counts_and_its_place_does_not(tmp_path):
+    def save(name, temperature):
+        metadata = {"general.sampling.temp": temperature}
+        return save_quantized_model(tmp_path / f"{name}.gguf", ["Q4_0"], **metadata)
+
+    then, _ = load(save("first", 0.5))
+    assert find_difference(then, *load(save("moved", 0.5))) is None
+    now, config = load(save("edited", 0.75))
+    now.weights = then.weights  # the samples of a large file miss most of its header
+    assert "GGUF header" in find_difference(then, now, config)
 
 
 def test_a_file_that_was_missing_counts(model_copy):

@@ -273,6 +273,22 @@ async def test_a_batch_that_could_never_finish_is_refused(folder):
 
 
 @on_the_engines_loop
+async def test_an_input_takes_its_room_until_its_batch_has_read_it(folder):
+    async with folder.served(max_bytes=1_000_000) as store:
+        file_id = await folder.upload([line(number, padding="x" * 13_000) for number in range(20)])
+        await store.batches.stop()
+        id = await folder.create(file_id)
+        await store.files.delete("", file_id)
+        with pytest.raises(StatusError, match=r"Files take 26\d{4},"):
+            await folder.upload(["x" * 300_000])
+    async with folder.served(max_bytes=1_000_000):
+        assert await folder.answered(await wait_within(folder, 1_000_000, id)) == ALL_IDS
+        await folder.upload(["x" * 970_000])
+        with pytest.raises(StatusError, match="--max-state-bytes"):
+            await folder.upload(["x" * 30_000])
+
+
+@on_the_engines_loop
 async def test_of_twelve_batches_at_once_those_accepted_finish(folder):
     async with folder.served(max_bytes=(limit := 2_000_000)):
         file_id = await folder.upload([line(number, padding="x" * 13_000) for number in range(20)])
@@ -280,7 +296,7 @@ async def test_of_twelve_batches_at_once_those_accepted_finish(folder):
             *(folder.create(file_id) for _ in range(12)), return_exceptions=True
         )
         accepted = [each for each in made if isinstance(each, str)]
-        assert len(accepted) == 2
+        assert len(accepted) == 3
         assert all("other batches end" in str(each) for each in made if each not in accepted)
         with pytest.raises(StatusError, match="other batches have reserved"):
             await folder.upload(["x" * 500_000])
