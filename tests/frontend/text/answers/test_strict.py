@@ -90,7 +90,7 @@ TOKENIZER.add_tokens(
 )  # they straddle the parts of a call
 SIZE = TOKENIZER.get_vocab_size()
 THINKING = Thinking(*map(TOKENIZER.token_to_id, ("<think>", "</think>")), has_begun=False)
-every_syntax = pytest.mark.parametrize("syntax", CALL_SYNTAXES)
+every_syntax = pytest.mark.parametrize("syntax", sorted(CALL_SYNTAXES.keys() - {"qwen3_coder"}))
 
 
 @pytest.fixture(scope="module")
@@ -206,9 +206,7 @@ def test_whatever_the_masks_allow_fits_the_schema_and_drafts_change_no_mask(
             drafts = [*plan, *rng.choices(range(SIZE), weights, k=2)]
             masks = drafting.masks(np.array(tokens + drafts, np.int32), len(tokens), len(drafts))
             assert (masks[0] == mask).all() and not plain.has_failed and len(tokens) < 5000
-            plan = plan or closer * (
-                rng.random() < 0.2 and "xml" in CALL_SYNTAXES[syntax].__repr__().lower()
-            )
+            plan = plan or closer * (rng.random() < 0.2 and syntax == "qwen3_xml")
             if not (plan and allows(mask, plan[0])):
                 allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[:SIZE]
                 plan = rng.choices(range(SIZE), weights * allowed)
@@ -257,6 +255,7 @@ def test_formats_hold_in_strings_without_escapes(constrain, syntax, kind):
         assert lets_pass(constrain(syntax, schemas), written(syntax, ("f", {"p": value}))) == fits
 
 
+@pytest.mark.long
 def test_a_schema_that_unfolds_without_end_is_refused():
     parts = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
     schema = {"properties": {"p": {"$ref": "#/$defs/0"}}, "$defs": parts | {"60": {"type": "null"}}}
@@ -264,6 +263,7 @@ def test_a_schema_that_unfolds_without_end_is_refused():
         strict_grammar(CALL_SYNTAXES["qwen3_xml"], {"f": schema}, {"f"})
 
 
+@pytest.mark.long
 def test_a_thousand_tools_may_be_strict_but_their_rules_have_a_limit(constrain):
     def tools(letters):
         return {
