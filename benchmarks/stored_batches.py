@@ -221,17 +221,17 @@ class Trial:
             for n in range(20 if is_tiny else rng.randint(150, 400))
         ]
         self._path = write_lines(path, self._bodies)
-        # With this much, a batch has room for its input, its work file and its output.
-        record_bytes = 5000 if fields["logprobs"] else 1100
-        self._plenty = 3 * path.stat().st_size + 3 * record_bytes * len(self._bodies) + 200_000
-        self.limit = int(self._plenty * 2 ** rng.uniform(0 if is_tiny else -1.2, 1.4))
+        self._record_bytes = 5000 if fields["logprobs"] else 1100
+        self.limit = int(self._plenty() * 2 ** rng.uniform(0 if is_tiny else -1.2, 1.4))
+        # Damage to the database hides all other damage, so most trials leave it alone.
+        self._weights = {"work": 8, "input": 3, "output": 3, "database": 4 * (rng.random() < 0.3)}
         self._kills = 1 if is_tiny else rng.randint(1, 2)
         self._damaged = set[str]()
         self.events = [f"{len(self._bodies)} lines in {self.limit} bytes"]
 
     def run(self, server: Daemon) -> str:
+        id = self._submit(server)
         rng, client, total = self._rng, server.client, len(self._bodies)
-        id = server.submit(self._path)
         input_id = client.batches.retrieve(id).input_file_id
         if rng.random() < 0.3:
             client.files.delete(input_id)
@@ -266,7 +266,7 @@ class Trial:
     def check_reason(self, message: str) -> str:
         """Returns the cause that a message gives, which must be something that did happen."""
         causes = {
-            "--max-state-bytes": ("no room", self.limit < self._plenty),
+            "--max-state-bytes": ("no room", self.limit < self._plenty()),
             "work file": ("damaged work file", "work" in self._damaged),
             "input file is damaged": ("damaged input", "input" in self._damaged),
             "damaged or missing": ("damaged output", "output" in self._damaged),
@@ -276,6 +276,23 @@ class Trial:
         cause, is_true = next((causes[words] for words in causes if words in message), ("", False))
         assert is_true and "Traceback" not in message, (self.events, message)
         return cause
+
+    def _plenty(self) -> int:
+        """A limit that surely has room for the input, the work file and the output."""
+        return 3 * self._path.stat().st_size + 3 * self._record_bytes * len(self._bodies) + 200_000
+
+    def _submit(self, server: Daemon) -> str:
+        """A batch that is refused is cut down, so that one near the limit meets the kills."""
+        while True:
+            try:
+                return server.submit(self._path)
+            except openai.APIStatusError as error:
+                cause = self.check_reason(error.message)
+            self._bodies = self._bodies[: len(self._bodies) * 4 // 5]
+            self.events.append(f"refused ({cause}), cut to {len(self._bodies)}")
+            write_lines(self._path, self._bodies)
+            for file in server.client.files.list():
+                server.client.files.delete(file.id)
 
     def _watch(self, server: Daemon, id: str, until_done: float) -> openai.types.Batch:
         deadline = time.monotonic() + 120
@@ -299,10 +316,9 @@ class Trial:
             ],
             "database": list(state.glob("state.sqlite3")),
         }
-        weights = {"work": 8, "input": 3, "output": 8, "database": 1.5}
-        if not (present := [kind for kind in kinds if kinds[kind]]):
+        if not (present := [kind for kind in kinds if kinds[kind] and self._weights[kind]]):
             return
-        [kind] = rng.choices(present, [weights[kind] for kind in present])
+        [kind] = rng.choices(present, [self._weights[kind] for kind in present])
         path, how = (
             rng.choice(kinds[kind]),
             rng.choice(["truncate", "empty", "delete", "flip", "flip"]),
