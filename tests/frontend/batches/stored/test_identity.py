@@ -94,7 +94,6 @@ def test_files_that_settings_name_count_by_contents(tiny_model, model_copy, sett
         ({"max_model_len": 100}, {}, "max_model_len of 100"),
         ({}, {"max_model_len": 4096}, None),
         ({"tokens_that_fit": 100}, {}, None),
-        ({}, {"auto_truncate": True}, "auto_truncate"),
         ({}, {"max_logprobs": 1}, "max_logprobs"),
         ({}, {"generation_config": "vllm"}, "generation_config"),
         ({}, {"max_num_seqs": 3, "speculative_config": {"method": "ngram"}, "hf_token": "x"}, None),
@@ -103,6 +102,11 @@ def test_files_that_settings_name_count_by_contents(tiny_model, model_copy, sett
 def test_settings_count_unless_they_change_only_timing(tiny_model, then, now, cause):
     difference = find_difference(load(tiny_model, **then)[0], *load(tiny_model, **now))
     assert cause in difference if cause else difference is None
+
+
+def test_auto_truncate_counts(embedder):
+    then, _ = load(embedder)
+    assert "auto_truncate" in find_difference(then, *load(embedder, auto_truncate=True))
 
 
 def test_no_token_for_the_hub_is_stored(tiny_model):
