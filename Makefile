@@ -34,9 +34,9 @@ properties: install
 large-models: install
 	.venv/bin/pytest tests/large_models.py
 
-# The daemon's batches under 20 kills, and at 200 MB.
+# The daemon's batches under 20 kills, under random damage and limits, and at 200 MB.
 batch-check: install
-	.venv/bin/python benchmarks/stored_batches.py --cases kills large
+	.venv/bin/python benchmarks/stored_batches.py --cases kills damage large
 
 lint: install
 	.venv/bin/ruff check .

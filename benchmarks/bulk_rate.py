@@ -7,12 +7,21 @@ the middle of each turn. In `one-priority` both run the throughput workload, and
 
 import argparse
 import asyncio
+from itertools import count
 
 from contention import CASES, URGENT, start_bulk_callers
 from serving import OwnServer, Timing, camshaft_server
-from workloads import DEFAULT_MODEL, SLOTS, Shape, describe_machine, summary, throughput_shapes
+from workloads import (
+    DEFAULT_MODEL,
+    SLOTS,
+    Shape,
+    describe_machine,
+    sized,
+    summary,
+    throughput_shapes,
+)
 
-TURNS, TURN_SECONDS = 13, 5.0
+TURNS, TURN_SECONDS = sized(13, 2), sized(5.0, 0.5)
 ONE_PRIORITY, SHORT_TURN_SECONDS = "one-priority", 0.25
 
 
@@ -28,6 +37,10 @@ class Contender:
             self.tasks.append(asyncio.create_task(self._server.complete(*URGENT)))
             await asyncio.sleep(TURN_SECONDS / 2)
 
+    @property
+    def has_a_rate(self) -> bool:
+        return any(timing.chunks for timing in self._bulk)
+
     def rate(self) -> float:
         """Up to the end of the last whole prompt, so that no half-read one goes uncounted."""
         begun = [timing.chunks for timing in self._bulk if timing.chunks]
@@ -38,7 +51,9 @@ class Contender:
 
 async def beside_urgent_work(first: OwnServer, second: OwnServer, bulk_shape: Shape) -> float:
     both = Contender(first, bulk_shape, 10), Contender(second, bulk_shape, 0)
-    for _ in range(TURNS):
+    for turn in count():
+        if turn >= TURNS and all(contender.has_a_rate for contender in both):
+            break
         for contender in both:
             await contender.take_turn()
     return both[0].rate() / both[1].rate()

@@ -19,7 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from workloads import DEFAULT_MODEL, describe_machine, exactly, random_prompt, summary
+from workloads import DEFAULT_MODEL, describe_machine, exactly, random_prompt, sized, summary
 
 from camshaft import LLM, AsyncLLM, OverloadedError, RequestOutputKind, SamplingParams
 from camshaft.frontend.outputs import accumulate
@@ -27,8 +27,8 @@ from camshaft.frontend.outputs import accumulate
 TINY = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4}
 TINY |= dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 256)
 SETTINGS = {"load_format": "dummy", "max_num_seqs": 16, "num_gpu_blocks_override": 64}
-SETTINGS |= {"max_model_len": 256, "step_timeout_seconds": 0.5, "max_restarts": 20}
-OPEN_AT_ONCE, QUEUE = 48, 500
+SETTINGS |= {"max_model_len": 256, "step_timeout_seconds": sized(0.5, 2.0), "max_restarts": 20}
+OPEN_AT_ONCE, QUEUE = 48, sized(500, 20)
 me = psutil.Process()
 
 
@@ -110,7 +110,7 @@ async def overload(llm: AsyncLLM) -> None:
         return False
 
     priorities, memory = [10 if n % 20 else 0 for n in range(10 * QUEUE)], []
-    for _ in range(6):
+    for _ in range(sized(6, 1)):
         served = await asyncio.gather(*map(is_served, priorities))
         assert all(served[::20]) and not all(served)
         memory.append(round(sum(p.memory_info().rss for p in [me, *me.children(True)]) / 1e6))
@@ -118,8 +118,8 @@ async def overload(llm: AsyncLLM) -> None:
 
 
 def pause_after_a_kill(llm: LLM) -> float:
-    stream = llm.stream(random_prompt(128), exactly(128))
-    for _ in range(32):
+    stream = llm.stream(random_prompt(sized(128, 8)), exactly(sized(128, 32)))
+    for _ in range(sized(32, 1)):
         next(stream)
     me.children(recursive=True)[-1].kill()
     times = [time.perf_counter(), *(time.perf_counter() for _ in stream)]
@@ -128,13 +128,13 @@ def pause_after_a_kill(llm: LLM) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--requests", type=int, default=sized(5000, 150))
+    parser.add_argument("--faults", type=int, default=sized(100, 2))
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print(describe_machine())
     with LLM(DEFAULT_MODEL) as llm:
-        pauses = [pause_after_a_kill(llm) for _ in range(5)]
+        pauses = [pause_after_a_kill(llm) for _ in range(sized(5, 1))]
     print(
         f"| {DEFAULT_MODEL}: a stream's pause after a kill, s | {summary(pauses, 2)} |", flush=True
     )

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serving import Client, Timing, camshaft_server
-from workloads import DEFAULT_MODEL, SLOTS, Shape, describe_machine, summary
+from workloads import DEFAULT_MODEL, SLOTS, Shape, describe_machine, sized, summary
 
-URGENT, SECONDS, CALLERS = (64, 16), 65, 48
+URGENT, SECONDS, CALLERS = sized((64, 16), (4, 8)), sized(65, 1), sized(48, 6)
+URGENT_REQUESTS, IDLE_REQUESTS = sized(12, 2), sized(5, 1)
 # The bulk requests' tokens in and out, and the server's further flags
 CASES = {
-    "slots": ((256, 128), []),
+    "slots": (sized((256, 128), (8, 8)), []),
     "blocks": ((256, 128), ["--num-gpu-blocks-override", 300]),
     "long-prompts": ((4000, 16), []),
 }
@@ -46,7 +47,7 @@ def start_bulk_callers(
 
 async def measure(client: Client, bulk_shape: Shape, priorities: bool) -> Run:
     await client.complete(32, 8)
-    idle = [await client.complete(*URGENT) for _ in range(5)]
+    idle = [await client.complete(*URGENT) for _ in range(IDLE_REQUESTS)]
     bulk: list[Timing] = []
 
     async def urgent_caller(delay: float) -> Timing:
@@ -55,8 +56,11 @@ async def measure(client: Client, bulk_shape: Shape, priorities: bool) -> Run:
 
     start = time.perf_counter()
     callers = start_bulk_callers(client, bulk_shape, 10 if priorities else 0, bulk)
-    urgent = asyncio.gather(*(urgent_caller(5 * (index + 1)) for index in range(12)))
+    gap = SECONDS / (URGENT_REQUESTS + 1)
+    urgent = asyncio.gather(*(urgent_caller(gap * (n + 1)) for n in range(URGENT_REQUESTS)))
     await asyncio.sleep(SECONDS)
+    if not any(timing.chunks for timing in bulk):  # on a slow machine, there is no rate yet
+        await client.complete(*bulk_shape, priority=10 if priorities else 0)
     # Up to the last token seen, counting a prompt when its first token comes.
     tokens = sum(bulk_shape[0] + len(timing.chunks) for timing in bulk if timing.chunks)
     rate = tokens / (max(timing.chunks[-1] for timing in bulk if timing.chunks) - start)
@@ -67,7 +71,7 @@ async def measure(client: Client, bulk_shape: Shape, priorities: bool) -> Run:
     loaded, *_ = await asyncio.gather(urgent, *callers, return_exceptions=True)
     if not isinstance(loaded, list):
         return Run(idle, [], rate)
-    return Run(idle + [await client.complete(*URGENT) for _ in range(5)], loaded, rate)
+    return Run(idle + [await client.complete(*URGENT) for _ in range(IDLE_REQUESTS)], loaded, rate)
 
 
 def compare(run: Run, without_priorities: Run) -> list[float]:

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 import embedding_peers as peers
 import numpy as np
 from embedding_peers import MODEL, Embed
-from workloads import describe_machine, summary
+from workloads import describe_machine, sized, summary
 
 from camshaft import LLM
 
@@ -26,7 +26,8 @@ PEERS = {
 }
 QUIET = {"truncate_prompt_tokens": -1, "use_tqdm": False}
 SECONDS_BETWEEN_QUERIES = 0.25  # on average
-TURNS_IN_ROUND, TEXTS_IN_TURN = 5, 150  # short turns, so that drift hits all engines alike
+# Turns are short, so that drift hits all engines alike.
+TURNS_IN_ROUND, TEXTS_IN_TURN = sized(5, 1), sized(150, 16)
 
 
 def passage(rng: random.Random, words: int) -> str:
@@ -45,7 +46,7 @@ def compare_throughput(llm: LLM, precision: str, names: list[str], rounds: int) 
         return np.array([each.outputs.embedding for each in llm.embed(texts, **QUIET)])
 
     engines: dict[str, Embed] = {"Camshaft": ours}
-    sample = corpus(128, seed=-1)
+    sample = corpus(sized(128, 4), seed=-1)
     for name in names:
         setting, embed = peers.choose_fastest(PEERS[name](precision, sample), sample)
         engines[f"{name} ({setting})"] = embed
@@ -86,8 +87,10 @@ def measure_queries(llm: LLM, rounds: int) -> None:
             idle += [ask() for _ in range(2)]
             before = index(texts)
             indexing = threads.submit(index, texts)
-            while (latency := ask()) and not indexing.done():
-                busy.append(latency)
+            latencies = [ask()]
+            while not indexing.done():
+                latencies.append(ask())
+            busy += latencies[:-1] or sized([], latencies)  # the last one outlasted the indexing
             disturbed.append(indexing.result())
             alone.append(statistics.harmonic_mean([before, index(texts)]))
     for name, share in (("median", 0.5), ("95th percentile", 0.95)):

@@ -12,12 +12,18 @@ from workloads import (
     SLOTS,
     describe_machine,
     random_prompt,
+    sized,
     summary,
     throughput_shapes,
 )
 
-CHAT, BULK = (64, 16), 10
+CHAT, BULK = sized((64, 16), (4, 4)), 10
 Figures = dict[str, float]
+SECOND = sized(1, 0.2)
+
+
+def tokens(count: int) -> int:
+    return sized(count, max(count // 50, 4))
 
 
 def serve(model: str, *flags: object):
@@ -34,7 +40,7 @@ async def chat_behind(model: str, lengths: list[int]) -> Figures:
     with serve(model) as client:
         idle, began = await idle_first_token_ms(client), time.perf_counter()
         backlog = asyncio.create_task(client.all_at_once([(length, 1) for length in lengths]))
-        await asyncio.sleep(1)
+        await asyncio.sleep(SECOND)
         waited = (await client.complete(*CHAT)).first_token_ms
         await backlog
         seconds = time.perf_counter() - began
@@ -47,23 +53,24 @@ async def chat_behind(model: str, lengths: list[int]) -> Figures:
 
 async def long_prompts(model: str) -> Figures:
     """No priorities: a short chat behind 16 prompts of 2,000 tokens"""
-    return await chat_behind(model, [2000] * 16)
+    return await chat_behind(model, [tokens(2000)] * sized(16, 2))
 
 
 async def very_long_prompt(model: str) -> Figures:
     """The same behind one prompt of 8,000 tokens"""
-    return await chat_behind(model, [8000])
+    return await chat_behind(model, [tokens(8000)])
 
 
 async def flood(model: str) -> Figures:
     """One key queues 256 requests, and another key sends one"""
     with serve(model, "--api-key", *KEYS) as client:
-        timings, shapes = [Timing() for _ in range(256)], throughput_shapes() * 4
+        shapes = throughput_shapes() * 4
+        timings = [Timing() for _ in shapes]
         tasks = [
             asyncio.create_task(client.complete(*shape, timing, KEYS[0]))
             for shape, timing in zip(shapes, timings, strict=True)
         ]
-        await asyncio.sleep(2)
+        await asyncio.sleep(2 * SECOND)
         one = await client.complete(*CHAT, key=KEYS[1])
         freed = sum(t.tokens > 0 and one.start < t.chunks[-1] < one.chunks[0] for t in timings)
         for task in tasks:
@@ -94,12 +101,12 @@ async def token_rates(client: Client, with_stream: bool) -> tuple[float, float]:
     """Output tokens a second: of an urgent stream, and of everything, beside bulk decodes."""
     bulk, stream = list[Timing](), Timing()
     tasks = start_bulk_callers(client, (16, 400), BULK, bulk)
-    await asyncio.sleep(2)
+    await asyncio.sleep(2 * SECOND)
     if with_stream:
         tasks.append(asyncio.create_task(client.complete(16, 4000, stream)))
-    await asyncio.sleep(1)
+    await asyncio.sleep(SECOND)
     began = time.perf_counter()
-    await asyncio.sleep(6)
+    await asyncio.sleep(6 * SECOND)
     seconds = time.perf_counter() - began
     for task in tasks:
         task.cancel()
@@ -111,7 +118,7 @@ async def token_rates(client: Client, with_stream: bool) -> tuple[float, float]:
 async def target_rate(model: str) -> Figures:
     """An urgent stream that never pauses, with a target of a quarter of its idle rate"""
     with serve(model) as client:
-        target = 1000 / (await client.complete(16, 200)).per_token_ms / 4
+        target = 1000 / (await client.complete(16, sized(200, 8))).per_token_ms / 4
         _, most = await token_rates(client, with_stream=False)
     with serve(model, "--target-tokens-per-second", target) as client:
         stream, total = await token_rates(client, with_stream=True)
@@ -128,15 +135,17 @@ async def cached_tokens(client: Client, prompt: list[int], priority: int = 0) ->
 async def prefixes(model: str) -> Figures:
     """Tokens that come from a prefix cache of 2,400"""
     with serve(model, "--num-gpu-blocks-override", 150) as client:
-        await cached_tokens(client, chat := random_prompt(800))
-        await asyncio.gather(*(client.complete(200, 20, priority=BULK) for _ in range(24)))
+        await cached_tokens(client, chat := random_prompt(tokens(800)))
+        await asyncio.gather(
+            *(client.complete(tokens(200), tokens(20), priority=BULK) for _ in range(24))
+        )
         next_turn = await cached_tokens(client, chat)
         for _ in range(6):
-            await cached_tokens(client, random_prompt(400))
-        openings = [random_prompt(401), random_prompt(401)]
+            await cached_tokens(client, random_prompt(tokens(400)))
+        openings = [random_prompt(tokens(401)), random_prompt(tokens(401))]
         hits = [await cached_tokens(client, opening, BULK) for opening in openings * 2]
     with serve(model) as client:
-        opening = random_prompt(1000)
+        opening = random_prompt(tokens(1000))
         together = await asyncio.gather(
             *(cached_tokens(client, opening + random_prompt(8)) for _ in range(8))
         )

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 import psutil
-from workloads import DEFAULT_MODEL, describe_machine, summary
+from workloads import DEFAULT_MODEL, describe_machine, sized, summary
 
-IDLE_SECONDS = 10
+IDLE_SECONDS, RUNS = sized(10, 0.1), sized(3, 1)
 PROGRAM = """
 import sys
 from camshaft import LLM, SamplingParams
@@ -53,9 +53,9 @@ def main() -> None:
     model = parser.parse_args().model
     measure(model, 0.1)  # downloads and compiles, if need be
     starts, memory, idle = map(
-        list, zip(*(measure(model, IDLE_SECONDS) for _ in range(3)), strict=True)
+        list, zip(*(measure(model, IDLE_SECONDS) for _ in range(RUNS)), strict=True)
     )
-    print(f"{model} on {describe_machine()}: median (range) of 3 runs")
+    print(f"{model} on {describe_machine()}: median (range) of {RUNS} runs")
     print(f"| from starting Python to the first token, s | {summary(starts, 2)} |")
     print(f"| peak resident memory, three processes added up, MB | {summary(memory, 0)} |")
     print(f"| CPU use when idle, % of one core | {summary(idle, 2)} |")

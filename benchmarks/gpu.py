@@ -170,8 +170,8 @@ def read_setup() -> Setup:
     )
     given, rng = parser.parse_args(), random.Random(0)
     if given.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
-        tiny = shape("qwen3", False, 30000, 64, 64, 1, 2, 1, 16)
+        os.environ.update(TRITON_INTERPRET="1", REHEARSE="1")
+        tiny = shape("qwen3", False, 256, 64, 64, 1, 2, 1, 16)
         return Setup("cpu", tiny, [(4, 2), (6, 3)], (4, 3), (2, 2))
     shapes = [(rng.randint(100, 1024), rng.randint(100, 1024)) for _ in range(256)]
     return Setup("cuda", MODELS[given.shape], shapes, (128, 256), (64, 16))

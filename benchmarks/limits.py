@@ -7,12 +7,13 @@ from itertools import product
 
 import numba
 import numpy as np
+from workloads import sized
 
 from camshaft.workers.backends.cpu.codegen.simd import floats, load, prefetch, splat, sum_lanes
 from camshaft.workers.memory import lazy_zeros
 
 _CORES = len(os.sched_getaffinity(0))
-_FLOATS_TO_READ = 256_002_048  # a gigabyte, which no cache holds
+_FLOATS_TO_READ = sized(256_002_048, 256_000)  # a gigabyte, which no cache holds
 _LINE_FLOATS = 16
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 import zmq
-from workloads import describe_machine, random_prompt
+from workloads import describe_machine, random_prompt, sized
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.loop import serve
@@ -24,7 +24,8 @@ from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.steps import StepResult, ToWorker, WorkerLinks
 from camshaft.system.children import run_as_child
 
-REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, 100, 900
+REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, sized(100, 5), sized(900, 20)
+ROUNDS = sized(3, 1)
 encode = msgspec.msgpack.encode
 
 
@@ -56,8 +57,7 @@ def stand_in_worker(argument: str) -> None:
 
 
 def idle_share(depth: int) -> list[float]:
-    sizes = dict.fromkeys(ModelConfig.__struct_fields__[1:8], 2)
-    model = ModelSource(ModelConfig(model_type="none", **sizes), [])
+    model = ModelSource(ModelConfig(model_type="none", vocab_size=2, hidden_size=2, layers=()), [])
     limits = {"max_num_seqs": REQUESTS, "max_num_batched_tokens": 8192}
     config = EngineConfig(model="none", steps_in_flight=depth, **limits)
     with tempfile.TemporaryDirectory() as folder, zmq.Context().socket(zmq.DEALER) as core:
@@ -82,8 +82,8 @@ def idle_share(depth: int) -> list[float]:
 
 
 def main() -> None:
-    rounds = [[idle_share(depth) for depth in (1, 2, 3)] for _ in range(3)]
-    print(f"{describe_machine()}: median of 3 rounds")
+    rounds = [[idle_share(depth) for depth in (1, 2, 3)] for _ in range(ROUNDS)]
+    print(f"{describe_machine()}: median of {ROUNDS} rounds")
     print("| steps in flight | worker idle | with its own reading and writing of messages |")
     for depth, shares in enumerate(zip(*rounds, strict=True), 1):
         idle, outside = map(statistics.median, zip(*shares, strict=True))

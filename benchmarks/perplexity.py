@@ -11,11 +11,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from transformers import AutoTokenizer
-from workloads import DEFAULT_MODEL
+from workloads import DEFAULT_MODEL, sized
 
 from camshaft import LLM, SamplingParams
 
-PIECE_TOKENS = 512
+PIECE_TOKENS = sized(512, 16)
 FIRST_SCORED = PIECE_TOKENS // 2 + 1
 SETTINGS = {
     "float32": {"dtype": "float32"},

@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from workloads import describe_machine
+from workloads import describe_machine, sized
 
 from camshaft import LLM
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.settings import read_model_shape
-from camshaft.protocol.sharding import shard_model
+from camshaft.protocol.sharding import Shard
 
 EMPTY = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 4}
 EMPTY |= dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 256)
@@ -32,13 +32,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty:
         Path(empty, "config.json").write_text(json.dumps(EMPTY))
         resident_bytes(empty, 1, load_format="dummy")  # compiling would count as the baseline's
-        for ranks in (2, 3, 4):
+        for ranks in sized([2, 3, 4], [2]):
             base, full = (
                 resident_bytes(empty, ranks, load_format="dummy"),
                 resident_bytes(model, ranks),
             )
             used = [round((a - b) / 1e6) for a, b in zip(full, base, strict=True)]
-            shares = [round(2 * s.count_weights(shape) / 1e6) for s in shard_model(shape, ranks)]
+            shares = [round(2 * Shard(r, ranks).count_weights(shape) / 1e6) for r in range(ranks)]
             print(f"| {ranks} | {used} | {shares} |", flush=True)
 
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from workloads import describe_machine, random_prompt
+from workloads import describe_machine, random_prompt, sized
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.engine import tune_garbage_collector
@@ -11,7 +11,7 @@ from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Ready, Tenant
 from camshaft.protocol.steps import StepResult
 
-STEPS, ROUNDS = 160, 15
+STEPS, ROUNDS = sized(160, 4), sized(15, 1)
 
 
 def milliseconds_per_step(running: int, waiting: int, tenants: int) -> float:
@@ -40,7 +40,13 @@ def milliseconds_per_step(running: int, waiting: int, tenants: int) -> float:
 
 def main() -> None:
     tune_garbage_collector()  # as the engine core does
-    cases = [(32, 0, 1), (256, 0, 1), (256, 100_000, 1), (256, 4000, 1000), (1024, 0, 1)]
+    cases = [
+        (32, 0, 1),
+        (256, 0, 1),
+        (256, sized(100_000, 100), 1),
+        (256, 4000, 1000),
+        (1024, 0, 1),
+    ]
     rounds = [[milliseconds_per_step(*case) for case in cases] for _ in range(ROUNDS)]
     print(f"{describe_machine()}: ms a step, {ROUNDS} rounds")
     print("| running | waiting | tenants | best | median |")

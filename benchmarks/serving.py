@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import psutil
-from workloads import Shape, random_prompt
+from workloads import Shape, random_prompt, sized
 
 KEYS = "first", "second"  # for benchmarks that start the server with API keys
 
@@ -120,9 +120,9 @@ class Client:
             for _ in range(5):
                 await self.complete(4, 1)
 
-        start = time.perf_counter()
-        await asyncio.gather(*(caller() for _ in range(200)))
-        return 1000 / (time.perf_counter() - start)
+        callers, start = sized(200, 2), time.perf_counter()
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        return 5 * callers / (time.perf_counter() - start)
 
 
 class OwnServer(Client):

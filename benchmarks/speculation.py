@@ -5,11 +5,11 @@ import statistics
 import time
 
 from prompts import PROMPTS
-from workloads import SLOTS, describe_machine, summary
+from workloads import SLOTS, describe_machine, sized, summary
 
 from camshaft import LLM, RequestOutput, SamplingParams
 
-TOKENS = 128
+TOKENS = sized(128, 4)
 
 
 def run(
@@ -55,7 +55,7 @@ def main() -> None:
         LLM(model, **settings) as off,
         LLM(model, speculative_config=speculation, **settings) as on,
     ):
-        for name, *case in cases:
+        for name, *case in sized(cases, cases[-1:]):
             plain, speculative, metrics = [], [], []
             for _ in range(arguments.rounds):
                 (slow, expected), (fast, found) = run(off, *case), run(on, *case)

@@ -10,6 +10,7 @@ from workloads import (
     describe_machine,
     exactly,
     random_prompt,
+    sized,
     summary,
 )
 
@@ -28,7 +29,7 @@ def main() -> None:
     model = parser.parse_args().model
     print(f"{model} on {describe_machine()}\n| streams | rate with 2 in flight, against 1 |")
     with LLM(model, steps_in_flight=1) as one, LLM(model, steps_in_flight=2) as two:
-        for streams, rounds in ((1, 31), (SLOTS, 7)):
+        for streams, rounds in ((1, sized(31, 1)), (SLOTS, sized(7, 1))):
             ratios = [seconds(one, streams) / seconds(two, streams) for _ in range(rounds)]
             print(f"| {streams} | {summary(ratios, 3)} |")
 

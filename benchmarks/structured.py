@@ -6,10 +6,11 @@ import time
 from collections import Counter
 
 import jsonschema
-from workloads import DEFAULT_MODEL, SLOTS, describe_machine, summary
+from workloads import DEFAULT_MODEL, SLOTS, describe_machine, sized, summary
 
 from camshaft import LLM, SamplingParams
 
+ANSWERS, LONGEST_ANSWER, TIMED_TOKENS = sized(200, 4), sized(128, 24), sized(48, 4)
 TEXT = {"type": "string"}
 
 
@@ -43,7 +44,9 @@ def chat(subject: str) -> list[dict[str, str]]:
 def validate(llm: LLM, count: int) -> Counter[str]:
     subjects = [list(SCHEMAS)[number % len(SCHEMAS)] for number in range(count)]
     params = [
-        SamplingParams(seed=seed, max_tokens=128, structured_outputs={"json": SCHEMAS[subject]})
+        SamplingParams(
+            seed=seed, max_tokens=LONGEST_ANSWER, structured_outputs={"json": SCHEMAS[subject]}
+        )
         for seed, subject in enumerate(subjects)
     ]
     endings = Counter[str]()
@@ -59,12 +62,12 @@ def rate(llm: LLM, streams: int, constrained: bool) -> float:
     """The schema is too long to be finished, so both sides make the same number of tokens."""
     shape = {"structured_outputs": {"json": many(SCHEMAS["a person"], 50, 50)}}
     params = SamplingParams(
-        n=streams, max_tokens=48, **(shape if constrained else {"ignore_eos": True})
+        n=streams, max_tokens=TIMED_TOKENS, **(shape if constrained else {"ignore_eos": True})
     )
     start = time.perf_counter()
     [result] = llm.chat(chat("fifty people"), params, use_tqdm=False)
-    assert all(len(choice.token_ids) == 48 for choice in result.outputs)
-    return 48 * streams / (time.perf_counter() - start)
+    assert all(len(choice.token_ids) == TIMED_TOKENS for choice in result.outputs)
+    return TIMED_TOKENS * streams / (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -73,8 +76,9 @@ def main() -> None:
     model = parser.parse_args().model
     print(f"{model} on {describe_machine()}")
     with LLM(model, max_num_seqs=SLOTS) as llm:
-        print(f"| 200 answers under {len(SCHEMAS)} schemas | {dict(validate(llm, 200))} |")
-        for streams, rounds in ((1, 15), (SLOTS, 5)):
+        endings = dict(validate(llm, ANSWERS))
+        print(f"| {ANSWERS} answers under {len(SCHEMAS)} schemas | {endings} |")
+        for streams, rounds in ((1, sized(15, 1)), (SLOTS, sized(5, 1))):
             ratios = [rate(llm, streams, True) / rate(llm, streams, False) for _ in range(rounds)]
             print(
                 f"| token rate against unconstrained, streams: {streams} | {summary(ratios, 3)} |"

@@ -2,31 +2,45 @@
 
 Prompts are random token ids, new each time, so no prefix cache helps. Every request is greedy,
 ignores EOS and must return exactly the tokens asked for.
+
+With REHEARSE=1 in the environment, every benchmark runs at a tiny size. Its figures then mean
+nothing, but CI can see that it still works.
 """
 
+import os
 import platform
 import random
 import statistics
 from pathlib import Path
+from typing import TypeVar
 
 from camshaft import SamplingParams
 
+Size = TypeVar("Size")
+
+
+def sized(measuring: Size, rehearsing: Size) -> Size:
+    return rehearsing if os.environ.get("REHEARSE") == "1" else measuring
+
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SLOTS = 32
+SLOTS = sized(32, 4)
 Shape = tuple[int, int]  # tokens in, tokens out
-SINGLE, LONG = (128, 128), (4096, 64)
-PROMPT_TOKENS = 512
-BATCH = [(128, 64)] * 16
+SINGLE, LONG = sized((128, 128), (8, 8)), sized((4096, 64), (32, 8))
+PROMPT_TOKENS = sized(512, 16)
+BATCH = sized([(128, 64)] * 16, [(8, 4)] * 2)
 
 
 def throughput_shapes() -> list[Shape]:
     """64 requests of 32-224 tokens in and 32-160 out."""
     shapes = random.Random(0)
-    return [(shapes.randint(32, 224), shapes.randint(32, 160)) for _ in range(64)]
+    full = [(shapes.randint(32, 224), shapes.randint(32, 160)) for _ in range(64)]
+    return sized(full, [(8, 4)] * 6)
 
 
 def random_prompt(length: int) -> list[int]:
-    return [random.randrange(1000, 30000) for _ in range(length)]
+    vocabulary = sized(range(1000, 30000), range(3, 256))  # a rehearsal's model may be tiny
+    return random.choices(vocabulary, k=length)
 
 
 def exactly(tokens: int) -> SamplingParams:
@@ -42,4 +56,5 @@ def summary(values: list[float], digits: int = 1) -> str:
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{len(names)} x {names[0]}" if names else platform.machine()
+    machine = f"{len(names)} x {names[0]}" if names else platform.machine()
+    return sized(machine, f"{machine}, in a rehearsal whose figures mean nothing")

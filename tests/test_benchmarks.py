@@ -1,0 +1,60 @@
+"""Each benchmark still runs. `REHEARSE=1` makes it tiny, and nothing here looks at its timings."""
+
+import os
+import re
+import shlex
+import sys
+from datetime import datetime, timedelta
+
+import pytest
+
+from tests.support.models import REAL_MODEL
+from tests.support.processes import CHECKOUT, run
+
+BENCHMARKS = CHECKOUT / "benchmarks"
+# Each command, and a pattern for a line near the end of what it prints
+RUNS = {
+    "bulk_rate.py --rounds 1 --cases slots one-priority": r"one-priority \| \d",
+    "chaos.py": r"after each wave",
+    "contention.py --rounds 1 --cases slots --chart chart.svg": r"slots \| \d",
+    "costly_requests.py --model {tiny} --samples 1": r"\| `echo`.*400",
+    "embeddings.py throughput --rounds 1 --peers sentence-transformers": r"cosine >= (0.99|1)",
+    "embeddings.py queries --rounds 1": r"indexing: \d",
+    "everyday.py --rounds 1": r"1,000-token opening \| \d",
+    "footprint.py": r"when idle.* \| \d",
+    "gpu.py --rehearse": r"against transformers \| \d",
+    "http_overhead.py --rounds 1": r"connect.* \| \d",
+    "limits.py": r"\d GB/s",
+    "overlap.py": r"\| 3 \| \d",
+    "perplexity.py --pieces 1 --settings default": r"default \| \d",
+    f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
+    "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
+    "side_by_side.py --rounds 1 --transformers --save figures.json "
+    "--workloads single prompt batch throughput long burst": r"burst.* \| \d",
+    f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"a full batch.* \| \d",
+    "step_cost.py --rounds 1": r"16x1 \| \d",
+    "steps_in_flight.py": r"\| 4 \| \d",
+    "stored_batches.py --tiny --count 1 --rounds 1": r"prefix",
+    "structured.py": r"streams: 4 \| \d",
+    "trace_replay.py trace.csv trace.csv --seconds 2 --chart chart.svg": r"slowdown 2 \| 6 \| \d",
+    "window_memory.py --tokens 40": r"given back: \d",
+}
+
+
+def test_no_benchmark_is_left_out():
+    programs = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
+    assert programs == {command.split()[0] for command in RUNS}
+
+
+@pytest.mark.long
+@pytest.mark.real_model
+@pytest.mark.parametrize("command", RUNS, ids=lambda command: command.split(" --")[0])
+def test_a_tiny_run(command, tiny_model, tmp_path):
+    times = (datetime(2023, 11, 16) + timedelta(seconds=n / 2) for n in range(24))
+    rows = "".join(f"{time},300,20\n" for time in times)
+    (tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")
+    program, *arguments = shlex.split(command.format(tiny=tiny_model))
+    environment = os.environ | {"REHEARSE": "1"}
+    done = run(sys.executable, BENCHMARKS / program, *arguments, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert re.search(RUNS[command], done.stdout), done.stdout
