@@ -40,7 +40,7 @@ from camshaft.frontend.batches.stored.identity import find_difference, identify
 from camshaft.frontend.batches.stored.lanes import Lanes
 from camshaft.frontend.batches.stored.room import OutOfRoomError
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
-from camshaft.frontend.batches.stored.validation import estimate_lines
+from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.status import BatchStatus
@@ -125,8 +125,10 @@ class StoredBatches:
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
         with await self._files.open(batch.owner, file.id) as content, folder.explaining():
             lines = await asyncio.to_thread(estimate_lines, content)
+            vector_size = self._api.engine.info.vector_size
+            record_bytes = await asyncio.to_thread(estimate_record_bytes, content, vector_size)
         batch.input_bytes, batch.input_checksum = file.bytes, file.checksum
-        batch.first_reservation = estimate_room(file.bytes, lines)
+        batch.first_reservation = estimate_room(file.bytes, lines, record_bytes)
         if (
             sum(run.batch.owner == batch.owner for run in self._runs.values())
             >= MAX_UNFINISHED_FOR_OWNER

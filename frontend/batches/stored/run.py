@@ -39,7 +39,7 @@ from camshaft.frontend.batches.stored.folder import (
 )
 from camshaft.frontend.batches.stored.lanes import Lanes
 from camshaft.frontend.batches.stored.room import OutOfRoomError
-from camshaft.frontend.batches.stored.validation import read_input
+from camshaft.frontend.batches.stored.validation import USUAL_RECORD_BYTES, read_input
 from camshaft.frontend.batches.work_file import PAGE_BYTES, WorkFile
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,6 @@ Value = TypeVar("Value")
 _RETRY_SECONDS = 2.0
 _MOST_REPAIRS = 3  # a disk that goes on damaging the work file fails the batch
 _SPARE_BYTES = 8 * PAGE_BYTES  # for SQLite's journal, and the inner pages of its trees
-_USUAL_RECORD_BYTES = 1000
 _BYTES_BESIDE_REQUEST = 200  # its other columns, and its place in two indexes
 _BYTES_PER_STORED_BYTE = 1.5  # SQLite leaves its pages partly empty
 _DAMAGED_INPUT = Problem(
@@ -57,15 +56,15 @@ _DAMAGED_INPUT = Problem(
 )
 
 
-def estimate_room(input_bytes: int, lines: int) -> int:
+def estimate_room(input_bytes: int, lines: int, record_bytes: int) -> int:
     """The bytes that a new batch should reserve."""
     requests = int(input_bytes * _BYTES_PER_STORED_BYTE) + lines * _BYTES_BESIDE_REQUEST
-    return 3 * _SPARE_BYTES + requests + _room_for_results(lines)
+    return 3 * _SPARE_BYTES + requests + _room_for_results(lines, record_bytes)
 
 
-def _room_for_results(lines: int, record_bytes: int = 0) -> int:
+def _room_for_results(lines: int, record_bytes: int) -> int:
     """Each is in the work file, and at the end in an output file too."""
-    return int(lines * max(record_bytes, _USUAL_RECORD_BYTES) * (_BYTES_PER_STORED_BYTE + 1))
+    return int(lines * max(record_bytes, USUAL_RECORD_BYTES) * (_BYTES_PER_STORED_BYTE + 1))
 
 
 class BatchRun:

@@ -4,7 +4,7 @@ import hashlib
 import reprlib
 import threading
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from io import BufferedReader
 
@@ -12,6 +12,7 @@ import msgspec
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.neutral.generation import MAX_SEQUENCES
 from camshaft.frontend.batches.lines import Line, read_lines, unpack_request
 from camshaft.frontend.batches.records import Entry
 from camshaft.frontend.batches.stored.batch import Batch, Problem
@@ -23,6 +24,9 @@ MAX_PROBLEMS = 1000
 MAX_CUSTOM_ID_CHARACTERS = 1024
 _PROMPT_FIELDS = "cache_salt", "tools", "instructions", "messages", "input", "prompt"
 _SHORTEST_LINE_BYTES = 40
+_SAMPLED_CHARACTERS = 1 << 17
+USUAL_RECORD_BYTES = 1000
+_BYTES_PER_CHOICE, _BYTES_BESIDE_VECTOR, _BYTES_PER_DECIMAL = 200, 60, 22
 _FIRST_PIECE_BYTES, _GROWTH = 32, 1.3
 
 
@@ -31,6 +35,32 @@ def estimate_lines(file: BufferedReader) -> int:
     pieces = iter(partial(file.read, 1 << 20), b"")
     ends = sum(max(piece.count(b"\n"), piece.count(b"\r")) for piece in pieces)
     return min(ends + 1, file.tell() // _SHORTEST_LINE_BYTES, MAX_LINES)
+
+
+def estimate_record_bytes(file: BufferedReader, vector_size: int) -> int:
+    """The mean size of a result, as far as the first requests decide it.
+
+    They fix the number of vectors and of choices. The length of an answer can't be foreseen.
+    """
+    sizes, sampled = [], 0
+    file.seek(0)
+    with closing(read_lines(file)) as lines:
+        for line in lines:
+            with suppress(InvalidRequestError):  # validation will report it
+                sizes.append(_record_bytes(*unpack_request(line.decode()), vector_size))
+            if (sampled := sampled + len(line.text)) > _SAMPLED_CHARACTERS:
+                break
+    return USUAL_RECORD_BYTES + sum(sizes) // max(len(sizes), 1)
+
+
+def _record_bytes(route: str, body: Json, vector_size: int) -> int:
+    """What a result takes beyond that of one short answer."""
+    if route != "/v1/embeddings":
+        return _BYTES_PER_CHOICE * (min(_count_sequences(body), MAX_SEQUENCES) - 1)
+    if isinstance(asked := body.get("dimensions"), int) and 0 < asked < vector_size:
+        vector_size = asked
+    per_value = 16 / 3 if body.get("encoding_format") == "base64" else _BYTES_PER_DECIMAL
+    return int(_count_texts(body.get("input")) * (vector_size * per_value + _BYTES_BESIDE_VECTOR))
 
 
 def read_input(
@@ -99,7 +129,12 @@ def running_place(body: Json) -> bytes:
 
 def _count_sequences(body: Json) -> int:
     """Wrong values are left for the API to refuse."""
-    choices, prompts = body.get("n"), body.get("prompt")
-    has_several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
-    count = len(prompts) if isinstance(prompts, list) and has_several else 1
+    choices, count = body.get("n"), _count_texts(body.get("prompt"))
     return min(count * max(choices, 1), 1 << 30) if isinstance(choices, int) else count
+
+
+def _count_texts(given: object) -> int:
+    """A list of numbers is one text, as token ids."""
+    if isinstance(given, list) and given and not isinstance(given[0], int):
+        return len(given)
+    return 1

@@ -187,3 +187,22 @@ def test_lines_that_share_a_prefix_run_together():
     ]
     order = [number for number, body in sorted(bodies, key=lambda pair: running_place(pair[1]))]
     assert len([key for key, _ in groupby(order)]) == 10
+
+
+@pytest.mark.long
+def test_a_batch_of_embeddings_is_accepted_only_if_its_vectors_will_fit(embedder, tmp_path):
+    def run_batch(count, **fields):
+        body = {"input": [f"text {n}" for n in range(20)], **fields}
+        request = {"method": "POST", "url": "/v1/embeddings", "body": body}
+        lines = [json.dumps(request | {"custom_id": str(n)}) for n in range(count)]
+        batch = wait_for(client, submit(client, lines, "/v1/embeddings"))
+        assert (batch.status, batch.request_counts.completed) == ("completed", count)
+        client.files.delete(batch.output_file_id)
+
+    with Server(embedder, "--state-dir", tmp_path, "--max-state-bytes", "1M") as server:
+        client = server.openai
+        with pytest.raises(openai.APIStatusError, match="--max-state-bytes") as refusal:
+            run_batch(40)
+        assert refusal.value.status_code == 507
+        run_batch(12)
+        run_batch(40, encoding_format="base64")
