@@ -82,6 +82,7 @@ def test_two_ranks(device, model):
     check(model, (5,), device=device, tensor_parallel_size=2)
 
 
+@pytest.mark.long
 def test_running_ahead_and_copying_back_from_the_host(device, model):
     """Each step is launched before the last is collected, so its tokens come from the device."""
     settings = {"max_model_len": 48, "num_gpu_blocks_override": 3, "kv_offloading_size": 0.001}
@@ -127,10 +128,15 @@ def test_float16_is_refused_for_a_family_that_overflows_it(device, tmp_path):
 
 @pytest.mark.long
 def test_a_gguf_file_of_mixed_types(device, tmp_path):
-    model = str(save_quantized_model(tmp_path / "model.gguf", ["Q6_K", "Q4_K", "Q4_K", "Q8_0"]))
+    model = str(
+        save_quantized_model(
+            tmp_path / "model.gguf", ["Q6_K", "Q4_K", "Q4_K", "Q8_0"], is_small=True
+        )
+    )
     check(model, (3,), device=device)
 
 
+@pytest.mark.long
 def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(monkeypatch):
     """A sample, with heads of 256 and the largest tiles. `make gpu-compile` does all."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

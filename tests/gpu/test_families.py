@@ -14,7 +14,7 @@ from tests.support.random_checkpoints import (
 )
 from tests.support.sentence_models import ENCODER_SHAPE, vectors
 
-QUICK = "llama", "mistral", "qwen2", "gpt2", "granitemoe", "qwen3_5_moe_text", "gemma4_text"
+QUICK = "llama", "mistral", "qwen2", "gpt2", "granitemoe"
 FEWER_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2}
 
 

@@ -73,6 +73,7 @@ def test_the_host_waits_only_while_the_device_has_layers_queued():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.long
 def test_ranks_that_see_the_signal_at_different_times_stop_together(
     backend, device, model, tmp_path, monkeypatch
 ):

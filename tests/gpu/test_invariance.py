@@ -14,13 +14,21 @@ from tests.support.processes import engine_processes
 from tests.support.random_checkpoints import save_random_model
 
 INVARIANT = {"backend": "cuda", "batch_invariant": True, "max_model_len": 96, "max_num_seqs": 3}
+# The interpreter's time goes by the number of layers, heads and experts.
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 SMALLER = {
-    "llama": {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256},
+    "llama": FEW_HEADS | {"head_dim": 256},
     "qwen3_5_moe_text": {
-        "num_hidden_layers": 2,
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
+        **FEW_HEADS,
+        **{"num_hidden_layers": 2, "num_experts": 4},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
     },
+    "gemma4_text": {
+        **FEW_HEADS,
+        **{"num_hidden_layers": 3, "num_kv_shared_layers": 1},
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    },
+    "granitemoe": FEW_HEADS | {"num_hidden_layers": 1, "num_local_experts": 4},
 }
 STYLES = [
     {"temperature": 0, "prompt_logprobs": 1},
@@ -39,22 +47,17 @@ def answers(results):
 
 def save(family, folder):
     if family == "gguf":
-        return str(save_quantized_model(folder / "model.gguf", ["Q6_K", "Q4_K", "Q8_0"]))
+        types = ["Q6_K", "Q4_K", "Q8_0"]
+        return str(save_quantized_model(folder / "model.gguf", types, is_small=True))
     shape = FAMILIES.get(family, {}) | SMALLER.get(family, {})
     return save_random_model(folder, family, **shape)
 
 
 @pytest.mark.parametrize(
-    "family",
-    [
-        "llama",
-        *(
-            pytest.param(name, marks=pytest.mark.long)
-            for name in ("qwen3_5_moe_text", "gemma4_text", "granitemoe", "gguf")
-        ),
-    ],
+    "family", ["llama", "qwen3_5_moe_text", "gemma4_text", "granitemoe", "gguf"]
 )
 @pytest.mark.usefixtures("steady_clock")
+@pytest.mark.long
 def test_alone_crowded_chunked_preempted_cached_drafted_and_killed(family, device, tmp_path):
     model, settings = save(family, tmp_path), INVARIANT | {"device": device}
     with LLM(model, **settings | {"max_num_seqs": 1, "enable_prefix_caching": False}) as llm:

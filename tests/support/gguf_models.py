@@ -71,15 +71,21 @@ def write_gguf(path, architecture, metadata, tensors, tensors_in_part=0):
     return path
 
 
-def save_quantized_model(path, types, tensors_in_part=0, edit=None, **metadata):
+def save_quantized_model(path, types, tensors_in_part=0, edit=None, is_small=False, **metadata):
     """A tied Llama of random blocks. Its matrices take `types` in turn, the embedding first."""
     hidden, inner, heads, kv_heads, head_dim, vocab_size = 256, 768, 4, 2, 128, 261
+    layers = 2
+    if is_small:  # for Triton's interpreter
+        inner, heads, kv_heads, layers = 256, 2, 1, 1
     sizes = {"attn_q": (heads * head_dim, hidden), "attn_output": (hidden, heads * head_dim)}
     sizes |= dict.fromkeys(["attn_k", "attn_v"], (kv_heads * head_dim, hidden))
     sizes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
     matrices = {"token_embd": (vocab_size, hidden)}
-    matrices |= {f"blk.{n}.{name}": size for n in range(2) for name, size in sizes.items()}
-    norms = ["output_norm", *(f"blk.{n}.{kind}_norm" for n in range(2) for kind in ("attn", "ffn"))]
+    matrices |= {f"blk.{n}.{name}": size for n in range(layers) for name, size in sizes.items()}
+    norms = [
+        "output_norm",
+        *(f"blk.{n}.{kind}_norm" for n in range(layers) for kind in ("attn", "ffn")),
+    ]
     tensors = {f"{name}.weight": np.ones(hidden, np.float32) for name in norms}
     for index, (name, size) in enumerate(matrices.items()):
         type_name = types[index % len(types)]
@@ -87,7 +93,7 @@ def save_quantized_model(path, types, tensors_in_part=0, edit=None, **metadata):
     if edit:
         edit(tensors)
     fields = {
-        **{"*.embedding_length": hidden, "*.feed_forward_length": inner, "*.block_count": 2},
+        **{"*.embedding_length": hidden, "*.feed_forward_length": inner, "*.block_count": layers},
         **{"*.attention.head_count": heads, "*.attention.head_count_kv": kv_heads},
         **{"*.attention.key_length": head_dim, "*.context_length": 1024},
         **tokenizer_metadata(vocab_size),
