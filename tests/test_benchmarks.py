@@ -34,7 +34,7 @@ RUNS = {
     f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"a full batch.* \| \d",
     "step_cost.py --rounds 1": r"16x1 \| \d",
     "steps_in_flight.py": r"\| 4 \| \d",
-    "stored_batches.py --tiny --count 1 --rounds 1": r"prefix",
+    "stored_batches.py --tiny --count 1 --rounds 1": r"Speed-up: \d",
     "structured.py": r"streams: 4 \| \d",
     "trace_replay.py trace.csv trace.csv --seconds 2 --chart chart.svg": r"slowdown 2 \| 6 \| \d",
     "window_memory.py --tokens 40": r"given back: \d",

@@ -12,6 +12,8 @@ import pytest
 from camshaft import SamplingParams
 from tests.support.servers import ENDLESS, Client, until
 
+pytestmark = pytest.mark.long
+
 CLUSTER = """
 import sys, ray
 from ray import serve

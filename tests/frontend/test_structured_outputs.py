@@ -149,6 +149,7 @@ def test_a_bad_schema_is_refused(server, llm, shape, cause):
         llm.generate("a", SamplingParams(structured_outputs=shape))
 
 
+@pytest.mark.long
 def test_large_but_ordinary_grammars_are_answered_to_the_end(llm):
     labels = [f"{n * 7919:x} label" for n in range(10_000)]
     for result in llm.generate(["a"] * 4, [params(seed, choice=labels) for seed in range(4)]):

@@ -104,6 +104,7 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_damaged_kernel_cache_is_cleared(tmp_path):
     program = (
         "from camshaft.workers.backends.cpu.packing import Packer; import numpy as np\n"

@@ -99,6 +99,7 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(server, files):
     assert done.returncode == 0 and "error record: 8" in done.stderr
 
 
+@pytest.mark.long
 def test_interrupted_runs_neither_lose_nor_repeat_a_line(server, files):
     lines = [entry(number, max_tokens=20) for number in range(1500)]
     files[0].write_text("\n".join(lines))
@@ -152,6 +153,7 @@ def test_a_full_queue_delays_lines_but_fails_none(tiny_model, files):
     assert [record["error"] for record in read(files[1])] == [None] * 6
 
 
+@pytest.mark.long
 def test_lines_that_finish_behind_a_slow_one_are_kept(slow_model, files):
     lines = [entry(0, max_tokens=100_000), *(entry(number) for number in range(1, 3000))]
     files[0].write_text("\n".join(lines))

@@ -34,6 +34,7 @@ def test_a_decoders_vectors_are_the_same_bits_chunked_and_cached(family, tmp_pat
     assert again[-1].num_cached_tokens >= 128
 
 
+@pytest.mark.long
 def test_thousands_of_inputs_survive_a_kill_and_hold_up_nobody(embedder):
     """They are more than the waiting queue holds, too."""
     with Server(embedder, "--max-waiting-requests", 100) as server:

@@ -23,6 +23,7 @@ def small(slow_model):
         yield running
 
 
+@pytest.mark.long
 def test_a_thousand_open_streams_all_complete(server, llm):
     params = [SamplingParams(seed=seed, max_tokens=8) for seed in range(1000)]
     streams = [server.begin(prompt="a", seed=p.seed, max_tokens=8, stream=True) for p in params]
@@ -61,6 +62,7 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_gets_503(small):
     small.wait_until_idle()
 
 
+@pytest.mark.long
 def test_a_long_prompt_is_tokenized_while_others_are_served(server):
     with server.begin("/tokenize", prompt="ab " * 1_000_000) as long:
         served = 0

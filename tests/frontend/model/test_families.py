@@ -144,6 +144,7 @@ def test_experts_that_tie_are_chosen_by_number_in_any_batch(tmp_path):
         ["qwen3_5_moe_text", "gemma4_text with experts"],
     ),
 )
+@pytest.mark.long
 def test_on_two_ranks(family, tmp_path):
     model = save_tiny_model(tmp_path, family=family, **FAMILIES[family])
     check_tiny_model(model, tensor_parallel_size=2)
@@ -217,6 +218,7 @@ def test_an_option_that_would_change_the_result_is_refused_by_name(family, optio
 
 
 @pytest.mark.real_model
+@pytest.mark.long
 def test_real_gpt2():
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=3, prompt_logprobs=1)
     with LLM("distilbert/distilgpt2", dtype="float32") as llm:

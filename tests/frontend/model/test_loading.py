@@ -54,6 +54,7 @@ def test_settings_that_the_model_or_the_machine_cannot_meet(tiny_model):
 
 
 @pytest.mark.real_model
+@pytest.mark.long
 def test_offline_a_cached_model_works_and_another_is_refused():
     command = [CAMSHAFT, "generate", REAL_MODEL, "Capital of France?", "--temperature", "0"]
     online = run(*command, "--max-tokens", "12")

@@ -165,6 +165,7 @@ def test_generate_and_chat_use_the_daemon_when_given_no_model(server, tiny_model
     assert "camshaft start" in run(CAMSHAFT, "generate", "Hello", "--name", "absent").stderr
 
 
+@pytest.mark.long
 def test_ctrl_c_at_any_moment_ends_a_call_and_its_request(small):
     done = run(sys.executable, "-c", INTERRUPTED, small.name)
     assert (done.stdout, done.stderr) == ("True\n", "")

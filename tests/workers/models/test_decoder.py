@@ -65,6 +65,7 @@ def test_kernels_compiled_for_avx2(tmp_path, monkeypatch):
 
 
 @pytest.mark.real_model
+@pytest.mark.long
 def test_real_model():
     from transformers import AutoTokenizer
 

@@ -87,6 +87,7 @@ def test_launch_prints_the_plan_and_refuses_what_cannot_fit(tmp_path):
     assert "--devices" in dry_run("--devices", "0,0").stderr
 
 
+@pytest.mark.long
 def test_launch_serves_as_a_daemon(tiny_model, llm):
     name = "--name", "launched"
     try:

@@ -150,6 +150,7 @@ def test_a_file_of_every_type_matches_the_expanded_model(tmp_path):
     assert expected.std() > 0.5
 
 
+@pytest.mark.long
 def test_quantized_experts_and_recurrent_heads_on_one_rank_and_on_two(tmp_path):
     """In the first layer, the gates and the ups differ in type."""
     sizes = {"hidden_size": 96, "moe_intermediate_size": 96, "linear_value_head_dim": 32}

@@ -18,6 +18,7 @@ SAMPLES = Path(__file__).parent / "data"
 SAMPLE_FLAGS = "--load-format", "dummy", "--served-model-name", "tiny"
 
 
+@pytest.mark.long
 def test_kills_lose_and_double_nothing(tiny_model, tmp_path):
     flags = "--state-dir", tmp_path, "--seed", 1, "--disable-log-requests"
     lines = [
@@ -49,6 +50,7 @@ def test_kills_lose_and_double_nothing(tiny_model, tmp_path):
         until(lambda: not list((tmp_path / "work").iterdir()))
 
 
+@pytest.mark.long
 def test_with_another_model_a_batch_waits_and_says_why(tiny_model, rough_copy, tmp_path):
     flags = "--state-dir", tmp_path, "--served-model-name", "tiny"
     with Server(tiny_model, *flags) as server:

@@ -73,6 +73,7 @@ def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothin
     assert me.children() == known
 
 
+@pytest.mark.long
 def test_one_of_two_ranks_is_killed(tiny_model):
     known, params = psutil.Process().children(), SamplingParams(max_tokens=100, **STYLE)
     with LLM(tiny_model, tensor_parallel_size=2) as llm:
@@ -166,6 +167,7 @@ def test_no_number_of_crashing_requests_uses_up_the_restarts_of_others(slow_mode
         assert server.complete(prompt="a").status == 200 and restarts(server) >= 10
 
 
+@pytest.mark.long
 def test_a_grammar_that_compiles_for_ever_is_refused_and_delays_no_urgent_one(slow_model):
     with Server(slow_model, env=os.environ | FAULTS) as server:
         stuck = server.begin(prompt="a", priority=10, structured_outputs={"regex": ENDLESS_REGEX})
@@ -189,6 +191,7 @@ def test_an_error_in_mid_stream_is_raised_by_the_sdk(faulty):
         assert all(chunk.choices[0].finish_reason is None for chunk in chunks)
 
 
+@pytest.mark.long
 def test_a_crash_loop_backs_off_gives_up_and_exits(slow_model, tmp_path):
     environment = os.environ | FAULTS | {"CRASH_WHILE_THIS_EXISTS": str(tmp_path / "on")}
     with Server(slow_model, "--max-restarts", 2, env=environment) as server:
@@ -202,6 +205,7 @@ def test_a_crash_loop_backs_off_gives_up_and_exits(slow_model, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--kv-cache-memory-bytes", "500M"]])
+@pytest.mark.long
 def test_a_restart_that_finds_less_memory_shrinks_the_cache(slow_model, tmp_path, flags):
     environment = os.environ | FAULTS | {"LITTLE_MEMORY_WHILE_THIS_EXISTS": str(tmp_path / "on")}
     body = {"prompt": "a", "max_tokens": 300, **STYLE}
@@ -218,6 +222,7 @@ def test_a_restart_that_finds_less_memory_shrinks_the_cache(slow_model, tmp_path
 
 
 @pytest.mark.parametrize("engine_is_down", [False, True])
+@pytest.mark.long
 def test_at_ten_times_the_queue_limit_only_bulk_work_is_refused(slow_model, engine_is_down):
     with Server(slow_model, "--max-num-seqs", 2, "--max-waiting-requests", 20) as server:
         core = engine_processes(server.process.pid)[0]

@@ -91,8 +91,9 @@ def test_values_beyond_float16_stay_finite(tmp_path):
 @pytest.mark.real_model
 @pytest.mark.parametrize(
     ("settings", "most"),
-    [({}, 0.001), pytest.param({"quantization": "int8"}, 0.02, marks=pytest.mark.long)],
+    [({}, 0.001), ({"quantization": "int8"}, 0.02)],
 )
+@pytest.mark.long
 def test_the_cost_to_the_real_models_perplexity(settings, most):
     from pydoc_data.topics import topics
 
