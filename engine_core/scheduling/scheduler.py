@@ -42,10 +42,11 @@ class Scheduler:
         self.in_flight: deque[Plan] = deque()
         self.cost = StepCost(ready.expert_share)
         self._draft_lengths = DraftLengths(self.cost)
+        self._pacer = Pacer(self.cost, config, ready.is_interruptible)
         self.planner = Planner(
             self.holdings,
             self.waiting,
-            Pacer(self.cost, config, ready.is_interruptible),
+            self._pacer,
             self._draft_lengths,
             ready.drafting.max_drafts,
             favours_short_prompts=self._by_priority,
@@ -168,6 +169,7 @@ class Scheduler:
         assert result.id == plan.step.id
         if not self.in_flight:
             self._interrupting = False
+        self._pacer.observe(plan.priority, result.interrupted)
         if result.interrupted:
             plan.undo()
             for lease in plan.tokens:

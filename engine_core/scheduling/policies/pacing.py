@@ -14,6 +14,7 @@ _URGENT_WORK_MEMORY_SECONDS = 30.0
 # The length of a short step, in multiples of a one-token step. An urgent arrival has to wait for a
 # step that can't be interrupted, so that kind is shorter.
 _SHORT_STEP, _SHORT_INTERRUPTIBLE_STEP = 10, 24
+_MOST_HALVINGS = 4  # of a short step that keeps being interrupted
 _FEWEST_PROMPT_TOKENS = 16  # a short step gets this many, even if they are predicted not to fit
 # Of the time between two tokens at the target rate. The rest covers messages and prediction errors.
 _SHARE_OF_TARGET = 0.9
@@ -73,6 +74,16 @@ class Pacer:
         self._target_seconds = _SHARE_OF_TARGET / target if target else 0.0
         self._short_step = _SHORT_INTERRUPTIBLE_STEP if is_interruptible else _SHORT_STEP
         self._most_urgent: tuple[int, float] | None = None  # a priority, and when it last ran
+        self._interrupted_priority = 0
+        self._interruptions = 0  # of late. Each step that gets through cancels one
+
+    def observe(self, priority: int, was_interrupted: bool) -> None:
+        """Note how a step ended. `priority` is that of its leaders."""
+        if was_interrupted:
+            self._interrupted_priority = priority
+            self._interruptions = min(self._interruptions + 1, _MOST_HALVINGS + 1)
+        elif self._interruptions and priority >= self._interrupted_priority:
+            self._interruptions -= 1
 
     def for_leaders(self, priority: int, now: float) -> Pace | None:
         """The pace for a step's most urgent work: none, unless work more urgent still may return.
@@ -86,6 +97,8 @@ class Pacer:
             self._most_urgent = priority, now
             return None
         seconds = self._short_step * self._cost.predict(Work().plus(0, 1))
+        # If steps outlast the gaps between urgent requests, none ever ends. So they shrink to fit.
+        seconds /= 2 ** max(self._interruptions - 1, 0)
         return Pace(self._cost, Work(), seconds, only_prompts=True)
 
     def protects(self, leaders_priority: int) -> bool:

@@ -252,3 +252,24 @@ def test_the_cost_model_knows_that_a_second_row_brings_more_experts(expert_share
         cost.observe(Work.of([100] * rows, [1] * rows), seconds(rows))
     slowdown = cost.predict(Work.of([100] * 2, [1] * 2)) / cost.predict(Work.of([100], [1]))
     assert (slowdown == pytest.approx(seconds(2) / seconds(1), rel=0.05)) == is_right
+
+
+def test_bulk_steps_shrink_to_fit_the_gaps_between_urgent_requests():
+    """Otherwise every one is interrupted, and the gaps are all spent on nothing."""
+    rig, gap = Rig(max_slowdown=1.1, is_interruptible=True), 0.05
+    rig.add("first", 300, max_tokens=20)  # so that step times are known
+    rig.finish()
+    rig.add("bulk", 600, max_tokens=1, priority=10)
+    for number in range(60):
+        gap_ends = rig.now + gap
+        while rig.dispatch():
+            if rig.now + step_seconds(sum(rig.in_flight[0].rows), 0) > gap_ends:
+                break
+            rig.complete()
+        rig.add(number, 8, max_tokens=1)
+        rig.worker.dropped_through = rig.scheduler.interrupt() or 0
+        while rig.in_flight:
+            rig.complete()
+        assert number in rig.step()
+    assert rig.ending("bulk") == "length"
+    rig.finish()
