@@ -16,7 +16,7 @@ from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.loop import create_runner
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
 
 BLOCK_SIZE = 16
@@ -53,7 +53,7 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = {name: getattr(arguments, name) for name in ("model", "dtype", "quantization")}
     config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
-    runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     times = defaultdict(list)
     for _ in range(arguments.rounds + 1):
         for step in arguments.steps:

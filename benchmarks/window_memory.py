@@ -16,7 +16,7 @@ from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import AddRequest
 from camshaft.workers.loop import create_runner
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 
 SHAPE = {
     **{"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048},
@@ -32,7 +32,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPE))
         config = build_config({"model": folder, "load_format": "dummy", "device": "cpu"})
-        runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Group())
+        runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     scheduler, groups = Scheduler(config, runner.ready), runner.ready.groups
     block_bytes = (
         config.block_size * runner.backend.layout.token_size * runner.backend.kv_unit_bytes

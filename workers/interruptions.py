@@ -3,15 +3,17 @@
 import numpy as np
 
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED, SIZE
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 
 
 class Interruptions:
     """With no arguments, nothing is ever interrupted: for rehearsals."""
 
-    def __init__(self, signals: memoryview | None = None, group: Group | None = None) -> None:
+    def __init__(
+        self, signals: memoryview | None = None, group: Communicator | None = None
+    ) -> None:
         self.signals = np.frombuffer(signals or bytearray(8 * SIZE), np.int64)
-        self._group, self._last_dropped = group or Group(), 0
+        self._group, self._last_dropped = group or Communicator(), 0
 
     def drops(self, step_id: int) -> bool:
         """Every rank must ask at the same points, and all then get rank 0's answer.

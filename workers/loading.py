@@ -9,13 +9,13 @@ from camshaft.workers.models.decoder import Decoder
 from camshaft.workers.models.encoder import Encoder
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.pooling import PooledModel
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
 from camshaft.workers.weights.gguf_files import GgufCheckpoint
 from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 
-def load_backend(start: Start, source: ModelSource, group: Group) -> Backend:
+def load_backend(start: Start, source: ModelSource, group: Communicator) -> Backend:
     """`source` is the model of `start`, or its draft model."""
     config, shapes = start.config, [each.shape for each in (start.model, start.draft_model) if each]
     backend = create_backend(config, source.shape, group, choose_groups(shapes, config.block_size))

@@ -14,7 +14,7 @@ from camshaft.protocol.messages import CompileGrammar, Start
 from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.signals import map_signals
 from camshaft.protocol.steps import FromWorker, Step, WorkerLinks
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.generation import GenerationRunner
 from camshaft.workers.running.pooling import EncoderRunner, PoolingRunner
 from camshaft.workers.running.runner import Runner, RunningStep
@@ -69,7 +69,7 @@ def serve(argument: str) -> None:
                     runner.grammars.compile_in_background(message, answer)
 
 
-def create_runner(start: Start, signals: memoryview, group: Group) -> Runner[Any]:
+def create_runner(start: Start, signals: memoryview, group: Communicator) -> Runner[Any]:
     if start.model.shape.is_encoder:
         return EncoderRunner(start, signals, group)
     if start.model.shape.pooler:
@@ -77,9 +77,9 @@ def create_runner(start: Start, signals: memoryview, group: Group) -> Runner[Any
     return GenerationRunner(start, signals, group)
 
 
-def _join_group(start: Start, links: WorkerLinks) -> Group:
+def _join_group(start: Start, links: WorkerLinks) -> Communicator:
     if start.config.tensor_parallel_size == 1:
-        return Group()
-    from camshaft.workers.ranks.distributed import DistributedGroup
+        return Communicator()
+    from camshaft.workers.ranks.distributed import DistributedCommunicator
 
-    return DistributedGroup(links, start.config)
+    return DistributedCommunicator(links, start.config)

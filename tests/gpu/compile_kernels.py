@@ -22,7 +22,7 @@ from camshaft.workers.backends.cuda import matrices
 from camshaft.workers.backends.cuda.packing import PACKINGS
 from camshaft.workers.backends.cuda.tiles import FEW_ROWS, MANY_ROWS
 from camshaft.workers.loading import load_backend
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from tests.support.gguf_models import random_matrix
 
 # For one block, by compute capability: from the table in NVIDIA's CUDA programming guide
@@ -79,7 +79,7 @@ def rehearse(family, dtype, batch_invariant=False, **sizes):
     settings = {"backend": "cuda", "device": "cpu", "load_format": "dummy", "dtype": dtype}
     config = EngineConfig(model="none", batch_invariant=batch_invariant, **settings)
     source = ModelSource(shape, [])
-    load_backend(Start(config, source), source, Group()).rehearse()
+    load_backend(Start(config, source), source, Communicator()).rehearse()
 
 
 def multiply_and_look_up(type_name, dtype):

@@ -28,7 +28,7 @@ from camshaft.workers.backends.interface import Activation, Attention, Experts, 
 from camshaft.workers.backends.reference import ReferenceBackend
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.slots import SlotTables
 from tests.support.gguf_models import random_matrix
 from tests.support.models import TINY_SHAPE
@@ -48,7 +48,10 @@ def dtype(request, device):
 def backends(device, dtype, **changes):
     shape = read_shape(TINY_SHAPE | {"model_type": "llama"} | changes)
     config = EngineConfig(model="none", device=device, dtype=dtype, enforce_eager=True)
-    return [kind(config, shape, Group(), CacheGroups()) for kind in (CudaBackend, ReferenceBackend)]
+    return [
+        kind(config, shape, Communicator(), CacheGroups())
+        for kind in (CudaBackend, ReferenceBackend)
+    ]
 
 
 def assert_close(ours, theirs, dtype):

@@ -16,7 +16,7 @@ from camshaft.workers.backends.reference import ReferenceBackend
 from camshaft.workers.loading import build_model
 from camshaft.workers.loop import create_runner
 from camshaft.workers.models.loader import Loader
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.checkpoint import Checkpoint
 from tests.support.models import TINY_SHAPE, mean_for, save_tokenizer
 
@@ -44,7 +44,7 @@ def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **chan
     sizes = TINY_SHAPE | (GPT2_SHAPE if family == "gpt2" else {})
     config = sizes | changes | {"model_type": family.split()[0], "dtype": dtype}
     shape, inventor = read_shape(config), _Inventor()
-    backend = ReferenceBackend(EngineConfig(model=""), shape, Group(), CacheGroups())
+    backend = ReferenceBackend(EngineConfig(model=""), shape, Communicator(), CacheGroups())
     build_model(Loader(shape, inventor, backend))
     if blur:
         head = inventor.tensors["lm_head.weight"]
@@ -61,7 +61,7 @@ def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **chan
 def start_runner(model, **settings):
     """A worker's runner, in this process."""
     config = build_config({"model": model, "dtype": "float32", **settings})
-    return create_runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    return create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
 
 
 def score_in_one_step(runner, tokens, alternatives=0):

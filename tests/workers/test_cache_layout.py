@@ -8,7 +8,7 @@ from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.messages import AddRequest, Sampling
 from camshaft.workers.loop import create_runner
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from tests.support.models import FAMILIES, save_tiny_model
 
 
@@ -16,7 +16,7 @@ def generate(model, fill_free_blocks_with):
     """The real scheduler and worker in one process, so that the test can reach the KV cache."""
     settings = {"enable_prefix_caching": False, "max_num_batched_tokens": 29, "max_model_len": 400}
     config = build_config({"model": model, "num_gpu_blocks_override": 60, **settings})
-    runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Group())
+    runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     scheduler, outputs = Scheduler(config, runner.ready), []
     prompt = random.Random(0).choices(range(3, 250), k=200)
     scheduler.add(AddRequest(0, prompt, 100, Sampling(temperature=0, logprobs=0)), now=0)

@@ -4,11 +4,11 @@ from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Backend
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 
 
 def create_backend(
-    config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+    config: EngineConfig, shape: ModelConfig, group: Communicator, cache_groups: CacheGroups
 ) -> Backend:
     if config.backend == "reference":
         from camshaft.workers.backends.reference import ReferenceBackend

@@ -13,7 +13,7 @@ from camshaft.protocol.steps import BlockCopy
 from camshaft.workers.backends.batch import Batch, Launched, Samples, Vectors
 from camshaft.workers.cache_layout import CacheLayout
 from camshaft.workers.capacity import CacheSize, Memory, host_memory
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight
 
@@ -97,7 +97,11 @@ class Ops(ABC):
     """
 
     def __init__(
-        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+        self,
+        config: EngineConfig,
+        shape: ModelConfig,
+        group: Communicator,
+        cache_groups: CacheGroups,
     ) -> None:
         self.config, self.shape, self.group, self.cache_groups = config, shape, group, cache_groups
         self.shard = Shard(group.rank, group.size)

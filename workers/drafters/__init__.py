@@ -5,10 +5,10 @@ from camshaft.workers.drafters.draft_model import DraftModel
 from camshaft.workers.drafters.interface import Drafter
 from camshaft.workers.drafters.ngram import NgramDrafter
 from camshaft.workers.loading import load_backend
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 
 
-def create_drafter(start: Start, group: Group) -> Drafter | None:
+def create_drafter(start: Start, group: Communicator) -> Drafter | None:
     if start.draft_model:
         return DraftModel(load_backend(start, start.draft_model, group))
     settings = start.config.speculative_config

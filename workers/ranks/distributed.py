@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.steps import WorkerLinks
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
-from camshaft.workers.ranks.group import Group
 
 _NUMBER = struct.Struct("q")
 
 
-class DistributedGroup(Group):
+class DistributedCommunicator(Communicator):
     def __init__(self, links: WorkerLinks, config: EngineConfig) -> None:
         self.rank, self.size = rank, size = links.rank, config.tensor_parallel_size
         self._pipes, on_gpus = links.pipes, config.device == "cuda"

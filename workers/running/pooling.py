@@ -9,7 +9,7 @@ from camshaft.protocol.steps import NOT_FINITE, Step, StepResult
 from camshaft.workers.backends.batch import Batch, Launched, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
 from camshaft.workers.capacity import CacheSize
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.slots import SlotState
 
@@ -60,7 +60,7 @@ class EncoderRunner(PoolingRunner):
     blocks again, which hold one layer's KV at a time.
     """
 
-    def __init__(self, start: Start, signals: memoryview, group: Group) -> None:
+    def __init__(self, start: Start, signals: memoryview, group: Communicator) -> None:
         super().__init__(start, signals, group)
         self.ready = replace(self.ready, num_blocks=0, groups=CacheGroups(full=0))
 
@@ -72,7 +72,7 @@ class EncoderRunner(PoolingRunner):
         step.block_ids = list(range(len(step.block_slots)))
         return super().launch(step)
 
-    def _size_caches(self, group: Group, depth: int) -> CacheSize:
+    def _size_caches(self, group: Communicator, depth: int) -> CacheSize:
         config = self._start.config
         assert config.max_model_len
         blocks = config.token_budget // config.block_size + config.max_num_seqs

@@ -13,7 +13,7 @@ from camshaft.workers.drafters import create_drafter
 from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, SlotState, SlotTables
 
@@ -34,7 +34,7 @@ class RunningStep(NamedTuple, Generic[Outputs]):
 
 
 class Runner(ABC, Generic[Outputs]):
-    def __init__(self, start: Start, signals: memoryview, group: Group) -> None:
+    def __init__(self, start: Start, signals: memoryview, group: Communicator) -> None:
         config, self._start, self.grammars = start.config, start, Grammars(start)
         self.interruptions, self._last_finish = Interruptions(signals, group), 0.0
         if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
@@ -68,7 +68,7 @@ class Runner(ABC, Generic[Outputs]):
             *(interruptible, numbers, size.groups, start.model.shape.expert_share),
         )
 
-    def _size_caches(self, group: Group, depth: int) -> capacity.CacheSize:
+    def _size_caches(self, group: Communicator, depth: int) -> capacity.CacheSize:
         """Ranks must agree on block numbers, so all go by the least memory and largest share."""
         backends = self._backends
         token_bytes = sum(each.layout.token_size * each.kv_unit_bytes for each in backends)

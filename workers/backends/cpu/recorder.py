@@ -14,7 +14,7 @@ from camshaft.workers.backends.cpu.kernels import delta_rule, kv_cache, operatio
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
-from camshaft.workers.ranks.group import Group
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 
@@ -32,7 +32,11 @@ class Recorder(Ops):
     states: Floats  # [states, floats]
 
     def __init__(
-        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+        self,
+        config: EngineConfig,
+        shape: ModelConfig,
+        group: Communicator,
+        cache_groups: CacheGroups,
     ) -> None:
         super().__init__(config, shape, group, cache_groups)
         self.arithmetic = choose_arithmetic(config)

@@ -27,8 +27,8 @@ from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays, Download, record_event, upload
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.capacity import CacheSize, Memory
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import making_room_for
-from camshaft.workers.ranks.group import Group
 from camshaft.workers.slots import SlotTables
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,11 @@ class CudaBackend(CudaOps, Backend):
     steps_in_flight = 2
 
     def __init__(
-        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+        self,
+        config: EngineConfig,
+        shape: ModelConfig,
+        group: Communicator,
+        cache_groups: CacheGroups,
     ) -> None:
         super().__init__(config, shape, group, cache_groups)
         self.kv_unit_bytes = self.dtype.itemsize

@@ -18,8 +18,8 @@ from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
 from camshaft.workers.backends.cuda.matrices import DeviceMatrix, load_matrix, look_up, multiply
 from camshaft.workers.backends.cuda.tiles import MOST_SPLITS, Tiles, context_tokens, padded_head
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
+from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
-from camshaft.workers.ranks.group import Group
 from camshaft.workers.weights.matrices import Stored, Weight
 
 _ACTIVATION_BLOCK, _POOLING_BLOCK = 1024, 128
@@ -47,7 +47,11 @@ class CudaOps(Ops):
     states: Tensor  # [states, floats]
 
     def __init__(
-        self, config: EngineConfig, shape: ModelConfig, group: Group, cache_groups: CacheGroups
+        self,
+        config: EngineConfig,
+        shape: ModelConfig,
+        group: Communicator,
+        cache_groups: CacheGroups,
     ) -> None:
         super().__init__(config, shape, group, cache_groups)
         self.on_gpu = config.device == "cuda"

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class Group:
+class Communicator:
     rank, size = 0, 1
 
     def add_up(self, rows: Any) -> None:
