@@ -28,6 +28,7 @@ RUNS = {
     "overlap.py": r"\| 3 \| \d",
     "perplexity.py --pieces 1 --settings default": r"default \| \d",
     f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
+    "request_paths.py": r"embedding \| \d",
     "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
     "side_by_side.py --rounds 1 --transformers --save figures.json "
     "--workloads single prompt batch throughput long burst": r"burst.* \| \d",
