@@ -18,7 +18,15 @@ from workloads import describe_machine, random_prompt, sized
 from camshaft.config import EngineConfig
 from camshaft.engine_core.loop import serve
 from camshaft.engine_core.worker_group import WorkerGroup
-from camshaft.protocol.messages import AddRequest, ModelSource, Ready, Receipt, Shutdown, Start
+from camshaft.protocol.messages import (
+    AddRequest,
+    ModelSource,
+    Ready,
+    Receipt,
+    Sampling,
+    Shutdown,
+    Start,
+)
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.steps import StepResult, ToWorker, WorkerLinks
@@ -69,7 +77,8 @@ def idle_share(depth: int) -> list[float]:
             core.send(encode(Start(config, model)))
             core.recv()
             for number in range(REQUESTS):
-                core.send(encode(AddRequest(number, random_prompt(1 + number % 16), 4000)))
+                prompt = random_prompt(1 + number % 16)
+                core.send(encode(AddRequest(number, prompt, Sampling(max_tokens=4000))))
             steps, receipt = 0, encode(Receipt())
             while steps < WARM_UP + STEPS:
                 if core.recv() == receipt:

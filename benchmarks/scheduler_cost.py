@@ -8,7 +8,7 @@ from workloads import describe_machine, random_prompt, sized
 from camshaft.config import EngineConfig
 from camshaft.engine_core.engine import tune_garbage_collector
 from camshaft.engine_core.scheduling.scheduler import Scheduler
-from camshaft.protocol.messages import AddRequest, Ready, Tenant
+from camshaft.protocol.messages import AddRequest, Ready, Sampling, Tenant
 from camshaft.protocol.steps import StepResult
 
 STEPS, ROUNDS = sized(160, 4), sized(15, 1)
@@ -22,7 +22,9 @@ def milliseconds_per_step(running: int, waiting: int, tenants: int) -> float:
     for number in range(running + waiting):
         prompt = random_prompt(100 + number % 16) if number < running or tenants > 1 else [1]
         scheduler.add(
-            AddRequest(number, prompt, max_tokens=900, tenant=Tenant(str(number % tenants))),
+            AddRequest(
+                number, prompt, Sampling(max_tokens=900), tenant=Tenant(str(number % tenants))
+            ),
             now=0.0,
         )
     spent = []

@@ -19,7 +19,7 @@ from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.policies.step_cost import Work
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.engine_core.scheduling.waiting import FcfsQueue, WaitingQueue
-from camshaft.protocol.messages import AddRequest, Ready
+from camshaft.protocol.messages import AddRequest, Ready, Sampling
 from camshaft.protocol.steps import StepResult
 
 URGENT, BULK = 0, 10
@@ -86,7 +86,8 @@ def replay(policy: str, arrivals: list[Arrival], seconds: float) -> tuple[float,
     while now < seconds or len(first_tokens) < unanswered:
         while coming and coming[0][1].time <= now:
             number, (_, priority, tokens_in, tokens_out) = coming.popleft()
-            message = AddRequest(number, [number] * tokens_in, tokens_out, priority=priority)
+            task = Sampling(max_tokens=tokens_out)
+            message = AddRequest(number, [number] * tokens_in, task, priority=priority)
             scheduler.add(message, now)
         if not (plan := scheduler.plan(now)):
             now = coming[0][1].time if coming else seconds

@@ -14,7 +14,7 @@ from camshaft.config import build_config
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.cache_groups import NO_BLOCK
-from camshaft.protocol.messages import AddRequest
+from camshaft.protocol.messages import AddRequest, Sampling
 from camshaft.workers.loop import create_runner
 from camshaft.workers.ranks.communicator import Communicator
 
@@ -37,7 +37,7 @@ def main() -> None:
     block_bytes = (
         config.block_size * runner.backend.layout.token_size * runner.backend.kv_unit_bytes
     )
-    scheduler.add(AddRequest(0, random_prompt(tokens), max_tokens=8), now=0)
+    scheduler.add(AddRequest(0, random_prompt(tokens), Sampling(max_tokens=8)), now=0)
     while plan := scheduler.plan(now=0):
         [lease] = plan.tokens
         table = lease.blocks.copy()

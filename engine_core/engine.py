@@ -5,13 +5,10 @@ import logging
 import time
 from collections import Counter
 
-from msgspec.structs import replace
-
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.errors import CamshaftError
 from camshaft.protocol.messages import (
-    SHARED_BY_SIBLINGS,
     Abort,
     AddRequest,
     CompileGrammar,
@@ -53,7 +50,7 @@ class Engine:
         self._scheduler: Scheduler | None = None
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
-        self._last_added = AddRequest(0, [], 0)
+        self._last_added: AddRequest | None = None
         self._steps_done = 0
         self._unread_steps = 0  # steps whose outputs the frontend has not acknowledged
 
@@ -63,7 +60,9 @@ class Engine:
             self._start = message
             self._workers.send(message)
         elif isinstance(message, AddRequest) and scheduler:
-            self._fill_in_sibling(message)
+            if message.is_sibling and self._last_added:
+                message.restore_from_sibling(self._last_added)
+            self._last_added = message
             self._outputs += scheduler.add(message, time.monotonic())
         elif isinstance(message, Abort) and scheduler:
             for request_id in message.ids:
@@ -86,13 +85,6 @@ class Engine:
             )
         else:
             logger.warning("Dropped a %s message that came out of turn.", type(message).__name__)
-
-    def _fill_in_sibling(self, message: AddRequest) -> None:
-        if message.is_sibling:
-            message.token_ids = self._last_added.token_ids
-            shared = {name: getattr(self._last_added.sampling, name) for name in SHARED_BY_SIBLINGS}
-            message.sampling = replace(message.sampling, **shared)
-        self._last_added = message
 
     def on_worker_message(self, message: FromWorker) -> None:
         if isinstance(message, Ready):

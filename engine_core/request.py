@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from camshaft.engine_core.acceptance import Acceptance
 from camshaft.engine_core.shares import Share
-from camshaft.protocol.messages import Ending, GrammarCost, RequestStats, Sampling, Tenant
+from camshaft.protocol.messages import Ending, GrammarCost, RequestStats, Task, Tenant
 from camshaft.protocol.steps import Snapshot
 
 
@@ -15,8 +15,8 @@ class Request:
     id: int
     tokens: list[int]  # the prompt, then every committed token
     prompt_length: int
-    max_length: int
-    sampling: Sampling
+    task: Task
+    max_length: int  # the most that `tokens` may grow to
     stop_tokens: frozenset[int]
     scored: int  # prompt logprobs are still wanted from this position on
     given_priority: int

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from camshaft.protocol.messages import MAX_TOKEN_LIST, Sampling
+from camshaft.protocol.messages import MAX_TOKEN_LIST, Sampling, Task
 from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.sampling.constraint import Constraint
@@ -46,9 +46,14 @@ class Changes(NamedTuple):
     block_indexes: list[int]
 
 
+TaskKind = TypeVar("TaskKind", bound=Task)
+
+
 @dataclass(slots=True)
-class SlotState:
-    sampling: Sampling
+class SlotState(Generic[TaskKind]):
+    """The task and the progress of the request in one slot."""
+
+    task: TaskKind
     prompt_length: int
     length: int  # tokens known
     computed: int  # tokens whose KV is written
@@ -67,6 +72,7 @@ class SlotTables:
         groups: int = 1,
         suppressed_tokens: Sequence[int] = (),
     ) -> None:
+        self._block_size = block_size
         # Every request gets these biases, in place of any that it has for the same tokens.
         self._bans = dict.fromkeys(suppressed_tokens, -math.inf)
         most_biases = MAX_TOKEN_LIST + len(self._bans)
@@ -76,7 +82,7 @@ class SlotTables:
         self.bias_tokens = lazy_zeros((num_slots, most_biases), np.int32)
         self.bias_values = lazy_zeros((num_slots, most_biases), np.float32)
         self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
-        self.states: dict[int, SlotState] = {}
+        self.states: dict[int, SlotState[Any]] = {}
         self._watchers: list[Changes] = []
 
     def watch(self) -> Changes:
@@ -84,30 +90,53 @@ class SlotTables:
         return changes
 
     def apply(self, step: Step) -> None:
+        """Take in a step's admissions and new blocks."""
         for admission in step.admissions:
             self.admit(admission)
-        if step.block_ids:
-            self.blocks[step.block_slots, step.block_indexes] = step.block_ids
-        for changes in self._watchers:
-            changes.admitted.extend(admission.slot for admission in step.admissions)
-            changes.block_slots.extend(step.block_slots)
-            changes.block_indexes.extend(step.block_indexes)
+        self._set_blocks(step.block_slots, step.block_indexes, step.block_ids)
 
     def admit(self, admission: Admission) -> None:
-        slot, sampling = admission.slot, admission.sampling
-        if self._bans:
-            sampling = replace(sampling, logit_bias=sampling.logit_bias | self._bans)
-        biases, stops = sampling.logit_bias, sampling.stop_token_ids
+        slot, task = admission.slot, admission.task
+        if isinstance(task, Sampling):
+            if self._bans:
+                task = replace(task, logit_bias=task.logit_bias | self._bans)
+            self._set_sampling(slot, task, admission.prompt_length)
         self.tokens[slot, : len(admission.token_ids)] = admission.token_ids
         self.states[slot] = SlotState(
-            sampling,
+            task,
             prompt_length=admission.prompt_length,
             length=len(admission.token_ids),
             computed=admission.computed,
             scored=admission.scored,
         )
+        for changes in self._watchers:
+            changes.admitted.append(slot)
+
+    def assign_scratch_blocks(self, slots: list[int], num_tokens: list[int]) -> None:
+        """Give each slot blocks for one step, counting from block 0 again every time.
+
+        This is for an encoder, whose KV nothing reads after the step.
+        """
+        owners: list[int] = []
+        indexes: list[int] = []
+        for slot, tokens in zip(slots, num_tokens, strict=True):
+            blocks = -(-tokens // self._block_size)
+            owners += [slot] * blocks
+            indexes += range(blocks)
+        self._set_blocks(owners, indexes, list(range(len(owners))))
+
+    def _set_blocks(self, slots: list[int], indexes: list[int], blocks: list[int]) -> None:
+        if not blocks:
+            return
+        self.blocks[slots, indexes] = blocks
+        for changes in self._watchers:
+            changes.block_slots.extend(slots)
+            changes.block_indexes.extend(indexes)
+
+    def _set_sampling(self, slot: int, sampling: Sampling, prompt_length: int) -> None:
+        biases, stops = sampling.logit_bias, sampling.stop_token_ids
         self.bias_tokens[slot, : len(biases)] = list(biases)
         self.bias_values[slot, : len(biases)] = list(biases.values())
         self.stop_tokens[slot, : len(stops)] = stops
         copied = (getattr(sampling, name) for name in _COPIED)
-        self.settings[slot] = (*copied, admission.prompt_length, len(biases), len(stops))
+        self.settings[slot] = (*copied, prompt_length, len(biases), len(stops))

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
@@ -12,6 +13,7 @@ from camshaft.protocol.model_config import ModelConfig
 PROTOCOL_VERSION = 1
 MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
+NO_TOKEN_LIMIT = 2**31  # as `max_tokens`: only `max_model_len` limits the output
 MAX_COMPILE_SECONDS = 5.0  # for one grammar
 # How llguidance lays JSON out. If white space were free, a small model might write nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -40,18 +42,19 @@ class Thinking(Struct, frozen=True):
     budget: int | None = None  # after so many tokens of thought, the end token is forced
 
 
-class Pooling(Struct, frozen=True):
-    """How one input becomes a vector."""
+class Pooling(Struct, frozen=True, tag=True):
+    """The task of turning a prompt into one vector. The request ends with it, and has no tokens."""
 
     dimensions: int | None = None  # the vector is cut to so many, before it is normalized
     normalizes: bool = False
     second_segment: int | None = None  # the position at which a pair's document begins
 
 
-class Sampling(Struct, frozen=True):
-    """How one sequence picks its tokens. Every value is final: the frontend has checked it."""
+class Sampling(Struct, frozen=True, tag=True):
+    """The task of generating tokens. Every value is final: the frontend has checked it."""
 
     seed: int = 0
+    max_tokens: int = NO_TOKEN_LIMIT  # 0 only scores the prompt
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -70,11 +73,14 @@ class Sampling(Struct, frozen=True):
     call_grammar: Grammar | None = None  # lets prose pass, and holds strict tools to their schemas
     call_markers: dict[int, str] = {}  # the tokens that `call_grammar` knows by their text
     banned_sequences: list[list[int]] = []  # the output never holds one
-    pooling: Pooling | None = None  # all that a model with a pooler reads of this struct
 
     @property
     def needs_masks(self) -> bool:
         return bool(self.grammar or self.call_grammar or self.thinking or self.banned_sequences)
+
+
+# What a request asks of the model. A model with a pooler takes only `Pooling`, and others never do.
+Task = Sampling | Pooling
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -116,8 +122,8 @@ class Tenant(Struct, frozen=True, array_like=True):
     user: str = ""
 
 
-# Fields of `Sampling`, and what stands in for each in a sibling
-SHARED_BY_SIBLINGS: dict[str, Any] = {
+# The large fields of `Sampling` that a sibling leaves out, each with its empty value
+_SHARED_BY_SIBLINGS: dict[str, Any] = {
     "grammar": None,
     "call_grammar": None,
     "call_openings": [],
@@ -126,22 +132,36 @@ SHARED_BY_SIBLINGS: dict[str, Any] = {
 
 
 class AddRequest(Struct, tag=True):
+    """Starts one sequence, or carries it on in a new engine core after a restart."""
+
     id: int
     token_ids: list[int]
-    max_tokens: int
-    sampling: Sampling = Sampling()
+    task: Task
     priority: int = 0
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
     grammar_cost: GrammarCost | None = None
     cache_salt: bytes = b""
-    # Its prompt and `SHARED_BY_SIBLINGS` are left out, and are those of the message before. That
-    # keeps the cost of a request's further choices from growing with their size.
-    is_sibling: bool = False
+    is_sibling: bool = False  # see `shrink_to_sibling`
     # The rest is for a request that is sent again after a restart.
     has_started: bool = False  # it had been admitted, so a full queue must not refuse it now
     generated: list[int] = []  # the output that the caller already has
     scored: int = 1  # prompt logprobs before this position have been delivered
+
+    def shrink_to_sibling(self) -> None:
+        """Leave out what this choice shares with the one sent just before it.
+
+        That keeps the cost of a request's further choices from growing with its prompt and grammar.
+        """
+        self.is_sibling = True
+        self.token_ids = []
+        self.task = replace(self.task, **_SHARED_BY_SIBLINGS)
+
+    def restore_from_sibling(self, previous: "AddRequest") -> None:
+        """Undo `shrink_to_sibling`, given the request that was sent before this one."""
+        shared = {name: getattr(previous.task, name) for name in _SHARED_BY_SIBLINGS}
+        self.token_ids = previous.token_ids
+        self.task = replace(self.task, **shared)
 
 
 class Abort(Struct, tag=True):
@@ -228,7 +248,7 @@ class Output(Struct, array_like=True, gc=False):
     ending: Ending | None = None
     stats: RequestStats | None = None  # sent when they have changed
     drafts: int = 0  # verified in this step
-    vector: bytes | None = None  # from a model with a pooler, in float32
+    vector: bytes | None = None  # the result of a `Pooling` task, in float32
 
 
 class Outputs(Struct, tag=True):

@@ -10,8 +10,8 @@ from camshaft.protocol.messages import (
     CompileGrammar,
     GrammarCompiled,
     Ready,
-    Sampling,
     Start,
+    Task,
     TokenScore,
 )
 from camshaft.protocol.ring import RingEnd
@@ -60,7 +60,7 @@ class Admission(Struct):
     prompt_length: int
     computed: int  # leading tokens whose KV is already in its blocks
     scored: int  # prompt logprobs are wanted only from this position on
-    sampling: Sampling
+    task: Task
 
 
 class Step(Struct, tag=True):
@@ -86,14 +86,14 @@ class Step(Struct, tag=True):
 
 class StepResult(Struct, tag=True):
     id: int
-    # For each request of the step: nothing in mid-prefill, else its accepted drafts and one more
+    # For each request, its accepted drafts and one more token. Empty in mid-prefill and if it pools
     token_ids: list[list[int]]
     scores: dict[int, list[TokenScore]] = {}  # by place in the step, where logprobs were asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
     num_drafts: list[int] = []  # the drafter may make fewer than the step allowed
     seconds: float = 0.0  # the step's time, without draft_seconds
     draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
-    vectors: dict[int, bytes] = {}  # by place in the step, from a model with a pooler
+    vectors: dict[int, bytes] = {}  # by place in the step, where a `Pooling` task has finished
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 

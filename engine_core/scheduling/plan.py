@@ -160,7 +160,7 @@ def _add_admission(lease: Lease, step: Step, now: float) -> None:
             prompt_length=request.prompt_length,
             computed=lease.planned,
             scored=request.scored,
-            sampling=request.sampling,
+            task=request.task,
         )
     )
 

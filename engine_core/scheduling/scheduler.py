@@ -22,7 +22,15 @@ from camshaft.engine_core.scheduling.policies.pacing import Pacer
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
 from camshaft.engine_core.scheduling.waiting import FcfsQueue, PriorityQueue
 from camshaft.engine_core.shares import Share
-from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Ending, Output, Ready, Tenant
+from camshaft.protocol.messages import (
+    NO_LOGPROBS,
+    AddRequest,
+    Ending,
+    Output,
+    Ready,
+    Sampling,
+    Tenant,
+)
 from camshaft.protocol.steps import NOT_FINITE, StepResult
 
 # Nearly all requests stop at the same tokens, and one set stays in the CPU's cache.
@@ -62,7 +70,7 @@ class Scheduler:
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
         """If the queue is full, a request is shed, which may be this one."""
-        sampling, prompt_length = message.sampling, len(message.token_ids)
+        task, prompt_length = message.task, len(message.token_ids)
         # With one priority and one tenant for all, the order is that of arrival, as FCFS needs.
         priority, tenant = (
             (message.priority, message.tenant) if self._by_priority else (0, Tenant())
@@ -71,10 +79,10 @@ class Scheduler:
             id=message.id,
             tokens=message.token_ids + message.generated,
             prompt_length=prompt_length,
-            max_length=min(prompt_length + message.max_tokens, self.ready.max_model_len),
-            sampling=sampling,
-            stop_tokens=_shared_set(tuple(sampling.stop_token_ids)),
-            scored=prompt_length if sampling.prompt_logprobs == NO_LOGPROBS else message.scored,
+            task=task,
+            max_length=prompt_length,
+            stop_tokens=frozenset(),
+            scored=prompt_length,
             given_priority=message.priority,
             priority=priority,
             first_priority=priority,
@@ -86,6 +94,11 @@ class Scheduler:
             last_served=now,
             cache_salt=message.cache_salt,
         )
+        if isinstance(task, Sampling):
+            request.max_length = min(prompt_length + task.max_tokens, self.ready.max_model_len)
+            request.stop_tokens = _shared_set(tuple(task.stop_token_ids))
+            if task.prompt_logprobs != NO_LOGPROBS:
+                request.scored = message.scored
         self.waiting.add(request)
         if message.queue_timeout is not None:
             self._deadlines.set(request, now + message.queue_timeout)
@@ -200,7 +213,10 @@ class Scheduler:
             if drafts:
                 lease.confirmed += (accepted := len(sampled) - 1)
                 lease.planned -= drafts - accepted
-            kept, ending = request.extend(sampled) if sampled else (sampled, None)
+            if sampled:
+                kept, ending = request.extend(sampled)
+            else:  # a pooling request ends with its vector
+                kept, ending = sampled, "stop" if row in result.vectors else None
             request.share.charge(len(kept))
             if lease.confirmed // block_size > lease.entries_indexed:
                 self.holdings.settle_full_blocks(lease)
@@ -208,7 +224,7 @@ class Scheduler:
                 states.commit(lease, step.id, confirmed_before)
             if ending:
                 self._remove(request)
-            if not sampled and row not in result.prompt_scores:
+            if not (sampled or ending or row in result.prompt_scores):
                 continue
             output = Output(request.id, kept, None, None, ending)
             if drafts and (drafted := result.num_drafts[row]):

@@ -21,7 +21,7 @@ from camshaft.frontend.text.answers.thoughts import ThoughtParser
 from camshaft.frontend.text.detokenizer import Detokenizer
 from camshaft.frontend.text.stop_strings import StopString, StopStrings, StopStringsAfterThought
 from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.protocol.messages import AddRequest, Output, Sampling, TokenScore
+from camshaft.protocol.messages import AddRequest, Output, Task, TokenScore
 
 
 class LiveGeneration(LiveRequest["Choice"]):
@@ -44,8 +44,8 @@ class LiveGeneration(LiveRequest["Choice"]):
         if job.params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
 
-    def new_sequence(self, index: int, sampling: Sampling) -> "Choice":
-        return Choice(self, index, sampling)
+    def new_sequence(self, index: int, task: Task) -> "Choice":
+        return Choice(self, index, task)
 
     def to_message(self, id: int) -> AddRequest:
         message = super().to_message(id)
@@ -153,8 +153,8 @@ class LiveGeneration(LiveRequest["Choice"]):
 class Choice(LiveSequence):
     """One of a request's n sequences."""
 
-    def __init__(self, request: LiveGeneration, index: int, sampling: Sampling) -> None:
-        super().__init__(sampling)
+    def __init__(self, request: LiveGeneration, index: int, task: Task) -> None:
+        super().__init__(task)
         params = request.job.params
         self._request, self._index, self._params = request, index, params
         self._detokenizer = Detokenizer(

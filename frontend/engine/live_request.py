@@ -8,14 +8,12 @@ from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.outputs import RequestMetrics
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.protocol.messages import AddRequest, Output, RequestStats, Sampling
-
-_NO_LIMIT = 2**31
+from camshaft.protocol.messages import AddRequest, Output, RequestStats, Task
 
 
 class LiveSequence:
-    def __init__(self, sampling: Sampling) -> None:
-        self.sampling = sampling
+    def __init__(self, task: Task) -> None:
+        self.task = task
         self.tokens: list[int] = []  # those that have been delivered
         self.preemptions = 0  # in the present engine core
 
@@ -31,7 +29,7 @@ class LiveRequest(ABC, Generic[Kind]):
         self._submitted = time.monotonic()
 
     @abstractmethod
-    def new_sequence(self, index: int, sampling: Sampling) -> Kind: ...
+    def new_sequence(self, index: int, task: Task) -> Kind: ...
 
     @abstractmethod
     def on_output(self, output: Output) -> None:
@@ -46,8 +44,7 @@ class LiveRequest(ABC, Generic[Kind]):
     def to_message(self, id: int) -> AddRequest:
         """Starts a sequence, or carries it on from what has been delivered."""
         job, sequence, tokens = self.job, self.unfinished[id], self.prompt.token_ids
-        most = job.params.max_tokens
-        message = AddRequest(id, tokens, _NO_LIMIT if most is None else most, sequence.sampling)
+        message = AddRequest(id, tokens, sequence.task)
         message.priority, message.generated, sequence.preemptions = job.priority, sequence.tokens, 0
         message.tenant, message.grammar_cost = job.tenant, job.grammar_cost
         message.cache_salt = job.cache_salt

@@ -20,10 +20,10 @@ from camshaft.frontend.outputs import RequestMetrics
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import Job, Pooled, PoolingJob
-from camshaft.protocol.messages import Output, Pooling, Sampling
+from camshaft.protocol.messages import Output, Pooling, Task
 
 _STEPS_IN_WINDOW = 4  # those in flight, the next, and one for what the frontend hasn't read yet
-_NO_TOKENS = SamplingParams(max_tokens=0)
+_UNREAD_PARAMS = SamplingParams()  # a `Job` must have some
 
 
 class Input(NamedTuple):
@@ -47,8 +47,8 @@ class LiveInput(LiveRequest[LiveSequence]):
         self.index, self._ended, self.vector = index, ended, b""
         self.failure: _Failure | None = None
 
-    def new_sequence(self, index: int, sampling: Sampling) -> LiveSequence:
-        return LiveSequence(sampling)
+    def new_sequence(self, index: int, task: Task) -> LiveSequence:
+        return LiveSequence(task)
 
     def on_output(self, output: Output) -> None:
         assert output.stats and output.vector is not None
@@ -124,12 +124,12 @@ class PoolingFeed:
         observer: Observer,
         ended: asyncio.Queue[LiveInput],
     ) -> LiveInput:
-        its_job = Job(uuid.uuid4().hex, TokenPrompt(given.token_ids), _NO_TOKENS, job.priority)
+        its_job = Job(uuid.uuid4().hex, TokenPrompt(given.token_ids), _UNREAD_PARAMS, job.priority)
         its_job.tenant, its_job.cache_salt = job.tenant, job.cache_salt
         if index == 0:  # the job has started once its first input has
             its_job.queue_timeout = job.queue_timeout
         live = LiveInput(its_job, index, observer, ended)
-        self._journal.add(live, [Sampling(pooling=given.pooling)])
+        self._journal.add(live, [given.pooling])
         return live
 
     def _cost(self, given: Input) -> float:

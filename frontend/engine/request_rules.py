@@ -10,7 +10,14 @@ from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import EngineInfo, Job
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.protocol.messages import MAX_TOKEN_LIST, NO_LOGPROBS, Grammar, Sampling, Thinking
+from camshaft.protocol.messages import (
+    MAX_TOKEN_LIST,
+    NO_LOGPROBS,
+    NO_TOKEN_LIMIT,
+    Grammar,
+    Sampling,
+    Thinking,
+)
 
 _GREEDY_BELOW = 1e-5
 
@@ -59,6 +66,7 @@ class RequestRules:
         return [
             Sampling(
                 seed=(seed + index + 2**63) % 2**64 - 2**63,
+                max_tokens=NO_TOKEN_LIMIT if params.max_tokens is None else params.max_tokens,
                 temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
                 top_k=params.top_k if 0 < params.top_k < self._info.vocab_size else 0,
                 top_p=params.top_p,

@@ -15,7 +15,7 @@ from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.requests.prompts import TextPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.protocol.messages import AddRequest, Shutdown
+from camshaft.protocol.messages import AddRequest, Sampling, Shutdown
 from tests.support.servers import Server
 
 FIELDS = [
@@ -154,7 +154,7 @@ def pipe():
 
 
 @settings(max_examples=max(500, settings.default.max_examples))
-@given(damaged(AddRequest(1, [1, 2], 3)))
+@given(damaged(AddRequest(1, [1, 2], Sampling(max_tokens=3))))
 def test_any_frame_to_the_core_leaves_the_next_readable(pipe, frame):
     for data in (frame, msgspec.msgpack.encode(Shutdown())):
         pipe[0].send(data)

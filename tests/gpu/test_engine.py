@@ -89,8 +89,9 @@ def test_running_ahead_and_copying_back_from_the_host(device, model):
     runner = start_runner(model, device=device, **SMALL | settings)
     scheduler, inputs = Scheduler(runner.backend.config, runner.ready), prompts(20, 40)
     style = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2}
-    late = [AddRequest(1, inputs[1], 6, Sampling(**style), priority=-1)]  # it needs every block
-    scheduler.add(AddRequest(0, inputs[0], 6, Sampling(**style)), now=0)
+    task = Sampling(max_tokens=6, **style)
+    late = [AddRequest(1, inputs[1], task, priority=-1)]  # it needs every block
+    scheduler.add(AddRequest(0, inputs[0], task), now=0)
     running, found, copies, rows = [], [[], []], [], 0
     while scheduler.requests:
         while len(running) < 2 and (plan := scheduler.plan(now=0)):

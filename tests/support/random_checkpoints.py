@@ -76,8 +76,8 @@ def score_in_one_step(runner, tokens, alternatives=0):
 
 def pool_in_one_step(runner, inputs):
     """An encoder's vectors. Each input's second segment begins at its fifth token."""
-    sampling, slots = Sampling(pooling=Pooling(second_segment=4)), list(range(len(inputs)))
-    admissions = [Admission(n, each, len(each), 0, 1, sampling) for n, each in enumerate(inputs)]
+    task, slots = Pooling(second_segment=4), list(range(len(inputs)))
+    admissions = [Admission(n, each, len(each), 0, 1, task) for n, each in enumerate(inputs)]
     step = Step(1, admissions, [], [], [], slots, list(map(len, inputs)), [0] * len(inputs))
     vectors = runner.collect(runner.launch(step)).vectors
     return [np.frombuffer(vectors[slot], np.float32) for slot in slots]

@@ -19,7 +19,7 @@ def generate(model, fill_free_blocks_with):
     runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     scheduler, outputs = Scheduler(config, runner.ready), []
     prompt = random.Random(0).choices(range(3, 250), k=200)
-    scheduler.add(AddRequest(0, prompt, 100, Sampling(temperature=0, logprobs=0)), now=0)
+    scheduler.add(AddRequest(0, prompt, Sampling(max_tokens=100, temperature=0, logprobs=0)), now=0)
     while plan := scheduler.plan(now=0):
         outputs += scheduler.commit(runner.collect(runner.launch(plan.step)))
         free = [block for block, holders in enumerate(scheduler.pool.holders) if not holders]

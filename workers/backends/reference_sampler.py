@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from camshaft.protocol.messages import Sampling
 from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.batch import Samples
 from camshaft.workers.sampling.constraint import Mask
@@ -46,8 +47,8 @@ def sample_row(
     samples.top_logprobs[index, : len(top)] = logprobs[top].numpy()
 
 
-def _adjust(logits: Tensor, state: SlotState, history: Tensor) -> Tensor:
-    sampling, generated = state.sampling, history[state.prompt_length :]
+def _adjust(logits: Tensor, state: SlotState[Sampling], history: Tensor) -> Tensor:
+    sampling, generated = state.task, history[state.prompt_length :]
     for token, bias in sampling.logit_bias.items():
         logits[token] += bias
     if len(generated) < sampling.min_tokens:
@@ -58,8 +59,8 @@ def _adjust(logits: Tensor, state: SlotState, history: Tensor) -> Tensor:
     return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
 
 
-def _choose(logits: Tensor, state: SlotState, position: int) -> int:
-    sampling = state.sampling
+def _choose(logits: Tensor, state: SlotState[Sampling], position: int) -> int:
+    sampling = state.task
     if sampling.temperature == 0:
         return int(logits.argmax())
     weights = ((logits - logits.max()) / sampling.temperature).exp()

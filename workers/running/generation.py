@@ -1,17 +1,17 @@
 """Steps that sample tokens: their masks, their drafts and their logprobs."""
 
-from camshaft.protocol.messages import NO_LOGPROBS, TokenScore
+from camshaft.protocol.messages import NO_LOGPROBS, Sampling, TokenScore
 from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
 from camshaft.workers.backends.batch import Batch, Launched, Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
 from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.sampling.constraint import Constraint
-from camshaft.workers.slots import SlotState
+from camshaft.workers.slots import PENDING, SlotState
 
 
 class GenerationRunner(Runner[Samples]):
     def _build_batch(
-        self, step: Step, states: list[SlotState], num_drafts: list[int]
+        self, step: Step, states: list[SlotState[Sampling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         """Lowers `num_drafts` where a grammar rules a draft out."""
         batch, all_targets = BatchBuilder(step.id, self.interruptions), []
@@ -31,9 +31,9 @@ class GenerationRunner(Runner[Samples]):
             all_targets.append(targets)
         return batch.build(), all_targets
 
-    def _constraint(self, state: SlotState, batch: BatchBuilder) -> Constraint | None:
+    def _constraint(self, state: SlotState[Sampling], batch: BatchBuilder) -> Constraint | None:
         """None if the request needs none, or the step is interrupted while its grammar compiles."""
-        sampling, matcher, calls = state.sampling, None, None
+        sampling, matcher, calls = state.task, None, None
         if state.constraint or not sampling.needs_masks:
             return state.constraint
         # Ranks take different times to compile, so they couldn't ask at the same points.
@@ -61,6 +61,20 @@ class GenerationRunner(Runner[Samples]):
     def _launch(self, batch: Batch) -> Launched[Samples]:
         return self.backend.launch(batch)
 
+    def _advance(
+        self, step: Step, states: list[SlotState[Sampling]], num_drafts: list[int]
+    ) -> None:
+        """Count each slot's computed tokens, and one sampled token if it has caught up.
+
+        Accepted drafts are added in `_record`.
+        """
+        requests = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
+        for slot, state, count, drafts in requests:
+            state.computed += count
+            if state.computed == state.length:
+                self.tables.tokens[slot, state.length + drafts] = PENDING
+                state.length += 1
+
     def _record(self, running: RunningStep[Samples], samples: Samples) -> StepResult:
         result, tokens, first = StepResult(running.step.id, []), samples.tokens.tolist(), 0
         rows = zip(running.step.slots, running.states, running.targets, strict=True)
@@ -69,7 +83,7 @@ class GenerationRunner(Runner[Samples]):
             for index, position in enumerate(targets, first):
                 token, is_prompt = tokens[index], position < state.prompt_length
                 is_finite &= token != NOT_FINITE
-                wanted = state.sampling.prompt_logprobs if is_prompt else state.sampling.logprobs
+                wanted = state.task.prompt_logprobs if is_prompt else state.task.logprobs
                 if wanted != NO_LOGPROBS and is_finite:
                     scores = result.prompt_scores if is_prompt else result.scores
                     scores.setdefault(row, []).append(_score(samples, index, wanted))

@@ -14,15 +14,13 @@ from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.slots import SlotState
 
 _SHORTEST_VECTOR = 1e-12  # as in torch, so that a vector of zeros stays one
-# The core ends a request when it gets a token, and drops the token, since `max_tokens` is 0.
-_PLACEHOLDER_TOKEN = 0
 
 
 class PoolingRunner(Runner[Vectors]):
     """For a decoder. Its inputs are prompts like any other, in chunks and from the prefix cache."""
 
     def _build_batch(
-        self, step: Step, states: list[SlotState], num_drafts: list[int]
+        self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         batch, targets = BatchBuilder(step.id, self.interruptions), []
         rows = zip(step.slots, states, step.num_tokens, find_state_uses(step), strict=True)
@@ -37,6 +35,10 @@ class PoolingRunner(Runner[Vectors]):
     def _launch(self, batch: Batch) -> Launched[Vectors]:
         return self.backend.launch_pooling(batch)
 
+    def _advance(self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]) -> None:
+        for state, count in zip(states, step.num_tokens, strict=True):
+            state.computed += count
+
     def _record(self, running: RunningStep[Vectors], vectors: Vectors) -> StepResult:
         result = StepResult(running.step.id, [[] for _ in running.states])
         finished = [row for row, targets in enumerate(running.targets) if targets]
@@ -44,46 +46,38 @@ class PoolingRunner(Runner[Vectors]):
             if not np.isfinite(vector).all():
                 result.token_ids[row] = [NOT_FINITE]
                 continue
-            pooling = running.states[row].sampling.pooling or Pooling()
+            pooling: Pooling = running.states[row].task
             vector = vector[: pooling.dimensions].astype(np.float64)
             if pooling.normalizes:
                 vector /= max(np.square(vector).sum() ** 0.5, _SHORTEST_VECTOR)
-            result.token_ids[row] = [_PLACEHOLDER_TOKEN]
             result.vectors[row] = vector.astype(np.float32).tobytes()
         return result
 
 
 class EncoderRunner(PoolingRunner):
-    """The core hands out no blocks, and sends each input whole.
+    """Runs an encoder. The core sends each input whole, and has no KV cache to manage.
 
-    The attention kernels still read KV through a block table. So every step deals out the same few
-    blocks again, which hold one layer's KV at a time.
+    The attention kernels still read keys and values through a block table. So the worker keeps
+    *scratch blocks* of its own: enough for one layer of one step, and reused by every step.
     """
 
     def __init__(self, start: Start, signals: memoryview, group: Communicator) -> None:
         super().__init__(start, signals, group)
         self.ready = replace(self.ready, num_blocks=0, groups=CacheGroups(full=0))
 
-    def launch(self, step: Step) -> RunningStep[Vectors]:
-        for slot, tokens in zip(step.slots, step.num_tokens, strict=True):
-            blocks = -(-tokens // self._start.config.block_size)
-            step.block_slots += [slot] * blocks
-            step.block_indexes += range(blocks)
-        step.block_ids = list(range(len(step.block_slots)))
-        return super().launch(step)
-
     def _size_caches(self, group: Communicator, depth: int) -> CacheSize:
         config = self._start.config
         assert config.max_model_len
-        blocks = config.token_budget // config.block_size + config.max_num_seqs
-        return CacheSize(blocks, config.max_model_len, self.backend.cache_groups)
+        # Each input's last block may be partly empty.
+        scratch_blocks = config.token_budget // config.block_size + config.max_num_seqs
+        return CacheSize(scratch_blocks, config.max_model_len, self.backend.cache_groups)
 
     def _build_batch(
-        self, step: Step, states: list[SlotState], num_drafts: list[int]
+        self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
+        self.tables.assign_scratch_blocks(step.slots, step.num_tokens)
         batch, pooler = BatchBuilder(step.id, self.interruptions), self._start.model.shape.pooler
         for slot, state in zip(step.slots, states, strict=True):
             output = 0 if pooler and pooler.mode == "cls" else state.length - 1
-            pooling = state.sampling.pooling or Pooling()
-            batch.add_encoded(slot, state.length, output, pooling.second_segment)
+            batch.add_encoded(slot, state.length, output, state.task.second_segment)
         return batch.build(), [[state.length] for state in states]

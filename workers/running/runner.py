@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from camshaft.protocol.messages import Drafting, Ready, Start
 from camshaft.protocol.steps import Step, StepResult
@@ -15,14 +15,14 @@ from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.sampling.grammars import Grammars
-from camshaft.workers.slots import PENDING, SlotState, SlotTables
+from camshaft.workers.slots import SlotState, SlotTables
 
 Outputs = TypeVar("Outputs")
 
 
 class RunningStep(NamedTuple, Generic[Outputs]):
     step: Step
-    states: list[SlotState]  # for each request, since a later step may give its slot to another
+    states: list[SlotState[Any]]  # kept here, since a later step may give a slot to another request
     targets: list[list[int]]  # for each request, the positions that are scored or sampled
     drafts: Proposal
     launched: Launched[Outputs]
@@ -111,7 +111,7 @@ class Runner(ABC, Generic[Outputs]):
 
     @abstractmethod
     def _build_batch(
-        self, step: Step, states: list[SlotState], num_drafts: list[int]
+        self, step: Step, states: list[SlotState[Any]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         """The batch, and `RunningStep.targets`."""
 
@@ -121,15 +121,6 @@ class Runner(ABC, Generic[Outputs]):
     @abstractmethod
     def _record(self, running: RunningStep[Outputs], outputs: Outputs, /) -> StepResult: ...
 
-    def _advance(self, step: Step, states: list[SlotState], num_drafts: list[int]) -> None:
-        """Advance each slot by what is certain before the samples are known.
-
-        That is its computed tokens, and one sampled token if it has caught up. Accepted drafts are
-        added in `_record`.
-        """
-        rows = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
-        for slot, state, count, drafts in rows:
-            state.computed += count
-            if state.computed == state.length:
-                self.tables.tokens[slot, state.length + drafts] = PENDING
-                state.length += 1
+    @abstractmethod
+    def _advance(self, step: Step, states: list[SlotState[Any]], num_drafts: list[int]) -> None:
+        """Advance each slot by what is certain before the step's outputs are known."""

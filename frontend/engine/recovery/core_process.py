@@ -25,9 +25,11 @@ from camshaft.protocol.messages import (
     Hello,
     Load,
     Outputs,
+    Pooling,
     Ready,
     Receipt,
     ReportLoad,
+    Sampling,
     Shutdown,
     Start,
     ToCore,
@@ -77,9 +79,11 @@ class CoreProcess:
         assert isinstance(ready, Ready)
         return ready
 
-    async def generate_one_token(self) -> None:
+    async def run_probe(self, start: Start) -> None:
+        """Run the smallest request that the model takes, and wait for its answer."""
+        task = Pooling() if start.model.shape.pooler else Sampling(max_tokens=1)
         self._forward_outputs = False
-        self.send(AddRequest(id=-1, token_ids=[0], max_tokens=1))
+        self.send(AddRequest(id=-1, token_ids=[0], task=task))
         await self._next_reply()
         self._forward_outputs = True
 

@@ -5,25 +5,16 @@ import copy
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
-
-from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.engine.drain_rate import DrainRate
 from camshaft.frontend.engine.live_request import LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
-from camshaft.protocol.messages import (
-    SHARED_BY_SIBLINGS,
-    Abort,
-    Outputs,
-    Sampling,
-    SetPriority,
-    ToCore,
-)
+from camshaft.protocol.messages import Abort, Outputs, SetPriority, Task, ToCore
 
 AnyRequest = LiveRequest[Any]
 
@@ -67,7 +58,7 @@ class Journal:
         # The core bounds its own queue. This bound is for when it isn't there to do so.
         self._most_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
 
-    def add(self, request: AnyRequest, samplings: list[Sampling]) -> None:
+    def add(self, request: AnyRequest, tasks: Sequence[Task]) -> None:
         if self._closed_by:
             raise copy.copy(self._closed_by)
         if not self.requests:
@@ -75,8 +66,8 @@ class Journal:
         self.requests[request.job.request_id] = request
         self.is_empty.clear()
         self.has_work.set()
-        for index, sampling in enumerate(samplings):
-            request.unfinished[id := next(self._ids)] = request.new_sequence(index, sampling)
+        for index, task in enumerate(tasks):
+            request.unfinished[id := next(self._ids)] = request.new_sequence(index, task)
             self._sequences[id] = request
         self._send_unless_quarantined(list(request.unfinished))
         while len(self._sequences) > self._most_sequences:
@@ -162,8 +153,7 @@ class Journal:
                 continue
             message = (request := self._sequences[id]).to_message(id)
             if request is previous:
-                message.is_sibling, message.token_ids = True, []
-                message.sampling = replace(message.sampling, **SHARED_BY_SIBLINGS)
+                message.shrink_to_sibling()
             self._send(message)
             previous = request
 

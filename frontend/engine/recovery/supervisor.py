@@ -148,7 +148,7 @@ class Supervisor:
                 async with asyncio.timeout(seconds):
                     ready = await self._core.load_model(start)
                     # An engine that can't generate at all must not get requests blamed for it.
-                    await self._core.generate_one_token()
+                    await self._core.run_probe(start)
             except TimeoutError:
                 cause = EngineDeadError(f"The model didn't load within {seconds:.0f} s.")
                 self._core.kill(cause)

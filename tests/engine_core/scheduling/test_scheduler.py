@@ -13,7 +13,7 @@ from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.alarms import Aging
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.messages import Drafting
+from camshaft.protocol.messages import Drafting, Pooling
 from tests.engine_core.simulator.fake_worker import VOCAB
 from tests.engine_core.simulator.rig import Rig
 from tests.engine_core.simulator.rules import StepCheck
@@ -53,6 +53,8 @@ RARE_BRANCHES = {
     "interrupted too late",
     "pause",
     "paused, then evicted",
+    "pooled",
+    "pooled after a cache hit",
     "queue_full",
     "queue_timeout",
     "resumed after a pause",
@@ -101,8 +103,9 @@ def random_rig(rng, depth):
     )
 
 
-def add_random_request(rig, rng, stems, priorities, tenants):
-    length = rng.randint(1, rng.choice([4, rig.max_model_len - 1]))
+def add_random_request(rig, rng, stems, priorities, tenants, pools):
+    longest = rig.max_model_len if pools else rig.max_model_len - 1  # an answer needs a place too
+    length = rng.randint(1, rng.choice([4, longest]))
     stem = rng.choice(stems)[: rng.randint(0, 2 * length)]
     waiting = list(rig.scheduler.waiting)
     rig.add(
@@ -112,6 +115,7 @@ def add_random_request(rig, rng, stems, priorities, tenants):
         priority=rng.choice(priorities),
         queue_timeout=rng.choice([None] * 9 + [0.1]),
         tenant=rng.choice(tenants),
+        pools=pools,
         stop_token_ids=rng.choice([[], [0]]),
         logprobs=rng.choice([-1, 0]),
         prompt_logprobs=rng.choice([-1, -1, 0]),
@@ -167,6 +171,7 @@ def simulate(seed, seen):
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
     tenants = rng.choice([[()], [("a",), ("b",)], [("a", "x"), ("a", "y"), ("b", "x")]])
     arrival_rate = rng.choice([0.05, 0.2, 0.8])
+    pooling_rate = rng.choice([0, 0, 0, 0, 0.2, 1])
     # Some runs have no aborts. Those would end a livelock in time, by removing a party to it.
     abort_rate, reranking_rate = rng.choice([0, 0.02, 0.02]), rng.choice([0.01, 0.01, 0.01, 0.5])
     for _ in range(20_000):
@@ -174,7 +179,7 @@ def simulate(seed, seen):
             break
         rig.now += 0.01
         if to_add and rng.random() < arrival_rate:
-            add_random_request(rig, rng, stems, priorities, tenants)
+            add_random_request(rig, rng, stems, priorities, tenants, rng.random() < pooling_rate)
             to_add -= 1
         if rig.ids and rng.random() < abort_rate:
             abort_at_random(rig, rng, seen)
@@ -199,7 +204,12 @@ def simulate(seed, seen):
     # For each run alone, since a total over many would hide one that went round in circles.
     assert rig.rows_spent() <= (MOST_TIMES_COMPUTED + rig.crashes) * rig.rows_once(), "waste"
     seen["copied back from the host"] += rig.worker.blocks_loaded
-    seen.update(rig.endings.values())
+    for number, ending in rig.endings.items():
+        if ending == "stop" and isinstance(rig.added[number].task, Pooling):
+            seen["pooled"] += 1
+            seen["pooled after a cache hit"] += rig.outputs[number][0].stats.cached_tokens > 0
+        else:
+            seen[ending] += 1
     groups = rig.ready.groups
     cache = "recurrent" if groups.num_states else "windowed" if groups.windowed else "plain"
     seen.update({(cache, "spent"): rig.rows_spent(), (cache, "needed"): rig.rows_needed()})

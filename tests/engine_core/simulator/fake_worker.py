@@ -8,7 +8,7 @@ import random
 import msgspec
 
 from camshaft.protocol.cache_groups import NO_BLOCK
-from camshaft.protocol.messages import NO_LOGPROBS, TokenScore
+from camshaft.protocol.messages import NO_LOGPROBS, Pooling, TokenScore
 from camshaft.protocol.steps import Step, StepResult
 
 VOCAB = 23
@@ -30,12 +30,17 @@ def kv_of(tokens):
     return kv
 
 
+def pool(kv):
+    """A prompt's vector, which depends on all of its tokens."""
+    return kv[-1].to_bytes(4)
+
+
 def generate_alone(request, max_model_len):
     """The oracle: (tokens, ending), with no scheduler and no pages."""
     kv, tokens = kv_of(request.token_ids), []
-    while len(tokens) < request.max_tokens and len(kv) < max_model_len:
-        tokens.append(sample(kv[-1], request.sampling.seed))
-        if tokens[-1] in request.sampling.stop_token_ids:
+    while len(tokens) < request.task.max_tokens and len(kv) < max_model_len:
+        tokens.append(sample(kv[-1], request.task.seed))
+        if tokens[-1] in request.task.stop_token_ids:
             return tokens, "stop"
         kv.append(kv_value(kv[-1], tokens[-1]))
     return tokens, "length"
@@ -149,16 +154,20 @@ class FakeWorker:
         if state.computed < len(state.token_ids):
             assert not drafts
             return []
+        if isinstance(state.task, Pooling):
+            assert not drafts
+            result.vectors[row] = pool(kv)
+            return []
 
-        sampled, all_accepted = [sample(kv[-1], state.sampling.seed)], True
+        sampled, all_accepted = [sample(kv[-1], state.task.seed)], True
         for _ in range(drafts):
             all_accepted &= self.random.random() < self.acceptance
             drafted.append(sampled[-1] if all_accepted else VOCAB)
             write(drafted[-1])  # a rejected draft leaves junk behind
             if all_accepted:
-                sampled.append(sample(kv[-1], state.sampling.seed))
+                sampled.append(sample(kv[-1], state.task.seed))
         state.token_ids += sampled
         state.computed += len(sampled) - 1
-        if state.sampling.logprobs != NO_LOGPROBS:
+        if state.task.logprobs != NO_LOGPROBS:
             result.scores[row] = [TokenScore(0.0, token, [], []) for token in sampled]
         return sampled

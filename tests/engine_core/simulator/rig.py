@@ -7,8 +7,16 @@ from msgspec.structs import replace
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.messages import NO_LOGPROBS, AddRequest, Drafting, Ready, Sampling, Tenant
-from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of
+from camshaft.protocol.messages import (
+    NO_LOGPROBS,
+    AddRequest,
+    Drafting,
+    Pooling,
+    Ready,
+    Sampling,
+    Tenant,
+)
+from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of, pool
 
 
 class Rig:
@@ -70,7 +78,7 @@ class Rig:
         return sum(
             len(self.added[number].token_ids) + max(tokens - 1, 0)
             for number, tokens in delivered.items()
-            if self.outputs[number] and (tokens or self.endings.get(number) == "length")
+            if self.outputs[number] and (tokens or self.endings.get(number) in ("stop", "length"))
         )
 
     def rows_once(self):
@@ -80,21 +88,22 @@ class Rig:
         )
 
     def add(
-        self, name, prompt, max_tokens=8, priority=0, queue_timeout=None, tenant=(), **sampling
+        self,
+        name,
+        prompt,
+        max_tokens=8,
+        priority=0,
+        queue_timeout=None,
+        tenant=(),
+        pools=False,
+        **sampling,
     ):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
         number = self.ids[name] = len(self.ids)
         if isinstance(prompt, int):
             prompt = [VOCAB + 1 + number] * prompt
-        message = AddRequest(
-            number,
-            prompt,
-            max_tokens,
-            Sampling(number, **sampling),
-            priority,
-            queue_timeout,
-            Tenant(*tenant),
-        )
+        task = Pooling() if pools else Sampling(number, max_tokens, **sampling)
+        message = AddRequest(number, prompt, task, priority, queue_timeout, Tenant(*tenant))
         self.added[number] = message
         self.priorities_used.add(priority)
         self.receive(self.scheduler.add(message, self.now))
@@ -155,7 +164,10 @@ class Rig:
         while self.step():
             pass
         for name, number in self.ids.items():
-            self._check_answer(name, self.added[number])
+            if isinstance(self.added[number].task, Pooling):
+                self._check_vector(name, self.added[number])
+            else:
+                self._check_answer(name, self.added[number])
         scheduler = self.scheduler
         assert (
             not scheduler.requests
@@ -163,8 +175,17 @@ class Rig:
             and not len(scheduler.waiting)
         )
         assert not scheduler._shares.members and not scheduler.waiting.shedding._tenants
-        for pool in (scheduler.pool, scheduler.holdings.states.pool):
-            assert pool.num_free == pool.num_blocks
+        for blocks in (scheduler.pool, scheduler.holdings.states.pool):
+            assert blocks.num_free == blocks.num_blocks
+
+    def _check_vector(self, name, request):
+        vectors = [output.vector for output in self.outputs[request.id] if output.vector]
+        assert not self.tokens(name)
+        if request.id in self.aborted or self.endings[request.id] != "stop":
+            assert not vectors and self.ending(name) != "length"
+        else:
+            assert vectors == [pool(kv_of(request.token_ids))]
+            assert len(self.outputs[request.id]) == 1
 
     def _check_answer(self, name, request):
         expected, ending = generate_alone(request, self.max_model_len)
@@ -173,8 +194,8 @@ class Rig:
             assert tokens == expected[: len(tokens)]
             return
         assert (tokens, self.endings[request.id]) == (expected, ending)
-        if request.sampling.logprobs != NO_LOGPROBS:
+        if request.task.logprobs != NO_LOGPROBS:
             assert [score.rank for output in outputs for score in output.scores or ()] == tokens
-        if request.sampling.prompt_logprobs != NO_LOGPROBS:
+        if request.task.prompt_logprobs != NO_LOGPROBS:
             scores = [score.rank for output in outputs for score in output.prompt_scores or ()]
             assert scores == kv_of(request.token_ids)[:-1]
