@@ -16,10 +16,14 @@ from camshaft.frontend.outputs import (
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.frontend.text.answers.reader import ThoughtParser
 from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES
-from camshaft.frontend.text.answers.thoughts import ThoughtParser
-from camshaft.frontend.text.detokenizer import Detokenizer
-from camshaft.frontend.text.stop_strings import StopString, StopStrings, StopStringsAfterThought
+from camshaft.frontend.text.detokenizer import (
+    Detokenizer,
+    StopString,
+    StopStrings,
+    StopStringsAfterThought,
+)
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import AddRequest, Output, Task, TokenScore
 

@@ -7,8 +7,6 @@ tokenized once for all its documents.
 from itertools import takewhile
 from typing import NamedTuple
 
-from camshaft.frontend.text.tokenizer_file import LoadedTokenizer, encode_pair, encode_text
-
 
 class Cut(NamedTuple):
     most: int | None = None  # tokens, special ones included. None: nothing is cut
@@ -23,8 +21,9 @@ class Frame(NamedTuple):
     closing: list[int]
 
     @classmethod
-    def of(cls, tokenizer: LoadedTokenizer) -> "Frame":
-        return cls(*_split(encode_text(tokenizer, "a", True), encode_text(tokenizer, "a", False)))
+    def of(cls, framed: list[int], bare: list[int]) -> "Frame":
+        """Finds the frame from one text's tokens with and without it."""
+        return cls(*_split(framed, bare))
 
     @property
     def size(self) -> int:
@@ -50,10 +49,12 @@ class PairFrame(NamedTuple):
     second_segment: int | None  # where it begins, counted from the end of the query
 
     @classmethod
-    def of(cls, tokenizer: LoadedTokenizer) -> "PairFrame":
-        tokens, segments = encode_pair(tokenizer, "a", "b")
-        opening, rest = _split(tokens, encode_text(tokenizer, "a", False))
-        middle, closing = _split(rest, encode_text(tokenizer, "b", False))
+    def of(
+        cls, tokens: list[int], segments: list[int], first: list[int], second: list[int]
+    ) -> "PairFrame":
+        """Finds the frame from a pair's tokens and segment ids, and each text's bare tokens."""
+        opening, rest = _split(tokens, first)
+        middle, closing = _split(rest, second)
         after_query = segments[len(tokens) - len(rest) :]
         return cls(opening, middle, closing, after_query.index(1) if 1 in after_query else None)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.model.files import ModelFiles
@@ -16,13 +16,10 @@ from camshaft.frontend.requests.prompts import (
     TokenPrompt,
 )
 from camshaft.frontend.text.answers.syntaxes import markers_of
-from camshaft.frontend.text.answers.thoughts import state_after
-from camshaft.frontend.text.control_tokens import MARK, ControlTokens
 from camshaft.frontend.text.frames import Frame, PairFrame
-from camshaft.frontend.text.templates.chat_template import ChatTemplate
-from camshaft.frontend.text.templates.jinja import MAX_PROMPT_CHARACTERS
-from camshaft.frontend.text.templates.messages import read_message
-from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, encode_text, load_tokenizer
+from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
+from camshaft.frontend.text.templates.messages import MARK, read_message
+from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, load_tokenizer
 
 _TAIL_TOKENS = 24  # enough to hold the start of a thought, even spelt byte by byte
 _SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4. A shorter text is simply tokenized
@@ -41,10 +38,10 @@ class Tokenizer:
         self._inner, added, self.cuts_left, self.gives_segments = load_tokenizer(files)
         self.control_token_ids = frozenset(token.id for token in added.values() if token.is_control)
         is_control = {text: token.is_control for text, token in added.items()}
-        self.control_tokens = ControlTokens(filter(is_control.get, is_control))
         self.chat_template = ChatTemplate(
             files, chat_template, template_variables, is_control, chosen_syntaxes
         )
+        self.control_tokens = self.chat_template.control_tokens
         bos_token = self.chat_template.special_tokens.get("bos_token")
         bos = [self._inner.token_to_id(bos_token)] if bos_token else None
         self._added_bos = bos if encode_text(self._inner, "", True)[:1] == bos else None
@@ -73,9 +70,8 @@ class Tokenizer:
         text, begun = marked.replace(MARK, ""), ""
         if chat.continue_final_message:
             begun = read_message(chat.messages[-1])["content"]
-        return TokenPrompt(
-            token_ids, text, state_after(text, self.chat_template.thought_syntax, begun)
-        )
+        thought_state = self.chat_template.thought_syntax.state_after(text, begun)
+        return TokenPrompt(token_ids, text, thought_state)
 
     def _encode_text(self, prompt: TextPrompt, limit: int | None) -> list[int]:
         if len(prompt.text) > MAX_PROMPT_CHARACTERS:
@@ -94,7 +90,11 @@ class Tokenizer:
         return self._encode_text(TextPrompt(text, add_special_tokens=False), limit)
 
     def find_frames(self) -> tuple[Frame, PairFrame]:
-        return Frame.of(self._inner), PairFrame.of(self._inner)
+        """Finds the special tokens that the tokenizer puts around one text, and around a pair."""
+        first, second = (encode_text(self._inner, text, False) for text in ("a", "b"))
+        [pair] = self._inner.encode_batch([("a", "b")], add_special_tokens=True)
+        frame = Frame.of(encode_text(self._inner, "a", True), first)
+        return frame, PairFrame.of(pair.ids, pair.type_ids, first, second)
 
     def encode_piece(self, text: str) -> list[int]:
         """A short text as the model would write it in mid-answer, with no space put before it."""
@@ -104,7 +104,7 @@ class Tokenizer:
         return encode_text(self._inner, text, False)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._inner.decode(token_ids, skip_special_tokens)
+        return cast(str, self._inner.decode(token_ids, skip_special_tokens))
 
     def token_text(self, token_id: int) -> str:
         """One token as it reads in mid-text."""
@@ -114,13 +114,13 @@ class Tokenizer:
         return self._token_texts[token_id]
 
     def token_id(self, name: str) -> int | None:
-        return self._inner.token_to_id(name)
+        return cast(int | None, self._inner.token_to_id(name))
 
     def thought_state(self, prompt: TokenPrompt) -> ThoughtState:
-        tail = prompt.token_ids[-_TAIL_TOKENS:]
-        return prompt.thought_state or state_after(
-            self.decode(tail), self.chat_template.thought_syntax
-        )
+        if prompt.thought_state:
+            return prompt.thought_state
+        tail = self.decode(prompt.token_ids[-_TAIL_TOKENS:])
+        return self.chat_template.thought_syntax.state_after(tail)
 
     def marker_token_ids(self, markup: Markup) -> frozenset[int]:
         """The control tokens that a parser of this markup has to see."""
@@ -151,3 +151,10 @@ class Tokenizer:
             at_least += len(encode_text(self._inner, piece, False)) - _TOKENS_ADDED_BY_A_CUT
             if at_least >= limit:
                 checks.refuse_long_prompt(at_least, limit, is_exact=False)
+
+
+def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """Lets other threads run meanwhile. In 0.x only the batch methods release the GIL."""
+    encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+    [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)
+    return cast(list[int], encoding.ids)

@@ -4,8 +4,7 @@ Both are in use: transformers requires 0.x, and an install without it gets 1.x. 
 a tokenizer through different classes, but read the same file. So all edits are made to the JSON.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
 import msgspec
 import tokenizers
@@ -13,7 +12,7 @@ import tokenizers
 from camshaft.errors import ModelError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.sentence_modules import asks_for_lower_case
-from camshaft.frontend.text.control_tokens import MARK
+from camshaft.frontend.text.templates.messages import MARK
 
 # Byte-level vocabularies spell a visible byte as itself, and number the others from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -29,23 +28,13 @@ _ENCODER_CLASSES = {
 }
 
 
-class LoadedTokenizer(Protocol):
-    """The methods that the two versions share."""
-
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool, /) -> str: ...
-
-    def token_to_id(self, name: str, /) -> int | None: ...
-
-    def id_to_token(self, token_id: int, /) -> str | None: ...
-
-
 class AddedToken(NamedTuple):
     id: int
     is_control: bool
 
 
 class TokenizerFile(NamedTuple):
-    tokenizer: LoadedTokenizer
+    tokenizer: Any  # its class differs between the versions of tokenizers
     added_tokens: dict[str, AddedToken]
     cuts_left: bool  # a text that is too long loses its start
     gives_segments: bool  # the model is told which text of a pair each token is in
@@ -84,19 +73,6 @@ def load_tokenizer(files: ModelFiles) -> TokenizerFile:
         raise ModelError(f"tokenizer.json of {files.name} is not valid: {error}") from None
 
 
-def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
-    """Lets other threads run meanwhile. In 0.x only the batch methods release the GIL."""
-    encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
-    [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)
-    return cast(list[int], encoding.ids)
-
-
-def encode_pair(tokenizer: Any, first: str, second: str) -> tuple[list[int], list[int]]:
-    """The ids with their special tokens, and each one's segment."""
-    [encoding] = tokenizer.encode_batch([(first, second)], add_special_tokens=True)
-    return encoding.ids, encoding.type_ids
-
-
 def _parse(parts: dict[str, Any], name: str) -> Any:
     return msgspec.json.decode(msgspec.json.encode(parts.get(name))) or {}
 
@@ -111,7 +87,7 @@ def _normalizing(steps: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _taking_out_the_mark(parts: dict[str, Any]) -> dict[str, Any]:
-    """See control_tokens.py. Control tokens must be looked for before the mark is gone."""
+    """See `ControlTokens`. Control tokens must be looked for before the mark is gone."""
     first = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
     added = [
         token | {"normalized": False} if token["special"] else token

@@ -19,7 +19,7 @@ from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.apis.responses.tools import Toolbox
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import estimate_size
-from camshaft.frontend.text.templates.jinja import MAX_PROMPT_CHARACTERS
+from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS
 from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
 # Fields that would change the answer, and the values with which they change nothing

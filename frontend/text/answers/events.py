@@ -1,8 +1,6 @@
 """What an answer consists of, in no API's terms. Every reply is written from these."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import TypeAlias
 
 
@@ -26,12 +24,3 @@ class Call:
 
 
 Event: TypeAlias = Text | Thought | Call
-
-
-def join_neighbours(events: Iterable[Event]) -> list[Event]:
-    """Makes one event of each run of text or thought."""
-    joined: list[Event] = []
-    for kind, group in groupby(events, type):
-        run = list(group)
-        joined += run if isinstance(run[0], Call) else [kind("".join(each.text for each in run))]
-    return joined

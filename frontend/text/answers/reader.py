@@ -1,16 +1,74 @@
-"""Turns the text of one choice into events."""
+"""Splits the text of one choice into events: its thought, its text and its tool calls.
 
+A thought can only open an answer. So `ThoughtParser` sees the text first, and `CallParser` gets
+what it leaves.
+"""
+
+import re
 import uuid
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from camshaft.frontend.outputs import ChatOutput, CompletionOutput, ToolCall
-from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.requests.prompts import ThoughtState, TokenPrompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.text.answers.calls import CallParser
-from camshaft.frontend.text.answers.events import Call, Event, Text, Thought, join_neighbours
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
-from camshaft.frontend.text.answers.thoughts import ThoughtParser
+from camshaft.frontend.text.answers.cursor import Cursor, Parsing
+from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES, ThoughtSyntax
+
+_LINE_BREAKS = re.compile(r"\n*")
+
+
+class ThoughtParser:
+    """Splits the thought that may open an answer from the rest, as the text streams."""
+
+    def __init__(self, syntax: ThoughtSyntax, state: ThoughtState) -> None:
+        self._syntax = syntax
+        self._cursor: Cursor | None = None  # None until a thought has begun
+        self._thought: list[str] = []
+        self.undecided = ""  # the text so far, while it may still turn out to open a thought
+        self.was_left_open = False  # the answer has ended inside the thought
+        self.is_over = state == "over"  # all further text is the answer
+        if state == "open":
+            self._begin(label="")
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Returns the new text of the thought, and the new text of the answer."""
+        if self.is_over:
+            return "", text
+        if not (cursor := self._cursor):
+            return self._look_for_start(self.undecided + text, is_last)
+        cursor.extend(text, is_last)
+        next(self._parsing, None)
+        thought = "".join(self._thought)
+        self._thought.clear()
+        return thought, cursor.take(cursor.unread) if self.is_over else ""
+
+    def _look_for_start(self, text: str, is_last: bool) -> tuple[str, str]:
+        start, visible = self._syntax.start, text.lstrip()
+        self.undecided = ""
+        if visible.startswith(start):
+            self._begin(self._syntax.label)
+            return self.feed(visible.removeprefix(start), is_last)
+        if start.startswith(visible) and not is_last:
+            self.undecided = text
+            return "", ""
+        self.is_over = True
+        return "", text
+
+    def _begin(self, label: str) -> None:
+        self._cursor = Cursor()
+        self._parsing = self._read_thought(self._cursor, label)
+
+    def _read_thought(self, cursor: Cursor, label: str) -> Parsing[None]:
+        yield from cursor.accept(label)
+        ends = self._syntax.padding + self._syntax.end, self._syntax.end
+        end = yield from cursor.pass_until(ends, self._thought.append)
+        self.was_left_open = not cursor.take(len(end))
+        yield from cursor.run(_LINE_BREAKS)
+        self.is_over = True
 
 
 class AnswerReader:
@@ -74,6 +132,15 @@ class AnswerReader:
             is_meant = thoughts.was_left_open and not is_cut
             events += (call if is_meant else Thought(call.text) for call in self._undecided)
         return events
+
+
+def join_neighbours(events: Iterable[Event]) -> list[Event]:
+    """Makes one event of each run of text or thought."""
+    joined: list[Event] = []
+    for kind, group in groupby(events, type):
+        run = list(group)
+        joined += run if isinstance(run[0], Call) else [kind("".join(each.text for each in run))]
+    return joined
 
 
 def new_call_id(prefix: str = "call") -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from camshaft.frontend.requests.prompts import Markup
+from camshaft.frontend.requests.prompts import Markup, ThoughtState
 
 NAME = re.compile(r"[\w.:/-]*")  # a tool's, where it isn't in quotes
 ARGUMENTS_KEYS = "arguments", "parameters"
@@ -17,7 +17,21 @@ class ThoughtSyntax(NamedTuple):
     start: str
     end: str
     label: str = ""  # follows `start`, and isn't part of the thought
-    padding: str = ""  # precedes `end`, likewise
+    padding: str = ""  # precedes `end`, and isn't part of the thought either
+
+    def state_after(self, prompt: str, begun_answer: str = "") -> ThoughtState:
+        """Whether the prompt leaves the model before, inside or after its thought.
+
+        `begun_answer` is the end of the prompt, if the model is to continue a message.
+        """
+        begun_answer = begun_answer.strip()
+        if self.end in begun_answer:
+            return "over"
+        before = prompt.rstrip().removesuffix(begun_answer).rstrip()
+        is_opened = before.removesuffix(self.label.strip()).endswith(self.start)
+        if is_opened or begun_answer.startswith(self.start):
+            return "open"
+        return "over" if begun_answer else "may_begin"
 
 
 class JsonCalls(NamedTuple):

@@ -1,23 +1,44 @@
-"""Renders messages with a model's Jinja template, as transformers does."""
+"""Renders messages with a model's Jinja template, as transformers does.
 
+A template is a program that comes with the model, so it runs in Jinja's sandbox, with limits on its
+work and on the length of its output.
+"""
+
+import json
 import re
 import reprlib
-from collections.abc import Callable, Container, Mapping
-from functools import partial
+import threading
+from collections.abc import Callable, Container, Iterable, Mapping
+from datetime import datetime
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from camshaft.errors import ConfigError, InvalidRequestError, ModelError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup
 from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES, markers_of
-from camshaft.frontend.text.control_tokens import MARK, ControlTokens
-from camshaft.frontend.text.templates.fitting import fit_to_template, move_system_to_last_user
-from camshaft.frontend.text.templates.jinja import compile_template, render_template
-from camshaft.frontend.text.templates.messages import Message, read_messages
-from camshaft.frontend.text.templates.traits import Traits, find_thought_syntax, find_traits
+from camshaft.frontend.text.templates.messages import (
+    MARK,
+    ControlTokens,
+    Message,
+    Traits,
+    fit_to_template,
+    move_system_to_last_user,
+    read_messages,
+)
+from camshaft.frontend.text.templates.traits import find_thought_syntax, find_traits
 
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+MAX_PROMPT_CHARACTERS = 8 << 20
+# A step is a look-up. Gemma 4's template makes one for each pair of messages, which this allows,
+# and two calls for each pair of a call and a result, which could take an hour.
+MAX_STEPS = 1 << 24
+_STEPS_PER_CALL = 8
+_rendering = threading.local()
 _SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
 _RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt")
 _CUT_HERE = f"continue{MARK} "  # its space shows whether the template trims a message
@@ -59,11 +80,11 @@ class ChatTemplate:
         if override is not None:
             self._tool_source = None
             try:
-                compile_template(self._source or "")
+                _compile(self._source or "")
             except ModelError as error:
                 raise ConfigError(str(error)) from None
         added_tokens = added_tokens or {}
-        self._control_tokens = ControlTokens(filter(added_tokens.get, added_tokens))
+        self.control_tokens = ControlTokens(filter(added_tokens.get, added_tokens))
         self._find_syntaxes(added_tokens, chosen or Markup())
 
     @property
@@ -79,10 +100,10 @@ class ChatTemplate:
                 "model, or start the engine with chat_template.",
                 "messages",
             )
-        compile_template(source)  # an error here is the model's, not the request's
+        _compile(source)  # an error here is the model's, not the request's
         try:
             messages = list(map(self._escape, fit_to_template(messages, self._traits[source])))
-            render = partial(self._render, source, self._control_tokens.escape(variables))
+            render = partial(self._render, source, self.control_tokens.escape(variables))
             if chat.continue_final_message:
                 messages[-1]["content"] += _CUT_HERE
             text = render(_with_none_dropped(messages, render))
@@ -100,12 +121,14 @@ class ChatTemplate:
 
     def _render(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
         defaults = self.special_tokens | self._default_variables
-        return render_template(source, defaults | variables | {"messages": messages})
+        _rendering.steps = 0
+        pieces = _compile(source).generate(defaults | variables | {"messages": messages})
+        return _join_within_limit(pieces)
 
     def _escape(self, message: Message) -> Message:
         """The model's own markers stay, since its earlier answers may come back unparsed."""
         keep = self._markers if message["role"] == "assistant" else ()
-        escape = self._control_tokens.escape
+        escape = self.control_tokens.escape
         return {
             escape(name): escape(value, keep if name == "content" else ())
             for name, value in message.items()
@@ -203,3 +226,85 @@ def _check_variables(chat: ChatPrompt) -> dict[str, Any]:
             raise InvalidRequestError(problem, "chat_template_kwargs")
     tools = None if chat.tools is None else checks.items("tools", chat.tools)
     return {"tools": tools, "documents": None, **variables, "add_generation_prompt": add_prompt}
+
+
+@lru_cache(8)
+def _compile(source: str) -> "Template":
+    from jinja2 import TemplateSyntaxError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.utils import Namespace
+
+    class Sandbox(ImmutableSandboxedEnvironment):
+        """Jinja's sandbox, which also bounds a template's work."""
+
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            _take_steps(1)
+            return super().getattr(obj, attribute)
+
+        def getitem(self, obj: Any, argument: Any) -> Any:
+            _take_steps(1)
+            return super().getitem(obj, argument)
+
+        def call(self, /, *arguments: Any, **keywords: Any) -> Any:
+            _take_steps(_STEPS_PER_CALL)
+            return super().call(*arguments, **keywords)
+
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            if type(obj) is Namespace:  # the same answer, without many slow checks of its type
+                return not attr.startswith("_")
+            return super().is_safe_attribute(obj, attr, value)
+
+    environment = Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    # {% generation %} only marks text for training. `if true` treats white space alike.
+    source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", source)
+    source = re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", source)
+    try:
+        return environment.from_string(source)
+    except TemplateSyntaxError as error:
+        problem = f"The chat template has an error on line {error.lineno}: {error.message}"
+        raise ModelError(problem) from None
+
+
+def _take_steps(count: int) -> None:
+    _rendering.steps = steps = vars(_rendering).get("steps", 0) + count
+    if steps > MAX_STEPS:
+        raise InvalidRequestError(
+            f"The chat template takes more than the limit of {MAX_STEPS} steps for this "
+            "conversation. Send fewer messages or tool calls.",
+            "messages",
+        )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models weren't trained on."""
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    return _join_within_limit(encoder.iterencode(value))
+
+
+def _join_within_limit(pieces: Iterable[str]) -> str:
+    """Stops early, since a template can make far more text than it was given.
+
+    Some repeat the tools for many messages, or a call's name for each result, and indenting
+    multiplies a value by its depth.
+    """
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequestError(
+                "The chat template makes a prompt that is over the limit of "
+                f"{MAX_PROMPT_CHARACTERS} characters. Shorten the messages or the tools.",
+                "messages",
+            )
+    return "".join(kept)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
 from camshaft.frontend.text.answers.calls import CallParser
 from camshaft.frontend.text.answers.events import Call
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
-from camshaft.frontend.text.templates.messages import Message
+from camshaft.frontend.text.templates.messages import Message, Traits
 
 Render = Callable[[list[Message], list[Any] | None], str]  # takes messages and tools
 
@@ -23,20 +23,6 @@ _QUESTION = {"role": "user", "content": "probe question"}
 _ANSWER = {"role": "assistant", "content": "probe answer"}
 _RULE, _RESULT = "probe rule", "probe result"
 _LONG_ID, _SHORT_ID = "call_0123456789abcdef", "012345678"
-
-
-class Traits(NamedTuple):
-    knows_developer: bool = False
-    # The roles after which a system message is shown, in its place. None stands for the start.
-    system_may_follow: frozenset[str | None] = frozenset()
-    takes_repeated_user: bool = False  # others want the user and the assistant to alternate
-    takes_user_after_result: bool = False
-    shows_tools: bool = False
-    shows_calls: bool = False
-    takes_several_calls: bool = False  # in one message
-    shows_results: bool = False
-    needs_short_ids: bool = False  # nine letters or digits, as Mistral's do
-    call_syntax: str | None = None
 
 
 def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Traits:

@@ -11,8 +11,8 @@ from camshaft import ConfigError, ModelError
 from camshaft.config import build_config
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
-from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.frontend.text.tokenizer_file import encode_text, load_tokenizer
+from camshaft.frontend.text.tokenizer import Tokenizer, encode_text
+from camshaft.frontend.text.tokenizer_file import load_tokenizer
 from tests.support.models import (
     EOS,
     REAL_MODEL,

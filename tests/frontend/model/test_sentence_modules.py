@@ -18,7 +18,8 @@ from camshaft import LLM, ModelError, PoolingParams
 from camshaft.config import build_config
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
-from camshaft.frontend.text.tokenizer_file import encode_text, load_tokenizer
+from camshaft.frontend.text.tokenizer import encode_text
+from camshaft.frontend.text.tokenizer_file import load_tokenizer
 from tests.support.models import GRANITE, edit_json, quick_or_long, save_tiny_model
 from tests.support.sentence_models import make_texts, save_body, scores, vectors
 from tests.support.servers import Server

@@ -4,7 +4,8 @@ import pytest
 
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf.vocabulary import Vocabulary
-from camshaft.frontend.text.tokenizer_file import encode_text, load_tokenizer
+from camshaft.frontend.text.tokenizer import encode_text
+from camshaft.frontend.text.tokenizer_file import load_tokenizer
 from tests.support.gguf_models import tokenizer_metadata
 from tests.support.models import REAL_MODEL
 

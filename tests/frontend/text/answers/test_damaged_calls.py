@@ -9,8 +9,7 @@ from camshaft import SamplingParams
 from camshaft.frontend.outputs import CompletionOutput
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.frontend.text.answers.events import join_neighbours
-from camshaft.frontend.text.answers.reader import AnswerReader, parse_output
+from camshaft.frontend.text.answers.reader import AnswerReader, join_neighbours, parse_output
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
 
 TYPES = {"a": "string", "b": "integer", "id": "string", "m": "object", "l": "array"}

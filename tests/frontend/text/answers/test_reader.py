@@ -9,10 +9,9 @@ from camshaft import SamplingParams
 from camshaft.config import CallSyntaxName
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt
 from camshaft.frontend.service.interface import Job
-from camshaft.frontend.text.answers.events import Call, Text, Thought, join_neighbours
-from camshaft.frontend.text.answers.reader import AnswerReader
+from camshaft.frontend.text.answers.events import Call, Text, Thought
+from camshaft.frontend.text.answers.reader import AnswerReader, join_neighbours
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON, THOUGHT_SYNTAXES
-from camshaft.frontend.text.answers.thoughts import state_after
 
 PROPERTIES = {
     "a": {"type": "string"},
@@ -140,7 +139,7 @@ def test_thoughts(syntax, state, text, expected):
     ],
 )
 def test_where_a_prompt_leaves_the_thought(before, begun, state):
-    assert state_after(before + begun, THOUGHT_SYNTAXES["qwen3"], begun) == state
+    assert THOUGHT_SYNTAXES["qwen3"].state_after(before + begun, begun) == state
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from camshaft import ConfigError, InvalidRequestError
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests.prompts import ChatPrompt
-from camshaft.frontend.text.templates import jinja
+from camshaft.frontend.text.templates import chat_template
 from camshaft.frontend.text.templates.chat_template import ChatTemplate
 from tests.support.models import save_tokenizer
 
@@ -189,7 +189,7 @@ def test_a_template_that_multiplies_its_input_is_stopped_at_the_limit(template, 
 
 @pytest.mark.parametrize("step", ["other.role", "other['role']", "range(1)"])
 def test_a_template_that_compares_all_pairs_is_stopped_at_the_limit(template, monkeypatch, step):
-    monkeypatch.setattr(jinja, "MAX_STEPS", 5000)
+    monkeypatch.setattr(chat_template, "MAX_STEPS", 5000)
     quadratic = template(
         "{% for m in messages %}{{ m.content }}"
         "{% for other in messages if " + step + " %}{% endfor %}{% endfor %}"
