@@ -16,7 +16,7 @@ from camshaft.frontend.engine.pooling_template import cut_before_ending, open_te
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import EngineInfo, Pooled, PoolingJob
-from camshaft.frontend.text.frames import Cut, Frame, common_start
+from camshaft.frontend.text.frames import Frame, Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Pooling
 
@@ -40,7 +40,7 @@ class PoolingRules:
     ) -> None:
         self._settings, self._info, self._tokenizer = settings, info, tokenizer
         self.frame, self._pair_frame = tokenizer.find_frames()
-        self._has_segments = tokenizer.gives_segments and segments > 1
+        self._has_segments = tokenizer.uses_token_type_ids and segments > 1
         roles = ("query", "document") if settings.task == "score" else ("user",)
         self._template = settings.template and open_template(
             tokenizer, settings.template, roles, self._prompt(None)
@@ -169,13 +169,13 @@ class PoolingRules:
             tokens.pop()
         return Input(tokens, Pooling(second_segment=second_segment))
 
-    def _encode_start(self, prompt: str, text: str, own: int | None, cut: Cut) -> list[int]:
+    def _encode_start(self, prompt: str, text: str, own: int | None, cut: Truncation) -> list[int]:
         """The prompt's tokens, and the text's first `own`, or else all of them."""
         if not own:
             return self._encode(prompt + text, cut)
         # A prompt's last space is usually part of the text's first token.
         whole, start = (self._tokenizer.encode_bare(each, None) for each in (prompt + text, prompt))
-        return whole[: len(common_start(whole, start)) + own]
+        return whole[: len(common_prefix(whole, start)) + own]
 
     def _shorten(self, text: str, own: int | None) -> str:
         """The text of its first `own` tokens, without the half of a character."""
@@ -183,8 +183,8 @@ class PoolingRules:
             return text
         return self._tokenizer.decode(tokens[:own]).rstrip("\ufffd")
 
-    def _encode(self, text: str, cut: Cut) -> list[int]:
-        limit = None if cut.most else self._info.max_model_len + 1
+    def _encode(self, text: str, cut: Truncation) -> list[int]:
+        limit = None if cut.max_tokens else self._info.max_model_len + 1
         try:
             return self._tokenizer.encode_bare(text, limit)
         except PromptTooLongError as error:
@@ -199,7 +199,7 @@ class PoolingRules:
             "input",
         )
 
-    def _find_cut(self, job: PoolingJob, special_tokens: int) -> Cut:
+    def _find_cut(self, job: PoolingJob, special_tokens: int) -> Truncation:
         params, limit = job.params, self._info.max_model_len
         most, side = params.truncate_prompt_tokens, params.truncation_side
         truncates = self._settings.truncates if params.truncate is None else params.truncate
@@ -209,7 +209,7 @@ class PoolingRules:
             checks.refuse(
                 "truncate_prompt_tokens", most, f"-1, or from {special_tokens + 1} to {limit}"
             )
-        return Cut(most, side == "left" if side else self._tokenizer.cuts_left)
+        return Truncation(most, side == "left" if side else self._tokenizer.truncates_left)
 
     def _prompt(self, name: str | None) -> str:
         prompts = self._settings.prompts

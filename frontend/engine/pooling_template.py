@@ -8,7 +8,7 @@ from typing import Any
 
 from camshaft.errors import InvalidRequestError, ModelError
 from camshaft.frontend.model.sentence_modules import TemplateSettings
-from camshaft.frontend.text.frames import Cut, common_start
+from camshaft.frontend.text.frames import Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ class PoolingTemplate:
             self.render([text] * len(self._roles), prompt, task) for text in ("0", "1 2 3 4")
         )
         backwards = [self._tokenizer.encode_bare(each, None)[::-1] for each in samples]
-        return common_start(*backwards)[::-1]
+        return common_prefix(*backwards)[::-1]
 
     def find_problem(self, prompt: str) -> str:
         """Why the template can't write the inputs. It is empty if it can."""
@@ -82,7 +82,7 @@ def open_template(
     return None
 
 
-def cut_before_ending(tokens: list[int], ending: list[int], cut: Cut) -> list[int]:
-    if cut.most is None or len(tokens) <= cut.most:
+def cut_before_ending(tokens: list[int], ending: list[int], cut: Truncation) -> list[int]:
+    if cut.max_tokens is None or len(tokens) <= cut.max_tokens:
         return tokens
-    return cut.keep(tokens, cut.most)[: cut.most - len(ending)] + ending
+    return cut.keep(tokens, cut.max_tokens)[: cut.max_tokens - len(ending)] + ending

@@ -8,12 +8,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 
-class Cut(NamedTuple):
-    most: int | None = None  # tokens, special ones included. None: nothing is cut
-    is_left: bool = False
+class Truncation(NamedTuple):
+    max_tokens: int | None = None  # special tokens included. None: no truncation
+    from_left: bool = False
 
     def keep(self, tokens: list[int], count: int) -> list[int]:
-        return tokens[max(len(tokens) - count, 0) :] if self.is_left else tokens[:count]
+        return tokens[max(len(tokens) - count, 0) :] if self.from_left else tokens[:count]
 
 
 class Frame(NamedTuple):
@@ -29,8 +29,8 @@ class Frame(NamedTuple):
     def size(self) -> int:
         return len(self.opening) + len(self.closing)
 
-    def around(self, text: list[int], cut: Cut) -> list[int]:
-        kept = text if cut.most is None else cut.keep(text, cut.most - self.size)
+    def around(self, text: list[int], cut: Truncation) -> list[int]:
+        kept = text if cut.max_tokens is None else cut.keep(text, cut.max_tokens - self.size)
         return [*self.opening, *kept, *self.closing]
 
     def is_around(self, tokens: list[int]) -> bool:
@@ -63,14 +63,14 @@ class PairFrame(NamedTuple):
         return len(self.opening) + len(self.middle) + len(self.closing)
 
     def around(
-        self, query: list[int], document: list[int], cut: Cut
+        self, query: list[int], document: list[int], cut: Truncation
     ) -> tuple[list[int], int | None]:
         """The tokens, and where their second segment begins.
 
         As in transformers, the longer text is cut first.
         """
-        if cut.most is not None:
-            room = cut.most - self.size
+        if cut.max_tokens is not None:
+            room = cut.max_tokens - self.size
             for_shorter = min(len(query), len(document), room // 2)
             for_query = for_shorter if len(query) <= len(document) else room - for_shorter
             query, document = cut.keep(query, for_query), cut.keep(document, room - for_query)
@@ -80,7 +80,7 @@ class PairFrame(NamedTuple):
         return tokens, len(self.opening) + len(query) + self.second_segment
 
 
-def common_start(first: list[int], second: list[int]) -> list[int]:
+def common_prefix(first: list[int], second: list[int]) -> list[int]:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     return [token for token, _ in pairs]
 

@@ -35,7 +35,7 @@ class Tokenizer:
         template_variables: dict[str, Any] | None = None,
         chosen_syntaxes: Markup | None = None,
     ) -> None:
-        self._inner, added, self.cuts_left, self.gives_segments = load_tokenizer(files)
+        self._inner, added, self.truncates_left, self.uses_token_type_ids = load_tokenizer(files)
         self.control_token_ids = frozenset(token.id for token in added.values() if token.is_control)
         is_control = {text: token.is_control for text, token in added.items()}
         self.chat_template = ChatTemplate(

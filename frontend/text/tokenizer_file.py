@@ -36,8 +36,8 @@ class AddedToken(NamedTuple):
 class TokenizerFile(NamedTuple):
     tokenizer: Any  # its class differs between the versions of tokenizers
     added_tokens: dict[str, AddedToken]
-    cuts_left: bool  # a text that is too long loses its start
-    gives_segments: bool  # the model is told which text of a pair each token is in
+    truncates_left: bool  # a text that is too long loses its start
+    uses_token_type_ids: bool  # the model is told which text of a pair each token is in
 
 
 def load_tokenizer(files: ModelFiles) -> TokenizerFile:
@@ -65,8 +65,10 @@ def load_tokenizer(files: ModelFiles) -> TokenizerFile:
             for token in parts["added_tokens"]
         }
         inputs = settings.get("model_input_names")
-        gives_segments = "token_type_ids" in inputs if inputs else class_name == "BertTokenizer"
-        return TokenizerFile(loaded, added, side in ("left", "Left"), gives_segments)
+        uses_token_type_ids = (
+            "token_type_ids" in inputs if inputs else class_name == "BertTokenizer"
+        )
+        return TokenizerFile(loaded, added, side in ("left", "Left"), uses_types)
     except ModelError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing more exact

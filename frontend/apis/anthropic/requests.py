@@ -11,7 +11,7 @@ from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, describe_tool
 from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
 from camshaft.frontend.requests import checks
-from camshaft.frontend.text.templates.messages import MAX_MESSAGES, stand_in_for
+from camshaft.frontend.text.templates.messages import MAX_MESSAGES, media_placeholder
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "compaction": (),
@@ -188,7 +188,7 @@ def _text_of_block(block: Json, is_result: bool) -> str:
         case {"type": "document", "source": {"type": "content", "content": content}}:
             headings = "title", "context"
         case _:
-            return stand_in_for(block, "content", is_result)
+            return media_placeholder(block, "content", is_result)
     lines = [f"{name.title()}: {fields.text(block, name)}" for name in headings if name in block]
     kind, text = block["type"], _text_of_blocks(content, is_result)
     return "\n".join([f"<{kind}>", *lines, text, f"</{kind}>"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.text.templates.messages import stand_in_for
+from camshaft.frontend.text.templates.messages import media_placeholder
 
 
 class Transcript:
@@ -56,6 +56,6 @@ def text_of_parts(
     return "\n".join(
         fields.text(part, field)
         if (field := text_fields.get(str(part.get("type"))))
-        else stand_in_for(part, name, is_result)
+        else media_placeholder(part, name, is_result)
         for part in fields.objects(name, content)
     )

@@ -78,7 +78,7 @@ def read_message(given: Any) -> Message:
     return message | {"content": checks.text("content", content)}
 
 
-def stand_in_for(part: Any, field: str, is_result: bool) -> str:
+def media_placeholder(part: Any, field: str, is_result: bool) -> str:
     """Refuses a part that isn't text, or returns a placeholder for media in a tool's result.
 
     The client can't choose what a tool returns, and a refusal would block every later turn too.
@@ -96,7 +96,7 @@ def stand_in_for(part: Any, field: str, is_result: bool) -> str:
 
 def _text_of_part(part: Any, is_result: bool) -> str:
     if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
-        return stand_in_for(part, "messages", is_result)
+        return media_placeholder(part, "messages", is_result)
     return checks.text("content", part.get(part["type"]))
 
 

@@ -318,8 +318,8 @@ def assert_same_tokens(folder):
     ours, theirs = load_tokenizer(ModelFiles(str(folder))), AutoTokenizer.from_pretrained(folder)
     for text in [*DOCUMENTS[-2:], "Hello  [SEP] wORLD </s> x", ""]:
         assert encode_text(ours.tokenizer, text, True) == theirs.encode(text)
-    assert ours.cuts_left == (theirs.truncation_side == "left")
-    assert ours.gives_segments == ("token_type_ids" in theirs.model_input_names)
+    assert ours.truncates_left == (theirs.truncation_side == "left")
+    assert ours.uses_token_type_ids == ("token_type_ids" in theirs.model_input_names)
 
 
 @pytest.mark.parametrize(
