@@ -68,7 +68,7 @@ def load_tokenizer(files: ModelFiles) -> TokenizerFile:
         uses_token_type_ids = (
             "token_type_ids" in inputs if inputs else class_name == "BertTokenizer"
         )
-        return TokenizerFile(loaded, added, side in ("left", "Left"), uses_types)
+        return TokenizerFile(loaded, added, side in ("left", "Left"), uses_token_type_ids)
     except ModelError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing more exact
