@@ -24,7 +24,7 @@ from workloads import Shape, exactly, random_prompt
 
 from camshaft import LLM
 from camshaft.frontend.model.families import read_shape
-from camshaft.protocol.sharding import Shard
+from camshaft.protocol.sharding import WHOLE_MODEL
 from camshaft.system.gpus import find_gpus
 
 BASELINE_SECONDS = 120  # after this long, transformers begins no further batch
@@ -128,7 +128,7 @@ def bandwidth_limit(setup: Setup) -> float:
     bytes_per_second = 20 * data.nbytes / (time.perf_counter() - began)
     model = read_shape(setup.config)
     unread = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size
-    return bytes_per_second / (2 * (Shard(0, 1).count_weights(model) - unread))
+    return bytes_per_second / (2 * (model.count_weights(WHOLE_MODEL) - unread))
 
 
 def transformers_throughput(setup: Setup) -> tuple[float, int]:

@@ -16,8 +16,8 @@ import zmq
 from workloads import describe_machine, random_prompt, sized
 
 from camshaft.config import EngineConfig
+from camshaft.engine_core.executor import Executor
 from camshaft.engine_core.loop import serve
-from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.protocol.messages import (
     AddRequest,
     ModelSource,
@@ -103,6 +103,6 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     elif sys.argv[1] == "core":
-        serve(sys.argv[2], WorkerGroup(module="overlap"))
+        serve(sys.argv[2], Executor(module="overlap"))
     else:
         run_as_child("worker", stand_in_worker)

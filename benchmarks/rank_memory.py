@@ -38,7 +38,7 @@ def main() -> None:
                 resident_bytes(model, ranks),
             )
             used = [round((a - b) / 1e6) for a, b in zip(full, base, strict=True)]
-            shares = [round(2 * Shard(r, ranks).count_weights(shape) / 1e6) for r in range(ranks)]
+            shares = [round(2 * shape.count_weights(Shard(r, ranks)) / 1e6) for r in range(ranks)]
             print(f"| {ranks} | {used} | {shares} |", flush=True)
 
 

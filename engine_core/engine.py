@@ -5,8 +5,8 @@ import logging
 import time
 from collections import Counter
 
+from camshaft.engine_core.executor import Executor
 from camshaft.engine_core.scheduling.scheduler import Scheduler
-from camshaft.engine_core.worker_group import WorkerGroup
 from camshaft.errors import CamshaftError
 from camshaft.protocol.messages import (
     Abort,
@@ -44,8 +44,8 @@ def tune_garbage_collector() -> None:
 
 
 class Engine:
-    def __init__(self, workers: WorkerGroup) -> None:
-        self._workers = workers
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._start: Start | None = None
         self._scheduler: Scheduler | None = None
         self._replies: list[ToFrontend] = []
@@ -58,7 +58,7 @@ class Engine:
         scheduler = self._scheduler
         if isinstance(message, Start) and not self._start:
             self._start = message
-            self._workers.send(message)
+            self._executor.send(message)
         elif isinstance(message, AddRequest) and scheduler:
             if message.is_sibling and self._last_added:
                 message.restore_from_sibling(self._last_added)
@@ -71,15 +71,15 @@ class Engine:
             for request_id in message.ids:
                 scheduler.set_priority(request_id, message.priority)
         elif isinstance(message, CompileGrammar) and scheduler:
-            self._workers.send(message)
+            self._executor.send(message)
             # Workers read their messages only between steps.
             if step_id := scheduler.interrupt_for(message.priority):
-                self._workers.interrupt(step_id)
+                self._executor.interrupt(step_id)
         elif isinstance(message, Receipt):
             self._unread_steps -= _STEPS_IN_RECEIPT
         elif isinstance(message, ReportLoad):
             self._replies.append(
-                _measure_load(scheduler, self._steps_done + self._workers.heartbeat())
+                _measure_load(scheduler, self._steps_done + self._executor.heartbeat())
                 if scheduler
                 else Load()
             )
@@ -111,13 +111,13 @@ class Engine:
         if not (scheduler := self._scheduler):
             return
         if step_id := scheduler.interrupt():
-            self._workers.interrupt(step_id)
+            self._executor.interrupt(step_id)
         depth = min(scheduler.ready.steps_in_flight, MAX_UNREAD_STEPS - self._unread_steps)
         while len(scheduler.in_flight) < depth:
             plan = scheduler.plan(now := time.monotonic())
             if plan is None:
                 return
-            self._workers.send(plan.step)
+            self._executor.send(plan.step)
             self._outputs += scheduler.expire(now)
 
     def take_replies(self) -> list[ToFrontend]:

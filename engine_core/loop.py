@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from camshaft.engine_core.engine import Engine
-from camshaft.engine_core.worker_group import WorkerGroup
+from camshaft.engine_core.executor import Executor
 from camshaft.protocol.messages import PROTOCOL_VERSION, Hello, Shutdown, ToCore
 
 logger = logging.getLogger(__name__)
@@ -18,29 +18,29 @@ _MESSAGES_PER_TURN = 1024  # so that a flood of requests can't keep the workers 
 _decoder = msgspec.msgpack.Decoder(ToCore)
 
 
-def serve(endpoint: str, workers: WorkerGroup) -> None:
+def serve(endpoint: str, executor: Executor) -> None:
     try:
         frontend = zmq.Context().socket(zmq.DEALER)
         frontend.setsockopt(zmq.SNDHWM, 0)  # the engine bounds what is unread
         frontend.connect(endpoint)
-        _run(frontend, workers)
+        _run(frontend, executor)
     finally:
-        workers.stop()
+        executor.stop()
 
 
-def _run(frontend: zmq.Socket[bytes], workers: WorkerGroup) -> None:
-    engine, encode = Engine(workers), msgspec.msgpack.Encoder().encode
+def _run(frontend: zmq.Socket[bytes], executor: Executor) -> None:
+    engine, encode = Engine(executor), msgspec.msgpack.Encoder().encode
     frontend.send(encode(Hello(PROTOCOL_VERSION)))
     while True:
-        readable = _wait([frontend, *workers.descriptors()], engine.spin_seconds)
+        readable = _wait([frontend, *executor.descriptors()], engine.spin_seconds)
         for request in _drain(frontend) if frontend in readable else ():
             if isinstance(request, Shutdown):
                 return
             engine.on_frontend_message(request)
-        for result in workers.receive():
+        for result in executor.receive():
             engine.on_worker_message(result)
-        if cause := workers.find_death(readable):
-            workers.stop()
+        if cause := executor.find_death(readable):
+            executor.stop()
             for reply in [*engine.take_replies(), engine.worker_lost(cause)]:
                 frontend.send(encode(reply))
             signal.pause()  # the frontend ends this process once it has read that

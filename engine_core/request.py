@@ -30,8 +30,8 @@ class Request:
     last_served: float
     cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
-    # Both count entries of its block table: see `cache/checkpoints.py` and `cache/states.py`.
-    checkpoints: set[int] = field(default_factory=set)
+    # Both count entries of its block table: see `cache/resume_points.py` and `cache/states.py`.
+    resume_points: set[int] = field(default_factory=set)
     latest_snapshots: list[int] = field(default_factory=list)
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
@@ -41,7 +41,7 @@ class Request:
     has_evicted_out_of_order: bool = False  # see `may_displace`
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def sort_key(self) -> tuple[int, int]:
         """Lower is served sooner. Ranks never tie."""
         return self.priority, self.arrival
 

@@ -10,10 +10,10 @@ class Interruptions:
     """With no arguments, nothing is ever interrupted: for rehearsals."""
 
     def __init__(
-        self, signals: memoryview | None = None, group: Communicator | None = None
+        self, signals: memoryview | None = None, communicator: Communicator | None = None
     ) -> None:
         self.signals = np.frombuffer(signals or bytearray(8 * SIZE), np.int64)
-        self._group, self._last_dropped = group or Communicator(), 0
+        self._communicator, self._last_dropped = communicator or Communicator(), 0
 
     def drops(self, step_id: int) -> bool:
         """Every rank must ask at the same points, and all then get rank 0's answer.
@@ -22,7 +22,7 @@ class Interruptions:
         sooner, waited for ever in the next all-reduce.
         """
         if self._last_dropped < step_id:
-            self._last_dropped = self._group.broadcast(int(self.signals[INTERRUPTED]))
+            self._last_dropped = self._communicator.broadcast(int(self.signals[INTERRUPTED]))
         return self._last_dropped >= step_id
 
     def show_life(self) -> None:

@@ -15,10 +15,12 @@ from camshaft.workers.weights.gguf_files import GgufCheckpoint
 from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 
-def load_backend(start: Start, source: ModelSource, group: Communicator) -> Backend:
+def load_backend(start: Start, source: ModelSource, communicator: Communicator) -> Backend:
     """`source` is the model of `start`, or its draft model."""
     config, shapes = start.config, [each.shape for each in (start.model, start.draft_model) if each]
-    backend = create_backend(config, source.shape, group, choose_groups(shapes, config.block_size))
+    backend = create_backend(
+        config, source.shape, communicator, choose_groups(shapes, config.block_size)
+    )
     backend.model = build_model(Loader(source.shape, _open_checkpoint(config, source), backend))
     return backend
 

@@ -36,7 +36,9 @@ def serve(argument: str) -> None:
     if links.rank:
         logging.disable(logging.WARNING)  # rank 0 says the same
     try:
-        runner = create_runner(start, map_signals(links.signals), _join_group(start, links))
+        runner = create_runner(
+            start, map_signals(links.signals), _create_communicator(start, links)
+        )
     except MemoryError as error:
         raise ConfigError(
             f"Memory ran out while the model was loaded: {str(error) or 'none is left'}. Lower "
@@ -69,15 +71,15 @@ def serve(argument: str) -> None:
                     runner.grammars.compile_in_background(message, answer)
 
 
-def create_runner(start: Start, signals: memoryview, group: Communicator) -> Runner[Any]:
+def create_runner(start: Start, signals: memoryview, communicator: Communicator) -> Runner[Any]:
     if start.model.shape.is_encoder:
-        return EncoderRunner(start, signals, group)
+        return EncoderRunner(start, signals, communicator)
     if start.model.shape.pooler:
-        return PoolingRunner(start, signals, group)
-    return GenerationRunner(start, signals, group)
+        return PoolingRunner(start, signals, communicator)
+    return GenerationRunner(start, signals, communicator)
 
 
-def _join_group(start: Start, links: WorkerLinks) -> Communicator:
+def _create_communicator(start: Start, links: WorkerLinks) -> Communicator:
     if start.config.tensor_parallel_size == 1:
         return Communicator()
     from camshaft.workers.ranks.distributed import DistributedCommunicator

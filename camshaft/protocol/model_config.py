@@ -2,16 +2,39 @@
 
 A model is a list of layers. Each has a *mixer*, through which tokens see earlier ones, and a
 *feed-forward*. Fields keep the names that they have in config.json, where it has them.
+
+A mixer's config says what the mixer needs: how it is split among ranks, how many weights it has,
+and what it caches. To add a mixer, add its config to `MixerConfig` and its module to
+`workers/models/mixers.py`. Sharding, memory estimates and the cache's layout then follow.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from camshaft.errors import ConfigError
+from camshaft.protocol.sharding import Shard
 from camshaft.protocol.tensor_names import TensorNames
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class KvSpec(NamedTuple):
+    """The KV that one layer caches for each token, on one rank."""
+
+    heads: int
+    head_dim: int
+    window: int  # 0 for full attention
+
+
+class StateSpec(NamedTuple):
+    """The recurrent state that one layer keeps for each request, on one rank."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # the length of its convolution
 
 
 class RotaryConfig(msgspec.Struct, frozen=True):
@@ -47,6 +70,42 @@ class AttentionConfig(msgspec.Struct, kw_only=True, frozen=True, tag="attention"
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
 
+    def heads(self, shard: Shard) -> tuple[range, range]:
+        """A rank's query heads and KV heads. Each of its KV heads serves equally many queries."""
+        num_kv_heads = self.num_key_value_heads
+        queries_per_kv_head = self.num_attention_heads // num_kv_heads
+        if shard.ranks <= num_kv_heads:
+            kv = shard.part(num_kv_heads)
+            return range(kv.start * queries_per_kv_head, kv.stop * queries_per_kv_head), kv
+        # Several ranks each keep a copy of one KV head, and divide its queries.
+        ranks_of = [Shard(head, num_kv_heads).part(shard.ranks) for head in range(num_kv_heads)]
+        head, peers = next(pair for pair in enumerate(ranks_of) if shard.rank in pair[1])
+        queries = Shard(shard.rank - peers.start, len(peers)).part(queries_per_kv_head)
+        first = head * queries_per_kv_head
+        return range(first + queries.start, first + queries.stop), range(head, head + 1)
+
+    def split_limit(self) -> tuple[int, str]:
+        """The most ranks that it can be split among, and the dimension that sets this limit."""
+        return self.num_attention_heads, "attention heads"
+
+    def slices(self, shard: Shard) -> dict[str, range]:
+        """A rank's slice of each split dimension, labelled for display."""
+        heads, kv_heads = self.heads(shard)
+        return {"heads": heads, "KV heads": kv_heads}
+
+    def count_vectors(self, shard: Shard) -> int:
+        """The number of weights on a rank, divided by `hidden_size`."""
+        heads, kv_heads = map(len, self.heads(shard))
+        own_kv = 2 * kv_heads if self.kv_layer is None else 0
+        return ((3 if self.has_output_gate else 2) * heads + own_kv) * self.head_dim
+
+    def cache_spec(self, shard: Shard) -> KvSpec | None:
+        """What the layer keeps between steps, if anything."""
+        if self.kv_layer is not None:
+            return None
+        _, kv_heads = self.heads(shard)
+        return KvSpec(len(kv_heads), self.head_dim, self.sliding_window or 0)
+
 
 class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule"):
     """A recurrent mixer: the gated delta rule of Yang et al., "Gated Delta Networks" (2024)."""
@@ -56,22 +115,55 @@ class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule
     linear_key_head_dim: Size
     linear_value_head_dim: Size
     linear_conv_kernel_dim: Size
-    # GGUF's converter reorders the value heads, so that they take the key heads in rotation.
-    # Otherwise neighbours share a key head.
-    heads_are_dealt: bool = False
+    # GGUF's converter reorders the value heads, so that they use key heads 0, 1, ..., 0, 1, ...
+    # Otherwise adjacent value heads share a key head: 0, 0, 1, 1, ...
+    value_heads_interleaved: bool = False
 
     def __post_init__(self) -> None:
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
 
     def key_head_of(self, value_head: int) -> int:
-        if self.heads_are_dealt:
+        if self.value_heads_interleaved:
             return value_head % self.linear_num_key_heads
         return value_head * self.linear_num_key_heads // self.linear_num_value_heads
+
+    def heads(self, shard: Shard) -> tuple[range, list[int]]:
+        """A rank's value heads, and the key heads that they use."""
+        value_heads = shard.part(self.linear_num_value_heads)
+        return value_heads, sorted(set(map(self.key_head_of, value_heads)))
+
+    def split_limit(self) -> tuple[int, str]:
+        return self.linear_num_value_heads, "recurrent heads"
+
+    def slices(self, shard: Shard) -> dict[str, range]:
+        return {"recurrent heads": shard.part(self.linear_num_value_heads)}
+
+    def count_vectors(self, shard: Shard) -> int:
+        values, keys = map(len, self.heads(shard))
+        return 2 * keys * self.linear_key_head_dim + 3 * values * self.linear_value_head_dim
+
+    def cache_spec(self, shard: Shard) -> StateSpec:
+        return StateSpec(
+            heads=len(shard.part(self.linear_num_value_heads)),
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            taps=self.linear_conv_kernel_dim,
+        )
 
 
 class DenseConfig(msgspec.Struct, frozen=True, tag="dense"):
     intermediate_size: Size
+
+    def split_limit(self) -> tuple[int, str]:
+        return self.intermediate_size, "intermediate values"
+
+    def slices(self, shard: Shard) -> dict[str, range]:
+        return {"MLP": shard.part(self.intermediate_size)}
+
+    def inner_size(self, shard: Shard) -> int:
+        """The number of intermediate values on a rank."""
+        return len(shard.part(self.intermediate_size))
 
 
 class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
@@ -85,10 +177,26 @@ class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
         if self.num_experts_per_tok > self.num_experts:
             raise ValueError("num_experts_per_tok is above num_experts")
 
+    def split_limit(self) -> tuple[int, str]:
+        return self.moe_intermediate_size, "intermediate values"
+
+    def slices(self, shard: Shard) -> dict[str, range]:
+        return {"each expert": shard.part(self.moe_intermediate_size)}
+
+    def inner_size(self, shard: Shard) -> int:
+        routed = self.num_experts * len(shard.part(self.moe_intermediate_size))
+        return routed + (self.shared.inner_size(shard) if self.shared else 0)
+
+
+# Every member has `split_limit`, `slices`, `count_vectors` and `cache_spec`.
+MixerConfig = AttentionConfig | DeltaRuleConfig
+# Every member has `split_limit`, `slices` and `inner_size`.
+FeedForwardConfig = DenseConfig | ExpertsConfig
+
 
 class LayerConfig(msgspec.Struct, frozen=True):
-    mixer: AttentionConfig | DeltaRuleConfig
-    feed_forward: DenseConfig | ExpertsConfig
+    mixer: MixerConfig
+    feed_forward: FeedForwardConfig
 
 
 class ProjectionConfig(msgspec.Struct, frozen=True):
@@ -157,3 +265,30 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
             if isinstance(experts := layer.feed_forward, ExpertsConfig):
                 return experts.num_experts_per_tok / experts.num_experts
         return 0.0
+
+    @property
+    def attention_layers(self) -> list[AttentionConfig]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)]
+
+    def count_weights(self, shard: Shard) -> int:
+        """The number of weights in a rank's matrices. Norms and biases are too small to count."""
+        vocabulary = len(shard.part(self.vocab_size))
+        inputs = len(self.layers) * self.hidden_size_per_layer_input
+        has_head = not (self.tie_word_embeddings or self.pooler)
+        vectors = (2 if has_head else 1) * vocabulary + 3 * inputs
+        for layer in self.layers:
+            vectors += layer.mixer.count_vectors(shard)
+            vectors += (3 if self.tensor_names.gate else 2) * layer.feed_forward.inner_size(shard)
+        return self.hidden_size * vectors + vocabulary * inputs
+
+    def check_ranks(self, ranks: int) -> None:
+        """Refuse a `tensor_parallel_size` that would leave a rank with an empty slice."""
+        limits = [(self.vocab_size, "tokens in its vocabulary")]
+        for layer in self.layers:
+            limits += [layer.mixer.split_limit(), layer.feed_forward.split_limit()]
+        most, what = min(limits)
+        if ranks > most:
+            raise ConfigError(
+                f"tensor_parallel_size is {ranks}, but the model has {most} {what} and can be "
+                f"split at most {most} ways. Lower it."
+            )

@@ -16,7 +16,7 @@ def weight_bytes_by_rank(start: Start) -> list[int]:
     config, totals = start.config, [0] * start.config.tensor_parallel_size
     for source in filter(None, [start.model, start.draft_model]):
         for rank in range(len(totals)):
-            weights = Shard(rank, len(totals)).count_weights(source.shape)
+            weights = source.shape.count_weights(Shard(rank, len(totals)))
             totals[rank] += int(weights * _weight_size(config, source))
     return totals
 

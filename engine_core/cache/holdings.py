@@ -2,9 +2,9 @@
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
-from camshaft.engine_core.cache.checkpoints import mark_checkpoints
 from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.cache.prefixes import Prefix, PrefixCache
+from camshaft.engine_core.cache.resume_points import mark_resume_points
 from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK
@@ -80,7 +80,7 @@ class Holdings:
             for place, block in zip(prefix.on_host, restored, strict=True):
                 blocks[place] = block
             if self.prefixes.is_on and (groups.windowed or groups.num_states):
-                mark_checkpoints(request, prefix, self.running.values(), self.block_size)
+                mark_resume_points(request, prefix, self.running.values(), self.block_size)
         lease = Lease(
             request,
             slot=self.free_slots.pop(),
@@ -143,7 +143,7 @@ class Holdings:
         return -(-tokens // self.block_size)
 
     def _slide_window(self, lease: Lease, old_entry: int, new_entry: int) -> None:
-        """Blocks far from any checkpoint are the first to be reclaimed.
+        """Blocks far from any resume point are the first to be reclaimed.
 
         Otherwise one long prompt would push whole conversations out of the cache. Without full
         groups, nothing shows where prompts branch, so all are kept alike.
@@ -151,7 +151,7 @@ class Holdings:
         groups, request = self.groups, lease.request
         for entry in range(groups.window_start(old_entry), groups.window_start(new_entry)):
             near = range(entry + 1, entry + 2 * groups.window_blocks + 1)
-            is_wanted = not groups.full or any(each in near for each in request.checkpoints)
+            is_wanted = not groups.full or any(each in near for each in request.resume_points)
             places = slice(entry * groups.count + groups.full, (entry + 1) * groups.count)
             self.pool.release(lease.blocks[places], request.given_priority if is_wanted else None)
             lease.blocks[places] = [NO_BLOCK] * groups.windowed

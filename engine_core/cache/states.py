@@ -16,7 +16,7 @@ from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import Ready
 from camshaft.protocol.steps import Snapshot, Step
 
-# Besides its checkpoints, a request keeps its latest snapshots at this interval. They bound what
+# Besides its resume points, a request keeps its latest snapshots at this interval. They bound what
 # an eviction loses, and what a chat's next turn computes again of the answer. There are two, since
 # the next turn may differ just before the later one.
 _ENTRIES_BETWEEN_SNAPSHOTS, _LATEST_SNAPSHOTS = 4, 2
@@ -68,7 +68,7 @@ class RecurrentStates:
     def release(self, lease: Lease) -> None:
         """Its snapshots are renewed, so that they stay cached for as long as its blocks."""
         request = lease.request
-        kept = sorted({*request.checkpoints, *request.latest_snapshots})
+        kept = sorted({*request.resume_points, *request.latest_snapshots})
         written = min(lease.confirmed, len(request.tokens)) // self._block_size
         snapshots = [self._find(request, entries) for entries in kept if 0 < entries <= written]
         self.pool.share(snapshots)
@@ -79,7 +79,7 @@ class RecurrentStates:
         first, last = computed // size + 1, lease.planned // size
         if first > last or not self._takes_snapshots:
             return []
-        wanted = {*request.checkpoints, last - last % _ENTRIES_BETWEEN_SNAPSHOTS}
+        wanted = {*request.resume_points, last - last % _ENTRIES_BETWEEN_SNAPSHOTS}
         return [
             entries
             for entries in sorted(wanted)
@@ -89,11 +89,11 @@ class RecurrentStates:
 
     def _keep(self, request: Request, entries: int, state: int) -> None:
         self.pool.index(request.block_hash(entries - 1, self._block_size), state)
-        if entries not in request.checkpoints and self._find(request, entries) == state:
+        if entries not in request.resume_points and self._find(request, entries) == state:
             request.latest_snapshots.append(entries)
         if len(request.latest_snapshots) > _LATEST_SNAPSHOTS:
             oldest = request.latest_snapshots.pop(0)
-            if oldest not in request.checkpoints:
+            if oldest not in request.resume_points:
                 self.pool.discard(request.block_hash(oldest - 1, self._block_size))
 
     def _find(self, request: Request, entries: int) -> int:

@@ -119,7 +119,7 @@ class Planner:
         missing = self._holdings.missing_blocks(lease, end)
         whole_length = self._holdings.most_blocks(max(end, len(lease.request.tokens)))
         while missing > self._pool.free_for(lease.request.priority, whole_length):
-            victim = max(self._holdings.leases(), key=lambda other: other.request.rank)
+            victim = max(self._holdings.leases(), key=lambda other: other.request.sort_key)
             self._preempt(plan, victim, lease.request, keep_blocks=False)
             if victim is lease:
                 return False
@@ -177,7 +177,7 @@ class Planner:
             for victim in victims:
                 self._preempt(plan, victim, request, keep_blocks=False)
         if not holdings.free_slots:
-            victim = max(displaceable, key=lambda other: other.request.rank)
+            victim = max(displaceable, key=lambda other: other.request.sort_key)
             self._preempt(plan, victim, request, keep_blocks=holdings.can_pause())
         return True
 

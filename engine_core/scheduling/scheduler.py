@@ -138,7 +138,7 @@ class Scheduler:
         first = self.waiting.first()
         # If it was already first in line when the last step was planned, it didn't get in. Planning
         # that step again would most likely only waste it.
-        if not first or not self.in_flight or self.in_flight[-1].passed_over == first.rank:
+        if not first or not self.in_flight or self.in_flight[-1].passed_over == first.sort_key:
             return None
         return self.interrupt_for(first.priority)
 
@@ -169,7 +169,7 @@ class Scheduler:
         if not plan.tokens:
             return None
         if first := self.waiting.first():
-            plan.passed_over = first.rank
+            plan.passed_over = first.sort_key
         plan.seal(next(self._step_ids))
         if self._states:
             self._states.assign(plan.step, plan.tokens, plan.rows)

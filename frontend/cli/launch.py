@@ -10,7 +10,7 @@ from camshaft.errors import ConfigError
 from camshaft.frontend.cli.daemon import SERVING, read_settings, serve, start
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import VllmCommand
-from camshaft.protocol.model_config import AttentionConfig, DenseConfig, ModelConfig
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import Shard, threads_for
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 from camshaft.system.gpus import find_gpus, free_bytes
@@ -71,16 +71,9 @@ def _describe_places(config: EngineConfig) -> list[str]:
 def _describe(shard: Shard, shape: ModelConfig) -> str:
     """Its part of the first layer of each kind."""
     parts: dict[str, range] = {}
-    for mixer in (layer.mixer for layer in shape.layers):
-        if isinstance(mixer, AttentionConfig):
-            parts.setdefault("heads", shard.heads(mixer)[0])
-            parts.setdefault("KV heads", shard.heads(mixer)[1])
-        else:
-            parts.setdefault("recurrent heads", shard.part(mixer.linear_num_value_heads))
-    for feed_forward in (layer.feed_forward for layer in shape.layers):
-        if isinstance(feed_forward, DenseConfig):
-            parts.setdefault("MLP", shard.part(feed_forward.intermediate_size))
-        else:
-            parts.setdefault("each expert", shard.part(feed_forward.moe_intermediate_size))
+    mixers = [layer.mixer.slices(shard) for layer in shape.layers]
+    for slices in mixers + [layer.feed_forward.slices(shard) for layer in shape.layers]:
+        for name, part in slices.items():
+            parts.setdefault(name, part)
     parts["vocabulary"] = shard.part(shape.vocab_size)
     return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts.items())

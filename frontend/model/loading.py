@@ -14,7 +14,6 @@ from camshaft.frontend.model.settings import ModelSettings, read_model_settings,
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
-from camshaft.protocol.sharding import check_ranks
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
 # In place of the CPU's default. Whole inputs would leave a step of that size a quarter empty.
@@ -59,7 +58,7 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
         models.append((shape, draft_files))
     for shape, its_files in models:
-        check_ranks(shape, config.tensor_parallel_size)
+        shape.check_ranks(config.tensor_parallel_size)
         _refuse_overflow(config, shape, its_files.name)
 
     def describe(sources: list[ModelSource]) -> Start:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from camshaft.config import build_config
-from camshaft.engine_core.worker_group import WorkerGroup
+from camshaft.engine_core.executor import Executor
 from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.signals import INTERRUPTED
@@ -84,7 +84,7 @@ def test_ranks_that_see_the_signal_at_different_times_stop_together(
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
     settings = {"backend": backend, "device": device, "batch_invariant": True, **SMALL}
     start = find_model(build_config({"model": model, "tensor_parallel_size": 2, **settings})).start
-    workers = WorkerGroup(2, "tests.support.racing_worker")
+    workers = Executor(2, "tests.support.racing_worker")
 
     def ask(message):
         workers.send(message)

@@ -19,7 +19,7 @@ drops, answers = Interruptions.drops, []
 
 
 def drops_in_a_race(interruptions, step_id):
-    if interruptions._group.size == 1:  # a rehearsal
+    if interruptions._communicator.size == 1:  # a rehearsal
         return drops(interruptions, step_id)
     is_the_moment = len(answers) == 1  # the first question in mid-step
     if is_the_moment and rank == 1:

@@ -8,16 +8,16 @@ from camshaft.workers.ranks.communicator import Communicator
 
 
 def create_backend(
-    config: EngineConfig, shape: ModelConfig, group: Communicator, cache_groups: CacheGroups
+    config: EngineConfig, shape: ModelConfig, communicator: Communicator, cache_groups: CacheGroups
 ) -> Backend:
     if config.backend == "reference":
         from camshaft.workers.backends.reference import ReferenceBackend
 
-        return ReferenceBackend(config, shape, group, cache_groups)
+        return ReferenceBackend(config, shape, communicator, cache_groups)
     if config.backend == "cuda":
         from camshaft.workers.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(config, shape, group, cache_groups)
+        return CudaBackend(config, shape, communicator, cache_groups)
     from camshaft.workers.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(config, shape, group, cache_groups)
+    return CpuBackend(config, shape, communicator, cache_groups)

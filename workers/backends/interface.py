@@ -100,13 +100,21 @@ class Ops(ABC):
         self,
         config: EngineConfig,
         shape: ModelConfig,
-        group: Communicator,
+        communicator: Communicator,
         cache_groups: CacheGroups,
     ) -> None:
-        self.config, self.shape, self.group, self.cache_groups = config, shape, group, cache_groups
-        self.shard = Shard(group.rank, group.size)
-        parts = [Shard(rank, group.size).part(shape.vocab_size) for rank in range(group.size)]
-        self.vocabulary, self.vocabulary_widths = parts[group.rank], list(map(len, parts))
+        self.config, self.shape, self.communicator, self.cache_groups = (
+            config,
+            shape,
+            communicator,
+            cache_groups,
+        )
+        self.shard = Shard(communicator.rank, communicator.size)
+        parts = [
+            Shard(rank, communicator.size).part(shape.vocab_size)
+            for rank in range(communicator.size)
+        ]
+        self.vocabulary, self.vocabulary_widths = parts[communicator.rank], list(map(len, parts))
         speculation = config.speculative_config
         self.max_drafts = speculation.num_speculative_tokens if speculation else 0
 
@@ -224,7 +232,7 @@ class Ops(ABC):
         """A back end that runs `forward` in every step may abandon it here, with an exception."""
 
     def sum_over_ranks(self, x: Rows) -> Rows:
-        self.group.add_up(x)
+        self.communicator.all_reduce(x)
         return x
 
 

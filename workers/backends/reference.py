@@ -53,7 +53,7 @@ class ReferenceBackend(Backend):
         logits = self.linear(self.model.forward(), self.model.head)
         if cap := self.shape.final_logit_softcapping:
             logits = cap * torch.tanh(logits / cap)
-        logits = self.group.join_columns(logits, self.vocabulary_widths)
+        logits = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for index, row in enumerate(batch.output_rows):
             slot, position = int(batch.slots[row]), int(batch.positions[row]) + 1

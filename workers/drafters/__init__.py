@@ -8,8 +8,8 @@ from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
 
 
-def create_drafter(start: Start, group: Communicator) -> Drafter | None:
+def create_drafter(start: Start, communicator: Communicator) -> Drafter | None:
     if start.draft_model:
-        return DraftModel(load_backend(start, start.draft_model, group))
+        return DraftModel(load_backend(start, start.draft_model, communicator))
     settings = start.config.speculative_config
     return NgramDrafter(settings) if settings else None

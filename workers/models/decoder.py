@@ -1,11 +1,11 @@
 """A decoder-only model: a list of layers, each a mixer and a feed-forward."""
 
-from camshaft.protocol.model_config import AttentionConfig, DenseConfig, LayerConfig
+from camshaft.protocol.model_config import LayerConfig
 from camshaft.workers.backends.interface import Rows
-from camshaft.workers.models.feed_forwards import DenseFeedForward, ExpertsFeedForward
+from camshaft.workers.models.feed_forwards import FEED_FORWARDS
 from camshaft.workers.models.layer_inputs import InputGate, LayerInputs
 from camshaft.workers.models.loader import Loader
-from camshaft.workers.models.mixers import AttentionMixer, DeltaRuleMixer
+from camshaft.workers.models.mixers import MIXERS
 from camshaft.workers.models.residual import Residual
 from camshaft.workers.models.rotary import Angles, load_frequencies
 
@@ -14,20 +14,10 @@ class Layer:
     def __init__(self, config: LayerConfig, load: Loader, index: int) -> None:
         self._ops, names = load.ops, load.names
         self._is_last = index == len(load.shape.layers) - 1
-        self._norm, self._residual = (
-            load.norm(names.mixer_norm),
-            Residual(load, names.mixer_output_norm),
-        )
-        self._mixer = (
-            AttentionMixer(config.mixer, load, index)
-            if isinstance(config.mixer, AttentionConfig)
-            else DeltaRuleMixer(config.mixer, load, index)
-        )
-        self._feed_forward = (
-            DenseFeedForward(config.feed_forward, load)
-            if isinstance(config.feed_forward, DenseConfig)
-            else ExpertsFeedForward(config.feed_forward, load)
-        )
+        self._norm = load.norm(names.mixer_norm)
+        self._residual = Residual(load, names.mixer_output_norm)
+        self._mixer = MIXERS[type(config.mixer)](config.mixer, load, index)
+        self._feed_forward = FEED_FORWARDS[type(config.feed_forward)](config.feed_forward, load)
         self._input_gate = InputGate(load) if load.shape.hidden_size_per_layer_input else None
         self._scale = float(load.floats(names.layer_scale, 1)[0]) if names.layer_scale else 1.0
 

@@ -1,6 +1,8 @@
 """The parts of a layer that treat each token alone. `add_to` returns the new hidden state."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -79,6 +81,13 @@ class ExpertsFeedForward:
             shared = ops.normalize(ops.sum_over_ranks(shared), self._shared_output_norm)
             return self._residual.add(hidden, ops.add(routed, shared))
         return self._residual.add(hidden, ops.sum_over_ranks(ops.add(routed, shared)))
+
+
+# The module that implements each member of `FeedForwardConfig`
+FEED_FORWARDS: dict[type, Callable[[Any, Loader], DenseFeedForward | ExpertsFeedForward]] = {
+    DenseConfig: DenseFeedForward,
+    ExpertsConfig: ExpertsFeedForward,
+}
 
 
 def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:

@@ -1,23 +1,28 @@
-"""The parts of a layer through which a token sees earlier ones.
+"""Mixers: the half of a layer through which a token sees earlier ones."""
 
-`mix` stops short of the `output` matrix, which the layer fuses with adding the residual.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig
-from camshaft.workers.backends.interface import Attention, DeltaRule, Rows
+from camshaft.workers.backends.interface import Attention, DeltaRule, Matrix, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.rotary import Angles
+
+
+class Mixer(Protocol):
+    output: Matrix
+
+    def mix(self, x: Rows, angles: Angles) -> Rows:
+        """Compute all but the `output` projection, which the layer fuses with the residual."""
 
 
 class AttentionMixer:
     def __init__(self, config: AttentionConfig, load: Loader, layer: int) -> None:
         self._ops, self._config, names, dim = load.ops, config, load.names, config.head_dim
-        heads, kv_heads = load.shard.heads(config)
+        heads, kv_heads = config.heads(load.shard)
         has_kv, has_bias = config.kv_layer is None, load.shape.qkv_bias
         self._attention = Attention(
             layer=layer if config.kv_layer is None else config.kv_layer,
@@ -68,8 +73,7 @@ class DeltaRuleMixer:
         key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
         all_heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
         all_keys, all_values = config.linear_num_key_heads * key_dim, all_heads * value_dim
-        heads = load.shard.part(all_heads)
-        key_heads = sorted(set(map(config.key_head_of, heads)))
+        heads, key_heads = config.heads(load.shard)
         keys, values = _columns(key_heads, key_dim), _columns(heads, value_dim)
         channels = np.concatenate([keys, all_keys + keys, 2 * all_keys + values])
         all_channels, inputs = 2 * all_keys + all_values, _span(heads, value_dim)
@@ -101,6 +105,13 @@ class DeltaRuleMixer:
 
     def mix(self, x: Rows, angles: Angles) -> Rows:
         return self._ops.delta_rule(self._ops.linear(x, self._projection), self._rule)
+
+
+# The module that implements each member of `MixerConfig`
+MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {
+    AttentionConfig: AttentionMixer,
+    DeltaRuleConfig: DeltaRuleMixer,
+}
 
 
 def _span(heads: range, dim: int, start: int = 0) -> range:

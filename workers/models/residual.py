@@ -19,6 +19,6 @@ class Residual:
     def add_linear(self, hidden: Rows, x: Rows, matrix: Matrix) -> Rows:
         """For a matrix that is split by input."""
         ops = self._ops
-        if self._norm is None and ops.group.size == 1:
+        if self._norm is None and ops.communicator.size == 1:
             return ops.add_linear(hidden, x, matrix, self._scale)
         return self.add(hidden, ops.sum_over_ranks(ops.linear(x, matrix)))

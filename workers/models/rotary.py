@@ -25,8 +25,7 @@ class Angles:
 
 
 def load_frequencies(shape: ModelConfig, ops: Ops) -> Frequencies:
-    mixers = [layer.mixer for layer in shape.layers if isinstance(layer.mixer, AttentionConfig)]
-    kinds = dict.fromkeys((mixer.rotary, mixer.head_dim) for mixer in mixers)
+    kinds = dict.fromkeys((mixer.rotary, mixer.head_dim) for mixer in shape.attention_layers)
     return {
         (rotary, dim): ops.load_parameter(rotary_frequencies(rotary, dim))
         for rotary, dim in kinds

@@ -6,10 +6,10 @@ from typing import Any
 class Communicator:
     rank, size = 0, 1
 
-    def add_up(self, rows: Any) -> None:
+    def all_reduce(self, rows: Any) -> None:
         """Replace a tensor or an array, on every rank, by the sum of all ranks'."""
 
-    def join_columns(self, rows: Any, widths: list[int]) -> Any:
+    def all_gather_columns(self, rows: Any, widths: list[int]) -> Any:
         """All ranks' rows side by side. `widths` has each rank's number of columns."""
         return rows
 

@@ -34,7 +34,7 @@ class DistributedCommunicator(Communicator):
         backend = "nccl" if on_gpus else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
 
-    def add_up(self, rows: Any) -> None:
+    def all_reduce(self, rows: Any) -> None:
         tensor = torch.as_tensor(rows)
         if self._sums_in_order:
             first, *others = self._gather(tensor)
@@ -51,7 +51,7 @@ class DistributedCommunicator(Communicator):
                 os.write(pipe, _NUMBER.pack(value))
         return value
 
-    def join_columns(self, rows: Any, widths: list[int]) -> Any:
+    def all_gather_columns(self, rows: Any, widths: list[int]) -> Any:
         ours = torch.as_tensor(rows)[:, : widths[self.rank]]
         parts = self._gather(functional.pad(ours, (0, max(widths) - widths[self.rank])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)

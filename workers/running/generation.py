@@ -37,7 +37,7 @@ class GenerationRunner(Runner[Samples]):
         if state.constraint or not sampling.needs_masks:
             return state.constraint
         # Ranks take different times to compile, so they couldn't ask at the same points.
-        gives_up = batch.is_interrupted if self.backend.group.size == 1 else lambda: False
+        gives_up = batch.is_interrupted if self.backend.communicator.size == 1 else lambda: False
         if sampling.grammar and not (
             matcher := self.grammars.new_matcher(sampling.grammar, gives_up)
         ):

@@ -61,11 +61,11 @@ class EncoderRunner(PoolingRunner):
     *scratch blocks* of its own: enough for one layer of one step, and reused by every step.
     """
 
-    def __init__(self, start: Start, signals: memoryview, group: Communicator) -> None:
-        super().__init__(start, signals, group)
+    def __init__(self, start: Start, signals: memoryview, communicator: Communicator) -> None:
+        super().__init__(start, signals, communicator)
         self.ready = replace(self.ready, num_blocks=0, groups=CacheGroups(full=0))
 
-    def _size_caches(self, group: Communicator, depth: int) -> CacheSize:
+    def _size_caches(self, communicator: Communicator, depth: int) -> CacheSize:
         config = self._start.config
         assert config.max_model_len
         # Each input's last block may be partly empty.

@@ -34,18 +34,18 @@ class RunningStep(NamedTuple, Generic[Outputs]):
 
 
 class Runner(ABC, Generic[Outputs]):
-    def __init__(self, start: Start, signals: memoryview, group: Communicator) -> None:
+    def __init__(self, start: Start, signals: memoryview, communicator: Communicator) -> None:
         config, self._start, self.grammars = start.config, start, Grammars(start)
-        self.interruptions, self._last_finish = Interruptions(signals, group), 0.0
+        self.interruptions, self._last_finish = Interruptions(signals, communicator), 0.0
         if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
             check_weights_fit(config, weight_bytes_by_rank(start))
-        group.minimum(0)  # a barrier: no rank loads until all have checked the free memory
-        self.backend = load_backend(start, start.model, group)
-        self._drafter = drafter = create_drafter(start, group)
+        communicator.minimum(0)  # a barrier: no rank loads until all have checked the free memory
+        self.backend = load_backend(start, start.model, communicator)
+        self._drafter = drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *(drafter.backends if drafter else ())]
 
         depth = config.steps_in_flight or self.backend.steps_in_flight
-        size = self._size_caches(group, depth)
+        size = self._size_caches(communicator, depth)
         self.tables = SlotTables(
             config.max_num_seqs,
             size.max_model_len,
@@ -68,18 +68,22 @@ class Runner(ABC, Generic[Outputs]):
             *(interruptible, numbers, size.groups, start.model.shape.expert_share),
         )
 
-    def _size_caches(self, group: Communicator, depth: int) -> capacity.CacheSize:
+    def _size_caches(self, communicator: Communicator, depth: int) -> capacity.CacheSize:
         """Ranks must agree on block numbers, so all go by the least memory and largest share."""
         backends = self._backends
         token_bytes = sum(each.layout.token_size * each.kv_unit_bytes for each in backends)
         state_bytes = sum(4 * each.layout.state_size for each in backends)
         needs = capacity.Needs(
-            self.backend.cache_groups, -group.minimum(-token_bytes), -group.minimum(-state_bytes)
+            self.backend.cache_groups,
+            -communicator.minimum(-token_bytes),
+            -communicator.minimum(-state_bytes),
         )
-        memory = capacity.Memory(*map(group.minimum, min(b.measure_memory() for b in backends)))
+        memory = capacity.Memory(
+            *map(communicator.minimum, min(b.measure_memory() for b in backends))
+        )
         size = capacity.size_caches(self._start, needs, memory, depth)
         host_blocks = capacity.size_host_tier(self._start, needs.token_bytes)
-        return size._replace(host_blocks=group.minimum(host_blocks))
+        return size._replace(host_blocks=communicator.minimum(host_blocks))
 
     def can_run_ahead_of(self, running: RunningStep[Outputs]) -> bool:
         """Whether the next step can be laid out without knowing what this one samples."""

@@ -37,7 +37,7 @@ class PrefixWriters:
         for writer in self._writers:
             other, ends = writer.request, [wanted[0]]
             if self._holdings.groups.num_states:
-                ends = [end for end in request.checkpoints & other.checkpoints if end in wanted]
+                ends = [end for end in request.resume_points & other.resume_points if end in wanted]
             for end in ends:
                 if (
                     writer.confirmed < end * size <= len(other.tokens)

@@ -48,7 +48,7 @@ class Shedding:
         """
         priority = max(self._tenants, default=newcomer.priority)
         if priority <= newcomer.priority and self._streaming:
-            stream = max(self._streaming, key=lambda request: request.rank)
+            stream = max(self._streaming, key=lambda request: request.sort_key)
             if stream.priority > newcomer.priority or not self._tenants:
                 return stream
         tenant = _largest(self._tenants[priority], newcomer.share.parent)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from camshaft.frontend.model.families.options import Unsupported
 from camshaft.protocol.gguf_tensors import GgufTensor
-from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig, ModelConfig
+from camshaft.protocol.model_config import DeltaRuleConfig, MixerConfig, ModelConfig
 
 Tensors = dict[str, GgufTensor]
 
@@ -65,12 +65,10 @@ def adapt_shape(shape: ModelConfig, tensors: Tensors, divisors: list[float]) -> 
     )
 
 
-def _adapt(
-    mixer: AttentionConfig | DeltaRuleConfig, divisors: list[float]
-) -> AttentionConfig | DeltaRuleConfig:
+def _adapt(mixer: MixerConfig, divisors: list[float]) -> MixerConfig:
     if isinstance(mixer, DeltaRuleConfig):
         # The order can't be undone, since the output matrix's quantized blocks span several heads.
-        return replace(mixer, heads_are_dealt=True)
+        return replace(mixer, value_heads_interleaved=True)
     if mixer.sliding_window or not mixer.rotary:
         return mixer
     return replace(mixer, rotary=replace(mixer.rotary, frequency_divisors=tuple(divisors)))

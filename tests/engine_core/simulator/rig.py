@@ -51,7 +51,7 @@ class Rig:
 
     def crash(self):
         """Lose the scheduler and all KV, and send each live request again as the journal does."""
-        live = sorted(self.scheduler.requests.values(), key=lambda request: request.rank)
+        live = sorted(self.scheduler.requests.values(), key=lambda request: request.sort_key)
         self._start_scheduler()
         self.crashes += 1
         self.worker.memory.clear()

@@ -99,7 +99,7 @@ class StepCheck:
         for other in self.holdings.running.values():
             ends = [end]
             if self.groups.num_states:  # only a snapshot is worth waiting for
-                shared = request.checkpoints & other.request.checkpoints
+                shared = request.resume_points & other.request.resume_points
                 ends = [entries * size for entries in shared if entries * size >= end]
             if (
                 other is not lease
@@ -218,7 +218,7 @@ class StepCheck:
             request = victim.request
             assert victim not in self.granted
             displacers = [new for new in self.admitted if new.request.priority < request.priority]
-            is_worst = all(lease.request.rank < request.rank for lease in self.survivors)
+            is_worst = all(lease.request.sort_key < request.sort_key for lease in self.survivors)
             if request in self.holdings.paused:
                 assert displacers and is_worst
                 self.seen["pause"] += 1

@@ -5,7 +5,7 @@ import pytest
 
 from camshaft import LLM, ConfigError, SamplingParams
 from camshaft.frontend.model.families import read_shape
-from camshaft.protocol.sharding import Shard, check_ranks
+from camshaft.protocol.sharding import Shard
 from tests.support.models import TINY_SHAPE, save_tiny_model
 from tests.support.processes import CAMSHAFT, run
 from tests.test_one_answer import answers, workload
@@ -66,12 +66,12 @@ def test_shards_cover_the_model_once_and_keep_queries_with_their_keys(heads, kv_
     for ranks in range(1, heads + 1):
         shards = [Shard(rank, ranks) for rank in range(ranks)]
         assert [n for shard in shards for n in shard.part(75)] == list(range(75))
-        parts = [shard.heads(shape.layers[0].mixer) for shard in shards]
+        parts = [shape.layers[0].mixer.heads(shard) for shard in shards]
         assert [n for queries, _ in parts for n in queries] == list(range(heads))
         for queries, its_kv_heads in parts:
             assert {head * kv_heads // heads for head in queries} == set(its_kv_heads)
     with pytest.raises(ConfigError, match=f"at most {heads} ways"):
-        check_ranks(shape, heads + 1)
+        shape.check_ranks(heads + 1)
 
 
 def test_launch_prints_the_plan_and_refuses_what_cannot_fit(tmp_path):

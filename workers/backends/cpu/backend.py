@@ -47,7 +47,7 @@ class CpuBackend(Recorder, Backend):
             sampler.scratch_floats(shape.vocab_size), *map(_scratch, self._program)
         )
         threads = Threads(threads_for(config), scratch_floats)
-        self._executor = Executor(threads, tables, stops_by_itself=self.group.size == 1)
+        self._executor = Executor(threads, tables, stops_by_itself=self.communicator.size == 1)
         if not shape.pooler:
             self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
 
@@ -91,18 +91,20 @@ class CpuBackend(Recorder, Backend):
         done = 0
         for end, memory, only_output_rows in self.sums:
             self._executor.run(self._program[done:end], batch, arrays)
-            self.group.add_up(memory[: len(batch.output_rows if only_output_rows else batch.slots)])
+            self.communicator.all_reduce(
+                memory[: len(batch.output_rows if only_output_rows else batch.slots)]
+            )
             done = end
             if batch.is_interrupted():  # several ranks stop only here, all together
                 return
         self._executor.run(self._program[done:], batch, arrays)
 
     def _whole_logits(self, rows: int) -> Floats:
-        if self.group.size == 1:
+        if self.communicator.size == 1:
             return self._outputs.memory
         size = self.shape.vocab_size
         whole = np.zeros((rows, padded(size)), np.float32)
-        whole[:, :size] = self.group.join_columns(
+        whole[:, :size] = self.communicator.all_gather_columns(
             self._outputs.memory[:rows], self.vocabulary_widths
         )
         return whole

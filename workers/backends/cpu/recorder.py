@@ -35,10 +35,10 @@ class Recorder(Ops):
         self,
         config: EngineConfig,
         shape: ModelConfig,
-        group: Communicator,
+        communicator: Communicator,
         cache_groups: CacheGroups,
     ) -> None:
-        super().__init__(config, shape, group, cache_groups)
+        super().__init__(config, shape, communicator, cache_groups)
         self.arithmetic = choose_arithmetic(config)
         self._packer, self.cache_format = Packer(self.arithmetic), self.arithmetic.cache_format
         self._exact_packer = Packer(self.arithmetic._replace(linear="float32"))
@@ -184,7 +184,7 @@ class Recorder(Ops):
         )
 
     def sum_over_ranks(self, x: Buffer) -> Buffer:
-        if self.group.size > 1:
+        if self.communicator.size > 1:
             self.sums.append(SumOverRanks(len(self.table.operations), x.memory, x.only_output_rows))
         return x
 

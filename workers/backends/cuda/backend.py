@@ -49,17 +49,17 @@ class CudaBackend(CudaOps, Backend):
         self,
         config: EngineConfig,
         shape: ModelConfig,
-        group: Communicator,
+        communicator: Communicator,
         cache_groups: CacheGroups,
     ) -> None:
-        super().__init__(config, shape, group, cache_groups)
+        super().__init__(config, shape, communicator, cache_groups)
         self.kv_unit_bytes = self.dtype.itemsize
         self._gate: LayerGate | None = None
-        if self.on_gpu and group.rank == 0:
+        if self.on_gpu and communicator.rank == 0:
             logger.warning(
                 "The CUDA back end%s has never run on real hardware: only under Triton's "
                 'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
-                ", like NCCL across GPUs," if group.size > 1 else "",
+                ", like NCCL across GPUs," if communicator.size > 1 else "",
             )
 
     def describe_numbers(self) -> str:
@@ -152,7 +152,7 @@ class CudaBackend(CudaOps, Backend):
             logits = self.linear(hidden[chunk], self.model.head)
             if cap := self.shape.final_logit_softcapping:
                 logits = logits.float().div_(cap).tanh_().mul_(cap)
-            logits = self.group.join_columns(logits, self.vocabulary_widths)
+            logits = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
             tokens, scores = sample(logits, plan, given, self._tables)
             parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
         samples = Samples.allocate(len(outputs), self.config.max_logprobs)

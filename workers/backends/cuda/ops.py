@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.model_config import AttentionConfig, ModelConfig
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.cuda.experts import mix_experts
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
 from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
@@ -50,21 +50,23 @@ class CudaOps(Ops):
         self,
         config: EngineConfig,
         shape: ModelConfig,
-        group: Communicator,
+        communicator: Communicator,
         cache_groups: CacheGroups,
     ) -> None:
-        super().__init__(config, shape, group, cache_groups)
+        super().__init__(config, shape, communicator, cache_groups)
         self.on_gpu = config.device == "cuda"
-        self.device = torch.device("cuda", group.rank) if self.on_gpu else torch.device("cpu")
+        self.device = (
+            torch.device("cuda", communicator.rank) if self.on_gpu else torch.device("cpu")
+        )
         self.dtype = self._choose_dtype()
         programs_to_fill = 4
         if self.on_gpu:
             open_gpu(self.device)
             programs_to_fill = 2 * torch.cuda.get_device_properties().multi_processor_count
-        mixers = [each.mixer for each in shape.layers if isinstance(each.mixer, AttentionConfig)]
+        mixers = shape.attention_layers
         widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
         self.tiles = Tiles(config.batch_invariant, programs_to_fill, widest)
-        heads = map(self.shard.heads, mixers)
+        heads = (mixer.heads(self.shard) for mixer in mixers)
         self.query_groups = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
 
     def _choose_dtype(self) -> torch.dtype:
@@ -91,7 +93,7 @@ class CudaOps(Ops):
         return _aligned(super().head_state_size(key_dim, value_dim, taps))
 
     def embed(self, table: DeviceMatrix, scale: float) -> Tensor:
-        if self.group.size == 1:
+        if self.communicator.size == 1:
             rows = look_up(self.inputs.tokens, table, self.dtype)
         else:
             tokens = self.inputs.tokens - self.vocabulary.start

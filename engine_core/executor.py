@@ -13,7 +13,7 @@ from camshaft.system.children import Child
 from camshaft.system.syscalls import memfd_create
 
 
-class WorkerGroup:
+class Executor:
     def __init__(self, size: int = 1, module: str = "camshaft.workers") -> None:
         steps, results = create_ring(readers=size), create_ring(readers=1)
         self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))

@@ -2,7 +2,7 @@
 
 Full attention can resume after any block. Recurrent layers need a snapshot of their state at that
 very place, and windowed layers the blocks just before it. Both are too large to keep everywhere,
-so they are kept at a request's *checkpoints*, which count entries of its block table.
+so they are kept at a request's *resume points*, which count entries of its block table.
 """
 
 from bisect import bisect_left
@@ -12,18 +12,18 @@ from camshaft.engine_core.cache.prefixes import Prefix
 from camshaft.engine_core.request import Lease, Request
 
 
-def mark_checkpoints(
+def mark_resume_points(
     request: Request, prefix: Prefix, running: Iterable[Lease], block_size: int
 ) -> None:
     """For a request that is being admitted."""
     # A chat's next turn differs a few tokens before the end, where the template opens a thought.
-    request.checkpoints.add(request.prompt_length // block_size - 1)
+    request.resume_points.add(request.prompt_length // block_size - 1)
     # It has branched off an earlier prompt here, and so may the next one.
-    request.checkpoints.update([prefix.tokens // block_size, prefix.shared_entries])
+    request.resume_points.update([prefix.tokens // block_size, prefix.shared_entries])
     for lease in running:
         if lease.is_prefilling and (shared := _count_shared(request, lease.request, block_size)):
-            request.checkpoints.add(shared)
-            lease.request.checkpoints.add(shared)
+            request.resume_points.add(shared)
+            lease.request.resume_points.add(shared)
 
 
 def _count_shared(first: Request, second: Request, block_size: int) -> int:
