@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from camshaft.frontend.apis.anthropic import errors as anthropic_errors
+from camshaft.frontend.apis.anthropic import reply as anthropic_reply
 from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral.generation import Context, Reply
-from camshaft.frontend.apis.openai import errors as openai_errors
+from camshaft.frontend.apis.openai import reply as openai_reply
 from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.pooling.embeddings import read_embeddings
 from camshaft.frontend.apis.pooling.requests import PoolingContext, PoolingRequest
 from camshaft.frontend.apis.pooling.scores import read_rerank, read_score
-from camshaft.frontend.apis.responses import errors as responses_errors
 from camshaft.frontend.apis.responses import items
+from camshaft.frontend.apis.responses import reply as responses_reply
 from camshaft.frontend.apis.responses import requests as responses
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import Task
@@ -21,7 +21,7 @@ from camshaft.frontend.service.interface import Task
 
 class Dialect(NamedTuple):
     read: Callable[[Json, Context], Reply]
-    describe_error: Callable[[Exception], tuple[int, Json]] = openai_errors.describe_error
+    describe_error: Callable[[Exception], tuple[int, Json]] = openai_reply.describe_error
     # Takes the body and the served names, before the model, tier and user are read.
     with_common_names: Callable[[Json, list[str]], Json] = lambda body, served_names: body
     referenced_responses: Callable[[Json], set[str]] = lambda body: set()
@@ -35,14 +35,14 @@ class PoolingDialect(NamedTuple):
 
 CHAT = Dialect(openai.read_chat)
 MESSAGES = Dialect(
-    anthropic.read_message_request, anthropic_errors.describe_error, anthropic.with_common_names
+    anthropic.read_message_request, anthropic_reply.describe_error, anthropic.with_common_names
 )
 OPENAI_ROUTES = {
     "/v1/chat/completions": CHAT,
     "/v1/completions": Dialect(openai.read_completion),
     "/v1/responses": Dialect(
         responses.read_response,
-        responses_errors.describe_error,
+        responses_reply.describe_error,
         referenced_responses=items.referenced_responses,
         tokenizes_while_reading=responses.may_truncate,
     ),

@@ -4,11 +4,11 @@ from hashlib import sha256
 
 import msgspec
 
-from camshaft.frontend.apis.anthropic.errors import describe_error
+from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.errors import status_and_message
 from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
-from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.outputs import RequestOutput
 
 # For each kind of block: its delta's type, and the delta's field
@@ -17,6 +17,24 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def describe_error(error: Exception) -> tuple[int, Json]:
+    status, message = status_and_message(error)
+    if isinstance(error, PromptTooLongError):  # clients read both numbers, to see how much to cut
+        message = (
+            f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum. {message}"
+        )
+    cause = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+    return status, {"type": "error", "error": cause}
 
 
 class MessageReply(BlockReply):

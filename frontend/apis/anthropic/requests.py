@@ -6,8 +6,7 @@ from typing import Any
 from camshaft.frontend.apis.anthropic.reply import MessageReply
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, describe_tool
 from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
 from camshaft.frontend.requests import checks
@@ -72,8 +71,8 @@ def read_conversation(body: Json) -> Conversation:
         body=body,
         messages=messages,
         tools=tools.describe(),
-        continues=last.get("role") == "assistant" and "tool_calls" not in last,
-        thinks=None if thinking is None else thinking != "disabled",
+        continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
+        enable_thinking=None if thinking is None else thinking != "disabled",
     )
 
 

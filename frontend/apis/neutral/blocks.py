@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import Context, Reply
+from camshaft.frontend.apis.neutral.generation import Context, Conversation, Reply
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt

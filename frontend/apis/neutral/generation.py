@@ -1,28 +1,38 @@
-"""What a dialect makes of a body: the jobs to run, and the writer of their reply."""
+"""The API-neutral form of a request to generate, and the interface of its reply.
+
+A dialect reads a chat's body into a `Conversation`, which becomes a `Generation`: the prompts and
+parameters to run. (A plain completion is read straight into a `Generation`.) The dialect returns
+that inside a `Reply`, which later writes the results in the dialect's own format.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
+from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, required_call_grammar
 from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
 from camshaft.frontend.requests import checks
-from camshaft.frontend.requests.prompts import Markup, Prompt
+from camshaft.frontend.requests.prompts import ChatPrompt, Markup, Prompt
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import EngineInfo, Job
+from camshaft.frontend.service.interface import EngineInfo, Job, require_call_syntax
+from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name, strict_names
+from camshaft.frontend.text.answers.strict import strict_grammar
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON
 from camshaft.frontend.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
-MAX_REPEATED_BYTES = 32 << 20  # of a request's parts that each further sequence gets a copy of
+MAX_REPEATED_BYTES = 32 << 20  # in all the copies that a request's sequences get of one part of it
 _BYTES_PER_BAD_WORD = 256
 
 
 class Context(NamedTuple):
-    """What the server adds to a body."""
+    """What a dialect needs from the server to read a body."""
 
     info: EngineInfo
     tokenizer: Tokenizer
@@ -34,6 +44,8 @@ class Context(NamedTuple):
 
 @dataclass(slots=True)
 class Generation:
+    """A request's prompts and what they share. Each prompt becomes a `Job` with these fields."""
+
     prompts: list[Prompt]
     params: SamplingParams
     stream: bool
@@ -44,16 +56,107 @@ class Generation:
     call_grammar: str = ""
 
 
+@dataclass(kw_only=True)
+class Conversation:
+    """A chat request, with its messages and tools in the form that chat templates take."""
+
+    body: Json  # kept for the extensions that every dialect takes, such as `chat_template_kwargs`
+    messages: list[Any]
+    tools: list[Json]
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    sampling: Json = field(default_factory=dict)  # keywords of `SamplingParams`
+    continue_final_message: bool = False
+    separates_thoughts: bool = True  # False leaves the model's reasoning in the answer's text
+    enable_thinking: bool | None = None  # None leaves it to the template
+    reasoning_effort: Any = None
+
+    def __post_init__(self) -> None:
+        if self.reasoning_effort == "none":
+            self.enable_thinking = False
+
+    def to_prompt(self) -> ChatPrompt:
+        variables: Json = {}
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        if not isinstance(given := self.body.get("chat_template_kwargs", {}), dict):
+            checks.refuse("chat_template_kwargs", given, "an object")
+        return ChatPrompt(
+            self.messages,
+            fields.flag(self.body, "add_generation_prompt", not self.continue_final_message),
+            self.continue_final_message,
+            variables | given,
+            checks.items("tools", self.tools, MAX_TOOLS) or None,
+        )
+
+    def to_generation(self, context: Context) -> Generation:
+        info = context.info
+        prompt = self.to_prompt()
+        sampling = {"max_tokens": info.sampling_defaults.get("max_tokens"), **self.sampling}
+        template_switch = prompt.chat_template_kwargs.get("enable_thinking")
+        if self.enable_thinking is False and template_switch is False:
+            sampling.setdefault("thinking_token_budget", 0)  # some templates ignore the switch
+
+        mode = self.tool_choice.mode
+        callable_tools = self._callable_tools
+        call_syntax = None
+        if mode == "required":  # the answer will be a call, so no other format applies
+            grammar = required_call_grammar(callable_tools, self.tool_choice.allows_several)
+            sampling["structured_outputs"] = {"grammar": grammar}
+            call_syntax = PLAIN_JSON
+        elif mode == "auto" and callable_tools:
+            call_syntax = require_call_syntax(info)
+
+        request = read_generation(self.body, [prompt], sampling, info)
+        thought_syntax = info.markup.thoughts if self.separates_thoughts else None
+        request.markup = Markup(thought_syntax, call_syntax)
+        if call_syntax and mode == "auto":
+            syntax = CALL_SYNTAXES[call_syntax]
+            request.call_grammar = strict_grammar(syntax, callable_tools, strict_names(self.tools))
+            if request.params.structured_outputs:
+                request.call_openings = syntax.openings(callable_tools)
+        return request
+
+    def new_reader(self, job: Job) -> AnswerReader:
+        """Make the parser that splits one choice's output into text, thought and tool calls."""
+        several = self.tool_choice.allows_several
+        strict = strict_names(self.tools)
+        return AnswerReader(job, self._schemas, self._forbidden_tools, several, strict)
+
+    @cached_property
+    def _schemas(self) -> dict[str, Any]:
+        return schemas_by_name(self.tools)
+
+    @cached_property
+    def _forbidden_tools(self) -> set[str]:
+        return self._schemas.keys() - self._callable_tools
+
+    @cached_property
+    def _callable_tools(self) -> dict[str, Any]:
+        """The schemas of the tools that `tool_choice` allows, by name."""
+        mode, names, _ = self.tool_choice
+        for name in names or ():
+            if name not in self._schemas:
+                checks.refuse("tool_choice", name, "one of the request's tools")
+        chosen = self._schemas if names is None else {name: self._schemas[name] for name in names}
+        if mode == "required" and not chosen:
+            checks.refuse("tool_choice", mode, "none or auto, when there is no tool to call")
+        return chosen
+
+
 def read_generation(
     body: Json, prompts: list[Prompt], sampling: Json, info: EngineInfo
 ) -> Generation:
-    params, cap = SamplingParams(**info.sampling_defaults | sampling), info.max_tokens_cap
+    """Apply the server's sampling defaults and limits, and read the options of every dialect."""
+    params = SamplingParams(**info.sampling_defaults | sampling)
+    cap = info.max_tokens_cap
     if cap is not None and (params.max_tokens is None or params.max_tokens > cap):
         params = replace(params, max_tokens=cap)
-    if len(prompts) * params.n > MAX_SEQUENCES:
+    if (sequences := len(prompts) * params.n) > MAX_SEQUENCES:
         problem = f"{len(prompts)} prompts times n={params.n} is over the limit of {MAX_SEQUENCES}."
         raise InvalidRequestError(problem, "n")
-    refuse_repetition("the sampling parameters", _estimate_size(params), len(prompts) * params.n)
+    refuse_repetition("the sampling parameters", _bytes_per_sequence(params), sequences)
     timeout = checks.queue_timeout(body.get("queue_timeout"))
     return Generation(
         prompts, params, fields.flag(body, "stream"), timeout, fields.cache_salt(body)
@@ -61,7 +164,7 @@ def read_generation(
 
 
 def refuse_repetition(what: str, size: int, sequences: int) -> None:
-    """Refuses a small request that would grow huge once each sequence has its copy of a part."""
+    """Refuse a small request that would grow huge once each sequence has its copy of a part."""
     if (repeated := size * (sequences - 1)) > MAX_REPEATED_BYTES:
         raise InvalidRequestError(
             f"Repeating {what} for {sequences} sequences would take {repeated} bytes; the limit "
@@ -70,8 +173,8 @@ def refuse_repetition(what: str, size: int, sequences: int) -> None:
         )
 
 
-def _estimate_size(params: SamplingParams) -> int:
-    """Counts the bytes that each sequence takes for its grammar and its lists of strings."""
+def _bytes_per_sequence(params: SamplingParams) -> int:
+    """Estimate the memory that a sequence takes for its grammar, bad words and stop strings."""
     grammar = params.structured_outputs.to_grammar().source if params.structured_outputs else ""
     # A bad word is tokenized in two spellings for each prompt, and each becomes a list.
     words = sum(_BYTES_PER_BAD_WORD + 2 * len(word) for word in params.bad_words or ())
@@ -79,42 +182,44 @@ def _estimate_size(params: SamplingParams) -> int:
 
 
 class Reply(ABC):
-    """Writes one request's results as a body, or as the frames of a stream."""
+    """Writes a request's results as a whole body, or as frames (the data of server-sent events)."""
 
     id: str
-    names_events = False  # each frame has an `event:` line, with its type
-    end_of_stream = b""
-    has_prompt_in_each_choice = False  # whatever is asked for of it: its text, ids or logprobs
+    names_events = False  # True puts an `event: TYPE` line before each frame
+    end_of_stream = b""  # sent after the last frame
+    has_prompt_in_each_choice = False  # its text, ids or logprobs, when the request wants them
 
     def __init__(self, request: Generation, context: Context) -> None:
-        self.request, self._context = request, context
-        self.jobs: list[Job] = []  # one for each prompt, from when they have been checked
+        self.request = request
+        self.jobs: list[Job] = []  # one for each prompt, filled in before any result arrives
+        self._context = context
 
     @abstractmethod
-    def whole(self, results: list[RequestOutput]) -> Json: ...
+    def whole(self, results: list[RequestOutput]) -> Json:
+        """Return the body of a reply that isn't streamed, given each prompt's final result."""
 
     @abstractmethod
-    def frames(self, prompt: int, delta: RequestOutput) -> list[Json]: ...
+    def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
+        """Return the frames for new output of the prompt with that index."""
 
     @abstractmethod
     def failure(self, error: Exception) -> list[Json]:
-        """The last frames of a stream that has begun."""
+        """Return the frames that end a stream which fails after its headers have been sent."""
 
     def heartbeat(self) -> list[Json]:
-        """Frames that show a waiting client that it isn't forgotten. If none, a comment is sent."""
+        """Return frames that keep an idle stream alive. With none, an SSE comment is sent."""
         return []
 
     def will_repeat_prompt(self, prompt: int, choice: CompletionOutput) -> bool:
-        """Whether the next thing that is written for this choice may hold the whole prompt."""
+        """Say whether the next thing written for this choice may hold the whole prompt."""
         return False
 
     def take_stored(self) -> Stored | None:
-        """What to keep of a finished reply, if anything."""
+        """Hand over the finished response, once, if it is to be stored."""
         return None
 
-    def _metrics(self, latest: Iterable[RequestOutput]) -> dict[str, Any]:
-        """Of several prompts, the longest times and the summed counts."""
-        results = list(latest)
+    def _metrics(self, results: Collection[RequestOutput]) -> Json:
+        """Return the `metrics` field: the longest times and summed counts over all prompts."""
         each = [result.metrics for result in results]
         times = "queue_seconds", "first_token_seconds", "total_seconds"
         counts = "preemptions", "draft_tokens", "accepted_draft_tokens"

@@ -41,7 +41,7 @@ def check_tool(tool: Any) -> Json:
     return dict(tool)
 
 
-def call_grammar(schemas: dict[str, Any], allows_several: bool) -> str:
+def required_call_grammar(schemas: dict[str, Any], allows_several: bool) -> str:
     """In Lark, where each schema stands alone, so that its references still resolve."""
     rules = ['start: call ("; " call)*' if allows_several else "start: call"]
     rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(schemas))))

@@ -6,16 +6,15 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.conversation import Conversation
 from camshaft.frontend.apis.neutral.generation import (
     MAX_SEQUENCES,
     Context,
+    Conversation,
     read_generation,
     refuse_repetition,
 )
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, check_tool
-from camshaft.frontend.apis.openai.chat_reply import ChatReply
-from camshaft.frontend.apis.openai.completion_reply import CompletionReply
+from camshaft.frontend.apis.openai.reply import ChatReply, CompletionReply
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import Prompt, TextPrompt, TokenPrompt
 
@@ -68,7 +67,7 @@ def read_chat(body: Json, context: Context) -> ChatReply:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     chat.tool_choice = _tool_choice(body)
     shows_thoughts = fields.flag(body, "include_reasoning", default=True)
-    chat.sets_thoughts_apart = context.has_reasoning_parser or not shows_thoughts
+    chat.separates_thoughts = context.has_reasoning_parser or not shows_thoughts
     reply = ChatReply(chat, context, shows_thoughts)
     if fields.flag(body, "echo"):  # a template may leave most of this message out of the prompt
         size = len(encode(chat.messages[-1:]))
@@ -84,8 +83,8 @@ def read_conversation(body: Json) -> Conversation:
         body=body,
         messages=checks.items("messages", fields.required(body, "messages")),
         tools=list(map(check_tool, checks.items("tools", body.get("tools", []), MAX_TOOLS))),
-        continues=fields.flag(body, "continue_final_message"),
-        effort=body.get("reasoning_effort"),
+        continue_final_message=fields.flag(body, "continue_final_message"),
+        reasoning_effort=body.get("reasoning_effort"),
     )
 
 

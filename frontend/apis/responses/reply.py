@@ -7,12 +7,12 @@ from itertools import count
 
 import msgspec
 
+from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
-from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import Context
-from camshaft.frontend.apis.responses.errors import describe_error
+from camshaft.frontend.apis.neutral.generation import Context, Conversation
+from camshaft.frontend.apis.openai import reply as openai_reply
 from camshaft.frontend.apis.responses.items import item_id
 from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, SEARCH_TOOL, Toolbox
 from camshaft.frontend.apis.store import Stored
@@ -45,6 +45,14 @@ _CALL_TYPES = {
     "custom": "custom_tool_call",
     SEARCH_TOOL: "tool_search_call",
 }
+_ERROR_CODES = {401: "invalid_api_key", 404: "not_found", 500: "server_error", 503: "server_error"}
+
+
+def describe_error(error: Exception) -> tuple[int, Json]:
+    status, body = openai_reply.describe_error(error)
+    is_overflow = isinstance(error, PromptTooLongError)
+    body["error"]["code"] = "context_length_exceeded" if is_overflow else _ERROR_CODES.get(status)
+    return status, body
 
 
 class ResponseReply(BlockReply):

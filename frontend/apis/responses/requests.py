@@ -7,8 +7,7 @@ from typing import Any
 from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.conversation import Conversation
-from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.responses.items import (
     gather_items,
     places_to_cut,
@@ -54,7 +53,7 @@ def read_response(body: Json, context: Context) -> ResponseReply:
             tools=toolbox.shown,
             tool_choice=toolbox.read_choice(body),
             sampling=sampling,
-            effort=fields.section(body, "reasoning").get("effort"),
+            reasoning_effort=fields.section(body, "reasoning").get("effort"),
         )
 
     if may_truncate(body):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.openai.errors import describe_error
+from camshaft.frontend.apis.openai.reply import describe_error
 from camshaft.frontend.batches.answering import Answer, answer_entry
 from camshaft.frontend.batches.command.output_file import OutputFile
 from camshaft.frontend.batches.lines import Line, unpack_request
