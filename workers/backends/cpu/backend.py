@@ -1,7 +1,6 @@
 """Records the model once, then runs each step: the recorded table, and the sampler."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -9,14 +8,8 @@ from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.batch import Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.codegen.host import padded
-from camshaft.workers.backends.cpu.kernels import (
-    attention,
-    delta_rule,
-    kv_cache,
-    operation,
-    quantized_linear,
-    sampler,
-)
+from camshaft.workers.backends.cpu.kernels import kv_cache, operation, sampler
+from camshaft.workers.backends.cpu.kernels.linear import Epilogue, LinearArguments
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.program import Executor, StepArrays
 from camshaft.workers.backends.cpu.recorder import Recorder
@@ -43,9 +36,7 @@ class CpuBackend(Recorder, Backend):
         hidden = self.model.forward()
         self._outputs = hidden if shape.pooler else self._record_head(hidden)
         self._program = self.table.finish()
-        scratch_floats = max(
-            sampler.scratch_floats(shape.vocab_size), *map(_scratch, self._program)
-        )
+        scratch_floats = max(sampler.scratch_floats(shape.vocab_size), self.table.scratch_floats())
         threads = Threads(threads_for(config), scratch_floats)
         self._executor = Executor(threads, tables, stops_by_itself=self.communicator.size == 1)
         if not shape.pooler:
@@ -72,7 +63,11 @@ class CpuBackend(Recorder, Backend):
         return Finished(None if batch.is_interrupted() else vectors.copy())
 
     def describe_numbers(self) -> str:
-        formats = self._program["weight_format"][self._program["kind"] >= operation.LINEAR]
+        formats = {
+            arguments.matrix.weight_format
+            for _, arguments in self.table.operations
+            if isinstance(arguments, LinearArguments)
+        }
         names = {
             operation.INT16_PAIRS: "int16",
             operation.BFLOAT16_PAIRS: "bfloat16",
@@ -85,7 +80,7 @@ class CpuBackend(Recorder, Backend):
         cap, head = self.shape.final_logit_softcapping, self.model.head
         kind = operation.CAPPED_LINEAR if cap else operation.LINEAR
         logits = self.table.buffer(head.outputs, only_output_rows=True, max_rows=_LOGIT_ROWS)
-        return products.multiply(self.table, kind, hidden, head, logits, scale=cap or 0.0)
+        return products.multiply(self.table, kind, hidden, head, logits, Epilogue(cap=cap or 0.0))
 
     def _run_program(self, batch: Batch, arrays: StepArrays) -> None:
         done = 0
@@ -108,13 +103,3 @@ class CpuBackend(Recorder, Backend):
             self._outputs.memory[:rows], self.vocabulary_widths
         )
         return whole
-
-
-def _scratch(op: Any) -> int:
-    """The floats that one of the table's operations needs in each thread."""
-    if op["kind"] == operation.ATTEND:
-        return attention.scratch_floats(int(op["head_dim"]))
-    if op["kind"] == operation.DELTA_RULE:
-        ring_length = op["taps"] + op["max_drafts"]
-        return int(2 * delta_rule.head_floats(op["head_dim"], op["value_dim"], ring_length + 1))
-    return int(quantized_linear.PRODUCT_FLOATS + op["unpacked_strip_bytes"] // 2 + op["experts"])

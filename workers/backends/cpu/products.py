@@ -1,58 +1,82 @@
 """Records multiplications by packed matrices, with the rounding that their inputs need."""
 
-from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS
-from camshaft.workers.backends.cpu.kernels import experts as expert_kernels
 from camshaft.workers.backends.cpu.kernels import operation
+from camshaft.workers.backends.cpu.kernels.experts import (
+    RANGE_WORDS,
+    ROUTE_WORDS,
+    ExpertArguments,
+    RouteArguments,
+    Routing,
+)
+from camshaft.workers.backends.cpu.kernels.linear import (
+    Epilogue,
+    GateArguments,
+    LinearArguments,
+    Matrix,
+    QuantizedMatrix,
+    RoundArguments,
+)
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Panels
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
 from camshaft.workers.backends.cpu.quantized.tile import tile_rows
 from camshaft.workers.backends.cpu.table import Buffer, Table, address
 from camshaft.workers.backends.interface import Activation, Experts
 
+_NO_EPILOGUE = Epilogue()
+_DENSE = Routing()
+
 
 def multiply(
-    table: Table, kind: int, x: Buffer, matrix: PackedMatrix, target: Buffer, **fields: float
+    table: Table,
+    kind: int,
+    x: Buffer,
+    matrix: PackedMatrix,
+    target: Buffer,
+    epilogue: Epilogue = _NO_EPILOGUE,
+    routing: Routing = _DENSE,
 ) -> Buffer:
     first_output = 0
     for part in matrix.parts:  # each overwrites the padding that the last one wrote
-        source = _round(table, x, part)
-        if source.copies < target.copies:  # rounded first, so that each row is rounded only once
+        source = _round(table, x, part)  # before scattering, so that each row is rounded only once
+        if source.rows_per_token < target.rows_per_token:
             copies = table.like(target, source.width)
-            source = table.record(operation.SCATTER, source, copies, **fields)
-        table.record(kind, source, target, **fields, **matrix_fields(part))
-        table.operations[-1]["target"] += 4 * first_output
+            source = table.record(operation.SCATTER, source, copies, ExpertArguments(routing))
+        arguments = LinearArguments(describe_matrix(part), epilogue, routing)
+        table.record(kind, source, target, arguments, target_column=first_output)
         first_output += part.outputs
     return target
 
 
 def multiply_gated(
-    table: Table, x: Buffer, matrix: PackedMatrix, activation: Activation, **fields: float
+    table: Table, x: Buffer, matrix: PackedMatrix, activation: Activation, routing: Routing = _DENSE
 ) -> Buffer:
-    how = activation_fields(activation)
-    result = table.buffer(matrix.outputs, x.only_output_rows, int(fields.get("chosen", 1)))
+    epilogue = activation_epilogue(activation)
+    result = table.buffer(matrix.outputs, x.only_output_rows, routing.top_k or 1)
     if len(matrix.parts) == 1:
-        return multiply(table, operation.GATED_LINEAR, x, matrix, result, **how, **fields)
-    both = multiply(table, operation.LINEAR, x, matrix, result, **fields)
-    return table.record(operation.GATE, both, table.like(both, both.width // 2), **how)
+        return multiply(table, operation.GATED_LINEAR, x, matrix, result, epilogue, routing)
+    both = multiply(table, operation.LINEAR, x, matrix, result, routing=routing)
+    gated = table.like(both, both.width // 2)
+    return table.record(operation.GATE, both, gated, GateArguments(epilogue))
 
 
 def mix_experts(table: Table, x: Buffer, router_logits: Buffer, experts: Experts) -> Buffer:
-    routes = table.like(x, expert_kernels.ROUTE_WORDS * experts.chosen)
-    groups = table.buffer(expert_kernels.GROUP_WORDS * experts.count, max_rows=1)
-    fields = {
-        "experts": experts.count,
-        "chosen": experts.chosen,
-        "routes": address(routes.memory),
-        "routes_stride": routes.memory.shape[1],
-        "expert_groups": address(groups.memory),
-    }
-    weighting = {"normalizes": experts.normalizes, "weights": address(experts.scales)}
-    table.record(operation.ROUTE, router_logits, routes, **fields, **weighting)
-    table.record(operation.GROUP_BY_EXPERT, routes, routes, **fields)
-    inner = multiply_gated(table, x, experts.gate_and_up, experts.activation, **fields)
+    routes = table.like(x, ROUTE_WORDS * experts.chosen)
+    ranges = table.buffer(RANGE_WORDS * experts.count, max_rows=1)
+    routing = Routing(
+        experts=experts.count,
+        top_k=experts.chosen,
+        routes=address(routes.memory),
+        routes_stride=routes.memory.shape[1],
+        ranges=address(ranges.memory),
+    )
+    arguments = RouteArguments(routing, experts.normalizes, address(experts.scales))
+    table.record(operation.ROUTE, router_logits, routes, arguments)
+    table.record(operation.SORT_BY_EXPERT, routes, routes, ExpertArguments(routing))
+    inner = multiply_gated(table, x, experts.gate_and_up, experts.activation, routing)
     results = table.like(inner, x.width)
-    multiply(table, operation.LINEAR, inner, experts.down, results, **fields)
-    return table.record(operation.COMBINE, results, table.like(x, x.width), **fields)
+    multiply(table, operation.LINEAR, inner, experts.down, results, routing=routing)
+    mixed = table.like(x, x.width)
+    return table.record(operation.COMBINE, results, mixed, ExpertArguments(routing))
 
 
 def _round(table: Table, x: Buffer, part: Panels) -> Buffer:
@@ -67,34 +91,33 @@ def _round(table: Table, x: Buffer, part: Panels) -> Buffer:
         return x
     form = part.weight_format, part.layout, part.blocks, part.first_input
     if form not in x.rounded:
-        x.rounded[form] = table.record(
-            operation.ROUND, x, table.like(x, words), **matrix_fields(part)
-        )
+        arguments = RoundArguments(describe_matrix(part))
+        x.rounded[form] = table.record(operation.ROUND, x, table.like(x, words), arguments)
     return x.rounded[form]
 
 
-def activation_fields(activation: Activation) -> dict[str, float]:
+def activation_epilogue(activation: Activation) -> Epilogue:
     slope, cubic, is_exact_gelu = activation
-    return {"scale": slope, "cubic": cubic, "is_exact_gelu": is_exact_gelu}
+    return Epilogue(slope=slope, cubic=cubic, is_exact_gelu=is_exact_gelu)
 
 
-def matrix_fields(part: Panels) -> dict[str, int]:
-    fields = {
-        "weights": part.planes.ctypes.data,
-        "weight_format": part.weight_format,
-        "panels": part.planes.shape[1],
-        "plane_stride": part.planes.strides[0] // 4,
-        "weight_scales": address(part.scales),
-        "bias": address(part.bias),
-        "tile_rows": TILE_ROWS,
-    }
-    if layout := part.layout:
-        fields |= kernels_for(layout)._asdict() | {
-            "tile_rows": tile_rows(layout),
-            "blocks": part.blocks,
-            "first_input": part.first_input,
-            "strip_bytes": layout.strip_bytes(part.blocks),
-            "numbers_offset": layout.numbers_offset(part.blocks),
-            "unpacked_strip_bytes": layout.unpacked().strip_bytes(part.blocks),
-        }
-    return fields
+def describe_matrix(part: Panels) -> Matrix:
+    matrix = Matrix(
+        weights=part.planes.ctypes.data,
+        weight_format=part.weight_format,
+        panels=part.planes.shape[1],
+        plane_stride=part.planes.strides[0] // 4,
+        weight_scales=address(part.scales),
+        bias=address(part.bias),
+    )
+    if not (layout := part.layout):
+        return matrix
+    quantized = QuantizedMatrix(
+        blocks=part.blocks,
+        first_input=part.first_input,
+        strip_bytes=layout.strip_bytes(part.blocks),
+        numbers_offset=layout.numbers_offset(part.blocks),
+        unpacked_strip_bytes=layout.unpacked().strip_bytes(part.blocks),
+        kernels=kernels_for(layout),
+    )
+    return matrix._replace(tile_rows=tile_rows(layout), quantized=quantized)

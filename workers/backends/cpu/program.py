@@ -27,6 +27,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 from camshaft.workers.backends.cpu.kernels import (
     attention,
     delta_rule,
+    embedding,
     experts,
     kv_cache,
     linear,
@@ -34,7 +35,7 @@ from camshaft.workers.backends.cpu.kernels import (
     quantized_linear,
     rowwise,
 )
-from camshaft.workers.backends.cpu.kernels.operation import INT16_PAIRS, OPERATION, QUANTIZED
+from camshaft.workers.backends.cpu.kernels.operation import INT16_PAIRS, OPERATION, QUANTIZED, view
 from camshaft.workers.backends.cpu.kernels.threads import (
     JOB_TYPES,
     Threads,
@@ -105,18 +106,17 @@ def _number_tasks(
     total = 0
     for op in program:
         op.rows = min(
-            (output_rows if op.only_output_rows else rows) * op.rows_for_token, op.max_rows
+            (output_rows if op.only_output_rows else rows) * op.rows_per_token, op.max_rows
         )
         if op.rows == 0:
             op.tasks = 0
         elif op.kind >= operation.LINEAR:
-            op.tasks = linear.count_linear_tasks(op, threads)
+            op.tasks = linear.count_linear_tasks(view(op, linear.LinearArguments), threads)
         elif op.kind == operation.ATTEND:
-            bounds = split_starts[op.query_split + 1] - split_starts[op.query_split]
-            op.tasks = (bounds - 1) * op.kv_heads
+            op.tasks = attention.count_tasks(view(op, attention.AttentionArguments), split_starts)
         elif op.kind == operation.DELTA_RULE:
-            op.tasks = requests * op.heads
-        elif op.kind == operation.GROUP_BY_EXPERT:
+            op.tasks = requests * view(op, delta_rule.DeltaRuleArguments).value_heads
+        elif op.kind == operation.SORT_BY_EXPERT:
             op.tasks = 1
         else:
             op.tasks = min(divide_up(op.rows, _ROWS_IN_SMALL_TASK), 2 * threads)
@@ -158,30 +158,28 @@ def _run_tasks(
             fetch_add(signals + 8 * HEARTBEAT, 1)
         if is_interrupted(interrupt):
             pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
-        elif op.kind >= operation.LINEAR and op.weight_format == QUANTIZED:
-            quantized_linear.run_task(op, linear.find_task(op, task), scratch, interrupt)
         elif op.kind >= operation.LINEAR:
-            linear.run_linear_task(op, linear.find_task(op, task), scratch, interrupt)
+            _multiply(view(op, linear.LinearArguments), task, scratch, interrupt)
         elif op.kind == operation.ATTEND:
-            # Backwards, so that a prompt's longest tasks aren't left for last.
-            kv_head, block = divmod(op.tasks - 1 - task, op.tasks // op.kv_heads)
-            block += split_starts[op.query_split]
-            first, end = int(query_bounds[block]), int(query_bounds[block + 1])
-            row = first // (op.heads // op.kv_heads)
-            attention.attend(op, kv_head, first, end, horizons, blocks[slots[row]], scratch)
+            layer = view(op, attention.AttentionArguments)
+            kv_head, first, end = attention.find_task(layer, task, query_bounds, split_starts)
+            slot = slots[first // (layer.heads // layer.kv_heads)]
+            attention.attend(layer, kv_head, first, end, horizons, blocks[slot], scratch)
         elif op.kind == operation.DELTA_RULE:
-            request, head = divmod(op.tasks - 1 - task, op.heads)  # prompts come last in a step
+            rule = view(op, delta_rule.DeltaRuleArguments)
+            # Go backwards: prompts come last in a step, and their tasks are the longest.
+            request, head = divmod(op.tasks - 1 - task, rule.value_heads)
             first, end = int(request_starts[request]), int(request_starts[request + 1])
-            delta_rule.run_head(op, head, first, end, int(positions[first]), states, scratch)
-        elif op.kind == operation.GROUP_BY_EXPERT:
-            experts.group_rows(op, scratch)
+            delta_rule.run_head(rule, head, first, end, int(positions[first]), states, scratch)
+        elif op.kind == operation.SORT_BY_EXPERT:
+            experts.sort_rows(view(op, experts.ExpertArguments), scratch)
         else:
             first, end = share(op.rows, op.tasks, task)
             for row in range(first, end):
                 if op.kind == operation.KEEP_ROWS:
                     rowwise.copy_row(op, row, output_rows[row])
                 elif op.kind == operation.ANGLES:
-                    rowwise.write_angles(op, row, positions[row])
+                    rowwise.write_angles(view(op, rowwise.AngleArguments), row, positions[row])
                 elif op.kind == operation.EMBED:
                     _embed_row(op, row, tokens[slots[row], positions[row]], scratch)
                 elif op.kind == operation.EMBED_POSITIONS:
@@ -189,9 +187,16 @@ def _run_tasks(
                 elif op.kind == operation.EMBED_SEGMENTS:
                     _embed_row(op, row, segments[row], scratch)
                 elif op.kind == operation.POOL_SUM or op.kind == operation.POOL_MAX:
-                    rowwise.pool_rows(op, row, output_rows[row], positions[output_rows[row]] + 1)
+                    rowwise.pool_rows(
+                        view(op, rowwise.PoolArguments),
+                        row,
+                        output_rows[row],
+                        positions[output_rows[row]] + 1,
+                    )
                 elif op.kind == operation.STORE_KV:
-                    kv_cache.rotate_and_store(op, row, positions[row], blocks[slots[row]])
+                    kv_cache.rotate_and_store(
+                        view(op, kv_cache.StoreArguments), row, positions[row], blocks[slots[row]]
+                    )
                 else:
                     _transform_row(op, row, scratch)
         finish_task(counters)
@@ -201,24 +206,34 @@ def _run_tasks(
 
 
 @kernel
+def _multiply(op: Record, task: int, scratch: Pointer, interrupt: tuple[int, int]) -> None:
+    if op.matrix.weight_format == QUANTIZED:
+        quantized_linear.run_task(op, linear.find_task(op, task), scratch, interrupt)
+    else:
+        linear.run_linear_task(op, linear.find_task(op, task), scratch, interrupt)
+
+
+@kernel
 def _transform_row(op: Record, row: int, scratch: Pointer) -> None:
     """The operations that needn't know whose row it is."""
     if op.kind == operation.NORMALIZE:
-        rowwise.normalize_row(op, row)
+        rowwise.normalize_row(view(op, rowwise.NormArguments), row)
     elif op.kind == operation.ROUND:
-        _round_row(op, row, scratch)
+        _round_row(view(op, linear.RoundArguments), row, scratch)
     elif op.kind == operation.GATE:
-        linear.gate_row(op, row)
+        linear.gate_row(view(op, linear.GateArguments), row)
     elif op.kind == operation.ADD:
-        rowwise.add_row(op, row)
+        rowwise.add_row(view(op, rowwise.ScaleArguments), row)
+    elif op.kind == operation.SCALE:
+        rowwise.scale_row(view(op, rowwise.ScaleArguments), row)
     elif op.kind == operation.COPY:
         rowwise.copy_row(op, row, row)
     elif op.kind == operation.ROUTE:
-        experts.route_row(op, row)
+        experts.route_row(view(op, experts.RouteArguments), row)
     elif op.kind == operation.SCATTER:
-        experts.scatter_row(op, row)
+        experts.scatter_row(view(op, experts.ExpertArguments), row)
     elif op.kind == operation.COMBINE:
-        experts.combine_row(op, row)
+        experts.combine_row(view(op, experts.ExpertArguments), row)
     else:
         rowwise.multiply_row(op, row)
 
@@ -226,9 +241,9 @@ def _transform_row(op: Record, row: int, scratch: Pointer) -> None:
 @kernel
 def _round_row(op: Record, row: int, scratch: Pointer) -> None:
     """Activations take the form that the next matrix multiplies."""
-    if op.weight_format == QUANTIZED:
+    if op.matrix.weight_format == QUANTIZED:
         quantized_linear.quantize_row(op, row, scratch)
-    elif op.weight_format == INT16_PAIRS:
+    elif op.matrix.weight_format == INT16_PAIRS:
         rowwise.round_row_to_int16(op, row)
     elif MULTIPLIES_BFLOAT16:
         rowwise.round_row_to_bfloat16(op, row)
@@ -236,15 +251,4 @@ def _round_row(op: Record, row: int, scratch: Pointer) -> None:
 
 @kernel
 def _embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
-    target = floats(op.target) + row * op.target_stride
-    is_held = op.first_token <= token < op.end_token  # by this rank
-    if is_held and op.weight_format == operation.PLAIN_ROWS:
-        values = floats(op.weights) + (token - op.first_token) * op.target_width
-        for k in range(op.target_width):
-            target[k] = values[k]
-    elif is_held and op.weight_format == QUANTIZED:
-        quantized_linear.read_output(op, token - op.first_token, target, scratch)
-    elif is_held:
-        linear.read_output(op, token - op.first_token, target, scratch)
-    for k in range(op.target_width):
-        target[k] = target[k] * op.scale if is_held else 0
+    embedding.embed_row(view(op, embedding.EmbedArguments), row, token, scratch)

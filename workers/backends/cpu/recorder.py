@@ -10,7 +10,10 @@ from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernels import delta_rule, kv_cache, operation
+from camshaft.workers.backends.cpu.kernels import delta_rule, kv_cache, operation, rowwise
+from camshaft.workers.backends.cpu.kernels.attention import AttentionArguments
+from camshaft.workers.backends.cpu.kernels.embedding import EmbedArguments
+from camshaft.workers.backends.cpu.kernels.linear import Epilogue, Matrix
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
@@ -85,29 +88,27 @@ class Recorder(Ops):
         return self._look_up(operation.EMBED_SEGMENTS, table, 1.0, 0)
 
     def rotary_angles(self, frequencies: Floats, scale: float) -> Buffer:
-        target, weights = self.table.buffer(2 * len(frequencies)), address(frequencies)
-        return self.table.record(operation.ANGLES, target, target, weights=weights, scale=scale)
+        target = self.table.buffer(2 * len(frequencies))
+        arguments = rowwise.AngleArguments(address(frequencies), scale)
+        return self.table.record(operation.ANGLES, target, target, arguments)
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
-        fields = {
-            "weights": address(norm.weight),
-            "bias": address(norm.bias),
-            "epsilon": norm.epsilon,
-        }
-        return self.table.record(operation.NORMALIZE, x, self.table.like(x, x.width), **fields)
+        arguments = rowwise.NormArguments(address(norm.weight), address(norm.bias), norm.epsilon)
+        return self.table.record(operation.NORMALIZE, x, self.table.like(x, x.width), arguments)
 
     def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         target = self.table.like(x, matrix.outputs)
         return products.multiply(self.table, operation.LINEAR, x, matrix, target)
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix, scale: float) -> Buffer:
-        return products.multiply(self.table, operation.ADD_LINEAR, x, matrix, residual, scale=scale)
+        epilogue = Epilogue(residual_scale=scale)
+        return products.multiply(self.table, operation.ADD_LINEAR, x, matrix, residual, epilogue)
 
     def add(self, residual: Buffer, x: Buffer, scale: float = 1.0) -> Buffer:
-        return self.table.record(operation.ADD, x, residual, scale=scale)
+        return self.table.record(operation.ADD, x, residual, rowwise.ScaleArguments(scale))
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
-        return self.table.record(operation.SCALE, x, x, scale=factor)
+        return self.table.record(operation.SCALE, x, x, rowwise.ScaleArguments(factor))
 
     def multiply(self, x: Buffer, factors: Buffer) -> Buffer:
         return self.table.record(operation.MULTIPLY, factors, x)
@@ -116,17 +117,19 @@ class Recorder(Ops):
         return self.table.record(operation.MULTIPLY_BY_SIGMOID, gates, x)
 
     def columns(self, x: Buffer, first: int, count: int) -> Buffer:
-        target = self.table.record(operation.COPY, x, self.table.like(x, count))
-        self.table.operations[-1]["source"] += 4 * first
-        return target
+        return self.table.record(operation.COPY, x, self.table.like(x, count), source_column=first)
 
     def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        how, target = products.activation_fields(activation), self.table.like(x, matrix.outputs)
-        return products.multiply(self.table, operation.ACTIVATED_LINEAR, x, matrix, target, **how)
+        target = self.table.like(x, matrix.outputs)
+        epilogue = products.activation_epilogue(activation)
+        return products.multiply(
+            self.table, operation.ACTIVATED_LINEAR, x, matrix, target, epilogue
+        )
 
     def tanh_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         target = self.table.like(x, matrix.outputs)
-        return products.multiply(self.table, operation.CAPPED_LINEAR, x, matrix, target, scale=1.0)
+        epilogue = Epilogue(cap=1.0)
+        return products.multiply(self.table, operation.CAPPED_LINEAR, x, matrix, target, epilogue)
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
         return products.multiply_gated(self.table, x, matrix, activation)
@@ -135,53 +138,62 @@ class Recorder(Ops):
         return products.mix_experts(self.table, x, router_logits, experts)
 
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
-        place, query_group = self.layout.kv[attention.layer], attention.heads // attention.kv_heads
-        if query_group not in self.query_groups:
-            self.query_groups.append(query_group)
-        fields = {
-            "cache": address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
-            "page_stride": self.cache.shape[1],
-            "cache_format": self.cache_format,
-            "cache_group": place.group,
-            "cache_groups": self.cache_groups.count,
-            "block_size": self.config.block_size,
-            "heads": attention.heads,
-            "kv_heads": attention.kv_heads,
-            "head_dim": attention.head_dim,
-            "scale": attention.scale,
-            "window": attention.window,
-            "query_split": self.query_groups.index(query_group),
-            "rotating_pairs": angles.width // 2 if angles else 0,
-            "stores_kv": attention.stores_kv,
-            "query_norm": address(attention.query_norm.weight if attention.query_norm else None),
-            "key_norm": address(attention.key_norm.weight if attention.key_norm else None),
-            "normalizes": attention.normalizes_values,
-            "epsilon": self.shape.rms_norm_eps,
-        }
-        self.table.record(operation.STORE_KV, angles or qkv, qkv, **fields)
+        place = self.layout.kv[attention.layer]
+        cache = kv_cache.LayerCache(
+            start=address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
+            page_stride=self.cache.shape[1],
+            format=self.cache_format,
+            block_size=self.config.block_size,
+            group=place.group,
+            groups=self.cache_groups.count,
+        )
+        store_arguments = kv_cache.StoreArguments(
+            cache=cache,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads if attention.stores_kv else 0,
+            head_dim=attention.head_dim,
+            rotating_pairs=angles.width // 2 if angles else 0,
+            query_norm=address(attention.query_norm.weight if attention.query_norm else None),
+            key_norm=address(attention.key_norm.weight if attention.key_norm else None),
+            normalizes_values=attention.normalizes_values,
+            epsilon=self.shape.rms_norm_eps,
+        )
+        self.table.record(operation.STORE_KV, angles or qkv, qkv, store_arguments)
+
+        queries_per_kv_head = attention.heads // attention.kv_heads
+        if queries_per_kv_head not in self.query_groups:
+            self.query_groups.append(queries_per_kv_head)
+        arguments = AttentionArguments(
+            cache=cache,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            scale=attention.scale,
+            window=attention.window,
+            query_split=self.query_groups.index(queries_per_kv_head),
+        )
         target = self.table.buffer(attention.heads * attention.head_dim)
-        return self.table.record(operation.ATTEND, qkv, target, **fields)
+        return self.table.record(operation.ATTEND, qkv, target, arguments)
 
     def delta_rule(self, projected: Buffer, rule: DeltaRule) -> Buffer:
-        return self.table.record(
-            operation.DELTA_RULE,
-            projected,
-            self.table.buffer(rule.value_heads * rule.value_dim),
+        arguments = delta_rule.DeltaRuleArguments(
             states=address(self.states[0, self.layout.state_offsets[rule.layer] :]),
             state_stride=self.states.shape[1],
-            heads=rule.value_heads,
-            kv_heads=rule.key_heads,
-            head_dim=rule.key_dim,
+            max_drafts=self.max_drafts,
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_dim=rule.key_dim,
             value_dim=rule.value_dim,
             taps=rule.taps,
-            max_drafts=self.max_drafts,
             key_head_of=address(rule.key_head_of),
             convolution=address(rule.convolution),
             decay_rates=address(rule.decay_rates),
             decay_biases=address(rule.decay_biases),
-            weights=address(rule.norm.weight),
+            norm_weights=address(rule.norm.weight),
             epsilon=rule.norm.epsilon,
         )
+        target = self.table.buffer(rule.value_heads * rule.value_dim)
+        return self.table.record(operation.DELTA_RULE, projected, target, arguments)
 
     def sum_over_ranks(self, x: Buffer) -> Buffer:
         if self.communicator.size > 1:
@@ -196,15 +208,15 @@ class Recorder(Ops):
         kind = operation.POOL_MAX if mode == "max" else operation.POOL_SUM
         power = {"mean": 1.0, "mean_sqrt_len": 0.5, "max": 0.0}[mode]
         target = self.table.buffer(x.width, only_output_rows=True)
-        return self.table.record(kind, x, target, scale=power)
+        return self.table.record(kind, x, target, rowwise.PoolArguments(power))
 
     def _look_up(self, kind: int, table: PackedMatrix | Floats, scale: float, first: int) -> Buffer:
         if isinstance(table, PackedMatrix):
             rows, width = table.outputs, table.inputs
-            fields = products.matrix_fields(table.parts[0])
+            matrix = products.describe_matrix(table.parts[0])
         else:
             rows, width = table.shape
-            fields = {"weights": address(table), "weight_format": operation.PLAIN_ROWS}
-        fields.update(first_token=first, end_token=first + rows)
+            matrix = Matrix(address(table), operation.PLAIN_ROWS)
         target = self.table.buffer(width)
-        return self.table.record(kind, target, target, scale=scale, **fields)
+        arguments = EmbedArguments(matrix, first, first + rows, scale)
+        return self.table.record(kind, target, target, arguments)

@@ -1,67 +1,100 @@
-"""Builds the table of operations, and finds memory for the activations that pass between them."""
+"""Builds the table of operations, and allocates the activations that pass between them."""
 
 import weakref
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernels.operation import OPERATION
+from camshaft.workers.backends.cpu.kernels.operation import (
+    OPERATION,
+    Arguments,
+    Header,
+    NoArguments,
+    encode,
+)
 from camshaft.workers.memory import lazy_zeros
 
 Floats = NDArray[np.float32]
 
 _CACHE_LINE_FLOATS = 16
+_NO_ARGUMENTS = NoArguments()
 
 
+@dataclass(eq=False)
 class Buffer:
-    """Where some activations will be when the table runs."""
+    """The memory that will hold an activation tensor when the table runs."""
 
-    def __init__(self, memory: Floats, width: int, only_output_rows: bool, copies: int) -> None:
-        self.memory, self.width, self.only_output_rows = memory, width, only_output_rows
-        self.copies = copies  # rows for each token: more than 1 among experts
-        self.rounded: dict[Any, Buffer] = {}  # its forms for matrices, until it is written again
+    memory: Floats  # [max rows, row stride]
+    width: int
+    only_output_rows: bool
+    rows_per_token: int  # more than 1 inside a mixture of experts
+    # Its copies in the formats that matrices multiply. They are valid until it is written again.
+    rounded: dict[Any, "Buffer"] = field(default_factory=dict)
 
 
 class Table:
+    """The operations recorded so far, and the buffers that they read and write."""
+
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
-        self.operations: list[dict[str, float]] = []
-        self._spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+        self.operations: list[tuple[Header, Arguments]] = []
+        self._free_memory: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
 
     def finish(self) -> NDArray[Any]:
-        """It holds bare addresses, so this object and the model must outlive it."""
-        names = OPERATION.names or ()
-        rows = [tuple(fields.get(name, 0) for name in names) for fields in self.operations]
-        return np.array(rows, OPERATION)
+        """Encode the operations. They hold raw addresses, so keep this table and the model."""
+        rows = bytearray().join(encode(*each) for each in self.operations)
+        return np.frombuffer(rows, OPERATION)
+
+    def scratch_floats(self) -> int:
+        """Return the most scratch memory that any operation asks of a thread."""
+        return max(getattr(arguments, "scratch_floats", 0) for _, arguments in self.operations)
 
     def buffer(
-        self, width: int, only_output_rows: bool = False, copies: int = 1, max_rows: int = 0
+        self, width: int, only_output_rows: bool = False, rows_per_token: int = 1, max_rows: int = 0
     ) -> Buffer:
-        # A matrix's last part may write a whole tile past the end. And rows are an odd number of
-        # cache lines apart, or those of a power-of-two width would share one cache set.
+        """Allocate a buffer, reusing the memory of one that the model has dropped."""
+        # A matrix's last part may write a whole tile past the end. Rows are an odd number of
+        # cache lines apart, or those of a power-of-two width would all map to one cache set.
         lines = -(-(padded(width) + TILE_WIDTH) // _CACHE_LINE_FLOATS) | 1
-        shape = (max_rows or self._max_rows) * copies, lines * _CACHE_LINE_FLOATS
-        spare = self._spare[shape]
-        memory = spare.pop() if spare else lazy_zeros(shape, np.float32, huge_pages=True)
-        buffer = Buffer(memory, width, only_output_rows, copies)
+        shape = (max_rows or self._max_rows) * rows_per_token, lines * _CACHE_LINE_FLOATS
+        free = self._free_memory[shape]
+        memory = free.pop() if free else lazy_zeros(shape, np.float32, huge_pages=True)
+        buffer = Buffer(memory, width, only_output_rows, rows_per_token)
         # Operations run in the order recorded, so memory is free once the model lets go of it.
-        weakref.finalize(buffer, spare.append, memory)
+        weakref.finalize(buffer, free.append, memory)
         return buffer
 
-    def like(self, rows: Buffer, width: int) -> Buffer:
-        return self.buffer(width, rows.only_output_rows, rows.copies)
+    def like(self, other: Buffer, width: int) -> Buffer:
+        """Allocate a buffer with the same rows as `other`."""
+        return self.buffer(width, other.only_output_rows, other.rows_per_token)
 
-    def record(self, kind: int, source: Buffer, target: Buffer, **fields: float) -> Buffer:
-        fields.update(kind=kind, only_output_rows=target.only_output_rows)
-        fields.update(max_rows=len(target.memory), rows_for_token=min(source.copies, target.copies))
-        for role, buffer in (("source", source), ("target", target)):
-            fields[role] = buffer.memory.ctypes.data
-            fields[f"{role}_stride"] = buffer.memory.shape[1]
-            fields[f"{role}_width"] = buffer.width
-        self.operations.append(fields)
+    def record(
+        self,
+        kind: int,
+        source: Buffer,
+        target: Buffer,
+        arguments: Arguments = _NO_ARGUMENTS,
+        source_column: int = 0,
+        target_column: int = 0,
+    ) -> Buffer:
+        """Append an operation that reads and writes from the given columns on. Return `target`."""
+        header = Header(
+            kind=kind,
+            only_output_rows=target.only_output_rows,
+            rows_per_token=min(source.rows_per_token, target.rows_per_token),
+            max_rows=len(target.memory),
+            source=address(source.memory[0, source_column:]),
+            source_stride=source.memory.shape[1],
+            source_width=source.width,
+            target=address(target.memory[0, target_column:]),
+            target_stride=target.memory.shape[1],
+            target_width=target.width,
+        )
+        self.operations.append((header, arguments))
         target.rounded.clear()
         return target
 

@@ -40,13 +40,28 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store_bfloat16,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.kernels.kv_cache import PAGE_TOKENS, find_page, words
+from camshaft.workers.backends.cpu.kernels.kv_cache import PAGE_TOKENS, LayerCache, find_page, words
 from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16
 from camshaft.workers.backends.cpu.kernels.threads import divide_up, share
 
 QUERIES_IN_TASK = 96
 _SPAN = STREAMS * PAGE_TOKENS
 _padded = kernel(padded)
+
+
+class AttentionArguments(NamedTuple):
+    cache: LayerCache
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int  # the most tokens that a query sees, or 0 for all
+    query_split: int  # which of the step's ways of cutting queries into tasks it uses
+
+    @property
+    def scratch_floats(self) -> int:
+        for_queries = QUERIES_IN_TASK * (2 * padded(self.head_dim) + LANES + 2)
+        return for_queries + (TILE_ROWS + 2) * _SPAN + 4 * STREAMS
 
 
 class _Scratch(NamedTuple):
@@ -62,11 +77,6 @@ class _Scratch(NamedTuple):
     pages: Pointer  # pointers to its pages, and then to the next span's
 
 
-def scratch_floats(head_dim: int) -> int:
-    for_queries = QUERIES_IN_TASK * (2 * padded(head_dim) + LANES + 2)
-    return for_queries + (TILE_ROWS + 2) * _SPAN + 4 * STREAMS
-
-
 @kernel
 def _lay_out(memory: Pointer, width: int) -> _Scratch:
     sums = memory + QUERIES_IN_TASK * width
@@ -76,6 +86,21 @@ def _lay_out(memory: Pointer, width: int) -> _Scratch:
     rows = scores + TILE_ROWS * _SPAN
     pages = as_pointers(rows + 2 * _SPAN)
     return _Scratch(memory, sums, totals, peaks, positions, scores, rows, pages)
+
+
+@kernel
+def count_tasks(op: Record, split_starts: Ints) -> int:
+    bounds = split_starts[op.query_split + 1] - split_starts[op.query_split]
+    return int((bounds - 1) * op.kv_heads)
+
+
+@kernel
+def find_task(op: Record, task: int, bounds: Ints, split_starts: Ints) -> tuple[int, int, int]:
+    """Return a task's KV head, its first query and the end of its queries."""
+    # Go backwards, so that a prompt's longest tasks aren't left for last.
+    kv_head, index = divmod(op.tasks - 1 - task, op.tasks // op.kv_heads)
+    index += split_starts[op.query_split]
+    return kv_head, int(bounds[index]), int(bounds[index + 1])
 
 
 @kernel
@@ -96,7 +121,7 @@ def attend(
             scaled[i] = query[i] * scale
         for i in range(0, width, LANES):
             store(scratch.sums + index * width + i, splat(0))
-        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
             _round_in_place(scaled, width)
         store(scratch.totals + index * LANES, splat(0))
         scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
@@ -106,7 +131,7 @@ def attend(
     # Spans before the window would add exact zeros.
     origin = max(scratch.positions[0] + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
     _find_next_pages(op, scratch, blocks, kv_head, origin, last)
-    for line in range(0, words(op, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
+    for line in range(0, words(op.cache, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
         for page in range(STREAMS):
             prefetch(scratch.pages[STREAMS + page] + line)
     for start in range(origin, last + 1, _SPAN):
@@ -143,22 +168,22 @@ def _find_next_pages(
     for page in range(STREAMS):
         scratch.pages[page] = scratch.pages[STREAMS + page]
         position = min(start + page * PAGE_TOKENS, last)
-        scratch.pages[STREAMS + page] = find_page(op, blocks, position, kv_head)
+        scratch.pages[STREAMS + page] = find_page(op.cache, op.head_dim, blocks, position, kv_head)
 
 
 @kernel
 def _find_value_rows(op: Record, scratch: _Scratch) -> None:
-    count = PAGE_TOKENS // 2 if op.cache_format == BFLOAT16_PAIRS else PAGE_TOKENS
+    count = PAGE_TOKENS // 2 if op.cache.format == BFLOAT16_PAIRS else PAGE_TOKENS
     rows, size = as_pointers(scratch.value_rows), _row_words(op, _padded(op.head_dim))
     for page in range(STREAMS):
-        values = scratch.pages[page] + words(op, op.head_dim * PAGE_TOKENS)
+        values = scratch.pages[page] + words(op.cache, op.head_dim * PAGE_TOKENS)
         for row in range(count):
             rows[page * count + row] = values + row * size
 
 
 @kernel
 def _row_words(op: Record, columns: int) -> int:
-    return columns >> 1 if op.cache_format == FLOAT16 else columns
+    return columns >> 1 if op.cache.format == FLOAT16 else columns
 
 
 @kernel
@@ -171,7 +196,7 @@ def _round_in_place(row: Pointer, width: int) -> None:
 @kernel
 def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
     """The tile's prefetch argument. The first tile prefetches the same part of the next span."""
-    pages, offset = scratch.pages, words(op, values)
+    pages, offset = scratch.pages, words(op.cache, values)
     coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
     return coming, _row_words(op, TILE_WIDTH), -1 if first else 0
 
@@ -181,14 +206,14 @@ def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> No
     width, key_row = _padded(op.head_dim), _row_words(op, PAGE_TOKENS)
     queries = scratch.queries + first * width, width
     for token in range(0, seen, TILE_WIDTH):
-        low = scratch.pages[token // PAGE_TOKENS] + words(op, token % PAGE_TOKENS)
+        low = scratch.pages[token // PAGE_TOKENS] + words(op.cache, token % PAGE_TOKENS)
         middle = token + LANES
-        high = scratch.pages[middle // PAGE_TOKENS] + words(op, middle % PAGE_TOKENS)
+        high = scratch.pages[middle // PAGE_TOKENS] + words(op.cache, middle % PAGE_TOKENS)
         keys, scores = (low, high, key_row, STREAMS * key_row), (scratch.scores + token, _SPAN)
         ahead = _ahead(op, scratch, token * op.head_dim // STREAMS, first)
-        if op.cache_format == FLOAT16:
+        if op.cache.format == FLOAT16:
             tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
-        elif MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        elif MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
             pairs = op.head_dim // 2
             tile.multiply_bfloat16_pairs(end - first, pairs, queries, keys, scores, ahead)
         else:
@@ -222,7 +247,7 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
         store(scores + token, weights)
         totals = totals + weights
     store(scratch.totals + query * LANES, totals)
-    if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+    if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
         _round_in_place(scores, _SPAN)
 
 
@@ -232,7 +257,7 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
     hidden values by zero instead would let a later token's NaN reach back.
     """
     width, done = _padded(op.head_dim), 0
-    in_pairs = int(MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS)
+    in_pairs = int(MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS)
     for query in range(first, end):
         visible = max(min(scratch.positions[query] + 1 - start, seen), 0)
         depth = (visible >> in_pairs) - done
@@ -241,7 +266,7 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
             values = as_pointers(scratch.value_rows + 2 * done), _row_words(op, column)
             sums = scratch.sums + query * width + column, width
             ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
-            if op.cache_format == FLOAT16:
+            if op.cache.format == FLOAT16:
                 tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
             elif MULTIPLIES_BFLOAT16 and in_pairs:
                 tile.accumulate_bfloat16_pairs(end - query, depth, weights, values, sums, ahead)

@@ -11,6 +11,7 @@ tokens later as were accepted, and first applies those again.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,29 @@ _LINE = 16  # floats in a cache line: the room of the header, and of an input's 
 _padded = kernel(padded)
 
 
+class DeltaRuleArguments(NamedTuple):
+    """The fields of a `DeltaRule`, and where its states are."""
+
+    states: int  # this layer's part of the first state
+    state_stride: int
+    max_drafts: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    key_head_of: int
+    convolution: int
+    decay_rates: int
+    decay_biases: int
+    norm_weights: int
+    epsilon: float
+
+    @property
+    def scratch_floats(self) -> int:
+        return 2 * head_floats(self.key_dim, self.value_dim, self.taps + self.max_drafts + 1)
+
+
 def head_floats(key_dim: int, value_dim: int, ring_length: int) -> int:
     input_floats = 2 * padded(key_dim) + padded(value_dim) + _LINE
     return _LINE + key_dim * padded(value_dim) + ring_length * input_floats
@@ -45,9 +69,9 @@ def head_floats(key_dim: int, value_dim: int, ring_length: int) -> int:
 @kernel
 def _sizes(op: Record) -> tuple[int, int, int]:
     """The floats in the matrix, in one input, and in the ring."""
-    input_floats = 2 * _padded(op.head_dim) + _padded(op.value_dim) + _LINE
+    input_floats = 2 * _padded(op.key_dim) + _padded(op.value_dim) + _LINE
     ring_floats = (op.taps + op.max_drafts) * input_floats
-    return op.head_dim * _padded(op.value_dim), input_floats, ring_floats
+    return op.key_dim * _padded(op.value_dim), input_floats, ring_floats
 
 
 @kernel
@@ -120,15 +144,15 @@ def _input_at(op: Record, ring: Pointer, position: int) -> Pointer:
 @kernel
 def _find_channels(op: Record, head: int, part: int) -> tuple[int, int, int]:
     """For the query, the key or the value: its first channel, its place in an input, its size."""
-    key_head, keys = int(floats(op.key_head_of)[head]), op.kv_heads * op.head_dim
+    key_head, keys = int(floats(op.key_head_of)[head]), op.key_heads * op.key_dim
     if part == 2:
-        return 2 * keys + head * op.value_dim, 2 * _padded(op.head_dim), op.value_dim
-    return part * keys + key_head * op.head_dim, part * _padded(op.head_dim), op.head_dim
+        return 2 * keys + head * op.value_dim, 2 * _padded(op.key_dim), op.value_dim
+    return part * keys + key_head * op.key_dim, part * _padded(op.key_dim), op.key_dim
 
 
 @kernel
 def _all_channels(op: Record) -> int:
-    return int(2 * op.kv_heads * op.head_dim + op.heads * op.value_dim)
+    return int(2 * op.key_heads * op.key_dim + op.value_heads * op.value_dim)
 
 
 @kernel
@@ -141,8 +165,8 @@ def _read_input(op: Record, head: int, row: int, target: Pointer) -> None:
         _copy(source + channel, target + place, whole_vectors)
         for index in range(whole_vectors, size):
             target[place + index] = source[channel + index]
-    scalars = source + _all_channels(op) + op.heads * op.value_dim
-    decay = np.float64(scalars[op.heads + head] + floats(op.decay_biases)[head])
+    scalars = source + _all_channels(op) + op.value_heads * op.value_dim
+    decay = np.float64(scalars[op.value_heads + head] + floats(op.decay_biases)[head])
     softplus = decay if decay > 20 else math.log1p(math.exp(decay))
     end = target + (_sizes(op)[1] - _LINE)
     end[0] = 1 / (1 + math.exp(-np.float64(scalars[head])))
@@ -198,7 +222,7 @@ def _update(
     """The output is query @ updated, which is taken from the old matrix in the same pass as what
     that remembers for the key. The second pass then has no sums to wait for.
     """
-    dim, scalars = op.head_dim, raw_input + (_sizes(op)[1] - _LINE)
+    dim, scalars = op.key_dim, raw_input + (_sizes(op)[1] - _LINE)
     query, key, value = mixed, mixed + _padded(dim), mixed + 2 * _padded(dim)
     strength, kept, products = splat(scalars[0]), splat(scalars[1]), splat(0)
     for index in range(0, dim, LANES):
@@ -230,7 +254,7 @@ def _write_output(op: Record, head: int, row: int, outputs: Pointer) -> None:
     gates = floats(op.source) + row * op.source_stride + _all_channels(op) + head * dim
     scale = splat(inverse_rms(outputs, dim, op.epsilon))
     for index in range(0, dim, LANES):
-        normed = load(outputs + index) * scale * load(floats(op.weights) + index)
+        normed = load(outputs + index) * scale * load(floats(op.norm_weights) + index)
         store(outputs + index, normed * _silu(load(gates + index)))
     target, whole_vectors = (
         floats(op.target) + row * op.target_stride + head * dim,

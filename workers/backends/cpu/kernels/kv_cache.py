@@ -10,6 +10,8 @@ first, one new block would now and then commit 2 MB for every layer, and double 
 step.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from camshaft.workers.backends.batch import Ints
@@ -37,18 +39,42 @@ def page_words(head_dim: int, cache_format: int) -> int:
     return PAGE_TOKENS * (head_dim + padded(head_dim)) // (1 if cache_format == FLOAT32 else 2)
 
 
-@kernel
-def words(op: Record, values: int) -> int:
-    """The room that this many values take in the cache."""
-    return values if op.cache_format == FLOAT32 else values >> 1
+class LayerCache(NamedTuple):
+    """One layer's part of the KV cache."""
+
+    start: int  # its address in the first page
+    page_stride: int
+    format: int
+    block_size: int
+    group: int  # its KV cache group
+    groups: int
+
+
+class StoreArguments(NamedTuple):
+    cache: LayerCache
+    heads: int
+    kv_heads: int  # 0 if the layer reads another layer's KV, and so only rotates its queries
+    head_dim: int
+    rotating_pairs: int
+    query_norm: int  # the weights of the RMS norms of each head
+    key_norm: int
+    normalizes_values: bool
+    epsilon: float
 
 
 @kernel
-def find_page(op: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
-    block = blocks[position // op.block_size * op.cache_groups + op.cache_group]
-    place = block * op.block_size + position % op.block_size
-    size = words(op, PAGE_TOKENS * (op.head_dim + _padded(op.head_dim)))
-    return floats(op.cache) + place // PAGE_TOKENS * op.page_stride + kv_head * size
+def words(cache: Record, values: int) -> int:
+    """Return the 4-byte words that this many values take in the cache."""
+    return values if cache.format == FLOAT32 else values >> 1
+
+
+@kernel
+def find_page(cache: Record, head_dim: int, blocks: Ints, position: int, kv_head: int) -> Pointer:
+    """Return a KV head's part of the page that holds `position`. `blocks` is the block table."""
+    block = blocks[position // cache.block_size * cache.groups + cache.group]
+    token = block * cache.block_size + position % cache.block_size
+    head_words = words(cache, PAGE_TOKENS * (head_dim + _padded(head_dim)))
+    return floats(cache.start) + token // PAGE_TOKENS * cache.page_stride + kv_head * head_words
 
 
 @kernel
@@ -58,8 +84,7 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
     qkv = floats(op.target) + row * op.target_stride
     cos = floats(op.source) + row * op.source_stride
     sin = cos + half
-    kv_heads = op.kv_heads if op.stores_kv else 0
-    for head in range(op.heads + kv_heads):
+    for head in range(op.heads + op.kv_heads):
         low, high = qkv + head * dim, qkv + head * dim + half
         if op.query_norm:
             scale = np.float32(inverse_rms(low, dim, op.epsilon))
@@ -68,19 +93,19 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
                 low[i] = low[i] * scale * weights[i]
         for i in range(half):
             low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
-    for kv_head in range(kv_heads):
+    for kv_head in range(op.kv_heads):
         key = qkv + (op.heads + kv_head) * dim
-        page, offset = find_page(op, blocks, position, kv_head), position % PAGE_TOKENS
-        value, values = key + op.kv_heads * dim, page + words(op, dim * PAGE_TOKENS)
-        if op.normalizes:
+        page, offset = find_page(op.cache, dim, blocks, position, kv_head), position % PAGE_TOKENS
+        value, values = key + op.kv_heads * dim, page + words(op.cache, dim * PAGE_TOKENS)
+        if op.normalizes_values:
             scale = np.float32(inverse_rms(value, dim, op.epsilon))
             for i in range(dim):
                 value[i] *= scale
-        if MULTIPLIES_BFLOAT16 and op.cache_format == BFLOAT16_PAIRS:
+        if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
             for i in range(dim):
                 store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])
                 store_one_bfloat16(values + offset // 2 * _padded(dim) + i, offset % 2, value[i])
-        elif op.cache_format == FLOAT16:
+        elif op.cache.format == FLOAT16:
             _store_in_float16(key, value, dim, page, values, offset)
         else:
             for i in range(dim):

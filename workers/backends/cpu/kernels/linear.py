@@ -43,7 +43,9 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     share,
     tapering_share,
 )
+from camshaft.workers.backends.cpu.quantized.kernels import Kernels
 
+PRODUCT_FLOATS = TILE_ROWS * TILE_WIDTH  # a tile's products, at the start of the scratch memory
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
@@ -53,6 +55,64 @@ _GELU_SERIES = (
     *(3.61872828e-09, -2.6729381e-07, 7.94622759e-06, -1.10555892e-04),
     *(-6.59094938e-05, 7.26678227e-02, 1.59576899),
 )
+
+
+class QuantizedMatrix(NamedTuple):
+    """The part of a `Matrix` that only quantized weights have."""
+
+    blocks: int = 0
+    first_input: int = 0  # the place of the source's first column in the blocks
+    strip_bytes: int = 0
+    numbers_offset: int = 0
+    unpacked_strip_bytes: int = 0
+    kernels: Kernels = Kernels(0, 0, 0, 0, 0)
+
+
+class Matrix(NamedTuple):
+    """Packed weights, as the kernels see them."""
+
+    weights: int
+    weight_format: int
+    panels: int = 0
+    plane_stride: int = 0
+    weight_scales: int = 0  # each output's scale, for int16 weights
+    bias: int = 0
+    tile_rows: int = TILE_ROWS
+    quantized: QuantizedMatrix = QuantizedMatrix()
+
+    @property
+    def scratch_floats(self) -> int:
+        """Room for a tile's products, and for the two strips of an unpacked panel."""
+        return PRODUCT_FLOATS + self.quantized.unpacked_strip_bytes // 2
+
+
+class Epilogue(NamedTuple):
+    """The constants of what is done to the products before they are stored."""
+
+    residual_scale: float = 0.0  # ADD_LINEAR adds this times the product to the target
+    cap: float = 0.0  # CAPPED_LINEAR stores cap * tanh(product / cap)
+    # ACTIVATED_LINEAR, GATED_LINEAR and GATE apply the `Activation` with these fields.
+    slope: float = 0.0
+    cubic: float = 0.0
+    is_exact_gelu: bool = False
+
+
+class LinearArguments(NamedTuple):
+    matrix: Matrix
+    epilogue: Epilogue
+    routing: experts.Routing
+
+    @property
+    def scratch_floats(self) -> int:
+        return self.matrix.scratch_floats
+
+
+class RoundArguments(NamedTuple):
+    matrix: Matrix  # the one that will multiply the rounded rows
+
+
+class GateArguments(NamedTuple):
+    epilogue: Epilogue
 
 
 class Task(NamedTuple):
@@ -69,46 +129,56 @@ class Task(NamedTuple):
 
 
 @kernel
-def _row_words(op: Record) -> int:
+def _row_words(matrix: Record) -> int:
     """The 4-byte words in a row of a panel."""
-    return LANES if op.weight_format in (FLOAT16, BFLOAT16) else TILE_WIDTH
+    return LANES if matrix.weight_format in (FLOAT16, BFLOAT16) else TILE_WIDTH
 
 
 @kernel
 def _row_blocks(op: Record) -> int:
     # A quantized panel is unpacked again for each block, and its tiles read their rows slowly.
-    least_tiles = _LEAST_QUANTIZED_TILES if op.weight_format == QUANTIZED else 4
-    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * op.tile_rows), least_tiles)
-    return int(divide_up(op.rows, tiles_in_block * op.tile_rows))
+    least_tiles = _LEAST_QUANTIZED_TILES if op.matrix.weight_format == QUANTIZED else 4
+    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * op.matrix.tile_rows), least_tiles)
+    return int(divide_up(op.rows, tiles_in_block * op.matrix.tile_rows))
 
 
 @kernel
 def count_linear_tasks(op: Record, threads: int) -> int:
     """A task is a block of rows, or an expert's rows, times a run of panels."""
-    if op.experts:
-        most_used = min(op.experts, op.rows)
-        products = op.rows * op.source_width * op.panels * TILE_WIDTH // op.experts // most_used
+    if op.routing.experts:
+        most_used = min(op.routing.experts, op.rows)
+        products = (
+            op.rows
+            * op.source_width
+            * op.matrix.panels
+            * TILE_WIDTH
+            // op.routing.experts
+            // most_used
+        )
         runs = max(divide_up(4 * threads, most_used), divide_up(products, _TASK_PRODUCTS))
-        return int(most_used * min(runs, op.panels // op.experts))
+        return int(most_used * min(runs, op.matrix.panels // op.routing.experts))
     blocks = _row_blocks(op)
     # Below a tile of rows the time goes on reading the weights, whatever the rows.
-    products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.panels * TILE_WIDTH
+    products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.matrix.panels * TILE_WIDTH
     runs = 2 * threads * divide_up(products, threads * _TASK_PRODUCTS)
-    return blocks * int(min(runs, op.panels))
+    return blocks * int(min(runs, op.matrix.panels))
 
 
 @kernel
 def find_task(op: Record, number: int) -> Task:
-    if op.experts:
-        panels, runs = op.panels // op.experts, op.tasks // min(op.experts, op.rows)
-        expert, first_row, rows = experts.find_group(op, number // runs)
+    if op.routing.experts:
+        panels, runs = (
+            op.matrix.panels // op.routing.experts,
+            op.tasks // min(op.routing.experts, op.rows),
+        )
+        expert, first_row, rows = experts.find_range(op.routing, number // runs)
         first_panel, end_panel = share(panels if rows else 0, runs, number % runs)
-        tiles, left = divide_up(max(rows, 1), op.tile_rows), expert * panels
+        tiles, left = divide_up(max(rows, 1), op.matrix.tile_rows), expert * panels
         return Task(left + first_panel, left + end_panel, 0, tiles, tiles, first_row, rows, left)
     blocks = _row_blocks(op)
     runs = op.tasks // blocks
-    first_panel, end_panel = tapering_share(op.panels, runs, number % runs)
-    all_tiles = divide_up(op.rows, op.tile_rows)
+    first_panel, end_panel = tapering_share(op.matrix.panels, runs, number % runs)
+    all_tiles = divide_up(op.rows, op.matrix.tile_rows)
     first_tile, end_tile = share(all_tiles, blocks, number // runs)
     return Task(first_panel, end_panel, first_tile, end_tile, all_tiles, 0, op.rows, 0)
 
@@ -121,9 +191,13 @@ def tile_bounds(task: Task, index: int) -> tuple[int, int]:
 
 @kernel
 def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
-    tiles, words, apart = task.end_tile - task.first_tile, _row_words(op), op.plane_stride
+    tiles, words, apart = (
+        task.end_tile - task.first_tile,
+        _row_words(op.matrix),
+        op.matrix.plane_stride,
+    )
     depth = op.source_width
-    if op.weight_format == INT16_PAIRS:
+    if op.matrix.weight_format == INT16_PAIRS:
         depth -= 1  # the row's last word is its scale
     turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
     skip = 0  # a mask of the turns that don't prefetch: see `tile`
@@ -133,7 +207,7 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
     for panel in range(task.first_panel, task.end_panel):
         if is_interrupted(interrupt):
             return
-        weights = floats(op.weights) + panel * turns * words
+        weights = floats(op.matrix.weights) + panel * turns * words
         narrow = weights, weights + LANES // 2, apart, LANES
         wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)
         for index in range(tiles):
@@ -143,13 +217,13 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
             ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
             first, end = tile_bounds(task, index)
             source = floats(op.source) + first * op.source_stride, op.source_stride
-            if op.weight_format == BFLOAT16:
+            if op.matrix.weight_format == BFLOAT16:
                 tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
-            elif MULTIPLIES_INT16 and op.weight_format == INT16_PAIRS:
+            elif MULTIPLIES_INT16 and op.matrix.weight_format == INT16_PAIRS:
                 tile.multiply_int16_pairs(end - first, depth, source, wide, products, ahead)
-            elif MULTIPLIES_BFLOAT16 and op.weight_format == BFLOAT16_PAIRS:
+            elif MULTIPLIES_BFLOAT16 and op.matrix.weight_format == BFLOAT16_PAIRS:
                 tile.multiply_bfloat16_pairs(end - first, depth, source, wide, products, ahead)
-            elif op.weight_format == FLOAT16:
+            elif op.matrix.weight_format == FLOAT16:
                 tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
             else:
                 tile.multiply_float32(end - first, depth, source, wide, products, ahead)
@@ -157,20 +231,20 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
 
 
 @kernel
-def _activate(op: Record, x: Vector) -> Vector:
-    if op.is_exact_gelu:
+def _activate(epilogue: Record, x: Vector) -> Vector:
+    if epilogue.is_exact_gelu:
         square, series = x * x, splat(-_GELU_SERIES[0])
         for index in range(1, len(_GELU_SERIES)):
             series = multiply_add(series, square, splat(-_GELU_SERIES[index]))
         return x / (splat(1) + exp(x * series))
-    return x / (splat(1) + exp(x * (splat(-op.scale) - splat(op.cubic) * x * x)))
+    return x / (splat(1) + exp(x * (splat(-epilogue.slope) - splat(epilogue.cubic) * x * x)))
 
 
 @kernel
-def _cap(op: Record, x: Vector) -> Vector:
+def _cap(cap: float, x: Vector) -> Vector:
     """cap * tanh(x / cap). An infinity becomes NaN, so that the sampler still notices it."""
-    grown = exp(x * splat(2 / op.scale))
-    return splat(op.scale) * ((grown - splat(1)) / (grown + splat(1))) + (x - x)
+    grown = exp(x * splat(2 / cap))
+    return splat(cap) * ((grown - splat(1)) / (grown + splat(1))) + (x - x)
 
 
 @kernel
@@ -178,25 +252,25 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
         low, high = load(product), load(product + LANES)
-        if op.weight_format == INT16_PAIRS:
+        if op.matrix.weight_format == INT16_PAIRS:
             row_scale = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
-            scales = floats(op.weight_scales) + panel * TILE_WIDTH
+            scales = floats(op.matrix.weight_scales) + panel * TILE_WIDTH
             low, high = low * row_scale * load(scales), high * row_scale * load(scales + LANES)
-        if op.bias:
-            bias = floats(op.bias) + panel * TILE_WIDTH
+        if op.matrix.bias:
+            bias = floats(op.matrix.bias) + panel * TILE_WIDTH
             low, high = low + load(bias), high + load(bias + LANES)
         target = floats(op.target) + row * op.target_stride
         if op.kind == GATED_LINEAR:
-            store(target + (panel - task.left_panel) * LANES, _activate(op, low) * high)
+            store(target + (panel - task.left_panel) * LANES, _activate(op.epilogue, low) * high)
             continue
         target = target + (panel - task.left_panel) * TILE_WIDTH
         if op.kind == ADD_LINEAR:
-            scale = splat(op.scale)
+            scale = splat(op.epilogue.residual_scale)
             low, high = load(target) + scale * low, load(target + LANES) + scale * high
         elif op.kind == CAPPED_LINEAR:
-            low, high = _cap(op, low), _cap(op, high)
+            low, high = _cap(op.epilogue.cap, low), _cap(op.epilogue.cap, high)
         elif op.kind == ACTIVATED_LINEAR:
-            low, high = _activate(op, low), _activate(op, high)
+            low, high = _activate(op.epilogue, low), _activate(op.epilogue, high)
         store(target, low)
         store(target + LANES, high)
 
@@ -207,28 +281,28 @@ def gate_row(op: Record, row: int) -> None:
     gates = floats(op.source) + row * op.source_stride
     ups, target = gates + op.target_width, floats(op.target) + row * op.target_stride
     for column in range(0, op.target_width, LANES):
-        store(target + column, _activate(op, load(gates + column)) * load(ups + column))
+        store(target + column, _activate(op.epilogue, load(gates + column)) * load(ups + column))
 
 
 @kernel
-def read_output(op: Record, output: int, target: Pointer, scratch: Pointer) -> None:
+def read_output(matrix: Record, output: int, width: int, target: Pointer, scratch: Pointer) -> None:
     """One output's weights. So the embedding of a tied head needs no second copy."""
-    words, column = _row_words(op), output % TILE_WIDTH
-    inputs_in_row = 2 if op.weight_format in (INT16_PAIRS, BFLOAT16_PAIRS) else 1
-    turns = divide_up(op.target_width, inputs_in_row * STREAMS)
-    panel = floats(op.weights) + output // TILE_WIDTH * turns * words
-    for k in range(op.target_width):
+    words, column = _row_words(matrix), output % TILE_WIDTH
+    inputs_in_row = 2 if matrix.weight_format in (INT16_PAIRS, BFLOAT16_PAIRS) else 1
+    turns = divide_up(width, inputs_in_row * STREAMS)
+    panel = floats(matrix.weights) + output // TILE_WIDTH * turns * words
+    for k in range(width):
         turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
-        weights = panel + stream * op.plane_stride + turn * words
-        if op.weight_format == INT16_PAIRS:
-            target[k] = as_int16(weights)[2 * column + k % 2] * floats(op.weight_scales)[output]
+        weights = panel + stream * matrix.plane_stride + turn * words
+        if matrix.weight_format == INT16_PAIRS:
+            target[k] = as_int16(weights)[2 * column + k % 2] * floats(matrix.weight_scales)[output]
             continue
-        if op.weight_format == BFLOAT16_PAIRS:
+        if matrix.weight_format == BFLOAT16_PAIRS:
             as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16
             continue
-        if op.weight_format == BFLOAT16:
+        if matrix.weight_format == BFLOAT16:
             low, high = tile.read_bfloat16(weights, weights + words // 2)
-        elif op.weight_format == FLOAT16:
+        elif matrix.weight_format == FLOAT16:
             low, high = tile.read_float16(weights, weights + words // 2)
         else:
             low, high = tile.read_float32(weights, weights + words // 2)

@@ -1,93 +1,93 @@
-"""One recorded operation: a row of the table that `program` runs."""
+"""The format of one recorded operation, which is a row of the table that `program` runs.
 
+A row is a header that all operations have, followed by the arguments of its kind. Each kind
+declares those beside its kernel, as a NamedTuple of ints, floats and other such tuples:
+
+    class NormArguments(NamedTuple):
+        weights: int
+        epsilon: float
+
+The recorder passes an instance to `Table.record`. A kernel is given `view(op, NormArguments)`: the
+same bytes, typed so that it can read `op.epsilon` as well as the header's `op.source`.
+
+Memory is passed by address, with 0 for none. Strides and widths count 4-byte words.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, get_type_hints
+
+import numba
 import numpy as np
+from numba.extending import intrinsic
 
-# These treat each row alone.
+# Kinds that treat each row alone
 EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, COPY, ADD, GATE, STORE_KV = range(10)
 SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, SCATTER, COMBINE = range(10, 16)
 EMBED_SEGMENTS, POOL_SUM, POOL_MAX = range(16, 19)
-# These have tasks of their own kind, and from LINEAR on they multiply by a matrix.
-GROUP_BY_EXPERT, ATTEND, DELTA_RULE = range(19, 22)
+# Kinds that divide their work into tasks in their own way
+SORT_BY_EXPERT, ATTEND, DELTA_RULE = range(19, 22)
+# Matrix multiplications. They come last, so that `kind >= LINEAR` finds them.
 LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(22, 27)
-BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
-PLAIN_ROWS = 6  # a table of embeddings in float32, which isn't in panels
 
-# Memory is named by address. Strides and widths count 4-byte words.
-OPERATION = np.dtype(
-    [
-        ("kind", np.int64),
-        ("only_output_rows", np.int64),
-        ("rows_for_token", np.int64),  # 1, or the experts that each token has chosen
-        ("max_rows", np.int64),
-        ("source", np.int64),
-        ("source_stride", np.int64),
-        ("source_width", np.int64),
-        ("target", np.int64),
-        ("target_stride", np.int64),
-        ("target_width", np.int64),
-        ("weights", np.int64),
-        ("weight_format", np.int64),
-        ("panels", np.int64),
-        ("plane_stride", np.int64),
-        ("weight_scales", np.int64),  # the address of each output's scale, for int16 weights
-        ("bias", np.int64),  # 0 for none
-        ("epsilon", np.float64),
-        (
-            "scale",
-            np.float64,
-        ),  # a factor, a slope, the cap of logits, or the power of a mean's divisor
-        ("cubic", np.float64),
-        ("is_exact_gelu", np.int64),
-        ("first_token", np.int64),  # this rank's part of the vocabulary
-        ("end_token", np.int64),
-        ("tile_rows", np.int64),
-        # Quantized matrices
-        ("blocks", np.int64),
-        ("first_input", np.int64),  # the place of the source's first column in the blocks
-        ("strip_bytes", np.int64),
-        ("numbers_offset", np.int64),
-        ("unpacked_strip_bytes", np.int64),
-        ("quantize", np.int64),  # these five are `quantized.kernels.Kernels`
-        ("multiply", np.int64),
-        ("unpack", np.int64),
-        ("multiply_unpacked", np.int64),
-        ("read_output", np.int64),
-        # Experts: see `experts.py`
-        ("experts", np.int64),  # 0 for a plain matrix
-        ("chosen", np.int64),
-        ("normalizes", np.int64),  # the experts' weights, or attention's values
-        ("routes", np.int64),
-        ("routes_stride", np.int64),
-        ("expert_groups", np.int64),
-        # Attention
-        ("rotating_pairs", np.int64),
-        ("stores_kv", np.int64),
-        ("query_split", np.int64),  # which of the step's ways of cutting queries into tasks
-        ("window", np.int64),
-        ("query_norm", np.int64),  # 0 for none
-        ("key_norm", np.int64),
-        ("cache", np.int64),  # this layer's part of the first page
-        ("page_stride", np.int64),
-        ("cache_format", np.int64),
-        ("heads", np.int64),
-        ("kv_heads", np.int64),
-        ("head_dim", np.int64),
-        ("block_size", np.int64),
-        ("cache_group", np.int64),
-        ("cache_groups", np.int64),
-        # The delta rule. Its value heads are `heads`, and its key heads `kv_heads` of `head_dim`
-        ("value_dim", np.int64),
-        ("taps", np.int64),
-        ("max_drafts", np.int64),
-        ("key_head_of", np.int64),
-        ("convolution", np.int64),
-        ("decay_rates", np.int64),
-        ("decay_biases", np.int64),
-        ("states", np.int64),  # this layer's part of the first state
-        ("state_stride", np.int64),
-        # Filled in for each step
-        ("rows", np.int64),
-        ("first_task", np.int64),
-        ("tasks", np.int64),
-    ]
-)
+# Formats of weights and of the KV cache
+BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
+PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
+
+Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple
+
+_ARGUMENT_FIELDS = 35  # the most that a kind may have. With the header, a row is six cache lines
+
+
+class Header(NamedTuple):
+    kind: int
+    only_output_rows: bool  # it runs on the rows that are sampled or pooled, not on all
+    rows_per_token: int  # 1, or inside a mixture of experts the number that each token chooses
+    max_rows: int
+    source: int
+    source_stride: int
+    source_width: int
+    target: int
+    target_stride: int
+    target_width: int
+    # Set at the start of each step
+    rows: int = 0
+    first_task: int = 0
+    tasks: int = 0
+
+
+class NoArguments(NamedTuple):
+    """The arguments of a kind that needs only the header."""
+
+
+def _fields(declaration: type) -> list[tuple[str, Any]]:
+    """Translate a NamedTuple into the fields of a numpy dtype. Every number takes 8 bytes."""
+    numbers = {int: np.int64, bool: np.int64, float: np.float64}
+    hints = get_type_hints(declaration)
+    return [(name, numbers.get(hint) or _fields(hint)) for name, hint in hints.items()]
+
+
+OPERATION = np.dtype([*_fields(Header), ("arguments", np.int64, _ARGUMENT_FIELDS)])
+
+
+@cache
+def _record_type(declaration: type) -> np.dtype[Any]:
+    record = np.dtype(_fields(Header) + _fields(declaration))
+    assert record.itemsize <= OPERATION.itemsize, f"{declaration} has too many fields"
+    return record
+
+
+def encode(header: Header, arguments: Arguments) -> bytes:
+    """Return the bytes of one `OPERATION`."""
+    record = np.array((*header, *arguments), _record_type(type(arguments)))
+    return record.tobytes().ljust(OPERATION.itemsize, b"\0")
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def view(typing_context: Any, op: Any, declaration: Any) -> Any:
+    """In a kernel, `view(op, SomeArguments)` casts `op` to a record with those fields too."""
+    record = numba.from_dtype(_record_type(declaration.instance_class))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(record))
+
+    return record(op, declaration), generate

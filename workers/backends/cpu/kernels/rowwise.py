@@ -1,6 +1,7 @@
 """The small operations that treat each row alone."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store_int16,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, POOL_MAX, SCALE
+from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, POOL_MAX
 
 _LARGEST_INT16 = 32767
 # A dot product is at most the product of the two lengths, and this one's square fits an int32.
@@ -49,6 +50,12 @@ def _sum(values: Pointer, width: int) -> float:
     for column in range(whole_vectors, width):
         total += values[column]
     return total
+
+
+class NormArguments(NamedTuple):
+    weights: int
+    bias: int  # with a bias it is a layer norm, and without one an RMS norm
+    epsilon: float
 
 
 @kernel
@@ -103,6 +110,12 @@ def round_row_to_bfloat16(op: Record, row: int) -> None:
         store_bfloat16(target + column // 2, load(source + column))
 
 
+class ScaleArguments(NamedTuple):
+    """The arguments of ADD and SCALE."""
+
+    scale: float
+
+
 @kernel
 def add_row(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
@@ -112,15 +125,20 @@ def add_row(op: Record, row: int) -> None:
 
 
 @kernel
+def scale_row(op: Record, row: int) -> None:
+    target = floats(op.target) + row * op.target_stride
+    for column in range(0, op.target_width, LANES):
+        store(target + column, load(target + column) * splat(op.scale))
+
+
+@kernel
 def multiply_row(op: Record, row: int) -> None:
-    """In place: by a number, by the source, or by the source's sigmoid."""
+    """Multiply the target by the source or its sigmoid. A source of one column is broadcast."""
     source = floats(op.source) + row * op.source_stride
     target = floats(op.target) + row * op.target_stride
     for column in range(0, op.target_width, LANES):
         factors = splat(source[0]) if op.source_width == 1 else load(source + column)
-        if op.kind == SCALE:
-            factors = splat(op.scale)
-        elif op.kind == MULTIPLY_BY_SIGMOID:
+        if op.kind == MULTIPLY_BY_SIGMOID:
             factors = splat(1) / (splat(1) + exp(splat(0) - factors))
         store(target + column, load(target + column) * factors)
 
@@ -133,11 +151,15 @@ def copy_row(op: Record, row: int, source_row: int) -> None:
         store(target + column, load(source + column))
 
 
+class PoolArguments(NamedTuple):
+    count_power: float  # the result is divided by the count of rows to this power
+
+
 @kernel
 def pool_rows(op: Record, row: int, last: int, count: int) -> None:
     """Of the `count` source rows that end with `last`."""
     first = floats(op.source) + (last + 1 - count) * op.source_stride
-    target, divisor = floats(op.target) + row * op.target_stride, splat(count**op.scale)
+    target, divisor = floats(op.target) + row * op.target_stride, splat(count**op.count_power)
     for column in range(0, op.target_width, LANES):
         pooled = load(first + column)
         for later in range(1, count):
@@ -146,9 +168,14 @@ def pool_rows(op: Record, row: int, last: int, count: int) -> None:
         store(target + column, pooled / divisor)
 
 
+class AngleArguments(NamedTuple):
+    frequencies: int
+    scale: float
+
+
 @kernel
 def write_angles(op: Record, row: int, position: int) -> None:
     half, target = op.target_width // 2, floats(op.target) + row * op.target_stride
     for index in range(half):
-        angle = np.float64(np.float32(position) * floats(op.weights)[index])
+        angle = np.float64(np.float32(position) * floats(op.frequencies)[index])
         target[index], target[half + index] = op.scale * math.cos(angle), op.scale * math.sin(angle)
