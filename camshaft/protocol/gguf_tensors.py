@@ -1,10 +1,33 @@
-"""Where a GGUF model's tensors are. The frontend parses the files, and workers only read bytes."""
+"""The GGUF types that Camshaft reads, and where each tensor is in a model's files.
+
+The frontend parses the files' headers, so workers only read bytes.
+"""
 
 from msgspec import Struct
 
+from camshaft.protocol.quantization import Scheme
+
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+# FP4's values are doubled to make them integers, and its scales are halved to match.
+_FP4_DOUBLED = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+
+GGUF_SCHEMES = {
+    "Q8_0": Scheme(8, zero_point=128),
+    "Q4_0": Scheme(4, zero_point=8),
+    "Q4_1": Scheme(4, has_offset=True),
+    "Q5_0": Scheme(5, zero_point=16),
+    "Q5_1": Scheme(5, has_offset=True),
+    "Q2_K": Scheme(2, has_offset=True, group_size=16, super_group_size=256),
+    "Q3_K": Scheme(3, zero_point=4, group_size=16, super_group_size=256),
+    "Q4_K": Scheme(4, has_offset=True, super_group_size=256),
+    "Q5_K": Scheme(5, has_offset=True, super_group_size=256),
+    "Q6_K": Scheme(6, zero_point=32, group_size=16, super_group_size=256),
+    "IQ4_NL": Scheme(4, codebook=_IQ4),
+    "IQ4_XS": Scheme(4, codebook=_IQ4, super_group_size=256),
+    "MXFP4": Scheme(4, codebook=_FP4_DOUBLED, scale_type="bfloat16"),
+}
 FLOAT_TYPES = "F32", "F16", "BF16"
-PACKED_ON_GPU = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
-QUANTIZED_TYPES = (*PACKED_ON_GPU, "IQ4_NL", "IQ4_XS", "MXFP4")
+QUANTIZED_TYPES = tuple(GGUF_SCHEMES)
 
 
 class GgufTensor(Struct, array_like=True):
@@ -12,7 +35,11 @@ class GgufTensor(Struct, array_like=True):
     offset: int
     size: int  # in bytes
     type_name: str
-    block_size: int  # the values in a block. 1 for floats
-    shape: tuple[int, ...]  # as numpy orders it: [outputs, inputs]
-    # Not 0 if the converter has put each head's rotating pairs side by side, which we undo.
+    shape: tuple[int, ...]  # in numpy's order: [outputs, inputs]
+    # The head size if the converter has interleaved each head's rotary pairs, which loading undoes.
     interleaved_head_dim: int = 0
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """How the tensor is quantized, or None if it holds floats."""
+        return GGUF_SCHEMES.get(self.type_name)

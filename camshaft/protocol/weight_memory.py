@@ -4,7 +4,7 @@ import math
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.protocol.gguf_tensors import PACKED_ON_GPU
+from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.sharding import Shard
 from camshaft.system.gpus import find_gpus, free_bytes
@@ -43,7 +43,7 @@ def _weight_size(config: EngineConfig, source: ModelSource) -> float:
     tensors = [(each, math.prod(each.shape)) for each in (source.gguf_tensors or {}).values()]
     count = sum(values for _, values in tensors)
     if config.backend == "cuda" and tensors:
-        sizes = (t.size if t.type_name in PACKED_ON_GPU else n * expanded for t, n in tensors)
+        sizes = (t.size if _stays_packed_on_gpu(t) else n * expanded for t, n in tensors)
         return sum(sizes) / count
     if config.backend != "cpu":
         return expanded
@@ -55,3 +55,7 @@ def _weight_size(config: EngineConfig, source: ModelSource) -> float:
     if not is_wide:
         return min(stored, 2)
     return stored if stored >= 2 else 4  # 16-bit weights are kept, and quantized ones expanded
+
+
+def _stays_packed_on_gpu(tensor: GgufTensor) -> bool:
+    return tensor.scheme is not None and tensor.scheme.stays_packed_on_gpu

@@ -19,11 +19,10 @@ from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import PoolerConfig
 from camshaft.workers.backends.cuda import matrices
-from camshaft.workers.backends.cuda.packing import PACKINGS
 from camshaft.workers.backends.cuda.tiles import FEW_ROWS, MANY_ROWS
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
-from tests.support.gguf_models import random_matrix
+from tests.support.gguf_models import PACKED_ON_GPU, random_matrix
 
 # For one block, by compute capability: from the table in NVIDIA's CUDA programming guide
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -57,14 +56,15 @@ def compile_instead_of_running(capabilities):
     run = JITFunction.run
 
     def compile_launch(kernel, *arguments, grid, warmup, **options):
-        for value in filter(torch.is_tensor, arguments):
+        given = [*arguments, *options.values()]
+        for value in filter(torch.is_tensor, given):
             assert value.data_ptr() % 16 == 0 and value.is_contiguous(), kernel
             if value.dtype == torch.int32 and kernel.__name__ == "race" and value.dim() == 2:
                 value.zero_()  # its winners are used as indexes
         for gpu.capability in capabilities:
             binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
             key, shared = (kernel.__name__, gpu.capability), binary.metadata.shared
-            constants = [value for value in arguments if not torch.is_tensor(value)]
+            constants = [value for value in given if not torch.is_tensor(value)]
             assert binary.asm["cubin"], key
             assert shared <= SHARED_MEMORY[gpu.capability], (key, shared, constants)
             most_shared[key] = max(most_shared[key], shared)
@@ -97,7 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--gpus", nargs="+", type=int, default=list(SHARED_MEMORY))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--head-sizes", nargs="*", type=int, default=HEAD_SIZES)
-    parser.add_argument("--types", nargs="*", default=["F32", *PACKINGS])
+    parser.add_argument("--types", nargs="*", default=["F32", *PACKED_ON_GPU])
     parser.add_argument(
         "--families", nargs="*", default=["qwen3_5_moe_text", "gemma4_text", "bert"]
     )

@@ -12,7 +12,6 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.gguf_tensors import PACKED_ON_GPU
 from camshaft.protocol.steps import NOT_FINITE, Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
@@ -30,7 +29,7 @@ from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.slots import SlotTables
-from tests.support.gguf_models import random_matrix
+from tests.support.gguf_models import PACKED_ON_GPU, random_matrix
 from tests.support.models import TINY_SHAPE
 from tests.support.random_sampling import VOCAB, random_sampling
 
@@ -156,10 +155,11 @@ def test_a_quantized_matrix_stays_packed_and_keeps_the_files_values(device, type
     stored = random_matrix(type_name, 19, 512 if "K" in type_name else 480)
     matrix = cuda.load_matrix([stored])
     assert (
-        matrix.parts[0].rows.nbytes <= (1.25 if type_name == "Q2_K" else 1.1) * stored.blocks.nbytes
+        matrix.parts[0].rows.nbytes
+        <= (1.25 if type_name == "Q2_K" else 1.1) * stored.records.nbytes
     )
     rows = look_up(torch.arange(19, dtype=torch.int32, device=device), matrix, torch.float32)
-    np.testing.assert_allclose(rows.cpu(), stored.to_floats(), rtol=0, atol=1e-7)
+    np.testing.assert_allclose(rows.cpu(), stored.dequantize(), rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("rows", [3, 70])

@@ -5,10 +5,13 @@ from functools import cache
 import gguf
 import numpy as np
 
+from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
+from camshaft.workers.weights.gguf_files import DECODERS
 from camshaft.workers.weights.matrices import Quantized
 from tests.support.models import CHAT_TEMPLATE, SPECIAL_TOKENS, byte_level_tokenizer
 
 Type = gguf.GGMLQuantizationType
+PACKED_ON_GPU = [name for name, scheme in GGUF_SCHEMES.items() if scheme.stays_packed_on_gpu]
 
 
 @cache
@@ -31,9 +34,15 @@ def random_matrix(type_name, outputs, inputs, seed=0):
     """As a checkpoint hands it to a back end."""
     if type_name == "F32":
         return np.random.default_rng(seed).normal(0, 0.1, (outputs, inputs)).astype(np.float32)
+    return as_quantized(type_name, random_blocks(type_name, outputs, inputs, seed))
+
+
+def as_quantized(type_name, raw):
+    """Wrap GGUF blocks of [outputs, bytes], whose sizes the `gguf` package gives."""
     size, block_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]]
-    blocks = random_blocks(type_name, outputs, inputs, seed).reshape(outputs, -1, block_bytes)
-    return Quantized(type_name, blocks, size, range(inputs))
+    records = raw.reshape(len(raw), -1, block_bytes)
+    inputs = range(records.shape[1] * size)
+    return Quantized(GGUF_SCHEMES[type_name], records, DECODERS[type_name], inputs)
 
 
 def tokenizer_metadata(vocab_size):

@@ -1,1 +1,1 @@
-"""Reads tensors from a model's files."""
+"""Reads a model's tensors. Each file format has its own `Checkpoint`."""

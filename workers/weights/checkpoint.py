@@ -1,17 +1,19 @@
-"""Where a model's tensors come from, checked against the shapes that the model expects."""
+"""The interface to a model's weight files, and a stand-in for them that makes weights up."""
 
 from abc import ABC, abstractmethod
 
 import ml_dtypes
 import numpy as np
 
-from camshaft.workers.weights.matrices import Stored, Weight
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight
 
 # float32 isn't here: widening a 16-bit weight changes no result and only costs bandwidth.
 _ROUNDED_TO = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "half": np.float16}
 
 
 class Checkpoint(ABC):
+    """Reads tensors by name, and checks each against the shape that the model expects."""
+
     def __init__(self, dtype: str = "auto") -> None:
         self._rounded_to = _ROUNDED_TO.get(dtype)
 
@@ -22,17 +24,17 @@ class Checkpoint(ABC):
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Stored: ...
 
     def read(self, name: str, *shape: int, part: range | None = None, axis: int = 0) -> Stored:
-        """All of a tensor, or only `part` of one axis. A stack of matrices comes as one matrix."""
+        """Read a tensor, or only `part` of one axis. A stack of matrices becomes one matrix."""
         stored = self._read(name, shape, range(shape[axis]) if part is None else part, axis)
-        if len(shape) > 2 and isinstance(stored, np.ndarray):
+        if isinstance(stored, Quantized):
+            return stored
+        if len(shape) > 2:
             stored = stored.reshape(-1, stored.shape[-1])
-        if self._rounded_to and isinstance(stored, np.ndarray):
-            return stored.astype(self._rounded_to, copy=False)
-        return stored
+        return stored.astype(self._rounded_to, copy=False) if self._rounded_to else stored
 
 
 class DummyCheckpoint(Checkpoint):
-    """Made-up weights, quickly: one short run of random numbers, over and over."""
+    """Makes up weights for `load_format="dummy"`. For speed it repeats a short random sequence."""
 
     def __init__(self, dtype: str = "auto") -> None:
         super().__init__(dtype)

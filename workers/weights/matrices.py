@@ -1,55 +1,124 @@
-"""A matrix as a checkpoint stores it: floats, or blocks of a quantized GGUF type."""
+"""A matrix on its way from a checkpoint to a back end: floats, or quantized weights.
 
-from collections.abc import Sequence
+Back ends know no file format. To add a quantized one, describe it as a `Scheme`, and write a
+`Checkpoint` that returns `Quantized` matrices with a function that decodes their bytes to `Fields`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.protocol.quantization import Scheme
+
+Array = NDArray[Any]
 Weight = NDArray[Any]  # bfloat16, float16 or float32
+
+EVERY_BYTE = 0x01010101  # a byte times this is repeated in all four bytes of a 32-bit word
+
+_SCALE_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_BYTES_AT_ONCE = 1 << 20  # enough to hide the cost of numpy's calls, and few enough to stay cached
+
+
+class Fields(NamedTuple):
+    """The terms of `Scheme`'s formula, decoded from records of the shape [..., bytes].
+
+    The position within a record is the first axis, so that numpy loops over long runs of records.
+    """
+
+    codes: Array  # uint32 [inputs / 4, ...]: each word holds four consecutive codes, one to a byte
+    # The bits of the scales, and then of the offsets if there are any. Each is uint16 [...].
+    factors: tuple[Array, ...]
+    # Likewise the bits of the sub-scales and sub-offsets. Each is uint8 [quantization groups, ...].
+    sub_factors: tuple[Array, ...] = ()
 
 
 @dataclass(frozen=True)
 class Quantized:
-    type_name: str
-    blocks: NDArray[np.uint8]  # [outputs, blocks, a block's bytes]
-    block_size: int  # the inputs in a block
-    inputs: range  # among those of `blocks`. A rank's share may begin and end within a block
+    """A quantized matrix, still in its reader's encoding.
+
+    A *record* is the bytes of the weights that share one scale, such as a GGUF block. One of all
+    zeros must decode to weights of zero, since back ends pad with those. Decoded codes take a byte
+    each, so back ends decode only `rows_at_once` rows at a time as they pack them.
+    """
+
+    scheme: Scheme
+    records: NDArray[np.uint8]  # [outputs, records, bytes]
+    decode: Callable[[NDArray[np.uint8]], Fields]
+    inputs: range  # the ones to use: a rank's slice may begin and end inside a record
 
     def __len__(self) -> int:
-        return len(self.blocks)
+        return len(self.records)
 
-    def to_floats(self) -> Weight:
-        import gguf
+    @property
+    def stored_inputs(self) -> int:
+        return int(self.records.shape[1] * self.scheme.inputs_per_scale)
 
-        kind = gguf.GGMLQuantizationType[self.type_name]
-        whole = gguf.dequantize(self.blocks.reshape(len(self), -1), kind)
-        return np.ascontiguousarray(whole[:, self.inputs.start : self.inputs.stop])
+    @property
+    def rows_at_once(self) -> int:
+        return max(_BYTES_AT_ONCE // int(self.records[0].size), 1)
+
+    @property
+    def encoding(self) -> object:
+        """A key that is equal for matrices whose records can be concatenated."""
+        return self.scheme, self.decode
+
+    def dequantize(self) -> NDArray[np.float32]:
+        weights = np.empty((len(self), len(self.inputs)), np.float32)
+        for first in range(0, len(self), self.rows_at_once):
+            rows = slice(first, first + self.rows_at_once)
+            whole = _dequantize(self.scheme, self.decode(self.records[rows]))
+            weights[rows] = whole[:, self.inputs.start : self.inputs.stop]
+        return weights
+
+
+def _dequantize(scheme: Scheme, fields: Fields) -> Array:
+    """Apply the scheme's formula to records of [rows, records], which gives [rows, inputs]."""
+    codes = np.ascontiguousarray(np.moveaxis(fields.codes, 0, -1)).view(np.uint8)
+    codes = codes.reshape(*codes.shape[:2], -1, scheme.group_size)
+    if scheme.codebook:
+        weights = np.array(scheme.codebook, np.float32).take(codes)
+    else:
+        weights = np.subtract(codes, scheme.zero_point, dtype=np.float32)
+    scale_type = _SCALE_TYPES[scheme.scale_type]
+    factors = [bits.view(scale_type).astype(np.float32)[..., None] for bits in fields.factors]
+    for index, bits in enumerate(fields.sub_factors):
+        factors[index] = factors[index] * np.moveaxis(bits.view(np.int8), 0, -1)
+    weights *= factors[0][..., None]
+    if scheme.has_offset:
+        weights -= factors[1][..., None]
+    return weights.reshape(len(weights), -1)
 
 
 Stored = Weight | Quantized  # [outputs, inputs]
 
 
+def count_inputs(matrix: Stored) -> int:
+    return len(matrix.inputs) if isinstance(matrix, Quantized) else int(matrix.shape[1])
+
+
 def stack(parts: Sequence[Stored]) -> Weight:
-    """Join matrices that share an input into one, of floats."""
-    weights = [part.to_floats() if isinstance(part, Quantized) else part for part in parts]
+    """Concatenate the outputs of matrices with the same inputs, dequantizing any that need it."""
+    weights = [part.dequantize() if isinstance(part, Quantized) else part for part in parts]
     if len({weight.dtype for weight in weights}) > 1:
         weights = [weight.astype(np.float32) for weight in weights]
     return np.concatenate(weights) if len(weights) > 1 else weights[0]
 
 
 def join(parts: Sequence[Stored]) -> Stored:
-    """Like `stack`, but matrices that are quantized alike stay so."""
+    """Concatenate like `stack`, but keep the parts quantized if they all have one encoding."""
     quantized = [part for part in parts if isinstance(part, Quantized)]
-    if len(quantized) < len(parts) or len({part.type_name for part in quantized}) > 1:
+    if len(quantized) < len(parts) or len({part.encoding for part in quantized}) > 1:
         return stack(parts)
     if len(quantized) == 1:
         return quantized[0]
-    return replace(quantized[0], blocks=np.concatenate([part.blocks for part in quantized]))
+    return replace(quantized[0], records=np.concatenate([part.records for part in quantized]))
 
 
 def take_rows(matrix: Stored, rows: NDArray[np.int64]) -> Stored:
     if isinstance(matrix, Quantized):
-        return replace(matrix, blocks=matrix.blocks[rows])
+        return replace(matrix, records=matrix.records[rows])
     return matrix[rows]

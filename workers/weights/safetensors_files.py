@@ -1,4 +1,4 @@
-"""Tensors from safetensors files."""
+"""Reads tensors from safetensors files."""
 
 import re
 from collections.abc import Mapping
@@ -23,12 +23,15 @@ def _plain_name(name: str) -> str:
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """`module_files` are further files, each under the prefix that its tensors' names get."""
+
     def __init__(
         self, files: list[str], dtype: str = "auto", module_files: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(dtype)
-        self._file_of: dict[str, Any] = {}
-        for prefix, path in [*(("", path) for path in files), *(module_files or {}).items()]:
+        self._sources: dict[str, tuple[Any, str]] = {}  # by plain name: the file, and its name
+        unprefixed = [("", path) for path in files]
+        for prefix, path in [*unprefixed, *(module_files or {}).items()]:
             try:
                 # A mapped file would count towards resident memory beside the packed copy.
                 file = safe_open(path, "numpy", backend="pread")
@@ -36,15 +39,16 @@ class SafetensorsCheckpoint(Checkpoint):
                 raise ModelError(
                     f"{path} is damaged or incomplete ({error}). Delete it and fetch it again."
                 ) from None
-            self._file_of |= {prefix + _plain_name(n): (file, n) for n in file.keys()}  # noqa: SIM118
+            for name in file.keys():  # noqa: SIM118
+                self._sources[prefix + _plain_name(name)] = file, name
 
     def __contains__(self, name: str) -> bool:
-        return _plain_name(name) in self._file_of
+        return _plain_name(name) in self._sources
 
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Weight:
         if name not in self:
             raise ModelError(f"The weights have no tensor {name}. Do they belong to config.json?")
-        file, name = self._file_of[_plain_name(name)]
+        file, name = self._sources[_plain_name(name)]
         stored = file.get_slice(name)
         if stored.get_dtype() not in ("BF16", "F16", "F32"):
             raise ModelError(

@@ -114,7 +114,7 @@ class _HeaderReader:
         if shape[-1] % block_size:
             raise _damaged(self._path, f"a row of {shape[-1]} values can't be {kind.name}")
         size = math.prod(shape) // block_size * block_bytes
-        return GgufTensor(self._part, self._number("Q"), size, kind.name, block_size, shape)
+        return GgufTensor(self._part, self._number("Q"), size, kind.name, shape)
 
     def _value(self) -> Any:
         if (kind := self._number("I")) == _ARRAY:

@@ -7,13 +7,17 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import floats
 from camshaft.workers.backends.cpu.kernels.rowwise import round_to_int16
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
+from camshaft.workers.weights.gguf_files import DECODERS
 from camshaft.workers.weights.matrices import Quantized, Weight
 
 _VALUES_AT_ONCE = 1 << 16  # as float32, they stay in the L2 cache
+# `quantization="int8"` makes Q8_0, but with scales that have the range of a float32.
+_INT8 = GGUF_SCHEMES["Q8_0"]._replace(scale_type="bfloat16")
 _FLOAT_ROWS = types.float32[:, ::1]
 
 
@@ -33,7 +37,7 @@ def to_int8(weight: Weight) -> Quantized:
     blocks = np.empty((len(weight), _padded_inputs(weight) // BLOCK, 2 + BLOCK), np.uint8)
     for rows, values in _in_float32(weight):
         round_blocks(values.reshape(-1, BLOCK), blocks[rows].reshape(-1, 2 + BLOCK))
-    return Quantized("int8", blocks, BLOCK, range(weight.shape[1]))
+    return Quantized(_INT8, blocks, DECODERS["Q8_0"], range(weight.shape[1]))
 
 
 def _padded_inputs(weight: Weight) -> int:

@@ -144,8 +144,9 @@ def compile_for_arm(first_core, second_core, uses_sdot):
         mock.patch.object(Path, "read_text", read),
     ):
         use_tiles_of_one_row()  # the import finds the features
+    from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
     from camshaft.workers.backends.cpu.codegen import native
-    from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
+    from camshaft.workers.backends.cpu.quantized.packing import layout_for
     from camshaft.workers.backends.cpu.quantized.tile import Arguments, emit_multiply
 
     binding.initialize_all_targets()
@@ -156,7 +157,9 @@ def compile_for_arm(first_core, second_core, uses_sdot):
         mock.patch.object(binding, "get_host_cpu_name", lambda: "generic"),
     ):
         machine = native._host_machine()
-    function = native.Function(emit_multiply, (LAYOUTS["Q4_0"], 1), len(Arguments._fields))
+    function = native.Function(
+        emit_multiply, (layout_for(GGUF_SCHEMES["Q4_0"]), 1), len(Arguments._fields)
+    )
     code = native.emit_object([function], machine)
     words = np.frombuffer(code, np.uint32, len(code) // 4)
     by_vector, by_element = words & 0xFFE0FC00 == 0x4E809400, words & 0xFFC0F400 == 0x4F80E000

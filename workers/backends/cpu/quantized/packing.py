@@ -1,43 +1,78 @@
-"""Writes strips, as `layout` describes them, from rows of GGUF blocks."""
+"""Chooses the `Layout` that holds a quantization scheme without loss, and writes strips in it."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.protocol.quantization import Scheme
 from camshaft.workers.backends.cpu.codegen.host import LANES
-from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
-from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, Layout
-from camshaft.workers.weights.gguf_blocks import EVERY_BYTE, READERS, Array
+from camshaft.workers.backends.cpu.quantized.layout import (
+    BLOCK,
+    LONG_SPAN,
+    QUADS_IN_BLOCK,
+    ZERO_OF_BYTES,
+    Layout,
+)
+from camshaft.workers.weights.matrices import EVERY_BYTE, Array, Quantized
 
-_BYTES_AT_ONCE = 1 << 20  # enough to hide the cost of numpy's calls, and few enough to stay cached
+# If the sizes of a quantization group's values add up to no more than this, its sums fit in 16
+# bits: see `dot.PairwiseDot`.
+_LARGEST_NARROW_SUM = 512
 
 
-def write_strips(
-    type_name: str, raw: NDArray[np.uint8], rows: NDArray[np.int64], strips: NDArray[np.uint8]
-) -> None:
-    """`raw` is [outputs, GGUF blocks, bytes], and `rows[strip, lane]` is an output or -1."""
-    layout, read = LAYOUTS[type_name], READERS[type_name]
-    at_once = max(_BYTES_AT_ONCE // (LANES * raw[0].size), 1)
+def layout_for(scheme: Scheme) -> Layout:
+    largest_narrow = _LARGEST_NARROW_SUM // scheme.group_size
+    lowest = min(scheme.values)
+    highest = max(scheme.values)
+    is_full_range = highest - lowest >= 2 * largest_narrow
+    if is_full_range:
+        zero = ZERO_OF_BYTES
+    elif scheme.has_offset and highest > largest_narrow:
+        zero = largest_narrow  # this centres the values, and the kernels adjust the offset to match
+    else:
+        zero = -lowest
+
+    # The kernels would misread any other scheme.
+    assert scheme.group_size in (BLOCK // 2, BLOCK) and scheme.super_group_size in (None, LONG_SPAN)
+    assert not is_full_range or scheme.codebook or scheme.zero_point == 128
+    assert not scheme.has_offset or lowest == 0
+    return Layout(
+        bits=scheme.bits,
+        zero=zero,
+        group=scheme.group_size,
+        has_minimum=scheme.has_offset,
+        has_sub_scales=scheme.super_group_size is not None,
+        scale_type=scheme.scale_type,
+        table=tuple(value + zero for value in scheme.codebook),
+        is_full_range=is_full_range,
+    )
+
+
+def write_strips(matrix: Quantized, rows: NDArray[np.int64], strips: NDArray[np.uint8]) -> None:
+    """Fill `strips` from the matrix. `rows[strip, lane]` is one of its rows, or -1 for padding."""
+    layout = layout_for(matrix.scheme)
+    at_once = max(matrix.rows_at_once // LANES, 1)
     for first in range(0, len(rows), at_once):
-        chosen, target = rows[first : first + at_once], strips[first : first + at_once]
-        part = raw[chosen]
-        part[chosen < 0] = 0  # which makes its scales zero
-        quads, scales, sub_scales = read(part.swapaxes(1, 2))  # [strips, GGUF blocks, LANES, bytes]
+        chosen = rows[first : first + at_once]
+        target = strips[first : first + at_once]
+        records = matrix.records[chosen]
+        records[chosen < 0] = 0
+        fields = matrix.decode(records.swapaxes(1, 2))  # from [strips, records, LANES, bytes]
 
-        end = _write(target, 0, np.stack(scales, axis=2))
-        if sub_scales:  # from [groups, factors, strips, GGUF blocks, LANES]
-            _write(target, end, np.stack(sub_scales, axis=1).transpose(2, 3, 0, 1, 4))
-        numbers = _join_bit_fields(layout, quads).transpose(2, 3, 0, 1, 4)
-        _write(target, target.shape[1] - numbers[0].nbytes, numbers)
+        end = _write(target, 0, np.stack(fields.factors, axis=2))
+        if fields.sub_factors:  # from [quantization groups, factors, strips, records, LANES]
+            _write(target, end, np.stack(fields.sub_factors, axis=1).transpose(2, 3, 0, 1, 4))
+        codes = _pack_codes(layout, fields.codes).transpose(2, 3, 0, 1, 4)
+        _write(target, target.shape[1] - codes[0].nbytes, codes)
 
 
-def _join_bit_fields(layout: Layout, quads: Array) -> Array:
-    """From [quads, ...] to [blocks, bits, ...]."""
-    by_block = quads.reshape(-1, QUADS_IN_BLOCK, *quads.shape[1:])
+def _pack_codes(layout: Layout, quads: Array) -> Array:
+    """Pack codes of [quads, ...] into bit fields, as [runs of BLOCK inputs, bits, ...]."""
+    runs = quads.reshape(-1, QUADS_IN_BLOCK, *quads.shape[1:])
     if layout.bits == 8:
-        return by_block ^ np.uint32(layout.zero * EVERY_BYTE)  # from signed, if it has a zero
-    vectors = np.zeros((len(by_block), layout.bits, *quads.shape[1:]), np.uint32)
+        return runs if layout.zero else runs ^ np.uint32(128 * EVERY_BYTE)  # else as signed bytes
+    vectors = np.zeros((len(runs), layout.bits, *quads.shape[1:]), np.uint32)
     for field in layout.bit_fields:
-        bits = by_block >> field.lowest_bit & np.uint32(((1 << field.width) - 1) * EVERY_BYTE)
+        bits = runs >> field.lowest_bit & np.uint32(((1 << field.width) - 1) * EVERY_BYTE)
         for quad in range(QUADS_IN_BLOCK):
             vector, shift = field.place_of(quad)
             vectors[:, vector] |= bits[:, quad] << shift
@@ -45,7 +80,7 @@ def _join_bit_fields(layout: Layout, quads: Array) -> Array:
 
 
 def _write(strips: NDArray[np.uint8], start: int, values: Array) -> int:
-    """Put `values[n]` into strip n, and return where it ends."""
+    """Put `values[n]` into strip n from byte `start` on, and return where it ends."""
     end = start + values.nbytes // len(values)
     strips[:, start:end].view(values.dtype).reshape(values.shape)[:] = values
     return end

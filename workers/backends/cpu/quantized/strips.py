@@ -26,7 +26,7 @@ from camshaft.workers.backends.cpu.quantized.layout import (
     VECTOR_BYTES,
     Layout,
 )
-from camshaft.workers.weights.gguf_blocks import EVERY_BYTE
+from camshaft.workers.weights.matrices import EVERY_BYTE
 
 
 def _lanes_of(element: Any) -> Any:

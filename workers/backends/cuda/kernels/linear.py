@@ -12,6 +12,7 @@ import triton.language as tl
 def _read_bits(
     rows: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
+    """Unpack a run of fields that are WIDTH bits wide, as [outputs, RUN]."""
     BYTES: tl.constexpr = RUN * WIDTH // 8
     packed = tl.load(rows + start // RUN * BYTES + tl.arange(0, BYTES)[None, :]).to(tl.int32)
     shifts = tl.arange(0, 8 // WIDTH) * WIDTH
@@ -21,52 +22,53 @@ def _read_bits(
 
 @triton.jit
 def _read_factors(
-    scales: tl.tensor,
-    sub_scales: tl.tensor,
+    factors: tl.tensor,
+    sub_factors: tl.tensor,
     start: tl.tensor,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """The scale, or else the minimum, of each group: [outputs, groups, 1]."""
-    groups = start // GROUP + tl.arange(0, RUN // GROUP)[None, :]
-    factors = tl.load(scales.to(tl.pointer_type(tl.float16)) + groups * GROUP // SPAN).to(
-        tl.float32
-    )
-    if SPAN > GROUP:
-        factors *= tl.load(sub_scales.to(tl.pointer_type(tl.int8)) + groups).to(tl.float32)
-    return factors[:, :, None]
+    """Read a run's scales or its offsets, as [outputs, quantization groups, 1]."""
+    indexes = start // GROUP_SIZE + tl.arange(0, RUN // GROUP_SIZE)[None, :]
+    halves = factors.to(tl.pointer_type(tl.float16))
+    result = tl.load(halves + indexes * GROUP_SIZE // INPUTS_PER_SCALE).to(tl.float32)
+    if INPUTS_PER_SCALE > GROUP_SIZE:
+        result *= tl.load(sub_factors.to(tl.pointer_type(tl.int8)) + indexes).to(tl.float32)
+    return result[:, :, None]
 
 
 @triton.jit
 def _read_weights(
     rows: tl.tensor,  # [outputs, 1]: where each output's row begins
     start: tl.tensor,
-    DEPTH: tl.constexpr,
+    STORED_INPUTS: tl.constexpr,
     BITS: tl.constexpr,
-    ZERO: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    HAS_MINIMUM: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
+    HAS_OFFSET: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, RUN], from the input `start` on."""
+    """Read and dequantize the weights from input `start` on, as [outputs, RUN]."""
     if BITS == 0:
         inputs = start + tl.arange(0, RUN)[None, :]
-        weights = tl.load(rows + inputs, inputs < DEPTH, 0.0)
+        weights = tl.load(rows + inputs, inputs < STORED_INPUTS, 0.0)
     else:
         LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-        numbers = _read_bits(rows, start, LOW, RUN)
+        codes = _read_bits(rows, start, LOW, RUN)
         if BITS > LOW:
-            numbers |= _read_bits(rows + DEPTH * LOW // 8, start, BITS - LOW, RUN) << LOW
-        scales = rows + DEPTH * BITS // 8
-        sub_scales = scales + DEPTH // SPAN * (4 if HAS_MINIMUM else 2)
-        by_group = tl.reshape(numbers - ZERO, [rows.shape[0], RUN // GROUP, GROUP]).to(tl.float32)
-        by_group *= _read_factors(scales, sub_scales, start, GROUP, SPAN, RUN)
-        if HAS_MINIMUM:
-            minimums, sub_minimums = scales + DEPTH // SPAN * 2, sub_scales + DEPTH // GROUP
-            by_group -= _read_factors(minimums, sub_minimums, start, GROUP, SPAN, RUN)
-        weights = tl.reshape(by_group, [rows.shape[0], RUN])
+            codes |= _read_bits(rows + STORED_INPUTS * LOW // 8, start, BITS - LOW, RUN) << LOW
+        scales = rows + STORED_INPUTS * BITS // 8
+        sub_scales = scales + STORED_INPUTS // INPUTS_PER_SCALE * (4 if HAS_OFFSET else 2)
+        values = tl.reshape(codes - ZERO_POINT, [rows.shape[0], RUN // GROUP_SIZE, GROUP_SIZE])
+        values = values.to(tl.float32)
+        values *= _read_factors(scales, sub_scales, start, GROUP_SIZE, INPUTS_PER_SCALE, RUN)
+        if HAS_OFFSET:
+            offsets = scales + STORED_INPUTS // INPUTS_PER_SCALE * 2
+            sub_offsets = sub_scales + STORED_INPUTS // GROUP_SIZE
+            values -= _read_factors(offsets, sub_offsets, start, GROUP_SIZE, INPUTS_PER_SCALE, RUN)
+        weights = tl.reshape(values, [rows.shape[0], RUN])
     return weights
 
 
@@ -76,52 +78,61 @@ def multiply(
     target: tl.tensor,  # [num_rows, TARGET_WIDTH]
     bias: tl.tensor,
     num_rows: tl.int32,
-    # These four are for experts, and otherwise None. A row of the target is then a token's choice.
-    order: tl.tensor,  # the choices, sorted by expert
+    # These four are an `ExpertTiles`, or all None. With experts, the target has a row per choice.
+    order: tl.tensor,
     tile_experts: tl.tensor,
-    tile_starts: tl.tensor,  # in `order`
+    tile_starts: tl.tensor,
     tile_ends: tl.tensor,
-    CHOICES_IN_ROW: tl.constexpr,  # of the source
+    CHOICES_PER_ROW: tl.constexpr,  # the target's rows for each of the source's
     TARGET_WIDTH: tl.constexpr,
-    FIRST_OUTPUT: tl.constexpr,  # in the target
+    FIRST_OUTPUT: tl.constexpr,  # the target's first column to write
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    OUTPUTS: tl.constexpr,  # of each expert
+    OUTPUTS: tl.constexpr,  # per expert
+    # The rest come from `Part.kernel_arguments`.
     weights: tl.tensor,  # [experts x OUTPUTS, ROW_SIZE]
     ROW_SIZE: tl.constexpr,
-    DEPTH: tl.constexpr,  # the inputs that a row of weights holds
-    FIRST_INPUT: tl.constexpr,  # of those, the ones to use. A rank's share may cut through a block
+    STORED_INPUTS: tl.constexpr,
+    FIRST_INPUT: tl.constexpr,  # not 0 if a rank's slice begins among weights that share a scale
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    ZERO: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    HAS_MINIMUM: tl.constexpr,
+    BITS: tl.constexpr,  # 0 for floats
+    ZERO_POINT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
+    HAS_OFFSET: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Grid: blocks of columns, tiles of rows. Spare tiles of experts are empty."""
+    """Compute a tile of `source @ weights.T + bias`. Grid: tiles of columns, tiles of rows."""
     # Programs that run together take a square of the target, and so share their inputs in L2.
-    tile, block = tl.swizzle2d(
+    row_tile, column_tile = tl.swizzle2d(
         tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8
     )
     if order is None:
-        first, end = tile * ROWS, num_rows
+        first = row_tile * ROWS
+        end = num_rows
     else:
-        first, end = tl.load(tile_starts + tile), tl.load(tile_ends + tile)
-    if first < end:
-        numbers, columns = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
-        is_real, is_output = (numbers < end)[:, None], (columns < OUTPUTS)[None, :]
-        rows, outputs = numbers.to(tl.int64), tl.minimum(columns, OUTPUTS - 1).to(tl.int64)
+        first = tl.load(tile_starts + row_tile)
+        end = tl.load(tile_ends + row_tile)
+    if first < end:  # experts have spare tiles, which are empty
+        indexes = first + tl.arange(0, ROWS)
+        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+        is_real = (indexes < end)[:, None]
+        is_output = (columns < OUTPUTS)[None, :]
+        rows = indexes.to(tl.int64)
+        outputs = tl.minimum(columns, OUTPUTS - 1).to(tl.int64)
         if order is not None:
-            rows = tl.load(order + numbers, numbers < end, 0)
-            outputs += tl.load(tile_experts + tile) * OUTPUTS
-        left = source + (rows // CHOICES_IN_ROW * INPUTS)[:, None]
+            rows = tl.load(order + indexes, indexes < end, 0)
+            outputs += tl.load(tile_experts + row_tile) * OUTPUTS
+        left = source + (rows // CHOICES_PER_ROW * INPUTS)[:, None]
         right = weights + (outputs * ROW_SIZE)[:, None]
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, DEPTH, RUN):
+        for start in range(0, STORED_INPUTS, RUN):
             inputs = start - FIRST_INPUT + tl.arange(0, RUN)[None, :]
             x = tl.load(left + inputs, is_real & (inputs >= 0) & (inputs < INPUTS), 0.0)
-            read = _read_weights(right, start, DEPTH, BITS, ZERO, GROUP, SPAN, HAS_MINIMUM, RUN)
+            read = _read_weights(
+                right, start, STORED_INPUTS,
+                BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
+            )  # fmt: skip
             sums = tl.dot(x, tl.trans(read.to(x.dtype)), sums, input_precision="ieee")
         places = FIRST_OUTPUT + columns[None, :]
         if bias is not None:
@@ -135,22 +146,27 @@ def look_up(
     target: tl.tensor,  # [count, INPUTS]
     count: tl.int32,
     ROWS: tl.constexpr,
-    weights: tl.tensor,  # this and the rest are as in `multiply`
+    # The rest are as in `multiply`.
+    weights: tl.tensor,
     ROW_SIZE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    STORED_INPUTS: tl.constexpr,
     FIRST_INPUT: tl.constexpr,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
-    ZERO: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    HAS_MINIMUM: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
+    HAS_OFFSET: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Grid: tiles of rows, runs of inputs. So the embedding of a tied head needs no second copy."""
-    rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * RUN
+    """Dequantize some rows of a packed matrix. Grid: tiles of rows, runs of inputs."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    start = tl.program_id(1) * RUN
     weights += tl.load(indexes + rows, rows < count, 0).to(tl.int64) * ROW_SIZE
-    read = _read_weights(weights, start, DEPTH, BITS, ZERO, GROUP, SPAN, HAS_MINIMUM, RUN)
+    read = _read_weights(
+        weights, start, STORED_INPUTS,
+        BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
+    )  # fmt: skip
     inputs = start - FIRST_INPUT + tl.arange(0, RUN)[None, :]
     inside = (rows < count) & (inputs >= 0) & (inputs < INPUTS)
     tl.store(target + rows.to(tl.int64) * INPUTS + inputs, read, inside)

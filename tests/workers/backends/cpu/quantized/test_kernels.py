@@ -10,14 +10,13 @@ import gguf
 import numpy as np
 import pytest
 
-from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
+from camshaft.protocol.gguf_tensors import GGUF_SCHEMES, QUANTIZED_TYPES
 from camshaft.workers.backends.cpu.codegen import native
 from camshaft.workers.backends.cpu.codegen.host import FEATURES, LANES, TILE_WIDTH
-from camshaft.workers.backends.cpu.quantized.gguf_types import LAYOUTS
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
-from camshaft.workers.backends.cpu.quantized.packing import write_strips
+from camshaft.workers.backends.cpu.quantized.packing import layout_for, write_strips
 from camshaft.workers.backends.cpu.quantized.tile import Arguments, emit_multiply, tile_rows
-from tests.support.gguf_models import Type, random_blocks
+from tests.support.gguf_models import Type, as_quantized, random_blocks
 from tests.support.processes import CHECKOUT
 
 INPUTS, BLOCKS = 512, 16
@@ -30,11 +29,11 @@ def call(address, *arguments):
 
 class Panel:
     def __init__(self, type_name, raw):
-        self.layout = layout = LAYOUTS[type_name]
+        self.layout = layout = layout_for(GGUF_SCHEMES[type_name])
         self.kernels, self.weights = kernels_for(layout), gguf.dequantize(raw, Type[type_name])
         self.strips = np.zeros((2, layout.strip_bytes(BLOCKS)), np.uint8)
-        blocks = raw.reshape(TILE_WIDTH, -1, gguf.GGML_QUANT_SIZES[Type[type_name]][1])
-        write_strips(type_name, blocks, np.arange(TILE_WIDTH).reshape(2, LANES), self.strips)
+        matrix = as_quantized(type_name, raw)
+        write_strips(matrix, np.arange(TILE_WIDTH).reshape(2, LANES), self.strips)
 
     def multiply(self, values, unpacks=False):
         kernels, strips, function = self.kernels, self.strips, self.kernels.multiply
@@ -135,7 +134,7 @@ def test_vnni_compiles_to_its_instruction_on_any_x86():
 
 
 def check_vnni_encoding():
-    layout = LAYOUTS["Q4_0"].unpacked()
+    layout = layout_for(GGUF_SCHEMES["Q4_0"]).unpacked()
     function = native.Function(emit_multiply, (layout, 1), len(Arguments._fields))
     code = native.emit_object([function], native._host_machine())
     # vpdpbusd at 256 bits with a VEX prefix. The EVEX form would need AVX-512.
