@@ -15,8 +15,8 @@ from camshaft.config import build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.priorities import plain_keys
-from camshaft.frontend.apis.store import MemoryStore, Stored
+from camshaft.frontend.apis.keys import plain_keys
+from camshaft.frontend.apis.response_store import MemoryStore, StoredResponse
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.addresses import read_origins
@@ -102,15 +102,15 @@ class _Replica:
 
 
 class _SharedStore:
-    """The `Store` of a deployment of its own."""
+    """The `ResponseStore` of a deployment of its own."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
-    async def put(self, owner: str, stored: Stored) -> None:
+    async def put(self, owner: str, stored: StoredResponse) -> None:
         await self._handle.put.remote(owner, stored)
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
         return dict(await self._handle.get.remote(owner, ids))
 
     async def delete(self, owner: str, id: str) -> bool:

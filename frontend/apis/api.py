@@ -10,23 +10,22 @@ from dataclasses import dataclass, field
 from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.apis import dialects
 from camshaft.frontend.apis.anthropic import requests as anthropic
-from camshaft.frontend.apis.bodies import Json, decode_object
+from camshaft.frontend.apis.bodies import Json, decode_object, encode, encode_in_slices
 from camshaft.frontend.apis.dialects import (
     GENERATING_ROUTES,
     OPENAI_ROUTES,
     POOLING_ROUTES,
     Dialect,
 )
-from camshaft.frontend.apis.encoding import encode, encode_in_slices
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.exchange import Exchange
+from camshaft.frontend.apis.keys import SERVICE_TIERS, Allowance, choose_priority
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.pooling.requests import PoolingContext
-from camshaft.frontend.apis.priorities import SERVICE_TIERS, Allowance, choose_priority
+from camshaft.frontend.apis.response_store import MemoryStore, ResponseStore
 from camshaft.frontend.apis.responses.items import not_stored
-from camshaft.frontend.apis.store import MemoryStore, Store
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, require_task
@@ -66,7 +65,7 @@ class Api:
         engine: LocalEngine,
         model_names: Sequence[str],
         tiers: Mapping[str, int] = SERVICE_TIERS,
-        store: Store | None = None,
+        store: ResponseStore | None = None,
     ) -> None:
         self.engine, self.tiers, self._store = engine, tiers, store or MemoryStore()
         self.model_names = list(model_names) or [engine.info.model]

@@ -1,7 +1,8 @@
-"""Turns the bytes of a request into a dictionary, within stated limits."""
+"""JSON bodies: decodes a request's within stated limits, and encodes a reply's."""
 
 import codecs
 import re
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -17,6 +18,8 @@ _TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} levels deep."
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
 )
+_SLICE = 256  # items of a list that are encoded in one call
+_encode = msgspec.json.Encoder().encode
 
 
 def decode_object(data: bytes) -> Json:
@@ -37,7 +40,7 @@ def decode_object(data: bytes) -> Json:
 
 
 def without_nulls(fields: Json) -> Json:
-    """A null means what leaving the field out means."""
+    """Drop the null fields, since a null means the same as leaving the field out."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -62,3 +65,39 @@ def _refuse_deep_nesting(value: Json) -> None:
         if not level:
             return
     raise InvalidRequestError(_TOO_DEEP)
+
+
+def encode(value: object) -> bytes:
+    """Encode as JSON that is safe in a server-sent event."""
+    data = _encode(value)
+    if not data.isascii():  # JSON allows these raw, but some clients end a line at them
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data
+
+
+def encode_in_slices(value: object) -> bytes:
+    """Give the same bytes as `encode`, in many short calls of the encoder.
+
+    One long call would hold the GIL throughout, and so stall the event loop even from a thread.
+    """
+    return b"".join(_pieces(value))
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
+        for index, (key, each) in enumerate(value.items()):
+            yield b"%s%s:" % (b"," if index else b"{", encode(key))
+            yield from _pieces(each)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        are_choices = isinstance(value[0], dict) and "index" in value[0]
+        for start in range(0, len(value), 1 if are_choices else _SLICE):
+            yield b"," if start else b"["
+            if are_choices:
+                yield from _pieces(value[start])
+            else:
+                yield encode(value[start : start + _SLICE])[1:-1]
+        yield b"]"
+    else:
+        yield encode(value)

@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.encoding import encode, encode_in_slices
+from camshaft.frontend.apis.bodies import Json, encode, encode_in_slices
 from camshaft.frontend.apis.neutral.generation import Reply
-from camshaft.frontend.apis.store import Store
+from camshaft.frontend.apis.response_store import ResponseStore
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.outputs import RequestOutput
@@ -31,7 +30,7 @@ class Exchange:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
     def __init__(
-        self, engine: LocalEngine, reply: Reply, urgency: Urgency, store: Store, owner: str
+        self, engine: LocalEngine, reply: Reply, urgency: Urgency, store: ResponseStore, owner: str
     ) -> None:
         self._engine, self._reply, self._urgency, self._store = engine, reply, urgency, store
         self._owner = owner  # of the response, if it is stored

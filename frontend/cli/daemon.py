@@ -15,7 +15,7 @@ import msgspec
 from camshaft.config import build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.priorities import SERVICE_TIERS, read_keys
+from camshaft.frontend.apis.keys import SERVICE_TIERS, read_keys
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
     KEY_VARIABLES,

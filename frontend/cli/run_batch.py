@@ -14,7 +14,7 @@ import click
 
 from camshaft.config import BULK_PRIORITY, build_config
 from camshaft.errors import EngineDeadError
-from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.command.output_file import OutputFile
 from camshaft.frontend.batches.command.runner import Destination, run_lines
 from camshaft.frontend.batches.lines import read_lines

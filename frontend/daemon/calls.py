@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from camshaft.frontend.apis.api import Api
-from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.daemon.gateway import Aborted, CallState
 from camshaft.frontend.engine.local_engine import LocalEngine

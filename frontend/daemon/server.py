@@ -16,9 +16,8 @@ import uvloop
 from camshaft import __version__
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.apis.api import Api
-from camshaft.frontend.apis.priorities import read_keys
-from camshaft.frontend.apis.storage import Storage
-from camshaft.frontend.batches.stored.store import Store
+from camshaft.frontend.apis.keys import read_keys
+from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
@@ -55,26 +54,26 @@ class Daemon:
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         try:
-            uvloop.run(self._run_with_store(on_ready))
+            uvloop.run(self._run_with_storage(on_ready))
         finally:
             self._files.release()
 
-    async def _run_with_store(self, on_ready: Callable[[], None]) -> None:
+    async def _run_with_storage(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hangup.set)
-        self._store = Store(
+        self._storage = Storage(
             _state_path(settings), settings.max_file_bytes, settings.max_state_bytes
         )
         try:
-            await self._store.recover()
-            await self._store.set_keys(settings.api_keys)
+            await self._storage.recover()
+            await self._storage.set_keys(settings.api_keys)
             rereading = asyncio.create_task(self._reread_keys_on_hangup())
             await self._run(on_ready)
             rereading.cancel()
         finally:
-            await self._store.close()
+            await self._storage.close()
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
@@ -83,7 +82,7 @@ class Daemon:
         self._url = url_of(listener) if listener else None
         http = HttpServer(settings.uvicorn_log_level)
         await http.start(listener)
-        calls = Calls(self._measure_status, self._store.batches)
+        calls = Calls(self._measure_status, self._storage.batches)
         gateway = Gateway(self._files.endpoint, calls.handle)
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
         self._files.publish(record)
@@ -107,9 +106,9 @@ class Daemon:
             settings.max_body_bytes,
             settings.api_keys,
             settings.allowed_origins,
-            Storage(self._store.files, self._store.batches),
+            self._storage,
         )
-        await self._store.start(api)
+        await self._storage.start(api)
         http.serve(app)
         try:
             self._announce()
@@ -141,7 +140,7 @@ class Daemon:
             return
         self._state, seconds = "draining", self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
-        await self._store.batches.stop()
+        await self._storage.batches.stop()
         await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
 
     async def _reread_keys_on_hangup(self) -> None:
@@ -158,7 +157,7 @@ class Daemon:
             except (ConfigError, OSError) as error:
                 logger.error("Got SIGHUP, but the keys stay as they were. %s", error)
                 continue
-            await self._store.set_keys(keys)
+            await self._storage.set_keys(keys)
             settings.api_keys.clear()  # in place, because the gate holds this dictionary
             settings.api_keys.update(keys)
             logger.info("Got SIGHUP, and reread %s. There are %d keys.", path, len(keys))
@@ -169,7 +168,7 @@ class Daemon:
     async def _measure_status(self) -> Status:
         status = Status(self._files.name, self._state, None, __version__, self._model_name)
         status.url, status.uptime_seconds = self._url, time.monotonic() - self._started
-        status.batches = list(self._store.batches.unfinished())
+        status.batches = list(self._storage.batches.unfinished())
         if self._engine:
             load, totals = await self._engine.measure_load(), self._metrics.totals
             status.restarts = self._engine.supervisor.restarts

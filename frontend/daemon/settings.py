@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from camshaft.config import EngineConfig
-from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.keys import Allowance
 
 
 class DaemonSettings(Struct, kw_only=True):

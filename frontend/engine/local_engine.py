@@ -17,7 +17,6 @@ from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
 from camshaft.frontend.requests.prompts import Markup, TokenPrompt, estimate_size
-from camshaft.frontend.service.background import in_background
 from camshaft.frontend.service.interface import (
     EngineInfo,
     Job,
@@ -29,6 +28,7 @@ from camshaft.frontend.service.interface import (
 from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.slow_work import SlowWork
+from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
 

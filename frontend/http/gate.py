@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.api import Caller, check_request_id
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.priorities import Allowance
+from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.http.connections import HEAD_TOO_LARGE
 from camshaft.frontend.http.responses import error_response
 from camshaft.frontend.requests import checks

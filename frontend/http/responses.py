@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from camshaft.frontend.apis.bodies import encode
 from camshaft.frontend.apis.dialects import describe_error
-from camshaft.frontend.apis.encoding import encode
 from camshaft.frontend.apis.exchange import Exchange
 
 # The first heartbeat waits a little. Sending it commits us to status 200, and until then

@@ -17,8 +17,8 @@ from camshaft.errors import CamshaftError
 from camshaft.frontend.apis.api import Api, Caller
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.priorities import Allowance
-from camshaft.frontend.apis.storage import Storage
+from camshaft.frontend.apis.keys import Allowance
+from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.gate import Gate
 from camshaft.frontend.http.origins import OriginGuard

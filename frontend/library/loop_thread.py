@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from camshaft.errors import EngineDeadError
-from camshaft.frontend.service.blocking import take_interruptibly
+from camshaft.frontend.service.threads import take_interruptibly
 
 Result = TypeVar("Result")
 Work = Callable[[], Coroutine[Any, Any, Result]]

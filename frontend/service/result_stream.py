@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from camshaft.frontend.outputs import RequestOutput, merge_delta
-from camshaft.frontend.service.blocking import take_interruptibly
+from camshaft.frontend.service.threads import take_interruptibly
 
 
 class ResultStream:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from camshaft.config import EngineConfig
-from camshaft.frontend.service.background import in_background
+from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.service.turnstile import Turnstile, Urgency
 
 Result = TypeVar("Result")

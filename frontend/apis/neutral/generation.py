@@ -15,7 +15,7 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, required_call_grammar
-from camshaft.frontend.apis.store import Stored
+from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup, Prompt
@@ -39,7 +39,7 @@ class Context(NamedTuple):
     has_reasoning_parser: bool
     model: str  # the name to answer with
     request_id: str
-    stored: Mapping[str, Stored]  # the earlier responses that the body refers to
+    stored: Mapping[str, StoredResponse]  # the earlier responses that the body refers to
 
 
 @dataclass(slots=True)
@@ -214,7 +214,7 @@ class Reply(ABC):
         """Say whether the next thing written for this choice may hold the whole prompt."""
         return False
 
-    def take_stored(self) -> Stored | None:
+    def take_stored(self) -> StoredResponse | None:
         """Hand over the finished response, once, if it is to be stored."""
         return None
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.encoding import encode
+from camshaft.frontend.apis.bodies import Json, encode
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import (
     MAX_SEQUENCES,

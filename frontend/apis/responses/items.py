@@ -13,6 +13,7 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
+from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.tools import (
     CUSTOM_INPUT,
     SEARCH_TOOL,
@@ -20,7 +21,6 @@ from camshaft.frontend.apis.responses.tools import (
     names_in,
     shown_name,
 )
-from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.requests import checks
 
 MAX_ITEMS = 16384
@@ -51,7 +51,7 @@ def referenced_responses(body: Json) -> set[str]:
     return ids | {previous} if isinstance(previous, str) else ids
 
 
-def gather_items(body: Json, stored: Mapping[str, Stored]) -> list[Json]:
+def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]:
     """The whole conversation, with no references left in it."""
     recalled = 0
 

@@ -8,14 +8,12 @@ from itertools import count
 import msgspec
 
 from camshaft.errors import PromptTooLongError
-from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.encoding import encode
+from camshaft.frontend.apis.bodies import Json, encode
 from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.openai import reply as openai_reply
 from camshaft.frontend.apis.responses.items import item_id
 from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, SEARCH_TOOL, Toolbox
-from camshaft.frontend.apis.store import Stored
 from camshaft.frontend.outputs import RequestOutput
 
 # Fields of the request that a response repeats, with their defaults
@@ -63,7 +61,7 @@ class ResponseReply(BlockReply):
         super().__init__(chat, context)
         self.id = f"resp_{uuid.uuid4().hex}"  # never the client's own, which may not be unique
         self._toolbox, self._history = toolbox, history
-        self._stored: Stored | None = None
+        self._stored: StoredResponse | None = None
         self._numbers = count()
         self._response: Json = {
             "id": self.id,
@@ -78,7 +76,7 @@ class ResponseReply(BlockReply):
             **{name: chat.body.get(name, default) for name, default in _REPEATED.items()},
         }
 
-    def take_stored(self) -> Stored | None:
+    def take_stored(self) -> StoredResponse | None:
         stored, self._stored = self._stored, None
         return stored
 
@@ -141,7 +139,7 @@ class ResponseReply(BlockReply):
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._history is not None:
-            self._stored = Stored(self.id, encode(response), encode(self._history + output))
+            self._stored = StoredResponse(self.id, encode(response), encode(self._history + output))
         return response
 
     def _input_of(self, arguments: str, call: Block) -> str:

@@ -12,7 +12,7 @@ import msgspec
 from camshaft.errors import ConfigError, DaemonError, InvalidRequestError, OverloadedError
 from camshaft.frontend.apis.dialects import check_batch_route
 from camshaft.frontend.apis.openai.reply import describe_error
-from camshaft.frontend.service.background import in_background
+from camshaft.frontend.service.threads import in_background
 
 _CONNECT_SECONDS = 10.0
 _PATIENCE_SECONDS = 60.0  # for a daemon that has gone, and may be restarting

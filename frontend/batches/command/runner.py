@@ -15,7 +15,7 @@ from camshaft.frontend.batches.command.output_file import OutputFile
 from camshaft.frontend.batches.lines import Line, unpack_request
 from camshaft.frontend.batches.records import Entry, Result, make_result
 from camshaft.frontend.library.loop_thread import LoopThread
-from camshaft.frontend.service.blocking import take_interruptibly
+from camshaft.frontend.service.threads import take_interruptibly
 
 
 class Destination(NamedTuple):

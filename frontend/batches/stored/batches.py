@@ -21,9 +21,8 @@ from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.dialects import check_batch_route
 from camshaft.frontend.apis.errors import StatusError
+from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.priorities import Allowance
-from camshaft.frontend.apis.storage import Page
 from camshaft.frontend.batches.lines import full_route
 from camshaft.frontend.batches.records import read_line_number
 from camshaft.frontend.batches.stored.batch import COLUMNS, Batch, Problem
@@ -31,6 +30,7 @@ from camshaft.frontend.batches.stored.files import StoredFiles, read_life
 from camshaft.frontend.batches.stored.folder import (
     ID_PATTERN,
     DamageError,
+    Page,
     StateFolder,
     StorageError,
     new_id,

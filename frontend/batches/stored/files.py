@@ -17,10 +17,10 @@ from typing import Any, BinaryIO, NamedTuple
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.storage import Page
 from camshaft.frontend.batches.stored.folder import (
     ID_PATTERN,
     DamageError,
+    Page,
     StateFolder,
     Statement,
     StorageError,
@@ -229,6 +229,7 @@ class _Upload:
         self._checksum = zlib.crc32(data, self._checksum)
 
     async def keep(self, owner: str, filename: str, fields: Mapping[str, str]) -> Json:
+        """Return once the file is safely on the disk. `fields` are the form's other fields."""
         if (purpose := fields.get("purpose", "")) not in _PURPOSES:
             checks.refuse("purpose", purpose, f"one of {', '.join(_PURPOSES)}")
         if len(filename) > MAX_FILENAME_CHARACTERS:

@@ -15,20 +15,22 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from camshaft.errors import ConfigError
+from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.storage import Page
 from camshaft.frontend.batches.stored.room import Room
 from camshaft.frontend.batches.work_file import check_integrity
+from camshaft.frontend.requests import checks
 
 # The script at index N takes a database from format N to the next.
 _MIGRATIONS = (
@@ -88,6 +90,30 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class Page(NamedTuple):
+    """The part of a list of files or stored batches that a client asks for."""
+
+    after: str | None
+    limit: int
+    is_ascending: bool
+
+    @classmethod
+    def read(cls, query: Mapping[str, str], default_limit: int, most: int) -> "Page":
+        limit, order = query.get("limit", str(default_limit)), query.get("order", "desc")
+        if not re.fullmatch("[0-9]{1,9}", limit) or not 1 <= int(limit) <= most:
+            checks.refuse("limit", limit, f"a whole number from 1 to {most}")
+        if order not in ("asc", "desc"):
+            checks.refuse("order", order, "asc or desc")
+        return cls(query.get("after") or None, int(limit), order == "asc")
+
+    def wrap(self, items: list[Json]) -> Json:
+        """Write OpenAI's list object. `items` has one beyond the limit, if there are more."""
+        data = items[: self.limit]
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        ends = {"first_id": first, "last_id": last, "has_more": len(items) > self.limit}
+        return {"object": "list", "data": data, **ends}
 
 
 class StateFolder:

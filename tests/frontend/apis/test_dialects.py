@@ -8,7 +8,7 @@ from urllib.request import Request, urlopen
 import psutil
 import pytest
 
-from camshaft.frontend.apis.store import MemoryStore, Stored
+from camshaft.frontend.apis.response_store import MemoryStore, StoredResponse
 from tests.support.agent_model import LOOK, SCHEMA
 from tests.support.servers import ENDLESS, Server, read_answer
 
@@ -95,10 +95,10 @@ def test_a_stored_response_belongs_to_its_key(keyed):
 
 def test_a_full_store_drops_the_oldest_of_whoever_holds_most():
     async def kept():
-        store = MemoryStore(max_bytes=3 * Stored("", b"", b"").size)
-        await store.put("modest", Stored("m", b"", b""))
+        store = MemoryStore(max_bytes=3 * StoredResponse("", b"", b"").size)
+        await store.put("modest", StoredResponse("m", b"", b""))
         for id in "abc":
-            await store.put("greedy", Stored(id, b"", b""))
+            await store.put("greedy", StoredResponse(id, b"", b""))
             await store.get("greedy", ["a"])
         return {*await store.get("modest", "m"), *await store.get("greedy", "abc")}
 

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from camshaft.frontend.apis.encoding import encode, encode_in_slices
+from camshaft.frontend.apis.bodies import encode, encode_in_slices
 
 VALUES = st.recursive(
     st.none()

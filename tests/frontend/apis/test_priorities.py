@@ -17,7 +17,7 @@ from camshaft import (
     connect,
 )
 from camshaft.engine_core.engine import MAX_UNREAD_STEPS
-from camshaft.frontend.apis.priorities import read_key_file, read_keys
+from camshaft.frontend.apis.keys import read_key_file, read_keys
 from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.requests.prompts import parse_prompt
 from camshaft.frontend.service.interface import Job

@@ -1,12 +1,16 @@
-"""Runs a slow call in a thread that never holds up the program's exit."""
+"""Two ways to wait for another thread that never hold up Ctrl-C or the program's exit."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+_WAKE_SECONDS = 0.25
 
 
 async def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -42,3 +46,14 @@ def _as_ordinary_error(error: BaseException) -> Exception:
     wrapped = RuntimeError(f"{error!r} was raised in a background thread.")
     wrapped.__cause__ = error
     return wrapped
+
+
+def take_interruptibly(queue: SimpleQueue[Result]) -> Result:
+    """Wait for an item, waking now and then.
+
+    Python doesn't notice a signal that comes just before it blocks until the thread next wakes.
+    This takes a `SimpleQueue`, because Ctrl-C can leave the lock of an `Event` or a `Future` held.
+    """
+    while True:
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=_WAKE_SECONDS)

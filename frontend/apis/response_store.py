@@ -8,7 +8,7 @@ MAX_STORED_BYTES = 256 << 20
 _BYTES_OF_BOOKKEEPING = 1024  # for each response, so that their number is bounded too
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     id: str
     response: bytes  # JSON
     history: bytes  # a JSON list of all items up to its end, so it needs no earlier response
@@ -18,12 +18,12 @@ class Stored(NamedTuple):
         return len(self.response) + len(self.history) + _BYTES_OF_BOOKKEEPING
 
 
-class Store(Protocol):
+class ResponseStore(Protocol):
     """An owner stands for an API key. Nobody sees another's responses."""
 
-    async def put(self, owner: str, stored: Stored) -> None: ...
+    async def put(self, owner: str, stored: StoredResponse) -> None: ...
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
         """Those that are there."""
 
     async def delete(self, owner: str, id: str) -> bool: ...
@@ -34,17 +34,17 @@ class MemoryStore:
 
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._owned: dict[str, OrderedDict[str, Stored]] = {}
+        self._owned: dict[str, OrderedDict[str, StoredResponse]] = {}
         self._bytes = Counter[str]()
 
-    async def put(self, owner: str, stored: Stored) -> None:
+    async def put(self, owner: str, stored: StoredResponse) -> None:
         self._owned.setdefault(owner, OrderedDict())[stored.id] = stored
         self._bytes[owner] += stored.size
         while self._bytes.total() > self._max_bytes:
             [(largest, _)] = self._bytes.most_common(1)
             await self.delete(largest, next(iter(self._owned[largest])))
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, Stored]:
+    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
         owned = self._owned.get(owner, OrderedDict())
         found = {id: owned[id] for id in ids if id in owned}
         for id in found:

@@ -1,4 +1,8 @@
-"""Opens and closes all that a daemon stores."""
+"""Opens and closes the daemon's state folder, with the files and stored batches in it.
+
+Each of those has an *owner*, which stands for an API key, or for the key's name if it has one. No
+owner sees another's files or batches.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +12,7 @@ from pathlib import Path
 
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.api import Api
-from camshaft.frontend.apis.priorities import Allowance, owner_of_key
+from camshaft.frontend.apis.keys import Allowance, owner_of_key
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import FolderInUseError, StateFolder, StorageError
@@ -18,7 +22,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SWEEPS = 3600
 
 
-class Store:
+class Storage:
     def __init__(self, path: Path, max_file_bytes: int, max_bytes: int) -> None:
         self._folder = StateFolder(path, max_bytes)
         self.files = StoredFiles(self._folder, max_file_bytes)

@@ -14,9 +14,9 @@ import pytest
 from camshaft import ConfigError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.priorities import Allowance, read_key_file
-from camshaft.frontend.apis.storage import Page
-from camshaft.frontend.batches.stored.store import Store
+from camshaft.frontend.apis.keys import Allowance, read_key_file
+from camshaft.frontend.batches.stored.folder import Page
+from camshaft.frontend.batches.stored.storage import Storage
 from tests.support.batches import ENDED, line
 
 EVERYTHING = Page(None, 100, is_ascending=True)
@@ -37,7 +37,7 @@ class RationedApi(Api):
 
 
 class Folder:
-    """A state folder, and what a client does with the store that has it open."""
+    """A state folder, and what a client does with the storage that has it open."""
 
     def __init__(self, path, engine):
         self.path, self._engine = path, engine
@@ -45,43 +45,46 @@ class Folder:
 
     @contextlib.asynccontextmanager
     async def served(self, ration=10**9, max_bytes=1 << 30):
-        self.store, api = Store(self.path, 1 << 30, max_bytes), RationedApi(self._engine, ["tiny"])
+        self.storage, api = (
+            Storage(self.path, 1 << 30, max_bytes),
+            RationedApi(self._engine, ["tiny"]),
+        )
         api.ration = ration
         try:
-            await self.store.recover()
-            await self.store.start(api)
-            yield self.store
+            await self.storage.recover()
+            await self.storage.start(api)
+            yield self.storage
         finally:
-            await self.store.close()
+            await self.storage.close()
 
     async def upload(self, lines):
-        async with self.store.files.upload(0) as upload:
+        async with self.storage.files.upload(0) as upload:
             await upload.write("\n".join(lines).encode())
             return (await upload.keep(self.owner, "in.jsonl", {"purpose": "batch"}))["id"]
 
     async def create(self, file_id):
         body = {"input_file_id": file_id, "endpoint": "/v1/completions"}
-        return (await self.store.batches.create(Allowance(owner=self.owner), body))["id"]
+        return (await self.storage.batches.create(Allowance(owner=self.owner), body))["id"]
 
     async def wait(self, id, condition=lambda batch: batch["status"] in ENDED):
         async with asyncio.timeout(60):
             while True:
-                if condition(batch := await self.store.batches.retrieve(self.owner, id)):
+                if condition(batch := await self.storage.batches.retrieve(self.owner, id)):
                     return batch
                 await asyncio.sleep(0.005)
 
     async def half_done(self, keeps_input=True):
-        async with self.served(ration=10) as store:
+        async with self.served(ration=10) as storage:
             id = await self.create(file_id := await self.upload(LINES))
             await self.wait(id, lambda batch: batch["request_counts"]["completed"] == 10)
             if not keeps_input:
-                await store.files.delete(self.owner, file_id)
+                await storage.files.delete(self.owner, file_id)
         return id
 
     async def answered(self, batch):
         if not batch["output_file_id"]:
             return []
-        with await self.store.files.open(self.owner, batch["output_file_id"]) as file:
+        with await self.storage.files.open(self.owner, batch["output_file_id"]) as file:
             records = list(map(json.loads, file))
         assert all(record["response"]["body"]["object"] == "text_completion" for record in records)
         return [record["custom_id"] for record in records]
@@ -165,9 +168,9 @@ async def test_a_damaged_result_runs_again(folder):
 @on_the_engines_loop
 async def test_cancelling_ends_whatever_became_of_the_work_file(folder, damage):
     id = await folder.half_done()
-    async with folder.served(ration=0) as store:
-        await store.batches.cancel("", id)
-        await store.batches.stop()
+    async with folder.served(ration=0) as storage:
+        await storage.batches.cancel("", id)
+        await storage.batches.stop()
         if (work := folder.path / "work" / id).exists():
             DAMAGES[damage](work)
     async with folder.served():
@@ -192,31 +195,31 @@ async def test_a_damaged_row_ends_its_batch_and_no_other(folder, change, status)
     async with folder.served(ration=0):
         other = await folder.create(await folder.upload(LINES))
     folder.execute(f"UPDATE batches SET {change} WHERE id = ?", [id])
-    async with folder.served() as store:
+    async with folder.served() as storage:
         assert await folder.answered(await folder.wait(other)) == ALL_IDS
         batch = await folder.wait(id)
         assert batch["status"] == status
         assert len(await folder.answered(batch)) == (10 if status == "failed" else 20)
         assert status != "failed" or "record is damaged" in batch["errors"]["data"][0].message
-        assert len((await store.batches.list("", EVERYTHING))["data"]) == 2
+        assert len((await storage.batches.list("", EVERYTHING))["data"]) == 2
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @on_the_engines_loop
 async def test_a_damaged_file_is_neither_sent_nor_run(folder, damage):
-    async with folder.served() as store:
+    async with folder.served() as storage:
         id = await folder.create(file_id := await folder.upload(LINES))
-        await store.batches.stop()  # before it has read its input
+        await storage.batches.stop()  # before it has read its input
     DAMAGES[damage](folder.path / "files" / file_id)
     if damage == "missing":
         (folder.path / "work" / f"{id}.input").unlink()
-    async with folder.served() as store:
+    async with folder.served() as storage:
         batch = await folder.wait(id)
         assert (batch["status"], batch["errors"]["data"][0].code) == ("failed", "damaged_input")
-        for act in (store.files.open("", file_id), folder.create(file_id)):
+        for act in (storage.files.open("", file_id), folder.create(file_id)):
             with pytest.raises(StatusError, match="damaged or missing"):
                 await act
-        assert (await store.files.delete("", file_id))["deleted"]
+        assert (await storage.files.delete("", file_id))["deleted"]
 
 
 @pytest.mark.parametrize("damage", ["empty", "halved", "missing"])
@@ -274,11 +277,11 @@ async def test_a_batch_that_could_never_finish_is_refused(folder):
 
 @on_the_engines_loop
 async def test_an_input_takes_its_room_until_its_batch_has_read_it(folder):
-    async with folder.served(max_bytes=1_000_000) as store:
+    async with folder.served(max_bytes=1_000_000) as storage:
         file_id = await folder.upload([line(number, padding="x" * 13_000) for number in range(20)])
-        await store.batches.stop()
+        await storage.batches.stop()
         id = await folder.create(file_id)
-        await store.files.delete("", file_id)
+        await storage.files.delete("", file_id)
         with pytest.raises(StatusError, match=r"Files take 26\d{4},"):
             await folder.upload(["x" * 300_000])
     async with folder.served(max_bytes=1_000_000):
@@ -310,7 +313,7 @@ async def test_batches_that_outgrow_the_limit_wait_and_then_fail_with_what_they_
     lines = [line(number, max_tokens=50, logprobs=5) for number in range(20)]
     async with folder.served():
         batch = await folder.wait(await folder.create(await folder.upload(lines)))
-        size = (await folder.store.files.retrieve("", batch["output_file_id"]))["bytes"]
+        size = (await folder.storage.files.retrieve("", batch["output_file_id"]))["bytes"]
     async with folder.served(max_bytes=(limit := 4 * size)):
         ids = await asyncio.gather(*(folder.create(batch["input_file_id"]) for _ in range(2)))
         ended = [await wait_within(folder, limit, id) for id in ids]
@@ -331,7 +334,7 @@ async def test_an_accepted_batch_keeps_its_room_under_a_lower_limit(folder):
 @pytest.mark.parametrize("is_second", [False, True])
 @on_the_engines_loop
 async def test_a_folder_in_use_is_an_error_and_not_an_empty_list(folder, is_second):
-    other = Store(folder.path, 1000, 1000)
+    other = Storage(folder.path, 1000, 1000)
     if not is_second:
         await other.recover()  # there is no folder yet
     async with folder.served():
@@ -358,10 +361,10 @@ async def test_what_a_keys_text_owned_passes_to_its_name(folder, tmp_path):
     async with folder.served():
         ended = await folder.wait(await folder.create(await folder.upload(LINES)))
     unfinished = await folder.half_done()
-    async with folder.served(ration=0) as store:
+    async with folder.served(ration=0) as storage:
         for text in ("old", "old", "new"):
-            await store.set_keys(keys(text))
-        assert not (await store.files.list(folder.owner, EVERYTHING, None))["data"]
+            await storage.set_keys(keys(text))
+        assert not (await storage.files.list(folder.owner, EVERYTHING, None))["data"]
     folder.owner = keys("new")["new"].owner
     async with folder.served():
         for id in (ended["id"], unfinished):
