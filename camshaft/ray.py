@@ -17,8 +17,7 @@ from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.keys import plain_keys
 from camshaft.frontend.apis.response_store import MemoryStore, StoredResponse
-from camshaft.frontend.engine.local_engine import LocalEngine
-from camshaft.frontend.engine.reporting.metrics import Metrics
+from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.http.addresses import read_origins
 from camshaft.frontend.http.routes import build_http_app
 
@@ -41,7 +40,7 @@ def build_app(
     allowed_origins: Sequence[str] = (),
     **settings: Any,
 ) -> Any:
-    """A Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
+    """Make a Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
     for name, value in (
         ("served_model_names", served_model_names),
         ("api_keys", api_keys),
@@ -82,12 +81,10 @@ class _Replica:
         origins: list[str],
         store: Any,
     ) -> None:
-        self._engine = await LocalEngine.open(build_config(settings))
-        api = Api(self._engine, names, store=None if store is None else _SharedStore(store))
-        self._engine.observer = metrics = Metrics(
-            api.model_names[0], self._engine.config.bulk_priority
-        )
-        self._app = build_http_app(api, metrics, DEFAULT_MAX_BODY_BYTES, plain_keys(keys), origins)
+        engines = Engines(build_config(settings), names)
+        self._engine = await engines.load()
+        api = Api(engines, store=None if store is None else _SharedStore(store))
+        self._app = build_http_app(api, DEFAULT_MAX_BODY_BYTES, plain_keys(keys), origins)
 
     async def __call__(self, request: Request) -> Response:
         return _HandOver(self._app)
@@ -102,7 +99,7 @@ class _Replica:
 
 
 class _SharedStore:
-    """The `ResponseStore` of a deployment of its own."""
+    """A `ResponseStore` that forwards to the `MemoryStore` in a deployment of its own."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -118,7 +115,7 @@ class _SharedStore:
 
 
 class _HandOver(Response):
-    """Ray calls a response as an ASGI application, with the request's body still unread."""
+    """Hands a request to our app. Ray calls a response as ASGI, with the body still unread."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -67,7 +67,7 @@ class AsyncLLM(EngineHandle):
         priority: int = 0,
         queue_timeout: float | None = None,
     ) -> list[EmbeddingRequestOutput]:
-        """As `LLM.embed`. Cancelling it aborts the request."""
+        """Embed as `LLM.embed` does. Cancelling this aborts the request."""
         options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
         job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
         return as_embeddings(job, await self._pool(job))
@@ -82,7 +82,7 @@ class AsyncLLM(EngineHandle):
         priority: int = 0,
         queue_timeout: float | None = None,
     ) -> list[ScoringRequestOutput]:
-        """As `LLM.score`. Cancelling it aborts the request."""
+        """Score as `LLM.score` does. Cancelling this aborts the request."""
         options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
         job = make_pooling_job(
             parse_texts("data_2", data_2), parse_texts("data_1", data_1), *options
@@ -108,7 +108,7 @@ class AsyncLLM(EngineHandle):
         await asyncio.wrap_future(self._session.set_priority(request_id, priority))
 
     def shutdown(self) -> None:
-        """vLLM's name for `close`."""
+        """Do the same as `close`, under vLLM's name."""
         self.close()
 
     async def __aenter__(self) -> Self:

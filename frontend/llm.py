@@ -22,8 +22,13 @@ from camshaft.frontend.requests.prompts import (
     parse_texts,
 )
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import Job, Pooled, PoolingJob, require_call_syntax
-from camshaft.frontend.service.job_lists import name_the_prompt, run_jobs
+from camshaft.frontend.service.interface import (
+    Job,
+    Pooled,
+    PoolingJob,
+    name_the_prompt,
+    require_call_syntax,
+)
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.text.answers.reader import (
     AnswerReader,
@@ -77,7 +82,8 @@ class LLM(EngineHandle):
 
         With `parse`, each answer is a `ChatOutput`, with its thought and tool calls set apart.
         """
-        markup, info = Markup(), self._session.service.info
+        markup = Markup()
+        info = self._session.service.info
         tools = None if tools is None else checks.items("tools", tools)
         if checks.boolean("parse", parse):
             markup = Markup(info.markup.thoughts, require_call_syntax(info) if tools else None)
@@ -91,12 +97,14 @@ class LLM(EngineHandle):
         jobs = self._make_jobs(conversations, to_prompt, sampling_params, priority, queue_timeout)
         if not parse:
             return self._run(jobs, use_tqdm)
-        schemas, strict = schemas_by_name(tools), strict_names(tools)
+        schemas = schemas_by_name(tools)
+        strict = strict_names(tools)
         grammar = (
             strict_grammar(CALL_SYNTAXES[markup.calls], schemas, strict) if markup.calls else ""
         )
         for job in jobs:
-            job.markup, job.call_grammar = markup, grammar
+            job.markup = markup
+            job.call_grammar = grammar
             if job.params.structured_outputs and markup.calls:
                 job.call_openings = CALL_SYNTAXES[markup.calls].openings(schemas)
         results = self._run(jobs, use_tqdm)
@@ -139,7 +147,7 @@ class LLM(EngineHandle):
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
-        """A vector for each text, in the same order. It needs an embedding model."""
+        """Return a vector for each text, in the same order. It needs an embedding model."""
         options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
         job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
         return as_embeddings(job, self._pool(job, use_tqdm, "Embedding"))
@@ -155,7 +163,7 @@ class LLM(EngineHandle):
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
     ) -> list[ScoringRequestOutput]:
-        """How well each document in `data_2` answers the query in `data_1`, or its own query there.
+        """Score each document in `data_2` against the query in `data_1`, or its own query there.
 
         It needs a reranker, or an embedding model, which gives the cosine.
         """
@@ -195,7 +203,7 @@ class LLM(EngineHandle):
             def on_result(result: RequestOutput) -> None:
                 advance(sum(len(choice.token_ids) for choice in result.outputs))
 
-            return self._session.loop.call(lambda: run_jobs(self._session.service, jobs, on_result))
+            return self._session.loop.call(lambda: self._session.run_jobs(jobs, on_result))
 
     def _pool(self, job: PoolingJob, show_progress: bool, label: str) -> list[Pooled]:
         with progress_bar(len(job.inputs), show_progress, label=label) as advance:

@@ -1,13 +1,24 @@
-"""What each route does, with no HTTP in it."""
+"""What each route does, with no HTTP in it.
+
+A request that runs the model goes one way down: its body is *read* into jobs, the engine *prepares*
+them, they *run*, and their results are *written* as a reply. `Api.generate` shows all four.
+"""
 
 import re
 import reprlib
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from camshaft.errors import EngineDeadError, OverloadedError, QueueTimeoutError
+from camshaft.errors import (
+    EngineDeadError,
+    InvalidRequestError,
+    OverloadedError,
+    QueueTimeoutError,
+)
 from camshaft.frontend.apis import dialects
 from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json, decode_object, encode, encode_in_slices
@@ -18,34 +29,43 @@ from camshaft.frontend.apis.dialects import (
     Dialect,
 )
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.apis.exchange import Exchange
-from camshaft.frontend.apis.keys import SERVICE_TIERS, Allowance, choose_priority
+from camshaft.frontend.apis.keys import SERVICE_TIERS, Allowance
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.generation import Context
+from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.pooling.requests import PoolingContext
 from camshaft.frontend.apis.response_store import MemoryStore, ResponseStore
 from camshaft.frontend.apis.responses.items import not_stored
+from camshaft.frontend.apis.running_request import RunningRequest
+from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.requests import checks
-from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, require_task
-from camshaft.frontend.service.turnstile import Urgency
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import (
+    MAX_REQUEST_ID_LENGTH,
+    Job,
+    Urgency,
+    prepare_all,
+    require_task,
+)
+from camshaft.frontend.service.slow_work import estimate_cost
 from camshaft.protocol.messages import Tenant
 
+# Each choice repeats its prompt's logprobs, so a small request could ask for a reply of gigabytes.
+MAX_REPEATED_LOGPROBS = 1 << 22
 _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
-_BODY_BYTES_PER_TEXT_BYTE = 8  # reading a body is about this much quicker than tokenizing
-_TEXT_BYTES_PER_RESULT = 16  # writing one, without its vector, takes about as long as these
 
 
 @dataclass(slots=True)
 class Caller:
-    """What is known of a request apart from its body."""
+    """What is known of a request apart from its body: from its headers, its key and its URL."""
 
     request_id: str
-    priority: int | None = None  # beats the body's
+    priority: int | None = None  # from a header, which beats the body
     allowance: Allowance = field(default_factory=Allowance)
-    tier: str | None = None  # from the URL. The body's fields and the model's name beat it
-    has_given_id: bool = False  # in a header, which beats the body's
+    tier: str | None = None  # from the URL. The body and the model's name beat it
+    has_given_id: bool = False  # in a header, which beats the body
 
     def take_id_from(self, body: Json) -> None:
         if not self.has_given_id and "request_id" in body:
@@ -53,93 +73,104 @@ class Caller:
 
 
 def check_request_id(name: str, given: object) -> str:
-    """It goes into a header and the log."""
+    """Accept only an id that is safe in a header and in the log."""
     if not isinstance(given, str) or not re.fullmatch(f"[ -~]{{1,{MAX_REQUEST_ID_LENGTH}}}", given):
         checks.refuse(name, given, f"at most {MAX_REQUEST_ID_LENGTH} printable ASCII characters")
     return given
 
 
+class _Request(NamedTuple):
+    """A decoded body, with what every route needs from it."""
+
+    body: Json
+    size: int  # in bytes
+    model: str  # the name to answer with
+    engine: LocalEngine
+    urgency: Urgency  # for all further work on it
+
+
 class Api:
     def __init__(
         self,
-        engine: LocalEngine,
-        model_names: Sequence[str],
+        engines: Engines,
         tiers: Mapping[str, int] = SERVICE_TIERS,
         store: ResponseStore | None = None,
     ) -> None:
-        self.engine, self.tiers, self._store = engine, tiers, store or MemoryStore()
-        self.model_names = list(model_names) or [engine.info.model]
+        self.engines = engines
+        self.tiers = tiers
+        self._slow_work = engines.slow_work
+        self._store = store or MemoryStore()
         self._created = int(time.time())
 
-    async def open(
+    async def generate(
         self, route: str, data: bytes, caller: Caller, fixed_fields: Json | None = None
-    ) -> Exchange:
-        engine, dialect = self.engine, GENERATING_ROUTES[route]
-        body, model, urgency = await self._decode(data, caller, dialect)
-        require_task(engine.info, "generate")
-        body |= fixed_fields or {}
-        stored = {}
-        if referenced := dialect.referenced_responses(body):
-            stored = await self._store.get(caller.allowance.owner, referenced)
-        caller.take_id_from(body)
-        has_reasoning_parser = engine.config.reasoning_parser is not None
-        context = Context(
-            engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
-        )
-        size = len(data) + sum(each.size for each in stored.values())
-        if not dialect.tokenizes_while_reading(body):
-            size //= _BODY_BYTES_PER_TEXT_BYTE
-        reply = await engine.slow_work.run(urgency, size, dialect.read, body, context)
-        exchange = Exchange(engine, reply, urgency, self._store, caller.allowance.owner)
-        await exchange.start()
-        return exchange
+    ) -> RunningRequest:
+        """Read, prepare and start a request. The returned object writes its reply."""
+        dialect = GENERATING_ROUTES[route]
+        request = await self._decode(data, caller, dialect)
+        request.body.update(fixed_fields or {})
+        reply = await self._read_generation(request, caller, dialect)
+        reply.jobs = _make_jobs(reply, request)
+
+        await prepare_all(request.engine, reply.jobs)
+        _refuse_a_huge_reply(reply)
+
+        store = partial(self._store.put, caller.allowance.owner)
+        running = RunningRequest(request.engine, self._slow_work, reply, store)
+        await running.start()
+        return running
 
     async def pool(self, route: str, data: bytes, caller: Caller) -> bytes:
-        engine, (task, read) = self.engine, POOLING_ROUTES[route]
-        body, model, urgency = await self._decode(data, caller)
+        """Answer a request for embeddings or scores."""
+        task, read = POOLING_ROUTES[route]
+        body, size, model, engine, urgency = await self._decode(data, caller)
         require_task(engine.info, task)
         caller.take_id_from(body)
         context = PoolingContext(engine.info, engine.pooling_rules.frame, model, caller.request_id)
-        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
-        job, write = await engine.slow_work.run(urgency, size, read, body, context)
+        cost = estimate_cost(json_bytes=size)
+        job, write = await self._slow_work.run(urgency, cost, read, body, context)
         job.priority, job.tenant = urgency
+
         results = await engine.pool(job)
-        size += sum(_TEXT_BYTES_PER_RESULT + len(each.vector) // 16 for each in results)
-        return await engine.slow_work.run(
-            urgency, size, lambda: encode_in_slices(write(results)), is_owed=True
+
+        floats = sum(len(each.vector) for each in results) // 4
+        cost = estimate_cost(json_bytes=size, results=len(results), floats=floats)
+        return await self._slow_work.run(
+            urgency, cost, lambda: encode_in_slices(write(results)), never_shed=True
         )
 
     async def answer(self, route: str, body: bytes, allowance: Allowance) -> tuple[int, bytes]:
-        """The status and the body for one line of a batch file, which is never streamed.
+        """Answer one line of a batch file with a status and a body. It is never streamed.
 
-        Raises only those errors that aren't the line's own, so that it may be tried again.
+        An error is raised only if it isn't the line's own fault, so that the line may be retried.
         """
         try:
             dialects.check_batch_route(route)
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
             if route in POOLING_ROUTES:
                 return 200, await self.pool(route, body, caller)
-            exchange = await self.open(route, body, caller, {"stream": False, "store": False})
+            running = await self.generate(route, body, caller, {"stream": False, "store": False})
             try:
-                return 200, await exchange.whole()
+                return 200, await running.whole()
             finally:
-                exchange.abort()
+                running.abort()
         except Exception as error:
-            is_passing = isinstance(error, OverloadedError | EngineDeadError)
-            if is_passing and not isinstance(error, QueueTimeoutError):
+            is_transient = isinstance(error, OverloadedError | EngineDeadError)
+            if is_transient and not isinstance(error, QueueTimeoutError):
                 raise
             status, reply = dialects.describe_error(error, route if route in OPENAI_ROUTES else "")
             return status, encode(reply)
 
     def list_models(self) -> Json:
-        names = self.model_names
+        names = self.engines.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return {"object": "list", "data": list(map(self.describe_model, names)), **page}
 
     def describe_model(self, name: str) -> Json:
-        """Gives the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route."""
-        info = self.engine.info
-        id, _ = self._read_model(anthropic.with_common_names({"model": name}, self.model_names))
+        """Give the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route."""
+        body = anthropic.with_common_names({"model": name}, self.engines.names)
+        id, engine, _ = self._find_model(body)
+        info = engine.info
         return {
             "id": id,
             "object": "model",
@@ -167,67 +198,145 @@ class Api:
             raise not_stored(id)
         return {"id": id, "object": "response", "deleted": True}
 
-    async def count_message_tokens(self, data: bytes, caller: Caller) -> Json:
-        def count() -> Json:
-            prompt = self.engine.tokenizer.encode(anthropic.read_conversation(body).to_prompt())
-            return {"input_tokens": len(prompt.token_ids)}
-
-        body, _, urgency = await self._decode(data, caller, dialects.MESSAGES)
-        return await self.engine.slow_work.run(urgency, len(data), count)
+    async def count_message_tokens(self, data: bytes, caller: Caller) -> bytes:
+        return await self._use_tokenizer(_count_message_tokens, data, caller, dialects.MESSAGES)
 
     async def tokenize(self, data: bytes, caller: Caller) -> bytes:
-        body, _, urgency = await self._decode(data, caller)
-        return await self.engine.slow_work.run(urgency, len(data), self._tokenize, body)
+        return await self._use_tokenizer(_tokenize, data, caller)
 
-    async def detokenize(self, data: bytes, caller: Caller) -> Json:
-        body, _, urgency = await self._decode(data, caller)
-        return await self.engine.slow_work.run(urgency, len(data) // 4, self._detokenize, body)
+    async def detokenize(self, data: bytes, caller: Caller) -> bytes:
+        return await self._use_tokenizer(_detokenize, data, caller)
 
-    def _tokenize(self, body: Json) -> bytes:
-        tokenizer, with_names = self.engine.tokenizer, fields.flag(body, "return_token_strs")
-        tokens = tokenizer.encode(
-            openai.read_conversation(body).to_prompt()
-            if "messages" in body
-            else openai.text_prompt(body, fields.required(body, "prompt"))
-        ).token_ids
-        names = tokenizer.token_names(tokens) if with_names else None
-        counts = {"count": len(tokens), "max_model_len": self.engine.info.max_model_len}
-        return encode_in_slices(counts | {"tokens": tokens, "token_strs": names})
-
-    def _detokenize(self, body: Json) -> Json:
-        given = checks.items("tokens", fields.required(body, "tokens"), _MAX_DETOKENIZED)
-        tokens = checks.token_ids("tokens", given, self.engine.info.vocab_size)
-        return {"prompt": self.engine.tokenizer.decode(tokens)}
+    async def _use_tokenizer(
+        self,
+        answer: Callable[[Json, LocalEngine], Json],
+        data: bytes,
+        caller: Caller,
+        dialect: Dialect = dialects.CHAT,
+    ) -> bytes:
+        body, size, _, engine, urgency = await self._decode(data, caller, dialect)
+        return await self._slow_work.run(
+            urgency, estimate_cost(text_bytes=size), lambda: encode_in_slices(answer(body, engine))
+        )
 
     async def _decode(
         self, data: bytes, caller: Caller, dialect: Dialect = dialects.CHAT
-    ) -> tuple[Json, str, Urgency]:
-        """The body, the model's name, and the priority and tenant for all further work on it."""
-        urgency = self._read_urgency({}, caller, None)  # as far as is known before it is read
-        size = len(data) // _BODY_BYTES_PER_TEXT_BYTE
-        body = await self.engine.slow_work.run(urgency, size, decode_object, data)
-        body = dialect.with_common_names(body, self.model_names)
-        model, models_tier = self._read_model(body)
-        return body, model, self._read_urgency(body, caller, models_tier)
+    ) -> _Request:
+        urgency = self._choose_urgency({}, caller, None)  # as far as is known without the body
+        cost = estimate_cost(json_bytes=len(data))
+        body = await self._slow_work.run(urgency, cost, decode_object, data)
+        body = dialect.with_common_names(body, self.engines.names)
+        model, engine, tier = self._find_model(body)
+        return _Request(body, len(data), model, engine, self._choose_urgency(body, caller, tier))
 
-    def _read_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:
+    async def _read_generation(self, request: _Request, caller: Caller, dialect: Dialect) -> Reply:
+        body, size, model, engine, urgency = request
+        require_task(engine.info, "generate")
+        stored = {}
+        if referenced := dialect.referenced_responses(body):
+            stored = await self._store.get(caller.allowance.owner, referenced)
+        caller.take_id_from(body)
+        has_reasoning_parser = engine.config.reasoning_parser is not None
+        context = Context(
+            engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
+        )
+        size += sum(each.size for each in stored.values())
+        if dialect.tokenizes_while_reading(body):
+            cost = estimate_cost(text_bytes=size)
+        else:
+            cost = estimate_cost(json_bytes=size)
+        return await self._slow_work.run(urgency, cost, dialect.read, body, context)
+
+    def _choose_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:
+        """A number beats a tier, which beats the key's default. The key's limit beats them all."""
+        allowance = caller.allowance
         in_body = fields.priority(body)
-        asked = in_body if caller.priority is None else caller.priority
+        priority = in_body if caller.priority is None else caller.priority
         if (tier := body.get("service_tier", "auto")) == "auto":
             tier = models_tier or caller.tier or "auto"
-        priority = choose_priority(asked, tier, self.tiers, caller.allowance)
-        return Urgency(priority, Tenant(caller.allowance.tenant, fields.end_user(body)))
+        if tier not in ("auto", *self.tiers):
+            checks.refuse("service_tier", tier, f"one of auto, {', '.join(self.tiers)}")
+        if priority is None:
+            priority = self.tiers.get(tier, allowance.default)
+        tenant = Tenant(allowance.tenant, fields.end_user(body))
+        return Urgency(max(priority, allowance.most_urgent), tenant)
 
-    def _read_model(self, body: Json) -> tuple[str, str | None]:
-        """The name to answer with, and the tier that `MODEL:TIER` selects."""
-        name = checks.text("model", body.get("model", "")) or self.model_names[0]
-        if name in self.model_names:
-            return name, None
-        for served in self.model_names:
+    def _find_model(self, body: Json) -> tuple[str, LocalEngine, str | None]:
+        """Return the name to answer with, its engine, and the tier that `MODEL:TIER` selects."""
+        engines = self.engines.by_name
+        default_name = self.engines.names[0]
+        name = checks.text("model", body.get("model", "")) or default_name
+        if name in engines:
+            return name, engines[name], None
+        for served, engine in engines.items():
             if name.startswith(f"{served}:") and (tier := name[len(served) + 1 :]) in self.tiers:
-                return name, tier
+                return name, engine, tier
         problem = (
-            f"The model {reprlib.repr(name)} is not served here. Use {self.model_names[0]!r}, "
+            f"The model {reprlib.repr(name)} is not served here. Use {default_name!r}, "
             "or add the name with --served-model-name."
         )
         raise StatusError(problem, "model", status=404)
+
+
+def _make_jobs(reply: Reply, request: _Request) -> list[Job]:
+    generation = reply.request
+    prompts = generation.prompts
+    if len(prompts) > 1:
+        refuse_more_than_the_queue(len(prompts) * generation.params.n, request.engine.info)
+    return [
+        Job(
+            uuid.uuid4().hex,  # an id of our own, because clients repeat theirs
+            prompt,
+            generation.params,
+            request.urgency.priority,
+            generation.queue_timeout,
+            request.urgency.tenant,
+            log_id=f"{reply.id}-{index}" if len(prompts) > 1 else reply.id,
+            markup=generation.markup,
+            call_openings=generation.call_openings,
+            call_grammar=generation.call_grammar,
+            cache_salt=generation.cache_salt,
+        )
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def _refuse_a_huge_reply(reply: Reply) -> None:
+    params = reply.request.params
+    if params.prompt_logprobs is None or not reply.has_prompt_in_each_choice:
+        return
+    prompts = (job.prompt for job in reply.jobs)
+    tokens = sum(len(prompt.token_ids) for prompt in prompts if isinstance(prompt, TokenPrompt))
+    repeated = (params.n - 1) * tokens * (1 + params.prompt_logprobs)
+    if repeated > MAX_REPEATED_LOGPROBS:
+        raise InvalidRequestError(
+            f"The choices would repeat {repeated} logprobs of the prompt; the limit is "
+            f"{MAX_REPEATED_LOGPROBS}. Ask for those once, with n=1.",
+            "n",
+        )
+
+
+def _count_message_tokens(body: Json, engine: LocalEngine) -> Json:
+    prompt = engine.tokenizer.encode(anthropic.read_conversation(body).to_prompt())
+    return {"input_tokens": len(prompt.token_ids)}
+
+
+def _tokenize(body: Json, engine: LocalEngine) -> Json:
+    wants_names = fields.flag(body, "return_token_strs")
+    tokens = engine.tokenizer.encode(
+        openai.read_conversation(body).to_prompt()
+        if "messages" in body
+        else openai.text_prompt(body, fields.required(body, "prompt"))
+    ).token_ids
+    return {
+        "count": len(tokens),
+        "max_model_len": engine.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": engine.tokenizer.token_names(tokens) if wants_names else None,
+    }
+
+
+def _detokenize(body: Json, engine: LocalEngine) -> Json:
+    given = checks.items("tokens", fields.required(body, "tokens"), _MAX_DETOKENIZED)
+    tokens = checks.token_ids("tokens", given, engine.info.vocab_size)
+    return {"prompt": engine.tokenizer.decode(tokens)}

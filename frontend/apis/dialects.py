@@ -20,9 +20,11 @@ from camshaft.frontend.service.interface import Task
 
 
 class Dialect(NamedTuple):
+    """One API's wording of requests, replies and errors."""
+
     read: Callable[[Json, Context], Reply]
     describe_error: Callable[[Exception], tuple[int, Json]] = openai_reply.describe_error
-    # Takes the body and the served names, before the model, tier and user are read.
+    # Rewrites the body's model, tier and user as OpenAI's fields, given the served names.
     with_common_names: Callable[[Json, list[str]], Json] = lambda body, served_names: body
     referenced_responses: Callable[[Json], set[str]] = lambda body: set()
     tokenizes_while_reading: Callable[[Json], bool] = lambda body: False
@@ -62,6 +64,6 @@ def check_batch_route(route: str, field: str = "url") -> None:
 
 
 def describe_error(error: Exception, path: str) -> tuple[int, Json]:
-    """The status and the body, in the dialect of the route that the path belongs to."""
+    """Return an error's status and body, in the dialect of the route that the path is under."""
     owners = (each for route, each in GENERATING_ROUTES.items() if f"{route}/" in f"{path}/")
     return next(owners, CHAT).describe_error(error)

@@ -1,4 +1,4 @@
-"""How a request's priority follows from what it asks for, and from who is asking."""
+"""API keys: reads them, and says which priorities and which tenant each one gets."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -32,33 +32,24 @@ class Allowance(msgspec.Struct, frozen=True):
     owner: str = ""
 
 
-def choose_priority(
-    asked: int | None, tier: object, tiers: Mapping[str, int], allowance: Allowance
-) -> int:
-    if tier not in ("auto", *tiers):
-        checks.refuse("service_tier", tier, f"one of auto, {', '.join(tiers)}")
-    priority = tiers.get(str(tier), allowance.default) if asked is None else asked
-    return max(priority, allowance.most_urgent)
-
-
 def owner_of_key(key: str) -> str:
-    """The owner of what a key without a name stores."""
+    """Name the owner of the files, batches and responses that an unnamed key stores."""
     return hashlib.sha256(b"camshaft owner " + key.encode()).hexdigest()
 
 
 def _owner_of_name(name: str) -> str:
-    """Hashed too, because a name may hold its key."""
+    # This is hashed too, because a name may hold its key.
     return hashlib.sha256(b"camshaft name " + name.encode()).hexdigest()
 
 
 def read_keys(plain: Iterable[str], key_file: Path | None) -> dict[str, Allowance]:
-    """All of a daemon's keys: those of `--api-key`, and those of `--api-key-file`."""
+    """Read all of a daemon's keys: those of `--api-key`, and those of `--api-key-file`."""
     keys = plain_keys(plain)
     return keys | read_key_file(key_file, keys) if key_file else keys
 
 
 def plain_keys(keys: Iterable[str]) -> dict[str, Allowance]:
-    """Keys with no limit on their priority. Each is a tenant, named by its place in the list."""
+    """Allow each key any priority, and make it a tenant named by its place in the list."""
     return {
         key: Allowance(tenant=f"key:{number}", owner=owner_of_key(key))
         for number, key in enumerate(keys, 1)
@@ -72,9 +63,9 @@ class _Key(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_key_file(path: Path, others: Mapping[str, Allowance] = {}) -> dict[str, Allowance]:
-    """TOML, with a table for each client. No client gets the tenant of one of the `others`.
+    """Read a TOML file that has a table for each client.
 
-    No message quotes a key.
+    No client gets the tenant of one of the `others`, and no error message quotes a key.
     """
     try:
         tables = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
@@ -85,12 +76,13 @@ def read_key_file(path: Path, others: Mapping[str, Allowance] = {}) -> dict[str,
     taken = {allowance.tenant for key, allowance in others.items() if key not in keys}
     for number, (client, table) in enumerate(tables.items(), 1):
         try:
-            entry = msgspec.convert(table, _Key)
-            default, limit = entry.default_priority, entry.most_urgent_priority
+            given = msgspec.convert(table, _Key)
+            default = given.default_priority
+            limit = given.most_urgent_priority
             default = max(limit or 0, 0) if default is None else default
             if limit is not None and default < limit:
                 raise ValueError("default_priority is more urgent than most_urgent_priority")
-            if entry.key in allowances:
+            if given.key in allowances:
                 raise ValueError("another client has the same key")
         except (ValueError, msgspec.ValidationError) as error:
             raise ConfigError(f"[{client}] in {path} is not valid: {error}.") from None
@@ -99,7 +91,7 @@ def read_key_file(path: Path, others: Mapping[str, Allowance] = {}) -> dict[str,
             name = f"file-{number}"
             while name in tables:
                 name += "_"
-        allowances[entry.key] = Allowance(
+        allowances[given.key] = Allowance(
             default, default if limit is None else limit, f"key:{name}", _owner_of_name(client)
         )
     if not allowances:

@@ -19,12 +19,15 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore(Protocol):
-    """An owner stands for an API key. Nobody sees another's responses."""
+    """`MemoryStore` is the usual one, and Ray's replicas share one through a handle.
+
+    An owner stands for an API key. No owner sees another's responses.
+    """
 
     async def put(self, owner: str, stored: StoredResponse) -> None: ...
 
     async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
-        """Those that are there."""
+        """Return the responses that exist, by id."""
 
     async def delete(self, owner: str, id: str) -> bool: ...
 

@@ -36,7 +36,7 @@ from camshaft.frontend.library.session import Session
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.remote_engine import RemoteEngine
 from camshaft.frontend.requests import checks
-from camshaft.frontend.service.job_lists import sequences_to_keep_open
+from camshaft.frontend.service.feeder import window_size
 
 _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
@@ -134,14 +134,13 @@ def _run(
 @contextlib.contextmanager
 def _embedded(model: str, flags: dict[str, Any]) -> Iterator[Destination]:
     from camshaft.frontend.apis.api import Api
-    from camshaft.frontend.engine.local_engine import LocalEngine
+    from camshaft.frontend.engine.engines import Engines
 
     config = build_config({"model": model, **take_given(flags, _ENGINE)})
-    with contextlib.closing(Session(lambda: LocalEngine.open(config))) as session:
-        assert isinstance(session.service, LocalEngine)
-        api = Api(session.service, flags["served_model_names"])
-        answer = partial(api.answer, allowance=Allowance(flags["priority"]))
-        yield Destination(session.loop, answer, sequences_to_keep_open(session.service.info))
+    engines = Engines(config, flags["served_model_names"])
+    with contextlib.closing(Session(lambda: engines.load(keeps_metrics=False))) as session:
+        answer = partial(Api(engines).answer, allowance=Allowance(flags["priority"]))
+        yield Destination(session.loop, answer, window_size(session.service.info))
 
 
 @contextlib.contextmanager
@@ -156,7 +155,7 @@ def _through_daemon(flags: dict[str, Any]) -> Iterator[Destination]:
         return reply.status, reply.body
 
     with contextlib.closing(session):
-        yield Destination(session.loop, answer, sequences_to_keep_open(session.service.info))
+        yield Destination(session.loop, answer, window_size(session.service.info))
 
 
 @contextlib.contextmanager
@@ -170,6 +169,6 @@ def _over_http(flags: dict[str, Any]) -> Iterator[Destination]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     daemon = HttpDaemon(flags["url"], flags["api_key"], flags["priority"])
-    lanes = min(2 * daemon.count_slots(), _MOST_CONNECTIONS)
+    connections = min(2 * daemon.count_slots(), _MOST_CONNECTIONS)
     with contextlib.closing(LoopThread(drop_open_lines)) as loop:
-        yield Destination(loop, daemon.answer, lanes)
+        yield Destination(loop, daemon.answer, connections)

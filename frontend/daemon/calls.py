@@ -1,4 +1,4 @@
-"""What the daemon does for each kind of call."""
+"""What the daemon does for each kind of call that comes over its local socket."""
 
 import asyncio
 import uuid
@@ -15,6 +15,7 @@ from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput, split_delta
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.requests import checks
+from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.status import Status
@@ -29,7 +30,8 @@ class Calls:
     def __init__(
         self, measure_status: Callable[[], Awaitable[Status]], batches: StoredBatches
     ) -> None:
-        self._measure_status, self._batches = measure_status, batches
+        self._measure_status = measure_status
+        self._batches = batches
         self.api: asyncio.Future[Api] = asyncio.get_running_loop().create_future()
 
     async def handle(self, message: protocol.Call, state: CallState) -> Replies:
@@ -50,34 +52,39 @@ class Calls:
                     await state.unless_aborted(asyncio.sleep(0))  # the client may have left
             yield protocol.BatchRecords(call, b"")
             return
-        api = await asyncio.shield(self.api)
+        api = await asyncio.shield(self.api)  # the other calls wait for the model
+        engine = api.engines.default
         if isinstance(message, protocol.Join):
-            yield protocol.Joined(call, api.engine.info)
-        elif isinstance(message, protocol.Check):
+            yield protocol.Joined(call, engine.info)
+        elif isinstance(message, protocol.Prepare):
             message.job.tenant = Tenant(state.tenant)
-            yield protocol.Accepted(call, await state.unless_aborted(api.engine.check(message.job)))
+            await state.unless_aborted(engine.prepare(message.job))
+            yield _accepted(message)
         elif isinstance(message, protocol.Pool):
             job = message.job
-            job.id, job.tenant = job.id[:MAX_REQUEST_ID_LENGTH], Tenant(state.tenant)
+            job.id = job.id[:MAX_REQUEST_ID_LENGTH]
+            job.tenant = Tenant(state.tenant)
             checks.queue_timeout(job.queue_timeout)
-            yield protocol.PoolResults(call, await state.unless_aborted(api.engine.pool(job)))
+            yield protocol.PoolResults(call, await state.unless_aborted(engine.pool(job)))
         elif isinstance(message, protocol.AskApi):
             allowance = Allowance(message.default_priority, tenant=state.tenant)
             answer = api.answer(message.route, message.body, allowance)
             yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
         else:
-            async for reply in _run_job(api.engine, message, state):
+            async for reply in _run_job(engine, message, state):
                 yield reply
 
 
 async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallState) -> Replies:
-    job, stream = message.job, ResultStream(message.final_only)
+    job = message.job
+    stream = ResultStream(message.final_only)
     checks.queue_timeout(job.queue_timeout)
     # Each client chooses its ids alone, so the engine gets one of our own.
-    job.log_id, job.request_id = job.request_id[:MAX_REQUEST_ID_LENGTH], uuid.uuid4().hex
+    job.log_id = job.request_id[:MAX_REQUEST_ID_LENGTH]
+    job.request_id = uuid.uuid4().hex
     job.tenant = Tenant(state.tenant)
     try:
-        job.prompt = await state.unless_aborted(engine.check(job))
+        await state.unless_aborted(engine.prepare(job))
     except Aborted:
         choices = [CompletionOutput(n, finish_reason="abort") for n in range(job.params.n)]
         yield protocol.Delta(message.call, RequestOutput("", None, [], choices, finished=True))
@@ -86,7 +93,7 @@ async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallSta
     engine.start(job, stream)
     state.set_priority = partial(engine.set_priority, job.request_id)
     state.abort_with(partial(engine.abort, job.request_id))
-    yield protocol.Accepted(message.call, job.prompt)
+    yield _accepted(message)
     while True:
         delta = replace(await stream.get(), prompt=None, prompt_token_ids=[])
         for piece in split_delta(delta, _MOST_LOGPROBS_IN_MESSAGE):
@@ -95,3 +102,8 @@ async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallSta
                 await asyncio.sleep(0)
         if delta.finished:
             return
+
+
+def _accepted(message: protocol.Prepare | protocol.Submit) -> protocol.Accepted:
+    assert isinstance(message.job.prompt, TokenPrompt)
+    return protocol.Accepted(message.call, message.job.prompt)

@@ -1,4 +1,4 @@
-"""Starts, stops and asks after a daemon, from another process."""
+"""Starts, stops and queries a daemon, from another process."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain
 
 
 def start_detached(settings: DaemonSettings, files: RuntimeFiles) -> None:
-    """Returns once the model is ready."""
+    """Start a daemon in a session of its own, and wait until its model is ready."""
     daemon = subprocess.Popen(
         [sys.executable, "-P", "-m", "camshaft.frontend.daemon"],
         stdin=subprocess.PIPE,
@@ -53,8 +53,9 @@ def start_detached(settings: DaemonSettings, files: RuntimeFiles) -> None:
 
 
 def stop(files: RuntimeFiles, drain: bool) -> bool:
-    """Returns once the daemon is gone. False if there was none."""
-    pid, record = files.holder(), files.record()
+    """Stop the daemon, and wait until it is gone. Return False if there was none."""
+    pid = files.holder()
+    record = files.record()
     if pid == 0:
         raise DaemonError("The daemon runs in another container. Stop it from there.")
     if pid is None:
@@ -99,7 +100,7 @@ async def export_batch(files: RuntimeFiles, id: str, write: Callable[[bytes], ob
     done = asyncio.get_running_loop().create_future()
 
     def take(reply: protocol.Numbered | CamshaftError) -> None:
-        """It writes at once, so that a slow reader holds the daemon's replies back."""
+        """Write at once, so that a slow reader holds the daemon's replies back."""
         try:
             if isinstance(reply, CamshaftError):
                 raise reply

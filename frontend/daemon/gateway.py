@@ -52,7 +52,7 @@ class CallState:
             abort()
 
     async def unless_aborted(self, work: Awaitable[Result]) -> Result:
-        """An abort cancels `work`, and raises `Aborted`."""
+        """Await `work`. If the client aborts, cancel it and raise `Aborted`."""
         deadline = asyncio.timeout(None)  # asyncio's safe way for a task to be cut short
 
         def expire() -> None:
@@ -109,7 +109,7 @@ class Gateway:
         self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._ping())
 
     async def close(self, grace_seconds: float) -> None:
-        """Gives open calls a while to send their last replies."""
+        """Give open calls a while to send their last replies, and then close the socket."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=grace_seconds)
         for task in [*self._tasks, *self._calls]:
@@ -127,7 +127,7 @@ class Gateway:
                 self._refuse_unreadable(identity, frames, error)
 
     def _refuse_unreadable(self, identity: bytes, frames: list[bytes], error: Exception) -> None:
-        """If the message has at least a readable call number, answer it: its sender is waiting."""
+        """Answer a message that has at least a readable call number, since its sender waits."""
         with suppress(msgspec.DecodeError, ValueError, RecursionError, IndexError, zmq.ZMQError):
             call = msgspec.msgpack.decode(frames[0], type=_HasCall).call
             refusal = InvalidRequestError(f"The daemon can't read this request: {error}")
@@ -146,13 +146,15 @@ class Gateway:
         elif message.call not in client.calls:
             is_refused = len(client.calls) >= protocol.MAX_OPEN_CALLS
             client.tenant = client.tenant or self._name_tenant(message)
-            self._clients[identity], client.calls[message.call] = client, CallState(client.tenant)
-            self._calls.add(task := asyncio.create_task(self._serve(client, message, is_refused)))
+            self._clients[identity] = client
+            client.calls[message.call] = CallState(client.tenant)
+            task = asyncio.create_task(self._serve(client, message, is_refused))
+            self._calls.add(task)
             task.add_done_callback(self._calls.discard)
             self._has_calls.set()
 
     def _name_tenant(self, first_call: protocol.Call) -> str:
-        """Each client is a tenant. Numbers are reused, so that metrics need only a few labels."""
+        """Make the client a tenant. Numbers are reused, so that metrics need only a few labels."""
         kind = "batch" if isinstance(first_call, protocol.AskApi) else "client"
         in_use = {client.tenant for client in self._clients.values()}
         return next(name for number in count(1) if (name := f"{kind}:{number}") not in in_use)
@@ -178,7 +180,7 @@ class Gateway:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _try_to_send(self, client: _Client, data: bytes) -> bool:
-        """False if the client's backlog is full. If the client is gone, its calls are aborted."""
+        """Return False if the client's backlog is full. If the client is gone, abort its calls."""
         try:
             send_now(self._socket, client.identity, data)
         except zmq.Again:
@@ -191,8 +193,9 @@ class Gateway:
         return True
 
     async def _ping(self) -> None:
-        """Find clients that have gone. ZeroMQ tells us only when we send, and a queued request has
-        nothing to send.
+        """Find clients that have gone.
+
+        ZeroMQ tells us only when we send, and a queued request has nothing to send.
         """
         ping = self._encode(protocol.Ping(0))
         while await self._has_calls.wait():

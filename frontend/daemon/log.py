@@ -26,7 +26,7 @@ def log_to_standard_error(before_each_line: Callable[[], None] = lambda: None) -
 
 
 def log_to_file(path: Path) -> None:
-    """By descriptor, so that the engine's processes write there too."""
+    """Point the standard descriptors at the file, so that child processes write there too."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     for stream in (_STDOUT, _STDERR):
         os.dup2(descriptor, stream)
@@ -70,7 +70,7 @@ class _BackgroundWriter(logging.Handler):
             self._dropped += 1
 
     def flush(self) -> None:
-        """Waits a little for the lines so far. `logging` calls this at exit too."""
+        """Wait a little for the lines so far. `logging` calls this at exit too."""
         with contextlib.suppress(queue.Full):
             self._lines.put(reached := threading.Event(), timeout=_FLUSH_SECONDS)
             reached.wait(_FLUSH_SECONDS)

@@ -21,9 +21,9 @@ from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.engine.live_requests import request_logger
 from camshaft.frontend.engine.local_engine import LocalEngine
-from camshaft.frontend.engine.reporting import request_log
-from camshaft.frontend.engine.reporting.metrics import Metrics
 from camshaft.frontend.http.addresses import is_loopback
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
@@ -40,16 +40,18 @@ _GIL_TURN_SECONDS = 0.0005
 
 
 class Daemon:
-    """`files` must be claimed already."""
+    """One daemon, whose `files` must be claimed already."""
 
     def __init__(self, settings: DaemonSettings, files: RuntimeFiles) -> None:
-        self._settings, self._files = settings, files
-        self._state, self._started = "loading", time.monotonic()
-        self._model_name = (settings.served_model_names or [settings.engine.model])[0]
-        self._metrics = Metrics(self._model_name, settings.engine.bulk_priority)
-        self._engine: LocalEngine | None = None
+        self._settings = settings
+        self._files = files
+        self._state = "loading"
+        self._started = time.monotonic()
+        self._engines = Engines(settings.engine, settings.served_model_names)
+        self._model_name = self._engines.names[0]
         self._url: str | None = None
-        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._stop = asyncio.Event()  # the first signal: drain, and then exit
+        self._hurry = asyncio.Event()  # the second: exit at once
         self._hangup = asyncio.Event()
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -77,7 +79,7 @@ class Daemon:
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
-        request_log.logger.disabled = not settings.log_requests
+        request_logger.disabled = not settings.log_requests
         listener = listen(settings.host, settings.port) if settings.http else None
         self._url = url_of(listener) if listener else None
         http = HttpServer(settings.uvicorn_log_level)
@@ -87,7 +89,7 @@ class Daemon:
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
         self._files.publish(record)
 
-        loading = asyncio.create_task(LocalEngine.open(settings.engine))
+        loading = asyncio.create_task(self._engines.load())
         await _until_first(asyncio.shield(loading), self._stop.wait())
         if not loading.done() or loading.exception():
             loading.cancel()
@@ -96,13 +98,11 @@ class Daemon:
                 await loading
             return
 
-        engine = self._engine = loading.result()
-        engine.observer = self._metrics
-        api = Api(engine, settings.served_model_names, settings.service_tiers)
+        engine = loading.result()
+        api = Api(self._engines, settings.service_tiers)
         calls.api.set_result(api)
         app = build_http_app(
             api,
-            self._metrics,
             settings.max_body_bytes,
             settings.api_keys,
             settings.allowed_origins,
@@ -138,7 +138,8 @@ class Daemon:
         await _until_first(self._stop.wait(), engine.gave_up.wait())
         if engine.gave_up.is_set():
             return
-        self._state, seconds = "draining", self._settings.shutdown_timeout
+        self._state = "draining"
+        seconds = self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
         await self._storage.batches.stop()
         await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
@@ -167,22 +168,16 @@ class Daemon:
 
     async def _measure_status(self) -> Status:
         status = Status(self._files.name, self._state, None, __version__, self._model_name)
-        status.url, status.uptime_seconds = self._url, time.monotonic() - self._started
+        status.url = self._url
+        status.uptime_seconds = time.monotonic() - self._started
         status.batches = list(self._storage.batches.unfinished())
-        if self._engine:
-            load, totals = await self._engine.measure_load(), self._metrics.totals
-            status.restarts = self._engine.supervisor.restarts
+        if self._engines.by_name:
+            engine = self._engines.default
+            self._engines.metrics.fill_in(status, await engine.measure_load())
+            status.restarts = engine.supervisor.restarts
+            status.max_model_len = engine.info.max_model_len
             if self._state == "ready":
-                status.state = self._engine.supervisor.state
-            status.max_model_len = self._engine.info.max_model_len
-            status.running, status.waiting = sum(load.running.values()), sum(load.waiting.values())
-            status.kv_cache_usage = load.kv_cache_usage
-            status.priorities = self._metrics.summarize(load)
-            status.tenants = list(self._metrics.tenants.by_label.values())
-            if queries := totals["prefix_cache_queries"]:
-                status.prefix_cache_hit_rate = totals["prefix_cache_hits"] / queries
-            if drafts := totals["spec_decode_num_draft_tokens"]:
-                status.draft_acceptance_rate = totals["spec_decode_num_accepted_tokens"] / drafts
+                status.state = engine.supervisor.state
         return status
 
 

@@ -1,4 +1,4 @@
-"""The `Service` that runs a model in child processes of this one."""
+"""The `Service` that runs one model in child processes of this one."""
 
 import asyncio
 import logging
@@ -8,15 +8,15 @@ from typing import Self
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
-from camshaft.frontend.engine.live_generation import LiveGeneration
-from camshaft.frontend.engine.pooling_feed import PoolingFeed
+from camshaft.frontend.engine.live_requests import LiveGeneration, Observer
 from camshaft.frontend.engine.pooling_rules import PoolingRules
+from camshaft.frontend.engine.pooling_run import PoolingRunner
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
-from camshaft.frontend.engine.reporting.observer import Observer
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import find_model
-from camshaft.frontend.requests.prompts import Markup, TokenPrompt, estimate_size
+from camshaft.frontend.requests.prompts import Markup
+from camshaft.frontend.service.feeder import window_size
 from camshaft.frontend.service.interface import (
     EngineInfo,
     Job,
@@ -25,40 +25,45 @@ from camshaft.frontend.service.interface import (
     refuse_duplicate_id,
     require_task,
 )
-from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.service.slow_work import SlowWork
+from camshaft.frontend.service.slow_work import SlowWork, estimate_cost, estimate_prompt_cost
 from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
 
 logger = logging.getLogger(__name__)
 
-_BYTES_PER_PIECE = 128  # tokenizing even one word costs about as much as this much text
-
 
 class LocalEngine:
+    """Make one with `open`, which sets the attributes below."""
+
     info: EngineInfo
     tokenizer: Tokenizer
     model_files: ModelFiles
     tokenizer_files: ModelFiles
     weight_files: list[str]
-    pooling_rules: PoolingRules  # only if the model pools
+    pooling_rules: PoolingRules  # set only if the model pools
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, slow_work: SlowWork, observer: Observer) -> None:
         self.config = config
-        self.observer = Observer()
+        self.observer = observer
         self.failure: EngineDeadError | None = None  # why it takes no more requests
-        self.gave_up = asyncio.Event()
+        self.gave_up = asyncio.Event()  # set when the supervisor stops restarting the processes
         self.supervisor = Supervisor(config, self._on_give_up)
         self._journal = self.supervisor.journal
-        self._warned_of_priority = False
-        self.slow_work = SlowWork(config)
+        self._slow_work = slow_work
         self._grammars = GrammarChecks(config, self.supervisor)
+        self._warned_of_priority = False
 
     @classmethod
-    async def open(cls, config: EngineConfig) -> Self:
-        engine = cls(config)
+    async def open(
+        cls,
+        config: EngineConfig,
+        slow_work: SlowWork | None = None,
+        observer: Observer | None = None,
+    ) -> Self:
+        """Load the model. A server passes the queue and the metrics that its engines share."""
+        engine = cls(config, slow_work or SlowWork(config), observer or Observer())
         try:
             await engine._load()
         except BaseException as error:
@@ -73,7 +78,7 @@ class LocalEngine:
         config = self.config
         start, settings, tokenizer_files, self.model_files = await in_background(find_model, config)
         self.tokenizer_files = tokenizer_files
-        # This delays nothing: the worker is still importing its libraries.
+        # Reading the tokenizer first delays nothing: the worker is still importing its libraries.
         self.tokenizer = await in_background(
             Tokenizer,
             tokenizer_files,
@@ -83,7 +88,7 @@ class LocalEngine:
         )
         eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
         start.eos_token_ids = sorted(
-            t for t in eos if t is not None and t < settings.shape.vocab_size
+            token for token in eos if token is not None and token < settings.shape.vocab_size
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
@@ -104,56 +109,48 @@ class LocalEngine:
             vector_size=settings.shape.vector_size,
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
-        window = start.config.token_budget, sequences_to_keep_open(self.info)
-        self._feed = PoolingFeed(self._journal, *window)
-        if pooling := settings.pooling:
-            segments = settings.shape.type_vocab_size
-            self.pooling_rules = PoolingRules(pooling, self.info, self.tokenizer, segments)
+        self._pooling = PoolingRunner(
+            self._journal, start.config.token_budget, window_size(self.info)
+        )
+        if settings.pooling:
+            self.pooling_rules = PoolingRules(
+                settings.pooling, self.info, self.tokenizer, settings.shape.type_vocab_size
+            )
 
-    async def check(self, job: Job) -> TokenPrompt:
+    async def prepare(self, job: Job) -> None:
         require_task(self.info, "generate")
-        pieces = *(job.params.bad_words or ()), *job.call_openings
-        size = estimate_size(job.prompt) + sum(_BYTES_PER_PIECE + len(piece) for piece in pieces)
-        prompt = await self.slow_work.run(job.urgency, size, self._read, job)
-        job.grammar_cost = await self._grammars.check_job(job)
-        return prompt
-
-    def _read(self, job: Job) -> TokenPrompt:
-        prompt = self.tokenizer.encode(job.prompt, self.info.max_model_len)
-        self._rules.check(prompt.token_ids, job.params)
-        self._rules.tokenize_lists(job)
-        return prompt
+        words = *(job.params.bad_words or ()), *job.call_openings
+        cost = estimate_prompt_cost(job.prompt)
+        cost += estimate_cost(texts=len(words), text_bytes=sum(map(len, words)))
+        await self._slow_work.run(job.urgency, cost, self._rules.tokenize_and_check, job)
+        if job.params.structured_outputs or job.call_grammar:
+            job.grammar_cost = await self._grammars.check_job(job)
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
-        job.prompt = await self.check(job)
+        await self.prepare(job)
         self.start(job, stream)
 
     def start(self, job: Job, stream: ResultStream) -> None:
-        prompt = job.prompt
-        assert isinstance(prompt, TokenPrompt)
-        self._admit(job.priority)
+        self._check_open(job.priority)
         refuse_duplicate_id(job, self._journal.requests)
-        request = LiveGeneration(job, prompt, stream, self.tokenizer, self.observer)
-        self._journal.add(request, self._rules.resolve(job, prompt))
+        request = LiveGeneration(job, stream, self.tokenizer, self.observer)
+        self._journal.add(request, self._rules.make_tasks(job, request.prompt))
 
     async def pool(
         self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
     ) -> list[Pooled]:
         require_task(self.info, "embed" if job.queries is None else "score")
-        rules, urgency, texts = self.pooling_rules, job.urgency, [*job.inputs, *(job.queries or ())]
-        size = _BYTES_PER_PIECE * len(texts) + sum(map(len, texts))
-        inputs = await self.slow_work.run(urgency, size, rules.read, job)
-        self._admit(job.priority)
-        results = await self._feed.run(job, inputs, self.observer, on_progress)
-        size = 0 if job.queries is None else len(results) * self.info.vector_size // 8
-        return await self.slow_work.run(urgency, size, rules.finish, job, results, is_owed=True)
-
-    def _admit(self, priority: int) -> None:
-        if self.failure:
-            raise EngineDeadError(*self.failure.args)
-        if priority and self.config.scheduling_policy == "fcfs" and not self._warned_of_priority:
-            self._warned_of_priority = True
-            logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
+        rules = self.pooling_rules
+        texts = [*job.inputs, *(job.queries or ())]
+        cost = estimate_cost(texts=len(texts), text_bytes=sum(map(len, texts)))
+        inputs = await self._slow_work.run(job.urgency, cost, rules.tokenize_and_check, job)
+        self._check_open(job.priority)
+        results = await self._pooling.run(job, inputs, self.observer, on_progress)
+        compared = 0 if job.queries is None else len(results)
+        cost = estimate_cost(floats=compared * self.info.vector_size)
+        return await self._slow_work.run(
+            job.urgency, cost, rules.finish, job, results, never_shed=True
+        )
 
     def abort(self, request_id: str) -> None:
         self._journal.abort(request_id)
@@ -162,13 +159,12 @@ class LocalEngine:
         self._journal.set_priority(request_id, priority)
 
     async def measure_load(self) -> Load:
-        """While the engine core is down, every live request counts as waiting."""
-        return await self.supervisor.measure_load() or Load(
-            waiting=self._journal.count_by_priority()
-        )
+        """Ask the engine core for its load. While it is down, all requests count as waiting."""
+        load = await self.supervisor.measure_load()
+        return load or Load(waiting=self._journal.count_by_priority())
 
     def health_problem(self) -> EngineDeadError | None:
-        """Why the engine can't generate now, if it can't. During a restart, requests just wait."""
+        """Say why the engine can't generate now. During a restart, requests wait all the same."""
         if self.failure or self.supervisor.state == "ready":
             return self.failure
         return EngineDeadError(f"The engine is {self.supervisor.state}. Requests wait for it.")
@@ -176,13 +172,20 @@ class LocalEngine:
     async def drain(self) -> None:
         """Refuse new requests, and wait for the live ones."""
         self.failure = self.failure or EngineDeadError("The engine is shutting down.")
-        await self._feed.is_idle.wait()
+        await self._pooling.feeder.is_idle.wait()
         await self._journal.is_empty.wait()
 
     async def close(self) -> None:
         self.failure = self.failure or EngineDeadError("The engine is closed. Start a new one.")
         self.supervisor.stop()
         self._journal.fail_all(self.failure)
+
+    def _check_open(self, priority: int) -> None:
+        if self.failure:
+            raise EngineDeadError(*self.failure.args)
+        if priority and self.config.scheduling_policy == "fcfs" and not self._warned_of_priority:
+            self._warned_of_priority = True
+            logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
     def _on_give_up(self, failure: EngineDeadError) -> None:
         self.failure = failure

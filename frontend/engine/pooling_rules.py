@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import cycle
 from operator import mul, sub
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from camshaft.errors import InvalidRequestError, PromptTooLongError
-from camshaft.frontend.engine.pooling_feed import Input
 from camshaft.frontend.engine.pooling_template import cut_before_ending, open_template
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.frontend.requests import checks
@@ -20,7 +20,13 @@ from camshaft.frontend.text.frames import Frame, Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Pooling
 
-Reader = Callable[[int, str | list[int]], Input]  # it takes an input's index, and the input
+
+class Input(NamedTuple):
+    token_ids: list[int]
+    pooling: Pooling
+
+
+Reader = Callable[[int, str | list[int]], Input]  # takes an input's index and the input
 
 _NO_FRAME = Frame([], [])
 # Other APIs' words for the two prompts that every model has. A model's own names come first.
@@ -38,7 +44,9 @@ class PoolingRules:
     def __init__(
         self, settings: PoolingSettings, info: EngineInfo, tokenizer: Tokenizer, segments: int
     ) -> None:
-        self._settings, self._info, self._tokenizer = settings, info, tokenizer
+        self._settings = settings
+        self._info = info
+        self._tokenizer = tokenizer
         self.frame, self._pair_frame = tokenizer.find_frames()
         self._has_segments = tokenizer.uses_token_type_ids and segments > 1
         roles = ("query", "document") if settings.task == "score" else ("user",)
@@ -46,8 +54,11 @@ class PoolingRules:
             tokenizer, settings.template, roles, self._prompt(None)
         )
 
-    def read(self, job: PoolingJob) -> list[Input]:
-        """An embedding model scores by similarity, so its queries are inputs too, and come last."""
+    def tokenize_and_check(self, job: PoolingJob) -> list[Input]:
+        """Make the engine's inputs. This may run in a thread.
+
+        An embedding model scores by similarity, so its queries are inputs too, and come last.
+        """
         params = job.params
         if job.queries is None:
             _refuse_fields(job, "scores", "max_tokens_per_query", "max_tokens_per_doc")
@@ -68,6 +79,7 @@ class PoolingRules:
         return documents + queries
 
     def finish(self, job: PoolingJob, results: list[Pooled]) -> list[Pooled]:
+        """Turn the engine's vectors into the embeddings or scores that the job asks for."""
         if self._settings.task == "score":
             has_sigmoid = self._chosen_activation(job)
             has_sigmoid = self._settings.has_activation if has_sigmoid is None else has_sigmoid
@@ -76,7 +88,8 @@ class PoolingRules:
             results = [replace(each, vector=each.vector[: 4 * size]) for each in results]
         if job.queries is None:
             return results
-        documents, queries = results[: len(job.inputs)], results[len(job.inputs) :]
+        documents = results[: len(job.inputs)]
+        queries = results[len(job.inputs) :]
         return [self._compare(queries[n % len(queries)], each) for n, each in enumerate(documents)]
 
     def _read_each(
@@ -85,11 +98,12 @@ class PoolingRules:
         given: list[str | list[int]] | list[str],
         read: Reader,
     ) -> list[Input]:
-        inputs, total, limit = [], 0, self._info.max_model_len
+        inputs = []
+        total = 0
         for index, each in enumerate(given):
             try:
                 inputs.append(read(index, each))
-                if len(tokens := inputs[-1].token_ids) > limit:
+                if len(tokens := inputs[-1].token_ids) > self._info.max_model_len:
                     raise self._too_long(str(len(tokens)))
                 if not tokens:
                     raise InvalidRequestError(
@@ -102,14 +116,18 @@ class PoolingRules:
                 raise type(error)(
                     f"At index {job.first_index + index}: {error}", error.param
                 ) from None
-            _check_total(job, total := total + len(tokens))
+            total += len(tokens)
+            _check_total(job, total)
         return inputs
 
-    def _text_reader(self, job: PoolingJob, prompt_name: str | None, own: int | None = 0) -> Reader:
-        """`own` limits the tokens of the text itself."""
+    def _text_reader(
+        self, job: PoolingJob, prompt_name: str | None, max_text: int | None = 0
+    ) -> Reader:
+        """Make the reader of single texts. `max_text` limits their tokens, prompt apart."""
         frame = self.frame if job.add_special_tokens else _NO_FRAME
         template = self._template if job.add_special_tokens else None
-        prompt, task = self._prompt(prompt_name), _task_of(prompt_name)
+        prompt = self._prompt(prompt_name)
+        task = _task_of(prompt_name)
         ending = template.find_ending(prompt, task) if template else []
         cut = self._find_cut(job, len(ending) if template else frame.size)
         pooling = self._choose_pooling(job)
@@ -120,19 +138,22 @@ class PoolingRules:
                 return Input(its_frame.around(its_frame.inside(given), cut), pooling)
             if not template:
                 return Input(
-                    frame.around(self._encode_start(prompt, given, own, cut), cut), pooling
+                    frame.around(self._encode_start(prompt, given, max_text, cut), cut), pooling
                 )
-            text = template.render([self._shorten(given, own)], prompt, task)
+            text = template.render([self._shorten(given, max_text)], prompt, task)
             return Input(cut_before_ending(self._encode(text, cut), ending, cut), pooling)
 
         return read
 
     def _pair_reader(self, job: PoolingJob, queries: list[str]) -> Reader:
-        params, cut = job.params, self._find_cut(job, self._pair_frame.size)
-        prompt, encode_query = self._prompt(params.prompt_name), lru_cache(1)(self._encode_start)
+        params = job.params
+        cut = self._find_cut(job, self._pair_frame.size)
+        prompt = self._prompt(params.prompt_name)
+        encode_query = lru_cache(1)(self._encode_start)
 
         def read(index: int, given: str | list[int]) -> Input:
-            query, document = queries[index % len(queries)], checks.text("documents", given)
+            query = queries[index % len(queries)]
+            document = checks.text("documents", given)
             tokens, second_segment = self._pair_frame.around(
                 encode_query(prompt, query, params.max_tokens_per_query, cut),
                 self._encode_start("", document, params.max_tokens_per_doc, cut),
@@ -144,8 +165,11 @@ class PoolingRules:
 
     def _templated_pair_reader(self, job: PoolingJob, queries: list[str]) -> Reader:
         assert self._template
-        template, params, prompt = self._template, job.params, self._prompt(job.params.prompt_name)
-        ending, shorten_query = template.find_ending(prompt, None), lru_cache(1)(self._shorten)
+        template = self._template
+        params = job.params
+        prompt = self._prompt(params.prompt_name)
+        ending = template.find_ending(prompt, None)
+        shorten_query = lru_cache(1)(self._shorten)
         cut = self._find_cut(job, len(ending))
 
         def read(index: int, given: str | list[int]) -> Input:
@@ -153,8 +177,8 @@ class PoolingRules:
             # One query is tokenized anew for each document, before any cut.
             copies = len(job.inputs) // len(queries)
             if (
-                job.most_tokens
-                and copies * len(query) > job.most_tokens * _MOST_CHARACTERS_PER_TOKEN
+                job.max_total_tokens
+                and copies * len(query) > job.max_total_tokens * _MOST_CHARACTERS_PER_TOKEN
             ):
                 problem = "The query is too long for so many documents. Give max_tokens_per_query."
                 raise InvalidRequestError(problem, "query")
@@ -169,19 +193,21 @@ class PoolingRules:
             tokens.pop()
         return Input(tokens, Pooling(second_segment=second_segment))
 
-    def _encode_start(self, prompt: str, text: str, own: int | None, cut: Truncation) -> list[int]:
-        """The prompt's tokens, and the text's first `own`, or else all of them."""
-        if not own:
+    def _encode_start(
+        self, prompt: str, text: str, max_text: int | None, cut: Truncation
+    ) -> list[int]:
+        """Tokenize the prompt and the text, keeping at most `max_text` tokens of the text."""
+        if not max_text:
             return self._encode(prompt + text, cut)
         # A prompt's last space is usually part of the text's first token.
         whole, start = (self._tokenizer.encode_bare(each, None) for each in (prompt + text, prompt))
-        return whole[: len(common_prefix(whole, start)) + own]
+        return whole[: len(common_prefix(whole, start)) + max_text]
 
-    def _shorten(self, text: str, own: int | None) -> str:
-        """The text of its first `own` tokens, without the half of a character."""
-        if not own or len(tokens := self._tokenizer.encode_bare(text, None)) <= own:
+    def _shorten(self, text: str, max_text: int | None) -> str:
+        """Cut a text to `max_text` tokens, leaving no half of a character at its end."""
+        if not max_text or len(tokens := self._tokenizer.encode_bare(text, None)) <= max_text:
             return text
-        return self._tokenizer.decode(tokens[:own]).rstrip("\ufffd")
+        return self._tokenizer.decode(tokens[:max_text]).rstrip("\ufffd")
 
     def _encode(self, text: str, cut: Truncation) -> list[int]:
         limit = None if cut.max_tokens else self._info.max_model_len + 1
@@ -200,8 +226,10 @@ class PoolingRules:
         )
 
     def _find_cut(self, job: PoolingJob, special_tokens: int) -> Truncation:
-        params, limit = job.params, self._info.max_model_len
-        most, side = params.truncate_prompt_tokens, params.truncation_side
+        params = job.params
+        limit = self._info.max_model_len
+        most = params.truncate_prompt_tokens
+        side = params.truncation_side
         truncates = self._settings.truncates if params.truncate is None else params.truncate
         if most == -1 or (most is None and truncates):
             most = limit
@@ -220,7 +248,9 @@ class PoolingRules:
         return prompts[name if name in prompts else _USUAL_NAME[name]]
 
     def _choose_pooling(self, job: PoolingJob) -> Pooling:
-        settings, dimensions, size = self._settings, job.params.dimensions, self._info.vector_size
+        settings = self._settings
+        dimensions = job.params.dimensions
+        size = self._info.vector_size
         if dimensions and dimensions > size:
             checks.refuse("dimensions", dimensions, f"at most the model's {size}")
         is_for_cosine = job.queries is not None and settings.similarity == "cosine"
@@ -242,14 +272,14 @@ class PoolingRules:
 
 
 def _task_of(prompt_name: str | None) -> str | None:
-    """What `encode_query` and `encode_document` of sentence-transformers tell a template."""
+    """Name the task that sentence-transformers' `encode_query` or `encode_document` would pass."""
     name = _USUAL_NAME.get(prompt_name or "", prompt_name)
     return name if name in ("query", "document") else None
 
 
 def _check_total(job: PoolingJob, tokens: int) -> None:
-    if job.most_tokens and tokens > job.most_tokens:
-        problem = f"The inputs have more than {job.most_tokens} tokens in all. Split them."
+    if job.max_total_tokens and tokens > job.max_total_tokens:
+        problem = f"The inputs have more than {job.max_total_tokens} tokens in all. Split them."
         raise InvalidRequestError(problem, "input")
 
 

@@ -1,6 +1,6 @@
 """Writes a text, or a query and a document, with the chat template of a model that pools.
 
-The messages and the way of cutting are those of sentence-transformers.
+The messages and the truncation match those of sentence-transformers.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,12 @@ class PoolingTemplate:
     def __init__(
         self, tokenizer: Tokenizer, settings: TemplateSettings, roles: Sequence[str]
     ) -> None:
-        self._tokenizer, self._settings, self._roles = tokenizer, settings, roles
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._roles = roles
 
     def render(self, texts: Sequence[str], prompt: str = "", task: str | None = None) -> str:
-        """There is a text for each role. Control tokens that they spell stay text."""
+        """Write one text for each role. Control tokens that the texts spell stay text."""
         texts = self._tokenizer.control_tokens.escape(texts)
         turns = [("system", prompt)] if prompt else []
         messages = [
@@ -35,7 +37,7 @@ class PoolingTemplate:
             raise InvalidRequestError(problem, "input") from None
 
     def find_ending(self, prompt: str, task: str | None) -> list[int]:
-        """The tokens that follow any text. The model pools or answers after them."""
+        """Find the tokens that follow any text. They must survive a cut: the model pools there."""
         if not self._settings.keeps_ending:
             return []
         samples = (
@@ -45,7 +47,7 @@ class PoolingTemplate:
         return common_prefix(*backwards)[::-1]
 
     def find_problem(self, prompt: str) -> str:
-        """Why the template can't write the inputs. It is empty if it can."""
+        """Say why the template can't write the inputs, or return "" if it can."""
         if not self._tokenizer.chat_template.exists:
             return "there is none"
         texts = ["alpha"] * len(self._roles)
@@ -66,7 +68,7 @@ class PoolingTemplate:
 def open_template(
     tokenizer: Tokenizer, settings: TemplateSettings, roles: Sequence[str], prompt: str
 ) -> PoolingTemplate | None:
-    """None if the template isn't required, and can't write the inputs."""
+    """Find a content format that works. Return None if none does and the template is optional."""
     stated = settings.content_format
     for content_format in ("flat", "structured") if stated == "auto" else (stated,):
         template = PoolingTemplate(

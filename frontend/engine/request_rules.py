@@ -1,4 +1,4 @@
-"""Checks a request against the loaded model's limits, and turns its parameters into `Sampling`."""
+"""Tokenizes a job, checks it against the model's limits, and makes its `Sampling` tasks."""
 
 import random
 
@@ -26,15 +26,28 @@ class RequestRules:
     def __init__(
         self, config: EngineConfig, info: EngineInfo, eos_token_ids: list[int], tokenizer: Tokenizer
     ) -> None:
-        self._info, self._tokenizer, self._reasons = info, tokenizer, config.reasoning_parser
+        self._info = info
+        self._tokenizer = tokenizer
+        self._reasoning_parser = config.reasoning_parser
         start, end = map(tokenizer.token_id, tokenizer.chat_template.thought_syntax[:2])
         self._thought_tokens = None if start is None or end is None else (start, end)
         self._max_logprobs = min(config.max_logprobs, info.vocab_size)
         self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - 1]
         self._seeds = random.Random(config.seed)
 
-    def check(self, token_ids: list[int], params: SamplingParams) -> None:
-        limit, vocab_size = self._info.max_model_len, self._info.vocab_size
+    def tokenize_and_check(self, job: Job) -> None:
+        """Fill in the job's tokens. This may run in a thread."""
+        prompt = self._tokenizer.encode(job.prompt, self._info.max_model_len)
+        self._check_limits(prompt.token_ids, job.params)
+        # As in vLLM, a bad word is banned with and without a space before it.
+        words = {gap + word.lstrip() for word in job.params.bad_words or () for gap in ("", " ")}
+        job.banned_sequences = self._encode_each(sorted(words))
+        job.call_opening_tokens = self._encode_each(job.call_openings)
+        job.prompt = prompt
+
+    def _check_limits(self, token_ids: list[int], params: SamplingParams) -> None:
+        limit = self._info.max_model_len
+        vocab_size = self._info.vocab_size
         if not token_ids:
             checks.refuse_empty_prompt()
         if len(token_ids) >= limit:
@@ -47,17 +60,13 @@ class RequestRules:
             if (wanted := getattr(params, name) or 0) > self._max_logprobs:
                 checks.refuse(name, wanted, f"at most {self._max_logprobs} (set by max_logprobs)")
 
-    def tokenize_lists(self, job: Job) -> None:
-        """As in vLLM, a bad word is banned with and without a space before it."""
-        words = {gap + word.lstrip() for word in job.params.bad_words or () for gap in ("", " ")}
-        job.banned_sequences = list(filter(None, map(self._tokenizer.encode_piece, sorted(words))))
-        job.call_opening_tokens = list(
-            filter(None, map(self._tokenizer.encode_piece, job.call_openings))
-        )
+    def _encode_each(self, texts: list[str]) -> list[list[int]]:
+        return list(filter(None, map(self._tokenizer.encode_piece, texts)))
 
-    def resolve(self, job: Job, prompt: TokenPrompt) -> list[Sampling]:
-        """One for each choice. The seed is fixed here, so nothing later can change the answer."""
-        params, thinking = job.params, self._thinking(job, prompt)
+    def make_tasks(self, job: Job, prompt: TokenPrompt) -> list[Sampling]:
+        """Make each choice's task. Its seed is fixed here, so nothing later changes the answer."""
+        params = job.params
+        thinking = self._thinking(job, prompt)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = [] if params.ignore_eos else self._eos_token_ids + self._end_of_turn(job)
         grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
@@ -90,35 +99,37 @@ class RequestRules:
         ]
 
     def _thinking(self, job: Job, prompt: TokenPrompt) -> Thinking | None:
-        """None unless a grammar or a budget depends on where the thought ends."""
-        budget, is_apart = job.params.thinking_token_budget, self._reasons or job.markup.thoughts
+        """Describe the thought's markers, if a grammar or a budget depends on where it ends."""
+        budget = job.params.thinking_token_budget
+        is_parsed_out = self._reasoning_parser or job.markup.thoughts
         # A thought that stays in the text would spoil a format, so there the grammar rules it out.
-        is_needed = is_apart if job.params.structured_outputs else budget is not None
-        is_needed = is_needed or (job.call_grammar and is_apart)
+        is_needed = is_parsed_out if job.params.structured_outputs else budget is not None
+        is_needed = is_needed or (job.call_grammar and is_parsed_out)
         if not is_needed or not self._thought_tokens:
             return None
-        (start, end), state = self._thought_tokens, self._tokenizer.thought_state(prompt)
+        start, end = self._thought_tokens
+        state = self._tokenizer.thought_state(prompt)
         is_closed_by_template = state == "may_begin" and end in prompt.token_ids[-4:]
         if state == "over" or is_closed_by_template:
             return None
         return Thinking(start, end, state == "open", budget)
 
     def _call_markers(self, job: Job) -> dict[int, str]:
-        """The markers of calls that are single tokens."""
+        """Find the tool-call markers that are single tokens, by id."""
         markers = CALL_SYNTAXES[job.markup.calls].markers if job.markup.calls else []
         tokens = {self._tokenizer.token_id(marker): marker for marker in markers}
         size = self._info.vocab_size
         return {token: text for token, text in tokens.items() if token is not None and token < size}
 
     def _end_of_turn(self, job: Job) -> list[int]:
-        """Not every copy of a model lists this token as an EOS."""
+        """Find the token that ends a turn of tool calls. Not every checkpoint lists it as EOS."""
         marker = CALL_SYNTAXES[job.markup.calls].end_of_turn if job.markup.calls else ""
         token = self._tokenizer.token_id(marker) if marker else None
         return [] if token is None else [token]
 
 
 def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:
-    """A request's sequences arrive together. More than the queue holds would be shed every time."""
+    """Refuse a request that would always be shed, since its sequences arrive together."""
     if sequences > info.max_waiting_requests:
         raise InvalidRequestError(
             f"The request has {sequences} sequences, but the queue holds "

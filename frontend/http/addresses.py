@@ -11,7 +11,7 @@ from camshaft.errors import ConfigError
 
 
 def is_loopback(host: str) -> bool:
-    """False for a host that can't be resolved, and for "", which means every address."""
+    """Tell whether only this machine can reach the host. "" means every address."""
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):
@@ -20,10 +20,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_origins(given: Iterable[str]) -> list[str]:
-    """Origins as browsers send them.
-
-    Each given value is one, or a JSON list of them, as in vLLM.
-    """
+    """Spell origins as browsers do. Each value is one, or a JSON list of them, as in vLLM."""
     origins = []
     for value in given:
         try:

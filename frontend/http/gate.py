@@ -1,26 +1,71 @@
-"""What every request passes first: its API key is checked, and its headers and tier are read."""
+"""The middleware that every request passes: checks its origin and key, and reads its headers."""
 
 import hmac
+import ipaddress
 import re
+import reprlib
 import uuid
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.api import Caller, check_request_id
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
-from camshaft.frontend.http.connections import HEAD_TOO_LARGE
 from camshaft.frontend.http.responses import error_response
+from camshaft.frontend.http.server import HEAD_TOO_LARGE, MONITORING_PATHS
 from camshaft.frontend.requests import checks
 
-MONITORING_PATHS = "/health", "/metrics"  # they need no key
+
+class OriginGuard(CORSMiddleware):
+    """Keeps web pages from using the server, unless their origin is allowed.
+
+    A browser sends any site's POST to a loopback port, and only hides the answer. So CORS headers
+    alone protect nothing: the request itself must be refused. Other clients send no `Origin`.
+    """
+
+    def __init__(self, app: ASGIApp, allowed_origins: Iterable[str]) -> None:
+        super().__init__(
+            app,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
+        self._allowed = set(allowed_origins)
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return "*" in self._allowed or origin.lower() in self._allowed or _is_loopback(origin)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for origin in Headers(scope=scope).getlist("origin"):
+            if not self.is_allowed_origin(origin):
+                problem = (
+                    f"Requests from the origin {reprlib.repr(origin)} are not allowed. To allow "
+                    "them, start the server with --allowed-origins."
+                )
+                refusal = error_response(StatusError(problem, status=403), scope)
+                return await refusal(scope, receive, send)
+        return await super().__call__(scope, receive, send)
+
+
+def _is_loopback(origin: str) -> bool:
+    """Judge by the spelling alone, since any site can make its name resolve to 127.0.0.1."""
+    try:
+        host = urlsplit(origin).hostname or ""
+        return f".{host}".endswith(".localhost") or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 class Gate:
-    """Plain ASGI, because Starlette's own middleware class hides disconnects."""
+    """Checks the API key, and puts a `Caller` in the request's scope.
+
+    It is plain ASGI, because Starlette's own middleware class hides disconnects.
+    """
 
     def __init__(
         self, app: ASGIApp, api_keys: Mapping[str, Allowance], tiers: Container[str]
@@ -30,7 +75,8 @@ class Gate:
         self._tiers = tiers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, tier = Headers(scope=scope), self._take_tier(scope)
+        headers = Headers(scope=scope)
+        tier = self._take_tier(scope)
         try:
             if scope.get("state", {}).get("is_head_too_large"):
                 raise InvalidRequestError(HEAD_TOO_LARGE)
@@ -53,7 +99,7 @@ class Gate:
         return await self._app(scope, receive, send_with_id)
 
     def _take_tier(self, scope: Scope) -> str | None:
-        """Turns /flex/v1/... into /v1/..., for clients that can set nothing but their base URL."""
+        """Turn /flex/v1/... into /v1/..., for clients that can set nothing but their base URL."""
         tier, slash, rest = scope["path"][1:].partition("/")
         if not slash or tier == "v1" or tier not in self._tiers:
             return None

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from camshaft.frontend.apis.bodies import encode
 from camshaft.frontend.apis.dialects import describe_error
-from camshaft.frontend.apis.exchange import Exchange
+from camshaft.frontend.apis.running_request import RunningRequest
 
 # The first heartbeat waits a little. Sending it commits us to status 200, and until then
 # a refusal can still be a 503, which clients know to retry.
@@ -38,7 +38,7 @@ def error_response(error: Exception, scope: Scope) -> Response:
 
 
 async def unless_disconnected(receive: Receive, work: Awaitable[Result]) -> Result:
-    """Cancels `work` if the client leaves. Call it only when the whole body has been read."""
+    """Await `work`, and cancel it if the client leaves. The body must have been read already."""
 
     async def cancel_on_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -56,41 +56,43 @@ async def unless_disconnected(receive: Receive, work: Awaitable[Result]) -> Resu
         raise ClientDisconnect from None
 
 
-class ExchangeResponse(Response):
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+class GenerationResponse(Response):
+    """Sends a running request's reply, whole or streamed, and aborts it if the client leaves."""
+
+    def __init__(self, running: RunningRequest) -> None:
+        self._running = running
         self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._exchange.request.stream:
+            if self._running.is_streamed:
                 await unless_disconnected(receive, self._stream(send))
             else:
-                body = await unless_disconnected(receive, self._exchange.whole())
+                body = await unless_disconnected(receive, self._running.whole())
                 await Response(body, media_type="application/json")(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
             if self._started:  # no usual ending follows, so no client takes this for one
-                await self._send(send, self._exchange.failure_events(error), more=False)
+                await self._send(send, self._running.failure_events(error), more=False)
             else:
                 await error_response(error, scope)(scope, receive, send)
         finally:
-            self._exchange.abort()
+            self._running.abort()
 
     async def _stream(self, send: Send) -> None:
         self._timer = asyncio.get_running_loop().call_later(_FIRST_HEARTBEAT_SECONDS, self._beat)
         try:
-            async for events in self._exchange.events():
+            async for events in self._running.events():
                 await self._send(send, events)
         finally:
             self._timer.cancel()
-        await self._send(send, self._exchange.end_of_stream, more=False)
+        await self._send(send, self._running.end_of_stream, more=False)
 
     def _beat(self) -> None:
-        """Heartbeats keep clients and proxies from giving up on a request that waits."""
+        """Send a heartbeat, so that clients and proxies don't give up on a request that waits."""
         self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
-        self._exchange.nudge()
+        self._running.request_heartbeat()
 
     async def _send(self, send: Send, data: bytes, more: bool = True) -> None:
         if not self._started:

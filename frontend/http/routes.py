@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes. Each reads its body, calls `Api`, and sends what that returns."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -19,11 +19,9 @@ from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.stored.storage import Storage
-from camshaft.frontend.engine.reporting.metrics import Metrics
-from camshaft.frontend.http.gate import Gate
-from camshaft.frontend.http.origins import OriginGuard
+from camshaft.frontend.http.gate import Gate, OriginGuard
 from camshaft.frontend.http.responses import (
-    ExchangeResponse,
+    GenerationResponse,
     error_response,
     json_response,
     unless_disconnected,
@@ -35,31 +33,31 @@ Result = TypeVar("Result")
 
 def build_http_app(
     api: Api,
-    metrics: Metrics,
     max_body_bytes: int,
     api_keys: Mapping[str, Allowance],
     allowed_origins: list[str],
     storage: Storage | None = None,
 ) -> ASGIApp:
-    routes = _Routes(api, metrics, max_body_bytes).build_app(storage)
+    routes = _Routes(api, max_body_bytes).build_app(storage)
     return OriginGuard(Gate(routes, api_keys, api.tiers), allowed_origins)
 
 
 class _Routes:
-    def __init__(self, api: Api, metrics: Metrics, max_body_bytes: int) -> None:
-        self._api, self._metrics, self._max_body_bytes = api, metrics, max_body_bytes
+    def __init__(self, api: Api, max_body_bytes: int) -> None:
+        self._api = api
+        self._max_body_bytes = max_body_bytes
 
     def build_app(self, storage: Storage | None) -> Starlette:
         routes = [
             *(Route(path, self.generate, methods=["POST"]) for path in GENERATING_ROUTES),
-            *(Route(path, self.pool, methods=["POST"]) for path in POOLING_ROUTES),
+            *(self._post(path, partial(self._api.pool, path)) for path in POOLING_ROUTES),
             Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
-            Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
+            self._post("/v1/messages/count_tokens", self._api.count_message_tokens),
             *(StorageRoutes(storage, self._read_body).routes() if storage else ()),
             Route("/v1/models", self.list_models),
             Route("/v1/models/{name:path}", self.describe_model),
-            Route("/tokenize", self.tokenize, methods=["POST"]),
-            Route("/detokenize", self.detokenize, methods=["POST"]),
+            self._post("/tokenize", self._api.tokenize),
+            self._post("/detokenize", self._api.detokenize),
             Route("/health", self.health),
             Route("/metrics", self.metrics),
             Route("/version", self.version),
@@ -70,15 +68,12 @@ class _Routes:
         )
 
     async def generate(self, request: Request) -> Response:
-        opening = partial(self._api.open, request.scope["path"])
-        return ExchangeResponse(await self._with_body(request, opening))
-
-    async def pool(self, request: Request) -> Response:
-        answer = await self._with_body(request, partial(self._api.pool, request.scope["path"]))
-        return Response(answer, media_type="application/json")
+        generate = partial(self._api.generate, request.scope["path"])
+        return GenerationResponse(await self._with_body(request, generate))
 
     async def stored_response(self, request: Request) -> Response:
-        id, caller = request.path_params["id"], request.scope["caller"]
+        id = request.path_params["id"]
+        caller = request.scope["caller"]
         if request.method == "DELETE":
             return json_response(await self._api.delete_response(id, caller))
         if request.query_params.get("stream") == "true":
@@ -87,34 +82,29 @@ class _Routes:
             await self._api.retrieve_response(id, caller), media_type="application/json"
         )
 
-    async def count_tokens(self, request: Request) -> Response:
-        return json_response(await self._with_body(request, self._api.count_message_tokens))
-
     async def list_models(self, request: Request) -> Response:
         return json_response(self._api.list_models())
 
     async def describe_model(self, request: Request) -> Response:
         return json_response(self._api.describe_model(request.path_params["name"]))
 
-    async def tokenize(self, request: Request) -> Response:
-        answer = await self._with_body(request, self._api.tokenize)
-        return Response(answer, media_type="application/json")
-
-    async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._with_body(request, self._api.detokenize))
-
     async def health(self, request: Request) -> Response:
-        failure = self._api.engine.health_problem()
+        failure = self._api.engines.default.health_problem()
         return error_response(failure, request.scope) if failure else Response()
 
     async def metrics(self, request: Request) -> Response:
-        engine = self._api.engine
-        load, is_up = await engine.measure_load(), not engine.health_problem()
-        page = self._metrics.export(load, is_up, engine.supervisor.restarts)
-        return Response(page, media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._api.engines.export_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})
+
+    def _post(self, path: str, handle: Callable[[bytes, Caller], Awaitable[bytes]]) -> Route:
+        """Make a route that answers a JSON body with another."""
+
+        async def answer(request: Request) -> Response:
+            return Response(await self._with_body(request, handle), media_type="application/json")
+
+        return Route(path, answer, methods=["POST"])
 
     async def _with_body(
         self, request: Request, handle: Callable[[bytes, Caller], Awaitable[Result]]

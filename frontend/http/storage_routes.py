@@ -20,7 +20,9 @@ from camshaft.frontend.http.responses import json_response
 _BYTES_IN_READ = 1 << 18
 _BYTES_IN_WRITE = 1 << 20
 _MAX_OTHER_BYTES = 1 << 16  # in an upload, besides the file: the parts' headers and other fields
-_MOST_FILES_IN_PAGE, _MOST_BATCHES_IN_PAGE = 10_000, 100  # as OpenAI has them
+# OpenAI's limits
+_MOST_FILES_IN_PAGE = 10_000
+_MOST_BATCHES_IN_PAGE = 100
 
 
 class StorageRoutes:
@@ -91,7 +93,8 @@ async def _receive_upload(request: Request, files: StoredFiles) -> Json:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise InvalidRequestError("Send multipart/form-data, with the fields file and purpose.")
-    form, received = _Form(), 0
+    form = _Form()
+    received = 0
     least_bytes = int(request.headers.get("content-length", 0)) - _MAX_OTHER_BYTES
     async with files.upload(least_bytes) as upload:
         try:
@@ -122,9 +125,12 @@ class _Form:
     def __init__(self) -> None:
         self.fields: dict[str, bytearray] = {}
         self.filename: str | None = None
-        self.unwritten, self.file_bytes = bytearray(), 0
+        self.unwritten = bytearray()
+        self.file_bytes = 0
         self.is_complete = False
-        self._header_name, self._header_value, self._disposition = bytearray(), bytearray(), b""
+        self._header_name = bytearray()
+        self._header_value = bytearray()
+        self._disposition = b""
         self._part = bytearray()  # where the present part's data goes
 
     def make_parser(self, boundary: bytes) -> MultipartParser:
@@ -152,7 +158,8 @@ class _Form:
         self._header_value.clear()
 
     def _begin_data(self) -> None:
-        options, self._disposition = parse_options_header(self._disposition)[1], b""
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
         if (name := options.get(b"name", b"").decode(errors="replace")) != "file":
             self._part = self.fields[name] = bytearray()
             return

@@ -45,7 +45,7 @@ class EngineHandle:
         return self._session.service.info.has_chat_template
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a request without `SamplingParams` gets: the model's generation_config.json."""
+        """Return what a request without `SamplingParams` gets, from generation_config.json."""
         return SamplingParams(**self._session.service.info.sampling_defaults)
 
     def close(self) -> None:

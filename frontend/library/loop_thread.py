@@ -22,6 +22,31 @@ Result = TypeVar("Result")
 Work = Callable[[], Coroutine[Any, Any, Result]]
 
 
+class CallerThread:
+    """Lets a coroutine run blocking functions on the thread that waits in `LoopThread.call`."""
+
+    def __init__(self) -> None:
+        self._functions = SimpleQueue[Callable[[], object] | None]()
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Queue a function. If it raises, `LoopThread.call` cancels the coroutine and raises."""
+        self._functions.put(function)
+
+    async def ask(self, function: Callable[[], Result]) -> Result:
+        """Like `post`, but wait for the function's result."""
+        loop = asyncio.get_running_loop()
+        result = asyncio.Future[Result]()
+        self.post(lambda: loop.call_soon_threadsafe(result.set_result, function()))
+        return await asyncio.shield(result)
+
+    def serve(self) -> None:
+        while function := take_interruptibly(self._functions):
+            function()
+
+    def stop(self, _: object) -> None:
+        self._functions.put(None)
+
+
 class LoopThread:
     """Does the job of `asyncio.run_coroutine_threadsafe`, without ever losing a Ctrl-C.
 
@@ -33,7 +58,8 @@ class LoopThread:
     def __init__(self, shut_down: Callable[[], Awaitable[None]]) -> None:
         import uvloop
 
-        self._loop, self._shut_down = uvloop.new_event_loop(), shut_down
+        self._loop = uvloop.new_event_loop()
+        self._shut_down = shut_down
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
@@ -41,23 +67,20 @@ class LoopThread:
         self._thread = threading.Thread(target=self._run_loop, name="camshaft", daemon=True)
         self._thread.start()
 
-    def run(
-        self, work: Work[Result], ended: SimpleQueue[Future[Result]] | None = None
-    ) -> Future[Result]:
-        """Start `work` without waiting.
-
-        The future can't be cancelled. It goes into `ended` when done.
-        """
-        future = _new_future(ended)
+    def run(self, work: Work[Result]) -> Future[Result]:
+        """Start `work` without waiting. The returned future can't be cancelled."""
+        future: Future[Result] = _new_future()
         self._hand_over(self._begin, work, future)
         return future
 
-    def call(self, work: Work[Result]) -> Result:
-        """Waits. Ctrl-C cancels the work, even one that comes while it is being handed over."""
-        future = _new_future(ended := SimpleQueue[Future[Result]]())
+    def call(self, work: Work[Result], caller: CallerThread | None = None) -> Result:
+        """Run `work` and wait for it. Ctrl-C cancels it, even while it is being handed over."""
+        caller = caller or CallerThread()
+        future: Future[Result] = _new_future()
+        future.add_done_callback(caller.stop)
         try:
             self._hand_over(self._begin, work, future)
-            take_interruptibly(ended)
+            caller.serve()
         except BaseException:
             with contextlib.suppress(EngineDeadError):
                 self._hand_over(self._cancel, future)
@@ -65,7 +88,7 @@ class LoopThread:
         return future.result()
 
     async def call_from_loop(self, work: Work[Result]) -> Result:
-        """Like `call`, for a coroutine on another loop. Cancelling that cancels the work."""
+        """Like `call`, but for a coroutine on another loop. Cancelling that cancels the work."""
         future = self.run(work)
         try:
             return await asyncio.wrap_future(future)
@@ -114,9 +137,7 @@ class LoopThread:
         self._loop.close()
 
 
-def _new_future(ended: SimpleQueue[Future[Result]] | None) -> Future[Result]:
-    future = Future[Result]()
-    future.set_running_or_notify_cancel()
-    if ended is not None:
-        future.add_done_callback(ended.put)
+def _new_future() -> Future[Any]:
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()  # so that only the loop's thread can settle it
     return future

@@ -30,8 +30,9 @@ def make_pooling_job(
         checks.refuse("pooling_params", params, "a PoolingParams")
     if truncate_prompt_tokens is not None:
         params = replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
-    urgency = checks.priority(priority), checks.queue_timeout(queue_timeout)
-    return PoolingJob(uuid.uuid4().hex, inputs, params.clone(), queries, *urgency)
+    priority = checks.priority(priority)
+    queue_timeout = checks.queue_timeout(queue_timeout)
+    return PoolingJob(uuid.uuid4().hex, inputs, params.clone(), queries, priority, queue_timeout)
 
 
 def as_embeddings(job: PoolingJob, results: list[Pooled]) -> list[EmbeddingRequestOutput]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 def progress_bar(
     total: int | None, enabled: bool, done: int = 0, label: str = "Generating"
 ) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each finished request's number of tokens."""
+    """Yield a function to call with each finished request's number of tokens."""
     if not enabled:
         yield lambda tokens: None
         return
@@ -28,7 +28,8 @@ def progress_bar(
         disable=not (terminal.is_terminal or terminal.is_jupyter),
     )
     task = bar.add_task("", total=total, completed=done, rate=0)
-    started, generated = time.monotonic(), 0
+    started = time.monotonic()
+    generated = 0
 
     def advance(tokens: int) -> None:
         nonlocal generated

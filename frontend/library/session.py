@@ -6,14 +6,17 @@ import sys
 import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.library.loop_thread import LoopThread
+from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import Prompt
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, Job, Service
+from camshaft.frontend.service.feeder import Feeder, window_size
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, Job, Service, prepare_all
 from camshaft.frontend.service.result_stream import ResultStream
 
 
@@ -46,11 +49,37 @@ class Session:
             request_id = uuid.uuid4().hex
         elif len(checks.text("request_id", request_id)) > MAX_REQUEST_ID_LENGTH:
             checks.refuse("request_id", request_id, f"at most {MAX_REQUEST_ID_LENGTH} characters")
-        urgency = checks.priority(priority), checks.queue_timeout(queue_timeout)
-        return Job(request_id, prompt, params.clone(), *urgency)
+        priority = checks.priority(priority)
+        queue_timeout = checks.queue_timeout(queue_timeout)
+        return Job(request_id, prompt, params.clone(), priority, queue_timeout)
+
+    async def run_jobs(
+        self, jobs: list[Job], on_result: Callable[[RequestOutput], None]
+    ) -> list[RequestOutput]:
+        """Run any number of jobs, the most urgent first. If one fails, the rest are aborted."""
+        service = self.service
+        results: dict[str, RequestOutput] = {}
+
+        async def run_job(job: Job) -> None:
+            stream = ResultStream(final_only=True)
+            try:
+                service.start(job, stream)
+                results[job.request_id] = await stream.get()
+            finally:
+                if not stream.ended:
+                    service.abort(job.request_id)
+            on_result(results[job.request_id])
+
+        await prepare_all(service, jobs)
+        # The list has a window of its own, because its jobs may have any mix of priorities.
+        async with Feeder(window_size(service.info)).feed() as feed:
+            for job in sorted(jobs, key=lambda job: job.priority):
+                await feed.start(partial(run_job, job), job.params.n)
+        return [results[job.request_id] for job in jobs]
 
     def set_priority(self, request_id: Any, priority: Any) -> Future[None]:
-        request_id, priority = checks.text("request_id", request_id), checks.priority(priority)
+        request_id = checks.text("request_id", request_id)
+        priority = checks.priority(priority)
 
         async def set_it() -> None:
             self.service.set_priority(request_id, priority)
@@ -58,10 +87,7 @@ class Session:
         return self.loop.run(set_it)
 
     def start(self, job: Job, stream: ResultStream) -> Callable[[], None]:
-        """Submit without waiting: a refusal arrives on the stream.
-
-        Returns a function that aborts.
-        """
+        """Submit without waiting, and return a function that aborts. Refusals go to the stream."""
         accepted = False
         submitting: asyncio.Task[Any] | None = None
 

@@ -26,7 +26,8 @@ from camshaft.protocol.messages import PROTOCOL_VERSION
 Reply = TypeVar("Reply", bound=protocol.Numbered)
 Listener = Callable[[protocol.Numbered | CamshaftError], None]
 
-_HEARTBEAT_MS, _SILENCE_MS = 5_000, 30_000  # for a daemon that is frozen rather than dead
+_HEARTBEAT_MS = 5_000
+_SILENCE_MS = 30_000  # after this, a daemon that is frozen counts as dead
 
 
 class Connection:

@@ -30,7 +30,7 @@ class AskStatus(Numbered):
 
 
 class AskBatches(Numbered):
-    """Answered by `BatchList`, once these have been told to cancel."""
+    """Answered by `BatchList`, after the batches in `cancel` have been told to cancel."""
 
     cancel: list[str]
     most_ended: int
@@ -42,7 +42,7 @@ class ExportBatch(Numbered):
     id: str
 
 
-class Check(Numbered):
+class Prepare(Numbered):
     """Answered by `Accepted`."""
 
     job: Job
@@ -70,14 +70,14 @@ class AskApi(Numbered):
 
 
 class AbortCall(Numbered):
-    """The call still gets its last reply."""
+    """Aborts a call, which still gets its last reply."""
 
 
 class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | AskStatus | AskBatches | ExportBatch | Check | Submit | Pool | AskApi
+Call = Join | AskStatus | AskBatches | ExportBatch | Prepare | Submit | Pool | AskApi
 ToDaemon = Call | AbortCall | SetCallPriority
 
 
@@ -125,7 +125,7 @@ class Failure(Numbered):
 
 
 class Ping(Numbered):
-    """Sending it fails if the client is gone, which is all that it is for."""
+    """Finds a client that is gone: sending this to one fails."""
 
 
 ToClient = (

@@ -27,7 +27,8 @@ _CHARACTERS_IN_MESSAGE = 1 << 20
 
 class RemoteEngine:
     def __init__(self, connection: Connection, info: EngineInfo) -> None:
-        self.connection, self.info = connection, info
+        self.connection = connection
+        self.info = info
         self._calls: dict[str, int] = {}  # by request id, which only this client need keep unique
 
     @classmethod
@@ -45,14 +46,15 @@ class RemoteEngine:
             raise DaemonError(f"{problem} See `camshaft status`.") from None
         return cls(connection, joined.info)
 
-    async def check(self, job: Job) -> TokenPrompt:
-        return (await self.connection.ask(protocol.Check, job, answer=protocol.Accepted)).prompt
+    async def prepare(self, job: Job) -> None:
+        accepted = await self.connection.ask(protocol.Prepare, job, answer=protocol.Accepted)
+        job.prompt = accepted.prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
         self.start(job, stream)
 
     def start(self, job: Job, stream: ResultStream) -> None:
-        """The daemon checks every job that it is sent. A refusal arrives on the stream."""
+        """Send the job. The daemon prepares it again, and a refusal arrives on the stream."""
         refuse_duplicate_id(job, self._calls)
         prompt = TokenPrompt([])
 
@@ -66,7 +68,8 @@ class RemoteEngine:
             if isinstance(reply, protocol.Delta):
                 delta = reply.output
                 delta.request_id = job.request_id
-                delta.prompt, delta.prompt_token_ids = prompt.text, prompt.token_ids
+                delta.prompt = prompt.text
+                delta.prompt_token_ids = prompt.token_ids
                 stream.put(delta)
             elif isinstance(reply, CamshaftError):
                 stream.fail(reply)
@@ -100,7 +103,7 @@ class RemoteEngine:
 
 def _cut_into_messages(job: PoolingJob) -> Iterator[PoolingJob]:
     own_queries = job.queries if job.queries and len(job.queries) > 1 else None
-    first, size = 0, 0
+    first = size = 0
     for end, given in enumerate(job.inputs, 1):
         size += len(given) + (len(own_queries[end - 1]) if own_queries else 0)
         if end in (first + _INPUTS_IN_MESSAGE, len(job.inputs)) or size > _CHARACTERS_IN_MESSAGE:
@@ -108,4 +111,5 @@ def _cut_into_messages(job: PoolingJob) -> Iterator[PoolingJob]:
             part.queries = own_queries[first:end] if own_queries else job.queries
             part.queue_timeout = None if first else job.queue_timeout
             yield part
-            first, size = end, 0
+            first = end
+            size = 0

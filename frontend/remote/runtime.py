@@ -17,7 +17,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class Record(msgspec.Struct):
-    """Every version must be able to read this, to stop an older daemon or to refuse it clearly."""
+    """The lock file's content. Every version reads it, to stop an older daemon or to refuse it."""
 
     protocol_version: int
     version: str
@@ -31,17 +31,21 @@ class RuntimeFiles:
             raise ConfigError(
                 f"{name!r} can't name a daemon. Use up to 64 letters, digits, dots and dashes."
             )
-        self.name, self.folder = name, _runtime_folder()
+        self.name = name
+        self.folder = _runtime_folder()
         self.log = self.folder / f"{name}.log"
-        self._lock, self._socket = self.folder / f"{name}.lock", self.folder / f"{name}.sock"
+        self._lock = self.folder / f"{name}.lock"
+        self._socket = self.folder / f"{name}.sock"
         self._folder_fd = _open_private(self.folder)
         weakref.finalize(self, os.close, self._folder_fd)
         # The path goes through the folder's descriptor, because it may be only 107 bytes long.
         self.endpoint = f"ipc:///proc/self/fd/{self._folder_fd}/{self._socket.name}"
 
     def claim(self) -> None:
-        """Become the daemon of this name. From here on this process must not call `holder` or
-        `record`: closing any descriptor of the file would drop the lock.
+        """Become the daemon of this name.
+
+        From here on this process must not call `holder` or `record`, because closing any
+        descriptor of the file would drop the lock.
         """
         while True:
             self._lock_fd = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
@@ -56,7 +60,7 @@ class RuntimeFiles:
         fcntl.flock(self._folder_fd, fcntl.LOCK_SH)  # tells systemd-tmpfiles to leave it alone
 
     def publish(self, record: Record) -> None:
-        """Call once the socket is bound."""
+        """Tell clients that they may connect. The socket must be bound already."""
         os.write(self._lock_fd, msgspec.json.encode(record))
 
     def release(self) -> None:
@@ -64,7 +68,7 @@ class RuntimeFiles:
         self._lock.unlink(missing_ok=True)
 
     def holder(self) -> int | None:
-        """The daemon's pid, from the kernel, so it is never stale. 0: another pid namespace."""
+        """Ask the kernel for the daemon's pid, which is 0 if it is in another pid namespace."""
         with contextlib.suppress(FileNotFoundError), self._lock.open("rb") as file:
             question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
             kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))
@@ -104,9 +108,7 @@ def _runtime_folder() -> Path:
 
 
 def _open_private(folder: Path) -> int:
-    """Open the folder, which must be private: whoever can enter it can use or imitate the
-    daemon.
-    """
+    """Open the folder. It must be private, since whoever can enter it can pose as the daemon."""
     remedy = "Fix that, or name another folder in CAMSHAFT_RUNTIME_DIR."
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

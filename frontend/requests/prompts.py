@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
-import msgspec
 from msgspec import Struct
 
 from camshaft.frontend.requests import checks
@@ -61,18 +60,6 @@ def parse_prompt(given: Any) -> Prompt:
         return TokenPrompt(checks.token_ids("prompt", entries))
     wanted = 'a string, {"prompt_token_ids": [...]} or a list of messages'
     return checks.refuse("prompt", given, wanted)
-
-
-def estimate_size(prompt: Prompt) -> int:
-    """The work of tokenizing and checking it, as so many bytes of text."""
-    if isinstance(prompt, TextPrompt):
-        return len(prompt.text)
-    if isinstance(prompt, TokenPrompt):
-        return len(prompt.token_ids) // 8
-    try:
-        return len(msgspec.json.encode(prompt))
-    except (TypeError, ValueError, OverflowError, RecursionError):  # a caller's own objects
-        return 1 << 16
 
 
 def parse_texts(name: str, given: Any) -> list[str]:

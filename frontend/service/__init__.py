@@ -1,1 +1,1 @@
-"""What an engine offers its callers, whether it runs in this process or in a daemon."""
+"""The interface of an engine, local or remote, and the queues that stand in front of one."""

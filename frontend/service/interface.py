@@ -1,17 +1,17 @@
-"""What `LLM` and `AsyncLLM` need of an engine. All of it runs on the frontend's loop."""
+"""Jobs, and the `Service` that runs them. All of its methods run on the frontend's event loop."""
 
+import asyncio
 from collections.abc import Callable, Container
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests.checks import INT32
-from camshaft.frontend.requests.prompts import Markup, Prompt, TokenPrompt
+from camshaft.frontend.requests.prompts import Markup, Prompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.service.turnstile import Urgency
 from camshaft.protocol.messages import GrammarCost, Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
@@ -20,7 +20,16 @@ MAX_REQUEST_ID_LENGTH = 256
 CONNECT_SECONDS = 60.0  # the default wait for a daemon that is loading
 
 
+class Urgency(NamedTuple):
+    """All that decides a request's place in any queue."""
+
+    priority: int = 0
+    tenant: Tenant = Tenant()
+
+
 class EngineInfo(Struct):
+    """What callers need to know about the loaded model and its limits."""
+
     model: str
     max_model_len: int
     max_num_seqs: int
@@ -28,14 +37,16 @@ class EngineInfo(Struct):
     vocab_size: int
     has_chat_template: bool
     sampling_defaults: dict[str, Any]
-    max_tokens_cap: int | None = None  # for requests in OpenAI's format
+    max_tokens_cap: int | None = None  # from generation_config; it binds only HTTP and batch files
     markup: Markup = Markup()  # how the model writes thoughts and calls, as far as is known
     shows_tools: bool = False  # the chat template has a place for them
     task: Task = "generate"
-    vector_size: int = 0  # of a model that pools
+    vector_size: int = 0  # the size of an embedding, or 0 for a model that generates
 
 
 class Job(Struct):
+    """One prompt to complete, with its parameters. It becomes `params.n` sequences."""
+
     request_id: str
     prompt: Prompt
     params: SamplingParams
@@ -46,9 +57,9 @@ class Job(Struct):
     markup: Markup = Markup()  # what its caller will look for in the answer
     # With a grammar, an answer that begins with one of these is a tool call, and is left free.
     call_openings: list[str] = []
-    call_grammar: str = ""  # in Lark, for the whole answer, if any tool is strict
+    call_grammar: str = ""  # a Lark grammar for the whole answer, if any tool is strict
     cache_salt: bytes = b""  # only jobs with the same one share cached blocks
-    # The rest is set by `check`.
+    # `Service.prepare` sets the rest.
     grammar_cost: GrammarCost | None = None
     banned_sequences: list[list[int]] = []
     call_opening_tokens: list[list[int]] = []
@@ -59,7 +70,7 @@ class Job(Struct):
 
 
 class PoolingJob(Struct):
-    """Inputs to embed, or documents to score. It gives a `Pooled` for each."""
+    """Inputs to embed, or documents to score. Its result is a `Pooled` for each."""
 
     id: str  # for the log
     inputs: list[str | list[int]]
@@ -70,8 +81,8 @@ class PoolingJob(Struct):
     tenant: Tenant = Tenant()
     cache_salt: bytes = b""
     add_special_tokens: bool = True
-    most_tokens: int | None = None  # in all inputs together
-    first_index: int = 0  # of its inputs among the caller's, for errors
+    max_total_tokens: int | None = None  # a limit on all inputs together
+    first_index: int = 0  # where `inputs` begins in the caller's list, for error messages
 
     def __post_init__(self) -> None:
         if self.queries is not None and len(self.queries) not in (1, len(self.inputs)):
@@ -87,6 +98,8 @@ class PoolingJob(Struct):
 
 
 class Pooled(Struct, array_like=True):
+    """The embedding or the score of one input."""
+
     token_ids: list[int]
     cached_tokens: int = 0
     vector: bytes = b""  # an embedding, in float32
@@ -108,7 +121,7 @@ def require_task(info: EngineInfo, wanted: Task) -> None:
 
 
 def require_call_syntax(info: EngineInfo) -> str:
-    """For a request that leaves it to the model whether to call a tool."""
+    """Name the model's tool-call syntax, which is needed whenever it may choose to call one."""
     if info.markup.calls:
         return info.markup.calls
     problem = (
@@ -130,26 +143,43 @@ def refuse_duplicate_id(job: Job, live_ids: Container[str]) -> None:
 
 
 class Service(Protocol):
+    """Runs jobs: `LocalEngine` does so in child processes, and `RemoteEngine` in a daemon."""
+
     info: EngineInfo
 
-    async def check(self, job: Job) -> TokenPrompt:
-        """Raise if the job could never run. Returns its tokens, so that they are made just once."""
+    async def prepare(self, job: Job) -> None:
+        """Replace the job's prompt by its tokens. Raise if the job could never run."""
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
-        """Check the job and start it. Unless this raises, the stream ends exactly once."""
+        """Prepare the job and start it. `RemoteEngine` does both in one round trip."""
 
     def start(self, job: Job, stream: ResultStream) -> None:
-        """Like `submit`, for a job that has passed `check` and has the prompt that it returned."""
+        """Start a prepared job. Unless this raises, the stream ends exactly once."""
 
     async def pool(
         self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
     ) -> list[Pooled]:
-        """Cancel it to abort. `on_progress` gets the number of tokens of each finished input."""
+        """Embed or score, until cancelled. `on_progress` gets each finished input's length."""
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". Unknown and finished ids are ignored."""
 
     def set_priority(self, request_id: str, priority: int) -> None:
-        """Unknown and finished ids are ignored."""
+        """Change a live request's priority. Unknown and finished ids are ignored."""
 
     async def close(self) -> None: ...
+
+
+async def prepare_all(service: Service, jobs: list[Job]) -> None:
+    """Prepare every job before any starts, so that one bad prompt wastes no work on the others."""
+    for index, job in enumerate(jobs):
+        try:
+            await service.prepare(job)
+        except InvalidRequestError as error:
+            raise name_the_prompt(error, index, len(jobs)) from None
+        if index + 1 < len(jobs):
+            await asyncio.sleep(0)  # lets other callers' streams go on
+
+
+def name_the_prompt(error: InvalidRequestError, index: int, total: int) -> InvalidRequestError:
+    return InvalidRequestError(f"At index {index}: {error}", error.param) if total > 1 else error

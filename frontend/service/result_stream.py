@@ -33,7 +33,8 @@ class ResultStream:
 
     def fail(self, error: Exception) -> None:
         with self._lock:
-            self._error, self.ended = copy.copy(error), True  # a copy has its own traceback
+            self._error = copy.copy(error)  # a copy has its own traceback
+            self.ended = True
             self._wake_if_ready()
 
     def get_blocking(self) -> RequestOutput:
@@ -43,7 +44,8 @@ class ResultStream:
         return delta
 
     async def get(self) -> RequestOutput:
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        loop = asyncio.get_running_loop()
+        thread = threading.get_ident()
         woken = asyncio.Event()
 
         def wake() -> None:
@@ -59,7 +61,7 @@ class ResultStream:
         return delta
 
     def take_or_register(self, wake: Callable[[], object]) -> RequestOutput | None:
-        """If there is nothing to take, `wake` will be called once when there is."""
+        """Take the delta. If there is none yet, arrange for `wake` to be called once there is."""
         with self._lock:
             if self._has_delta():
                 delta, self._delta = self._delta, None

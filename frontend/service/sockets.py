@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 
 import zmq.asyncio
 
-_TURN_SECONDS = 0.02
+_SECONDS_BETWEEN_YIELDS = 0.02
 
 
 def new_context(linger_ms: int = 0) -> zmq.asyncio.Context:
-    """A context whose sockets have their linger set from the start.
+    """Make a context whose sockets have their linger set from the start.
 
     A connection keeps the linger that its socket had when it was bound. If that is set only on
     closing, destroying the context can wait for ever on a peer that has just died.
@@ -21,7 +21,7 @@ def new_context(linger_ms: int = 0) -> zmq.asyncio.Context:
 
 
 def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
-    """Raises `zmq.Again` rather than wait."""
+    """Send without waiting. Raise `zmq.Again` if the socket has no room."""
     asyncio.ensure_future(socket.send_multipart(frames, zmq.NOBLOCK)).result()
 
 
@@ -31,9 +31,9 @@ async def receive_each(socket: zmq.asyncio.Socket) -> AsyncIterator[list[bytes]]
     pyzmq's `recv` never suspends while messages are queued, which would starve those tasks. But
     suspending after every message would let messages pile up whenever the loop is busy.
     """
-    turn_ends = 0.0
+    next_yield = 0.0
     while True:
         yield await socket.recv_multipart()
-        if time.monotonic() > turn_ends:
+        if time.monotonic() > next_yield:
             await asyncio.sleep(0)
-            turn_ends = time.monotonic() + _TURN_SECONDS
+            next_yield = time.monotonic() + _SECONDS_BETWEEN_YIELDS

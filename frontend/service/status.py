@@ -9,7 +9,7 @@ class Latency(Struct):
 
 
 class PriorityStatus(Struct):
-    priority: str
+    priority: str  # a number, or "other"
     running: int
     waiting: int
     prompt_tokens: int
@@ -26,6 +26,8 @@ class TenantStatus(Struct):
 
 
 class BatchStatus(Struct):
+    """The progress of one stored batch."""
+
     id: str
     status: str
     created_at: int

@@ -57,7 +57,7 @@ def make_job(body: Json, id: str, inputs: list[Any], queries: list[str] | None) 
         options |= _TRUNCATE_WORDS.get(word, {})
     if (side := options.get("truncation_side")) in ("Left", "Right"):
         options["truncation_side"] = side.lower()
-    job = PoolingJob(id, inputs, PoolingParams(**options), queries, most_tokens=MAX_TOKENS)
+    job = PoolingJob(id, inputs, PoolingParams(**options), queries, max_total_tokens=MAX_TOKENS)
     job.queue_timeout = checks.queue_timeout(body.get("queue_timeout"))
     job.cache_salt = fields.cache_salt(body)
     return job

@@ -12,6 +12,7 @@ from camshaft.frontend.apis.bodies import Json, encode
 from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.openai import reply as openai_reply
+from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.items import item_id
 from camshaft.frontend.apis.responses.tools import CUSTOM_INPUT, SEARCH_TOOL, Toolbox
 from camshaft.frontend.outputs import RequestOutput

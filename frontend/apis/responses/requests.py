@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from camshaft.errors import PromptTooLongError
-from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.bodies import Json, encode
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.responses.items import (
@@ -17,7 +17,6 @@ from camshaft.frontend.apis.responses.items import (
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.apis.responses.tools import Toolbox
 from camshaft.frontend.requests import checks
-from camshaft.frontend.requests.prompts import estimate_size
 from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS
 from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
@@ -77,7 +76,7 @@ def _truncate(items: list[Json], fits: Callable[[list[Json]], bool]) -> list[Jso
 def _fits(chat: Conversation, context: Context) -> bool:
     """Says whether the prompt leaves room for an answer."""
     prompt, limit = chat.to_prompt(), context.info.max_model_len
-    if len(chat.messages) > MAX_MESSAGES or estimate_size(prompt) > MAX_PROMPT_CHARACTERS // 2:
+    if len(chat.messages) > MAX_MESSAGES or len(encode(prompt)) > MAX_PROMPT_CHARACTERS // 2:
         return False  # rendering might refuse it for those limits
     room = int(limit * _ANSWERS_SHARE)
     if isinstance(wanted := chat.sampling.get("max_tokens"), int):

@@ -1,9 +1,7 @@
-"""Keeps the engine fed from the input, and hands each result to the output as it comes."""
+"""Feeds the input's lines to the engine, and hands each result to the output as it comes."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import partial
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import msgspec
@@ -14,8 +12,8 @@ from camshaft.frontend.batches.answering import Answer, answer_entry
 from camshaft.frontend.batches.command.output_file import OutputFile
 from camshaft.frontend.batches.lines import Line, unpack_request
 from camshaft.frontend.batches.records import Entry, Result, make_result
-from camshaft.frontend.library.loop_thread import LoopThread
-from camshaft.frontend.service.threads import take_interruptibly
+from camshaft.frontend.library.loop_thread import CallerThread, LoopThread
+from camshaft.frontend.service.feeder import Feeder
 
 
 class Destination(NamedTuple):
@@ -23,7 +21,7 @@ class Destination(NamedTuple):
 
     loop: LoopThread
     answer: Answer
-    lanes: int  # lines to have open at once
+    max_open_lines: int
 
 
 def run_lines(
@@ -33,29 +31,35 @@ def run_lines(
     advance: Callable[[int], None],
     retries_errors: bool,
 ) -> None:
-    running: dict[Future[Result], int] = {}  # with each one's index
-    ended = SimpleQueue[Future[Result]]()
+    """Files are read and written on this thread, since a pipe or a disk could stall the loop."""
+    this_thread = CallerThread()
+    numbered_lines = enumerate(lines, output.records)
 
-    def take_one() -> None:
-        result = (future := take_interruptibly(ended)).result()
-        output.add(running.pop(future), result)
-        advance(result.output_tokens)
-
-    for index, line in enumerate(lines, output.records):
-        if (early := output.find_early(index, line)) and not (early.is_error and retries_errors):
+    def read_next_unanswered() -> tuple[int, Line] | None:
+        for index, line in numbered_lines:
+            early = output.find_early(index, line)
+            if not early or (early.is_error and retries_errors):
+                return index, line
             output.add(index, early, is_kept=True)
             advance(0)
-        else:
-            running[destination.loop.run(partial(_run_line, line, destination.answer), ended)] = (
-                index
-            )
-        while len(running) >= destination.lanes or not ended.empty():
-            take_one()
-    while running:
-        take_one()
+        return None
+
+    def save(index: int, result: Result) -> None:
+        output.add(index, result)
+        advance(result.output_tokens)
+
+    async def run_line(index: int, line: Line) -> None:
+        this_thread.post(partial(save, index, await _answer_line(line, destination.answer)))
+
+    async def run_all() -> None:
+        async with Feeder(destination.max_open_lines).feed() as feed:
+            while numbered_line := await this_thread.ask(read_next_unanswered):
+                await feed.start(partial(run_line, *numbered_line))
+
+    destination.loop.call(run_all, this_thread)
 
 
-async def _run_line(line: Line, answer: Answer) -> Result:
+async def _answer_line(line: Line, answer: Answer) -> Result:
     fields = {}
     try:
         fields = line.decode()

@@ -37,12 +37,10 @@ from camshaft.frontend.batches.stored.folder import (
     sync_folder,
 )
 from camshaft.frontend.batches.stored.identity import find_difference, identify
-from camshaft.frontend.batches.stored.lanes import Lanes
 from camshaft.frontend.batches.stored.room import OutOfRoomError
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
 from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
 from camshaft.frontend.requests import checks
-from camshaft.frontend.service.job_lists import sequences_to_keep_open
 from camshaft.frontend.service.status import BatchStatus
 
 logger = logging.getLogger(__name__)
@@ -96,11 +94,7 @@ class StoredBatches:
 
     async def start(self, api: Api) -> None:
         """Once the model is loaded."""
-        self._api, self._model = api, await asyncio.to_thread(identify, api)
-        # By priority, since a batch that is starved in the engine never gives its lanes back.
-        self._lanes = defaultdict[int, Lanes](
-            partial(Lanes, sequences_to_keep_open(api.engine.info))
-        )
+        self._api, self._model = api, await asyncio.to_thread(identify, api.engines)
         for run in list(self._runs.values()):
             self._begin(run)
 
@@ -125,7 +119,7 @@ class StoredBatches:
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
         with await self._files.open(batch.owner, file.id) as content, folder.explaining():
             lines = await asyncio.to_thread(estimate_lines, content)
-            vector_size = self._api.engine.info.vector_size
+            vector_size = self._api.engines.default.info.vector_size
             record_bytes = await asyncio.to_thread(estimate_record_bytes, content, vector_size)
         batch.input_bytes, batch.input_checksum = file.bytes, file.checksum
         batch.first_reservation = estimate_room(file.bytes, lines, record_bytes)
@@ -293,7 +287,9 @@ class StoredBatches:
             return
         turn = self._turns[batch.owner, batch.priority]
         with self._folder.room.stalling(batch.id):
-            if difference := find_difference(batch.model, self._model, self._api.engine.config):
+            if difference := find_difference(
+                batch.model, self._model, self._api.engines.default.config
+            ):
                 run.wait_because("model_changed", difference)
                 await asyncio.Future()  # until it is cancelled, or the daemon stops
             if batch.model.max_model_len is None:  # format 1 recorded less than counts
@@ -308,7 +304,7 @@ class StoredBatches:
         try:
             allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
             answer = partial(self._api.answer, allowance=allowance)
-            await run.feed(answer, self._lanes[batch.priority])
+            await run.feed(answer, self._api.engines.batch_feeder)
         finally:
             self._tenants.remove(tenant)
             turn.release()

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from camshaft.config import EngineConfig, effect_of
-from camshaft.frontend.apis.api import Api
 from camshaft.frontend.batches.stored.batch import ModelIdentity
+from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.model.gguf.files import GgufFiles
 
@@ -19,8 +19,8 @@ _GGUF_HEADER_BYTES = 32 << 20  # enough for the settings, the template and the l
 _REMEDY = "It goes on when the daemon is started as it was. Or cancel it."
 
 
-def identify(api: Api) -> ModelIdentity:
-    engine, digest = api.engine, hashlib.sha256()
+def identify(engines: Engines) -> ModelIdentity:
+    engine, digest = engines.default, hashlib.sha256()
     for path in map(Path, engine.weight_files):
         digest.update((size := path.stat().st_size).to_bytes(8))
         with path.open("rb") as file:
@@ -34,7 +34,7 @@ def identify(api: Api) -> ModelIdentity:
     }
     files = _checksum_files(engine)
     return ModelIdentity(
-        api.model_names, digest.hexdigest(), settings, files, engine.info.max_model_len
+        engines.names, digest.hexdigest(), settings, files, engine.info.max_model_len
     )
 
 

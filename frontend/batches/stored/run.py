@@ -26,9 +26,9 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple, replace
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.batches.answering import Answer
+from camshaft.frontend.batches.answering import Answer, answer_entry
+from camshaft.frontend.batches.records import Entry
 from camshaft.frontend.batches.stored.batch import Batch, ModelIdentity, Phase, Problem, Progress
-from camshaft.frontend.batches.stored.feeding import Feeder, Results
 from camshaft.frontend.batches.stored.files import FileRow, is_intact, write_file
 from camshaft.frontend.batches.stored.folder import (
     DamageError,
@@ -37,16 +37,18 @@ from camshaft.frontend.batches.stored.folder import (
     new_id,
     sync_folder,
 )
-from camshaft.frontend.batches.stored.lanes import Lanes
 from camshaft.frontend.batches.stored.room import OutOfRoomError
+from camshaft.frontend.batches.stored.unsaved import Results, UnsavedResults
 from camshaft.frontend.batches.stored.validation import USUAL_RECORD_BYTES, read_input
 from camshaft.frontend.batches.work_file import PAGE_BYTES, WorkFile
+from camshaft.frontend.service.feeder import Feeder
 
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
 _RETRY_SECONDS = 2.0
+_LINE_BYTES_PER_SEQUENCE = 1 << 18  # a longer line weighs more in the feeder, to bound memory
 _MOST_REPAIRS = 3  # a disk that goes on damaging the work file fails the batch
 _SPARE_BYTES = 8 * PAGE_BYTES  # for SQLite's journal, and the inner pages of its trees
 _BYTES_BESIDE_REQUEST = 200  # its other columns, and its place in two indexes
@@ -76,7 +78,7 @@ class BatchRun:
         self._validating = validating
         self._work: WorkFile | None = None
         self._work_bytes = self._output_bytes = 0
-        self._feeder: Feeder | None = None
+        self._unsaved = UnsavedResults(self._save)
         self._repairs = 0
         self._has_warned = False
         # One thread for the work file, so its calls stay in order even if a caller is cancelled.
@@ -132,12 +134,22 @@ class BatchRun:
             await self._retrying(self._change, lambda batch: batch.moved_to("in_progress"))
         return None
 
-    async def feed(self, answer: Answer, lanes: Lanes) -> None:
+    async def feed(self, answer: Answer, feeder: Feeder) -> None:
+        """Run every unanswered line, and save the results."""
         self._began = time.monotonic(), self.batch.progress.results
-        read = partial(self._retrying, self._with_work, WorkFile.unanswered)
-        self._feeder = Feeder(read, self._save, answer, lanes)
-        await self._feeder.run()
-        self._feeder = None
+        unsaved = self._unsaved
+
+        async def run_line(entry: Entry) -> None:
+            unsaved.add(entry.number, await answer_entry(entry, answer))
+
+        async with unsaved.saving(), feeder.feed(self.batch.priority) as feed:
+            line = None
+            while page := await self._retrying(self._with_work, WorkFile.unanswered, line):
+                for line in page:
+                    weight = max(line.sequences, len(line.entry.body) // _LINE_BYTES_PER_SEQUENCE)
+                    await unsaved.has_room.wait()
+                    await feed.start(partial(run_line, line.entry), weight)
+                    await asyncio.sleep(0)  # lets other callers' streams go on
 
     async def finish(self) -> None:
         """Write the output files, of a batch that is done, has failed or is being cancelled."""
@@ -328,12 +340,13 @@ class BatchRun:
         return len(results)
 
     async def _save_the_rest(self) -> None:
-        """Saves what an interrupted feeder has left, as far as there is room for it."""
-        if self._feeder and (sizes := self._bytes_after_each(unsaved := self._feeder.unsaved)):
+        """Save the results that an interrupted `feed` has left, as far as there is room for it."""
+        unsaved = self._unsaved.results
+        if sizes := self._bytes_after_each(unsaved):
             reserved = self._room.reserve(self.batch.id, max(sizes[-1], self._expected_bytes()))
             fitting = unsaved[: sum(size <= reserved for size in sizes)]
             await self._with_work(WorkFile.add_results, fitting)
-        self._feeder = None
+        self._unsaved = UnsavedResults(self._save)
 
     async def _count_results(self) -> None:
         def count(work: WorkFile) -> tuple[Progress, int, int]:
@@ -405,7 +418,8 @@ class BatchRun:
 
     async def _discard_work(self) -> None:
         await self._retrying(self._in_thread, self._remove_work)
-        self.batch.progress, self._feeder = Progress(), None
+        self.batch.progress = Progress()
+        self._unsaved = UnsavedResults(self._save)
         self._work_bytes = self._output_bytes = 0
 
     def _close_work(self) -> None:

@@ -1,1 +1,1 @@
-"""Replaces processes that die or hang, and carries their requests on."""
+"""Replaces processes that die or hang, and resumes their requests."""

@@ -49,7 +49,8 @@ class CoreProcess:
     def __init__(self, workers: int, on_outputs: Callable[[Outputs], None]) -> None:
         # Why the engine died, and the ids of the requests that were being computed just then
         self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()
-        self._on_outputs, self._forward_outputs = on_outputs, True
+        self._on_outputs = on_outputs
+        self._forward_outputs = True
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder()
         self._replies: asyncio.Queue[ToFrontend | CamshaftError] = asyncio.Queue()
@@ -88,11 +89,12 @@ class CoreProcess:
         self._forward_outputs = True
 
     async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
-        """None if the engine stops first."""
+        """Have the worker compile a grammar. Return None if the engine stops first."""
         if self._socket.closed:
             return None
         answer: asyncio.Future[GrammarCompiled | None] = self._loop.create_future()
-        self._compiling[id := next(self._grammar_ids)] = grammar, answer
+        id = next(self._grammar_ids)
+        self._compiling[id] = grammar, answer
         self.send(CompileGrammar(id, grammar, priority))
         return await asyncio.shield(answer)
 
@@ -100,7 +102,7 @@ class CoreProcess:
         return [grammar for grammar, _ in self._compiling.values()]
 
     async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
-        """None if the core doesn't answer in that time."""
+        """Ask the core for its load. Return None if it doesn't answer within `seconds`."""
         if not self._socket.closed:
             report = asyncio.Future[Load]()
             self._load_reports.append(report)
@@ -110,7 +112,7 @@ class CoreProcess:
         return None
 
     def send(self, message: ToCore) -> None:
-        """Never waits. If the core is gone the message is lost, and `death` will say so."""
+        """Send without waiting. If the core is gone the message is lost, and `death` says so."""
         with contextlib.suppress(zmq.ZMQError):
             send_now(self._socket, self._encoder.encode(message))
 

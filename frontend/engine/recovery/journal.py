@@ -1,24 +1,30 @@
-"""Every live request, with all that it takes to carry it on in another engine core."""
+"""Records every live request, with all that it takes to resume it in another engine core.
+
+All traffic to and from the core passes through here, so the record is never behind what a client
+has seen.
+"""
 
 import asyncio
 import copy
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
-from camshaft.frontend.engine.drain_rate import DrainRate
-from camshaft.frontend.engine.live_request import LiveRequest
+from camshaft.frontend.engine.live_requests import LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 from camshaft.protocol.messages import Abort, Outputs, SetPriority, Task, ToCore
 
 AnyRequest = LiveRequest[Any]
 
-_FULL, _TRY_AGAIN = "The waiting queue is full", "Try again later, or raise max_waiting_requests."
+LONGEST_RETRY_AFTER_SECONDS = 60  # the openai SDK ignores a longer one
+_FINISHES_REMEMBERED = 256
+_FULL = "The waiting queue is full"
+_TRY_AGAIN = "Try again later, or raise max_waiting_requests."
 _FAILURES: dict[str, CamshaftError] = {
     "not_finite": GenerationError(
         "The model produced NaN or infinite values for this request. Its weights may be damaged."
@@ -45,18 +51,21 @@ class Journal:
     def __init__(self, config: EngineConfig, send: Callable[[ToCore], None]) -> None:
         """`send` drops messages while the engine is down. `replay` then sends everything again."""
         self.requests: dict[str, AnyRequest] = {}
-        self.is_empty, self.has_work = asyncio.Event(), asyncio.Event()
+        self.has_work = asyncio.Event()
+        self.is_empty = asyncio.Event()
         self.is_empty.set()
-        self._send, self._by_priority = send, config.scheduling_policy == "priority"
+        self._send = send
+        self._uses_priority = config.scheduling_policy == "priority"
         self._sequences: dict[int, AnyRequest] = {}  # by the id that the engine core knows
-        self._withheld: set[int] = set()  # by the quarantine
+        self._withheld: set[int] = set()  # the sequences that the quarantine keeps out
         self._ids = count()  # never reused, so a late output can't reach another request
         self._closed_by: CamshaftError | None = None
-        self._quarantine, self._drain_rate = Quarantine(), DrainRate()
+        self._quarantine = Quarantine()
+        self._drain_rate = DrainRate()
         # With a tenth of the queue free again, those who come back will find room.
         self._room_for_retries = math.ceil(config.max_waiting_requests / 10)
         # The core bounds its own queue. This bound is for when it isn't there to do so.
-        self._most_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
+        self._max_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
 
     def add(self, request: AnyRequest, tasks: Sequence[Task]) -> None:
         if self._closed_by:
@@ -67,10 +76,11 @@ class Journal:
         self.is_empty.clear()
         self.has_work.set()
         for index, task in enumerate(tasks):
-            request.unfinished[id := next(self._ids)] = request.new_sequence(index, task)
+            id = next(self._ids)
+            request.unfinished[id] = request.new_sequence(index, task)
             self._sequences[id] = request
         self._send_unless_quarantined(list(request.unfinished))
-        while len(self._sequences) > self._most_sequences:
+        while len(self._sequences) > self._max_sequences:
             worst = self._choose_to_shed()
             self._fail(worst, "queue_full" if worst is request else "shed")
 
@@ -104,7 +114,7 @@ class Journal:
             self._release_from_quarantine([output.id for output in message.outputs])
 
     def on_crash(self, in_flight: list[int]) -> None:
-        """Put the requests that were in flight under suspicion."""
+        """Tell the quarantine what was in flight, and fail the culprit once it is known."""
         live = [id for id in in_flight if id in self._sequences]
         if (culprit := self._quarantine.on_crash(live)) is not None:
             self._fail(self._sequences[culprit], "crashed")
@@ -112,46 +122,45 @@ class Journal:
     def replay(self) -> None:
         """Send everything to a new engine core, most urgent first."""
         self._withheld.clear()
-        self._send_unless_quarantined(sorted(self._sequences, key=self._rank))
+        self._send_unless_quarantined(sorted(self._sequences, key=self._sort_key))
 
     def count_by_priority(self) -> dict[int, int]:
         return Counter(request.job.priority for request in self._sequences.values())
 
     def fail_all(self, error: CamshaftError) -> None:
-        """For good: any later request is refused with the same error."""
+        """Fail every live request, and refuse all later ones with the same error."""
         self._closed_by = error
         for request in list(self.requests.values()):
             self._withdraw(request)
             request.fail(copy.copy(error), "engine_dead")
 
-    def _rank(self, id: int) -> tuple[int, int]:
-        return self._sequences[id].job.priority if self._by_priority else 0, id
+    def _sort_key(self, id: int) -> tuple[int, int]:
+        return self._sequences[id].job.priority if self._uses_priority else 0, id
 
     def _choose_to_shed(self) -> AnyRequest:
-        """Roughly as the engine core would: by priority, sparing streams, from the largest
-        tenant.
-        """
+        """Choose as the engine core would: least urgent, not yet streaming, largest tenant."""
         sizes = Counter(request.job.tenant.name for request in self._sequences.values())
 
         def dispensability(id: int) -> tuple[int, bool, int, int]:
             request = self._sequences[id]
-            size = sizes[request.job.tenant.name] if self._by_priority else 0
-            return self._rank(id)[0], not request.unfinished[id].tokens, size, id
+            size = sizes[request.job.tenant.name] if self._uses_priority else 0
+            return self._sort_key(id)[0], not request.unfinished[id].tokens, size, id
 
         return self._sequences[max(self._sequences, key=dispensability)]
 
     def _release_from_quarantine(self, ids: list[int]) -> None:
         self._quarantine.clear(ids)
         withheld, self._withheld = self._withheld & self._sequences.keys(), set()
-        self._send_unless_quarantined(sorted(withheld, key=self._rank))
+        self._send_unless_quarantined(sorted(withheld, key=self._sort_key))
 
     def _send_unless_quarantined(self, ids: list[int]) -> None:
         previous = None
         for id in ids:
-            if not self._quarantine.allows(id):
+            if self._quarantine.strikes and not self._quarantine.allows(id):
                 self._withheld.add(id)
                 continue
-            message = (request := self._sequences[id]).to_message(id)
+            request = self._sequences[id]
+            message = request.to_message(id)
             if request is previous:
                 message.shrink_to_sibling()
             self._send(message)
@@ -179,3 +188,23 @@ class Journal:
         if not self.requests:
             self.is_empty.set()
             self.has_work.clear()
+
+
+class DrainRate:
+    """Estimates when a refused client should come back, from how fast sequences have finished."""
+
+    def __init__(self) -> None:
+        self._times = deque[float](maxlen=_FINISHES_REMEMBERED)  # the start, and then each finish
+
+    def start(self, now: float) -> None:
+        """Note that the engine has work again. Its idle time says nothing about its rate."""
+        self._times.clear()
+        self._times.append(now)
+
+    def note_finish(self, now: float) -> None:
+        self._times.append(now)
+
+    def seconds_to_finish(self, sequences: int, now: float) -> int:
+        # If none has finished yet, the best guess is that one is about to.
+        seconds_each = (now - self._times[0]) / max(len(self._times) - 1, 1)
+        return min(max(math.ceil(sequences * seconds_each), 1), LONGEST_RETRY_AFTER_SECONDS)

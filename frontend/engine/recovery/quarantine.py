@@ -23,7 +23,7 @@ class Quarantine:
         return not any(id in half for half in self._held)
 
     def on_crash(self, in_flight: list[int]) -> int | None:
-        """`in_flight` has the most urgent first. Returns the culprit, once that is certain."""
+        """Return the culprit, once that is certain. `in_flight` has the most urgent first."""
         if self._isolated in in_flight:
             return self._isolated
         self.strikes.update(in_flight)
@@ -35,7 +35,7 @@ class Quarantine:
         return None
 
     def clear(self, ids: list[int]) -> None:
-        """These sequences have had an output, or have ended. Others may then be allowed to run."""
+        """Acquit sequences that have had an output or have ended, which may release others."""
         for id in ids:
             del self.strikes[id]
         if self._isolated not in self.strikes:

@@ -29,11 +29,13 @@ logger = logging.getLogger(__name__)
 
 State = Literal["loading", "ready", "stalled", "restarting", "dead"]
 
-_CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS = 8, 1.0
+_CHECKS_IN_DEADLINE = 8
+_LONGEST_CHECK_SECONDS = 1.0
 _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 15.0
 _HEALTHY_SECONDS = 60.0  # an engine that has lived this long is not in a crash loop
-_NOTABLY_SMALLER = 0.9  # of a KV cache. Free memory always varies a little
+_NOTABLY_SMALLER = 0.9  # a KV cache above this share of its first size gets no warning
 _RELOAD_ALLOWANCE = 5  # a reload may take this many times as long as the first load
 
 
@@ -42,7 +44,8 @@ class Supervisor:
         self.journal = Journal(config, self._send)
         self.state: State = "loading"
         self.restarts = 0
-        self._config, self._on_give_up = config, on_give_up
+        self._config = config
+        self._on_give_up = on_give_up
         self._restarts_in_a_row = 0  # since the engine last gave any output
         self._has_new_outputs = False
         self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
@@ -54,11 +57,12 @@ class Supervisor:
         ready = await self._core.load_model(start)
         # Requests are checked against this limit, so every later engine must have it too.
         start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
-        start.is_restart, self._first_num_blocks = True, ready.num_blocks
-        allowance = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * (
-            time.monotonic() - began
-        )
-        self.state, self._task = "ready", asyncio.create_task(self._supervise(start, allowance))
+        start.is_restart = True
+        self._first_num_blocks = ready.num_blocks
+        load_seconds = time.monotonic() - began
+        reload_seconds = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * load_seconds
+        self.state = "ready"
+        self._task = asyncio.create_task(self._supervise(start, reload_seconds))
         self._task.add_done_callback(self._give_up_after_a_bug)
         return ready
 
@@ -66,7 +70,7 @@ class Supervisor:
         return await self._core.measure_load() if self.state in ("ready", "stalled") else None
 
     async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
-        """It waits through restarts. None if the engine stops for good."""
+        """Compile, waiting through restarts. Return None if the engine stops for good."""
         while grammar not in self._fatal_grammars:
             if self.state == "dead":
                 return None
@@ -90,12 +94,14 @@ class Supervisor:
             self._core.send(message)
 
     def _on_outputs(self, message: Outputs) -> None:
-        self._restarts_in_a_row, self._has_new_outputs = 0, True
+        self._restarts_in_a_row = 0
+        self._has_new_outputs = True
         self.journal.on_outputs(message)
 
     async def _supervise(self, start: Start, load_seconds: float) -> None:
         while True:
-            since, watchdog = time.monotonic(), asyncio.create_task(self._watch_progress())
+            since = time.monotonic()
+            watchdog = asyncio.create_task(self._watch_progress())
             try:
                 cause, in_flight = await asyncio.shield(self._core.death)
             finally:
@@ -112,7 +118,8 @@ class Supervisor:
             for grammar in grammars:
                 if not last_cause and await self._crashes_an_idle_engine(grammar):
                     self._fatal_grammars.append(grammar)
-                    self._restarts_in_a_row, in_flight = 0, []  # the requests were bystanders
+                    self._restarts_in_a_row = 0
+                    in_flight = []  # the requests were bystanders
                     last_cause = await self._restart(
                         start, load_seconds, self._core.death.result()[0]
                     )
@@ -134,14 +141,15 @@ class Supervisor:
         return False
 
     async def _restart(self, start: Start, seconds: float, cause: Exception) -> Exception | None:
-        """Returns the last failure if no attempt is left."""
+        """Start new processes, with growing pauses. Return the last failure if none came up."""
         while self._restarts_in_a_row < self._config.max_restarts:
             pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._restarts_in_a_row, 10) - 1)
             pause = min(pause, _LONGEST_PAUSE_SECONDS)
             logger.warning(
                 "%s Restarting the engine%s.", cause, f" in {pause:g} s" if pause else ""
             )
-            self._restarts_in_a_row, self.restarts = self._restarts_in_a_row + 1, self.restarts + 1
+            self._restarts_in_a_row += 1
+            self.restarts += 1
             await asyncio.sleep(pause)
             try:
                 self._core = self._spawn()
@@ -164,14 +172,15 @@ class Supervisor:
         return cause
 
     async def _watch_progress(self) -> None:
-        """The watchdog: kills an engine that has work and shows no progress.
+        """Kill an engine that has work and shows no progress.
 
         It counts its own checks instead of reading the clock. Otherwise suspending this process
         (or the laptop) would look like a hang of the engine.
         """
         deadline = self._config.step_timeout_seconds
         period = min(deadline / _CHECKS_IN_DEADLINE, _LONGEST_CHECK_SECONDS)
-        last, silence = Load(), 0.0
+        last = Load()
+        silence = 0.0
         while silence < deadline:
             self.state = "stalled" if silence >= min(_STALLED_SECONDS, deadline / 2) else "ready"
             if not silence:
@@ -181,13 +190,14 @@ class Supervisor:
             is_live = self._has_new_outputs  # a missing report may only be queued behind them
             if load:
                 is_live = load.progress != last.progress or not load.in_flight
-            last, silence = load or last, 0.0 if is_live else silence + period
+            last = load or last
+            silence = 0.0 if is_live else silence + period
         who = "A worker" if load else "The engine core"
         cause = EngineDeadError(f"{who} made no progress for {deadline:g} s, and was killed.")
         self._core.kill(cause, load.in_flight if load else [])
 
     def _give_up_after_a_bug(self, task: asyncio.Task[None]) -> None:
-        """Nobody awaits the task, and callers must not wait for ever."""
+        """Fail all requests if the supervising task raises, since nobody else awaits it."""
         if not task.cancelled() and (error := task.exception()):
             logger.error("The supervisor crashed.", exc_info=error)
             self._give_up(f"The supervisor crashed: {error!r}")

@@ -18,7 +18,7 @@ from camshaft import (
 )
 from camshaft.engine_core.engine import MAX_UNREAD_STEPS
 from camshaft.frontend.apis.keys import read_key_file, read_keys
-from camshaft.frontend.engine.reporting.observer import Observer
+from camshaft.frontend.engine.live_requests import Observer
 from camshaft.frontend.requests.prompts import parse_prompt
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.result_stream import ResultStream

@@ -121,7 +121,7 @@ def test_keys_priorities_the_queue_and_cancelling(slow_model, tmp_path):
         first.files.delete(ours.input_file_id)
         wait_for(first, ours, lambda batch: batch.request_counts.completed)
         theirs = submit(second, endless)
-        server.wait_for_load(8, 6)  # each priority has eight lanes
+        server.wait_for_load(8, 6)  # each priority has a window of eight
         status = json.loads(run(CAMSHAFT, "status", "--json", "--name", server.name).stdout)
         running = {row["priority"]: row["running"] for row in status["priorities"]}
         assert running == {"0": 0, "10": 6, "20": 2}
@@ -165,7 +165,7 @@ def test_a_starved_batch_holds_up_no_more_urgent_one(slow_model, tmp_path):
             model="", prompt="a", max_tokens=100_000, stream=True, extra_body=flex
         ):
             first = submit(starved, [line(number, max_tokens=100_000) for number in range(10)])
-            server.wait_for_load(2, 3)  # it has taken all four lanes
+            server.wait_for_load(2, 3)  # it has filled the window of four
             assert (
                 len(answers(urgent, submit(urgent, [line(number) for number in range(10)]))) == 10
             )

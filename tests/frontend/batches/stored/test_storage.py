@@ -1,4 +1,4 @@
-"""Damage, the state limit and owners. Stores come and go on one engine, so a restart is quick."""
+"""Damage, the state limit and owners. Storages come and go on one engine, so a restart is quick."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,14 @@ import sqlite3
 import pytest
 
 from camshaft import ConfigError
+from camshaft.config import build_config
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance, read_key_file
 from camshaft.frontend.batches.stored.folder import Page
 from camshaft.frontend.batches.stored.storage import Storage
+from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.library.session import Session
 from tests.support.batches import ENDED, line
 
 EVERYTHING = Page(None, 100, is_ascending=True)
@@ -39,15 +42,15 @@ class RationedApi(Api):
 class Folder:
     """A state folder, and what a client does with the storage that has it open."""
 
-    def __init__(self, path, engine):
-        self.path, self._engine = path, engine
+    def __init__(self, path, engines):
+        self.path, self._engines = path, engines
         self.owner = ""
 
     @contextlib.asynccontextmanager
     async def served(self, ration=10**9, max_bytes=1 << 30):
         self.storage, api = (
             Storage(self.path, 1 << 30, max_bytes),
-            RationedApi(self._engine, ["tiny"]),
+            RationedApi(self._engines),
         )
         api.ration = ration
         try:
@@ -102,12 +105,20 @@ class Folder:
         return sum(sizes.values())
 
 
+@pytest.fixture(scope="module")
+def served(tiny_model):
+    engines = Engines(build_config({"model": tiny_model, "device": "cpu"}), ["tiny"])
+    with contextlib.closing(Session(engines.load)) as session:
+        yield engines, session.loop
+
+
 @pytest.fixture
-def folder(llm, tmp_path, monkeypatch):
+def folder(served, tmp_path, monkeypatch):
     monkeypatch.setattr("camshaft.frontend.batches.stored.run._RETRY_SECONDS", 0.01)
-    monkeypatch.setattr("camshaft.frontend.batches.stored.feeding._SECONDS_BETWEEN_SAVES", 0.005)
-    folder = Folder(tmp_path / "state", llm._session.service)
-    folder.call = llm._session.loop.call
+    monkeypatch.setattr("camshaft.frontend.batches.stored.unsaved._SECONDS_BETWEEN_SAVES", 0.005)
+    engines, loop = served
+    folder = Folder(tmp_path / "state", engines)
+    folder.call = loop.call
     return folder
 
 

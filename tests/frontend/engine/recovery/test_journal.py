@@ -1,4 +1,4 @@
-from camshaft.frontend.engine.drain_rate import DrainRate
+from camshaft.frontend.engine.recovery.journal import DrainRate
 
 
 def test_the_wait_follows_the_recent_rate_within_bounds():

@@ -1,20 +1,23 @@
-"""Prometheus series: vLLM's for the whole engine, and Camshaft's own for each priority."""
+"""Prometheus series: vLLM's for the whole engine, and our own by priority and by tenant."""
 
 import time
 from collections import Counter as Tally
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily
 
-from camshaft.frontend.engine.reporting.observer import Observer
-from camshaft.frontend.engine.reporting.tenant_metrics import TenantMetrics
-from camshaft.frontend.service.status import Latency, PriorityStatus
+from camshaft.frontend.engine.live_requests import Observer
+from camshaft.frontend.service.status import Latency, PriorityStatus, Status, TenantStatus
 from camshaft.protocol.messages import Load, RequestStats
 
 MAX_PRIORITY_LABELS = 16
+MAX_TENANT_LABELS = 64
 _FINISH_REASONS = "stop", "length", "abort"
-_RECENT_SECONDS, _RECENT_SAMPLES = 60, 1024
+_RECENT_SECONDS = 60
+_RECENT_SAMPLES = 1024
 _BUCKETS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 
 # Each is exported as vllm:NAME, and as camshaft:NAME with a priority label.
@@ -42,8 +45,9 @@ class Metrics(Observer):
     def __init__(self, model_name: str, bulk_priority: int) -> None:
         self._bulk_priority = bulk_priority
         self._labels_used = Tally[bool]()  # by whether the priority is bulk
-        self._model, self._registry = model_name, CollectorRegistry()
-        self._total = {
+        self._model = model_name
+        self._registry = CollectorRegistry()
+        self._series = {
             name: self._family(f"vllm:{name}", *how).labels(model_name)
             for name, how in (_BY_PRIORITY | _TOTALS).items()
         }
@@ -57,19 +61,18 @@ class Metrics(Observer):
         self._outcomes = self._family(
             "camshaft:request_outcomes", Counter, "Sequences ended.", "priority", "outcome"
         )
-        self._up, self._restarts = (
-            self._family(*family).labels(model_name)
-            for family in (
-                ("camshaft:engine_up", Gauge, "1 while /health is 200."),
-                ("camshaft:engine_restarts", Counter, "Times that the engine was replaced."),
-            )
+        up = self._family("camshaft:engine_up", Gauge, "1 while /health is 200.")
+        restarts = self._family(
+            "camshaft:engine_restarts", Counter, "Times that the engine was replaced."
         )
+        self._up = up.labels(model_name)
+        self._restarts = restarts.labels(model_name)
         for reason in _FINISH_REASONS:
             self._successes.labels(model_name, reason)
-        self.tenants = TenantMetrics(model_name)
-        self._registry.register(self.tenants)
+        self._tenants = _TenantCollector(model_name)
+        self._registry.register(self._tenants)
         self._levels: dict[str, _Level] = {}
-        self.totals = Tally[str]()
+        self._totals = Tally[str]()
         self._level(0)
 
     def on_admitted(self, priority: int, prompt_tokens: int, stats: RequestStats) -> None:
@@ -93,7 +96,7 @@ class Metrics(Observer):
         self._time("inter_token_latency_seconds", seconds_since_last, level)
 
     def on_tenant_served(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
-        self.tenants.count(tenant, prompt_tokens, output_tokens)
+        self._tenants.count(tenant, prompt_tokens, output_tokens)
 
     def on_drafts(self, verified: int, accepted: int) -> None:
         self._count("spec_decode_num_draft_tokens", verified)
@@ -108,19 +111,30 @@ class Metrics(Observer):
 
     def export(self, load: Load, is_up: bool, restarts: int) -> bytes:
         self._up.set(is_up)
-        self._restarts.inc(restarts - self.totals["restarts"])
-        self.totals["restarts"] = restarts
-        self._total["kv_cache_usage_perc"].set(load.kv_cache_usage)
+        self._restarts.inc(restarts - self._totals["restarts"])
+        self._totals["restarts"] = restarts
+        self._series["kv_cache_usage_perc"].set(load.kv_cache_usage)
         for state, by_priority in (("running", load.running), ("waiting", load.waiting)):
-            name, counts = f"num_requests_{state}", self._by_label(by_priority)
-            self._total[name].set(counts.total())
+            name = f"num_requests_{state}"
+            counts = self._by_label(by_priority)
+            self._series[name].set(counts.total())
             for label, level in self._levels.items():
                 level.series[name].set(counts[label])
         return generate_latest(self._registry)
 
-    def summarize(self, load: Load) -> list[PriorityStatus]:
-        running, waiting = self._by_label(load.running), self._by_label(load.waiting)
-        return [
+    def fill_in(self, status: Status, load: Load) -> None:
+        """Add the figures that `camshaft status` and `camshaft top` show."""
+        running = self._by_label(load.running)
+        waiting = self._by_label(load.waiting)
+        status.running = running.total()
+        status.waiting = waiting.total()
+        status.kv_cache_usage = load.kv_cache_usage
+        status.tenants = list(self._tenants.by_label.values())
+        if queries := self._totals["prefix_cache_queries"]:
+            status.prefix_cache_hit_rate = self._totals["prefix_cache_hits"] / queries
+        if drafts := self._totals["spec_decode_num_draft_tokens"]:
+            status.draft_acceptance_rate = self._totals["spec_decode_num_accepted_tokens"] / drafts
+        status.priorities = [
             PriorityStatus(
                 priority=level.label,
                 running=running[level.label],
@@ -139,11 +153,12 @@ class Metrics(Observer):
         return kind(name, text, ["model_name", *labels], registry=self._registry, **options)
 
     def _level(self, priority: int) -> "_Level":
-        """The first few priorities seen get a label each, and the rest share one.
+        """Find a priority's series. The first few seen get a label each, and the rest share one.
 
         Bulk priorities are counted apart, so that bulk work can't take the labels of urgent work.
         """
-        label, is_bulk = str(priority), priority >= self._bulk_priority
+        label = str(priority)
+        is_bulk = priority >= self._bulk_priority
         if label not in self._levels:
             if self._labels_used[is_bulk] < MAX_PRIORITY_LABELS:
                 self._labels_used[is_bulk] += 1
@@ -161,14 +176,14 @@ class Metrics(Observer):
         return counts
 
     def _count(self, name: str, amount: int, level: "_Level | None" = None) -> None:
-        self._total[name].inc(amount)
-        self.totals[name] += amount
+        self._series[name].inc(amount)
+        self._totals[name] += amount
         if level:
             level.series[name].inc(amount)
             level.totals[name] += amount
 
     def _time(self, name: str, seconds: float, level: "_Level") -> None:
-        self._total[name].observe(seconds)
+        self._series[name].observe(seconds)
         level.series[name].observe(seconds)
         level.recent[name].append((time.monotonic(), seconds))
 
@@ -177,7 +192,8 @@ class _Level:
     """One priority label's series, and the exact figures that `status` and `top` show."""
 
     def __init__(self, label: str, series: dict[str, Any]) -> None:
-        self.label, self.series = label, series
+        self.label = label
+        self.series = series
         self.totals = Tally[str]()
         self.recent = {name: deque[tuple[float, float]](maxlen=_RECENT_SAMPLES) for name in series}
 
@@ -190,3 +206,30 @@ class _Level:
         if not values:
             return None
         return Latency(values[len(values) // 2], values[len(values) * 99 // 100])
+
+
+class _TenantCollector:
+    """Counts tokens by tenant in plain integers, because it is called for every token."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model = model_name
+        self.by_label: dict[str, TenantStatus] = {}
+
+    def count(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
+        if tenant not in self.by_label:
+            tenant = tenant if len(self.by_label) < MAX_TENANT_LABELS else "other"
+            self.by_label.setdefault(tenant, TenantStatus(tenant))
+        totals = self.by_label[tenant]
+        totals.prompt_tokens += prompt_tokens
+        totals.generated_tokens += output_tokens
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for name, field, text in (
+            ("prompt_tokens", "prompt_tokens", "Prompt tokens of admitted requests."),
+            ("generation_tokens", "generated_tokens", "Tokens generated."),
+        ):
+            labels = ["model_name", "tenant"]
+            family = CounterMetricFamily(f"camshaft:tenant_{name}", text, labels=labels)
+            for label, totals in self.by_label.items():
+                family.add_metric([self._model, label], getattr(totals, field))
+            yield family

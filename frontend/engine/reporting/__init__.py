@@ -1,1 +1,0 @@
-"""What operators see of requests: metrics and the request log."""
