@@ -46,7 +46,10 @@ class ModelFiles:
         self._repository: HubRepository | None = None
         if not name or not self.folder.is_dir():
             self._repository = HubRepository(name, revision, cache_dir, token)
-            self.folder = self._repository.open(_SETTINGS_FILES)
+            self._repository.fetch_optional(_SETTINGS_FILES)
+            if not self._repository.folder:  # the repository has none of these files
+                raise self._missing_file_error(needs or "tokenizer.json")
+            self.folder = self._repository.folder
             if not self._repository.is_reachable:
                 self._check_partial_cache(self._repository.unknown_among(_SETTINGS_FILES))
         if needs:
@@ -57,15 +60,12 @@ class ModelFiles:
             return
         if self._repository and not self._repository.is_reachable:
             raise self._partial_cache_error(file_name)
-        raise ModelError(
-            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format. For a "
-            "GGUF file, add its tag, as in :Q4_K_M."
-        )
+        raise self._missing_file_error(file_name)
 
     def has(self, file_name: str) -> bool:
         """Whether the model has an optional file, which is then fetched."""
         if self._repository and self._repository.is_reachable:
-            self._repository.look_for([file_name])
+            self._repository.fetch_optional([file_name])
         return (self.folder / file_name).is_file()
 
     def read_text(self, file_name: str) -> str | None:
@@ -142,6 +142,12 @@ class ModelFiles:
                 self.name,
                 " or ".join(missing),
             )
+
+    def _missing_file_error(self, file_name: str) -> ModelError:
+        return ModelError(
+            f"{self.name} has no {file_name}. Use a model saved in Hugging Face's format. For a "
+            "GGUF file, add its tag, as in :Q4_K_M."
+        )
 
     def _partial_cache_error(self, file_name: str) -> ModelError:
         return ModelError(

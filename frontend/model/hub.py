@@ -1,124 +1,139 @@
 """Fetches a model's files from the Hugging Face hub into its cache, or finds them there."""
 
 import contextlib
-import re
-import uuid
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from camshaft.errors import ModelError
 
-_LISTING_SECONDS, _FIRST_LISTING_SECONDS = 5.0, 60.0  # later ones have a cached copy to go by
-_COMMIT = re.compile("[0-9a-f]{40}")
+_FIRST_LISTING_SECONDS = 60.0
+_LISTING_SECONDS = 5.0  # short, because there is a cached copy to fall back on
 
 
 class HubRepository:
     """One commit of a model. The cached commit is preferred, so a model never updates by itself.
 
-    Other programs share the cache, and may have left only some of a model's files in it. The cache
-    also has a place to note files that a commit doesn't have. A file that is neither cached nor
-    noted there is *unknown*, and only then is the network used.
+    Other programs share the cache, and may have left only some of a model's files in it. A file
+    that is neither cached nor recorded as absent from the commit is *unknown*. Only unknown files
+    make Camshaft use the network.
     """
 
     def __init__(
         self, name: str, revision: str | None, cache_dir: str | None, token: str | bool | None
     ) -> None:
-        self._name, self._revision, self._token = name, revision, token
+        self._name = name
+        self._revision = revision
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else None
-        self.is_reachable = True  # as far as is known
-        self.sizes: dict[str, int] = {}  # of the files, once they have been listed
-
-    def open(self, files: Sequence[str]) -> Path:
-        """Returns the commit's folder, with those of `files` that exist and could be had."""
-        from huggingface_hub import errors, snapshot_download
-
+        self._token = token
+        self.is_reachable = True  # until a listing fails
+        self.sizes: dict[str, int] = {}  # bytes by file name, once the files have been listed
         with self._explaining_errors():
-            try:
-                cached = snapshot_download(
-                    self._name,
-                    revision=self._revision,
-                    cache_dir=self._cache_dir,
-                    allow_patterns=[],
-                    local_files_only=True,
-                )
-                self._folder = Path(cached)
-            except errors.EntryNotFoundError:
-                self._folder = self._add_to_cache(
-                    self._list(self._revision, _FIRST_LISTING_SECONDS)
-                )
-        self.look_for(files)
-        return self._folder
-
-    def fetch(self, files: Sequence[str]) -> None:
-        """Those that exist. One by one, since some mirrors can't list a commit's whole tree."""
-        from huggingface_hub import errors, hf_hub_download
-
-        for file in files:
-            if not (self._folder / file).is_file():
-                with (
-                    self._explaining_errors(),
-                    contextlib.suppress(errors.RemoteEntryNotFoundError),
-                ):
-                    hf_hub_download(
-                        self._name,
-                        file,
-                        revision=self._folder.name,
-                        cache_dir=self._cache_dir,
-                        token=self._token,
-                    )
+            self.folder = self._find_snapshot()  # None until a file has been downloaded
+            if not self.folder:
+                self._list(_FIRST_LISTING_SECONDS)
 
     def list_files(self) -> list[str] | None:
-        """None if the hub can't be reached."""
+        """Returns the names of all the commit's files, or None if the hub can't be reached."""
         try:
             if not self.sizes:
-                self._list(self._folder.name, _LISTING_SECONDS)
+                self._list(_LISTING_SECONDS)
         except Exception:  # the HTTP library's own errors come through too
             self.is_reachable = False
             return None
         return list(self.sizes)
 
+    def fetch(self, files: Sequence[str]) -> None:
+        """Downloads the files that exist and aren't cached.
+
+        It goes one by one, because `snapshot_download` needs a tree listing that some mirrors lack.
+        """
+        from huggingface_hub import errors, hf_hub_download
+
+        for file in files:
+            if self.folder and (self.folder / file).is_file():
+                continue
+            with self._explaining_errors(), contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(
+                    self._name,
+                    file,
+                    revision=self._pinned_revision,
+                    cache_dir=self._cache_dir,
+                    token=self._token,
+                )
+                self.folder = self.folder or self._find_snapshot()
+
+    def fetch_optional(self, files: Sequence[str]) -> None:
+        """Fetches each unknown file or records its absence. Without the hub, they stay unknown."""
+        if not (unknown := self.unknown_among(files)) or (listed := self.list_files()) is None:
+            return
+        self.fetch([file for file in unknown if file in listed])
+        for file in unknown:
+            if file not in listed:
+                self._record_absence(file)
+
     def unknown_among(self, files: Sequence[str]) -> list[str]:
-        places = self._folder, self._absence_notes
-        return [file for file in files if not any((place / file).is_file() for place in places)]
+        return [file for file in files if not self._is_known(file)]
 
     @property
-    def _absence_notes(self) -> Path:
-        return self._folder.parent.parent / ".no_exist" / self._folder.name
+    def _pinned_revision(self) -> str | None:
+        """The cached commit, if there is one. A snapshot's folder is named after its commit."""
+        return self.folder.name if self.folder else self._revision
 
-    def look_for(self, files: Sequence[str]) -> None:
-        """Fetch each unknown file or note its absence. Without the hub, they stay unknown."""
-        if not (files := self.unknown_among(files)) or (listed := self.list_files()) is None:
-            return
-        self.fetch([file for file in files if file in listed])
-        for note in (self._absence_notes / file for file in files if file not in listed):
-            with contextlib.suppress(OSError):  # the cache may be read-only
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+    def _find_snapshot(self) -> Path | None:
+        from huggingface_hub import errors, snapshot_download
 
-    def _list(self, revision: str | None, seconds: float) -> str:
-        """Fills in `sizes`, and returns the revision's commit."""
+        try:
+            folder = snapshot_download(
+                self._name,
+                revision=self._revision,
+                cache_dir=self._cache_dir,
+                allow_patterns=[],
+                local_files_only=True,
+            )
+        except errors.EntryNotFoundError:
+            return None
+        return Path(folder)
+
+    def _list(self, seconds: float) -> None:
         from huggingface_hub import HfApi
 
+        revision = self._pinned_revision or "main"
         info = HfApi(token=self._token).model_info(
-            self._name, revision=revision or "main", timeout=seconds, files_metadata=True
+            self._name, revision=revision, timeout=seconds, files_metadata=True
         )
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        return str(info.sha)
 
-    def _add_to_cache(self, commit: str) -> Path:
-        """Makes the commit's folder and the revision's pointer to it, in the cache's own layout."""
-        from huggingface_hub.constants import HF_HUB_CACHE
+    def _is_known(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
 
-        if not _COMMIT.fullmatch(commit):  # it becomes a path
-            raise ValueError(f"The hub gave {commit!r} as its commit.")
-        root = Path(self._cache_dir or HF_HUB_CACHE, "models--" + self._name.replace("/", "--"))
-        (folder := root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
-        if self._revision != commit:
-            pointer = root / "refs" / (self._revision or "main")
-            pointer.parent.mkdir(parents=True, exist_ok=True)
-            (draft := root / f"ref-{uuid.uuid4().hex}").write_text(commit)
-            draft.replace(pointer)  # another process may be reading it
-        return folder
+        if not self.folder:
+            return False
+        # This gives a path if the file is cached, and a sentinel if it is recorded as absent.
+        found = try_to_load_from_cache(self._name, file, self._cache_dir, self.folder.name)
+        return found is not None or self._absence_marker(self.folder.name, file).is_file()
+
+    def _record_absence(self, file: str) -> None:
+        """Asks for the file, so that huggingface_hub caches the hub's 404.
+
+        Some mirrors give an error that it doesn't cache. Camshaft then keeps a marker of its own.
+        """
+        if not self.folder or not os.access(self.folder, os.W_OK):
+            return
+        with contextlib.suppress(ModelError):
+            self.fetch([file])
+        if not self._is_known(file):
+            marker = self._absence_marker(self.folder.name, file)
+            with contextlib.suppress(OSError):
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
+    def _absence_marker(self, commit: str, file: str) -> Path:
+        """A path in the assets folder, which huggingface_hub sets aside for other libraries."""
+        from huggingface_hub.constants import HF_ASSETS_CACHE
+
+        assets = self._cache_dir / "assets" if self._cache_dir else Path(HF_ASSETS_CACHE)
+        return assets / "camshaft" / "absent" / commit / file
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

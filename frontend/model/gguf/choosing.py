@@ -38,8 +38,7 @@ def find_parts(
         raise ModelError(f"There is no file {name}. On the hub, a file is owner/repo:Q4_K_M.")
 
     repository = HubRepository(place, revision, cache_dir, token)
-    folder = repository.open([])
-    cached = _list(folder)
+    cached = _list(repository.folder) if repository.folder else []
     # The cache may hold any of the files. With the first choice there, the hub isn't asked.
     listed = cached if _matches(cached, tags[0]) else repository.list_files() or cached
     if not repository.is_reachable and not any(_matches(cached, tag) for tag in tags):
@@ -51,7 +50,9 @@ def find_parts(
     if not set(parts) <= set(cached):
         check_size(sum(repository.sizes.get(part, 0) for part in parts))
     repository.fetch(parts)
-    return _require([folder / part for part in parts])
+    if not repository.folder:
+        raise ModelError(f"The hub lists {parts[0]} in {place}, but doesn't serve it.")
+    return _require([repository.folder / part for part in parts])
 
 
 def _list(folder: Path) -> list[str]:

@@ -1,0 +1,90 @@
+"""Downloads from a stand-in for the hub, which can't list trees."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from camshaft import ModelError
+from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.sentence_modules import SENTENCE_FILES
+
+FIRST_COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.asked.append(path := urlsplit(self.path).path)
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
+        commit = revision if len(revision) == 40 else hub.commit
+        status, headers = 200, {"X-Repo-Commit": commit}
+        content = {"commit": commit, "name": name}
+        if path.startswith("/api/") and "/tree/" not in path:
+            content = {
+                "id": "o/r",
+                "sha": commit,
+                "siblings": [{"rfilename": n} for n in hub.files],
+            }
+        elif name not in hub.files:
+            status = 404
+            headers = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": str(len(body))}
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = []
+        server.files = ["config.json", "tokenizer.json", "model.safetensors"]
+        server.commit = FIRST_COMMIT
+        server.is_mirror = False
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def open_model(cache):
+    return ModelFiles("o/r", cache_dir=str(cache), token=False)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_the_second_start_needs_no_network(hub, tmp_path, is_mirror):
+    hub.is_mirror = is_mirror
+    open_model(tmp_path)
+    assert (tmp_path / "assets").exists() == is_mirror
+    hub.asked.clear()
+    open_model(tmp_path).require_certainty(SENTENCE_FILES)
+    assert not hub.asked
+
+
+def test_weights_come_from_the_cached_commit_after_the_branch_has_moved(hub, tmp_path):
+    open_model(tmp_path)
+    hub.commit = "b" * 40
+    files = open_model(tmp_path)
+    files.fetch(["model.safetensors"])
+    assert files.read_json("model.safetensors")["commit"] == FIRST_COMMIT
+
+
+def test_a_repository_without_a_model_is_refused(hub, tmp_path):
+    hub.files = ["README.md"]
+    with pytest.raises(ModelError, match=r"o/r has no config\.json"):
+        open_model(tmp_path)
