@@ -1,20 +1,23 @@
 """Reads the fields that mean the same in every dialect."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json, without_nulls
+from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
 from camshaft.frontend.sampling_params import SamplingParams
 
 _SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "output_kind"}
-_WHOLE_NUMBERS = (
-    *("n", "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "top_k"),
-    *("seed", "logprobs", "top_logprobs", "prompt_logprobs", "thinking_token_budget"),
-    *("dimensions", "truncate_prompt_tokens", "top_n"),
-)
+_INTEGER_PARAMS = {
+    field.name
+    for params in (SamplingParams, PoolingParams)
+    for field in dataclasses.fields(params)
+    if field.type in (int, int | None)
+}
 # What llama.cpp, SGLang, TabbyAPI and older vLLM call each field of `structured_outputs`
 _CONSTRAINT_FIELDS = {
     **dict.fromkeys(("json_schema", "guided_json"), "json"),
@@ -54,7 +57,7 @@ def text(body: Json, name: str, default: str | None = None) -> str:
 
 def count(body: Json, name: str) -> int:
     """It is 0 if it was left out."""
-    return checks.integer(name, body.get(name, 0), 0, checks.INT32[1])
+    return checks.integer(name, _int_if_whole(body.get(name, 0)), 0, checks.INT32[1])
 
 
 def section(body: Json, name: str) -> Json:
@@ -77,9 +80,12 @@ def tidy(body: Json, unsupported: Mapping[str, Iterable[Any]]) -> Json:
     for name in unsupported.keys() & body.keys():
         if body[name] not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
-    # JSON has one kind of number, and data frames write 16 as 16.0.
-    whole = {name: body[name] for name in _WHOLE_NUMBERS if isinstance(body.get(name), float)}
-    return body | {name: int(value) for name, value in whole.items() if value.is_integer()}
+    return body | {name: _int_if_whole(body[name]) for name in _INTEGER_PARAMS & body.keys()}
+
+
+def _int_if_whole(value: Any) -> Any:
+    """Turn 16.0 into 16. JSON has one kind of number, and data frames write integers that way."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def sampling(body: Json) -> Json:
@@ -146,7 +152,7 @@ def _answer_format(name: str, given: Json) -> Json | None:
 def priority(body: Json) -> int | None:
     if (given := body.get("priority")) is None:
         return None
-    return checks.priority(int(given) if isinstance(given, float) and given.is_integer() else given)
+    return checks.priority(_int_if_whole(given))
 
 
 def cache_salt(body: Json) -> bytes:

@@ -40,8 +40,8 @@ def read_response(body: Json, context: Context) -> ResponseReply:
     fields.section(body, "text")  # the response repeats it, so it must be an object
     items = gather_items(body, context.stored)
     toolbox, sampling = Toolbox(body, items), fields.sampling(body)
-    if "max_output_tokens" in body:
-        sampling["max_tokens"] = fields.count(body, "max_output_tokens")
+    if "max_output_tokens" in body:  # the response repeats it, and must do so as an integer
+        body["max_output_tokens"] = sampling["max_tokens"] = fields.count(body, "max_output_tokens")
     if fields.flag(fields.section(body, "prompt_cache_options"), "prewarm"):
         sampling["max_tokens"] = 0
 

@@ -108,6 +108,7 @@ def test_thinking_settings_prefill_and_forced_answers(agent_server):
     assert blocks(user("?"), thinking={"type": "disabled"})[0].type == "text"
     limited = blocks(user("?"), thinking={"type": "enabled", "budget_tokens": 1})
     assert limited[0].thinking == "An Observation"
+    assert blocks(user("?"), thinking={"type": "enabled", "budget_tokens": 1.0})[0] == limited[0]
     assert blocks(user("?"), {"role": "assistant", "content": "It is "})[0].text == ANSWER[6:]
     assert blocks(user("."), tool_choice={"type": "tool", "name": "look"})[-1].type == "tool_use"
     shape = {"format": {"type": "json_schema", "schema": SCHEMA}}

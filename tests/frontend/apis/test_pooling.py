@@ -125,6 +125,8 @@ def test_limits_on_the_query_and_on_each_document(model, request):
     expected = rerank(server, "whi", ["abc", "defgh", "aaaaa"])
     limits = {"max_tokens_per_query": 3, "max_tokens_per_doc": 5}
     assert rerank(server, "which?", documents, **limits) == expected
+    as_floats = {name: float(limit) for name, limit in limits.items()}
+    assert rerank(server, "which?", documents, **as_floats, top_n=2.0) == expected[:2]
     assert rerank(server, "whi", ["abc", "defgh", "aaaaa"], max_tokens_per_doc=4096) == expected
     scored = server.request("/score", {"queries": "which?", "documents": documents, **limits})
     assert [each["score"] for each in scored.json()["data"]] == [x for _, x in sorted(expected)]
