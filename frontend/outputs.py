@@ -1,4 +1,4 @@
-"""Results, shaped as vLLM's are."""
+"""The result classes, which follow vLLM's, and the merging and splitting of streamed deltas."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ class Logprob:
     decoded_token: str
 
 
-TokenLogprobs = dict[int, Logprob]  # one position: its own token first, then the likeliest
+TokenLogprobs = dict[int, Logprob]  # at one position: the actual token, then the likeliest
 
 
 @dataclass(slots=True)
@@ -38,26 +38,26 @@ class ToolCall:
 
 @dataclass(slots=True)
 class ChatOutput(CompletionOutput):
-    """An answer whose thought and tool calls have been taken out of its `text`."""
+    """A chat's answer, with its reasoning and tool calls parsed out of `text`."""
 
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     def to_message(self) -> dict[str, Any]:
-        """The assistant's message, for the conversation's next turn."""
+        """Return the assistant's message, to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning"] = self.reasoning
         for call in self.tool_calls:
             function = {"name": call.name, "arguments": call.arguments}
-            entry = {"id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry)
+            described = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(described)
         return message
 
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """Times count from submission. They are None until the thing has happened."""
+    """A request's timings and counts. Each time counts from submission, and is None until known."""
 
     queue_seconds: float | None = None
     first_token_seconds: float | None = None
@@ -112,7 +112,7 @@ class ScoringRequestOutput:
 
 
 def merge_delta(total: RequestOutput, delta: RequestOutput) -> None:
-    """Add a later delta to `total`, which shares no list with it afterwards."""
+    """Append a later delta to `total`, in place. The two don't share their choices' lists."""
     choices = {choice.index: choice for choice in total.outputs}
     for new in delta.outputs:
         choice = choices.setdefault(new.index, CompletionOutput(new.index))
@@ -126,17 +126,19 @@ def merge_delta(total: RequestOutput, delta: RequestOutput) -> None:
             choice.logprobs = choice.logprobs or []
             choice.logprobs += new.logprobs
         choice.cumulative_logprob = new.cumulative_logprob
-        choice.finish_reason, choice.stop_reason = new.finish_reason, new.stop_reason
+        choice.finish_reason = new.finish_reason
+        choice.stop_reason = new.stop_reason
     if len(choices) > len(total.outputs):
         total.outputs = [choices[index] for index in sorted(choices)]
     if delta.prompt_logprobs is not None:
         total.prompt_logprobs = delta.prompt_logprobs
-    total.finished, total.metrics = delta.finished, delta.metrics
+    total.finished = delta.finished
+    total.metrics = delta.metrics
     total.num_cached_tokens = delta.num_cached_tokens
 
 
 def accumulate(earlier: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
-    """A new result that holds both, and leaves both as they are."""
+    """Return `earlier` and `delta` merged into a new result, without changing either."""
     total = replace(delta, outputs=[])
     for part in (earlier, delta):
         if part:
@@ -144,19 +146,19 @@ def accumulate(earlier: RequestOutput | None, delta: RequestOutput) -> RequestOu
     return total
 
 
-def split_delta(delta: RequestOutput, most_tokens: int) -> Iterator[RequestOutput]:
-    """Deltas of at most so many tokens with logprobs each, which merge into `delta` again."""
-    if sum(len(choice.logprobs or ()) for choice in delta.outputs) <= most_tokens:
+def split_delta(delta: RequestOutput, max_tokens: int) -> Iterator[RequestOutput]:
+    """Split a delta into pieces that each hold the logprobs of at most `max_tokens` tokens."""
+    if sum(len(choice.logprobs or ()) for choice in delta.outputs) <= max_tokens:
         yield delta
         return
     piece = replace(delta, finished=False)
     for choice in delta.outputs:
-        for start in range(0, len(choice.token_ids) or 1, most_tokens):
-            span = slice(start, start + most_tokens)
+        for start in range(0, len(choice.token_ids) or 1, max_tokens):
+            span = slice(start, start + max_tokens)
             part = replace(choice, token_ids=choice.token_ids[span])
             part.logprobs = choice.logprobs and choice.logprobs[span]
             if span.stop < len(choice.token_ids):  # the text and the ending go with the last part
-                part.text, part.finish_reason, part.stop_reason = "", None, None
+                part = replace(part, text="", finish_reason=None, stop_reason=None)
             elif choice is delta.outputs[-1]:
                 piece.finished = delta.finished
             yield replace(piece, outputs=[part])

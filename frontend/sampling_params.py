@@ -21,7 +21,7 @@ MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 _MAX_COUNT = checks.INT32[1]
-_LARGE = 1e6
+_MAX_FACTOR = 1e6  # for temperature and repetition_penalty
 
 
 class RequestOutputKind(Enum):
@@ -33,8 +33,9 @@ class RequestOutputKind(Enum):
 
 
 def _checking_keywords(cls: type[Class]) -> type[Class]:
-    """Lets the constructor take vLLM's other keywords, and suggest a name for a mistyped one."""
-    initialize, known = cls.__init__, inspect.signature(cls).parameters
+    """Make the constructor take vLLM's other keywords, and suggest a name for a mistyped one."""
+    initialize = cls.__init__
+    known = inspect.signature(cls).parameters
 
     @wraps(initialize)
     def checked(self: Class, **given: Any) -> None:
@@ -49,7 +50,10 @@ def _checking_keywords(cls: type[Class]) -> type[Class]:
 @_checking_keywords
 @dataclass(kw_only=True)
 class SamplingParams:
-    """docs/python.md describes each field. A bad value raises `InvalidRequestError`."""
+    """A request's sampling and stopping parameters. docs/python.md describes each field.
+
+    A bad value raises `InvalidRequestError`.
+    """
 
     n: int = 1
     max_tokens: int | None = 16
@@ -85,13 +89,11 @@ class SamplingParams:
         if self.structured_outputs is not None:
             self.structured_outputs = read_structured_outputs(self.structured_outputs)
             for name in ("min_tokens", "ignore_eos"):
-                if getattr(self, name):
-                    checks.refuse(
-                        name, getattr(self, name), "left out when the format ends the answer"
-                    )
+                if value := getattr(self, name):
+                    checks.refuse(name, value, "left out when the format ends the answer")
 
     def clone(self) -> Self:
-        """A copy that shares nothing, checked again in case a field was assigned to."""
+        """Return a copy that shares nothing, validated again in case a field was assigned to."""
         return replace(self)
 
     def _check_numbers(self) -> None:
@@ -101,20 +103,20 @@ class SamplingParams:
         for name in ("max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), 0, _MAX_COUNT))
-        most = _MAX_COUNT if self.max_tokens is None else self.max_tokens
+        max_tokens = _MAX_COUNT if self.max_tokens is None else self.max_tokens
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, _MAX_COUNT)
-        if self.min_tokens > most:
-            checks.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({most})")
+        if self.min_tokens > max_tokens:
+            checks.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({max_tokens})")
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        self.temperature = checks.number("temperature", self.temperature, 0, _LARGE)
-        self.top_p = checks.number("top_p", self.top_p, 0, 1, open_below=True)
+        self.temperature = checks.number("temperature", self.temperature, 0, _MAX_FACTOR)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, excludes_low=True)
         self.top_k = checks.integer("top_k", self.top_k, -1, _MAX_COUNT)
         self.min_p = checks.number("min_p", self.min_p, 0, 1)
         for name in ("presence_penalty", "frequency_penalty"):
             setattr(self, name, checks.number(name, getattr(self, name), -2, 2))
         self.repetition_penalty = checks.number(
-            "repetition_penalty", self.repetition_penalty, 0, _LARGE, open_below=True
+            "repetition_penalty", self.repetition_penalty, 0, _MAX_FACTOR, excludes_low=True
         )
 
     def _check_lists(self) -> None:

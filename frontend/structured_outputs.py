@@ -1,4 +1,4 @@
-"""A shape that an answer must have."""
+"""The parameters of structured output, and their conversion to the workers' `Grammar`."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _NAME = "structured_outputs"
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one. docs/structured_output.md describes them."""
+    """The format that an answer must have. Set exactly one field: see docs/structured_output.md."""
 
     json: Any = None  # a schema: a dictionary, its text, or a pydantic model
     json_object: bool | None = None
@@ -50,6 +50,7 @@ class StructuredOutputsParams:
 
 
 def read_structured_outputs(value: Any) -> StructuredOutputsParams:
+    """Return a validated copy of a `StructuredOutputsParams`, or build one from a mapping."""
     if isinstance(value, StructuredOutputsParams):
         return replace(value)
     if not isinstance(value, Mapping):

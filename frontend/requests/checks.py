@@ -1,4 +1,7 @@
-"""Checks for the values in a request. Each returns the value as a plain Python type."""
+"""Validators for the values in a request.
+
+Each returns the value as a plain Python type, or raises an `InvalidRequestError` that names it.
+"""
 
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -11,6 +14,7 @@ INT32 = -(2**31), 2**31 - 1
 
 
 def refuse(name: str, value: Any, wanted: str) -> NoReturn:
+    """Raise the error "`name` must be `wanted`, not `value`"."""
     # reprlib keeps a huge value short, but would itself fail on a huge integer.
     is_huge = isinstance(value, int) and value.bit_length() > 128
     shown = "a number that large" if is_huge else reprlib.repr(value)
@@ -29,7 +33,8 @@ def refuse_long_prompt(tokens: int, limit: int, is_exact: bool = True) -> NoRetu
         f"(context_length_exceeded: this model's maximum context length is {limit} tokens.)",
         "prompt",
     )
-    error.tokens, error.limit = tokens, limit
+    error.tokens = tokens
+    error.limit = limit
     raise error
 
 
@@ -39,10 +44,10 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def number(name: str, value: Any, low: float, high: float, *, open_below: bool = False) -> float:
+def number(name: str, value: Any, low: float, high: float, *, excludes_low: bool = False) -> float:
     is_real = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_real and low <= value <= high) or (open_below and value == low):
-        lower_bound = f"above {low:g} and up" if open_below else f"from {low:g}"
+    if not (is_real and low <= value <= high) or (excludes_low and value == low):
+        lower_bound = f"above {low:g} and up" if excludes_low else f"from {low:g}"
         refuse(name, value, f"a number {lower_bound} to {high:g}")
     return float(value)
 
@@ -74,6 +79,7 @@ def text(name: str, value: Any) -> str:
 
 
 def items(name: str, value: Any, limit: int | None = None) -> list[Any]:
+    """Copy any iterable but a string or a mapping into a list of at most `limit` items."""
     if hasattr(value, "tolist"):  # a numpy array or a tensor
         value = value.tolist()
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):

@@ -1,4 +1,4 @@
-"""The forms that a prompt takes on its way in."""
+"""A prompt as text, chat messages or token ids, and the parsing of what callers pass as one."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -10,11 +10,15 @@ from camshaft.frontend.requests import checks
 
 PromptLike: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-ThoughtState: TypeAlias = Literal["may_begin", "open", "over"]  # at the end of a prompt
+# Where a prompt's end leaves the model's thought: it may start one, is inside one, or is past it.
+ThoughtState: TypeAlias = Literal["may_begin", "open", "over"]
 
 
 class Markup(Struct, frozen=True):
-    """The syntaxes of an answer's thought and tool calls, by their names in `syntaxes.py`."""
+    """The syntaxes in which to parse an answer's thought and tool calls, by name.
+
+    `text/answers/syntaxes.py` defines them. None leaves that part in the text.
+    """
 
     thoughts: str | None = None
     calls: str | None = None
@@ -35,7 +39,7 @@ class ChatPrompt(Struct, tag=True):
 
 class TokenPrompt(Struct, tag=True):
     token_ids: list[int]
-    text: str | None = None  # what they were made from, if known
+    text: str | None = None  # the text that was tokenized, if known
     thought_state: ThoughtState | None = None  # known for chats
 
 
@@ -43,7 +47,7 @@ Prompt: TypeAlias = TextPrompt | ChatPrompt | TokenPrompt
 
 
 def parse_prompt(given: Any) -> Prompt:
-    """Accept what vLLM accepts, and a list of messages."""
+    """Parse a prompt in any of vLLM's forms, or a list of chat messages."""
     if isinstance(given, str):
         return TextPrompt(checks.text("prompt", given))
     if isinstance(given, Mapping):
@@ -54,22 +58,22 @@ def parse_prompt(given: Any) -> Prompt:
             text = None if given.get("prompt") is None else checks.text("prompt", given["prompt"])
             return TokenPrompt(checks.token_ids("prompt", tokens), text)
     elif isinstance(given, list | tuple) or hasattr(given, "tolist"):
-        entries = checks.items("prompt", given)
-        if entries and isinstance(entries[0], Mapping):
-            return ChatPrompt(entries)
-        return TokenPrompt(checks.token_ids("prompt", entries))
+        listed = checks.items("prompt", given)
+        if listed and isinstance(listed[0], Mapping):
+            return ChatPrompt(listed)
+        return TokenPrompt(checks.token_ids("prompt", listed))
     wanted = 'a string, {"prompt_token_ids": [...]} or a list of messages'
     return checks.refuse("prompt", given, wanted)
 
 
 def parse_texts(name: str, given: Any) -> list[str]:
-    """One text, or a list of them."""
+    """Parse one text, or a list of them."""
     listed = [given] if isinstance(given, str) else checks.items(name, given)
     return [checks.text(name, each) for each in listed]
 
 
 def parse_inputs(name: str, given: Any) -> list[str | list[int]]:
-    """What is to be embedded: a text or token ids, or a list of either."""
+    """Parse the inputs to embed: a text or token ids, or a list of either."""
     listed = [given] if isinstance(given, str | Mapping) else checks.items(name, given)
     if listed and isinstance(listed[0], Integral):
         listed = [listed]

@@ -1,4 +1,4 @@
-"""Writes a message, and the events of its stream."""
+"""Writes a Messages API reply, whole or streamed, and its errors."""
 
 from hashlib import sha256
 
@@ -7,11 +7,11 @@ import msgspec
 from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import status_and_message
-from camshaft.frontend.apis.neutral.blocks import Block, BlockReply
+from camshaft.frontend.apis.neutral.content_blocks import ContentBlock, ContentBlockReply
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.outputs import RequestOutput
 
-# For each kind of block: its delta's type, and the delta's field
+# The type of each kind of content block's deltas, and the field that holds their text
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -28,6 +28,7 @@ _ERROR_TYPES = {
 
 
 def describe_error(error: Exception) -> tuple[int, Json]:
+    """Return an error's HTTP status, and the body that Anthropic's clients expect."""
     status, message = status_and_message(error)
     if isinstance(error, PromptTooLongError):  # clients read both numbers, to see how much to cut
         message = (
@@ -37,7 +38,7 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     return status, {"type": "error", "error": cause}
 
 
-class MessageReply(BlockReply):
+class MessageReply(ContentBlockReply):
     call_id_prefix = "toolu"
 
     def __init__(self, chat: Conversation, context: Context) -> None:
@@ -48,7 +49,7 @@ class MessageReply(BlockReply):
     def failure(self, error: Exception) -> list[Json]:
         return [describe_error(error)[1]]
 
-    def _start(self) -> list[Json]:
+    def _start_frames(self) -> list[Json]:
         empty: Json = {
             "content": [],
             "stop_reason": None,
@@ -57,37 +58,37 @@ class MessageReply(BlockReply):
         }
         return [{"type": "message_start", "message": self._head | empty}]
 
-    def _ping(self) -> Json:
+    def _ping_frame(self) -> Json:
         return {"type": "ping"}
 
-    def _opened(self, block: Block) -> list[Json]:
+    def _open_frames(self, block: ContentBlock) -> list[Json]:
         return [
-            {"type": "content_block_start", "index": block.index, "content_block": _describe(block)}
+            {"type": "content_block_start", "index": block.index, "content_block": _describe_block(block)}
         ]
 
-    def _grown(self, block: Block, piece: str) -> Json:
+    def _delta_frame(self, block: ContentBlock, piece: str) -> Json:
         kind, field = _DELTAS[block.kind]
         return _delta(block, {"type": kind, field: piece})
 
-    def _closed(self, block: Block) -> list[Json]:
+    def _close_frames(self, block: ContentBlock) -> list[Json]:
         stop = {"type": "content_block_stop", "index": block.index}
         if block.kind != "thought":
             return [stop]
         return [_delta(block, {"type": "signature_delta", "signature": _sign(block.text)}), stop]
 
-    def _end(self, last: RequestOutput) -> list[Json]:
+    def _end_frames(self, last: RequestOutput) -> list[Json]:
         totals = {"usage": self._usage(), "metrics": self._metrics([last])}
         return [
-            {"type": "message_delta", "delta": self._ending(last), **totals},
+            {"type": "message_delta", "delta": self._stop_fields(last), **totals},
             {"type": "message_stop"},
         ]
 
     def _body(self, result: RequestOutput) -> Json:
-        content = {"content": list(map(_describe, self._blocks))}
+        content = {"content": list(map(_describe_block, self._blocks))}
         totals = {"usage": self._usage(), "metrics": self._metrics([result])}
-        return self._head | content | self._ending(result) | totals
+        return self._head | content | self._stop_fields(result) | totals
 
-    def _ending(self, result: RequestOutput) -> Json:
+    def _stop_fields(self, result: RequestOutput) -> Json:
         [choice] = result.outputs
         if choice.finish_reason != "stop":
             length = self._count_prompt_tokens() + len(self._tokens)
@@ -101,7 +102,7 @@ class MessageReply(BlockReply):
         return {"stop_reason": "end_turn", "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """Clients add up the three counts of input."""
+        """Count tokens. `input_tokens` omits cached ones, since clients sum the input counts."""
         return {
             "input_tokens": self._count_prompt_tokens() - self._cached_tokens,
             "cache_read_input_tokens": self._cached_tokens,
@@ -110,7 +111,7 @@ class MessageReply(BlockReply):
         }
 
 
-def _describe(block: Block) -> Json:
+def _describe_block(block: ContentBlock) -> Json:
     text = block.text
     if block.kind == "thought":
         return {"type": "thinking", "thinking": text, "signature": text and _sign(text)}
@@ -120,10 +121,10 @@ def _describe(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-def _delta(block: Block, delta: Json) -> Json:
+def _delta(block: ContentBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
 def _sign(thought: str) -> str:
-    """Clients drop a thought that has no signature. It is never checked."""
+    """Make a signature, since clients drop a thought without one. Nothing ever verifies it."""
     return sha256(thought.encode()).hexdigest()

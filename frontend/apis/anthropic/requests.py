@@ -1,4 +1,4 @@
-"""Reads the body of a request for a message. Unknown fields are ignored."""
+"""Reads the body of a Messages API request. Unknown fields are ignored."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
 from camshaft.frontend.requests import checks
 from camshaft.frontend.text.templates.messages import MAX_MESSAGES, media_placeholder
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: fields.Unsupported = {
     "compaction": (),
     "container": (),
     "mcp_servers": ([],),
@@ -21,14 +21,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _ROLES = "user", "assistant", "system"
 _TEXT_BLOCKS = {"text": "text"}
-# Ends of the types of blocks that only Anthropic's servers write and read. They are left out.
-_ANTHROPICS_OWN = "redacted_thinking", "server_tool_use", "_tool_result", "fallback"
-# Claude Code begins each request with this line. It always differs, so nothing would be cached.
+# Content blocks that only Anthropic's servers write and read are skipped. Their types end in these.
+_SERVER_ONLY_SUFFIXES = "redacted_thinking", "server_tool_use", "_tool_result", "fallback"
+# Claude Code begins its system prompt with this line. It differs in each request, which would defeat
+# the prefix cache, so it is removed.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 def with_common_names(body: Json, served_names: list[str]) -> Json:
-    """Puts what decides a request's model, tier and user where the other dialects have it."""
+    """Rewrite the model, service tier and user to the names and values of the other dialects."""
     body = dict(body)
     model = body.get("model")
     if isinstance(model, str) and model.startswith("claude-") and model not in served_names:
@@ -39,10 +40,10 @@ def with_common_names(body: Json, served_names: list[str]) -> Json:
 
 
 def read_message_request(body: Json, context: Context) -> MessageReply:
-    body = fields.tidy(body, _UNSUPPORTED)
+    body = fields.normalize(body, _UNSUPPORTED)
     chat = read_conversation(body)
     for name in ("output_config", "output_format"):
-        fields.section(body, name)  # refuses what isn't an object, which `sampling` passes over
+        fields.section(body, name)  # refuses what isn't an object, which `sampling` would ignore
     chat.sampling = fields.sampling(body)
     if "stop_sequences" in body:
         chat.sampling["stop"] = checks.items("stop_sequences", body["stop_sequences"])
@@ -53,7 +54,7 @@ def read_message_request(body: Json, context: Context) -> MessageReply:
 
 
 def read_conversation(body: Json) -> Conversation:
-    """As far as it decides the prompt."""
+    """Read only the fields that decide the prompt, which is all that counting tokens needs."""
     transcript = Transcript()
     if system := _system_text(body.get("system", "")):
         transcript.add_text("system", system)
@@ -65,7 +66,8 @@ def read_conversation(body: Json) -> Conversation:
     for index, message in enumerate(given):
         is_cleared = message.get("clear_at") == "next_user_message" and index < last_user
         _add_message(Transcript() if is_cleared else transcript, tools, message)
-    messages, thinking = transcript.messages(), fields.section(body, "thinking").get("type")
+    messages = transcript.messages()
+    thinking = fields.section(body, "thinking").get("type")
     last = messages[-1] if messages else {}
     return Conversation(
         body=body,
@@ -82,7 +84,7 @@ def _system_text(given: Any) -> str:
 
 
 class _Tools:
-    """The client's tools, as blocks in the conversation add and remove them.
+    """The client's tools, which content blocks in the conversation may add and remove.
 
     Templates show all tools in one place, so one that is added later is shown from the start.
     """
@@ -94,7 +96,7 @@ class _Tools:
             self._define(tool)
 
     def change(self, block: Json) -> str | None:
-        """Applies a `tool_addition` or `tool_removal`, and returns a notice of it for the model."""
+        """Apply a `tool_addition` or `tool_removal`, and return a notice of it for the model."""
         tool = fields.section(block, "tool")
         if (kind := fields.text(tool, "type")) == "tool_definition":
             name = self._define(fields.section(tool, "definition"))
@@ -110,7 +112,7 @@ class _Tools:
 
     def describe(self) -> list[Json]:
         offered = (tool for name, tool in self._defined.items() if name not in self._removed)
-        return list(map(_describe, checks.items("tools", offered, MAX_TOOLS)))
+        return list(map(_describe_tool, checks.items("tools", offered, MAX_TOOLS)))
 
     def _define(self, tool: Json) -> str | None:
         if tool.get("type", "custom") != "custom":
@@ -120,7 +122,7 @@ class _Tools:
         return name
 
 
-def _describe(tool: Json) -> Json:
+def _describe_tool(tool: Json) -> Json:
     description = fields.text(tool, "description", "")
     if examples := tool.get("input_examples"):
         description += f"\n\nExamples of input: {json.dumps(examples, ensure_ascii=False)}"
@@ -128,7 +130,7 @@ def _describe(tool: Json) -> Json:
 
 
 def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
-    """Adds a message to the transcript, and applies its additions and removals to `tools`."""
+    """Add a message to the transcript, and apply its additions and removals to `tools`."""
     if (role := message.get("role")) not in _ROLES:
         checks.refuse("role", role, f"one of {', '.join(_ROLES)}")
     # A system message may hold nothing but settings.
@@ -136,14 +138,16 @@ def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
         message.get("content", []) if role == "system" else fields.required(message, "content")
     )
     if isinstance(content, str):
-        return transcript.add_text(role, content)
+        transcript.add_text(role, content)
+        return
     texts = []
     for block in fields.objects("content", content):
         match kind := fields.text(block, "type"):
             case "thinking" if role == "assistant":
                 transcript.add_thought(fields.text(block, "thinking"))
             case "tool_use" if role == "assistant":
-                id, name = fields.text(block, "id"), fields.text(block, "name")
+                id = fields.text(block, "id")
+                name = fields.text(block, "name")
                 if not isinstance(arguments := block.get("input", {}), dict):
                     checks.refuse("input", arguments, "an object")
                 transcript.add_call(id, name, arguments)
@@ -152,15 +156,15 @@ def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
             case "tool_addition" | "tool_removal":
                 if notice := tools.change(block):
                     texts.append(notice)
-            case _ if not kind.endswith(_ANTHROPICS_OWN):
+            case _ if not kind.endswith(_SERVER_ONLY_SUFFIXES):
                 texts.append(_text_of_block(block, is_result=False))
     if texts:  # after the results, which must follow their calls directly
         transcript.add_text(role, "\n".join(texts))
-    return None
 
 
 def _add_result(transcript: Transcript, block: Json) -> None:
-    text, status = _text_of_blocks(block.get("content", ""), is_result=True), block.get("status")
+    text = _text_of_blocks(block.get("content", ""), is_result=True)
+    status = block.get("status")
     transcript.add_result(
         fields.text(block, "tool_use_id"),
         f"Still running: {text}" if status == "running" else text,
@@ -181,7 +185,8 @@ def _text_of_block(block: Json, is_result: bool) -> str:
         case {"type": "tool_reference"}:
             return fields.text(block, "tool_name")
         case {"type": "search_result"}:
-            headings, content = ("title", "source"), fields.required(block, "content")
+            headings = "title", "source"
+            content = fields.required(block, "content")
         case {"type": "document", "source": {"type": "text", "data": content}}:
             headings = "title", "context"
         case {"type": "document", "source": {"type": "content", "content": content}}:
@@ -189,8 +194,8 @@ def _text_of_block(block: Json, is_result: bool) -> str:
         case _:
             return media_placeholder(block, "content", is_result)
     lines = [f"{name.title()}: {fields.text(block, name)}" for name in headings if name in block]
-    kind, text = block["type"], _text_of_blocks(content, is_result)
-    return "\n".join([f"<{kind}>", *lines, text, f"</{kind}>"])
+    tag = block["type"]
+    return "\n".join([f"<{tag}>", *lines, _text_of_blocks(content, is_result), f"</{tag}>"])
 
 
 def _tool_choice(given: Json) -> ToolChoice:

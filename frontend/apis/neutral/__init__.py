@@ -1,1 +1,1 @@
-"""What all dialects share: a conversation in, and events out, in no API's terms."""
+"""The code that all dialects share, in terms that belong to no one API."""

@@ -1,15 +1,19 @@
-"""Reads the fields that mean the same in every dialect."""
+"""Typed readers for the fields of a JSON body, and the fields that every dialect accepts."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeAlias
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json, without_nulls
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
 from camshaft.frontend.sampling_params import SamplingParams
+
+# Fields that aren't implemented, and can't be ignored because they would change the answer. Each
+# maps to the values that are accepted all the same, because they change nothing.
+Unsupported: TypeAlias = dict[str, tuple[Any, ...]]
 
 _SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys() - {"logprobs", "output_kind"}
 _INTEGER_PARAMS = {
@@ -18,15 +22,14 @@ _INTEGER_PARAMS = {
     for field in dataclasses.fields(params)
     if field.type in (int, int | None)
 }
-# What llama.cpp, SGLang, TabbyAPI and older vLLM call each field of `structured_outputs`
+# The names that llama.cpp, SGLang, TabbyAPI and older vLLM use for `structured_outputs`' fields
 _CONSTRAINT_FIELDS = {
     **dict.fromkeys(("json_schema", "guided_json"), "json"),
     **dict.fromkeys(("grammar", "ebnf", "grammar_string", "guided_grammar"), "grammar"),
     **dict.fromkeys(("regex", "regex_pattern", "guided_regex"), "regex"),
     "guided_choice": "choice",
 }
-# Other engines' constraints that can't be enforced, and the values with which they change nothing
-_UNSUPPORTED_CONSTRAINTS: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED_CONSTRAINTS: Unsupported = {  # from other engines' APIs
     "allowed_token_ids": (),
     "banned_strings": ([], ""),
     "banned_tokens": ([], ""),
@@ -39,6 +42,7 @@ _UNSUPPORTED_CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     "structural_tag": (),
 }
 _ANY_OBJECT = {"json_object": True}
+_SCHEMA_WRAPPER_FIELDS = {"name", "description", "strict"}  # beside `schema`, in `json_schema`
 
 
 def required(body: Json, name: str) -> Any:
@@ -56,18 +60,19 @@ def text(body: Json, name: str, default: str | None = None) -> str:
 
 
 def count(body: Json, name: str) -> int:
-    """It is 0 if it was left out."""
+    """Read a non-negative integer, which defaults to 0."""
     return checks.integer(name, _int_if_whole(body.get(name, 0)), 0, checks.INT32[1])
 
 
 def section(body: Json, name: str) -> Json:
-    """A field that is an object. It is empty if it was left out."""
+    """Read a nested object, which defaults to an empty one. Its nulls are dropped."""
     if not isinstance(given := body.get(name, {}), dict):
         checks.refuse(name, given, "an object")
     return without_nulls(given)
 
 
 def objects(name: str, given: Any, limit: int | None = None) -> list[Json]:
+    """Check that `given` is a list of objects, and drop their nulls."""
     listed = checks.items(name, given, limit)
     for each in listed:
         if not isinstance(each, dict):
@@ -75,12 +80,16 @@ def objects(name: str, given: Any, limit: int | None = None) -> list[Json]:
     return list(map(without_nulls, listed))
 
 
-def tidy(body: Json, unsupported: Mapping[str, Iterable[Any]]) -> Json:
-    """`unsupported` has fields that would change the answer, with the values that don't."""
+def normalize(body: Json, unsupported: Unsupported) -> Json:
+    """Refuse unsupported fields, and return a copy whose integer parameters are `int`s."""
+    _refuse_unsupported(body, unsupported)
+    return body | {name: _int_if_whole(body[name]) for name in _INTEGER_PARAMS & body.keys()}
+
+
+def _refuse_unsupported(body: Json, unsupported: Unsupported) -> None:
     for name in unsupported.keys() & body.keys():
         if body[name] not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
-    return body | {name: _int_if_whole(body[name]) for name in _INTEGER_PARAMS & body.keys()}
 
 
 def _int_if_whole(value: Any) -> Any:
@@ -89,8 +98,8 @@ def _int_if_whole(value: Any) -> Any:
 
 
 def sampling(body: Json) -> Json:
-    """Returns the keywords of `SamplingParams`."""
-    tidy(body, _UNSUPPORTED_CONSTRAINTS)
+    """Return the keywords for `SamplingParams` that the body gives."""
+    _refuse_unsupported(body, _UNSUPPORTED_CONSTRAINTS)
     given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
     if (constraint := _only_constraint(body)) is not None:
         given["structured_outputs"] = constraint
@@ -98,7 +107,7 @@ def sampling(body: Json) -> Json:
 
 
 def _only_constraint(body: Json) -> Any:
-    """Returns the body's constraint as `structured_outputs`. Two that differ are refused."""
+    """Return the body's constraint as a value of `structured_outputs`. Refuse two that differ."""
     found = {name: shape for name, shape in _constraints(body) if shape is not None}
     if any(isinstance(shape, dict) and shape.get("json") is not None for shape in found.values()):
         # Clients ask for JSON in one field, and give its schema in another.
@@ -111,7 +120,7 @@ def _only_constraint(body: Json) -> Any:
 
 
 def _constraints(body: Json) -> Iterator[tuple[str, Any]]:
-    """Yields each field that may constrain the answer, whichever API or engine it is from."""
+    """Yield (field name, constraint) for each way that any API or engine has to give one."""
     if "response_format" in body:
         yield "response_format", _answer_format("response_format", section(body, "response_format"))
     # In another dialect these three names may mean something else, so only objects are read.
@@ -120,8 +129,8 @@ def _constraints(body: Json) -> Iterator[tuple[str, Any]]:
     for name in ("text", "output_config"):
         if isinstance(body.get(name), dict) and (given := section(section(body, name), "format")):
             yield f"{name}.format", _answer_format(f"{name}.format", given)
-    if (ollamas := body.get("format")) == "json" or isinstance(ollamas, dict):
-        yield "format", _ANY_OBJECT if ollamas == "json" else {"json": ollamas}
+    if (ollama_format := body.get("format")) == "json" or isinstance(ollama_format, dict):
+        yield "format", _ANY_OBJECT if ollama_format == "json" else {"json": ollama_format}
     for prefix, holder in (("", body), ("nvext.", section(body, "nvext"))):  # NVIDIA's NIM
         for name, kind in _CONSTRAINT_FIELDS.items():
             if holder.get(name, "") != "":  # front ends send an empty box as ""
@@ -130,16 +139,12 @@ def _constraints(body: Json) -> Iterator[tuple[str, Any]]:
 
 
 def _answer_format(name: str, given: Json) -> Json | None:
-    """Reads an object such as `response_format`, in which engines put the schema differently."""
+    """Read an object such as `response_format`. Engines differ in where they put the schema."""
     if (kind := given.get("type")) not in ("text", "json_object", "json_schema"):
         checks.refuse(name, kind, "of type text, json_object or json_schema")
     schema = next((given[key] for key in ("schema", "value") if key in given), None)
     if wrapper := section(given, "json_schema"):
-        is_bare_schema = "schema" not in wrapper and wrapper.keys() - {
-            "name",
-            "description",
-            "strict",
-        }
+        is_bare_schema = "schema" not in wrapper and wrapper.keys() - _SCHEMA_WRAPPER_FIELDS
         schema = given["json_schema"] if is_bare_schema else wrapper.get("schema", schema)
     elif kind == "json_schema" and schema is None and "json_schema" not in given:
         checks.refuse(name, given, "an object with a schema")
@@ -161,6 +166,6 @@ def cache_salt(body: Json) -> bytes:
 
 
 def end_user(body: Json) -> str:
-    """Who the client says that it asks for. Only a digest is kept, since the field may be long."""
+    """Return a digest of the end user's id, for fair sharing. The id itself may be long."""
     user = body.get("safety_identifier") or body.get("user")
     return sha256(user.encode()).hexdigest()[:16] if user and isinstance(user, str) else ""

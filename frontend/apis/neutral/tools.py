@@ -1,4 +1,4 @@
-"""Tools, the choice among them, and the grammar of a call that must be made."""
+"""Tool definitions, `tool_choice`, and the grammar that forces a tool call."""
 
 import json
 from typing import Any, Literal, NamedTuple
@@ -13,14 +13,15 @@ MAX_TOOLS = 1024
 
 class ToolChoice(NamedTuple):
     mode: Literal["auto", "none", "required"] = "auto"
-    names: tuple[str, ...] | None = None  # the tools that may be called. None: all
-    allows_several: bool = True
+    names: tuple[str, ...] | None = None  # the tools that may be called, or None for all
+    allows_several: bool = True  # OpenAI's `parallel_tool_calls`
 
 
 def describe_tool(name: Any, description: Any, parameters: Any, strict: Any = False) -> Json:
-    """A tool as chat templates take it. Some of them fail on one that lacks any of the first three.
+    """Build a tool definition in the form that chat templates take.
 
-    The calls of a `strict` tool are constrained to its schema.
+    Some templates fail without a description or parameters, so both get defaults. The calls of a
+    `strict` tool are constrained to its schema.
     """
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
@@ -42,7 +43,10 @@ def check_tool(tool: Any) -> Json:
 
 
 def required_call_grammar(schemas: dict[str, Any], allows_several: bool) -> str:
-    """In Lark, where each schema stands alone, so that its references still resolve."""
+    """Write the Lark grammar of an answer that must call one of these tools.
+
+    Each schema gets a rule of its own, so that its `$ref`s still resolve.
+    """
     rules = ['start: call ("; " call)*' if allows_several else "start: call"]
     rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(schemas))))
     for number, (name, parameters) in enumerate(schemas.items()):

@@ -1,4 +1,4 @@
-"""Builds a template's messages from an API that lists a conversation's parts one by one."""
+"""Builds chat messages for APIs that list texts, thoughts and tool calls as separate parts."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from camshaft.frontend.text.templates.messages import media_placeholder
 
 
 class Transcript:
-    """Adjacent parts of the assistant's make one turn, and so do the system's at the start."""
+    """Joins adjacent assistant parts into one message, and likewise the opening system parts."""
 
     def __init__(self) -> None:
-        self._turns: list[dict[str, Any]] = []  # their texts are lists, until `messages`
+        self._turns: list[dict[str, Any]] = []  # texts are lists, which `messages` joins
 
     def add_text(self, role: str, text: str) -> None:
         role = "system" if role == "developer" else role
@@ -31,15 +31,11 @@ class Transcript:
         self._turns.append(result | {"is_error": True} if is_error else result)
 
     def messages(self) -> list[Json]:
-        return [
-            turn
-            | {
-                name: "\n\n".join(filter(None, turn[name]))
-                for name in ("content", "reasoning")
-                if name in turn
-            }
-            for turn in self._turns
-        ]
+        messages = [dict(turn) for turn in self._turns]
+        for message in messages:
+            for name in message.keys() & {"content", "reasoning"}:
+                message[name] = "\n\n".join(filter(None, message[name]))
+        return messages
 
     def _turn(self, role: str, may_join: bool = True) -> dict[str, Any]:
         if not (may_join and self._turns and self._turns[-1]["role"] == role):
@@ -50,7 +46,7 @@ class Transcript:
 def text_of_parts(
     name: str, content: Any, text_fields: dict[str, str], is_result: bool = False
 ) -> str:
-    """`content` is a string or a list. `text_fields` says where each type of part has its text."""
+    """Flatten a string or a list of parts. `text_fields` names the text field of each part type."""
     if isinstance(content, str):
         return content
     return "\n".join(

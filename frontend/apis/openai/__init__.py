@@ -1,1 +1,1 @@
-"""OpenAI's request and response formats, for the HTTP server and for batch files alike."""
+"""OpenAI's Completions and Chat Completions APIs."""

@@ -17,8 +17,7 @@ from camshaft.frontend.apis.openai.reply import ChatReply, CompletionReply
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import Prompt, TextPrompt, TokenPrompt
 
-# Fields that would change the answer, and the values with which they change nothing
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: fields.Unsupported = {
     "audio": (),
     "best_of": (1,),
     "chat_template": (),
@@ -38,7 +37,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 def read_completion(body: Json, context: Context) -> CompletionReply:
-    body = fields.tidy(body, _UNSUPPORTED)
+    body = fields.normalize(body, _UNSUPPORTED)
     if body.get("tools"):
         raise InvalidRequestError("tools are for /v1/chat/completions.", "tools")
     # OpenAI's field is a count here. Some clients send `false` for none.
@@ -54,15 +53,15 @@ def read_completion(body: Json, context: Context) -> CompletionReply:
 
 
 def read_chat(body: Json, context: Context) -> ChatReply:
-    body = fields.tidy(body, _UNSUPPORTED)
+    body = fields.normalize(body, _UNSUPPORTED)
     chat = read_conversation(body)
     chat.sampling = fields.sampling(body)
     if "max_completion_tokens" in body:
         chat.sampling["max_tokens"] = fields.count(body, "max_completion_tokens")
-    alternatives = fields.count(body, "top_logprobs")
+    top_k = fields.count(body, "top_logprobs")
     if fields.flag(body, "logprobs"):
-        chat.sampling["logprobs"] = alternatives
-    elif alternatives:
+        chat.sampling["logprobs"] = top_k
+    elif top_k:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     chat.tool_choice = _tool_choice(body)
     shows_thoughts = fields.flag(body, "include_reasoning", default=True)
@@ -75,7 +74,7 @@ def read_chat(body: Json, context: Context) -> ChatReply:
 
 
 def read_conversation(body: Json) -> Conversation:
-    """As far as it decides the prompt."""
+    """Read only the fields that decide the prompt, which is all that /tokenize needs."""
     if fields.flag(body, "add_special_tokens"):
         checks.refuse("add_special_tokens", True, "false, because the chat template adds them")
     return Conversation(
@@ -100,10 +99,9 @@ def _tool_choice(body: Json) -> ToolChoice:
         case {"function": {"name": str(name)}}:
             return ToolChoice("required", (name,), allows_several=False)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": allowed}}:
-            functions = (
-                fields.section(t, "function") for t in fields.objects("tool_choice", allowed)
-            )
-            return ToolChoice(mode, tuple(fields.text(each, "name") for each in functions), several)
+            tools = fields.objects("tool_choice", allowed)
+            names = tuple(fields.text(fields.section(tool, "function"), "name") for tool in tools)
+            return ToolChoice(mode, names, several)
         case other:
             wanted = "none, auto, required, one of the request's tools, or allowed_tools"
             return checks.refuse("tool_choice", other, wanted)

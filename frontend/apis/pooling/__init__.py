@@ -1,1 +1,1 @@
-"""The routes that pool: embeddings in OpenAI's shape, and reranking in Cohere's and vLLM's."""
+"""The pooling APIs: OpenAI's embeddings, and the reranking and scoring of Cohere, TEI and vLLM."""

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings."""
+"""Reads a request to /v1/embeddings, and writes its reply."""
 
 from array import array
 from base64 import b64encode
@@ -18,8 +18,8 @@ from camshaft.frontend.requests.prompts import parse_inputs
 from camshaft.frontend.service.interface import Pooled
 from camshaft.frontend.text.frames import Frame
 
-MAX_VALUES = 1 << 24  # in one reply
-_UNSUPPORTED = {
+MAX_VALUES = 1 << 24  # floats in one reply
+_UNSUPPORTED: fields.Unsupported = {
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
     "output_dtype": ("float",),
@@ -29,8 +29,10 @@ _UNSUPPORTED = {
 
 
 def read_embeddings(body: Json, context: PoolingContext) -> PoolingRequest:
-    body, id = fields.tidy(body, _UNSUPPORTED), f"embd-{context.request_id}"
-    check_count("input", inputs := parse_inputs("input", fields.required(body, "input")))
+    body = fields.normalize(body, _UNSUPPORTED)
+    id = f"embd-{context.request_id}"
+    inputs = parse_inputs("input", fields.required(body, "input"))
+    check_count("input", inputs)
     job = make_job(body, id, inputs, None)
     job.add_special_tokens = fields.flag(body, "add_special_tokens", default=True)
     if job.add_special_tokens:
@@ -54,9 +56,9 @@ def read_embeddings(body: Json, context: PoolingContext) -> PoolingRequest:
 
 
 def _refuse_foreign_tokens(inputs: list[str | list[int]], frame: Frame) -> None:
-    """By default LangChain sends ids of OpenAI's vocabulary, whose vectors would be nonsense.
+    """Refuse token ids that lack this model's special tokens around them.
 
-    This model's own ids are known by the special tokens around them.
+    By default LangChain sends ids from OpenAI's vocabulary, whose vectors would be nonsense.
     """
     for tokens in inputs:
         if isinstance(tokens, list) and not (frame.closing and frame.is_around(tokens)):

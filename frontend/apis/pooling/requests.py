@@ -1,4 +1,4 @@
-"""What the routes that pool have in common."""
+"""The options and reply fields that all pooling routes share."""
 
 import time
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from camshaft.frontend.text.frames import Frame
 
 MAX_INPUTS = 16384
 MAX_TOKENS = 1 << 23  # a long query is repeated for each document, so a small body can mean many
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: fields.Unsupported = {
     **dict.fromkeys(["messages", "chat_template", "task"], ()),
     "chat_template_kwargs": ({},),
     "instruction": ("",),
 }
 # Voyage's, NVIDIA's and TEI's names for fields of `PoolingParams`
-_OTHER_NAMES = {
+_ALIASES = {
     "input_type": "prompt_name",
     "output_dimension": "dimensions",
     "truncation": "truncate",
@@ -35,6 +35,8 @@ _TRUNCATE_WORDS: dict[str, Json] = {
 
 
 class PoolingContext(NamedTuple):
+    """What a pooling route needs from the server to read a body."""
+
     info: EngineInfo
     frame: Frame
     model: str
@@ -42,15 +44,17 @@ class PoolingContext(NamedTuple):
 
 
 class PoolingRequest(NamedTuple):
+    """The job to run, and the function that turns its results into the reply's body."""
+
     job: PoolingJob
     write: Callable[[list[Pooled]], Json | list[Json]]
 
 
 def make_job(body: Json, id: str, inputs: list[Any], queries: list[str] | None) -> PoolingJob:
-    """Its priority and tenant are left to the caller."""
-    body = fields.tidy(body, _UNSUPPORTED)
+    """Build a job with the body's pooling options. The caller sets its priority and tenant."""
+    body = fields.normalize(body, _UNSUPPORTED)
     options = {name: body[name] for name in PoolingParams.__dataclass_fields__ if name in body}
-    for theirs, ours in _OTHER_NAMES.items():
+    for theirs, ours in _ALIASES.items():
         if theirs in body:
             options.setdefault(ours, body[theirs])
     if isinstance(word := options.get("truncate"), str):

@@ -17,18 +17,21 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import parse_texts
 from camshaft.frontend.service.interface import Pooled
 
-# vLLM has had each of these pairs of names.
+# The names that versions of vLLM use for /score's queries, each with those for its documents
 _SCORE_FIELDS = {"queries": ("documents", "items"), "text_1": ("text_2",), "data_1": ("data_2",)}
-_UNSUPPORTED = {"max_chunks_per_doc": (), "rank_fields": (["text"], [])}  # both are Cohere's
+# Cohere's fields
+_UNSUPPORTED: fields.Unsupported = {"max_chunks_per_doc": (), "rank_fields": (["text"], [])}
 
 
 def read_rerank(body: Json, context: PoolingContext) -> PoolingRequest:
-    body, id = fields.tidy(body, _UNSUPPORTED), f"rerank-{context.request_id}"
+    body = fields.normalize(body, _UNSUPPORTED)
+    id = f"rerank-{context.request_id}"
     if "texts" in body:
         return _read_tei_rerank(body, context, id)
     given = fields.required(body, "documents")
     listed = [given] if isinstance(given, str) else checks.items("documents", given)
-    check_count("documents", documents := parse_texts("documents", map(_text_of, listed)))
+    documents = parse_texts("documents", map(_text_of, listed))
+    check_count("documents", documents)
     job = make_job(body, id, documents, [fields.text(body, "query")])
     top_n = fields.count(body, "top_n") or fields.count(body, "top_k")  # the second is Voyage's
     returns_documents = fields.flag(body, "return_documents", default=True)
@@ -45,14 +48,16 @@ def read_rerank(body: Json, context: PoolingContext) -> PoolingRequest:
 
 
 def _read_tei_rerank(body: Json, context: PoolingContext, id: str) -> PoolingRequest:
-    """Text Embeddings Inference has other names, and its reply is a bare list."""
+    """Read Text Embeddings Inference's form, which has other names and a bare list as its reply."""
     if "documents" in body:
         raise InvalidRequestError("Give documents or texts, and not both.", "texts")
-    check_count("texts", texts := parse_texts("texts", body["texts"]))
+    texts = parse_texts("texts", body["texts"])
+    check_count("texts", texts)
     if context.info.task == "score":  # TEI takes the sigmoid, whatever the model's files say
         body = {"use_activation": not fields.flag(body, "raw_scores")} | body
     job = make_job(body, id, texts, [fields.text(body, "query")])
-    top_n, returns_text = fields.count(body, "top_n"), fields.flag(body, "return_text")
+    top_n = fields.count(body, "top_n")
+    returns_text = fields.flag(body, "return_text")
 
     def write(results: list[Pooled]) -> list[Json]:
         return [
@@ -63,18 +68,20 @@ def _read_tei_rerank(body: Json, context: PoolingContext, id: str) -> PoolingReq
     return PoolingRequest(job, write)
 
 
-def _best_first(results: list[Pooled], most: int) -> list[int]:
-    """Indexes of the results. A `most` of 0 keeps all."""
-    return sorted(range(len(results)), key=lambda n: -results[n].logit)[: most or None]
+def _best_first(results: list[Pooled], top_n: int) -> list[int]:
+    """Return the indexes of the best `top_n` results, or of all if it is 0.
+
+    They are sorted by logit, because the sigmoid can round different logits to one score.
+    """
+    return sorted(range(len(results)), key=lambda n: -results[n].logit)[: top_n or None]
 
 
 def read_score(body: Json, context: PoolingContext) -> PoolingRequest:
     id = f"score-{context.request_id}"
     first = next((name for name in _SCORE_FIELDS if name in body), "queries")
     second = next((name for name in _SCORE_FIELDS[first] if name in body), _SCORE_FIELDS[first][0])
-    queries, documents = (
-        parse_texts(name, fields.required(body, name)) for name in (first, second)
-    )
+    queries = parse_texts(first, fields.required(body, first))
+    documents = parse_texts(second, fields.required(body, second))
     check_count(second, documents)
 
     def write(results: list[Pooled]) -> Json:
@@ -88,5 +95,5 @@ def read_score(body: Json, context: PoolingContext) -> PoolingRequest:
 
 
 def _text_of(document: Any) -> Any:
-    """Cohere's first version also takes {"text": ...}."""
+    """Unwrap a document given as {"text": ...}, which Cohere's v1 API allows."""
     return document.get("text", document) if isinstance(document, dict) else document

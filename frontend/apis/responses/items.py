@@ -1,4 +1,4 @@
-"""Reads the items of a request's input, with those of the stored responses that it refers to."""
+"""Turns a request's input items, and the stored ones that it refers to, into chat messages."""
 
 import reprlib
 from collections.abc import Mapping
@@ -17,33 +17,35 @@ from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.tools import (
     CUSTOM_INPUT,
     SEARCH_TOOL,
-    TOOL_HOLDERS,
-    names_in,
+    ITEMS_WITH_TOOLS,
+    tool_names_in,
     shown_name,
 )
 from camshaft.frontend.requests import checks
 
 MAX_ITEMS = 16384
-MAX_RECALLED_BYTES = 16 << 20  # of stored items, which a few ids can stand for
+MAX_RECALLED_BYTES = 16 << 20  # of stored items in one request, since a few ids can name many
 _ROLES = "user", "assistant", "system", "developer"
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
-_OF_HOSTED_TOOLS = "_call", "_call_output", "_search_output", "mcp_list_tools"  # ends of types
-_RESULTS = "function_call_output", "custom_tool_call_output"
+# Items of tools that only OpenAI can run are skipped. Their types end in these.
+_HOSTED_TOOL_SUFFIXES = "_call", "_call_output", "_search_output", "mcp_list_tools"
+_RESULT_TYPES = "function_call_output", "custom_tool_call_output"
 
 
 class _HasOutput(msgspec.Struct):
-    """A stored response's output. The rest, which repeats the request's tools, isn't decoded."""
+    """Decodes only a stored response's output. The rest repeats the request's tools."""
 
     output: msgspec.Raw
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It holds its response's id, so that an `item_reference` needs no index."""
+    """Make an id that holds its response's, so that an `item_reference` needs no lookup table."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 def referenced_responses(body: Json) -> set[str]:
+    """Return the ids of the stored responses that must be fetched before the body is read."""
     given = body.get("input")
     items = given[:MAX_ITEMS] if isinstance(given, list) else []
     ids = {_response_of(item["id"]) for item in items if _is_reference(item)}
@@ -52,16 +54,17 @@ def referenced_responses(body: Json) -> set[str]:
 
 
 def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]:
-    """The whole conversation, with no references left in it."""
+    """Return the whole conversation, with `previous_response_id` and item references resolved."""
     recalled = 0
 
     def recall(data: bytes | msgspec.Raw) -> list[Json]:
         nonlocal recalled
         if (recalled := recalled + len(data)) > MAX_RECALLED_BYTES:
-            problem = (
-                f"The stored items that it refers to are over the limit of {MAX_RECALLED_BYTES}"
+            raise InvalidRequestError(
+                f"The stored items that it refers to are over the limit of {MAX_RECALLED_BYTES} "
+                "bytes. Send a shorter conversation.",
+                "input",
             )
-            raise InvalidRequestError(f"{problem} bytes. Send a shorter conversation.", "input")
         return msgspec.json.decode(data, type=list[Json])
 
     @cache
@@ -80,12 +83,12 @@ def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     seen: set[str] = set()
     for item in fields.objects("input", given, MAX_ITEMS):
-        if item.get("type") in _RESULTS:  # as text, so that its images aren't stored
+        if item.get("type") in _RESULT_TYPES:  # kept as text, so that images aren't stored
             output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS, is_result=True)
             items.append(item | {"output": output})
         elif not _is_reference(item):
             items.append(item)
-        elif (id := item["id"]) in seen:  # or a small body could stand for a huge one
+        elif (id := item["id"]) in seen:  # repeats could expand a small body into a huge one
             checks.refuse("input", id, "free of repeated references")
         elif found := outputs_of(_response_of(id)).get(id):
             seen.add(id)
@@ -114,30 +117,30 @@ def to_messages(instructions: str, items: list[Json]) -> list[Json]:
     return messages
 
 
-def places_to_cut(items: list[Json]) -> list[int]:
-    """Lists where a truncated conversation may resume, so that no result loses its call.
+def truncation_points(items: list[Json]) -> list[int]:
+    """List the indexes at which a truncated conversation may start, so no result loses its call.
 
-    That is at a user's message, or after the last of those, at a later round of tool calls.
+    Those are each user message and, after the last one, each new round of tool calls.
     """
-    users = _places_of_users(items)
+    users = _user_message_indexes(items)
     later = range(max(users, default=0) + 1, len(items))
     return users + [at for at in later if _is_result(items[at - 1]) and not _is_result(items[at])]
 
 
 def without_items_before(cut: int, items: list[Json]) -> list[Json]:
-    """Keeps the opening instructions, the user's last message and all tools in any case."""
+    """Drop the items before `cut`, except opening instructions, tools and the last user message."""
     opening = list(takewhile(_is_instruction, items[:cut]))
     dropped = items[len(opening) : cut]
     tools = [
         {"type": "additional_tools", "tools": item.get("tools", [])}
         for item in dropped
-        if item.get("type") in TOOL_HOLDERS
+        if item.get("type") in ITEMS_WITH_TOOLS
     ]
-    question = [items[index] for index in _places_of_users(items)[-1:] if index < cut]
+    question = [items[index] for index in _user_message_indexes(items)[-1:] if index < cut]
     return opening + tools + question + items[cut:]
 
 
-def _places_of_users(items: list[Json]) -> list[int]:
+def _user_message_indexes(items: list[Json]) -> list[int]:
     return [index for index, item in enumerate(items) if item.get("role") == "user"]
 
 
@@ -171,11 +174,11 @@ def _add_item(transcript: Transcript, item: Json) -> None:
             query = item.get("arguments", {})
             transcript.add_call(fields.text(item, "call_id"), SEARCH_TOOL, query)
         case "tool_search_output" if item.get("execution") == "client":
-            found = ", ".join(names_in(item)) or "none"
+            found = ", ".join(tool_names_in(item)) or "none"
             transcript.add_result(fields.text(item, "call_id"), f"Tools now available: {found}")
         case "additional_tools":
             pass  # templates show all tools in one place
-        case _ if not kind.endswith(_OF_HOSTED_TOOLS):
+        case _ if not kind.endswith(_HOSTED_TOOL_SUFFIXES):
             problem = f"input has an item of type {reprlib.repr(kind)}, which is not supported."
             raise InvalidRequestError(problem, "input")
 

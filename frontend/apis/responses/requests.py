@@ -1,4 +1,4 @@
-"""Reads the body of a request for a response. Unknown fields are ignored."""
+"""Reads the body of a Responses API request. Unknown fields are ignored."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.responses.items import (
     gather_items,
-    places_to_cut,
+    truncation_points,
     to_messages,
     without_items_before,
 )
@@ -20,8 +20,7 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS
 from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
-# Fields that would change the answer, and the values with which they change nothing
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: fields.Unsupported = {
     "background": (False,),
     "conversation": (),
     "messages": (),
@@ -30,16 +29,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": (),
     "top_logprobs": (0,),
 }
-_ANSWERS_SHARE = 1 / 8  # the most of the context that truncation frees for the answer
+_MAX_ANSWER_FRACTION = 1 / 8  # of the context, which truncation frees for the answer
 
 
 def read_response(body: Json, context: Context) -> ResponseReply:
-    body = fields.tidy(body, _UNSUPPORTED)
+    body = fields.normalize(body, _UNSUPPORTED)
     if (truncation := body.get("truncation", "disabled")) not in ("auto", "disabled"):
         checks.refuse("truncation", truncation, "auto or disabled")
     fields.section(body, "text")  # the response repeats it, so it must be an object
     items = gather_items(body, context.stored)
-    toolbox, sampling = Toolbox(body, items), fields.sampling(body)
+    toolbox = Toolbox(body, items)
+    sampling = fields.sampling(body)
     if "max_output_tokens" in body:  # the response repeats it, and must do so as an integer
         body["max_output_tokens"] = sampling["max_tokens"] = fields.count(body, "max_output_tokens")
     if fields.flag(fields.section(body, "prompt_cache_options"), "prewarm"):
@@ -66,19 +66,20 @@ def may_truncate(body: Json) -> bool:
 
 
 def _truncate(items: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """Drops as few of the oldest turns as will do, or else all that may be dropped."""
-    if fits(items) or not (cuts := places_to_cut(items)):
+    """Drop the fewest old turns that make the rest fit. If none do, drop all that may go."""
+    if fits(items) or not (cuts := truncation_points(items)):
         return items
     found = bisect_left(cuts, True, key=lambda cut: fits(without_items_before(cut, items)))
     return without_items_before(cuts[min(found, len(cuts) - 1)], items)
 
 
 def _fits(chat: Conversation, context: Context) -> bool:
-    """Says whether the prompt leaves room for an answer."""
-    prompt, limit = chat.to_prompt(), context.info.max_model_len
+    """Say whether the prompt leaves room in the context for an answer."""
+    prompt = chat.to_prompt()
+    limit = context.info.max_model_len
     if len(chat.messages) > MAX_MESSAGES or len(encode(prompt)) > MAX_PROMPT_CHARACTERS // 2:
         return False  # rendering might refuse it for those limits
-    room = int(limit * _ANSWERS_SHARE)
+    room = int(limit * _MAX_ANSWER_FRACTION)
     if isinstance(wanted := chat.sampling.get("max_tokens"), int):
         room = min(room, wanted)
     try:

@@ -1,4 +1,4 @@
-"""Shows function tools, custom tools and namespaces to the model, all as plain functions."""
+"""Presents function tools, custom tools and namespaces to the model, all as plain functions."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ _CUSTOM_SCHEMA = {
     "required": [CUSTOM_INPUT],
     "additionalProperties": False,
 }
-_CLIENTS_KINDS = "function", "custom"  # only OpenAI can run the others, so they are left out
+_CLIENT_TOOL_TYPES = "function", "custom"  # only OpenAI can run the others, so they are skipped
 SEARCH_TOOL = "tool_search"  # a third kind that a client may run: it loads further tools
-TOOL_HOLDERS = "additional_tools", "tool_search_output"  # the types of items that bring tools
-MAX_NAME_LENGTH = 256  # of a namespace, whose name is repeated for each of its tools
+ITEMS_WITH_TOOLS = "additional_tools", "tool_search_output"  # types of input item that add tools
+MAX_NAMESPACE_LENGTH = 256  # bounded because each of its tools repeats it
 
 
 class Target(NamedTuple):
@@ -32,19 +32,23 @@ class Target(NamedTuple):
 
 
 class Toolbox:
+    """A request's tools: `shown` for the chat template, and `target` to map calls back."""
+
     def __init__(self, body: Json, items: list[Json]) -> None:
         # By the name that the model sees. A search may find a tool again, and it is shown once.
         self._targets: dict[str, Target] = {}
         shown: dict[str, Json] = {}
-        for holder in [body, *(item for item in items if item.get("type") in TOOL_HOLDERS)]:
+        for holder in [body, *(item for item in items if item.get("type") in ITEMS_WITH_TOOLS)]:
             for target, tool, preface in _tools_in(holder):
                 name = shown_name(target.name, target.namespace)
-                self._targets[name], shown[name] = target, _describe(name, tool, preface)
+                self._targets[name] = target
+                shown[name] = _describe(name, tool, preface)
                 if len(shown) > MAX_TOOLS:
-                    problem = (
-                        f"With those in namespaces and items, there are over {MAX_TOOLS} tools."
+                    raise InvalidRequestError(
+                        f"With those in namespaces and items, there are over {MAX_TOOLS} tools. "
+                        "That is the limit.",
+                        "tools",
                     )
-                    raise InvalidRequestError(f"{problem} That is the limit.", "tools")
         self.shown = list(shown.values())
         # A model may leave the namespace out, which does no harm where the name is unique.
         uses = Counter(target.name for target in self._targets.values())
@@ -62,7 +66,7 @@ class Toolbox:
                 return ToolChoice("required", (self._shown_name_of(named),), allows_several=False)
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": allowed}:
                 listed = fields.objects("tool_choice", allowed, MAX_TOOLS)
-                ours = (tool for tool in listed if tool.get("type") in _CLIENTS_KINDS)
+                ours = (tool for tool in listed if tool.get("type") in _CLIENT_TOOL_TYPES)
                 return ToolChoice(mode, tuple(map(self._shown_name_of, ours)), several)
             case other:
                 wanted = "none, auto, required, a function or custom tool, or allowed_tools"
@@ -73,30 +77,32 @@ class Toolbox:
         return shown_name(target.name, target.namespace)
 
 
-def names_in(holder: Json) -> list[str]:
-    """Lists the tools that an item brings, without their namespaces."""
+def tool_names_in(holder: Json) -> list[str]:
+    """List the tools that an item adds, without their namespaces."""
     return [target.name for target, _, _ in _tools_in(holder)]
 
 
 def _tools_in(holder: Json) -> Iterator[tuple[Target, Json, str]]:
-    """Yields each of the client's tools in a body or an item, with a preface to its description."""
-    for entry in fields.objects("tools", holder.get("tools", []), MAX_TOOLS):
-        namespace, preface, tools = None, "", [entry]
-        if entry.get("type") == "namespace":
-            if len(namespace := fields.text(entry, "name")) > MAX_NAME_LENGTH:
-                wanted = f"namespaces whose names have at most {MAX_NAME_LENGTH} characters"
+    """Yield the client's tools in a body or an item, each with a preface to its description."""
+    for declared in fields.objects("tools", holder.get("tools", []), MAX_TOOLS):
+        namespace = None
+        preface = ""
+        tools = [declared]
+        if declared.get("type") == "namespace":
+            if len(namespace := fields.text(declared, "name")) > MAX_NAMESPACE_LENGTH:
+                wanted = f"namespaces whose names have at most {MAX_NAMESPACE_LENGTH} characters"
                 checks.refuse("tools", namespace, wanted)
-            preface = fields.text(entry, "description", "")
-            tools = fields.objects("tools", entry.get("tools", []), MAX_TOOLS)
+            preface = fields.text(declared, "description", "")
+            tools = fields.objects("tools", declared.get("tools", []), MAX_TOOLS)
         for tool in tools:
             if (kind := tool.get("type", "function")) == SEARCH_TOOL:
                 if tool.get("execution") == "client":
                     yield Target(SEARCH_TOOL, None, kind), tool, ""
-            elif kind in _CLIENTS_KINDS:
+            elif kind in _CLIENT_TOOL_TYPES:
                 if "name" not in tool:
                     checks.refuse("tools", tool, 'made of {"type": "function", "name": ...}')
                 yield Target(fields.text(tool, "name"), namespace, kind), tool, preface
-                preface = ""  # once is enough, and it may be long
+                preface = ""  # a namespace's description may be long, so it is shown once
 
 
 def _describe(name: str, tool: Json, preface: str) -> Json:
@@ -110,4 +116,5 @@ def _describe(name: str, tool: Json, preface: str) -> Json:
 
 
 def shown_name(name: str, namespace: object) -> str:
+    """Return the name under which the model sees a tool."""
     return f"{namespace}.{name}" if namespace else name
