@@ -17,6 +17,8 @@ from camshaft.frontend.cli.top import top
 
 
 class _Commands(click.Group):
+    """Reports Camshaft's errors and Ctrl-C without a traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

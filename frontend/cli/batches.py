@@ -1,4 +1,4 @@
-"""`camshaft batches`."""
+"""`camshaft batches`, which lists, cancels and exports a daemon's stored batches."""
 
 import asyncio
 import sys
@@ -53,7 +53,8 @@ def batches(
 def describe_batches(found: list[BatchStatus]) -> Iterator[str]:
     yield _ROW.format("batch", "status", "lines done", "failed", "time left")
     for batch in found:
-        done, left = f"{batch.completed + batch.failed}/{batch.total}", batch.seconds_left
+        done = f"{batch.completed + batch.failed}/{batch.total}"
+        left = batch.seconds_left
         time_left = "" if left is None else str(timedelta(seconds=round(left)))
         yield _ROW.format(batch.id, batch.status, done, batch.failed, time_left).rstrip()
         if batch.note:

@@ -35,7 +35,7 @@ from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.requests import checks
 from camshaft.vllm_names import SERVER_FLAGS
 
-_NOT_READY = 3  # the status with which init scripts say "not running"
+_NOT_READY = 3  # the exit status with which init scripts say "not running"
 _ENGINE = engine_options()
 
 
@@ -135,6 +135,7 @@ SERVING: list[click.Parameter] = [
 
 
 def read_settings(flags: dict[str, Any]) -> DaemonSettings:
+    """Build a daemon's settings from the values of the `SERVING` flags."""
     if not all(key.strip() for key in flags["api_keys"]):
         raise click.UsageError("--api-key is empty.")
     if (model := flags["model"] or flags["model_flag"]) is None:
@@ -157,7 +158,10 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
 
 
 def _find_empty_key_variable(host: str) -> str | None:
-    """Call when there is no key. A variable that is set all the same was meant to hold one."""
+    """Name the key variable that is set although the daemon has no key, if there is one.
+
+    It was probably meant to hold a key, so serving beyond loopback is refused.
+    """
     variable = next((name for name in KEY_VARIABLES if name in os.environ), None)
     if variable and not is_loopback(host):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""`camshaft launch`: checks that a model fits its devices, prints each rank's place, and serves."""
+"""`camshaft launch`, which prints each rank's device and shard, checks the fit, and serves."""
 
 import os
 from typing import Any
@@ -32,17 +32,18 @@ def launch(
     config = read_settings(flags).engine
     found = find_model(config, with_weights=False).start
     weights = weight_bytes_by_rank(found)
-    places = _describe_places(config)
+    device_names = _describe_devices(config)
     for rank in range(config.tensor_parallel_size):
-        parts = _describe(Shard(rank, config.tensor_parallel_size), found.model.shape)
+        parts = _describe_shard(Shard(rank, config.tensor_parallel_size), found.model.shape)
         share = f"{weights[rank] / 1e6:,.0f} MB of weights ({weights[rank] / sum(weights):.0%})"
-        click.echo(printable(f"rank {rank} on {places[rank]}: {share}; {parts}"))
+        click.echo(printable(f"rank {rank} on {device_names[rank]}: {share}; {parts}"))
     check_weights_fit(config, weights)
     if not dry_run:
         context.invoke(start if daemon else serve, **flags)
 
 
 def _choose_gpus(devices: str, flags: dict[str, Any]) -> None:
+    """Apply --devices, by narrowing CUDA_VISIBLE_DEVICES and updating `flags`."""
     numbers = [number.strip() for number in devices.split(",")]
     if not all(number.isdecimal() for number in numbers) or len(set(numbers)) < len(numbers):
         raise click.UsageError("--devices takes different GPU numbers, such as 0,1.")
@@ -59,7 +60,7 @@ def _choose_gpus(devices: str, flags: dict[str, Any]) -> None:
     flags.update(device="cuda", tensor_parallel_size=len(numbers))
 
 
-def _describe_places(config: EngineConfig) -> list[str]:
+def _describe_devices(config: EngineConfig) -> list[str]:
     if config.device == "cpu":
         return [f"the CPU, threads: {threads_for(config)}"] * config.tensor_parallel_size
     return [
@@ -68,8 +69,8 @@ def _describe_places(config: EngineConfig) -> list[str]:
     ]
 
 
-def _describe(shard: Shard, shape: ModelConfig) -> str:
-    """Its part of the first layer of each kind."""
+def _describe_shard(shard: Shard, shape: ModelConfig) -> str:
+    """Describe the slices that a rank holds, taking each from the first layer that has it."""
     parts: dict[str, range] = {}
     mixers = [layer.mixer.slices(shard) for layer in shape.layers]
     for slices in mixers + [layer.feed_forward.slices(shard) for layer in shape.layers]:

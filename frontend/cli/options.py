@@ -1,4 +1,4 @@
-"""Command-line flags. Those for the engine derive from `EngineConfig`."""
+"""The flags that several commands share. The engine's are generated from `EngineConfig`."""
 
 import json
 import re
@@ -37,6 +37,12 @@ SERVED_MODEL_NAME = click.Option(
     multiple=True,
     help="One or more names that requests may use for the model. Default: MODEL.",
 )
+AUTO_TOOL_CHOICE = click.Option(
+    ["--enable-auto-tool-choice"],
+    is_flag=True,
+    default=None,
+    hidden=True,  # accepted for vLLM's sake: it is always on
+)
 
 
 def engine_options() -> list[click.Parameter]:
@@ -54,8 +60,12 @@ def _flag(name: str) -> str:
 
 
 def _option(name: str, field: dict[str, Any]) -> click.Option:
-    """No flag has a default of its own, so the engine sees only those that were given."""
-    flag, kinds = _flag(name), field.get("anyOf", [field])
+    """Make a setting's flag from its JSON schema.
+
+    The flag has no default of its own, so that the engine sees only the settings that were given.
+    """
+    flag = _flag(name)
+    kinds = field.get("anyOf", [field])
     spellings = [flag, *_OTHER_SPELLINGS.get(name, ()), name]
     text = field["description"].replace("`", "")
     if field["default"] is not None:
@@ -71,7 +81,7 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
 
 
 def read_size(text: str) -> int:
-    """As in vLLM: 2k is 2,000 and 2K is 2,048, and so on for m, g and t. `auto` is -1."""
+    """Parse a size as vLLM does: 2k is 2,000, 2K is 2,048, likewise m, g and t. `auto` is -1."""
     if text.lower() == "auto":
         return -1
     if match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgt])", text):
@@ -104,20 +114,13 @@ def sampling_options() -> list[click.Parameter]:
 
 
 def take_given(values: dict[str, Any], options: list[click.Parameter]) -> dict[str, Any]:
+    """Return the values of those `options` that the user set."""
     given = {option.name: values.get(option.name) for option in options if option.name}
     return {name: value for name, value in given.items() if value not in (None, ())}
 
 
 def refuse_engine_flags(given: dict[str, Any]) -> None:
-    """For a command that will use the daemon."""
+    """Refuse engine flags in a command that will use the daemon, where they would do nothing."""
     for name in given:
-        flag = "--" + name.replace("_", "-").replace("model-names", "model-name")
+        flag = _flag(name).replace("model-names", "model-name")
         raise click.UsageError(f"{flag} needs a MODEL: the running daemon has its own settings.")
-
-
-AUTO_TOOL_CHOICE = click.Option(
-    ["--enable-auto-tool-choice"],
-    is_flag=True,
-    default=None,
-    hidden=True,  # it is always on
-)

@@ -1,4 +1,4 @@
-"""`camshaft run-batch`."""
+"""`camshaft run-batch`, which answers a batch file with its own engine or with a daemon."""
 
 import asyncio
 import contextlib
@@ -96,7 +96,8 @@ def _open_input(path: str) -> io.BufferedReader:
 
 @contextlib.contextmanager
 def _open_output(path: str) -> Iterator[OutputFile]:
-    output, is_complete = OutputFile(path), False
+    output = OutputFile(path)
+    is_complete = False
     try:
         yield output
         is_complete = True
@@ -109,7 +110,8 @@ def _run(
 ) -> None:
     total = None
     if source.seekable():
-        start, total = source.tell(), sum(1 for _ in read_lines(source))
+        start = source.tell()
+        total = sum(1 for _ in read_lines(source))
         if flags["retry_errors"]:
             source.seek(start)
             with contextlib.closing(read_lines(source)) as lines:

@@ -1,4 +1,4 @@
-"""`camshaft generate` and `camshaft chat`."""
+"""`camshaft generate` and `camshaft chat`, which stream answers to the terminal."""
 
 import contextlib
 import sys
@@ -19,7 +19,8 @@ from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.llm import LLM
 from camshaft.frontend.sampling_params import SamplingParams
 
-_SAMPLING, _ENGINE = sampling_options(), engine_options()
+_SAMPLING = sampling_options()
+_ENGINE = engine_options()
 _SHARED: list[click.Parameter] = [
     click.Option(["--system"], help="A system message."),
     click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
@@ -46,9 +47,9 @@ def generate(words: tuple[str, ...], raw: bool, system: str | None, **flags: Any
         prompt = _read_standard_input()
     if not prompt:
         raise click.UsageError("PROMPT is empty.")
-    with _open(model, flags) as (llm, params):
+    with _open_llm(model, flags) as (llm, params):
         as_chat = system is not None or (llm.has_chat_template and not raw)
-        messages = [*_opening(system), {"role": "user", "content": prompt}]
+        messages = [*_system_messages(system), {"role": "user", "content": prompt}]
         _print_answer(llm, messages if as_chat else prompt, params, flags["priority"], [])
 
 
@@ -59,17 +60,18 @@ def chat(model: str | None, system: str | None, **flags: Any) -> None:
 
     Ctrl-C cuts an answer short, /clear starts afresh, /exit or Ctrl-D ends.
     """
-    with _open(model, flags) as (llm, params):
+    with _open_llm(model, flags) as (llm, params):
         if not llm.has_chat_template:
             raise click.ClickException(
                 "This model has no chat template. Give --chat-template, or use `camshaft generate`."
             )
-        messages = _opening(system)
+        messages = _system_messages(system)
         for line in _read_turns():
             if line == "/clear":
-                messages = _opening(system)
+                messages = _system_messages(system)
                 continue
-            question, pieces = {"role": "user", "content": line}, list[str]()
+            question = {"role": "user", "content": line}
+            pieces: list[str] = []
             try:
                 _print_answer(llm, [*messages, question], params, flags["priority"], pieces)
             except KeyboardInterrupt:
@@ -81,7 +83,7 @@ def chat(model: str | None, system: str | None, **flags: Any) -> None:
 
 
 @contextlib.contextmanager
-def _open(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
+def _open_llm(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, SamplingParams]]:
     sampling = {"seed": flags["seed"], **take_given(flags, _SAMPLING)}
     SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
     if model is None:
@@ -93,7 +95,7 @@ def _open(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, Sampl
         yield llm, SamplingParams(**defaults | sampling)
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -119,7 +121,7 @@ def _read_turns() -> Iterator[str]:
 def _print_answer(
     llm: LLM, prompt: Any, params: SamplingParams, priority: int, pieces: list[str]
 ) -> None:
-    """`pieces` gets the text, even if the answer is interrupted."""
+    """Stream an answer to stdout, and into `pieces`, which keeps the text after a Ctrl-C."""
     for delta in llm.stream(prompt, params, priority=priority):
         [choice] = delta.outputs
         pieces.append(choice.text)

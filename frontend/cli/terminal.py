@@ -1,4 +1,4 @@
-"""Keeps text from models and users from acting on the terminal."""
+"""Escapes control characters, so that text from models and clients can't act on the terminal."""
 
 import re
 

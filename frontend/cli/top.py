@@ -1,4 +1,4 @@
-"""`camshaft top`."""
+"""`camshaft top`, a live view of a daemon's load."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ _COLUMNS = (
     *("first token, ms\np50 / p99", "per token, ms\np50 / p99", "pre-\nempted"),
 )
 _TENANT_COLUMNS = "tenant", "prompt tok/s", "output tok/s", "prompt tokens", "output tokens"
-_MOST_TENANTS = _MOST_BATCHES = 12
+_MAX_TENANTS = _MAX_BATCHES = 12
 
 
 @click.command(params=[NAME])
@@ -34,7 +34,8 @@ def top(name: str, interval: float, once: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    files, console = RuntimeFiles(name), Console()
+    files = RuntimeFiles(name)
+    console = Console()
     now = asyncio.run(read_status(files))
     if now.state == "stopped":
         raise files.not_running()
@@ -75,13 +76,13 @@ def _draw(before: Status, now: Status) -> "Group":
     if now.draft_acceptance_rate is not None:
         cache += f"   drafts accepted {now.draft_acceptance_rate:.0%}"
     tenants = _draw_tenants(before.tenants, now.tenants, seconds)
-    batches = ["", *describe_batches(now.batches[:_MOST_BATCHES])] if now.batches else []
+    batches = ["", *describe_batches(now.batches[:_MAX_BATCHES])] if now.batches else []
     head = Text(printable(title), style="bold"), Text(cache), Text()
     return Group(*head, table, Text(), tenants, *map(Text, batches))
 
 
 def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> "Table":
-    """The busiest first."""
+    """Draw the table of tenants, busiest first."""
     from rich.text import Text
 
     earlier = {row.tenant: row for row in before}
@@ -91,7 +92,7 @@ def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: 
         return row.prompt_tokens + row.generated_tokens - then.prompt_tokens - then.generated_tokens
 
     table = _table(_TENANT_COLUMNS)
-    for row in sorted(now, key=recent_tokens, reverse=True)[:_MOST_TENANTS]:
+    for row in sorted(now, key=recent_tokens, reverse=True)[:_MAX_TENANTS]:
         totals = f"{row.prompt_tokens:,}", f"{row.generated_tokens:,}"
         rates = _rates(earlier.get(row.tenant), row, seconds)
         table.add_row(Text(printable(row.tenant)), *rates, *totals)
@@ -107,7 +108,7 @@ def _table(titles: tuple[str, ...]) -> "Table":
 
 
 def _rates(before: object, now: object, seconds: float) -> list[str]:
-    """Of prompt tokens and output tokens, for one priority or one tenant."""
+    """Format the prompt and output tokens per second of one priority or one tenant."""
     totals = "prompt_tokens", "generated_tokens"
     counts = [getattr(now, total) - getattr(before, total, 0) for total in totals]
     return [f"{count / seconds:.0f}" if seconds > 0 else "-" for count in counts]

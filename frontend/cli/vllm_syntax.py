@@ -37,20 +37,23 @@ CONFIG_FILE = click.Option(
 
 
 def missing_options(table: list[Missing]) -> list[click.Parameter]:
-    """Hidden flags that only log that they have no effect, or refuse with what to use instead."""
-    return [_missing_option(name, entry) for name, entry in by_name(table).items()]
+    """Make hidden flags for vLLM's options that Camshaft lacks.
+
+    Each logs that it has no effect, or is refused with what to use instead.
+    """
+    return [_missing_option(name, missing) for name, missing in by_name(table).items()]
 
 
-def _missing_option(name: str, entry: Missing) -> click.Option:
+def _missing_option(name: str, missing: Missing) -> click.Option:
     flag = "--" + name.replace("_", "-")
 
     def check(context: click.Context, option: click.Parameter, value: Any) -> None:
         for each in value if isinstance(value, tuple) else [value]:
-            accept_or_refuse(flag, _json_or_text(each), entry, ConfigError)
+            accept_or_refuse(flag, _json_or_text(each), missing, ConfigError)
 
-    spellings = [f"{flag}/--no-{flag[2:]}" if entry.are_switches else flag]
+    spellings = [f"{flag}/--no-{flag[2:]}" if missing.are_switches else flag]
     spellings += [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
-    how: dict[str, Any] = {"default": None} if entry.are_switches else {"multiple": True}
+    how: dict[str, Any] = {"default": None} if missing.are_switches else {"multiple": True}
     return click.Option(spellings, hidden=True, expose_value=False, callback=check, **how)
 
 
@@ -64,6 +67,8 @@ class _Flag:
 
 
 class VllmCommand(click.Command):
+    """A command that rewrites vLLM's syntax into click's before it parses its arguments."""
+
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         self._options = {
             spelling: option
@@ -77,11 +82,11 @@ class VllmCommand(click.Command):
         arguments = leading + self._take_arguments(
             flags, has_model=bool(leading + words[end + 1 :])
         )
-        rewritten = [word for flag in flags for word in _write(flag)]
+        rewritten = [word for flag in flags for word in _to_words(flag)]
         return super().parse_args(context, [*arguments, *rewritten, *words[end:]])
 
     def _split(self, words: list[str]) -> tuple[list[str], list[_Flag]]:
-        """The words before the first flag, and the flags."""
+        """Split a command line into the words before the first flag, and the flags."""
         leading: list[str] = []
         flags: list[_Flag] = []
         rest = iter(words)
@@ -102,6 +107,7 @@ class VllmCommand(click.Command):
         return leading, flags
 
     def _with_config_files(self, flags: list[_Flag]) -> list[_Flag]:
+        """Put the flags of each --config file first, except those on the command line too."""
         typed = [self._options.get(flag.name) for flag in flags]
         from_files = [
             each
@@ -129,8 +135,7 @@ class VllmCommand(click.Command):
             if option.is_flag and value is not None:
                 if not isinstance(value, bool):
                     raise click.UsageError(f"{key} in {path} must be true or false.")
-                sides = [option.opts, option.secondary_opts]
-                opposite = sides[name in option.opts]
+                opposite = option.secondary_opts if name in option.opts else option.opts
                 flags += [_Flag(spelling, []) for spelling in ([name] if value else opposite[:1])]
             elif value is not None:
                 is_repeated = option.multiple and isinstance(value, list)
@@ -140,7 +145,7 @@ class VllmCommand(click.Command):
         return flags
 
     def _take_arguments(self, flags: list[_Flag], has_model: bool) -> list[str]:
-        """Removes and returns the words that belong to no flag.
+        """Remove and return the words that belong to no flag.
 
         In `--served-model-name one MODEL`, the last word is the model, if no other word is.
         """
@@ -148,7 +153,8 @@ class VllmCommand(click.Command):
         lists: list[list[str]] = []
         for flag in flags:
             if flag.name not in _TAKE_SEVERAL_VALUES:
-                arguments, flag.following = arguments + flag.following, []
+                arguments += flag.following
+                flag.following = []
             elif flag.following:
                 lists.append(flag.following)
         if lists and not (has_model or arguments or any(flag.name == "--model" for flag in flags)):
@@ -157,6 +163,7 @@ class VllmCommand(click.Command):
 
 
 def _join_dotted(flags: list[_Flag]) -> list[_Flag]:
+    """Fold each `--name.key value` into the JSON object of its `--name`."""
     joined: list[_Flag] = []
     latest: dict[str, _Flag] = {}
     for flag in flags:
@@ -178,7 +185,7 @@ def _join_dotted(flags: list[_Flag]) -> list[_Flag]:
     return joined
 
 
-def _write(flag: _Flag) -> list[str]:
+def _to_words(flag: _Flag) -> list[str]:
     return [flag.name, *flag.values, *(w for value in flag.following for w in (flag.name, value))]
 
 

@@ -63,7 +63,11 @@ class MessageReply(ContentBlockReply):
 
     def _open_frames(self, block: ContentBlock) -> list[Json]:
         return [
-            {"type": "content_block_start", "index": block.index, "content_block": _describe_block(block)}
+            {
+                "type": "content_block_start",
+                "index": block.index,
+                "content_block": _describe_block(block),
+            }
         ]
 
     def _delta_frame(self, block: ContentBlock, piece: str) -> Json:

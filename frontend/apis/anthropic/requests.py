@@ -23,8 +23,8 @@ _ROLES = "user", "assistant", "system"
 _TEXT_BLOCKS = {"text": "text"}
 # Content blocks that only Anthropic's servers write and read are skipped. Their types end in these.
 _SERVER_ONLY_SUFFIXES = "redacted_thinking", "server_tool_use", "_tool_result", "fallback"
-# Claude Code begins its system prompt with this line. It differs in each request, which would defeat
-# the prefix cache, so it is removed.
+# Claude Code begins its system prompt with this line. It differs in each request, which would
+# defeat the prefix cache, so it is removed.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 

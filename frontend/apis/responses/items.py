@@ -16,10 +16,10 @@ from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.tools import (
     CUSTOM_INPUT,
-    SEARCH_TOOL,
     ITEMS_WITH_TOOLS,
-    tool_names_in,
+    SEARCH_TOOL,
     shown_name,
+    tool_names_in,
 )
 from camshaft.frontend.requests import checks
 

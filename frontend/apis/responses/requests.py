@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any
 
 from camshaft.errors import PromptTooLongError
 from camshaft.frontend.apis.bodies import Json, encode
@@ -10,8 +9,8 @@ from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.responses.items import (
     gather_items,
-    truncation_points,
     to_messages,
+    truncation_points,
     without_items_before,
 )
 from camshaft.frontend.apis.responses.reply import ResponseReply
