@@ -2,9 +2,12 @@
 
 A real daemon serves each request twice, and the second one is counted, so that nothing done only
 once is. Lambdas and comprehensions count as part of the function that holds them.
+
+Code is counted in nodes of its syntax tree too, since prose and line breaks don't change those.
 """
 
 import argparse
+import ast
 import contextlib
 import os
 import tempfile
@@ -79,6 +82,15 @@ def trace(request: Callable[[OpenAI], None], client: OpenAI, log: Path) -> list[
     return list(dict.fromkeys(log.read_text()[start:].splitlines()))
 
 
+def count_nodes(source: str) -> int:
+    tree = ast.parse(source)
+    nodes = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
+    docstrings = sum(
+        isinstance(node, ast.Expr) and type(node.value) is ast.Constant for node in nodes
+    )
+    return len(nodes) - 2 * docstrings
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkout", type=Path, default=Path(__file__).parents[1])
@@ -87,11 +99,12 @@ def main() -> None:
     arguments = parser.parse_args()
     checkout = arguments.checkout.resolve()
 
-    print("| folder | files | lines |\n|---|---|---|")
+    print("| folder | files | lines | nodes |\n|---|---|---|---|")
     for folder in SOURCE_FOLDERS:
         files = list((checkout / folder).rglob("*.py"))  # this doesn't follow camshaft/'s links
-        lines = sum(len(file.read_text().splitlines()) for file in files)
-        print(f"| {folder} | {len(files)} | {lines} |")
+        sources = [file.read_text() for file in files]
+        lines = sum(len(source.splitlines()) for source in sources)
+        print(f"| {folder} | {len(files)} | {lines} | {sum(map(count_nodes, sources))} |")
 
     paths = {}
     with traced_daemon(arguments.model, checkout) as daemon:
