@@ -1,17 +1,19 @@
-"""Estimates a request's draft acceptance rate, from counts that decay so that it follows
-changes.
-"""
+"""Estimates a request's draft acceptance rate. Its counts decay, so it follows changes."""
 
-# The share of the counts that is kept after a step with drafts, and after one without
-_KEPT_PER_DRAFT_STEP, _KEPT_PER_REST = 0.85, 0.985
-_PRIOR_HITS, _PRIOR_MISSES = 1.5, 0.1  # always added, so that the estimate is never 0 or 1
+# The fraction of the counts that is kept after each step
+_DECAY_WITH_DRAFTS = 0.85
+_DECAY_WITHOUT_DRAFTS = 0.985
+# Always added, so that the estimate is never 0 or 1
+_PRIOR_HITS = 1.5
+_PRIOR_MISSES = 0.1
 
 
 class Acceptance:
     __slots__ = ("_hits", "_misses")
 
     def __init__(self) -> None:
-        self._hits, self._misses = 0.0, 0.7  # a new request gets about two chances in three
+        self._hits = 0.0
+        self._misses = 0.7  # a new request starts at a rate of about 2/3
 
     def chance(self) -> float:
         """The probability that a draft is accepted, given that the drafts before it were."""
@@ -19,11 +21,11 @@ class Acceptance:
         return hits / (hits + self._misses + _PRIOR_MISSES)
 
     def record(self, drafted: int, accepted: int) -> None:
-        self._hits = _KEPT_PER_DRAFT_STEP * self._hits + accepted
-        self._misses *= _KEPT_PER_DRAFT_STEP
+        self._hits = _DECAY_WITH_DRAFTS * self._hits + accepted
+        self._misses *= _DECAY_WITH_DRAFTS
         if accepted < drafted:  # only the first rejection counts: later drafts never had a chance
             self._misses += 1
 
-    def rest(self) -> None:
-        """A step without drafts. Misses fade, so that drafting is tried again in time."""
-        self._misses *= _KEPT_PER_REST
+    def record_no_drafts(self) -> None:
+        """Record a step without drafts. Misses fade, so that drafting is eventually tried again."""
+        self._misses *= _DECAY_WITHOUT_DRAFTS

@@ -1,4 +1,4 @@
-"""Joins the scheduler to the workers: takes messages from both sides, and keeps steps in flight."""
+"""Connects the scheduler to the workers: handles all messages, and keeps steps in flight."""
 
 import gc
 import logging
@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 # The core stops planning when the frontend is this many steps behind. Outputs are read in order, so
 # an urgent request's token would otherwise queue behind any amount of bulk output.
-MAX_UNREAD_STEPS, _STEPS_IN_RECEIPT = 32, 8
+MAX_UNREAD_STEPS = 32
+_STEPS_PER_RECEIPT = 8
 
 
 def tune_garbage_collector() -> None:
@@ -76,7 +77,7 @@ class Engine:
             if step_id := scheduler.interrupt_for(message.priority):
                 self._executor.interrupt(step_id)
         elif isinstance(message, Receipt):
-            self._unread_steps -= _STEPS_IN_RECEIPT
+            self._unread_steps -= _STEPS_PER_RECEIPT
         elif isinstance(message, ReportLoad):
             self._replies.append(
                 _measure_load(scheduler, self._steps_done + self._executor.heartbeat())
@@ -100,7 +101,7 @@ class Engine:
             if outputs := self._scheduler.commit(message):
                 self._outputs += outputs
                 self._unread_steps += 1
-                if self._unread_steps % _STEPS_IN_RECEIPT == 0:
+                if self._unread_steps % _STEPS_PER_RECEIPT == 0:
                     self._replies.append(Receipt())
 
     def worker_lost(self, cause: CamshaftError) -> WorkerLost:
@@ -108,6 +109,7 @@ class Engine:
         return WorkerLost(type(cause).__name__, str(cause), in_flight)
 
     def dispatch(self) -> None:
+        """Interrupt the steps in flight if need be, and send new steps while there is room."""
         if not (scheduler := self._scheduler):
             return
         if step_id := scheduler.interrupt():
@@ -121,7 +123,8 @@ class Engine:
             self._outputs += scheduler.expire(now)
 
     def take_replies(self) -> list[ToFrontend]:
-        replies, self._replies = self._replies, []
+        replies = self._replies
+        self._replies = []
         if self._outputs:
             replies.append(Outputs(self._outputs))
             self._outputs = []

@@ -1,4 +1,4 @@
-"""The engine core's handle on its workers: a ring to them, a ring back, and their lifelines."""
+"""Starts the workers and talks to them: one ring to them, one ring back, and a lifeline each."""
 
 import os
 from collections.abc import Container
@@ -15,17 +15,26 @@ from camshaft.system.syscalls import memfd_create
 
 class Executor:
     def __init__(self, size: int = 1, module: str = "camshaft.workers") -> None:
-        steps, results = create_ring(readers=size), create_ring(readers=1)
-        self._writer, self._reader = RingWriter(steps), RingReader(results.for_reader(0))
+        steps = create_ring(readers=size)
+        results = create_ring(readers=1)
+        self._writer = RingWriter(steps)
+        self._reader = RingReader(results.for_reader(0))
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
-        signals, store = create_signals(), memfd_create("camshaft-store")
+        signals = create_signals()
+        rendezvous = memfd_create("camshaft-rendezvous")
         self._signals = map_signals(signals)
-        self._workers, pipes = [], [os.pipe() for _ in range(1, size)]
+        self._workers = []
+        pipes = [os.pipe() for _ in range(1, size)]
         for rank in range(size):
-            its_ends = [pipes[rank - 1][0]] if rank else [writing for _, writing in pipes]
+            pipe_ends = [pipes[rank - 1][0]] if rank else [writing for _, writing in pipes]
             links = WorkerLinks(
-                rank, steps.for_reader(rank), None if rank else results, signals, store, its_ends
+                rank=rank,
+                steps=steps.for_reader(rank),
+                results=None if rank else results,
+                signals=signals,
+                rendezvous=rendezvous,
+                pipes=pipe_ends,
             )
             name = f"worker of rank {rank}" if size > 1 else "worker"
             argument = msgspec.json.encode(links).decode()
@@ -39,7 +48,7 @@ class Executor:
         self._signals[INTERRUPTED] = step_id
 
     def descriptors(self) -> list[int]:
-        """What to wait on before calling `receive`."""
+        """The file descriptors to wait on before calling `receive`."""
         lifelines = [worker.lifeline.fileno() for worker in self._workers]
         return [self._reader.doorbell, *lifelines, *self._writer.blocked_on()]
 

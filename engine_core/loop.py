@@ -29,7 +29,8 @@ def serve(endpoint: str, executor: Executor) -> None:
 
 
 def _run(frontend: zmq.Socket[bytes], executor: Executor) -> None:
-    engine, encode = Engine(executor), msgspec.msgpack.Encoder().encode
+    engine = Engine(executor)
+    encode = msgspec.msgpack.Encoder().encode
     frontend.send(encode(Hello(PROTOCOL_VERSION)))
     while True:
         readable = _wait([frontend, *executor.descriptors()], engine.spin_seconds)

@@ -19,30 +19,30 @@ class Request:
     max_length: int  # the most that `tokens` may grow to
     stop_tokens: frozenset[int]
     scored: int  # prompt logprobs are still wanted from this position on
-    given_priority: int
-    priority: int  # the same, unless it has aged or the policy is FCFS
+    given_priority: int  # as the caller set it
+    priority: int  # the effective one: it differs after aging, and under FCFS
     first_priority: int  # what `priority` was on arrival
     tenant: Tenant
     grammar_cost: GrammarCost | None
-    share: Share  # its user's, at its priority
-    arrival: int
+    share: Share  # the token count of its user, at its priority
+    arrival: int  # a sequence number
     arrival_time: float
     last_served: float
     cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
-    # Both count entries of its block table: see `cache/resume_points.py` and `cache/states.py`.
+    # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.
     resume_points: set[int] = field(default_factory=set)
     latest_snapshots: list[int] = field(default_factory=list)
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
-    stats: RequestStats | None = None  # from the first step that it is in
+    stats: RequestStats | None = None  # None until its first step
     is_prompt_charged: bool = False
     stats_changed: bool = False
     has_evicted_out_of_order: bool = False  # see `may_displace`
 
     @property
     def sort_key(self) -> tuple[int, int]:
-        """Lower is served sooner. Ranks never tie."""
+        """The order of service: lower goes first, and is preempted last. Keys never tie."""
         return self.priority, self.arrival
 
     def may_displace(self, other: "Request") -> bool:
@@ -65,32 +65,32 @@ class Request:
 
     @property
     def reusable_tokens(self) -> int:
-        """How many leading tokens may come from the cache: those whose logits nobody needs."""
+        """The number of leading tokens that may come from the cache: nobody needs their logits."""
         return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
 
-    def block_hash(self, entry: int, block_size: int) -> bytes:
-        """A block's hash includes the previous block's, so it identifies the whole prefix.
+    def block_hash(self, logical: int, block_size: int) -> bytes:
+        """Hash a logical block together with the previous hash, so that it names the whole prefix.
 
-        It is cryptographic, so that nobody can craft a prompt that collides with another's.
+        The hash is cryptographic, so that nobody can craft a prompt that collides with another's.
         """
         hashes = self.block_hashes
-        while len(hashes) <= entry:
+        while len(hashes) <= logical:
             first = len(hashes) * block_size
             tokens = array("i", self.tokens[first : first + block_size])
             parent = hashes[-1] if hashes else self.cache_salt
             hashes.append(sha256(parent + tokens.tobytes()).digest())
-        return hashes[entry]
+        return hashes[logical]
 
     def charge_prompt(self, cached_tokens: int) -> None:
-        """Only at the first admission: a preemption isn't the tenant's fault."""
+        """Charge the tenant for the prompt, only once: a preemption isn't the tenant's fault."""
         if not self.is_prompt_charged:
             self.is_prompt_charged = True
             self.share.charge(len(self.tokens) - cached_tokens)
 
     def extend(self, sampled: list[int]) -> tuple[list[int], Ending | None]:
-        """Append tokens up to the first that ends the request. Returns those kept."""
+        """Append tokens until one ends the request. Returns the tokens kept, and the ending."""
         tokens = self.tokens
-        if len(tokens) == self.max_length:  # max_tokens was 0
+        if len(tokens) == self.max_length:  # `max_tokens` is 0: it only scores its prompt
             return [], "length"
         before = len(tokens)
         for token in sampled:
@@ -112,12 +112,12 @@ class Lease:
 
     request: Request
     slot: int
-    blocks: list[int]  # its table: see `protocol.cache_groups`
+    blocks: list[int]  # its block table: see `protocol.cache_groups`
     capacity: int  # the tokens that the table covers
     states: list[int]  # its confirmed recurrent state, and then one for each step in flight
     confirmed: int  # tokens whose KV a worker has reported written: vLLM's num_computed_tokens
     planned: int  # what that will be after the steps in flight, if all their drafts are accepted
-    entries_indexed: int  # leading entries of the table already offered to the prefix cache
+    logical_indexed: int  # leading logical blocks already offered to the prefix cache
     has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
     blocks_sent: int = 0  # leading blocks that the workers know of
     snapshots: list[tuple[int, Snapshot]] = field(default_factory=list)  # in flight, by step id
@@ -129,31 +129,30 @@ class Lease:
         self.update_pass_key()
 
     def update_pass_key(self) -> None:
-        """A pass goes by priority, and then takes decodes first, so that prefills stall no
-        stream.
+        """Recompute the planner's sort key: by priority, and then decodes before prefills.
+
+        Decodes go first so that a long prompt never stalls a stream.
         """
         request = self.request
         self.is_prefilling = len(request.tokens) - self.planned > 1
         self.pass_key = request.priority, self.is_prefilling, request.arrival
 
     def grammar_seconds(self) -> float:
-        """What its grammar adds to its next step. Before its first, the worker may have dropped
-        the compiled grammar from its cache.
+        """The time that the request's grammar adds to its next step.
+
+        The first step may include compiling, since the worker's cache may have dropped the grammar.
         """
         if not (cost := self.request.grammar_cost):
             return 0.0
         return cost.mask_seconds + (0.0 if self.has_started else cost.compile_seconds)
 
     def can_take_cached_block(self, block_size: int) -> bool:
-        """Whether its next block could come from the prefix cache. Only before it has started."""
+        """Whether the next block could come from the prefix cache. Valid only before it starts."""
         is_aligned = self.confirmed == self.capacity
         return is_aligned and self.confirmed + block_size <= self.request.reusable_tokens
 
     def wanted_tokens(self) -> int:
-        """The tokens that are known but not yet planned.
-
-        As in vLLM, a decode is just a count of 1.
-        """
+        """The number of tokens that are known but not yet planned. As in vLLM, a decode is 1."""
         behind = len(self.request.tokens) - self.planned
         if behind > 0:
             return behind

@@ -27,18 +27,19 @@ class Share:
     )
 
     def __init__(self, name: str | int, parent: "Share | None") -> None:
-        self.name, self.parent = name, parent or self
+        self.name = name
+        self.parent = parent or self
         self.tokens = 0  # prompt tokens count on admission, and output tokens as they come
         self.last_turn = 0  # when one of its prompts was last first in a step
         self.live = 0
         self.members: dict[str | int, Share] = {}
         # The members that have requests in the waiting queue, each with a ticket that breaks ties
         self._waiting: dict[Share, int] = {}
-        self._heap: list[tuple[int, int, Share]] = []  # entries go stale, and are mended at the top
+        self._heap: list[tuple[int, int, Share]] = []  # stale items are fixed when on top
         self._last_to_leave: Share | None = None
 
     def join(self, priority: int, tenant: Tenant) -> "Share":
-        """Call on the root, for a new request. Returns its user's share."""
+        """Register a new request with the root share, and return the share of its user."""
         share = self
         for name in (priority, tenant.name, tenant.user):
             if name not in share.members:
@@ -48,14 +49,14 @@ class Share:
         return share
 
     def leave(self) -> None:
-        """Call on a user's share, when one of its requests ends."""
+        """Unregister a request from its user's share, and drop shares that become empty."""
         for share in (self, self.parent, self.parent.parent):
             share.live -= 1
             if not share.live:
                 del share.parent.members[share.name]
 
     def charge(self, tokens: int) -> None:
-        """Call on a user's share. Its tenant pays too, so inventing users gains nothing."""
+        """Charge a user and its tenant alike, so that inventing users gains a tenant nothing."""
         self.tokens += tokens
         self.parent.tokens += tokens
 
@@ -81,7 +82,7 @@ class Share:
     def next_member(self) -> "Share":
         """The waiting member with the fewest tokens.
 
-        Counts only grow, so a stale entry is too low.
+        Counts only grow, so a stale heap item is too low, and always reaches the top in time.
         """
         while True:
             tokens, ticket, member = self._heap[0]

@@ -1,4 +1,4 @@
-"""The size of the caches, in the memory that the weights leave."""
+"""Sizes the KV cache, the pool of recurrent states and the host tier from the free memory."""
 
 import logging
 import math
@@ -17,21 +17,26 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.5  # on a CPU, other programs need memory too
 _DEFAULT_HOST_TIER_BYTES = 4 << 30
-_MAPPED_LATER = 256 << 20  # by the compiler and by threads, which crash if they can't have it
-_SNAPSHOTS_FOR_A_REQUEST, _FINISHED_REQUESTS = 3, 8  # what recurrent states are sized for
+# Address space to leave for the compiler and for threads, which crash if they can't map it
+_MAPPED_LATER = 256 << 20
+# The pool of states has room for so many snapshots of each running and recently finished request.
+_SNAPSHOTS_PER_REQUEST = 3
+_FINISHED_REQUESTS = 8
 
 
 class Memory(NamedTuple):
-    """The bytes that are there for one rank's KV cache."""
+    """The bytes available to one rank's caches."""
 
     free: int
     allowed: int  # by `gpu_memory_utilization`
 
 
 class Needs(NamedTuple):
+    """The cache memory that a model and its draft model need on one rank."""
+
     groups: CacheGroups
-    token_bytes: int  # in one block
-    state_bytes: int = 0
+    token_bytes: int  # for one token in one block
+    state_bytes: int = 0  # for one recurrent state
 
 
 class CacheSize(NamedTuple):
@@ -50,7 +55,8 @@ def host_memory(config: EngineConfig) -> Memory:
 def size_host_tier(start: Start, token_bytes: int) -> int:
     """The number of KV blocks to keep in host memory beside a GPU."""
     config = start.config
-    free, wanted = available_memory(), config.kv_offloading_size
+    free = available_memory()
+    wanted = config.kv_offloading_size
     if config.backend != "cuda" or not config.enable_prefix_caching:
         return 0
     total = min(_DEFAULT_HOST_TIER_BYTES, free // 4) if wanted is None else int(wanted * 2**30)
@@ -70,7 +76,7 @@ def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int
         blocks_in_flight=math.ceil(rows_in_flight / config.block_size),
         num_states=states,
     )
-    if (running := groups.most_running(config.max_num_seqs, steps_in_flight)) < config.max_num_seqs:
+    if (running := groups.max_running(config.max_num_seqs, steps_in_flight)) < config.max_num_seqs:
         logger.warning(
             "The recurrent states that fit in memory let %d requests run at once.", running
         )
@@ -81,11 +87,11 @@ def size_caches(start: Start, needs: Needs, memory: Memory, steps_in_flight: int
 
 
 def _check_mappable(config: EngineConfig, needs: Needs, size: CacheSize) -> None:
-    """The caches and the slots' tables are reserved whole, and `ulimit -v` counts that."""
+    """Check the caches and slot tables against `ulimit -v`, which counts reserved memory too."""
     caches = size.blocks * config.block_size * needs.token_bytes
     caches += size.groups.num_states * needs.state_bytes
-    slot_entries = size.max_model_len * (1 + size.groups.count / config.block_size)
-    tables = 4 * config.max_num_seqs * slot_entries  # of tokens and of blocks, in int32
+    slot_items = size.max_model_len * (1 + size.groups.count / config.block_size)
+    tables = 4 * config.max_num_seqs * slot_items  # of tokens and of blocks, in int32
     if caches + tables > (room := max(mappable_memory() - _MAPPED_LATER, 0)):
         raise ConfigError(
             f"Tables for {config.max_num_seqs} requests of {size.max_model_len} tokens reserve "
@@ -96,8 +102,9 @@ def _check_mappable(config: EngineConfig, needs: Needs, size: CacheSize) -> None
 
 
 def _count_states(start: Start, state_bytes: int, memory: Memory, steps_in_flight: int) -> int:
-    """They get up to half of the caches' memory."""
-    config, fewest = start.config, 1 + steps_in_flight
+    """The number of recurrent states. They get up to half of the caches' memory."""
+    config = start.config
+    fewest = 1 + steps_in_flight
     if not state_bytes:
         return 0
     if fewest * state_bytes > memory.free and not start.is_restart:
@@ -105,31 +112,31 @@ def _count_states(start: Start, state_bytes: int, memory: Memory, steps_in_fligh
             f"One request's recurrent states take {fewest * state_bytes / 1e9:.2f} GB, but only "
             f"{memory.free / 1e9:.2f} GB of memory is free. Free some, or use a smaller model."
         )
-    wanted = (config.max_num_seqs + _FINISHED_REQUESTS) * (fewest + _SNAPSHOTS_FOR_A_REQUEST)
+    wanted = (config.max_num_seqs + _FINISHED_REQUESTS) * (fewest + _SNAPSHOTS_PER_REQUEST)
     budget = min(config.kv_cache_memory_bytes or memory.allowed, memory.free)
     return max(min(wanted, budget // 2 // state_bytes), fewest)
 
 
 def _count_blocks(start: Start, needs: Needs, memory: Memory) -> tuple[int, int]:
     """The number of blocks, and a context limit that fits in them."""
-    config, groups = start.config, needs.groups
-    block_bytes, for_states = (
-        needs.token_bytes * config.block_size,
-        groups.num_states * needs.state_bytes,
-    )
-    free = memory.free - for_states
+    config = start.config
+    groups = needs.groups
+    block_bytes = needs.token_bytes * config.block_size
+    state_pool_bytes = groups.num_states * needs.state_bytes
+    free = memory.free - state_pool_bytes
     wanted_length = config.max_model_len or start.model.shape.max_position_embeddings
-    wanted_entries = math.ceil(wanted_length / config.block_size)
-    blocks_for_one_request = groups.most_blocks(wanted_entries)
-    allowed_blocks = max(memory.allowed - for_states, 0) // block_bytes
+    wanted_logical = math.ceil(wanted_length / config.block_size)
+    blocks_for_one_request = groups.peak_blocks(wanted_logical)
+    allowed_blocks = max(memory.allowed - state_pool_bytes, 0) // block_bytes
     if config.num_gpu_blocks_override:  # to users, a block holds its tokens for all layers
-        setting, blocks = "num_gpu_blocks_override", config.num_gpu_blocks_override * groups.count
+        setting = "num_gpu_blocks_override"
+        blocks = config.num_gpu_blocks_override * groups.count
     elif config.kv_cache_memory_bytes:
         setting = "kv_cache_memory_bytes"
-        blocks = max(config.kv_cache_memory_bytes - for_states, 0) // block_bytes
+        blocks = max(config.kv_cache_memory_bytes - state_pool_bytes, 0) // block_bytes
     else:
         setting = "gpu_memory_utilization"
-        blocks = min(allowed_blocks, config.max_num_seqs * wanted_entries * groups.count)
+        blocks = min(allowed_blocks, config.max_num_seqs * wanted_logical * groups.count)
 
     if start.is_restart:
         # Refusing now would lose every live request. Shrink instead, down to one request of full
@@ -143,8 +150,8 @@ def _count_blocks(start: Start, needs: Needs, memory: Memory) -> tuple[int, int]
             f"{setting} asks for a KV cache of {blocks * block_bytes / 1e9:.1f} GB, but only "
             f"{free / 1e9:.1f} GB of memory is free. Lower it."
         )
-    entries = bisect_right(range(1, wanted_entries + 1), blocks, key=groups.most_blocks)
-    capacity = entries * config.block_size
+    logical_blocks = bisect_right(range(1, wanted_logical + 1), blocks, key=groups.peak_blocks)
+    capacity = logical_blocks * config.block_size
     if capacity == 0:
         raise ConfigError(
             f"One KV block takes {block_bytes * groups.count} bytes, and none fits. "

@@ -16,8 +16,9 @@ from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 
 def load_backend(start: Start, source: ModelSource, communicator: Communicator) -> Backend:
-    """`source` is the model of `start`, or its draft model."""
-    config, shapes = start.config, [each.shape for each in (start.model, start.draft_model) if each]
+    """Create a back end and load `source` onto it: `start`'s model, or its draft model."""
+    config = start.config
+    shapes = [each.shape for each in (start.model, start.draft_model) if each]
     backend = create_backend(
         config, source.shape, communicator, choose_groups(shapes, config.block_size)
     )

@@ -1,4 +1,4 @@
-"""The worker's life: load the model, then answer steps until the engine core goes."""
+"""The worker's main loop: load the model, then answer steps until the engine core exits."""
 
 import gc
 import logging
@@ -22,9 +22,11 @@ from camshaft.workers.running.runner import Runner, RunningStep
 
 def serve(argument: str) -> None:
     links = msgspec.json.decode(argument, type=WorkerLinks)
-    reader, lock = RingReader(links.steps), threading.Lock()
+    reader = RingReader(links.steps)
+    lock = threading.Lock()
     decode = msgspec.msgpack.Decoder(Step | CompileGrammar).decode
-    writer, encode = links.results and RingWriter(links.results), msgspec.msgpack.Encoder().encode
+    writer = links.results and RingWriter(links.results)
+    encode = msgspec.msgpack.Encoder().encode
 
     def answer(message: FromWorker) -> None:
         if writer:  # every rank computes the same result, so only rank 0 sends it
@@ -34,7 +36,7 @@ def serve(argument: str) -> None:
     [first_message] = reader.wait_and_receive()
     start = msgspec.msgpack.decode(first_message, type=Start)
     if links.rank:
-        logging.disable(logging.WARNING)  # rank 0 says the same
+        logging.disable(logging.WARNING)  # rank 0 logs the same warnings
     try:
         runner = create_runner(
             start, map_signals(links.signals), _create_communicator(start, links)

@@ -13,6 +13,7 @@ from camshaft.protocol.steps import Admission, Step
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.sampling.constraint import Constraint
 
+# One slot's sampling parameters, as a record that compiled samplers can read
 SETTINGS = np.dtype(
     [
         ("seed", np.int64),
@@ -35,11 +36,11 @@ SETTINGS = np.dtype(
 _COPIED = (SETTINGS.names or ())[:-3]
 
 
-PENDING = -1  # in the token table: a step that hasn't been collected is sampling it
+PENDING = -1  # in the token table: a token that an uncollected step is still sampling
 
 
 class Changes(NamedTuple):
-    """The entries that have changed since a GPU back end last updated its copies of the tables."""
+    """What has changed since a GPU back end last updated its copies of the tables."""
 
     admitted: list[int]
     block_slots: list[int]
@@ -62,7 +63,10 @@ class SlotState(Generic[TaskKind]):
 
 
 class SlotTables:
-    """The arrays are for back ends to read. `states` is the runner's own."""
+    """Each slot's tokens, block table and sampling parameters, in arrays that back ends read.
+
+    `states` holds each slot's task and progress, which the runner advances.
+    """
 
     def __init__(
         self,
@@ -75,17 +79,18 @@ class SlotTables:
         self._block_size = block_size
         # Every request gets these biases, in place of any that it has for the same tokens.
         self._bans = dict.fromkeys(suppressed_tokens, -math.inf)
-        most_biases = MAX_TOKEN_LIST + len(self._bans)
+        max_biases = MAX_TOKEN_LIST + len(self._bans)
         self.tokens = lazy_zeros((num_slots, max_model_len + 1), np.int32)
         self.blocks = lazy_zeros((num_slots, -(-max_model_len // block_size) * groups), np.int32)
         self.settings = np.zeros(num_slots, SETTINGS)
-        self.bias_tokens = lazy_zeros((num_slots, most_biases), np.int32)
-        self.bias_values = lazy_zeros((num_slots, most_biases), np.float32)
+        self.bias_tokens = lazy_zeros((num_slots, max_biases), np.int32)
+        self.bias_values = lazy_zeros((num_slots, max_biases), np.float32)
         self.stop_tokens = lazy_zeros((num_slots, MAX_TOKEN_LIST), np.int32)
         self.states: dict[int, SlotState[Any]] = {}
         self._watchers: list[Changes] = []
 
     def watch(self) -> Changes:
+        """Return a record to which all later changes are appended. The caller clears it."""
         self._watchers.append(changes := Changes([], [], []))
         return changes
 
@@ -96,7 +101,8 @@ class SlotTables:
         self._set_blocks(step.block_slots, step.block_indexes, step.block_ids)
 
     def admit(self, admission: Admission) -> None:
-        slot, task = admission.slot, admission.task
+        slot = admission.slot
+        task = admission.task
         if isinstance(task, Sampling):
             if self._bans:
                 task = replace(task, logit_bias=task.logit_bias | self._bans)
@@ -134,7 +140,8 @@ class SlotTables:
             changes.block_indexes.extend(indexes)
 
     def _set_sampling(self, slot: int, sampling: Sampling, prompt_length: int) -> None:
-        biases, stops = sampling.logit_bias, sampling.stop_token_ids
+        biases = sampling.logit_bias
+        stops = sampling.stop_token_ids
         self.bias_tokens[slot, : len(biases)] = list(biases)
         self.bias_values[slot, : len(biases)] = list(biases.values())
         self.stop_tokens[slot, : len(stops)] = stops

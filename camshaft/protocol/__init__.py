@@ -1,1 +1,1 @@
-"""All that crosses a process boundary: messages, steps, the ring, and a model's shape."""
+"""Everything that crosses a process boundary: messages, steps, the ring, and a model's shape."""

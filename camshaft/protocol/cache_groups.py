@@ -1,25 +1,25 @@
-"""The kinds of cache that a model needs. Workers choose them, and the core hands out the blocks.
+"""Describes the caches that a model needs. Workers choose them, and the core allocates the blocks.
 
-Attention layers are dealt into *groups* of about one size, as in vLLM, so that a single pool of
-blocks serves them all. Each `block_size` tokens of a request are one *entry* of its block table,
-and an entry has a block for every group: `table[entry * groups + group]`, full groups first.
+As in vLLM, attention layers are divided into KV cache *groups* of about equal size, so that one
+pool of blocks serves them all. Every `block_size` tokens of a request are a *logical block*, which
+has one block in each group: `table[logical * groups + group]`, with the full groups first.
 
 Recurrent layers keep a *state* instead, whose size doesn't depend on the number of tokens. States
-are blocks of a second pool.
+are the blocks of a second pool.
 
-An encoder has no group at all. It keeps nothing between steps, so each input must fit in one.
+An encoder has no groups. It keeps nothing between steps, so each input must fit in one step.
 """
 
 from msgspec import Struct
 
-NO_BLOCK = -1  # in a table: behind the window. As a state: the one before the first token
+NO_BLOCK = -1  # in a block table, a block that left the window; as a state, the initial state
 
 
 class CacheGroups(Struct, frozen=True):
     full: int = 1  # groups that keep every token
-    windowed: int = 0  # groups that give back the blocks behind their window
-    window_blocks: int = 0  # the entries that those keep, before the one being written
-    blocks_in_flight: int = 0  # the most entries of one request that the steps in flight can add
+    windowed: int = 0  # groups that free blocks once they leave the sliding window
+    window_blocks: int = 0  # logical blocks that a windowed group keeps before the current one
+    blocks_in_flight: int = 0  # the most logical blocks that steps in flight can add to a request
     num_states: int = 0
 
     @property
@@ -31,22 +31,23 @@ class CacheGroups(Struct, frozen=True):
         """Whether a prompt can be computed in chunks, or resumed from the prefix cache."""
         return self.count > 0
 
-    def entries_in(self, blocks: int) -> int:
+    def count_logical(self, blocks: int) -> int:
         return blocks // self.count if self.count else 0
 
-    def window_start(self, entry: int) -> int:
-        """The first entry that windowed layers need in order to compute this one."""
-        return max(entry - self.window_blocks, 0) if self.windowed else 0
+    def window_start(self, logical: int) -> int:
+        """The first logical block that windowed layers read in order to compute this one."""
+        return max(logical - self.window_blocks, 0) if self.windowed else 0
 
-    def most_blocks(self, entries: int) -> int:
-        """The most that a request holds at once, on its way to this many entries."""
+    def peak_blocks(self, logical_blocks: int) -> int:
+        """The most blocks that a request holds at once while it grows to this length."""
         widest = self.window_blocks + 1 + self.blocks_in_flight
-        return self.full * entries + self.windowed * min(entries, widest)
+        return self.full * logical_blocks + self.windowed * min(logical_blocks, widest)
 
-    def most_running(self, max_num_seqs: int, steps_in_flight: int) -> int:
-        """A running request holds a state, and one more for each step in flight.
+    def max_running(self, max_num_seqs: int, steps_in_flight: int) -> int:
+        """The number of requests that can run at once.
 
-        A quarter of the states is left for the prefix cache and for paused requests.
+        Each needs one recurrent state, plus one for each step in flight. A quarter of the states is
+        left for the prefix cache and for paused requests.
         """
         if not self.num_states:
             return max_num_seqs

@@ -1,4 +1,4 @@
-"""What the frontend and the engine core say to each other, as msgpack over ZeroMQ."""
+"""Messages between the frontend and the engine core, sent as msgpack over ZeroMQ."""
 
 from typing import Any, Literal
 
@@ -10,31 +10,30 @@ from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.model_config import ModelConfig
 
-PROTOCOL_VERSION = 1
-MAX_TOKEN_LIST = 1024  # entries in one request's logit bias, and in its stop tokens
+PROTOCOL_VERSION = 2
+MAX_TOKEN_LIST = 1024  # the most tokens in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
 NO_TOKEN_LIMIT = 2**31  # as `max_tokens`: only `max_model_len` limits the output
 MAX_COMPILE_SECONDS = 5.0  # for one grammar
-# How llguidance lays JSON out. If white space were free, a small model might write nothing else.
+# Fixed JSON formatting for llguidance. With free white space, a small model may write only that.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar(Struct, frozen=True):
-    kind: Literal[
-        "json", "regex", "choice", "grammar", "calls"
-    ]  # the last is Lark, for strict tools
+    # "calls" is the Lark grammar of a request's strict tools.
+    kind: Literal["json", "regex", "choice", "grammar", "calls"]
     source: str
 
 
 class GrammarCost(Struct, frozen=True):
-    """The worker's processor time, as measured when it compiled the grammar and tried it out."""
+    """The CPU time that a grammar costs a worker, measured when it was compiled and tried out."""
 
     compile_seconds: float = 0.0
     mask_seconds: float = 0.0  # for one token
 
 
 class Thinking(Struct, frozen=True):
-    """A reasoning model may think between these two tokens. The grammar applies only after that."""
+    """The tokens that enclose a reasoning model's thought. A grammar applies only after the end."""
 
     start_token: int
     end_token: int
@@ -43,9 +42,9 @@ class Thinking(Struct, frozen=True):
 
 
 class Pooling(Struct, frozen=True, tag=True):
-    """The task of turning a prompt into one vector. The request ends with it, and has no tokens."""
+    """The task of turning a prompt into one vector. The request generates no tokens."""
 
-    dimensions: int | None = None  # the vector is cut to so many, before it is normalized
+    dimensions: int | None = None  # truncate the vector to this size before normalizing it
     normalizes: bool = False
     second_segment: int | None = None  # the position at which a pair's document begins
 
@@ -69,10 +68,10 @@ class Sampling(Struct, frozen=True, tag=True):
     prompt_logprobs: int = NO_LOGPROBS
     grammar: Grammar | None = None
     thinking: Thinking | None = None
-    call_openings: list[list[int]] = []  # the grammar doesn't apply to an answer that begins so
-    call_grammar: Grammar | None = None  # lets prose pass, and holds strict tools to their schemas
-    call_markers: dict[int, str] = {}  # the tokens that `call_grammar` knows by their text
-    banned_sequences: list[list[int]] = []  # the output never holds one
+    call_openings: list[list[int]] = []  # prefixes of tool calls, to which `grammar` doesn't apply
+    call_grammar: Grammar | None = None  # allows any prose, but holds strict tools to their schemas
+    call_markers: dict[int, str] = {}  # tokens that `call_grammar` matches by their text
+    banned_sequences: list[list[int]] = []  # token sequences that the output must not contain
 
     @property
     def needs_masks(self) -> bool:
@@ -99,7 +98,7 @@ class ModelSource(Struct):
     shape: ModelConfig
     weight_files: list[str]
     gguf_tensors: dict[str, GgufTensor] | None = None  # None for safetensors
-    # Files whose tensors' names get a prefix, by that prefix: sentence-transformers' Dense modules
+    # The files of sentence-transformers' Dense modules, keyed by the prefix for their tensor names
     module_files: dict[str, str] = {}
 
 
@@ -109,14 +108,14 @@ class Start(Struct, tag=True):
     config: EngineConfig
     model: ModelSource
     draft_model: ModelSource | None = None
-    tokenizer_file: str = ""  # these two are for grammars
+    tokenizer_file: str = ""  # grammars need this and `eos_token_ids`
     eos_token_ids: list[int] = []
     is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
     suppressed_token_ids: list[int] = []  # no request samples these
 
 
 class Tenant(Struct, frozen=True, array_like=True):
-    """Whose request it is. Within a priority, tenants take turns, and so do a tenant's users."""
+    """The owner of a request. Within a priority, tenants take turns, and so do their users."""
 
     name: str = "default"
     user: str = ""
@@ -132,7 +131,7 @@ _SHARED_BY_SIBLINGS: dict[str, Any] = {
 
 
 class AddRequest(Struct, tag=True):
-    """Starts one sequence, or carries it on in a new engine core after a restart."""
+    """Starts one sequence, or resumes it in a new engine core after a restart."""
 
     id: int
     token_ids: list[int]
@@ -174,7 +173,10 @@ class SetPriority(Struct, tag=True):
 
 
 class CompileGrammar(Struct, tag=True):
-    """The core passes it on to the workers, and passes back their `GrammarCompiled`."""
+    """Asks for a grammar to be compiled.
+
+    The core relays it to the workers, and their answer back.
+    """
 
     id: int
     grammar: Grammar
@@ -182,17 +184,17 @@ class CompileGrammar(Struct, tag=True):
 
 
 class ReportLoad(Struct, tag=True):
-    """Answered by one `Load`."""
+    """Asks the core for one `Load` message."""
 
 
 class Shutdown(Struct, tag=True):
-    """Stop the workers, reap them, and exit."""
+    """Tells the core to stop the workers, reap them, and exit."""
 
 
 class Receipt(Struct, tag=True):
-    """Flow control. The core sends one every few steps, and the frontend echoes it on reading it.
+    """Flow control: the core sends one every few steps, and the frontend echoes it back.
 
-    So the core knows how far behind the frontend is, and can wait for it.
+    The core thus knows how far behind the frontend is, and can wait for it.
     """
 
 
@@ -214,7 +216,7 @@ class Drafting(Struct, frozen=True):
 
 
 class Ready(Struct, tag=True):
-    """The model is loaded. Rank 0 sends this to the core, which passes it on."""
+    """Reports that the model is loaded. Rank 0 sends it to the core, which passes it on."""
 
     num_blocks: int
     max_model_len: int
@@ -224,7 +226,7 @@ class Ready(Struct, tag=True):
     is_interruptible: bool = False  # workers can drop a step that they have begun
     numbers: str = ""  # the arithmetic that the back end chose, for the log
     groups: CacheGroups = CacheGroups()
-    expert_share: float = 0.0  # the part of a layer's experts that one token uses, if it has any
+    expert_share: float = 0.0  # the fraction of a layer's experts that one token uses, or 0
 
 
 Ending = Literal[
@@ -270,7 +272,7 @@ class GrammarCompiled(Struct, tag=True):
 
 
 class WorkerLost(Struct, tag=True):
-    """A worker has died. This is the core's last message."""
+    """Reports that a worker has died. It is the core's last message."""
 
     error_class: str
     cause: str

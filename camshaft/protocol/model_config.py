@@ -59,12 +59,12 @@ class AttentionConfig(msgspec.Struct, kw_only=True, frozen=True, tag="attention"
     num_key_value_heads: Size
     head_dim: Annotated[Size, msgspec.Meta(multiple_of=2)]
     rotary: RotaryConfig | None = None
-    query_scale: Positive | None = None  # default: head_dim ** -0.5
+    query_scale: Positive | None = None  # None means head_dim ** -0.5
     sliding_window: Size | None = None  # the most tokens that a query sees, its own included
     has_output_gate: bool = False  # the query matrix holds a query and then a gate for each head
     normalizes_values: bool = False
     values_from_keys: bool = False  # there is no value matrix: the key matrix serves for both
-    kv_layer: int | None = None  # it has no KV of its own, and reads that earlier layer's
+    kv_layer: int | None = None  # an earlier layer whose KV this one reads, having none of its own
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -171,7 +171,7 @@ class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
     num_experts_per_tok: Size
     moe_intermediate_size: Size
     norm_topk_prob: bool = True  # the chosen experts' weights are scaled to add up to 1
-    shared: DenseConfig | None = None  # every token goes through this one too
+    shared: DenseConfig | None = None  # a shared expert, which every token goes through too
 
     def __post_init__(self) -> None:
         if self.num_experts_per_tok > self.num_experts:
@@ -202,7 +202,7 @@ class LayerConfig(msgspec.Struct, frozen=True):
 class ProjectionConfig(msgspec.Struct, frozen=True):
     """A dense layer after pooling: a classifier's, or a sentence-transformers Dense module."""
 
-    name: str  # of its tensors
+    name: str  # the prefix of its tensors' names
     outputs: Size
     has_bias: bool = True
     has_tanh: bool = False
@@ -213,7 +213,7 @@ class PoolerConfig(msgspec.Struct, kw_only=True, frozen=True):
 
     mode: Literal["cls", "last", "mean", "mean_sqrt_len", "max"]
     projections: tuple[ProjectionConfig, ...] = ()
-    # A language model reranks by the logit of a token such as "yes", less that of any second one.
+    # A language model reranks by the logit of a token such as "yes", minus that of a second token.
     answer_tokens: tuple[int, ...] = ()
 
     @property
@@ -228,7 +228,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     layers: tuple[LayerConfig, ...]
     max_position_embeddings: Size = 2048
     dtype: str = "bfloat16"
-    overflows_float16: bool = False  # its activations do
+    overflows_float16: bool = False  # its activations exceed float16's range
     tie_word_embeddings: bool = False
     tensor_names: TensorNames = TensorNames()
 
@@ -239,8 +239,8 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     attention_output_bias: bool = False
     mlp_bias: bool = False
     embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0  # for what each mixer and feed-forward adds
-    logits_scaling: Positive = 1.0  # a divisor
+    residual_multiplier: float = 1.0  # scales what each mixer and feed-forward adds
+    logits_scaling: Positive = 1.0  # the logits are divided by this
     final_logit_softcapping: Positive | None = None
     # Above 0, each layer also has an embedding of the token, of this width.
     hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] = 0
@@ -249,7 +249,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     # In an encoder, every token sees its whole input, and each norm follows its residual.
     is_encoder: bool = False
     type_vocab_size: Size = 1  # segments: a reranker's document may be in the second
-    first_position: Annotated[int, msgspec.Meta(ge=0)] = 0  # rows before it in the table are unused
+    first_position: Annotated[int, msgspec.Meta(ge=0)] = 0  # the position table's first used row
 
     @property
     def vector_size(self) -> int:
@@ -260,7 +260,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
 
     @property
     def expert_share(self) -> float:
-        """The part of a layer's experts that one token uses. 0 if there are none."""
+        """The fraction of a layer's experts that one token uses, or 0 if there are no experts."""
         for layer in self.layers:
             if isinstance(experts := layer.feed_forward, ExpertsConfig):
                 return experts.num_experts_per_tok / experts.num_experts

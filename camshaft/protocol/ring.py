@@ -20,7 +20,7 @@ _HEADER = struct.Struct("=I?3x")  # the chunk's length; whether it ends its mess
 
 
 class RingEnd(msgspec.Struct):
-    """The descriptors that one party needs. They keep their numbers in a child process."""
+    """The descriptors that the writer or a reader needs. A child inherits the same numbers."""
 
     memory: int
     num_slots: int
@@ -58,7 +58,7 @@ def _wait_for_any(counters: list[int]) -> None:
 
 
 class RingWriter:
-    """Never blocks unless asked to: what doesn't fit yet waits in a backlog."""
+    """Writes messages without blocking: what doesn't fit yet waits in a backlog."""
 
     def __init__(self, end: RingEnd) -> None:
         self._end = end
@@ -112,7 +112,8 @@ class RingReader:
         self._memory = mmap.mmap(end.memory, end.num_slots * end.slot_bytes, prot=mmap.PROT_READ)
         self._next_slot = 0
         self._chunks: list[bytes] = []
-        [self.doorbell], [self._freed] = end.filled, end.freed
+        [self.doorbell] = end.filled
+        [self._freed] = end.freed
 
     def receive(self) -> list[bytes]:
         """The messages that have arrived whole since the last call."""

@@ -1,19 +1,20 @@
-"""Rewrites a JSON schema without the keywords that llguidance refuses but that constrain nothing.
+"""Removes the JSON Schema keywords that llguidance refuses although they constrain nothing.
 
-pydantic and zod write many of them. A keyword that does constrain, and can't be enforced, stays, so
-that the schema is refused by its name.
+pydantic and zod write many such keywords. One that does constrain, and can't be enforced, is kept,
+so that llguidance refuses the schema and names it.
 """
 
 import re
 from typing import Any
 from urllib.parse import unquote
 
-# To JSON Schema, any other format is only a note.
+# JSON Schema treats any other format as an annotation.
 _ENFORCED_FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
 _FORMAT_SYNONYMS = {"url": "uri", **{f"uuid{version}": "uuid" for version in range(1, 9)}}
+# Values for which a keyword has no effect
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "unevaluatedProperties": (True, {}),
@@ -22,8 +23,9 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "dependentSchemas": ({},),
     "dependencies": ({},),
 }
+# Keywords that have no effect unless another one is present
 _IDLE_WITHOUT = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
-_NOTES = {"title", "description", "$comment", "examples", "default"}
+_ANNOTATIONS = {"title", "description", "$comment", "examples", "default"}
 _HOLD_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
 _HOLD_NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
@@ -47,14 +49,14 @@ def without_idle_keywords(schema: Any, root: Any = None) -> Any:
     for name in kept.keys() & _HOLD_NAMED_SCHEMAS:
         if isinstance(named := kept[name], dict):
             kept[name] = {key: without_idle_keywords(each, root) for key, each in named.items()}
-    _settle_format(kept)
-    _settle_alternatives(kept, root)
+    _simplify_format(kept)
+    _simplify_alternatives(kept, root)
     _spell_out_property_names(kept, root)
     return kept
 
 
 def follow_reference(root: Any, reference: str) -> Any:
-    """What a `$ref` points to within its own schema, or None."""
+    """Resolve a `$ref` within its own schema. Returns None if there is no such target."""
     for part in unquote(reference).split("/")[1:]:
         if isinstance(root, list):
             root = {str(index): each for index, each in enumerate(root)}
@@ -63,7 +65,7 @@ def follow_reference(root: Any, reference: str) -> Any:
     return root
 
 
-def _settle_format(schema: dict[str, Any]) -> None:
+def _simplify_format(schema: dict[str, Any]) -> None:
     if not isinstance(given := schema.get("format"), str):
         return
     schema["format"] = _FORMAT_SYNONYMS.get(given, given)
@@ -73,8 +75,8 @@ def _settle_format(schema: dict[str, Any]) -> None:
         del schema["pattern"]  # zod repeats a format as a regex that Rust can't read
 
 
-def _settle_alternatives(schema: dict[str, Any], root: Any) -> None:
-    """Rewrites two unions that llguidance refuses, though every value that is left fits them."""
+def _simplify_alternatives(schema: dict[str, Any], root: Any) -> None:
+    """Rewrite two kinds of union that llguidance refuses. The result allows no new values."""
     if "anyOf" not in schema and _is_tagged_union(schema.get("oneOf"), root):
         schema["anyOf"] = schema.pop("oneOf")
     # pydantic's Decimal is a number, or a string whose pattern Rust can't read.
@@ -93,7 +95,8 @@ def _is_tagged_union(branches: Any, root: Any) -> bool:
             branch = follow_reference(root, target)
         if not isinstance(branch, dict) or branch.get("type") != "object":
             return False
-        properties, required = branch.get("properties"), branch.get("required")
+        properties = branch.get("properties")
+        required = branch.get("required")
         if not (isinstance(properties, dict) and isinstance(required, list)):
             return False
         for key, each in properties.items():
@@ -103,15 +106,15 @@ def _is_tagged_union(branches: Any, root: Any) -> bool:
 
 
 def _spell_out_property_names(schema: dict[str, Any], root: Any) -> None:
-    """A record's keys: any string, those of an enum, or those that match a pattern."""
+    """Replace `propertyNames` if it allows any string, an enum's values, or a pattern's matches."""
     names = schema.get("propertyNames")
     if isinstance(names, dict) and isinstance(target := names.get("$ref"), str):
         names = follow_reference(root, target)
     names = {} if names is True else names
     if not isinstance(names, dict):
         return
-    rules = {name: value for name, value in names.items() if name not in {"type", *_NOTES}}
-    _settle_format(rules)
+    rules = {name: value for name, value in names.items() if name not in {"type", *_ANNOTATIONS}}
+    _simplify_format(rules)
     values = schema.get("additionalProperties", True)
     if rules and schema.keys() & {"properties", "patternProperties"}:
         return

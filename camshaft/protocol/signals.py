@@ -1,4 +1,4 @@
-"""Two numbers in shared memory, for what the engine core and a worker must say in mid-step.
+"""Two counters in shared memory, for what the engine core and a worker must signal in mid-step.
 
 Both only grow, and no other data depends on them, so they need no locks or memory barriers.
 """

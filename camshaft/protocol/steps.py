@@ -1,7 +1,7 @@
-"""What the engine core and the workers say to each other, as msgpack over the ring.
+"""Messages between the engine core and the workers, sent as msgpack over the ring.
 
-A request is sent once, when it takes a slot. After that a step names only the slot and a count:
-workers know where each slot has got to, and read its tokens from their own tables.
+A request is sent once, when it takes a slot. After that a step names only the slot and a number of
+tokens: workers track each slot's position, and read its tokens from their own tables.
 """
 
 from msgspec import Struct
@@ -22,22 +22,22 @@ GRAMMAR_FAILED = -2
 
 
 class WorkerLinks(Struct):
-    """What a worker is started with."""
+    """A worker's rank and the file descriptors that it inherits."""
 
     rank: int
     steps: RingEnd
     results: RingEnd | None  # only rank 0 answers
-    signals: int  # a descriptor of the shared memory in `signals.py`
-    store: int  # a descriptor of an empty file, for torch.distributed's rendezvous
-    pipes: list[int]  # from rank 0 to each other rank. Rank 0 has the ends to write to
+    signals: int  # the shared memory of `signals.py`
+    rendezvous: int  # an empty file, through which the ranks set up torch.distributed
+    pipes: list[int]  # from rank 0 to each other rank. Rank 0 has the write ends
 
     def descriptors(self) -> list[int]:
         results = self.results.descriptors() if self.results else []
-        return [*self.steps.descriptors(), *results, self.signals, self.store, *self.pipes]
+        return [*self.steps.descriptors(), *results, self.signals, self.rendezvous, *self.pipes]
 
 
 class BlockCopy(Struct, array_like=True):
-    """One KV block goes from the GPU to the host tier, or back."""
+    """An order to copy one KV block from the GPU to the host tier, or back."""
 
     block: int
     host_block: int
@@ -47,13 +47,13 @@ class BlockCopy(Struct, array_like=True):
 class Snapshot(Struct, array_like=True):
     """A copy of a request's recurrent state, for the prefix cache."""
 
-    request: int  # its place in the step
-    tokens: int  # taken after this many. Not taken if the request's rows don't get there
+    request: int  # the request's index in the step
+    tokens: int  # taken after this many tokens, unless the request's rows end before that
     state: int
 
 
 class Admission(Struct):
-    """A request takes a slot, replacing whatever was there."""
+    """Puts a request into a slot, replacing whatever was there."""
 
     slot: int
     token_ids: list[int]
@@ -72,7 +72,7 @@ class Step(Struct, tag=True):
     block_slots: list[int] = []
     block_indexes: list[int] = []
     block_ids: list[int] = []
-    # Three columns with an entry for each request: its slot, its tokens to compute, its drafts.
+    # Three columns, indexed by request: its slot, its tokens to compute, and its drafts.
     slots: list[int] = []
     num_tokens: list[int] = []
     num_drafts: list[int] = []
@@ -88,12 +88,12 @@ class StepResult(Struct, tag=True):
     id: int
     # For each request, its accepted drafts and one more token. Empty in mid-prefill and if it pools
     token_ids: list[list[int]]
-    scores: dict[int, list[TokenScore]] = {}  # by place in the step, where logprobs were asked for
+    scores: dict[int, list[TokenScore]] = {}  # by index in the step, where logprobs were asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
     num_drafts: list[int] = []  # the drafter may make fewer than the step allowed
     seconds: float = 0.0  # the step's time, without draft_seconds
     draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
-    vectors: dict[int, bytes] = {}  # by place in the step, where a `Pooling` task has finished
+    vectors: dict[int, bytes] = {}  # by index in the step, where a `Pooling` task has finished
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 

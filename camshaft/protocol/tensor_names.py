@@ -4,9 +4,9 @@ import msgspec
 
 
 class TensorNames(msgspec.Struct, frozen=True):
-    """The defaults are those of Llama and Qwen. None: the model has no such part.
+    """Tensor names, with Llama's and Qwen's as defaults. None means that there is no such tensor.
 
-    Names leave out `.weight` and `.bias`, except those marked as whole.
+    Names leave out `.weight` and `.bias`, except those marked as full names.
     """
 
     embedding: str = "model.embed_tokens"
@@ -20,7 +20,7 @@ class TensorNames(msgspec.Struct, frozen=True):
     inputs_norm: str = "model.per_layer_projection_norm"
     layers_are_transposed: bool = False  # matrices are stored [inputs, outputs]
 
-    layer: str = "model.layers.{}"  # the rest are within it
+    layer: str = "model.layers.{}"  # the prefix of all names below
     mixer_norm: str = "input_layernorm"
     mixer_output_norm: str | None = None
     feed_forward_norm: str = "post_attention_layernorm"
@@ -28,7 +28,7 @@ class TensorNames(msgspec.Struct, frozen=True):
     input_gate: str = "per_layer_input_gate"  # these three add the layer's own input
     input_projection: str = "per_layer_projection"
     input_norm: str = "post_per_layer_input_norm"
-    layer_scale: str | None = None  # whole
+    layer_scale: str | None = None  # full name
 
     # Attention
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
@@ -44,8 +44,8 @@ class TensorNames(msgspec.Struct, frozen=True):
     delta_convolution: str = "linear_attn.conv1d"
     delta_norm: str = "linear_attn.norm"
     delta_output: str = "linear_attn.out_proj"
-    decay_bias: str = "linear_attn.dt_bias"  # whole
-    decay_rate: str = "linear_attn.A_log"  # whole
+    decay_bias: str = "linear_attn.dt_bias"  # full name
+    decay_rate: str = "linear_attn.A_log"  # full name
     decay_rate_is_log: bool = True  # else the file holds -exp of it
 
     # A dense feed-forward, or the shared expert
@@ -53,16 +53,16 @@ class TensorNames(msgspec.Struct, frozen=True):
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
 
-    # Experts. The tuples have the whole names under which a tensor is found in different
-    # checkpoints. It holds all experts, unless its name has a place for an expert's number.
+    # Experts. Each tuple lists the full names that different checkpoints use for one tensor. The
+    # tensor holds all experts, unless its name has a `{}` for an expert's index.
     router: tuple[str, ...] = ("mlp.gate.weight",)
     experts_gate_and_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)  # or else the next two
     experts_gate: tuple[str, ...] = ("mlp.experts.{}.gate_proj.weight",)
     experts_up: tuple[str, ...] = ("mlp.experts.{}.up_proj.weight",)
     experts_down: tuple[str, ...] = ("mlp.experts.down_proj", "mlp.experts.{}.down_proj.weight")
     shared_gate: str | None = None
-    router_norm: str | None = None  # whole
-    expert_scales: str | None = None  # whole
+    router_norm: str | None = None  # full name
+    expert_scales: str | None = None  # full name
     experts_norm: str | None = None  # in place of `feed_forward_norm`
     experts_output_norm: str | None = None  # both of these or neither
     shared_output_norm: str | None = None

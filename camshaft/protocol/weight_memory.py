@@ -1,4 +1,4 @@
-"""How much memory a model's weights take once loaded, and whether its devices have that."""
+"""Estimates the memory that a model's weights take once loaded, and checks that it is free."""
 
 import math
 
@@ -12,12 +12,13 @@ from camshaft.system.machine import available_memory
 
 
 def weight_bytes_by_rank(start: Start) -> list[int]:
-    """The draft model's are included."""
-    config, totals = start.config, [0] * start.config.tensor_parallel_size
+    """The bytes of weights on each rank, including the draft model's."""
+    config = start.config
+    totals = [0] * start.config.tensor_parallel_size
     for source in filter(None, [start.model, start.draft_model]):
         for rank in range(len(totals)):
             weights = source.shape.count_weights(Shard(rank, len(totals)))
-            totals[rank] += int(weights * _weight_size(config, source))
+            totals[rank] += int(weights * _bytes_per_weight(config, source))
     return totals
 
 
@@ -36,8 +37,8 @@ def check_weights_fit(config: EngineConfig, bytes_by_rank: list[int]) -> None:
             )
 
 
-def _weight_size(config: EngineConfig, source: ModelSource) -> float:
-    """In bytes, and roughly."""
+def _bytes_per_weight(config: EngineConfig, source: ModelSource) -> float:
+    """The approximate number of bytes that one loaded weight takes."""
     is_wide = config.dtype in ("float32", "float")
     expanded = 4 if is_wide or config.backend == "reference" else 2
     tensors = [(each, math.prod(each.shape)) for each in (source.gguf_tensors or {}).values()]

@@ -1,1 +1,1 @@
-"""Keeps account of KV blocks, states and slots by number. The memory itself is the workers'."""
+"""Tracks KV blocks, recurrent states and slots by number. The workers own the memory itself."""

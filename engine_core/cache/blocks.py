@@ -13,12 +13,12 @@ from camshaft.protocol.cache_groups import NO_BLOCK
 
 
 class BlockPool:
-    """Methods that take a request's blocks skip `NO_BLOCK`."""
+    """Allocates reference-counted blocks. Methods that take a block table skip `NO_BLOCK`."""
 
     def __init__(self, config: EngineConfig, num_blocks: int, host: HostTier) -> None:
         self.host = host
         self.num_blocks = self.num_free = num_blocks
-        self.holders = [0] * num_blocks  # each block's reference count
+        self.ref_counts = [0] * num_blocks
         # A stack, low numbers on top: workers commit memory only for blocks that get used.
         self._empty = list(range(num_blocks - 1, -1, -1))
         self.free_cached = FreeCachedBlocks(
@@ -29,10 +29,10 @@ class BlockPool:
         self._to_save_on_host: set[int] = set()
 
     def free_for(self, priority: int, total_blocks: int = 0) -> int:
-        """The free blocks that a request may take: those that aren't protected from its priority.
+        """The number of free blocks that a request of this priority may take.
 
-        A request of `total_blocks` that could never fit beside the protected ones may take any.
-        Otherwise it would block the queue while the machine stood idle.
+        That leaves out protected blocks, unless a request of `total_blocks` could never fit beside
+        them. It would then block the queue while the machine stood idle.
         """
         protected = self.free_cached.count_protected_from(priority)
         return self.num_free - (protected if total_blocks + protected <= self.num_blocks else 0)
@@ -43,18 +43,21 @@ class BlockPool:
             self._empty.pop() if self._empty else self._reclaim_cached_block() for _ in range(count)
         ]
         for block in blocks:
-            self.holders[block] = 1
+            self.ref_counts[block] = 1
         return blocks
 
     def release(self, blocks: list[int], priority: int | None) -> None:
-        """Without a priority, nobody is likely to want them again, so they are reclaimed first."""
-        # Last block first, so that it is reclaimed first: a block is useless without those before
-        # it.
-        for block in _real(reversed(blocks)):
-            self.holders[block] -= 1
+        """Drop one reference to each block.
+
+        `priority` is the holder's. None means that nobody is likely to want the blocks again, so
+        they are reclaimed first.
+        """
+        # The last block is reclaimed first, since it is useless without those before it.
+        for block in _skip_missing(reversed(blocks)):
+            self.ref_counts[block] -= 1
             if block in self._key_of and priority is not None:
                 self.free_cached.note_user(block, priority)
-            if self.holders[block] == 0:
+            if self.ref_counts[block] == 0:
                 self.num_free += 1
                 if block in self._key_of:
                     self.free_cached.add(block, is_wanted=priority is not None)
@@ -70,21 +73,22 @@ class BlockPool:
         A block that is only planned may never be written, since its step can be interrupted.
         """
         if key not in self._block_of and block != NO_BLOCK:
-            self._block_of[key], self._key_of[block] = block, key
+            self._block_of[key] = block
+            self._key_of[block] = key
 
     def discard(self, key: bytes) -> None:
         """Empty a cached block, unless it is held."""
-        if (block := self.find(key)) != NO_BLOCK and self.holders[block] == 0:
+        if (block := self.find(key)) != NO_BLOCK and self.ref_counts[block] == 0:
             self.free_cached.forget(block)
             del self._block_of[key], self._key_of[block]
             self._empty.append(block)
 
     def restore(self, keys: list[bytes]) -> list[int]:
         """Allocate blocks, and have the workers fill them from the host tier."""
-        places = self.host.claim(keys)
+        host_blocks = self.host.claim(keys)
         blocks = self.allocate(len(keys))
-        for place, block in zip(places, blocks, strict=True):
-            self.host.load(place, block)
+        for host_block, block in zip(host_blocks, blocks, strict=True):
+            self.host.load(host_block, block)
         return blocks
 
     def keep_if_reclaimed(self, blocks: list[int]) -> None:
@@ -96,16 +100,16 @@ class BlockPool:
         self._to_save_on_host.update(block for block in blocks if block in self._key_of)
 
     def count_free(self, blocks: list[int]) -> int:
-        return sum(self.holders[block] == 0 for block in _real(blocks))
+        return sum(self.ref_counts[block] == 0 for block in _skip_missing(blocks))
 
     def share(self, blocks: list[int]) -> None:
         """Take one more reference to each block of a prefix cache hit."""
-        for block in _real(blocks):
-            if self.holders[block] == 0:
+        for block in _skip_missing(blocks):
+            if self.ref_counts[block] == 0:
                 self.free_cached.remove(block)
                 self._to_save_on_host.discard(block)
                 self.num_free -= 1
-            self.holders[block] += 1
+            self.ref_counts[block] += 1
 
     def _reclaim_cached_block(self) -> int:
         block = self.free_cached.pop()
@@ -116,5 +120,5 @@ class BlockPool:
         return block
 
 
-def _real(blocks: Iterable[int]) -> list[int]:
+def _skip_missing(blocks: Iterable[int]) -> list[int]:
     return [block for block in blocks if block != NO_BLOCK]

@@ -1,23 +1,25 @@
-"""The order in which cached blocks are reclaimed, and which of them less urgent work must leave.
+"""Orders free cached blocks for reclaiming, and protects urgent work's blocks from bulk work.
 
-Blocks go by age, except those that are *protected*: used lately by work that is more urgent than
-bulk. So a conversation still has its prefix at its next turn, however much bulk work ran between.
+The least recently used block goes first, unless it is *protected*: recently used by work that is
+more urgent than bulk. So a chat still has its prefix at its next turn, however much bulk work ran
+in between.
 """
 
 from collections import OrderedDict
 
-_MOST_PROTECTED_PRIORITIES = 16  # which bounds the work of each look-up
+_MAX_PROTECTED_PRIORITIES = 16  # bounds the work of `count_protected_from`
 
 
 class FreeCachedBlocks:
     def __init__(self, num_blocks: int, bulk_priority: int, protection_seconds: float) -> None:
-        self._most_protected = num_blocks // 2
-        self._bulk_priority, self._protection_seconds = bulk_priority, protection_seconds
+        self._max_protected = num_blocks // 2
+        self._bulk_priority = bulk_priority
+        self._protection_seconds = protection_seconds
         self._now = 0.0
         self._by_age: OrderedDict[int, None] = OrderedDict()
         self._protected: dict[int, OrderedDict[int, None]] = {}  # by priority, and then by age
         self._num_protected = 0
-        # By block: the priority of its most urgent user, and until when that counts
+        # By block: the priority of its most urgent user, and when that claim expires
         self._claims: dict[int, tuple[int, float]] = {}
 
     def advance_clock(self, now: float) -> None:
@@ -27,7 +29,7 @@ class FreeCachedBlocks:
                 self._unprotect_oldest(priority)
 
     def note_user(self, block: int, priority: int) -> None:
-        """Call for each request that lets go of a cached block, before `add`."""
+        """Record that a request of this priority has released the block. Call it before `add`."""
         if priority < self._bulk_priority:
             claimant, until = self._claims.get(block, (priority, 0.0))
             if priority <= claimant or until <= self._now:
@@ -45,13 +47,16 @@ class FreeCachedBlocks:
         self._protected[priority][block] = None
         self._num_protected += 1
         while (
-            self._num_protected > self._most_protected
-            or len(self._protected) > _MOST_PROTECTED_PRIORITIES
+            self._num_protected > self._max_protected
+            or len(self._protected) > _MAX_PROTECTED_PRIORITIES
         ):
             self._unprotect_oldest(max(self._protected))
 
     def remove(self, block: int) -> None:
-        """A request has taken it back. Its claim stands, in case that request is less urgent."""
+        """Remove a block that a request has taken.
+
+        Its claim stays: the taker may be less urgent.
+        """
         if block in self._by_age:
             del self._by_age[block]
             return
@@ -66,7 +71,7 @@ class FreeCachedBlocks:
         self._claims.pop(block, None)
 
     def count_protected_from(self, priority: int) -> int:
-        return sum(len(blocks) for its, blocks in self._protected.items() if its < priority)
+        return sum(len(blocks) for owner, blocks in self._protected.items() if owner < priority)
 
     def pop(self) -> int:
         if not self._by_age:

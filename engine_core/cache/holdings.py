@@ -1,10 +1,9 @@
-"""Which requests hold slots, KV blocks and states, and how they get them and give them up."""
+"""Allocates slots, KV blocks and recurrent states to requests, and frees them."""
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.cache.host_tier import HostTier
-from camshaft.engine_core.cache.prefixes import Prefix, PrefixCache
-from camshaft.engine_core.cache.resume_points import mark_resume_points
+from camshaft.engine_core.cache.prefixes import Prefix, PrefixCache, mark_resume_points
 from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK
@@ -13,8 +12,9 @@ from camshaft.protocol.messages import Ready
 
 class Holdings:
     def __init__(self, config: EngineConfig, ready: Ready) -> None:
-        self.groups, self.block_size = ready.groups, config.block_size
-        self.num_slots = self.groups.most_running(config.max_num_seqs, ready.steps_in_flight)
+        self.groups = ready.groups
+        self.block_size = config.block_size
+        self.num_slots = self.groups.max_running(config.max_num_seqs, ready.steps_in_flight)
         self.pool = BlockPool(config, ready.num_blocks, HostTier(ready.num_host_blocks))
         self.states = RecurrentStates(config, ready, self.num_slots)
         self.prefixes = PrefixCache(config, self.groups, self.pool, self.states.pool)
@@ -28,19 +28,19 @@ class Holdings:
         self.states.pool.free_cached.advance_clock(now)
 
     def leases(self) -> list[Lease]:
-        """All that hold blocks."""
+        """Every lease that holds blocks, whether running or paused."""
         return [*self.running.values(), *self.paused.values()]
 
-    def most_blocks(self, tokens: int) -> int:
-        """What a request of this length holds at its peak."""
-        return self.groups.most_blocks(self._entries_for(tokens))
+    def peak_blocks(self, tokens: int) -> int:
+        """The most blocks that a request of this length holds at once."""
+        return self.groups.peak_blocks(self._logical_blocks_for(tokens))
 
     def missing_blocks(self, lease: Lease, tokens: int) -> int:
-        """What a lease must take in order to have room for this many tokens in all."""
-        return self._entries_for(tokens) * self.groups.count - len(lease.blocks)
+        """The number of blocks that a lease must add in order to hold this many tokens."""
+        return self._logical_blocks_for(tokens) * self.groups.count - len(lease.blocks)
 
     def promised_blocks(self, priority: int | None = None) -> int:
-        """The blocks that admitted prompts have yet to take, since they take them chunk by chunk.
+        """The number of blocks that admitted prompts have yet to take, as they do chunk by chunk.
 
         With `priority`, only prompts that are at least that urgent count.
         """
@@ -56,40 +56,44 @@ class Holdings:
         )
 
     def blocks_to_come(self, request: Request, table: list[int], computed: int) -> int:
-        """How many more blocks it will hold at the peak of its prompt."""
-        groups, entries = self.groups, self._entries_for(len(request.tokens))
-        passed = groups.windowed * groups.window_start(computed // self.block_size)
-        to_take = entries * groups.count - len(table)
-        return max(min(to_take, groups.most_blocks(entries) - (len(table) - passed)), 0)
+        """The number of further blocks that a request will hold at the peak of its prefill."""
+        groups = self.groups
+        logical_blocks = self._logical_blocks_for(len(request.tokens))
+        behind_window = groups.windowed * groups.window_start(computed // self.block_size)
+        to_take = logical_blocks * groups.count - len(table)
+        held = len(table) - behind_window
+        return max(min(to_take, groups.peak_blocks(logical_blocks) - held), 0)
 
     def find_computed_prefix(self, request: Request) -> Prefix:
-        """What a waiting request would begin with: its own if it was paused, else cache hits."""
+        """What a waiting request would start from: its own blocks if paused, else cache hits."""
         if kept := self.paused.get(request):
             return Prefix(kept.confirmed, kept.blocks, kept.states[0], on_host={})
         return self.prefixes.find(request, uses_host=True)
 
     def start(self, request: Request, prefix: Prefix) -> Lease:
-        blocks, groups = prefix.blocks, self.groups
+        """Admit a request: give it a slot, and the blocks and state of its computed prefix."""
+        blocks = prefix.blocks
+        groups = self.groups
         if kept := self.paused.pop(request, None):
-            indexed = kept.entries_indexed
+            indexed = kept.logical_indexed
         else:
-            indexed = groups.entries_in(min(prefix.on_host, default=len(blocks)))
+            indexed = groups.count_logical(min(prefix.on_host, default=len(blocks)))
             self.pool.share(blocks)
             self.states.pool.share([prefix.state])
             restored = self.pool.restore(list(prefix.on_host.values()))
-            for place, block in zip(prefix.on_host, restored, strict=True):
-                blocks[place] = block
+            for index, block in zip(prefix.on_host, restored, strict=True):
+                blocks[index] = block
             if self.prefixes.is_on and (groups.windowed or groups.num_states):
                 mark_resume_points(request, prefix, self.running.values(), self.block_size)
         lease = Lease(
             request,
             slot=self.free_slots.pop(),
             blocks=blocks,
-            capacity=groups.entries_in(len(blocks)) * self.block_size,
+            capacity=groups.count_logical(len(blocks)) * self.block_size,
             states=[prefix.state],
             confirmed=prefix.tokens,
             planned=prefix.tokens,
-            entries_indexed=indexed,
+            logical_indexed=indexed,
         )
         request.lease = self.running[lease.slot] = lease
         self._in_prompt.append(lease)
@@ -110,28 +114,29 @@ class Holdings:
             self._slide_window(lease, first, prefix.tokens // self.block_size)
 
     def grow(self, lease: Lease, tokens: int) -> None:
-        """Take the blocks for this many tokens in all."""
+        """Allocate blocks until the lease can hold this many tokens."""
         if tokens > lease.capacity:
             lease.blocks += self.pool.allocate(self.missing_blocks(lease, tokens))
-            lease.capacity = self._entries_for(tokens) * self.block_size
+            lease.capacity = self._logical_blocks_for(tokens) * self.block_size
 
     def settle_full_blocks(self, lease: Lease) -> None:
-        """Add newly confirmed blocks to the prefix cache, and give back any behind the window."""
-        request, first = lease.request, lease.entries_indexed
-        end = lease.entries_indexed = min(lease.confirmed, len(request.tokens)) // self.block_size
+        """Add newly confirmed blocks to the prefix cache, and free any that left the window."""
+        request = lease.request
+        first = lease.logical_indexed
+        end = lease.logical_indexed = min(lease.confirmed, len(request.tokens)) // self.block_size
         self.prefixes.add(request, lease.blocks, range(first, end))
         self._slide_window(lease, first, end)
 
     def can_pause(self) -> bool:
-        return not self.groups.num_states or len(self.paused) < self.states.most_paused
+        return not self.groups.num_states or len(self.paused) < self.states.max_paused
 
     def pause(self, lease: Lease) -> None:
-        """Give up the slot, and keep the KV and the state."""
+        """Free a lease's slot, but keep its KV and its state."""
         self._end(lease)
         self.paused[lease.request] = lease
 
     def release(self, request: Request) -> None:
-        """Give up whatever it holds. Its full blocks and snapshots stay in the prefix cache."""
+        """Free all that a request holds. Its full blocks and snapshots stay in the prefix cache."""
         if lease := request.lease:
             self._end(lease)
         if lease := lease or self.paused.pop(request, None):
@@ -139,22 +144,24 @@ class Holdings:
             if self.groups.num_states:
                 self.states.release(lease)
 
-    def _entries_for(self, tokens: int) -> int:
+    def _logical_blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def _slide_window(self, lease: Lease, old_entry: int, new_entry: int) -> None:
-        """Blocks far from any resume point are the first to be reclaimed.
+    def _slide_window(self, lease: Lease, old_end: int, new_end: int) -> None:
+        """Free the windowed groups' blocks that have left the window.
 
-        Otherwise one long prompt would push whole conversations out of the cache. Without full
-        groups, nothing shows where prompts branch, so all are kept alike.
+        Those far from any resume point are reclaimed first, or one long prompt would push whole
+        conversations out of the cache. Without full groups, nothing shows where prompts branch, so
+        all are kept alike.
         """
-        groups, request = self.groups, lease.request
-        for entry in range(groups.window_start(old_entry), groups.window_start(new_entry)):
-            near = range(entry + 1, entry + 2 * groups.window_blocks + 1)
+        groups = self.groups
+        request = lease.request
+        for logical in range(groups.window_start(old_end), groups.window_start(new_end)):
+            near = range(logical + 1, logical + 2 * groups.window_blocks + 1)
             is_wanted = not groups.full or any(each in near for each in request.resume_points)
-            places = slice(entry * groups.count + groups.full, (entry + 1) * groups.count)
-            self.pool.release(lease.blocks[places], request.given_priority if is_wanted else None)
-            lease.blocks[places] = [NO_BLOCK] * groups.windowed
+            indexes = slice(logical * groups.count + groups.full, (logical + 1) * groups.count)
+            self.pool.release(lease.blocks[indexes], request.given_priority if is_wanted else None)
+            lease.blocks[indexes] = [NO_BLOCK] * groups.windowed
 
     def _end(self, lease: Lease) -> None:
         lease.request.lease = None

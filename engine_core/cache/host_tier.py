@@ -6,34 +6,35 @@ from camshaft.protocol.steps import BlockCopy
 
 
 class HostTier:
-    """Workers make `copies` in order, before a step's rows. So a block is saved before it is
-    overwritten, and a place on the host can be reused as soon as its load is ordered.
+    """Tracks which blocks are on the host, and collects the copies for the next step.
+
+    Workers make the copies in order, before the step's rows. So a block is saved before it is
+    overwritten, and a host block can be reused as soon as its load is ordered.
     """
 
     def __init__(self, num_blocks: int) -> None:
         self._free = list(range(num_blocks))
-        self._place_of: OrderedDict[bytes, int] = OrderedDict()  # by hash, oldest first
+        self._block_of: OrderedDict[bytes, int] = OrderedDict()  # by key, oldest first
         self._copies: list[BlockCopy] = []
 
-    def __contains__(self, digest: bytes) -> bool:
-        return digest in self._place_of
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
-    def save(self, digest: bytes, block: int) -> None:
-        if digest not in self._place_of and (self._free or self._place_of):
-            place = self._free.pop() if self._free else self._place_of.popitem(last=False)[1]
-            self._place_of[digest] = place
-            self._copies.append(BlockCopy(block, place, to_host=True))
+    def save(self, key: bytes, block: int) -> None:
+        if key not in self._block_of and (self._free or self._block_of):
+            host_block = self._free.pop() if self._free else self._block_of.popitem(last=False)[1]
+            self._block_of[key] = host_block
+            self._copies.append(BlockCopy(block, host_block, to_host=True))
 
-    def claim(self, digests: list[bytes]) -> list[int]:
-        """Reserve the host blocks of these hashes, so that `save` can't reuse them before
-        `load`.
-        """
-        return [self._place_of.pop(digest) for digest in digests]
+    def claim(self, keys: list[bytes]) -> list[int]:
+        """Reserve these keys' host blocks, so that `save` can't reuse them before `load`."""
+        return [self._block_of.pop(key) for key in keys]
 
-    def load(self, place: int, block: int) -> None:
-        self._copies.append(BlockCopy(block, place, to_host=False))
-        self._free.append(place)
+    def load(self, host_block: int, block: int) -> None:
+        self._copies.append(BlockCopy(block, host_block, to_host=False))
+        self._free.append(host_block)
 
     def take_copies(self) -> list[BlockCopy]:
-        copies, self._copies = self._copies, []
+        copies = self._copies
+        self._copies = []
         return copies

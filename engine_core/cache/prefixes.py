@@ -1,83 +1,126 @@
-"""Finds how much of a request the prefix cache holds, and adds what requests have computed.
+"""The prefix cache: finds how much of a request is cached, and adds what requests have computed.
 
-A request can resume after some entry only if every kind of cache has its part: the full groups all
-entries before it, the windowed groups the last window, and the recurrent layers a snapshot there.
+A request can resume at some position only if every kind of cache has its part. Full groups need all
+blocks before it, windowed groups the last window, and recurrent layers a snapshot of the state
+there.
+
+Windows and snapshots are too large to keep everywhere. So they are kept at a request's *resume
+points*: the positions, counted in logical blocks, where later requests are likely to resume.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
-from camshaft.engine_core.request import Request
+from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 
 
 class Prefix(NamedTuple):
-    """What a request can begin with."""
+    """The computed tokens that a request can start from."""
 
     tokens: int
-    blocks: list[int]  # its table, from the entry at which the search began
+    blocks: list[int]  # its block table, from the logical block at which the search began
     state: int
-    on_host: dict[int, bytes]  # the places in `blocks` to fill from the host tier
-    shared_entries: int = 0  # what the full groups hold, which may be more than can be used
+    on_host: dict[int, bytes]  # keys to load from the host tier, by index in `blocks`
+    branch_point: int = 0  # logical blocks that the full groups hold, even if not all are usable
 
 
 class PrefixCache:
     def __init__(
         self, config: EngineConfig, groups: CacheGroups, pool: BlockPool, states: BlockPool
     ) -> None:
-        self._groups, self._pool, self._states = groups, pool, states
+        self._groups = groups
+        self._pool = pool
+        self._states = states
         self.is_on = config.enable_prefix_caching and groups.keeps_tokens
         self._block_size = config.block_size
-        # A block's key is the hash of its entry, and then its group.
+        # A block's key is the hash of its logical block, followed by its group.
         self._suffixes = [group.to_bytes(2) for group in range(groups.count)]
 
     def find(self, request: Request, first: int = 0, uses_host: bool = False) -> Prefix:
-        """The longest prefix that it can resume from. It has the entries before `first`."""
-        groups, size, pool = self._groups, self._block_size, self._pool
+        """Find the longest prefix to resume from.
 
-        def holds(entry: int, suffixes: list[bytes]) -> bool:
+        The request already has `first` logical blocks.
+        """
+        groups = self._groups
+        size = self._block_size
+        pool = self._pool
+
+        def holds(logical: int, suffixes: list[bytes]) -> bool:
             for suffix in suffixes:
-                key = request.block_hash(entry, size) + suffix
+                key = request.block_hash(logical, size) + suffix
                 if pool.find(key) == NO_BLOCK and not (uses_host and key in pool.host):
                     return False
             return True
 
-        full, windowed = self._suffixes[: groups.full], self._suffixes[groups.full :]
-        end, most = first, request.reusable_tokens // size if self.is_on else 0
-        while end < most and holds(end, full):
+        full = self._suffixes[: groups.full]
+        windowed = self._suffixes[groups.full :]
+        end = first
+        limit = request.reusable_tokens // size if self.is_on else 0
+        while end < limit and holds(end, full):
             end += 1
-        shared_entries = end if full else 0
+        branch_point = end if full else 0
         while end > first:
             if groups.num_states and self._find_state(request, end) == NO_BLOCK:
                 end -= 1
                 continue
             window = range(max(groups.window_start(end), first), end) if windowed else range(0)
-            gap = next((entry for entry in reversed(window) if not holds(entry, windowed)), None)
+            gap = next(
+                (logical for logical in reversed(window) if not holds(logical, windowed)), None
+            )
             if gap is None:
                 break
             end = gap
-        return self._gather(request, first, end)._replace(shared_entries=shared_entries)
+        return self._gather(request, first, end)._replace(branch_point=branch_point)
 
-    def add(self, request: Request, table: list[int], entries: range) -> None:
-        for entry in entries if self.is_on else ():
-            digest = request.block_hash(entry, self._block_size)
-            for place, suffix in enumerate(self._suffixes, entry * len(self._suffixes)):
-                self._pool.index(digest + suffix, table[place])
+    def add(self, request: Request, table: list[int], logical_blocks: range) -> None:
+        for logical in logical_blocks if self.is_on else ():
+            digest = request.block_hash(logical, self._block_size)
+            for index, suffix in enumerate(self._suffixes, logical * len(self._suffixes)):
+                self._pool.index(digest + suffix, table[index])
 
-    def _find_state(self, request: Request, entries: int) -> int:
-        return self._states.find(request.block_hash(entries - 1, self._block_size))
+    def _find_state(self, request: Request, point: int) -> int:
+        return self._states.find(request.block_hash(point - 1, self._block_size))
 
     def _gather(self, request: Request, first: int, end: int) -> Prefix:
-        groups, blocks, on_host = self._groups, list[int](), {}
+        groups = self._groups
+        blocks = list[int]()
+        on_host = {}
         window_start = groups.window_start(end)
-        for entry in range(first, end):
-            needed = self._suffixes if entry >= window_start else self._suffixes[: groups.full]
+        for logical in range(first, end):
+            needed = self._suffixes if logical >= window_start else self._suffixes[: groups.full]
             for suffix in needed:
-                key = request.block_hash(entry, self._block_size) + suffix
+                key = request.block_hash(logical, self._block_size) + suffix
                 if (block := self._pool.find(key)) == NO_BLOCK:
                     on_host[len(blocks)] = key
                 blocks.append(block)
             blocks += [NO_BLOCK] * (groups.count - len(needed))
         state = self._find_state(request, end) if end > first else NO_BLOCK
         return Prefix(end * self._block_size, blocks, state, on_host)
+
+
+def mark_resume_points(
+    request: Request, prefix: Prefix, running: Iterable[Lease], block_size: int
+) -> None:
+    """Guess where later requests will resume the prompt of a request that is being admitted."""
+    # A chat's next turn differs a few tokens before the end, where the template opens a thought.
+    request.resume_points.add(request.prompt_length // block_size - 1)
+    # This prompt branches off an earlier one here, so the next prompt may too.
+    request.resume_points.update([prefix.tokens // block_size, prefix.branch_point])
+    for lease in running:
+        if lease.is_prefilling and (shared := _count_shared(request, lease.request, block_size)):
+            request.resume_points.add(shared)
+            lease.request.resume_points.add(shared)
+
+
+def _count_shared(first: Request, second: Request, block_size: int) -> int:
+    """The number of leading logical blocks that two requests have in common."""
+
+    def differ(logical: int) -> bool:
+        return first.block_hash(logical, block_size) != second.block_hash(logical, block_size)
+
+    limit = min(first.reusable_tokens, second.reusable_tokens) // block_size
+    return bisect_left(range(limit), True, key=differ) if limit and not differ(0) else 0

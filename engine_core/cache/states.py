@@ -1,9 +1,9 @@
-"""Hands out recurrent states, and decides where to take snapshots of them.
+"""Allocates recurrent states, and decides where to take snapshots of them for the prefix cache.
 
-A state can't be written twice as KV can, so each step writes a new one, and the old one is given
-back only when the step is committed. Pausing and interruption then need no rolling back. Workers
-deal with rejected drafts: they keep the drafts' inputs beside the state, and apply those that were
-accepted at the start of the next step.
+Writing KV twice is harmless, but advancing a state twice is not. So each step reads one state and
+writes a new one, and the old one is freed only when the step is committed. Pausing and interruption
+then need no rollback. Workers handle rejected drafts: they keep the drafts' inputs beside the
+state, and apply the accepted ones at the start of the next step.
 """
 
 from collections.abc import Iterable
@@ -16,92 +16,100 @@ from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import Ready
 from camshaft.protocol.steps import Snapshot, Step
 
-# Besides its resume points, a request keeps its latest snapshots at this interval. They bound what
-# an eviction loses, and what a chat's next turn computes again of the answer. There are two, since
-# the next turn may differ just before the later one.
-_ENTRIES_BETWEEN_SNAPSHOTS, _LATEST_SNAPSHOTS = 4, 2
+# Besides those at its resume points, a request keeps its latest snapshots, at this interval of
+# logical blocks. They bound what an eviction loses, and how much of an answer a chat's next turn
+# recomputes. Two are kept, since the next turn may differ just before the later one.
+_SNAPSHOT_INTERVAL = 4
+_LATEST_SNAPSHOTS = 2
 
 
 class RecurrentStates:
     def __init__(self, config: EngineConfig, ready: Ready, num_slots: int) -> None:
         self.pool = BlockPool(config, ready.groups.num_states, HostTier(0))
-        self._block_size, self._takes_snapshots = config.block_size, config.enable_prefix_caching
+        self._block_size = config.block_size
+        self._takes_snapshots = config.enable_prefix_caching
         # Running requests must never lack a state. Paused ones and snapshots share the rest.
         spare = self.pool.num_blocks - num_slots * (1 + ready.steps_in_flight)
-        self.most_paused = spare // 2
-        self._room_for_snapshots = spare - self.most_paused
+        self.max_paused = spare // 2
+        self._room_for_snapshots = spare - self.max_paused
 
     def assign(self, step: Step, leases: Iterable[Lease], rows: list[int]) -> None:
-        """For a step that has been sealed."""
+        """Add source states, target states and snapshots to a sealed step."""
         for lease in leases:
             step.source_states.append(lease.states[-1])
             lease.states += self.pool.allocate(1)
             step.target_states.append(lease.states[-1])
-        for place, (lease, count) in enumerate(zip(leases, rows, strict=True)):
-            for entries in self._wanted_snapshots(lease, lease.planned - count):
+        for index, (lease, count) in enumerate(zip(leases, rows, strict=True)):
+            for point in self._wanted_snapshots(lease, lease.planned - count):
                 if self._room_for_snapshots > 0 and self.pool.free_for(lease.request.priority):
                     self._room_for_snapshots -= 1
-                    snapshot = Snapshot(place, entries * self._block_size, *self.pool.allocate(1))
+                    snapshot = Snapshot(index, point * self._block_size, *self.pool.allocate(1))
                     step.snapshots.append(snapshot)
                     lease.snapshots.append((step.id, snapshot))
 
     def commit(self, lease: Lease, step_id: int, confirmed_before: int) -> None:
+        """Free the state that a finished step read, and cache the snapshots that it took."""
         request = lease.request
         self.pool.release([lease.states.pop(0)], request.given_priority)
-        for snapshot in self._take_snapshots(lease, step_id):
+        for snapshot in self._pop_snapshots(lease, step_id):
             # With drafts, the step may have begun earlier than was planned, or ended earlier.
             if confirmed_before < snapshot.tokens <= min(lease.confirmed, len(request.tokens)):
                 self._keep(request, snapshot.tokens // self._block_size, snapshot.state)
             self.pool.release([snapshot.state], request.given_priority)
 
     def undo(self, lease: Lease, step_id: int) -> None:
-        """For an interrupted step. All later steps in flight are undone too."""
-        dropped = [snapshot.state for snapshot in self._take_snapshots(lease, step_id)]
+        """Free the states of an interrupted step. All later steps in flight are undone too."""
+        dropped = [snapshot.state for snapshot in self._pop_snapshots(lease, step_id)]
         self.pool.release([lease.states.pop(), *dropped], None)
 
     def drop_in_flight(self, lease: Lease) -> None:
-        """For a lease that has ended. It keeps only its confirmed state."""
-        dropped = [snapshot.state for snapshot in self._take_snapshots(lease, None)]
+        """Free the in-flight states of a lease that has ended.
+
+        It keeps only its confirmed state.
+        """
+        dropped = [snapshot.state for snapshot in self._pop_snapshots(lease, None)]
         self.pool.release(lease.states[1:] + dropped, None)
         del lease.states[1:]
 
     def release(self, lease: Lease) -> None:
-        """Its snapshots are renewed, so that they stay cached for as long as its blocks."""
+        """Free a lease's state. Touch its snapshots, so they stay cached as long as its blocks."""
         request = lease.request
         kept = sorted({*request.resume_points, *request.latest_snapshots})
         written = min(lease.confirmed, len(request.tokens)) // self._block_size
-        snapshots = [self._find(request, entries) for entries in kept if 0 < entries <= written]
+        snapshots = [self._find(request, point) for point in kept if 0 < point <= written]
         self.pool.share(snapshots)
         self.pool.release(snapshots + lease.states, request.given_priority)
 
     def _wanted_snapshots(self, lease: Lease, computed: int) -> list[int]:
-        request, size = lease.request, self._block_size
-        first, last = computed // size + 1, lease.planned // size
+        request = lease.request
+        size = self._block_size
+        first = computed // size + 1
+        last = lease.planned // size
         if first > last or not self._takes_snapshots:
             return []
-        wanted = {*request.resume_points, last - last % _ENTRIES_BETWEEN_SNAPSHOTS}
+        wanted = {*request.resume_points, last - last % _SNAPSHOT_INTERVAL}
         return [
-            entries
-            for entries in sorted(wanted)
-            if first <= entries <= last
-            and (entries * size > len(request.tokens) or self._find(request, entries) == NO_BLOCK)
+            point
+            for point in sorted(wanted)
+            if first <= point <= last
+            and (point * size > len(request.tokens) or self._find(request, point) == NO_BLOCK)
         ]
 
-    def _keep(self, request: Request, entries: int, state: int) -> None:
-        self.pool.index(request.block_hash(entries - 1, self._block_size), state)
-        if entries not in request.resume_points and self._find(request, entries) == state:
-            request.latest_snapshots.append(entries)
+    def _keep(self, request: Request, point: int, state: int) -> None:
+        self.pool.index(request.block_hash(point - 1, self._block_size), state)
+        if point not in request.resume_points and self._find(request, point) == state:
+            request.latest_snapshots.append(point)
         if len(request.latest_snapshots) > _LATEST_SNAPSHOTS:
             oldest = request.latest_snapshots.pop(0)
             if oldest not in request.resume_points:
                 self.pool.discard(request.block_hash(oldest - 1, self._block_size))
 
-    def _find(self, request: Request, entries: int) -> int:
-        return self.pool.find(request.block_hash(entries - 1, self._block_size))
+    def _find(self, request: Request, point: int) -> int:
+        return self.pool.find(request.block_hash(point - 1, self._block_size))
 
-    def _take_snapshots(self, lease: Lease, step_id: int | None) -> list[Snapshot]:
-        """Those of one step, or of all."""
-        taken = [snapshot for its, snapshot in lease.snapshots if step_id in (its, None)]
+    def _pop_snapshots(self, lease: Lease, step_id: int | None) -> list[Snapshot]:
+        """Remove and return the lease's in-flight snapshots of one step, or with None of all."""
+        taken = [snapshot for step, snapshot in lease.snapshots if step_id in (step, None)]
         lease.snapshots = [pair for pair in lease.snapshots if step_id not in (pair[0], None)]
         self._room_for_snapshots += len(taken)
         return taken

@@ -1,18 +1,56 @@
-"""One step while it is being planned, and then while it is in flight."""
+"""One step and its budgets, while it is being planned and then while it is in flight."""
 
 from bisect import bisect_right
 from operator import add, attrgetter
 
 from camshaft.engine_core.request import Lease, Request
-from camshaft.engine_core.scheduling.budget import Budget
 from camshaft.engine_core.scheduling.policies.pacing import Pace
 from camshaft.engine_core.scheduling.policies.step_cost import Work
 from camshaft.protocol.messages import RequestStats
 from camshaft.protocol.steps import Admission, Step
 
 
+class Budget:
+    """A step's two budgets. Scheduling n tokens costs n tokens, and n + `extra_rows` input rows.
+
+    The extra rows are the drafter's. They are charged for requests that really run, never set aside
+    for every slot.
+    """
+
+    __slots__ = ("extra_rows", "rows", "tokens")
+
+    def __init__(self, tokens: int, rows: int, extra_rows: int) -> None:
+        self.tokens = tokens
+        self.rows = rows
+        self.extra_rows = extra_rows
+
+    def room(self) -> int:
+        """The most tokens that one more request could have. It may be negative."""
+        rows = self.rows - self.extra_rows
+        return rows if rows < self.tokens else self.tokens
+
+    def room_for_decodes(self) -> int:
+        return min(self.tokens, self.rows // (1 + self.extra_rows))
+
+    def room_for_more(self) -> int:
+        """The room for drafts or further tokens of requests that have paid their extra rows."""
+        return min(self.tokens, self.rows)
+
+    def charge(self, tokens: int, requests: int = 1) -> None:
+        self.tokens -= tokens
+        self.rows -= tokens + requests * self.extra_rows
+
+    def charge_drafts(self, drafts: int) -> None:
+        self.tokens -= drafts
+        self.rows -= drafts
+
+    def refund(self, tokens: int) -> None:
+        self.tokens += tokens
+        self.rows += tokens + self.extra_rows
+
+
 class Plan:
-    priority: int  # of its most urgent work, the *leaders*
+    priority: int  # that of the step's most urgent requests, its *leaders*
     # Set by `seal`
     step: Step
     computed: list[int]  # for each request, the tokens that were computed before this step
@@ -21,8 +59,10 @@ class Plan:
     def __init__(
         self, running: list[Lease], budget: Budget, chunk_limit: int | None, now: float
     ) -> None:
-        """Without a `chunk_limit`, prompts can't be cut into chunks at all."""
-        self.budget, self.chunk_limit, self.now = budget, chunk_limit, now
+        """A `chunk_limit` of None means that prompts can't be chunked, as in an encoder."""
+        self.budget = budget
+        self.chunk_limit = chunk_limit
+        self.now = now
         self.order = sorted(running, key=attrgetter("pass_key"))
         self.cursor = 0  # the next lease of `order` to visit
         self.tokens: dict[Lease, int] = {}
@@ -30,8 +70,8 @@ class Plan:
         self.preempted: set[Request] = set()
         self.pace: Pace | None = None
         self.admitting = True  # false once a waiting request has failed to get in
-        self.has_riders = False  # the pass has reached work that is paced for the leaders' sake
-        # The rank of the first in line after the pass. It had its chance, so it may not interrupt.
+        self.has_riders = False  # the pass has reached less urgent work, which the pace limits
+        # The sort key of the first request left waiting. It had its chance, so it can't interrupt.
         self.passed_over: tuple[int, int] | None = None
 
     def has_room(self) -> bool:
@@ -44,7 +84,7 @@ class Plan:
         return None
 
     def end_of(self, priority: int) -> int:
-        """The place in `order` after the last lease of this priority."""
+        """The index in `order` after the last lease of this priority."""
         return bisect_right(self.order, priority, self.cursor, key=attrgetter("request.priority"))
 
     def less_urgent_than(self, priority: int) -> list[Lease]:
@@ -57,32 +97,32 @@ class Plan:
     def room_for_prompts(self, computed: int) -> int:
         """About how many more prompt tokens the step can take, by its budget and its pace."""
         tokens = self.budget.room()
-        return self.pace.most_tokens(computed, tokens) if self.pace and tokens > 0 else tokens
+        return self.pace.count_fitting(computed, tokens) if self.pace and tokens > 0 else tokens
 
-    def offer(self, lease: Lease, most: int | None = None) -> int:
-        """How many more of its tokens the budget and the pace allow. May be zero or less."""
+    def offer(self, lease: Lease, limit: int | None = None) -> int:
+        """The number of further tokens that the budget and the pace allow a lease. May be <= 0."""
         if self.chunk_limit is None:
-            return self._offer_whole(lease, most)
+            return self._offer_whole(lease, limit)
         granted = self.tokens.get(lease, 0)
         room = self.budget.room_for_more() if granted else self.budget.room()
         tokens = min(min(lease.wanted_tokens(), self.chunk_limit) - granted, room)
-        tokens = tokens if most is None else min(tokens, most)
+        tokens = tokens if limit is None else min(tokens, limit)
         if self.pace and tokens > 0:
             if self.has_riders and not granted:
                 self.pace.set_aside(lease.grammar_seconds())
             return self.pace.fit(lease.planned + granted, tokens)
         return tokens
 
-    def _offer_whole(self, lease: Lease, most: int | None) -> int:
-        """All or nothing. A step's first input goes whatever the pace, or it might never go."""
+    def _offer_whole(self, lease: Lease, limit: int | None) -> int:
+        """Offer a whole input or nothing. The first ignores the pace, or it might never run."""
         tokens = 0 if lease in self.tokens else lease.wanted_tokens()
-        if not 0 < tokens <= min(self.budget.room(), most or tokens):
+        if not 0 < tokens <= min(self.budget.room(), limit or tokens):
             return 0
         is_too_slow = self.pace and self.tokens and self.pace.fit(0, tokens) < tokens
         return 0 if is_too_slow else tokens
 
     def grant(self, lease: Lease, tokens: int) -> None:
-        """A prompt may be granted tokens twice: as a short prompt, and then in its turn."""
+        """Schedule tokens. A prompt may get two grants: as a short prompt, and then in its turn."""
         granted = self.tokens.get(lease, 0)
         self.tokens[lease] = granted + tokens
         self.budget.charge(tokens, requests=0 if granted else 1)
@@ -97,11 +137,13 @@ class Plan:
         """
         if self.has_riders:
             return
-        granted, before = self.tokens, len(self.tokens)
-        most = self.budget.room_for_decodes()
-        for place in range(self.cursor, min(self.cursor + most, len(self.order))):
-            lease = self.order[place]
-            request, end = lease.request, lease.planned + 1
+        granted = self.tokens
+        before = len(self.tokens)
+        limit = self.budget.room_for_decodes()
+        for index in range(self.cursor, min(self.cursor + limit, len(self.order))):
+            lease = self.order[index]
+            request = lease.request
+            end = lease.planned + 1
             is_decode = len(request.tokens) <= end < request.max_length
             if not is_decode or end > lease.capacity or request.priority != priority:
                 break
@@ -116,15 +158,15 @@ class Plan:
     def withdraw(self, victim: Lease) -> None:
         """Take a lease out of the pass, with all that it was granted."""
         self.preempted.add(victim.request)
-        place = self.order.index(victim)
-        del self.order[place]
-        if place < self.cursor:  # the corrected cursor: later leases have moved down by one
+        index = self.order.index(victim)
+        del self.order[index]
+        if index < self.cursor:  # later leases have moved down by one
             self.cursor -= 1
         if victim in self.tokens:
             self.budget.refund(self.tokens.pop(victim) + self.drafts.pop(victim, 0))
 
     def seal(self, step_id: int) -> None:
-        """Write the step. Only now do leases advance, so a withdrawal has nothing to undo."""
+        """Build the `Step`. Leases advance only here, so a withdrawal has nothing to undo."""
         step = self.step = Step(step_id)
         step.slots = [lease.slot for lease in self.tokens]
         step.num_tokens = list(self.tokens.values())
@@ -150,7 +192,8 @@ class Plan:
 
 
 def _add_admission(lease: Lease, step: Step, now: float) -> None:
-    request, lease.has_started = lease.request, True
+    request = lease.request
+    lease.has_started = True
     request.stats = request.stats or RequestStats(now - request.arrival_time, lease.planned, 0)
     request.stats_changed = True
     step.admissions.append(

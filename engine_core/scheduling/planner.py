@@ -1,4 +1,4 @@
-"""One pass over the requests, which fills one step. docs/scheduling.md states the rules."""
+"""Fills one step, in a single pass over the requests. docs/scheduling.md states the rules."""
 
 from itertools import islice
 
@@ -24,14 +24,16 @@ class Planner:
         max_drafts: int,
         favours_short_prompts: bool,
     ) -> None:
-        self._holdings, self._pool, self.waiting = holdings, holdings.pool, waiting
-        self._pacer, self._draft_lengths, self._max_drafts = pacer, draft_lengths, max_drafts
+        self._holdings = holdings
+        self._pool = holdings.pool
+        self.waiting = waiting
+        self._pacer = pacer
+        self._draft_lengths = draft_lengths
+        self._max_drafts = max_drafts
         self._favours_short_prompts = favours_short_prompts
 
     def fill(self, plan: Plan) -> None:
-        """Serve one priority at a time: its decodes, its waiting requests, its prompts, its
-        drafts.
-        """
+        """Serve one priority at a time: its decodes, waiting requests, prompts, and then drafts."""
         while plan.has_room() and (priority := self._next_priority(plan)) is not None:
             more_urgent = len(plan.tokens)
             self._set_pace(plan, priority)
@@ -49,10 +51,12 @@ class Planner:
 
     def _set_pace(self, plan: Plan, priority: int) -> None:
         if not plan.tokens:
-            plan.priority, plan.pace = priority, self._pacer.for_leaders(priority, plan.now)
+            plan.priority = priority
+            plan.pace = self._pacer.for_leaders(priority, plan.now)
         elif not plan.has_riders and self._pacer.protects(plan.priority):
             are_new = not any(lease.has_started for lease in plan.tokens)
-            plan.pace, plan.has_riders = self._pacer.for_riders(plan.work(), are_new), True
+            plan.pace = self._pacer.for_riders(plan.work(), are_new)
+            plan.has_riders = True
 
     def _advance_decodes(self, plan: Plan, priority: int) -> None:
         while True:
@@ -70,7 +74,7 @@ class Planner:
             return
         plan.order[level] = in_turn = take_turn(plan.order[level])
         writers = PrefixWriters(self._holdings, plan.order[: level.stop], plan.tokens)
-        if plan.chunk_limit is None:  # or short inputs could for ever leave too little room for it
+        if plan.chunk_limit is None:  # first, or short inputs could keep a long one out for ever
             self._prefill(plan, in_turn[0], writers)
         if self._favours_short_prompts and (shortest := shortest_first(in_turn)):
             half = plan.room_for_prompts(in_turn[0].planned) // 2
@@ -82,27 +86,24 @@ class Planner:
             self._prefill(plan, prefill, writers)
 
     def _prefill(
-        self, plan: Plan, lease: Lease, writers: PrefixWriters, most: int | None = None
+        self, plan: Plan, lease: Lease, writers: PrefixWriters, limit: int | None = None
     ) -> int:
-        """Give a prompt its turn.
-
-        If another is computing the same prefix, that one gets the turn.
-        """
+        """Give a prompt its turn, or pass it to a prompt that is computing the same prefix."""
         if lease.has_started or lease in plan.tokens:
-            return self._grant(plan, lease, most)
+            return self._grant(plan, lease, limit)
         if not plan.has_room():
             return 0
         self._holdings.take_cached_blocks(lease)
         if writer := writers.find(lease):
             can_use_it = writer.is_prefilling and writer.request.priority == lease.request.priority
-            return self._grant(plan, writer, most or lease.wanted_tokens()) if can_use_it else 0
-        if tokens := self._grant(plan, lease, most):
+            return self._grant(plan, writer, limit or lease.wanted_tokens()) if can_use_it else 0
+        if tokens := self._grant(plan, lease, limit):
             writers.add(lease)
         return tokens
 
-    def _grant(self, plan: Plan, lease: Lease, most: int | None = None) -> int:
+    def _grant(self, plan: Plan, lease: Lease, limit: int | None = None) -> int:
         """Give a lease as many tokens as it can have, with their blocks. Returns how many."""
-        tokens = plan.offer(lease, most)
+        tokens = plan.offer(lease, limit)
         end = lease.planned + plan.tokens.get(lease, 0) + tokens
         if tokens <= 0 or not self._grow_or_evict(plan, lease, end):
             return 0
@@ -110,14 +111,14 @@ class Planner:
         return tokens
 
     def _grow_or_evict(self, plan: Plan, lease: Lease, end: int) -> bool:
-        """Allocate blocks up to token `end`, evicting the request of worst rank until they fit.
+        """Allocate blocks up to token `end`, evicting the least urgent request until they fit.
 
         Returns False if `lease` itself had to be evicted.
         """
         if end <= lease.capacity:
             return True
         missing = self._holdings.missing_blocks(lease, end)
-        whole_length = self._holdings.most_blocks(max(end, len(lease.request.tokens)))
+        whole_length = self._holdings.peak_blocks(max(end, len(lease.request.tokens)))
         while missing > self._pool.free_for(lease.request.priority, whole_length):
             victim = max(self._holdings.leases(), key=lambda other: other.request.sort_key)
             self._preempt(plan, victim, lease.request, keep_blocks=False)
@@ -127,11 +128,13 @@ class Planner:
         return True
 
     def _admit_waiting(self, plan: Plan, priority: int) -> None:
-        """Admission takes a slot and a promise of blocks, but no tokens.
+        """Admit waiting requests of this priority. Each gets a slot and a promise of blocks.
 
-        So it doesn't wait for the prompts ahead to be computed, and a short prompt can pass them.
+        Admission takes no tokens, so it doesn't wait for the prompts ahead to be computed, and a
+        short prompt can pass them.
         """
-        holdings, promised = self._holdings, None
+        holdings = self._holdings
+        promised = None
         while plan.admitting and (request := self.waiting.first()) and request.priority == priority:
             # Nobody overtakes the first in line, or a long prompt would never get in.
             has_slot = holdings.free_slots or plan.end_of(priority) < len(plan.order)
@@ -153,7 +156,9 @@ class Planner:
 
         If that could not free enough, nobody is preempted and the result is False.
         """
-        holdings, pool, priority = self._holdings, self._pool, request.priority
+        holdings = self._holdings
+        pool = self._pool
+        priority = request.priority
         displaceable = []
         for lease in plan.less_urgent_than(priority):
             if request.may_displace(lease.request):
@@ -163,7 +168,8 @@ class Planner:
         if not holdings.free_slots and not displaceable:
             return False
         # The whole prompt must fit, or it would be evicted half done. It takes blocks as it goes.
-        total, blocks = holdings.most_blocks(len(request.tokens)), prefix.blocks
+        total = holdings.peak_blocks(len(request.tokens))
+        blocks = prefix.blocks
         needed = holdings.blocks_to_come(request, blocks, prefix.tokens)
         needed += pool.count_free(blocks) + len(prefix.on_host)
         missing = min(needed, needed + promised - pool.free_for(priority, total))
@@ -182,7 +188,7 @@ class Planner:
         return True
 
     def _preempt(self, plan: Plan, victim: Lease, asker: Request, keep_blocks: bool) -> None:
-        """Make room for `asker`. The victim keeps its tokens and its rank, and waits again."""
+        """Make room for `asker`. The victim keeps its tokens and its place in the waiting queue."""
         request = victim.request
         if request.lease is victim:  # not paused already
             if request.stats and victim.has_started:
@@ -197,7 +203,7 @@ class Planner:
             self._holdings.release(request)
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
-        """Drafts get the budget that real tokens have left, and only blocks that are spare."""
+        """Grant drafts from the budget that real tokens have left, using only spare blocks."""
         ends = {lease: lease.planned + plan.tokens[lease] for lease in leases}
         limits = {
             lease: min(self._max_drafts, lease.request.max_length - 1 - end)
@@ -210,8 +216,9 @@ class Planner:
         free = self._pool.free_for(leases[0].request.priority)
         spare = max(free - self._holdings.promised_blocks(), 0)
         for lease, wanted in chosen.items():
-            held, spare_entries = len(lease.blocks), spare // self._holdings.groups.count
-            room = lease.capacity + spare_entries * self._holdings.block_size
+            held = len(lease.blocks)
+            spare_logical = spare // self._holdings.groups.count
+            room = lease.capacity + spare_logical * self._holdings.block_size
             if drafts := min(wanted, room - ends[lease]):
                 self._holdings.grow(lease, ends[lease] + drafts)
                 spare -= len(lease.blocks) - held

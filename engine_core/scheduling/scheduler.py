@@ -13,8 +13,7 @@ from operator import add
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.request import Request
-from camshaft.engine_core.scheduling.budget import Budget
-from camshaft.engine_core.scheduling.plan import Plan
+from camshaft.engine_core.scheduling.plan import Budget, Plan
 from camshaft.engine_core.scheduling.planner import Planner
 from camshaft.engine_core.scheduling.policies.alarms import Aging, Alarms
 from camshaft.engine_core.scheduling.policies.draft_lengths import DraftLengths
@@ -33,13 +32,14 @@ from camshaft.protocol.messages import (
 )
 from camshaft.protocol.steps import NOT_FINITE, StepResult
 
-# Nearly all requests stop at the same tokens, and one set stays in the CPU's cache.
+# Nearly all requests stop at the same tokens, and one shared set stays in the CPU's cache.
 _shared_set: Callable[[tuple[int, ...]], frozenset[int]] = lru_cache(16)(frozenset)
 
 
 class Scheduler:
     def __init__(self, config: EngineConfig, ready: Ready) -> None:
-        self.config, self.ready = config, ready
+        self.config = config
+        self.ready = ready
         self._by_priority = config.scheduling_policy == "priority"
         self.requests: dict[int, Request] = {}
         self._shares = Share("all", None)
@@ -62,15 +62,20 @@ class Scheduler:
         self._deadlines = Alarms(self.requests)
         period = config.priority_aging_seconds
         self._aging = Aging(self.requests, period) if period and self._by_priority else None
-        self._arrivals, self._step_ids = count(), count(1)
+        self._arrivals = count()
+        self._step_ids = count(1)
         self._interrupting = False
         # A request that could never fit would block the queue for ever.
-        assert self.holdings.most_blocks(ready.max_model_len) <= ready.num_blocks
+        assert self.holdings.peak_blocks(ready.max_model_len) <= ready.num_blocks
         assert ready.groups.keeps_tokens or ready.max_model_len <= config.token_budget
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
-        """If the queue is full, a request is shed, which may be this one."""
-        task, prompt_length = message.task, len(message.token_ids)
+        """Queue a request.
+
+        If the queue is full, fail one (maybe this one) and return its output.
+        """
+        task = message.task
+        prompt_length = len(message.token_ids)
         # With one priority and one tenant for all, the order is that of arrival, as FCFS needs.
         priority, tenant = (
             (message.priority, message.tenant) if self._by_priority else (0, Tenant())
@@ -143,6 +148,7 @@ class Scheduler:
         return self.interrupt_for(first.priority)
 
     def interrupt_for(self, priority: int) -> int | None:
+        """Like `interrupt`, for any work of this priority, such as compiling a grammar."""
         if self._interrupting or not self.in_flight or not self.ready.is_interruptible:
             return None
         most_urgent = min(plan.priority for plan in self.in_flight)
@@ -152,6 +158,7 @@ class Scheduler:
         return self.in_flight[-1].step.id
 
     def plan(self, now: float) -> Plan | None:
+        """Plan the next step and count it as in flight. Returns None if nothing can run now."""
         if self._interrupting:
             return None
         if self._aging and self.requests:
@@ -159,7 +166,8 @@ class Scheduler:
             for request, priority in self._aging.promotions(now, int(most_urgent)):
                 self._change_priority(request, priority)
         self.holdings.advance_clock(now)
-        config, running = self.config, list(self.holdings.running.values())
+        config = self.config
+        running = list(self.holdings.running.values())
         budget = Budget(
             config.token_budget, config.max_num_batched_tokens, self.ready.drafting.extra_rows
         )
@@ -178,6 +186,7 @@ class Scheduler:
         return plan
 
     def commit(self, result: StepResult) -> list[Output]:
+        """Apply the result of the oldest step in flight, and return the requests' outputs."""
         plan = self.in_flight.popleft()
         assert result.id == plan.step.id
         if not self.in_flight:
@@ -195,7 +204,10 @@ class Scheduler:
         return self._take_tokens(plan, result)
 
     def _take_tokens(self, plan: Plan, result: StepResult) -> list[Output]:
-        outputs, step, block_size, states = [], plan.step, self.config.block_size, self._states
+        outputs = []
+        step = plan.step
+        block_size = self.config.block_size
+        states = self._states
         served = plan.now + result.seconds
         rows = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
         for row, (lease, tokens, drafts, sampled) in enumerate(rows):
@@ -216,9 +228,10 @@ class Scheduler:
             if sampled:
                 kept, ending = request.extend(sampled)
             else:  # a pooling request ends with its vector
-                kept, ending = sampled, "stop" if row in result.vectors else None
+                kept = sampled
+                ending = "stop" if row in result.vectors else None
             request.share.charge(len(kept))
-            if lease.confirmed // block_size > lease.entries_indexed:
+            if lease.confirmed // block_size > lease.logical_indexed:
                 self.holdings.settle_full_blocks(lease)
             if states:
                 states.commit(lease, step.id, confirmed_before)
@@ -238,7 +251,8 @@ class Scheduler:
             if row in result.vectors:
                 output.vector = result.vectors[row]
             if request.stats_changed:
-                output.stats, request.stats_changed = request.stats, False
+                output.stats = request.stats
+                request.stats_changed = False
             outputs.append(output)
         return outputs
 
@@ -248,7 +262,8 @@ class Scheduler:
         if not request.lease:
             self.waiting.remove(request)
         request.share.leave()
-        request.priority, request.share = priority, self._shares.join(priority, request.tenant)
+        request.priority = priority
+        request.share = self._shares.join(priority, request.tenant)
         if request.lease:
             request.lease.update_pass_key()
         else:

@@ -1,8 +1,7 @@
-"""The waiting queue: heaps by priority, tenant and arrival, or a deque for first come, first
-served.
+"""The waiting queue: heaps by priority, tenant and arrival, or a deque for FCFS.
 
-Both remove lazily, so an abort costs the same however long the queue is. Entries of requests that
-have left are skipped when they reach the front.
+Both remove lazily, so an abort costs the same however long the queue is. Requests that have left
+are skipped when they reach the front.
 """
 
 import heapq
@@ -27,7 +26,7 @@ class WaitingQueue(ABC):
         return iter(self._requests.values())
 
     def add(self, request: Request, was_preempted: bool = False) -> None:
-        """A preempted request goes ahead of those that arrived after it."""
+        """Queue a request. A preempted one goes ahead of those that arrived after it."""
         self._requests[request.arrival] = request
         self.shedding.add(request)
         self._enter(request, was_preempted)
@@ -48,7 +47,7 @@ class WaitingQueue(ABC):
 
 
 class PriorityQueue(WaitingQueue):
-    """The most urgent priority; within it, the tenant and then the user whose turn it is."""
+    """Serves the most urgent priority, and within it the tenant and then the user in turn."""
 
     def __init__(self, shares: Share) -> None:
         super().__init__()
@@ -63,7 +62,8 @@ class PriorityQueue(WaitingQueue):
         return self._requests[self._arrivals[user].least()]
 
     def _enter(self, request: Request, was_preempted: bool) -> None:
-        user, tenant = request.share, request.share.parent
+        user = request.share
+        tenant = request.share.parent
         if user not in self._arrivals:
             self._arrivals[user] = _MinSet()
             tenant.add_waiting(user)
@@ -72,7 +72,8 @@ class PriorityQueue(WaitingQueue):
         self._arrivals[user].add(request.arrival)
 
     def _leave(self, request: Request) -> None:
-        user, tenant = request.share, request.share.parent
+        user = request.share
+        tenant = request.share.parent
         self._arrivals[user].remove(request.arrival)
         if self._arrivals[user]:
             return
@@ -112,7 +113,7 @@ class _MinSet:
 
     def __init__(self) -> None:
         self._numbers: set[int] = set()
-        self.heap: list[int] = []
+        self._heap: list[int] = []
 
     def __bool__(self) -> bool:
         return bool(self._numbers)
@@ -120,14 +121,14 @@ class _MinSet:
     def add(self, number: int) -> None:
         if number not in self._numbers:
             self._numbers.add(number)
-            heapq.heappush(self.heap, number)
+            heapq.heappush(self._heap, number)
 
     def remove(self, number: int) -> None:
         self._numbers.remove(number)
-        if len(self.heap) > 2 * len(self._numbers) + 64:
-            self.heap = sorted(self._numbers)
+        if len(self._heap) > 2 * len(self._numbers) + 64:
+            self._heap = sorted(self._numbers)
 
     def least(self) -> int:
-        while self.heap[0] not in self._numbers:
-            heapq.heappop(self.heap)
-        return self.heap[0]
+        while self._heap[0] not in self._numbers:
+            heapq.heappop(self._heap)
+        return self._heap[0]

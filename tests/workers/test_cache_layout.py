@@ -22,7 +22,7 @@ def generate(model, fill_free_blocks_with):
     scheduler.add(AddRequest(0, prompt, Sampling(max_tokens=100, temperature=0, logprobs=0)), now=0)
     while plan := scheduler.plan(now=0):
         outputs += scheduler.commit(runner.collect(runner.launch(plan.step)))
-        free = [block for block, holders in enumerate(scheduler.pool.holders) if not holders]
+        free = [block for block, holders in enumerate(scheduler.pool.ref_counts) if not holders]
         runner.backend.cache[free] = fill_free_blocks_with  # a block is one page here
     return [(output.token_ids, output.scores, output.ending) for output in outputs]
 

@@ -35,8 +35,8 @@ def test_windowed_groups_leave_room_for_a_longer_context():
 def test_states_take_up_to_half_of_the_memory_and_limit_the_running_requests():
     needs = PLAIN._replace(state_bytes=20_000)
     size = sizes_for(3_200_000, needs)
-    assert (size.blocks, size.groups.num_states, size.groups.most_running(64, 1)) == (500, 40, 15)
-    assert sizes_for(10**12, needs).groups.most_running(64, 1) == 64
+    assert (size.blocks, size.groups.num_states, size.groups.max_running(64, 1)) == (500, 40, 15)
+    assert sizes_for(10**12, needs).groups.max_running(64, 1) == 64
     with pytest.raises(ConfigError, match="recurrent states take"):
         sizes_for(30_000, needs)
 

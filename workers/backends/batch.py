@@ -1,4 +1,4 @@
-"""What a back end is given for a step, and what it gives back."""
+"""A back end's input for one step, and its outputs."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -15,14 +15,15 @@ Vectors: TypeAlias = NDArray[np.float32]  # one for each output row
 Result = TypeVar("Result", covariant=True)
 
 # The columns of `Batch.states`. The first three are the same for all of a request's rows.
-SOURCE_STATE, TARGET_STATE = 0, 1
-FIRST_DRAFT = 2  # the target gets the state before this position, and the inputs from there on
+SOURCE_STATE = 0
+TARGET_STATE = 1
+FIRST_DRAFT = 2  # the target state stops before this position, and keeps the inputs from there on
 SNAPSHOT = 3  # where to copy the state after this row, or NO_BLOCK
 
 
 @dataclass(slots=True)
 class Batch:
-    """A step, with a row for each token. A request's rows are adjacent and in order."""
+    """The rows of one forward pass, one for each token. A request's are adjacent and in order."""
 
     slots: Ints
     positions: Ints
@@ -35,20 +36,21 @@ class Batch:
     interruptions: Interruptions
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
 
-    def split_queries(self, group: int, tile: int) -> Ints:
-        """Cuts each request's queries for one KV head, `group` to a row, into tiles. Returns the
-        first query of each tile, and then the number of queries.
+    def split_queries(self, queries_per_kv_head: int, tile: int) -> Ints:
+        """Cut each request's queries for one KV head into tiles of at most `tile` queries.
+
+        Returns the first query of each tile, and then the total number of queries.
         """
-        spans = pairwise(self.request_starts)
-        firsts = [query for a, b in spans for query in range(a * group, b * group, tile)]
-        return np.array([*firsts, self.request_starts[-1] * group], np.int32)
+        starts = [row * queries_per_kv_head for row in self.request_starts]
+        firsts = [query for first, end in pairwise(starts) for query in range(first, end, tile)]
+        return np.array([*firsts, starts[-1]], np.int32)
 
     def is_interrupted(self) -> bool:
         return self.interruptions.drops(self.step_id)
 
 
 class Samples(NamedTuple):
-    """An entry for each output row. All but `tokens` are valid only where logprobs were asked."""
+    """Each output row's token, and its logprobs, which are valid only where they were requested."""
 
     tokens: Ints
     logprobs: NDArray[np.float32]
@@ -71,11 +73,11 @@ class Launched(Protocol[Result]):
     def is_done(self) -> bool: ...
 
     def wait(self) -> Result | None:
-        """None if the back end stopped in mid-step, because the batch was interrupted."""
+        """Wait for the result. Returns None if the batch was interrupted in mid-step."""
 
 
 class Finished(NamedTuple, Generic[Result]):
-    """From a back end that computes before it returns."""
+    """A `Launched` whose result is already there, as from a synchronous back end."""
 
     result: Result | None
 

@@ -13,7 +13,7 @@ from camshaft.workers.sampling.constraint import Mask
 
 
 class StateUse(NamedTuple):
-    """What one request does with recurrent states."""
+    """The recurrent states that one request reads and writes in a step."""
 
     source: int
     target: int
@@ -33,7 +33,8 @@ def find_state_uses(step: Step) -> list[StateUse | None]:
 
 class BatchBuilder:
     def __init__(self, step_id: int = 1, interruptions: Interruptions | None = None) -> None:
-        self._step_id, self._interruptions = step_id, interruptions or Interruptions()
+        self._step_id = step_id
+        self._interruptions = interruptions or Interruptions()
         self._slots: list[int] = []
         self._positions: list[int] = []
         self._horizons: list[int] = []
@@ -46,8 +47,9 @@ class BatchBuilder:
     def add(
         self, slot: int, first: int, end: int, targets: Iterable[int], masks: Sequence[Mask] = ()
     ) -> None:
-        """Rows for the positions `first` to `end`. `targets` are positions to sample or score,
-        and `masks` are for the last of them.
+        """Add a request's rows for the positions from `first` up to `end`.
+
+        `targets` are the positions to sample or score, and `masks` apply to the last of those.
         """
         offset = len(self._slots) - first - 1  # the row at position p predicts the token at p + 1
         self._output_rows += [target + offset for target in targets]
@@ -58,14 +60,14 @@ class BatchBuilder:
         self._request_starts.append(len(self._slots))
 
     def add_encoded(self, slot: int, length: int, output: int, second_segment: int | None) -> None:
-        """An encoder's whole input, in place of `add`. `output` is its output row's position."""
+        """Add an encoder's whole input, in place of `add`. `output` is the position to pool."""
         self.add(slot, 0, length, [output + 1])
         self._horizons += [length - 1] * length
         in_first = length if second_segment is None else min(second_segment, length)
         self._segments += [0] * in_first + [1] * (length - in_first)
 
     def add_states(self, use: StateUse, first_draft: int) -> None:
-        """For the request that was added last."""
+        """Set the recurrent states of the request that was added last."""
         self._states += [
             (use.source, use.target, first_draft, use.snapshots.get(position + 1, NO_BLOCK))
             for position in self._positions[self._request_starts[-2] :]
@@ -75,9 +77,16 @@ class BatchBuilder:
         return self._interruptions.drops(self._step_id)
 
     def build(self) -> Batch:
-        columns = self._slots, self._positions, self._segments, self._output_rows
-        slots, positions, segments, outputs = (np.array(column, np.int32) for column in columns)
-        horizons = np.array(self._horizons, np.int32) if self._horizons else positions
-        states = np.array(self._states, np.int32).reshape(-1, 4)
-        rows = slots, positions, horizons, segments, self._request_starts, outputs, states
-        return Batch(*rows, self._step_id, self._interruptions, self._masks)
+        positions = np.array(self._positions, np.int32)
+        return Batch(
+            slots=np.array(self._slots, np.int32),
+            positions=positions,
+            horizons=np.array(self._horizons, np.int32) if self._horizons else positions,
+            segments=np.array(self._segments, np.int32),
+            request_starts=self._request_starts,
+            output_rows=np.array(self._output_rows, np.int32),
+            states=np.array(self._states, np.int32).reshape(-1, 4),
+            step_id=self._step_id,
+            interruptions=self._interruptions,
+            masks=self._masks,
+        )

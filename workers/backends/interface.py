@@ -1,4 +1,4 @@
-"""What a back end provides: operations for models, and whole steps for the runner."""
+"""The back end interface: operations for models, and whole steps for the runner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Norm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """x * sigmoid(slope * x + cubic * x**3), which is SiLU or GELU as the numbers have it."""
+    """x * sigmoid(slope * x + cubic * x**3): SiLU or tanh GELU, depending on the coefficients."""
 
     slope: float
     cubic: float
@@ -38,9 +38,9 @@ class Activation(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Its input holds this rank's queries, and then its keys and values if it stores any."""
+    """One attention layer on this rank. Its input is queries, then any keys and values to cache."""
 
-    layer: int  # whose KV it reads
+    layer: int  # the layer whose KV it reads
     heads: int
     kv_heads: int
     head_dim: int
@@ -49,11 +49,11 @@ class Attention(NamedTuple):
     stores_kv: bool = True
     query_norm: Norm | None = None  # RMS norms for each head, before the rotation
     key_norm: Norm | None = None  # given if there is a query norm, and keys
-    normalizes_values: bool = False  # likewise, but with no weights
+    normalizes_values: bool = False  # an RMS norm on each head's values, with no weights
 
 
 class DeltaRule(NamedTuple):
-    """Its input holds queries, keys, values, output gates, strengths and decays.
+    """One recurrent layer, with queries, keys, values, output gates, strengths and decays as input.
 
     Queries, keys and values go through a causal convolution and SiLU, and the first two are scaled
     to a length of 1. Each value head has a state S, of [key_dim, value_dim]. For each token:
@@ -71,7 +71,7 @@ class DeltaRule(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # the tokens that the convolution sees
+    taps: int  # the convolution's length in tokens
     key_head_of: Parameter  # for each value head
     convolution: Parameter  # [taps, channels], the oldest token first
     decay_rates: Parameter
@@ -81,16 +81,16 @@ class DeltaRule(NamedTuple):
 
 class Experts(NamedTuple):
     count: int  # type: ignore[assignment]
-    chosen: int  # for each row. Of equal logits, the expert with the lower number wins
+    chosen: int  # experts for each row. Ties go to the lower index
     normalizes: bool  # the softmax is over the chosen ones, rather than all
-    scales: Parameter  # for each expert, a factor of its weight
+    scales: Parameter  # multiplies each expert's routing weight
     gate_and_up: Matrix
     down: Matrix
     activation: Activation
 
 
 class Ops(ABC):
-    """What the model is written against.
+    """The operations that models are written against.
 
     A back end may call the model's `forward` just once and replay what it did, so `forward` must
     not depend on the batch.
@@ -103,18 +103,17 @@ class Ops(ABC):
         communicator: Communicator,
         cache_groups: CacheGroups,
     ) -> None:
-        self.config, self.shape, self.communicator, self.cache_groups = (
-            config,
-            shape,
-            communicator,
-            cache_groups,
-        )
+        self.config = config
+        self.shape = shape
+        self.communicator = communicator
+        self.cache_groups = cache_groups
         self.shard = Shard(communicator.rank, communicator.size)
         parts = [
             Shard(rank, communicator.size).part(shape.vocab_size)
             for rank in range(communicator.size)
         ]
-        self.vocabulary, self.vocabulary_widths = parts[communicator.rank], list(map(len, parts))
+        self.vocabulary = parts[communicator.rank]
+        self.vocabulary_widths = list(map(len, parts))
         speculation = config.speculative_config
         self.max_drafts = speculation.num_speculative_tokens if speculation else 0
 
@@ -124,41 +123,41 @@ class Ops(ABC):
         return CacheLayout(self.shape, self.shard, self.cache_groups, *sizes)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        """The room that one layer's KV takes for a token."""
+        """The size of one layer's KV for one token, in units of `Backend.kv_unit_bytes`."""
         return 2 * kv_heads * head_dim
 
     def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
-        """The floats in one head's recurrent state: its position, S, and its latest inputs.
+        """The number of floats in one head's recurrent state: its position, S, and latest inputs.
 
-        Those inputs serve the convolution, and hold the drafts until it is known which count.
+        The inputs serve the convolution, and hold the drafts until it is known which were accepted.
         """
         return 1 + key_dim * value_dim + (taps + self.max_drafts) * (2 * key_dim + value_dim + 2)
 
     @abstractmethod
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> Matrix:
-        """One matrix with the outputs of all parts, which may be stored in different types."""
+        """Load one matrix with the outputs of all parts, which may be stored in different types."""
 
     def load_gated_matrix(self, gate_and_up: list[Stored], bias: Weight | None = None) -> Matrix:
         return self.load_matrix(gate_and_up, bias)
 
     def load_exact_matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
-        """For a router, where a rounding error would choose another expert, or a pooler."""
+        """Load a pooler's or a router's matrix unrounded: rounding could change the experts."""
         return self.load_matrix([weight], bias)
 
     def load_table(self, weight: Stored) -> Matrix:
-        """Embeddings that are only looked up, and never multiplied."""
+        """Load embeddings that are only looked up, and never multiplied."""
         return self.load_matrix([weight])
 
     @abstractmethod
     def load_experts(self, parts: list[Stored], count: int) -> Matrix:
-        """Gates and ups, or downs alone. Each part holds all experts, one after another."""
+        """Load experts' gate and up matrices, or their down matrices. Each part has all experts."""
 
     @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
 
     @abstractmethod
     def embed(self, table: Matrix, scale: float) -> Rows:
-        """Zeros for a token that is in another rank's part of the vocabulary."""
+        """Look up each row's token. One in another rank's part of the vocabulary gives zeros."""
 
     @abstractmethod
     def embed_positions(self, table: Matrix) -> Rows: ...
@@ -191,7 +190,7 @@ class Ops(ABC):
 
     @abstractmethod
     def multiply_by_sigmoid(self, x: Rows, gates: Rows) -> Rows:
-        """There is a gate for each column, or one for all."""
+        """x * sigmoid(gates). `gates` has either as many columns as `x`, or one."""
 
     @abstractmethod
     def columns(self, x: Rows, first: int, count: int) -> Rows: ...
@@ -226,10 +225,10 @@ class Ops(ABC):
 
     @abstractmethod
     def pool(self, x: Rows, mode: str) -> Rows:
-        """For each output row, the mean, mean_sqrt_len or max of its input, which it ends."""
+        """Reduce each input's rows to one vector. `mode` is mean, mean_sqrt_len or max."""
 
     def end_layer(self) -> None:  # noqa: B027
-        """A back end that runs `forward` in every step may abandon it here, with an exception."""
+        """Mark a point at which a back end may abandon an interrupted step, by raising."""
 
     def sum_over_ranks(self, x: Rows) -> Rows:
         self.communicator.all_reduce(x)
@@ -240,21 +239,23 @@ class Model(Protocol):
     head: Matrix
 
     def forward(self) -> Rows:
-        """The output rows' last hidden states, ready for `head`. With a pooler, their vectors."""
+        """Return the output rows' last hidden states, ready for `head`, or a pooler's vectors."""
 
 
 class Backend(Ops):
+    """Runs whole steps of one model on one device."""
+
     model: Model
     kv_unit_bytes = 4  # the unit of `kv_size`
     is_asynchronous = False  # `launch` returns while the device works
     is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
-    steps_in_flight = 1  # the default
+    steps_in_flight = 1  # unless the setting of that name is given
     # An asynchronous `launch` calls this whenever it has waited for the device, so that the
     # results of earlier steps aren't held up.
     while_waiting: Callable[[], None] | None = None
 
     def describe_numbers(self) -> str:
-        """For the log, once it is prepared."""
+        """Describe the arithmetic for the log. Valid after `prepare`."""
         return "float32 arithmetic"
 
     def measure_memory(self) -> Memory:
@@ -265,13 +266,16 @@ class Backend(Ops):
         """Allocate the caches, and do all that would otherwise slow the first step."""
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
-        """Only a back end that has been given host blocks is asked for any."""
+        """Copy blocks to or from the host tier. A back end without one is asked for no copies."""
         assert not copies
 
     @abstractmethod
     def launch(self, batch: Batch) -> Launched[Samples]:
-        """For an output row inside its prompt, the "sample" is the prompt's next token."""
+        """Run the model and sample.
+
+        An output row inside a prompt "samples" the prompt's next token.
+        """
 
     @abstractmethod
     def launch_pooling(self, batch: Batch) -> Launched[Vectors]:
-        """In place of `launch`, for a model with a pooler."""
+        """Run a model with a pooler, in place of `launch`."""

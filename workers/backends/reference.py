@@ -56,7 +56,8 @@ class ReferenceBackend(Backend):
         logits = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for index, row in enumerate(batch.output_rows):
-            slot, position = int(batch.slots[row]), int(batch.positions[row]) + 1
+            slot = int(batch.slots[row])
+            position = int(batch.positions[row]) + 1
             sample_row(
                 logits[index], self._tables, slot, position, samples, index, batch.masks.get(index)
             )
@@ -154,9 +155,11 @@ class ReferenceBackend(Backend):
         return torch.sum(results * (weights * experts.scales[chosen])[..., None], 1)
 
     def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
-        batch, results = self.batch, []
+        batch = self.batch
+        results = []
         for first, end in pairwise(batch.request_starts):
-            position, uses = int(batch.positions[first]), batch.states[first:end].tolist()
+            position = int(batch.positions[first])
+            uses = batch.states[first:end].tolist()
             source = self._states.get((rule.layer, uses[0][SOURCE_STATE])) if position else None
             outputs, states = run_request(rule, projected[first:end], position, source)
             results.append(outputs)
@@ -168,9 +171,12 @@ class ReferenceBackend(Backend):
         return torch.cat(results)
 
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
-        batch, dim, heads = self.batch, attention.head_dim, attention.heads
+        batch = self.batch
+        dim = attention.head_dim
+        heads = attention.heads
         by_head = qkv.view(len(qkv), -1, dim)  # [rows, heads, head_dim]
-        queries, (keys, values) = by_head[:, :heads], by_head[:, heads:].tensor_split(2, dim=1)
+        queries = by_head[:, :heads]
+        (keys, values) = by_head[:, heads:].tensor_split(2, dim=1)
         if attention.query_norm:
             queries = self.normalize(queries, attention.query_norm)
         if attention.key_norm:
@@ -178,7 +184,8 @@ class ReferenceBackend(Backend):
         if attention.normalizes_values:
             values = functional.rms_norm(values, [dim], eps=self.shape.rms_norm_eps)
         if angles is not None:
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+            queries = _rotate(queries, angles)
+            keys = _rotate(keys, angles)
         group, offset = self.layout.kv[attention.layer]
         layer_cache = self.cache[:, offset : offset + self.kv_size(attention.kv_heads, dim)]
         key_cache, value_cache = torch.unflatten(layer_cache, 1, (2, -1, dim)).unbind(1)
@@ -204,7 +211,8 @@ class ReferenceBackend(Backend):
         return torch.cat(attended)
 
     def _find_places(self, slot: int, group: int, positions: Tensor) -> Tensor:
-        size, groups = self.config.block_size, self.cache_groups.count
+        size = self.config.block_size
+        groups = self.cache_groups.count
         blocks = torch.from_numpy(self._tables.blocks[slot])[group::groups]
         return blocks[positions // size] * size + positions % size
 

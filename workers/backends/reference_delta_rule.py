@@ -12,15 +12,15 @@ _INPUTS_KEPT = 128  # more than a convolution and a step's drafts together
 
 
 class State(NamedTuple):
-    tokens: int  # those that `matrices` have seen
+    tokens: int  # the number of tokens that `matrices` have seen
     matrices: Tensor  # [value heads, key_dim, value_dim]
-    inputs: dict[int, Tensor]  # the latest, by position. Those from `tokens` on were drafts
+    inputs: dict[int, Tensor]  # recent input rows, by position. From `tokens` on they were drafts
 
 
 def run_request(
     rule: DeltaRule, rows: Tensor, position: int, source: State | None
 ) -> tuple[Tensor, list[State]]:
-    """The outputs, and the state before the first row and after each."""
+    """Return the rows' outputs, and the states before the first row and after each row."""
     state = source or State(
         position, torch.zeros(rule.value_heads, rule.key_dim, rule.value_dim), {}
     )
@@ -28,7 +28,8 @@ def run_request(
     state = state._replace(inputs=inputs | dict(enumerate(rows, position)))
     while state.tokens < position and state.tokens in inputs:  # drafts that were accepted
         state = _advance(rule, state)[1]
-    outputs, states = [], [state._replace(tokens=position)]
+    outputs = []
+    states = [state._replace(tokens=position)]
     for _ in rows:
         output, state = _advance(rule, states[-1])
         outputs.append(output)
@@ -37,8 +38,10 @@ def run_request(
 
 
 def _advance(rule: DeltaRule, state: State) -> tuple[Tensor, State]:
-    heads, row = rule.value_heads, state.inputs[state.tokens]
-    keys, values = rule.key_heads * rule.key_dim, heads * rule.value_dim
+    heads = rule.value_heads
+    row = state.inputs[state.tokens]
+    keys = rule.key_heads * rule.key_dim
+    values = heads * rule.value_dim
     channels = 2 * keys + values
     seen = range(state.tokens + 1 - rule.taps, state.tokens + 1)
     window = torch.stack([state.inputs.get(n, torch.zeros_like(row))[:channels] for n in seen])

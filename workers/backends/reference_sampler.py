@@ -48,12 +48,14 @@ def sample_row(
 
 
 def _adjust(logits: Tensor, state: SlotState[Sampling], history: Tensor) -> Tensor:
-    sampling, generated = state.task, history[state.prompt_length :]
+    sampling = state.task
+    generated = history[state.prompt_length :]
     for token, bias in sampling.logit_bias.items():
         logits[token] += bias
     if len(generated) < sampling.min_tokens:
         logits[sampling.stop_token_ids] = -math.inf
-    seen, penalty = logits[history], sampling.repetition_penalty
+    seen = logits[history]
+    penalty = sampling.repetition_penalty
     logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
     counts = generated.bincount(minlength=len(logits))
     return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)

@@ -1,4 +1,4 @@
-"""A smaller model drafts, in a KV cache of its own under the same block numbers.
+"""Drafts with a smaller model, which has its own KV cache but uses the same block ids.
 
 It samples with the request's own settings and noise, so it tends to draw the target's token at any
 temperature. It runs every token that the target runs, so that cached prefixes serve it too.
@@ -17,7 +17,7 @@ from camshaft.workers.slots import SlotTables
 
 class _Request(NamedTuple):
     slot: int
-    end: int  # of its known tokens
+    end: int  # the position after its known tokens
     drafts: int
     states: StateUse | None
 
@@ -44,15 +44,17 @@ class DraftModel:
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
             requests.append(_Request(slot, computed + count, drafts, states))
 
-        went_on = self._run(requests, 0, BatchBuilder(step.id, interruptions))
+        completed = self._run(requests, 0, BatchBuilder(step.id, interruptions))
         started = time.perf_counter()
         for turn in range(1, max(step.num_drafts)):
             requests = [request for request in requests if request.drafts > turn]
-            went_on = went_on and self._run(requests, turn, BatchBuilder(step.id, interruptions))
+            completed = completed and self._run(
+                requests, turn, BatchBuilder(step.id, interruptions)
+            )
         return Proposal(step.num_drafts, time.perf_counter() - started)
 
     def _run(self, requests: list[_Request], turn: int, batch: BatchBuilder) -> bool:
-        """Make each request's draft number `turn`. False if the step was interrupted."""
+        """Make each request's draft number `turn`. Returns False if the step was interrupted."""
         for slot, end, drafts, states in requests:
             batch.add(slot, self._computed[slot], end + turn, [end + turn] if drafts else [])
             if states:  # later turns go on from what the first has written

@@ -1,4 +1,4 @@
-"""What a drafter provides. Its guesses change how fast tokens come, and never which."""
+"""The drafter interface. A drafter changes how fast tokens come, and never which."""
 
 from typing import NamedTuple, Protocol
 
@@ -9,13 +9,13 @@ from camshaft.workers.slots import SlotTables
 
 
 class Proposal(NamedTuple):
-    counts: list[int]  # for each row of the step, at most what it was granted
+    counts: list[int]  # drafts made for each request, at most as many as the step granted
     seconds: float = 0.0  # spent on drafts beyond each request's first
 
 
 class Drafter(Protocol):
-    extra_rows: int  # what it adds to each request's input rows
-    backends: list[Backend]  # its own, whose KV caches the runner sizes with the model's
+    extra_rows: int  # input rows that it adds for each request
+    backends: list[Backend]  # its own back ends, whose caches the runner sizes with the model's
 
     def prepare(self, tables: SlotTables) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that the text goes on as it did the last time that it ended this way."""
+"""Prompt lookup: finds an earlier match of the last few tokens, and drafts what followed it."""
 
 from dataclasses import dataclass, field
 
@@ -9,20 +9,20 @@ from camshaft.workers.drafters.interface import Proposal
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
-_LONGEST_MATCH = 16  # matches are compared only up to this length
+_MAX_MATCH = 16  # matches are compared only up to this length
 _DRAFTS_PER_MATCHED_TOKEN = 2
 
 
 @dataclass(slots=True)
 class _History:
     tokens: list[int] = field(default_factory=list)
-    # By an n-gram's hash, where it last ended. A collision only costs a wrong guess.
+    # Where each n-gram last ended, by hash. A collision only costs a wrong guess.
     ends: dict[int, int] = field(default_factory=dict)
     distance: int = 0  # back to the passage that was last copied
 
 
 class NgramDrafter:
-    """Each token is indexed once, as it is computed, so a step's cost ignores the context."""
+    """Indexes each token once, as it is computed, so a step's cost doesn't grow with context."""
 
     extra_rows = 0
 
@@ -38,7 +38,8 @@ class NgramDrafter:
         self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
-            history, table = self._histories[slot], self._tables.tokens[slot]
+            history = self._histories[slot]
+            table = self._tables.tokens[slot]
             end = self._tables.states[slot].computed + count
             self._extend(history, table[len(history.tokens) : end].tolist())
             drafts = self._guess(history, granted) if granted else []
@@ -48,8 +49,9 @@ class NgramDrafter:
         return Proposal(counts)
 
     def _extend(self, history: _History, new_tokens: list[int]) -> None:
-        """An n-gram is indexed only once a token follows it, so the text's end can't match
-        itself.
+        """Index new tokens.
+
+        An n-gram counts once a token follows, so the end can't match itself.
         """
         tokens = history.tokens
         for token in new_tokens:
@@ -57,22 +59,24 @@ class NgramDrafter:
                 history.ends[hash(tuple(tokens[-size:]))] = len(tokens)
             tokens.append(token)
 
-    def _guess(self, history: _History, most: int) -> list[int]:
+    def _guess(self, history: _History, limit: int) -> list[int]:
         tokens = history.tokens
         ends = (history.ends.get(hash(tuple(tokens[-size:]))) for size in self._sizes)
-        # In repetitive text, the passage in hand is a better source than the latest match.
+        # In repetitive text, the passage being copied is a better source than the latest match.
         distances = [history.distance, *(len(tokens) - end for end in ends if end)]
         distance = max(distances, key=lambda distance: _match_length(tokens, distance))
         matched = _match_length(tokens, distance)
         if matched < self._sizes[0]:
             return []
-        history.distance, source = distance, len(tokens) - distance
-        count = min(most, _DRAFTS_PER_MATCHED_TOKEN * matched)
+        history.distance = distance
+        source = len(tokens) - distance
+        count = min(limit, _DRAFTS_PER_MATCHED_TOKEN * matched)
         return [tokens[source + index % distance] for index in range(count)]
 
 
 def _match_length(tokens: list[int], distance: int) -> int:
-    length, most = 0, min(_LONGEST_MATCH, len(tokens) - distance) if distance else 0
-    while length < most and tokens[-1 - length] == tokens[-1 - length - distance]:
+    length = 0
+    limit = min(_MAX_MATCH, len(tokens) - distance) if distance else 0
+    while length < limit and tokens[-1 - length] == tokens[-1 - length - distance]:
         length += 1
     return length

@@ -12,7 +12,8 @@ from camshaft.workers.models.rotary import Angles, load_frequencies
 
 class Layer:
     def __init__(self, config: LayerConfig, load: Loader, index: int) -> None:
-        self._ops, names = load.ops, load.names
+        self._ops = load.ops
+        names = load.names
         self._is_last = index == len(load.shape.layers) - 1
         self._norm = load.norm(names.mixer_norm)
         self._residual = Residual(load, names.mixer_output_norm)
@@ -24,8 +25,9 @@ class Layer:
     def forward(self, hidden: Rows, angles: Angles, layer_input: Rows | None) -> Rows:
         ops = self._ops
         mixed = self._mixer.mix(ops.normalize(hidden, self._norm), angles)
-        if self._is_last:  # every cache is written, so only sampled rows need go on
-            hidden, mixed = ops.keep_output_rows(hidden), ops.keep_output_rows(mixed)
+        if self._is_last:  # all caches are written, so only the output rows are still needed
+            hidden = ops.keep_output_rows(hidden)
+            mixed = ops.keep_output_rows(mixed)
             layer_input = ops.keep_output_rows(layer_input) if self._input_gate else None
         hidden = self._residual.add_linear(hidden, mixed, self._mixer.output)
         hidden = self._feed_forward.add_to(hidden)
@@ -36,8 +38,11 @@ class Layer:
 
 class Decoder:
     def __init__(self, load: Loader) -> None:
-        shape, ops, names = load.shape, load.ops, load.names
-        self._shape, self._ops = shape, ops
+        shape = load.shape
+        ops = load.ops
+        names = load.names
+        self._shape = shape
+        self._ops = ops
         self._embedding, self.head = load.embedding_and_head()
         self._positions = load.positions()
         self._inputs = LayerInputs(load) if shape.hidden_size_per_layer_input else None

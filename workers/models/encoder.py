@@ -1,4 +1,4 @@
-"""An encoder, as BERT is: every token sees its whole input, and each norm follows its residual."""
+"""A BERT-style encoder: attention is bidirectional, and each norm follows its residual."""
 
 from camshaft.protocol.model_config import AttentionConfig, DenseConfig, LayerConfig
 from camshaft.workers.backends.interface import Rows
@@ -13,7 +13,9 @@ class EncoderLayer:
     def __init__(self, config: LayerConfig, load: Loader, index: int) -> None:
         assert isinstance(config.mixer, AttentionConfig)
         assert isinstance(config.feed_forward, DenseConfig)
-        shape, self._ops, self._residual = load.shape, load.ops, Residual(load, None)
+        shape = load.shape
+        self._ops = load.ops
+        self._residual = Residual(load, None)
         self._mixer = AttentionMixer(config.mixer, load, index)
         self._mixer_norm = load.norm(load.names.mixer_norm)
         self._mlp = Mlp(config.feed_forward, load)
@@ -22,10 +24,12 @@ class EncoderLayer:
         self._keeps_output_rows = pools_one_token and index == len(shape.layers) - 1
 
     def forward(self, hidden: Rows, angles: Angles) -> Rows:
-        ops, add_linear = self._ops, self._residual.add_linear
+        ops = self._ops
+        add_linear = self._residual.add_linear
         mixed = self._mixer.mix(hidden, angles)
         if self._keeps_output_rows:
-            hidden, mixed = ops.keep_output_rows(hidden), ops.keep_output_rows(mixed)
+            hidden = ops.keep_output_rows(hidden)
+            mixed = ops.keep_output_rows(mixed)
         hidden = ops.normalize(add_linear(hidden, mixed, self._mixer.output), self._mixer_norm)
         hidden = add_linear(hidden, self._mlp.expand(hidden), self._mlp.down)
         return ops.normalize(hidden, self._mlp_norm)
@@ -33,7 +37,9 @@ class EncoderLayer:
 
 class Encoder:
     def __init__(self, load: Loader) -> None:
-        shape, names, self._ops = load.shape, load.names, load.ops
+        shape = load.shape
+        names = load.names
+        self._ops = load.ops
         assert names.segment_embedding and names.embedding_norm
         self._embedding, self.head = load.embedding_and_head()
         self._positions = load.positions()
@@ -44,12 +50,13 @@ class Encoder:
         ]
 
     def forward(self) -> Rows:
-        """Every row if the pooler reads them all, and otherwise the output rows."""
+        """Return every row if the pooler reads them all, and otherwise only the output rows."""
         ops = self._ops
         hidden = ops.sum_over_ranks(ops.embed(self._embedding, 1.0))
         hidden = ops.add(hidden, ops.embed_segments(self._segments))
         hidden = ops.add(hidden, ops.embed_positions(self._positions))
-        hidden, no_angles = ops.normalize(hidden, self._norm), Angles(ops, {})
+        hidden = ops.normalize(hidden, self._norm)
+        no_angles = Angles(ops, {})
         for layer in self._layers:
             hidden = layer.forward(hidden, no_angles)
             ops.end_layer()

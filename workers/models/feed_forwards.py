@@ -1,4 +1,7 @@
-"""The parts of a layer that treat each token alone. `add_to` returns the new hidden state."""
+"""Feed-forwards: the half of a layer that treats each token alone.
+
+Their `add_to` returns the hidden state with the residual added.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,12 +25,15 @@ ACTIVATIONS = {
 
 class Mlp:
     def __init__(self, config: DenseConfig, load: Loader) -> None:
-        ops, names, size = load.ops, load.names, config.intermediate_size
-        inner, has_bias = load.shard.part(size), load.shape.mlp_bias
+        ops = load.ops
+        names = load.names
+        size = config.intermediate_size
+        inner = load.shard.part(size)
+        has_bias = load.shape.mlp_bias
         parts: list[Part] = [(name, size, inner) for name in (names.gate, names.up) if name]
         load_up = ops.load_gated_matrix if names.gate else ops.load_matrix
-        self._up = load_up(*load.by_output(parts, has_bias))
-        self.down = load.by_input(names.down, size, inner, has_bias)
+        self._up = load_up(*load.column_parallel(parts, has_bias))
+        self.down = load.row_parallel(names.down, size, inner, has_bias)
         self._multiply = ops.gated_linear if names.gate else ops.activated_linear
         self._activation = ACTIVATIONS[load.shape.activation]
 
@@ -37,7 +43,8 @@ class Mlp:
 
 class DenseFeedForward:
     def __init__(self, config: DenseConfig, load: Loader) -> None:
-        self._ops, self._norm = load.ops, load.norm(load.names.feed_forward_norm)
+        self._ops = load.ops
+        self._norm = load.norm(load.names.feed_forward_norm)
         self._mlp = Mlp(config, load)
         self._residual = Residual(load, load.names.feed_forward_output_norm)
 
@@ -47,10 +54,12 @@ class DenseFeedForward:
 
 
 class ExpertsFeedForward:
-    """Every rank has a slice of every expert, so their work is even whatever the routing."""
+    """A mixture of experts. Each rank has a slice of every expert, so routing can't skew work."""
 
     def __init__(self, config: ExpertsConfig, load: Loader) -> None:
-        self._ops, names, width = load.ops, load.names, load.shape.hidden_size
+        self._ops = load.ops
+        names = load.names
+        width = load.shape.hidden_size
         self._norm = load.norm(names.feed_forward_norm)
         self._router = load.router(names.router, config.num_experts)
         self._experts = _load_experts(config, load)
@@ -67,7 +76,8 @@ class ExpertsFeedForward:
         self._shared_output_norm = load.norm_if_any(names.shared_output_norm)
 
     def add_to(self, hidden: Rows) -> Rows:
-        ops, x = self._ops, self._ops.normalize(hidden, self._norm)
+        ops = self._ops
+        x = self._ops.normalize(hidden, self._norm)
         for_router = ops.normalize(hidden, self._router_norm) if self._router_norm else x
         for_experts = ops.normalize(hidden, self._experts_norm) if self._experts_norm else x
         routed = ops.mix_experts(for_experts, ops.linear(for_router, self._router), self._experts)
@@ -91,7 +101,10 @@ FEED_FORWARDS: dict[type, Callable[[Any, Loader], DenseFeedForward | ExpertsFeed
 
 
 def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:
-    ops, names, count, size = load.ops, load.names, config.num_experts, config.moe_intermediate_size
+    ops = load.ops
+    names = load.names
+    count = config.num_experts
+    size = config.moe_intermediate_size
     down_shape = count, load.shape.hidden_size, size
     down = load.experts(names.experts_down, down_shape, load.shard.part(size), axis=2)
     scales = load.floats(names.expert_scales, count) if names.expert_scales else np.ones(count)
@@ -107,8 +120,11 @@ def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:
 
 
 def _read_gates_and_ups(config: ExpertsConfig, load: Loader) -> list[Stored]:
-    names, count, size = load.names, config.num_experts, config.moe_intermediate_size
-    width, inner = load.shape.hidden_size, load.shard.part(size)
+    names = load.names
+    count = config.num_experts
+    size = config.moe_intermediate_size
+    width = load.shape.hidden_size
+    inner = load.shard.part(size)
     if names.experts_gate and not any(map(load.has, names.experts_gate_and_up)):
         apart = names.experts_gate, names.experts_up
         return [load.experts(each, (count, size, width), inner, axis=1) for each in apart]

@@ -6,18 +6,23 @@ from camshaft.workers.models.loader import Loader
 
 
 class LayerInputs:
-    """Makes the inputs of all layers, from the token and from its usual embedding."""
+    """Computes every layer's input from the token and from its usual embedding."""
 
     def __init__(self, load: Loader) -> None:
-        self._ops, self._shape, names = load.ops, load.shape, load.names
-        self._width, hidden = load.shape.hidden_size_per_layer_input, load.shape.hidden_size
+        self._ops = load.ops
+        self._shape = load.shape
+        names = load.names
+        self._width = load.shape.hidden_size_per_layer_input
+        hidden = load.shape.hidden_size
         total = len(load.shape.layers) * self._width
         self._table = load.ops.load_matrix([load.token_table(names.inputs_embedding, total)])
-        self._projection = load.whole_matrix(names.inputs_projection, total, hidden)
+        self._projection = load.replicated_matrix(names.inputs_projection, total, hidden)
         self._norm = load.norm(names.inputs_norm, self._width)
 
     def compute(self, embedded: Rows) -> list[Rows]:
-        ops, width, inputs = self._ops, self._width, []
+        ops = self._ops
+        width = self._width
+        inputs = []
         looked_up = ops.sum_over_ranks(ops.embed(self._table, width**0.5))
         projected = ops.scale(ops.linear(embedded, self._projection), self._shape.hidden_size**-0.5)
         for first in range(0, len(self._shape.layers) * width, width):
@@ -29,13 +34,15 @@ class LayerInputs:
 
 
 class InputGate:
-    """Adds one layer's input to the hidden state, as far as that state lets it in."""
+    """Adds one layer's input to the hidden state, gated by that state."""
 
     def __init__(self, load: Loader) -> None:
-        self._ops, names = load.ops, load.names
-        width, hidden = load.shape.hidden_size_per_layer_input, load.shape.hidden_size
-        self._gate = load.whole_matrix(names.input_gate, width, hidden)
-        self._projection = load.whole_matrix(names.input_projection, hidden, width)
+        self._ops = load.ops
+        names = load.names
+        width = load.shape.hidden_size_per_layer_input
+        hidden = load.shape.hidden_size
+        self._gate = load.replicated_matrix(names.input_gate, width, hidden)
+        self._projection = load.replicated_matrix(names.input_projection, hidden, width)
         self._norm = load.norm(names.input_norm)
         self._activation = ACTIVATIONS[load.shape.activation]
 

@@ -9,33 +9,38 @@ from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack, take_rows
 
 Outputs = range | NDArray[np.int64]
-Part = tuple[str, int, Outputs]  # a matrix's name, all its outputs, and those to take
+Part = tuple[str, int, Outputs]  # a matrix's name, its number of outputs, and which to take
 
 
 class Loader:
-    """Matrices are split as in Megatron: the first of a mixer or a feed-forward by output, and the
-    last by input. So ranks need just one all-reduce after each.
+    """Loads tensors whose names start with `prefix`, which is empty or a layer's.
 
-    Names are within `prefix`, which is a layer's.
+    Matrices are split as in Megatron: the first of a mixer or a feed-forward is column-parallel,
+    and the last is row-parallel. So ranks need just one all-reduce after each.
     """
 
     def __init__(
         self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops, prefix: str = ""
     ) -> None:
-        self.shape, self.ops, self._checkpoint, self._prefix = shape, ops, checkpoint, prefix
-        self.names, self.shard = shape.tensor_names, ops.shard
+        self.shape = shape
+        self.ops = ops
+        self._checkpoint = checkpoint
+        self._prefix = prefix
+        self.names = shape.tensor_names
+        self.shard = ops.shard
 
     def for_layer(self, index: int) -> "Loader":
         return Loader(self.shape, self._checkpoint, self.ops, self.names.layer.format(index) + ".")
 
-    def has(self, whole_name: str) -> bool:
-        return self._prefix + whole_name in self._checkpoint
+    def has(self, full_name: str) -> bool:
+        return self._prefix + full_name in self._checkpoint
 
-    def floats(self, whole_name: str, *shape: int) -> NDArray[np.float32]:
-        return stack([self._checkpoint.read(self._prefix + whole_name, *shape)]).astype(np.float32)
+    def floats(self, full_name: str, *shape: int) -> NDArray[np.float32]:
+        return stack([self._checkpoint.read(self._prefix + full_name, *shape)]).astype(np.float32)
 
     def norm(self, name: str, width: int | None = None, scale: float = 1.0) -> Norm:
-        width, bias = width or self.shape.hidden_size, None
+        width = width or self.shape.hidden_size
+        bias = None
         weight = self.floats(f"{name}.weight", width)
         if self.shape.norm == "layer":
             bias = self.ops.load_parameter(self.floats(f"{name}.bias", width) * scale)
@@ -50,12 +55,13 @@ class Loader:
         return Norm(self.ops.load_parameter(weight), None, self.shape.rms_norm_eps)
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        """Tied tables share one matrix, which may be stored under either name or under both.
+        """Load the token embedding and the LM head. A model with a pooler has no head.
 
-        If both are stored and differ, config.json is wrong. As in transformers, each is then used.
-        A model with a pooler has no head.
+        Tied tables share one matrix, which may be stored under either name or under both. If both
+        are stored and differ, config.json is wrong. As in transformers, each is then used.
         """
-        names, width = [self.names.embedding, self.names.head], self.shape.hidden_size
+        names = [self.names.embedding, self.names.head]
+        width = self.shape.hidden_size
         if self.shape.is_encoder:
             return self.ops.load_table(self.token_table(names[0], width)), None
         if self.shape.pooler:
@@ -71,10 +77,12 @@ class Loader:
 
     def head_row(self, token: int) -> NDArray[np.float32]:
         """The weights that give one token's logit, as [1, hidden_size]. Every rank has them."""
-        shape, name = self.shape, self.names.head
+        shape = self.shape
+        name = self.names.head
         if shape.tie_word_embeddings and not self.has(f"{name}.weight"):
             name = self.names.embedding
-        size, part = (shape.vocab_size, shape.hidden_size), range(token, token + 1)
+        size = (shape.vocab_size, shape.hidden_size)
+        part = range(token, token + 1)
         return stack([self._checkpoint.read(f"{name}.weight", *size, part=part)]).astype(np.float32)
 
     def token_table(self, name: str, width: int) -> Stored:
@@ -88,46 +96,52 @@ class Loader:
         return self.table(name, range(first, first + self.shape.max_position_embeddings))
 
     def table(self, name: str, rows: range) -> Matrix:
-        """Embeddings, from one of a tensor's rows to its end. Every rank has them all."""
+        """Load `rows` of an embedding table, on every rank. The tensor must end where they do."""
         size = rows.stop, self.shape.hidden_size
         return self.ops.load_table(self._checkpoint.read(f"{name}.weight", *size, part=rows))
 
-    def whole_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """Every rank has all of it."""
+    def replicated_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Load a matrix that is replicated on every rank."""
         weight = self._checkpoint.read(f"{self._prefix}{name}.weight", outputs, inputs)
         return self.ops.load_matrix([weight])
 
-    def router(self, whole_names: tuple[str, ...], experts: int) -> Matrix:
-        weight = self._checkpoint.read(self._choose(whole_names), experts, self.shape.hidden_size)
+    def router(self, full_names: tuple[str, ...], experts: int) -> Matrix:
+        weight = self._checkpoint.read(self._choose(full_names), experts, self.shape.hidden_size)
         return self.ops.load_exact_matrix(stack([weight]))
 
-    def by_output(self, parts: list[Part], has_bias: bool) -> tuple[list[Stored], Weight | None]:
+    def column_parallel(
+        self, parts: list[Part], has_bias: bool
+    ) -> tuple[list[Stored], Weight | None]:
+        """Read this rank's outputs of several matrices, to be fused into one, and their bias."""
         weights = [self._some_outputs(*part) for part in parts]
         if not has_bias:
             return weights, None
         biases = [self.floats(f"{name}.bias", size)[np.array(rows)] for name, size, rows in parts]
         return weights, stack(biases)
 
-    def by_input(self, name: str, inputs: int, part: range, has_bias: bool) -> Matrix:
-        hidden, bias = self.shape.hidden_size, None
+    def row_parallel(self, name: str, inputs: int, part: range, has_bias: bool) -> Matrix:
+        """Load this rank's inputs of a matrix whose outputs are the hidden state."""
+        hidden = self.shape.hidden_size
+        bias = None
         if has_bias and part.start == 0:  # one rank adds it
             bias = self.floats(f"{name}.bias", hidden)
         return self.ops.load_matrix([self._matrix(name, hidden, inputs, part, 1)], bias)
 
     def experts(
-        self, whole_names: tuple[str, ...], shape: tuple[int, int, int], part: range, axis: int
+        self, full_names: tuple[str, ...], shape: tuple[int, int, int], part: range, axis: int
     ) -> Stored:
-        """`part` of an axis of [experts, outputs, inputs], as [experts x outputs, inputs]."""
-        name, read = self._choose(whole_names), self._checkpoint.read
+        """Read a slice of [experts, outputs, inputs], as [experts x outputs, inputs]."""
+        name = self._choose(full_names)
+        read = self._checkpoint.read
         if "{}" not in name:
             return read(name, *shape, part=part, axis=axis)
         count, *size = shape
         return join([read(name.format(n), *size, part=part, axis=axis - 1) for n in range(count)])
 
-    def _choose(self, whole_names: tuple[str, ...]) -> str:
-        """The one that the checkpoint has. With none, reading the first will give the error."""
-        found = (name for name in whole_names if self.has(name.format(0)))
-        return self._prefix + next(found, whole_names[0])
+    def _choose(self, full_names: tuple[str, ...]) -> str:
+        """The first name that the checkpoint has, or else the first, so that reading it fails."""
+        found = (name for name in full_names if self.has(name.format(0)))
+        return self._prefix + next(found, full_names[0])
 
     def _some_outputs(self, name: str, outputs: int, rows: Outputs) -> Stored:
         hidden = self.shape.hidden_size

@@ -21,9 +21,13 @@ class Mixer(Protocol):
 
 class AttentionMixer:
     def __init__(self, config: AttentionConfig, load: Loader, layer: int) -> None:
-        self._ops, self._config, names, dim = load.ops, config, load.names, config.head_dim
+        self._ops = load.ops
+        self._config = config
+        names = load.names
+        dim = config.head_dim
         heads, kv_heads = config.heads(load.shard)
-        has_kv, has_bias = config.kv_layer is None, load.shape.qkv_bias
+        has_kv = config.kv_layer is None
+        has_bias = load.shape.qkv_bias
         self._attention = Attention(
             layer=layer if config.kv_layer is None else config.kv_layer,
             heads=len(heads),
@@ -39,14 +43,16 @@ class AttentionMixer:
         query, key, value = self._find_qkv(names.qkv, heads, kv_heads)
         self._gate = None
         if config.has_output_gate:
-            name, size = query[0], 2 * query[1]
+            name = query[0]
+            size = 2 * query[1]
             query = name, size, _columns([2 * head for head in heads], dim)
             gate = name, size, _columns([2 * head + 1 for head in heads], dim)
-            self._gate = load.ops.load_matrix(*load.by_output([gate], has_bias))
+            self._gate = load.ops.load_matrix(*load.column_parallel([gate], has_bias))
         parts = [query, key, key if config.values_from_keys else value] if has_kv else [query]
-        self._qkv = load.ops.load_matrix(*load.by_output(parts, has_bias))
-        inputs, has_bias = config.num_attention_heads * dim, load.shape.attention_output_bias
-        self.output = load.by_input(names.attention_output, inputs, _span(heads, dim), has_bias)
+        self._qkv = load.ops.load_matrix(*load.column_parallel(parts, has_bias))
+        inputs = config.num_attention_heads * dim
+        has_bias = load.shape.attention_output_bias
+        self.output = load.row_parallel(names.attention_output, inputs, _span(heads, dim), has_bias)
 
     def mix(self, x: Rows, angles: Angles) -> Rows:
         ops = self._ops
@@ -56,27 +62,39 @@ class AttentionMixer:
         return ops.multiply_by_sigmoid(attended, ops.linear(x, self._gate))
 
     def _find_qkv(self, names: tuple[str, ...], heads: range, kv_heads: range) -> list[Part]:
-        config, dim = self._config, self._config.head_dim
-        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-        sizes, starts = [queries, keys, keys], [0, 0, 0]
+        config = self._config
+        dim = self._config.head_dim
+        queries = config.num_attention_heads * dim
+        keys = config.num_key_value_heads * dim
+        sizes = [queries, keys, keys]
+        starts = [0, 0, 0]
         if len(names) == 1:  # fused
-            names, sizes, starts = names * 3, [sum(sizes)] * 3, [0, queries, queries + keys]
+            names = names * 3
+            sizes = [sum(sizes)] * 3
+            starts = [0, queries, queries + keys]
         parts = zip(names, sizes, (heads, kv_heads, kv_heads), starts, strict=True)
         return [(name, size, _span(held, dim, start)) for name, size, held, start in parts]
 
 
 class DeltaRuleMixer:
-    """A rank has some of the value heads, and whichever key heads those use."""
+    """The gated delta rule. A rank has some value heads, and whichever key heads those use."""
 
     def __init__(self, config: DeltaRuleConfig, load: Loader, layer: int) -> None:
-        self._ops, names, parameter = load.ops, load.names, load.ops.load_parameter
-        key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
-        all_heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
-        all_keys, all_values = config.linear_num_key_heads * key_dim, all_heads * value_dim
+        self._ops = load.ops
+        names = load.names
+        parameter = load.ops.load_parameter
+        key_dim = config.linear_key_head_dim
+        value_dim = config.linear_value_head_dim
+        all_heads = config.linear_num_value_heads
+        taps = config.linear_conv_kernel_dim
+        all_keys = config.linear_num_key_heads * key_dim
+        all_values = all_heads * value_dim
         heads, key_heads = config.heads(load.shard)
-        keys, values = _columns(key_heads, key_dim), _columns(heads, value_dim)
+        keys = _columns(key_heads, key_dim)
+        values = _columns(heads, value_dim)
         channels = np.concatenate([keys, all_keys + keys, 2 * all_keys + values])
-        all_channels, inputs = 2 * all_keys + all_values, _span(heads, value_dim)
+        all_channels = 2 * all_keys + all_values
+        inputs = _span(heads, value_dim)
 
         parts: list[Part] = [
             (names.delta_qkv, all_channels, channels),
@@ -84,8 +102,8 @@ class DeltaRuleMixer:
             (names.delta_strength, all_heads, heads),
             (names.delta_decay, all_heads, heads),
         ]
-        self._projection = load.ops.load_matrix(*load.by_output(parts, has_bias=False))
-        self.output = load.by_input(names.delta_output, all_values, inputs, has_bias=False)
+        self._projection = load.ops.load_matrix(*load.column_parallel(parts, has_bias=False))
+        self.output = load.row_parallel(names.delta_output, all_values, inputs, has_bias=False)
         convolution = load.floats(f"{names.delta_convolution}.weight", all_channels, 1, taps)
         rates = load.floats(names.decay_rate, all_heads)[heads]
         self._rule = DeltaRule(

@@ -9,7 +9,9 @@ class PooledModel:
     head = None
 
     def __init__(self, body: Model, config: PoolerConfig, load: Loader) -> None:
-        self._body, self._config, self._ops = body, config, load.ops
+        self._body = body
+        self._config = config
+        self._ops = load.ops
         self._projections: list[tuple[Matrix, bool]] = []
         inputs = load.shape.hidden_size
         for each in config.projections:
@@ -23,7 +25,8 @@ class PooledModel:
             self._projections.append((load.ops.load_exact_matrix(weight), False))
 
     def forward(self) -> Rows:
-        ops, vectors = self._ops, self._body.forward()
+        ops = self._ops
+        vectors = self._body.forward()
         if self._config.reads_all_tokens:
             vectors = ops.pool(vectors, self._config.mode)
         for matrix, has_tanh in self._projections:

@@ -1,4 +1,4 @@
-"""How the result of a mixer or a feed-forward is added to the hidden state."""
+"""Adds the result of a mixer or a feed-forward to the hidden state."""
 
 from camshaft.workers.backends.interface import Matrix, Rows
 from camshaft.workers.models.loader import Loader
@@ -6,18 +6,19 @@ from camshaft.workers.models.loader import Loader
 
 class Residual:
     def __init__(self, load: Loader, norm_name: str | None) -> None:
-        self._ops, self._norm = load.ops, load.norm_if_any(norm_name)
+        self._ops = load.ops
+        self._norm = load.norm_if_any(norm_name)
         self._scale = load.shape.residual_multiplier
 
     def add(self, hidden: Rows, result: Rows) -> Rows:
-        """`result` has been summed over the ranks."""
+        """Add a `result` that is already summed over the ranks."""
         ops = self._ops
         return ops.add(
             hidden, ops.normalize(result, self._norm) if self._norm else result, self._scale
         )
 
     def add_linear(self, hidden: Rows, x: Rows, matrix: Matrix) -> Rows:
-        """For a matrix that is split by input."""
+        """Add `x` times a row-parallel matrix, in one fused operation where possible."""
         ops = self._ops
         if self._norm is None and ops.communicator.size == 1:
             return ops.add_linear(hidden, x, matrix, self._scale)

@@ -12,12 +12,12 @@ Frequencies = dict[tuple[RotaryConfig | None, int], Parameter]  # by options and
 
 
 class Angles:
-    """A step's angles, computed once for all layers that rotate alike."""
+    """A step's rotary angles, computed once for all layers with the same settings."""
 
     def __init__(self, ops: Ops, frequencies: Frequencies) -> None:
         self._angles = {
-            (rotary, dim): ops.rotary_angles(its, (rotary and rotary.attention_factor) or 1.0)
-            for (rotary, dim), its in frequencies.items()
+            (rotary, dim): ops.rotary_angles(values, (rotary and rotary.attention_factor) or 1.0)
+            for (rotary, dim), values in frequencies.items()
         }
 
     def of(self, attention: AttentionConfig) -> Rows | None:
@@ -34,8 +34,8 @@ def load_frequencies(shape: ModelConfig, ops: Ops) -> Frequencies:
 
 
 def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:
-    """One for each pair of dimensions that rotates, which may be fewer than the head has."""
-    if config.rope_type == "proportional":  # the whole head's, but the slower ones stand still
+    """One frequency for each pair of dimensions that rotates, which may be only part of a head."""
+    if config.rope_type == "proportional":  # the whole head's frequencies, with the low ones at 0
         frequencies = _plain_frequencies(config, head_dim) / np.float32(config.factor)
         frequencies[int(config.partial_rotary_factor * head_dim // 2) :] = 0
         return frequencies
@@ -43,7 +43,7 @@ def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float3
     frequencies = _plain_frequencies(config, head_dim)
     if config.rope_type == "default":
         return frequencies
-    # Waves that turned many times in the original context are kept; slow ones are stretched.
+    # Frequencies that turn many times in the original context are kept, and low ones are scaled.
     kept = np.zeros_like(frequencies)
     if config.rope_type == "llama3":
         turns = config.original_max_position_embeddings * frequencies / (2 * np.pi)
@@ -68,8 +68,11 @@ def _yarn_band(config: RotaryConfig, head_dim: int) -> tuple[float, float]:
         period = config.original_max_position_embeddings / (2 * math.pi * times)
         return head_dim / 2 * math.log(period, config.rope_theta)
 
-    first, last = index_that_turns(config.beta_fast), index_that_turns(config.beta_slow)
+    first = index_that_turns(config.beta_fast)
+    last = index_that_turns(config.beta_slow)
     if config.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
     return first, last + 0.001 if first == last else last  # the caller divides by the difference

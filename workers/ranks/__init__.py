@@ -1,1 +1,1 @@
-"""How the workers that share a model under tensor parallelism combine their results."""
+"""Communication among the workers that share a model under tensor parallelism."""

@@ -1,4 +1,4 @@
-"""A group of several workers, over torch.distributed: NCCL on GPUs, and gloo on CPUs."""
+"""The communicator of several ranks, over torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
 import os
 import struct
@@ -18,21 +18,23 @@ _NUMBER = struct.Struct("q")
 
 class DistributedCommunicator(Communicator):
     def __init__(self, links: WorkerLinks, config: EngineConfig) -> None:
-        self.rank, self.size = rank, size = links.rank, config.tensor_parallel_size
-        self._pipes, on_gpus = links.pipes, config.device == "cuda"
-        # The libraries' own sums take an order that depends on a row's place in the batch. Between
-        # two GPUs there is only one order.
+        self.rank = rank = links.rank
+        self.size = size = config.tensor_parallel_size
+        self._pipes = links.pipes
+        on_gpus = config.device == "cuda"
+        # NCCL and gloo add in an order that depends on a row's position in the batch, which would
+        # change the bits. Between two GPUs there is only one order.
         self._sums_in_order = not on_gpus or (config.batch_invariant and size > 2)
         self._device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
-        # Both libraries would listen on an outside address, and so would a TCP store.
+        # Both libraries would listen on an outside address, and so would a TCP rendezvous.
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if on_gpus:
             open_gpu(self._device)
         else:
             torch.set_num_threads(1)  # or its pool would fight the kernels' for the cores
-        store = distributed.FileStore(f"/proc/self/fd/{links.store}", size)  # type: ignore[attr-defined]
+        rendezvous = distributed.FileStore(f"/proc/self/fd/{links.rendezvous}", size)  # type: ignore[attr-defined]
         backend = "nccl" if on_gpus else "gloo"
-        distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+        distributed.init_process_group(backend, store=rendezvous, rank=rank, world_size=size)
 
     def all_reduce(self, rows: Any) -> None:
         tensor = torch.as_tensor(rows)
@@ -43,7 +45,7 @@ class DistributedCommunicator(Communicator):
             distributed.all_reduce(tensor)
 
     def broadcast(self, value: int) -> int:
-        """Through pipes, so rank 0 never waits. A message this short always arrives whole."""
+        """Broadcast through pipes, so rank 0 never waits. So short a message arrives whole."""
         if self.rank:
             [value] = _NUMBER.unpack(os.read(self._pipes[0], _NUMBER.size))
         else:

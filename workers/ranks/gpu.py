@@ -1,4 +1,4 @@
-"""A rank's own GPU, and clear errors for when it is taken or full."""
+"""Opens a rank's GPU, with clear errors for when it is taken or full."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ def open_gpu(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def making_room_for(what: str, remedy: str) -> Iterator[None]:
+    """Turn the GPU's out-of-memory error into a `ConfigError` that names a remedy."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,1 +1,1 @@
-"""From a step to a batch, and from the back end's outputs to a result."""
+"""Runners turn a step into a batch, and the back end's outputs into a result."""

@@ -1,4 +1,4 @@
-"""Steps that sample tokens: their masks, their drafts and their logprobs."""
+"""Runs steps that sample tokens, with their masks, drafts and logprobs."""
 
 from camshaft.protocol.messages import NO_LOGPROBS, Sampling, TokenScore
 from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
@@ -13,11 +13,14 @@ class GenerationRunner(Runner[Samples]):
     def _build_batch(
         self, step: Step, states: list[SlotState[Sampling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        """Lowers `num_drafts` where a grammar rules a draft out."""
-        batch, all_targets = BatchBuilder(step.id, self.interruptions), []
+        """Build the batch, and lower `num_drafts` in place where a grammar rules a draft out."""
+        batch = BatchBuilder(step.id, self.interruptions)
+        all_targets = []
         state_uses = find_state_uses(step)
         for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
-            first, end, masks = state.computed, state.computed + step.num_tokens[row], []
+            first = state.computed
+            end = state.computed + step.num_tokens[row]
+            masks = []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
                 # Masks take time, so an interrupted step stops making them.
@@ -32,21 +35,27 @@ class GenerationRunner(Runner[Samples]):
         return batch.build(), all_targets
 
     def _constraint(self, state: SlotState[Sampling], batch: BatchBuilder) -> Constraint | None:
-        """None if the request needs none, or the step is interrupted while its grammar compiles."""
-        sampling, matcher, calls = state.task, None, None
+        """Get or create a request's `Constraint`.
+
+        Returns None if it needs none, or if the step is interrupted while its grammar compiles.
+        """
+        sampling = state.task
+        matcher = None
+        calls = None
         if state.constraint or not sampling.needs_masks:
             return state.constraint
-        # Ranks take different times to compile, so they couldn't ask at the same points.
-        gives_up = batch.is_interrupted if self.backend.communicator.size == 1 else lambda: False
+        # Ranks take different times to compile, so they couldn't poll at the same points.
+        should_stop = batch.is_interrupted if self.backend.communicator.size == 1 else lambda: False
         if sampling.grammar and not (
-            matcher := self.grammars.new_matcher(sampling.grammar, gives_up)
+            matcher := self.grammars.new_matcher(sampling.grammar, should_stop)
         ):
             return None
         if sampling.call_grammar:
-            if not (call_matcher := self.grammars.new_matcher(sampling.call_grammar, gives_up)):
+            if not (call_matcher := self.grammars.new_matcher(sampling.call_grammar, should_stop)):
                 return None
             calls = self.grammars.new_strict_calls(call_matcher, sampling)
-        eos, vocab_size = self._start.eos_token_ids, self._start.model.shape.vocab_size
+        eos = self._start.eos_token_ids
+        vocab_size = self._start.model.shape.vocab_size
         state.constraint = Constraint(
             sampling,
             matcher,
@@ -76,12 +85,17 @@ class GenerationRunner(Runner[Samples]):
                 state.length += 1
 
     def _record(self, running: RunningStep[Samples], samples: Samples) -> StepResult:
-        result, tokens, first = StepResult(running.step.id, []), samples.tokens.tolist(), 0
+        result = StepResult(running.step.id, [])
+        tokens = samples.tokens.tolist()
+        first = 0
         rows = zip(running.step.slots, running.states, running.targets, strict=True)
         for row, (slot, state, targets) in enumerate(rows):
-            table, sampled, is_finite = self.tables.tokens[slot], [], True
+            table = self.tables.tokens[slot]
+            sampled = []
+            is_finite = True
             for index, position in enumerate(targets, first):
-                token, is_prompt = tokens[index], position < state.prompt_length
+                token = tokens[index]
+                is_prompt = position < state.prompt_length
                 is_finite &= token != NOT_FINITE
                 wanted = state.task.prompt_logprobs if is_prompt else state.task.logprobs
                 if wanted != NO_LOGPROBS and is_finite:

@@ -1,4 +1,4 @@
-"""Steps that end in vectors: embeddings, or a reranker's logits."""
+"""Runs steps that produce vectors: embeddings, or a reranker's logits."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,16 +13,17 @@ from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.slots import SlotState
 
-_SHORTEST_VECTOR = 1e-12  # as in torch, so that a vector of zeros stays one
+_MIN_NORM = 1e-12  # as in torch, so that a vector of zeros stays zero
 
 
 class PoolingRunner(Runner[Vectors]):
-    """For a decoder. Its inputs are prompts like any other, in chunks and from the prefix cache."""
+    """Runs a decoder with a pooler. Its inputs are chunked and prefix-cached like any prompt."""
 
     def _build_batch(
         self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        batch, targets = BatchBuilder(step.id, self.interruptions), []
+        batch = BatchBuilder(step.id, self.interruptions)
+        targets = []
         rows = zip(step.slots, states, step.num_tokens, find_state_uses(step), strict=True)
         for slot, state, count, state_use in rows:
             end = state.computed + count
@@ -49,7 +50,7 @@ class PoolingRunner(Runner[Vectors]):
             pooling: Pooling = running.states[row].task
             vector = vector[: pooling.dimensions].astype(np.float64)
             if pooling.normalizes:
-                vector /= max(np.square(vector).sum() ** 0.5, _SHORTEST_VECTOR)
+                vector /= max(np.square(vector).sum() ** 0.5, _MIN_NORM)
             result.vectors[row] = vector.astype(np.float32).tobytes()
         return result
 
@@ -65,7 +66,7 @@ class EncoderRunner(PoolingRunner):
         super().__init__(start, signals, communicator)
         self.ready = replace(self.ready, num_blocks=0, groups=CacheGroups(full=0))
 
-    def _size_caches(self, communicator: Communicator, depth: int) -> CacheSize:
+    def _size_caches(self, communicator: Communicator, steps_in_flight: int) -> CacheSize:
         config = self._start.config
         assert config.max_model_len
         # Each input's last block may be partly empty.
@@ -76,7 +77,8 @@ class EncoderRunner(PoolingRunner):
         self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
         self.tables.assign_scratch_blocks(step.slots, step.num_tokens)
-        batch, pooler = BatchBuilder(step.id, self.interruptions), self._start.model.shape.pooler
+        batch = BatchBuilder(step.id, self.interruptions)
+        pooler = self._start.model.shape.pooler
         for slot, state in zip(step.slots, states, strict=True):
             output = 0 if pooler and pooler.mode == "cls" else state.length - 1
             batch.add_encoded(slot, state.length, output, state.task.second_segment)

@@ -1,4 +1,4 @@
-"""What every step goes through, whether the model generates or pools."""
+"""The part of running a step that generation and pooling share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -21,6 +21,8 @@ Outputs = TypeVar("Outputs")
 
 
 class RunningStep(NamedTuple, Generic[Outputs]):
+    """A step that has been launched and not yet collected."""
+
     step: Step
     states: list[SlotState[Any]]  # kept here, since a later step may give a slot to another request
     targets: list[list[int]]  # for each request, the positions that are scored or sampled
@@ -34,9 +36,14 @@ class RunningStep(NamedTuple, Generic[Outputs]):
 
 
 class Runner(ABC, Generic[Outputs]):
+    """Loads the models and sizes the caches, and then launches and collects steps."""
+
     def __init__(self, start: Start, signals: memoryview, communicator: Communicator) -> None:
-        config, self._start, self.grammars = start.config, start, Grammars(start)
-        self.interruptions, self._last_finish = Interruptions(signals, communicator), 0.0
+        config = start.config
+        self._start = start
+        self.grammars = Grammars(start)
+        self.interruptions = Interruptions(signals, communicator)
+        self._last_finish = 0.0
         if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
             check_weights_fit(config, weight_bytes_by_rank(start))
         communicator.minimum(0)  # a barrier: no rank loads until all have checked the free memory
@@ -44,8 +51,8 @@ class Runner(ABC, Generic[Outputs]):
         self._drafter = drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *(drafter.backends if drafter else ())]
 
-        depth = config.steps_in_flight or self.backend.steps_in_flight
-        size = self._size_caches(communicator, depth)
+        steps_in_flight = config.steps_in_flight or self.backend.steps_in_flight
+        size = self._size_caches(communicator, steps_in_flight)
         self.tables = SlotTables(
             config.max_num_seqs,
             size.max_model_len,
@@ -62,26 +69,31 @@ class Runner(ABC, Generic[Outputs]):
             drafting = Drafting(
                 config.speculative_config.num_speculative_tokens, drafter.extra_rows
             )
-        interruptible, numbers = self.backend.is_interruptible, self.backend.describe_numbers()
         self.ready = Ready(
-            *(size.blocks, size.max_model_len, depth, drafting, size.host_blocks),
-            *(interruptible, numbers, size.groups, start.model.shape.expert_share),
+            num_blocks=size.blocks,
+            max_model_len=size.max_model_len,
+            steps_in_flight=steps_in_flight,
+            drafting=drafting,
+            num_host_blocks=size.host_blocks,
+            is_interruptible=self.backend.is_interruptible,
+            numbers=self.backend.describe_numbers(),
+            groups=size.groups,
+            expert_share=start.model.shape.expert_share,
         )
 
-    def _size_caches(self, communicator: Communicator, depth: int) -> capacity.CacheSize:
-        """Ranks must agree on block numbers, so all go by the least memory and largest share."""
+    def _size_caches(self, communicator: Communicator, steps_in_flight: int) -> capacity.CacheSize:
+        """Size the caches alike on all ranks, by the least memory and the largest need."""
         backends = self._backends
         token_bytes = sum(each.layout.token_size * each.kv_unit_bytes for each in backends)
         state_bytes = sum(4 * each.layout.state_size for each in backends)
         needs = capacity.Needs(
             self.backend.cache_groups,
-            -communicator.minimum(-token_bytes),
-            -communicator.minimum(-state_bytes),
+            communicator.maximum(token_bytes),
+            communicator.maximum(state_bytes),
         )
-        memory = capacity.Memory(
-            *map(communicator.minimum, min(b.measure_memory() for b in backends))
-        )
-        size = capacity.size_caches(self._start, needs, memory, depth)
+        local = min(each.measure_memory() for each in backends)
+        memory = capacity.Memory(*map(communicator.minimum, local))
+        size = capacity.size_caches(self._start, needs, memory, steps_in_flight)
         host_blocks = capacity.size_host_tier(self._start, needs.token_bytes)
         return size._replace(host_blocks=communicator.minimum(host_blocks))
 
@@ -90,7 +102,8 @@ class Runner(ABC, Generic[Outputs]):
         return self.backend.is_asynchronous and not self._drafter and not running.has_masks
 
     def launch(self, step: Step) -> RunningStep[Outputs]:
-        started, drafts = time.perf_counter(), Proposal(step.num_drafts)
+        started = time.perf_counter()
+        drafts = Proposal(step.num_drafts)
         self.tables.apply(step)
         for backend in self._backends:
             backend.copy_blocks(step.copies)
@@ -104,12 +117,15 @@ class Runner(ABC, Generic[Outputs]):
         return RunningStep(step, states, targets, drafts, launched, started, bool(batch.masks))
 
     def collect(self, running: RunningStep[Outputs]) -> StepResult:
-        outputs, drafts = running.launched.wait(), running.drafts
+        outputs = running.launched.wait()
+        drafts = running.drafts
         if outputs is None:
             return StepResult(running.step.id, [], interrupted=True)
         result = self._record(running, outputs)
-        result.num_drafts, result.draft_seconds = drafts.counts, drafts.seconds
-        began, self._last_finish = max(running.started, self._last_finish), time.perf_counter()
+        result.num_drafts = drafts.counts
+        result.draft_seconds = drafts.seconds
+        began = max(running.started, self._last_finish)
+        self._last_finish = time.perf_counter()
         result.seconds = self._last_finish - began - drafts.seconds
         return result
 
@@ -117,7 +133,7 @@ class Runner(ABC, Generic[Outputs]):
     def _build_batch(
         self, step: Step, states: list[SlotState[Any]], num_drafts: list[int]
     ) -> tuple[Batch, list[list[int]]]:
-        """The batch, and `RunningStep.targets`."""
+        """Return the batch and `RunningStep.targets`."""
 
     @abstractmethod
     def _launch(self, batch: Batch) -> Launched[Outputs]: ...

@@ -1,4 +1,4 @@
-"""Which tokens a request may sample next, as one bit for each token."""
+"""Computes which tokens a request may sample next, as a mask with one bit for each token."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -16,15 +16,16 @@ Tokens = NDArray[np.int32]
 
 
 class Constraint:
-    """One request's place in its thought and its grammar, and the words that it must avoid.
+    """Tracks one request's position in its thought and its grammar, and its banned sequences.
 
     It catches up by reading the slot's tokens, so it needs no saved state after a preemption.
 
-    A model that reasons may think freely first, within its budget: the grammar begins after the
-    thought. An answer that begins as a tool call leaves the grammar behind.
+    A reasoning model may first think freely, within its budget: the grammar begins after the
+    thought. An answer that begins as a tool call is exempt from the grammar.
 
-    The grammar of strict tools doesn't constrain a thought either. But a call that ends an unclosed
-    thought is made, so the answer may end there only if that grammar would have allowed it.
+    The grammar of strict tools doesn't constrain a thought either. But a call at the end of an
+    unclosed thought does count as a call, so the answer may end there only if that grammar allows
+    it.
     """
 
     def __init__(
@@ -37,20 +38,23 @@ class Constraint:
         suppressed: Iterable[int] = (),
         calls: "StrictCalls | None" = None,
     ) -> None:
-        self._matcher, self._thinking, self._eos = matcher, sampling.thinking, eos
+        self._matcher = matcher
+        self._thinking = sampling.thinking
+        self._eos = eos
         self._consumed = self._thought_start = start
         self._words = -(-vocab_size // 32)
         self._unsuppressed = ~_only(suppressed, self._words)
         self._is_thinking = bool(self._thinking and self._thinking.has_begun)
         self._may_think = bool(self._thinking) and not self._is_thinking
-        self._openings = sampling.call_openings  # what is left of those that the answer still fits
+        self._openings = sampling.call_openings  # the rest of each opening that still matches
         self._banned = _BannedSequences(sampling.banned_sequences, start)
-        self._calls, self._stops = calls, [*eos, *sampling.stop_token_ids]
+        self._calls = calls
+        self._stops = [*eos, *sampling.stop_token_ids]
         self._is_stuck = False
 
     @property
     def has_failed(self) -> bool:
-        """No token is left, or the grammar went over one of llguidance's limits on work."""
+        """Whether no token is allowed, or the grammar exceeded one of llguidance's work limits."""
         if self._is_stuck or (self._calls and self._calls.has_failed):
             return True
         return bool(self._matcher and self._matcher.is_error())
@@ -63,7 +67,9 @@ class Constraint:
         for token in tokens[self._consumed : length].tolist():
             self._consumed += 1
             self._consume(token)
-        masks, tried, followed = [self._mask(tokens[:length])], 0, 0
+        masks = [self._mask(tokens[:length])]
+        tried = 0
+        followed = 0
         if not masks[0].any():
             self._is_stuck = True
             return [~masks[0]]  # the sample is thrown away, but a sampler needs some token
@@ -81,7 +87,7 @@ class Constraint:
         if self._matcher and tried:
             self._matcher.rollback(tried)
         if self._calls:
-            self._calls.take_back(followed)
+            self._calls.rollback(followed)
         return masks
 
     def _may_change_phase(self, draft: int) -> bool:
@@ -90,20 +96,23 @@ class Constraint:
         return self._may_think or bool(self._openings) or draft in self._eos
 
     def _consume(self, token: int) -> None:
-        may_think, self._may_think = self._may_think, False
+        may_think = self._may_think
+        self._may_think = False
         was_thinking = self._is_thinking
         if self._thinking and self._is_thinking:
             self._is_thinking = token != self._thinking.end_token
         elif self._thinking and may_think and token == self._thinking.start_token:
-            self._is_thinking, self._thought_start = True, self._consumed
-        elif self._matcher and token not in self._eos:  # only a step that ran ahead gets past one
+            self._is_thinking = True
+            self._thought_start = self._consumed
+        elif self._matcher and token not in self._eos:  # only a step that ran ahead passes an EOS
             rests = [opening[1:] for opening in self._openings if opening[0] == token]
             if [] in rests or (rests and not allows(self._grammar_mask(self._matcher), token)):
-                self._matcher, self._openings = None, []
+                self._matcher = None
+                self._openings = []
             else:
                 self._openings = rests
                 self._matcher.consume_token(token)
-                if not rests:  # the answer is in the format, so it is no call
+                if not rests:  # the answer follows the grammar, so it isn't a tool call
                     self._calls = None
         if self._calls:
             self._calls.follow(token)
@@ -111,12 +120,13 @@ class Constraint:
                 self._calls.restart()
 
     def _mask(self, tokens: Tokens) -> Mask:
-        """For the token that follows `tokens`."""
-        thinking, mask = self._thinking, np.full(self._words, 0xFFFFFFFF, np.uint32)
+        """The mask for the token that follows `tokens`."""
+        thinking = self._thinking
+        mask = np.full(self._words, 0xFFFFFFFF, np.uint32)
         if thinking and self._is_thinking:
             if thinking.budget is not None and len(tokens) - self._thought_start >= thinking.budget:
                 return _with(np.zeros_like(mask), [thinking.end_token]) & self._unsuppressed
-            if self._matcher:  # it owes an answer
+            if self._matcher:  # the grammar's answer must still follow
                 mask = _without(mask, self._eos)
             if self._calls and not self._calls.may_end:
                 mask = _without(mask, self._stops)
@@ -134,17 +144,19 @@ class Constraint:
 
 
 class StrictCalls:
-    """Follows an answer through the grammar of its strict tools, which lets prose pass.
+    """Follows an answer through the grammar of its strict tools, which allows any prose.
 
-    The grammar is about the text that the frontend's parser will see, where llguidance takes no
-    special token for text. So a marker of calls is fed to it spelt out in plain tokens. Any other
-    special token is allowed only in prose, and isn't fed to it.
+    The grammar describes the text that the frontend's parser will see, but llguidance never treats
+    a special token as text. So a special token that marks a call is fed to it spelt out in plain
+    tokens. Any other special token is allowed only in prose, and isn't fed to it.
     """
 
     def __init__(self, matcher: "LLMatcher", special: Mask, markers: dict[int, list[int]]) -> None:
-        self._matcher, self._special, self._markers = matcher, special, markers
+        self._matcher = matcher
+        self._special = special
+        self._markers = markers
         self._fed: list[int] = []  # for each token, how many the matcher was given for it
-        self._misfit: int | None = None  # the index of the first token that it didn't allow
+        self._first_rejected: int | None = None  # an index in `_fed`
 
     @property
     def has_failed(self) -> bool:
@@ -152,8 +164,8 @@ class StrictCalls:
 
     @property
     def may_end(self) -> bool:
-        """Every call so far is whole, and follows its schema."""
-        return self._misfit is None and self._matcher.is_accepting()
+        """Whether every call so far is complete and follows its schema."""
+        return self._first_rejected is None and self._matcher.is_accepting()
 
     def mask(self) -> Mask:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._special)).copy()
@@ -167,37 +179,37 @@ class StrictCalls:
         return mask
 
     def follow(self, token: int) -> None:
-        """It takes any token, since in a thought the masks aren't applied."""
+        """Advance by a token, even one that the grammar rejects: a thought isn't masked."""
         spelling = self._markers.get(token, [] if allows(self._special, token) else [token])
         count = 0
-        if spelling and self._misfit is None:
+        if spelling and self._first_rejected is None:
             count = self._matcher.try_consume_tokens(spelling)
             if count < len(spelling):
-                self._misfit = len(self._fed)
+                self._first_rejected = len(self._fed)
         self._fed.append(count)
 
-    def take_back(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         kept = len(self._fed) - count
         if fed := sum(self._fed[kept:]):
             self._matcher.rollback(fed)
         del self._fed[kept:]
-        if self._misfit is not None and self._misfit >= kept:
-            self._misfit = None
+        if self._first_rejected is not None and self._first_rejected >= kept:
+            self._first_rejected = None
 
     def restart(self) -> None:
-        self.take_back(len(self._fed))
+        self.rollback(len(self._fed))
 
 
 class _BannedSequences:
     def __init__(self, sequences: list[list[int]], start: int) -> None:
-        self._start = start  # of the output. As in vLLM, the prompt doesn't count
+        self._start = start  # where the output begins. As in vLLM, the prompt doesn't count
         self._last_tokens: dict[tuple[int, ...], list[int]] = {}
         for *before, last in sequences:
             self._last_tokens.setdefault(tuple(before), []).append(last)
         self._lengths = sorted(set(map(len, self._last_tokens)))
 
     def after(self, tokens: Tokens) -> list[int]:
-        """The tokens that would complete one."""
+        """The tokens that would complete a banned sequence."""
         if not self._lengths:
             return []
         tail = tuple(tokens[max(len(tokens) - self._lengths[-1], self._start) :].tolist())
@@ -218,7 +230,8 @@ def _without(mask: Mask, tokens: list[int]) -> Mask:
 
 
 def _only(tokens: Iterable[int], words: int) -> Mask:
-    mask, listed = np.zeros(words, np.uint32), np.fromiter(tokens, np.uint32)
+    mask = np.zeros(words, np.uint32)
+    listed = np.fromiter(tokens, np.uint32)
     listed = listed[listed < 32 * words]  # a tokenizer may know more tokens than its model
     np.bitwise_or.at(mask, listed // 32, np.uint32(1) << listed % 32)
     return mask

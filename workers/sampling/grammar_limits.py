@@ -11,10 +11,10 @@ from typing import Any
 
 from camshaft.protocol.messages import Grammar
 
-MAX_NESTING = 120  # of a schema's JSON. llguidance's own reader stops at 128.
+MAX_NESTING = 120  # the depth of a schema's JSON. llguidance's own reader stops at 128
 MAX_RULES = 2048  # the targets of a schema's `$ref`s, or the rules of a grammar
-MAX_PROPERTIES = 2048  # of one object
-MAX_REPEATS = 10_000  # that a pattern demands, with nested counts multiplied
+MAX_PROPERTIES = 2048  # in one object
+MAX_REPEATS = 10_000  # the repeats that a pattern demands, with nested counts multiplied
 
 _RULE = re.compile(r"^[ \t]*[\w.?!-]+(?:\[[^\]\n]{0,200}\])?[ \t]*:", re.MULTILINE)
 # An escape, a simple class, a parenthesis, a count such as {3} or {3,9}, or any other character.
@@ -61,16 +61,16 @@ def _objects_in(value: Any, depth: int) -> Iterator[dict[str, Any]]:
 
 
 def _check_repeats(pattern: str) -> None:
-    most_in_group = [1]  # for each open parenthesis, the most repeats of anything inside it
+    max_repeats = [1]  # for each open parenthesis, the most repeats of anything inside it
     last = 1  # the repeats in the piece that a count would apply to
     for piece in _PATTERN_PIECE.finditer(pattern):
         if piece[1]:
             last *= max(int(piece[1]), 1)
             _check("the number of repeats that a pattern demands", last, MAX_REPEATS)
         elif piece[0] == "(":
-            most_in_group.append(last := 1)
-        elif piece[0] == ")" and len(most_in_group) > 1:
-            last = most_in_group.pop()
+            max_repeats.append(last := 1)
+        elif piece[0] == ")" and len(max_repeats) > 1:
+            last = max_repeats.pop()
         elif piece[0] != " ":
             last = 1
-        most_in_group[-1] = max(most_in_group[-1], last)
+        max_repeats[-1] = max(max_repeats[-1], last)

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, beside the steps, and keeps the latest."""
+"""Compiles grammars with llguidance on background threads, and caches the most recent ones."""
 
 import json
 import random
@@ -29,14 +29,14 @@ from camshaft.workers.sampling.grammar_limits import check_limits
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_KEPT = 256
+_CACHE_SIZE = 256
 _THREADS = 12  # more than the frontend asks for at once, so that nothing queues here
 # llguidance recurses as deeply as a grammar nests, and an overflow would kill the process. This is
 # enough for any grammar within the size limit. Pages that are never touched cost nothing.
 _STACK_BYTES = 256 << 20
 _TRIAL_TOKENS = 12
-_SLOWEST_MASK_SECONDS = 1
-_LONGEST_ERROR = 500
+_MAX_MASK_SECONDS = 1
+_MAX_ERROR_LENGTH = 500
 _PIECE_BYTES = 2048
 
 
@@ -47,15 +47,19 @@ class _Compiled(NamedTuple):
 
 class Grammars:
     def __init__(self, start: Start) -> None:
-        self._start, self._tokenizer_lock = start, threading.Lock()
+        self._start = start
+        self._tokenizer_lock = threading.Lock()
         threading.stack_size(_STACK_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._kept: OrderedDict[Grammar, Future[_Compiled]] = OrderedDict()
+        self._cache: OrderedDict[Grammar, Future[_Compiled]] = OrderedDict()
 
     def compile_in_background(
         self, order: CompileGrammar, answer: Callable[[GrammarCompiled], None]
     ) -> None:
-        """The frontend waits for the answer before it sends the request, so no step waits."""
+        """Compile and try out a grammar, and pass the outcome to `answer`.
+
+        The frontend waits for that before it sends the request, so no step has to wait.
+        """
         compiling = self._compile(order.grammar)
 
         def try_out_and_answer() -> None:
@@ -63,35 +67,39 @@ class Grammars:
                 matcher, seconds = compiling.result()
                 cost = GrammarCost(seconds, _try_out(matcher.deep_copy()))
             except BaseException as error:  # a panic in Rust is no `Exception`
-                answer(GrammarCompiled(order.id, str(error)[:_LONGEST_ERROR] or repr(error)))
+                answer(GrammarCompiled(order.id, str(error)[:_MAX_ERROR_LENGTH] or repr(error)))
             else:
                 answer(GrammarCompiled(order.id, None, cost))
 
         compiling.add_done_callback(lambda _: self._threads.submit(try_out_and_answer))
 
-    def new_matcher(self, grammar: Grammar, gives_up: Callable[[], bool]) -> "LLMatcher | None":
-        """It waits for a compilation if the grammar has dropped out, or this worker is new."""
+    def new_matcher(self, grammar: Grammar, should_stop: Callable[[], bool]) -> "LLMatcher | None":
+        """Return a fresh matcher, or None if `should_stop` turns true while the grammar compiles.
+
+        Compiling is needed only if the cache has dropped the grammar, or this worker is new.
+        """
         compiling = self._compile(grammar)
         while not compiling.done():
-            if gives_up():
+            if should_stop():
                 return None
             wait([compiling], timeout=0.002)
         return compiling.result().matcher.deep_copy()
 
     def new_strict_calls(self, matcher: "LLMatcher", sampling: Sampling) -> StrictCalls:
-        """`matcher` is for `sampling.call_grammar`."""
-        tokenizer, markers = self._tokenizer, sampling.call_markers
+        """Wrap the matcher of `sampling.call_grammar`."""
+        tokenizer = self._tokenizer
+        markers = sampling.call_markers
         special = (token for token in markers if tokenizer.is_special_token(token))
         spellings = {token: tokenizer.greedy_tokenize(markers[token]) for token in special}
         return StrictCalls(matcher, self._special_tokens, spellings)
 
     def _compile(self, grammar: Grammar) -> Future[_Compiled]:
-        if grammar not in self._kept:
-            self._kept[grammar] = self._threads.submit(self._build, grammar)
-        self._kept.move_to_end(grammar)
-        if len(self._kept) > _KEPT:
-            self._kept.popitem(last=False)
-        return self._kept[grammar]
+        if grammar not in self._cache:
+            self._cache[grammar] = self._threads.submit(self._build, grammar)
+        self._cache.move_to_end(grammar)
+        if len(self._cache) > _CACHE_SIZE:
+            self._cache.popitem(last=False)
+        return self._cache[grammar]
 
     def _build(self, grammar: Grammar) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
@@ -167,8 +175,10 @@ def _spells_added_token(grammar: Grammar, tokenizer: "LLTokenizer") -> bool:
 
 
 def _without_forcing(source: str) -> str:
-    """llguidance allows only the tokenizer's own spelling of text that a grammar forces. For the
-    text of an added token that is the token, which it then refuses as no text at all.
+    """Wrap a grammar so that llguidance doesn't force tokens.
+
+    It allows only the tokenizer's own spelling of text that a grammar forces. For the text of an
+    added token, that spelling is the token itself, which it then refuses because it isn't text.
     """
     first, *others = (
         json.loads(source)["grammars"] if source[:1] == "{" else [{"lark_grammar": source}]
@@ -179,19 +189,18 @@ def _without_forcing(source: str) -> str:
 
 
 def _try_out(matcher: "LLMatcher") -> float:
-    """Writes the start of a random answer, and returns the mean time of a mask.
+    """Generate the start of a random answer, and return the mean time of a mask.
 
-    A grammar that fails here, or is very slow, is better refused now than in mid-answer.
+    A grammar that fails here, or is very slow, is better refused at once than in mid-answer.
     """
-    choose, seconds = random.Random(0).choice, list[float]()
+    choose = random.Random(0).choice
+    seconds = list[float]()
     while len(seconds) < _TRIAL_TOKENS and not matcher.is_stopped():
         began = time.thread_time()
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         seconds.append(time.thread_time() - began)
-        if seconds[-1] > _SLOWEST_MASK_SECONDS:
-            raise ValueError(
-                f"one token takes it longer than the limit of {_SLOWEST_MASK_SECONDS} s."
-            )
+        if seconds[-1] > _MAX_MASK_SECONDS:
+            raise ValueError(f"one token takes it longer than the limit of {_MAX_MASK_SECONDS} s.")
         if len(allowed := np.flatnonzero(np.unpackbits(mask, bitorder="little"))):
             matcher.consume_token(int(choose(allowed)))
     if matcher.is_error():

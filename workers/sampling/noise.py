@@ -11,9 +11,10 @@ _LOW_32 = 0xFFFFFFFF
 
 
 def random_bits(seed: Any, position: Any, token: Any) -> Any:
-    """32 bits; u = (bits + 0.5) / 2**32.
+    """Return 32 random bits, from which u = (bits + 0.5) / 2**32.
 
-    Only operators, on values that fit in an int64: it runs on tensors, and numba compiles it.
+    It uses only operators, on values that fit in an int64, so that it runs on tensors and numba can
+    compile it.
     """
 
     def absorb(state: Any, word: Any) -> Any:
@@ -23,7 +24,8 @@ def random_bits(seed: Any, position: Any, token: Any) -> Any:
         x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
         return x ^ (x >> 15)
 
-    low, high = seed & _LOW_32, (seed >> 32) & _LOW_32
+    low = seed & _LOW_32
+    high = (seed >> 32) & _LOW_32
     first_key = absorb(absorb(absorb(0x243F6A88, low), high), position)
     second_key = absorb(absorb(absorb(0x13198A2E, position), high), low)
     return absorb(absorb(first_key, token), second_key)

@@ -1,1 +1,1 @@
-"""The decisions that the planner hands off, a file for each."""
+"""The policies that the planner consults, one in each file."""

@@ -1,4 +1,4 @@
-"""Times at which requests need looking at, for queue timeouts and for aging."""
+"""Timers for queue timeouts and for priority aging."""
 
 import heapq
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ class Alarms:
         self._heap: list[tuple[float, int]] = []
 
     def set(self, request: Request, when: float) -> None:
-        """Set at most one for each request. Alarms of finished requests are dropped lazily."""
+        """Set a request's alarm; it must have no other. Finished requests' are dropped lazily."""
         if len(self._heap) > 2 * len(self._live) + 64:
             self._heap = sorted(alarm for alarm in self._heap if alarm[1] in self._live)
         heapq.heappush(self._heap, (when, request.id))
@@ -31,7 +31,8 @@ class Aging:
     """
 
     def __init__(self, live: Mapping[int, Request], period: float) -> None:
-        self._alarms, self._period = Alarms(live), period
+        self._alarms = Alarms(live)
+        self._period = period
 
     def watch(self, request: Request) -> None:
         self._alarms.set(request, request.last_served + self._period)

@@ -10,10 +10,10 @@ from camshaft.protocol.cache_groups import NO_BLOCK
 def choose_victims(
     candidates: list[Lease], missing: int, pool: BlockPool, reused: list[int]
 ) -> list[Lease] | None:
-    """The fewest candidates whose eviction frees `missing` blocks, least urgent first.
+    """Choose the fewest candidates whose eviction frees `missing` blocks, least urgent first.
 
-    None if evicting all of them would not be enough. `reused` is the newcomer's prefix cache hit.
-    It will hold those blocks itself, so freeing them gains nothing.
+    Returns None if evicting all of them would not be enough. `reused` is the newcomer's prefix
+    cache hit. It will hold those blocks itself, so freeing them gains nothing.
     """
     if sum(len(lease.blocks) for lease in candidates) < missing:
         return None
@@ -40,12 +40,14 @@ def choose_victims(
 
 
 class _Gain:
-    """Counts the blocks that a set of victims would free. A shared block is freed only if all of
-    its holders are victims.
+    """Counts the blocks that a set of victims would free.
+
+    A shared block is freed only if all of its holders are victims.
     """
 
     def __init__(self, pool: BlockPool, reused: set[int]) -> None:
-        self._holders, self._reused = pool.holders, reused
+        self._ref_counts = pool.ref_counts
+        self._reused = reused
         self._leaving = Counter[int]()
         self._freed = 0
 
@@ -54,9 +56,9 @@ class _Gain:
         for block in lease.blocks:
             if block in self._reused:
                 continue
-            if self._leaving[block] == self._holders[block]:
+            if self._leaving[block] == self._ref_counts[block]:
                 self._freed -= 1
             self._leaving[block] += by
-            if self._leaving[block] == self._holders[block]:
+            if self._leaving[block] == self._ref_counts[block]:
                 self._freed += 1
         return self._freed

@@ -10,7 +10,7 @@ _REFUSALS_BEFORE_A_TRIAL = 8
 
 
 class DraftLengths:
-    """A draft is worthwhile if it raises the step's expected tokens per second.
+    """Grants a draft only if it raises the step's expected tokens per second.
 
     Drafts are made in *turns*: turn n makes the nth draft of every request that gets that many.
     """
@@ -27,7 +27,7 @@ class DraftLengths:
             self._drafter_cost.observe(Work(rows, rows), result.draft_seconds / turns)
 
     def choose(self, limits: dict[Lease, int], work: Work, budget: int) -> dict[Lease, int]:
-        """How many drafts each request gets, within its limit and the step's token budget.
+        """Choose each request's number of drafts, within its limit and the step's token budget.
 
         Each turn gives one more draft to the requests with the best acceptance rates, for as long
         as that is worthwhile. `work` is the step without drafts.
@@ -36,7 +36,9 @@ class DraftLengths:
         chance = {lease: lease.request.acceptance.chance() for lease in limits}
         context = work.context // work.outputs
         candidates = sorted(limits, key=chance.__getitem__, reverse=True)
-        tokens, drafter_seconds, turn = float(work.outputs), 0.0, 1
+        tokens = float(work.outputs)
+        drafter_seconds = 0.0
+        turn = 1
         while candidates := [lease for lease in candidates if limits[lease] >= turn][:budget]:
             gains = [chance[lease] ** turn for lease in candidates]  # expected tokens from each
             seconds_so_far = self._cost.predict(work) + drafter_seconds
@@ -45,11 +47,13 @@ class DraftLengths:
                 count = self._at_least_a_trial(count)
             candidates = candidates[:count]
             chosen |= dict.fromkeys(candidates, turn)
-            work, tokens = work.plus_drafts(count, context), tokens + sum(gains[:count])
+            work = work.plus_drafts(count, context)
+            tokens = tokens + sum(gains[:count])
             drafter_seconds += self._drafting_seconds(count, turn)
-            budget, turn = budget - count, turn + 1
+            budget = budget - count
+            turn = turn + 1
         for lease in limits.keys() - chosen.keys():
-            lease.request.acceptance.rest()
+            lease.request.acceptance.record_no_drafts()
         return chosen
 
     def _at_least_a_trial(self, count: int) -> int:

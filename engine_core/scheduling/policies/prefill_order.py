@@ -12,13 +12,13 @@ _turns = count(1)
 
 
 def take_turn(prefills: list[Lease]) -> list[Lease]:
-    """Tenants go first in rotation, as do a tenant's users. One user's prompts go by arrival."""
+    """Order prompts for one step: tenants in rotation, then their users, then by arrival."""
 
-    def place(lease: Lease) -> tuple[int, int, int]:
+    def turn_key(lease: Lease) -> tuple[int, int, int]:
         user = lease.request.share
         return user.parent.last_turn, user.last_turn, lease.request.arrival
 
-    ordered = sorted(prefills, key=place)
+    ordered = sorted(prefills, key=turn_key)
     first = ordered[0].request.share
     first.last_turn = first.parent.last_turn = next(_turns)
     return ordered

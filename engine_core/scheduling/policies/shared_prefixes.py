@@ -1,8 +1,8 @@
-"""Keeps prompts that begin alike from computing that beginning side by side.
+"""Keeps prompts with a common prefix from each computing it at the same time.
 
-The prefix cache only holds blocks that are written already. So a prompt that is about to start
-looks for a running one that will write its next block, and waits to take that from the cache.
-With recurrent layers it waits for a snapshot, which is taken where the two prompts part.
+The prefix cache holds only blocks that are written already. So a prompt that is about to start
+looks for a running one that will write its next block, and waits to take that from the cache. With
+recurrent layers it waits for a snapshot, which is taken where the two prompts diverge.
 """
 
 from collections.abc import Container
@@ -29,13 +29,15 @@ class PrefixWriters:
             self._writers.append(lease)
 
     def find(self, lease: Lease) -> Lease | None:
-        """A lease that is going to compute more of this one, which hasn't started."""
-        size, request = self._holdings.block_size, lease.request
+        """Find a running lease that will compute the next part of this unstarted one."""
+        size = self._holdings.block_size
+        request = lease.request
         if not lease.can_take_cached_block(size):
             return None
         wanted = range(lease.confirmed // size + 1, request.reusable_tokens // size + 1)
         for writer in self._writers:
-            other, ends = writer.request, [wanted[0]]
+            other = writer.request
+            ends = [wanted[0]]
             if self._holdings.groups.num_states:
                 ends = [end for end in request.resume_points & other.resume_points if end in wanted]
             for end in ends:

@@ -7,11 +7,11 @@ from camshaft.engine_core.shares import Share
 
 
 class Shedding:
-    """Follows the waiting queue, so that a choice needn't look at every request in it."""
+    """Indexes the waiting queue, so that choosing needn't look at every request in it."""
 
     def __init__(self) -> None:
         self._streaming: set[Request] = set()  # preempted after their first token
-        # All others: counted by priority and tenant, and by tenant and user, and kept by user
+        # The other requests: counts by priority and tenant, counts by tenant and user, and by user
         self._tenants: defaultdict[int, Counter[Share]] = defaultdict(Counter)
         self._users: defaultdict[Share, Counter[Share]] = defaultdict(Counter)
         self._requests: defaultdict[Share, dict[int, Request]] = defaultdict(dict)
@@ -29,7 +29,8 @@ class Shedding:
         if request.has_output:
             self._streaming.remove(request)
             return
-        user, tenants = request.share, self._tenants[request.priority]
+        user = request.share
+        tenants = self._tenants[request.priority]
         tenants[user.parent] -= 1
         self._users[user.parent][user] -= 1
         del self._requests[user][request.arrival]
@@ -41,10 +42,10 @@ class Shedding:
             del self._tenants[request.priority]
 
     def choose(self, newcomer: Request) -> Request:
-        """The latest request of the largest tenant of the least urgent priority.
+        """Choose the latest request of the largest tenant of the least urgent priority.
 
-        A client can retry a request that has had no output, but not a broken stream. So a stream
-        is shed only if nothing else is less urgent than the newcomer, which has been added.
+        A client can retry a request that has had no output, but not a broken stream. So a stream is
+        shed only if nothing else is less urgent than the newcomer, which is already in the queue.
         """
         priority = max(self._tenants, default=newcomer.priority)
         if priority <= newcomer.priority and self._streaming:
@@ -57,6 +58,6 @@ class Shedding:
 
 
 def _largest(sizes: Counter[Share], newcomers: Share) -> Share:
-    """In a tie it is the newcomer's, so that equals don't push each other out."""
+    """The share with the most requests. A tie goes to the newcomer's, so equals stay put."""
     largest = max(sizes, key=sizes.__getitem__)
     return newcomers if sizes[newcomers] == sizes[largest] else largest

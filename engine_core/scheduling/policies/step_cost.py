@@ -13,20 +13,23 @@ from operator import mul
 from typing import NamedTuple
 
 _BENDS = (1, 4, 6, 12, 32, 128, 512)  # the numbers of rows at which the curve may steepen
-_MEMORY = 8  # steps that a group's mean remembers
-_HALF_LIFE, _LEAST_WEIGHT = 500, 0.05  # in steps: the machine's speed drifts
+_MEMORY = 8  # steps that a bucket's mean remembers
+_HALF_LIFE = 500  # in steps: old buckets count for less, since the machine's speed drifts
+_MIN_WEIGHT = 0.05
 _STEPS_BETWEEN_FITS = 16
 _RIDGE = 1e-5
 
 
 class Work(NamedTuple):
+    """The size of a step, in the quantities that decide its time."""
+
     rows: int = 0
     outputs: int = 0  # rows that are sampled: one for each request, and one for each draft
     context: int = 0  # tokens of KV that attention reads
     products: int = 0  # twice the query-key pairs, which keeps it a whole number
 
     def plus(self, computed: int, rows: int) -> "Work":
-        """With one more request, which has `computed` tokens behind it."""
+        """Add a request that runs `rows` rows after `computed` tokens."""
         return Work(
             self.rows + rows,
             self.outputs + 1,
@@ -40,7 +43,7 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, computed: list[int], rows: list[int], drafts: int = 0) -> "Work":
-        """`rows` include the drafts."""
+        """Measure a step from each request's computed tokens and rows. `rows` include drafts."""
         products = 2 * sum(map(mul, rows, computed)) + sum(map(mul, rows, rows))
         return cls(sum(rows), len(rows) + drafts, sum(computed) + sum(rows), products)
 
@@ -50,7 +53,7 @@ class Work(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Group:
+class _Bucket:
     """The running mean of steps of about one shape.
 
     The fit is made to these means, so a rare shape isn't drowned out by thousands of decodes.
@@ -65,43 +68,47 @@ class _Group:
 class StepCost:
     def __init__(self, expert_share: float = 0.0) -> None:
         self._expert_share = expert_share
-        self._groups: dict[tuple[int, ...], _Group] = {}
+        self._buckets: dict[tuple[int, ...], _Bucket] = {}
         self._weights: list[float] = []
         self._steps = self._next_fit = 0
 
     def observe(self, work: Work, seconds: float) -> None:
         self._steps += 1
-        # Groups are a factor of 1.4 wide in rows, and of 4 in the rest.
+        # Buckets are a factor of 1.4 wide in rows, and of 4 in the rest.
         shape = (work.rows**2).bit_length(), *(n.bit_length() // 2 for n in work[1:3])
-        terms, seconds = work.terms(self._expert_share), max(seconds, 1e-6)
-        group = self._groups.setdefault(shape, _Group(terms, seconds))
+        terms = work.terms(self._expert_share)
+        seconds = max(seconds, 1e-6)
+        bucket = self._buckets.setdefault(shape, _Bucket(terms, seconds))
         # Noise only ever makes a step slower. So cap an outlier at three times the mean, and start
         # afresh if the mean itself turns out to have been one.
-        if seconds < group.seconds / 3:
-            group.count = 0
-        seconds = min(seconds, 3 * group.seconds)
-        if group.count < 2:
+        if seconds < bucket.seconds / 3:
+            bucket.count = 0
+        seconds = min(seconds, 3 * bucket.seconds)
+        if bucket.count < 2:
             self._next_fit = 0
-        group.count, group.last_seen = group.count + 1, self._steps
-        share = 1 / min(group.count, _MEMORY)
-        group.terms = [
-            old + share * (new - old) for old, new in zip(group.terms, terms, strict=True)
+        bucket.count += 1
+        bucket.last_seen = self._steps
+        share = 1 / min(bucket.count, _MEMORY)
+        bucket.terms = [
+            old + share * (new - old) for old, new in zip(bucket.terms, terms, strict=True)
         ]
-        group.seconds += share * (seconds - group.seconds)
+        bucket.seconds += share * (seconds - bucket.seconds)
 
     def predict(self, work: Work) -> float:
-        """Zero until a step has been measured."""
+        """Predict a step's time in seconds. Returns 0 until a step has been measured."""
         if self._steps >= self._next_fit:  # fitting waits until somebody asks
-            self._weights, self._next_fit = self._fit(), self._steps + _STEPS_BETWEEN_FITS
+            self._weights = self._fit()
+            self._next_fit = self._steps + _STEPS_BETWEEN_FITS
         return float(sum(map(mul, self._weights, work.terms(self._expert_share))))
 
     def _fit(self) -> list[float]:
-        """Least squares on the relative error, leaving out terms until no weight is negative."""
-        rows, targets = [], []
-        for group in self._groups.values():
-            recency = max(0.5 ** ((self._steps - group.last_seen) / _HALF_LIFE), _LEAST_WEIGHT)
-            targets.append((recency * min(group.count, _MEMORY)) ** 0.5)
-            rows.append([term * targets[-1] / group.seconds for term in group.terms])
+        """Fit the weights by least squares on the relative error, dropping negative terms."""
+        rows = []
+        targets = []
+        for bucket in self._buckets.values():
+            recency = max(0.5 ** ((self._steps - bucket.last_seen) / _HALF_LIFE), _MIN_WEIGHT)
+            targets.append((recency * min(bucket.count, _MEMORY)) ** 0.5)
+            rows.append([term * targets[-1] / bucket.seconds for term in bucket.terms])
         columns = list(zip(*rows, strict=True))
         gram = [[sum(map(mul, a, b)) for b in columns] for a in columns]
         moments = [sum(map(mul, column, targets)) for column in columns]
@@ -117,7 +124,10 @@ class StepCost:
 
 
 def _solve(gram: list[list[float]], moments: list[float], kept: list[int]) -> list[float]:
-    """Gauss-Jordan. The ridge makes the matrix positive definite, so it needs no pivoting."""
+    """Solve by Gauss-Jordan.
+
+    The ridge makes the matrix positive definite, so it needs no pivots.
+    """
     rows = [[gram[i][j] for j in kept] + [moments[i]] for i in kept]
     for index, row in enumerate(rows):
         row[index] *= 1 + _RIDGE

@@ -46,7 +46,7 @@ CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal checkpoint's config as that of its text model, which is all that we load."""
+    """Extract the text model's config from a multimodal checkpoint's. Only that part is loaded."""
     if not isinstance(config.get("text_config"), dict):
         return config
     outer = Fields(config)
@@ -57,11 +57,14 @@ def text_model(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_shape(config: dict[str, Any]) -> ModelConfig:
-    """Raises `Unsupported` for an option that would change the result and isn't implemented."""
+    """Read a model's shape from its config.json.
+
+    Raises `Unsupported` for an option that would change the result and isn't implemented.
+    """
     given = Fields(config)
     refuse_unless({"model_type": given.get("model_type", "missing")}, model_type=tuple(_FAMILIES))
     family = _FAMILIES[given["model_type"]]
-    # Any family's model may be saved without a head, or with a classifier for one.
+    # Any family's model may be saved without a head, or with a classifier as its head.
     stems = dict.fromkeys(re.split("For|LMHead|Model", name)[0] for name in family.ARCHITECTURES)
     pooled = [stem + suffix for stem in stems for suffix in ("Model", CLASSIFIER_SUFFIX)]
     architectures = tuple([name] for name in dict.fromkeys([*family.ARCHITECTURES, *pooled]))
@@ -71,7 +74,7 @@ def read_shape(config: dict[str, Any]) -> ModelConfig:
 
 
 def describe_classifier(shape: ModelConfig) -> tuple[ProjectionConfig, ...]:
-    """The layers that make one logit of the pooled token."""
+    """The layers that turn the pooled token into one logit."""
     if not shape.is_encoder:
         return (ProjectionConfig("score", 1, has_bias=False),)
     inner, last = _FAMILIES[shape.model_type].CLASSIFIER

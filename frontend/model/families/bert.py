@@ -1,4 +1,4 @@
-"""BERT, which MiniLM, E5 and the English BGE models are too."""
+"""BERT, and models of its architecture such as MiniLM, E5 and the English BGE."""
 
 from camshaft.frontend.model.families import llama
 from camshaft.frontend.model.families.options import (
@@ -31,7 +31,8 @@ def describe(given: Fields) -> Description:
         is_decoder=(False,),
         add_cross_attention=(False,),
     )
-    width, heads = given.get("hidden_size", 768), given.get("num_attention_heads", 12)
+    width = given.get("hidden_size", 768)
+    heads = given.get("num_attention_heads", 12)
     attention = {"type": "attention", "head_dim": width // heads}
     attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)
     layer = {"mixer": attention, "feed_forward": llama.dense(given.get("intermediate_size"))}

@@ -1,4 +1,4 @@
-"""Gemma 3: norms after each block too, and sliding layers with a rotary of their own."""
+"""Gemma 3: norms after each half of a layer too, and sliding layers with their own rotary."""
 
 from camshaft.frontend.model.families import llama, qwen3
 from camshaft.frontend.model.families.options import (
@@ -32,7 +32,8 @@ def describe(given: Fields) -> Description:
         use_bidirectional_attention=(False,),
     )
     given = Fields(_DEFAULTS | given)
-    by_type, scale = given.get("rope_parameters", {}), given.get("query_pre_attn_scalar", 256)
+    by_type = given.get("rope_parameters", {})
+    scale = given.get("query_pre_attn_scalar", 256)
 
     def attention(options: Description, theta: float) -> Description:
         rotary = read_rotary(given, options, theta)

@@ -1,4 +1,5 @@
-"""Gemma 4. Full attention has wider heads than sliding attention, and later layers may share KV.
+"""Gemma 4: full attention has wider heads than sliding attention, and later layers may share KV.
+
 Small models give each layer an embedding of its own, and some have experts beside the dense MLP.
 """
 
@@ -66,7 +67,7 @@ def _attention(given: Fields, layer: int, slides: bool) -> Description:
     values_from_keys = not slides and given.get("attention_k_eq_v", False)
     sizes = {}
     if "per_layer_config" in given:  # the newer spelling
-        sizes = {int(n): its for n, its in given["per_layer_config"].items()}.get(layer, {})
+        sizes = {int(n): value for n, value in given["per_layer_config"].items()}.get(layer, {})
     elif not slides:
         sizes["head_dim"] = given.get("global_head_dim", 512)
         if values_from_keys and "num_global_key_value_heads" in given:

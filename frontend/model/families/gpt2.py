@@ -25,7 +25,8 @@ def describe(given: Fields) -> Description:
         scale_attn_by_inverse_layer_idx=(False,),
         add_cross_attention=(False,),
     )
-    width, heads = given.get("n_embd", 768), given.get("n_head", 12)
+    width = given.get("n_embd", 768)
+    heads = given.get("n_head", 12)
     given.setdefault("n_layer", 12)
     attention = {"type": "attention", "head_dim": width // heads}
     attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)

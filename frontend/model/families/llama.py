@@ -17,7 +17,8 @@ def describe(
     mixers: list[Description] | None = None,
     feed_forwards: list[Description] | None = None,
 ) -> Description:
-    count, has_bias = len(layer_numbers(given)), given.get("attention_bias", False)
+    count = len(layer_numbers(given))
+    has_bias = given.get("attention_bias", False)
     mixers = mixers or [attention(given)] * count
     feed_forwards = feed_forwards or [dense(given.get("intermediate_size"))] * count
     longest = given.get("max_position_embeddings", 2048)
@@ -55,7 +56,10 @@ def rotary_options(given: Fields) -> Description:
 
 
 def sliding(given: Fields, window: int | None, layers: list[bool]) -> list[Description]:
-    """A mixer for each layer. `layers` slide, unless the file lists each layer's type."""
+    """Describe each layer's mixer.
+
+    `layers` says which have the window, unless `layer_types` does.
+    """
     return [
         attention(given) | {"sliding_window": window if window and slides else None}
         for slides in read_layer_types(given, "sliding_attention", layers)

@@ -17,11 +17,11 @@ _ACTIVATIONS = {
 
 
 class Unsupported(Exception):
-    """Its text names the option."""
+    """The model has an option that isn't implemented. The message names it."""
 
 
 class Fields(dict[str, Any]):
-    """A null counts as left out. `nulls` is for the few options where it means "off"."""
+    """A config.json without its nulls. `nulls` serves the few options where null means "off"."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__({name: value for name, value in config.items() if value is not None})
@@ -32,6 +32,7 @@ class Fields(dict[str, Any]):
 
 
 def refuse_unless(given: Mapping[str, Any], **implemented: tuple[Any, ...]) -> None:
+    """Raise `Unsupported` if an option is given with a value other than those listed for it."""
     for option, values in implemented.items():
         if option in given and given[option] not in values:
             remedy = " or ".join(map(repr, values)) or "none"
@@ -46,7 +47,7 @@ def read_activation(given: Fields, option: str, default: str) -> str:
 def read_rotary(
     given: Fields, parameters: Mapping[str, Any], theta: float, may_be_partial: bool = False
 ) -> Description:
-    """`theta` counts if the parameters have none."""
+    """Describe the rotary embedding. `theta` is the default for `rope_theta`."""
     rotary = {"rope_theta": theta, **Fields(parameters)}
     rotary.setdefault("rope_type", rotary.get("type", "default"))
     refuse_unless(
@@ -61,9 +62,11 @@ def read_rotary(
     original = rotary.setdefault("original_max_position_embeddings", original)
     if rotary["rope_type"] == "yarn":
         growth = 0.1 * math.log(max(rotary.setdefault("factor", longest / original), 1))
-        scale, all_dim = rotary.get("mscale"), rotary.get("mscale_all_dim")
+        scale = rotary.get("mscale")
+        all_dim = rotary.get("mscale_all_dim")
         if not (scale and all_dim):
-            scale, all_dim = 1, 0
+            scale = 1
+            all_dim = 0
         rotary.setdefault("attention_factor", (1 + scale * growth) / (1 + all_dim * growth))
     else:
         rotary.pop("attention_factor", None)
@@ -95,4 +98,5 @@ def read_layer_types(given: Fields, special: str, default: list[bool]) -> list[b
 
 
 def all_but_every(period: int, given: Fields) -> list[bool]:
+    """A flag for each layer, false for every `period`th one."""
     return [(layer + 1) % period != 0 for layer in layer_numbers(given)]

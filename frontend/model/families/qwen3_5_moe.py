@@ -1,4 +1,4 @@
-"""Qwen3.5 with experts, beside which a shared expert has a gate of its own."""
+"""Qwen3.5 with experts, and a shared expert that has a gate of its own."""
 
 from camshaft.frontend.model.families import llama, qwen3, qwen3_5, qwen3_moe
 from camshaft.frontend.model.families.options import Description, Fields, layer_numbers

@@ -8,7 +8,8 @@ ARCHITECTURES = ("Qwen3MoeForCausalLM",)
 
 def describe(given: Fields) -> Description:
     sparse = experts(given) | {"norm_topk_prob": given.get("norm_topk_prob", False)}
-    period, dense_layers = given.get("decoder_sparse_step", 1), given.get("mlp_only_layers", [])
+    period = given.get("decoder_sparse_step", 1)
+    dense_layers = given.get("mlp_only_layers", [])
     feed_forwards = [
         sparse
         if (layer + 1) % period == 0 and layer not in dense_layers

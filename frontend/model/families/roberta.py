@@ -8,6 +8,7 @@ CLASSIFIER = "classifier.dense", "classifier.out_proj"
 
 
 def describe(given: Fields) -> Description:
-    model, first = bert.describe(given), given.get("pad_token_id", 1) + 1
+    model = bert.describe(given)
+    first = given.get("pad_token_id", 1) + 1
     longest = model["max_position_embeddings"] - first
     return model | {"first_position": first, "max_position_embeddings": longest}

@@ -31,7 +31,7 @@ def rows_for(rig, name, prompt, **settings):
 
 
 def test_windowed_groups_hold_only_their_window():
-    rig = hybrid_rig(WINDOWED, blocks=WINDOWED.most_blocks(125))
+    rig = hybrid_rig(WINDOWED, blocks=WINDOWED.peak_blocks(125))
     rig.add("long", random_tokens(1900), max_tokens=50)
     while not rig.tokens("long"):
         rig.step()

@@ -79,7 +79,7 @@ def random_rig(rng, depth):
     drafting = rng.choice([Drafting(), Drafting(rng.randint(1, 5), rng.randint(0, 3))])
     rows = drafting.extra_rows + rng.choice([1, 4, 8, 16, 64])
     groups = random_groups(rng, -(-rows * depth // block_size), depth)
-    fewest_blocks = groups.most_blocks(-(-max_model_len // block_size))
+    fewest_blocks = groups.peak_blocks(-(-max_model_len // block_size))
     return Rig(
         blocks=int(fewest_blocks * rng.choice([1, 1.2, 1.5, 2, 8])),
         groups=groups,

@@ -105,8 +105,8 @@ class FakeWorker:
 
     def _place(self, slot, position, group):
         assert position < self.max_model_len
-        entry, offset = divmod(position, self.block_size)
-        block = self.tables[slot][entry * self.groups.count + group]
+        logical, offset = divmod(position, self.block_size)
+        block = self.tables[slot][logical * self.groups.count + group]
         assert block != NO_BLOCK
         return block, offset
 

@@ -100,7 +100,7 @@ class StepCheck:
             ends = [end]
             if self.groups.num_states:  # only a snapshot is worth waiting for
                 shared = request.resume_points & other.request.resume_points
-                ends = [entries * size for entries in shared if entries * size >= end]
+                ends = [logical * size for logical in shared if logical * size >= end]
             if (
                 other is not lease
                 and other.has_started
@@ -153,7 +153,7 @@ class StepCheck:
             if lease.request.lease is not lease:
                 continue
             length = len(lease.request.tokens)
-            to_peak = self.holdings.most_blocks(length) - len(held(lease))
+            to_peak = self.holdings.peak_blocks(length) - len(held(lease))
             free = self.pool.num_free + sum(map(self.blocks_taken, self.granted))
             assert min(to_peak, self.holdings.missing_blocks(lease, length)) <= free
             kept = self.was_paused.get(lease.request)
@@ -163,7 +163,7 @@ class StepCheck:
             self.seen["admitted without tokens"] += lease not in self.granted
 
     def peak_blocks(self, lease):
-        return self.holdings.most_blocks(max(lease.capacity, len(lease.request.tokens)))
+        return self.holdings.peak_blocks(max(lease.capacity, len(lease.request.tokens)))
 
     def blocks_taken(self, lease):
         return len(lease.blocks) - self.blocks_held.get(lease, 0)
@@ -250,7 +250,7 @@ class StepCheck:
         )
         blocks = sum(map(self.peak_blocks, peers))
         blocks += sum(priority < first.priority for priority in self.protected.values())
-        fits = blocks + self.holdings.most_blocks(len(first.tokens)) <= self.pool.num_blocks
+        fits = blocks + self.holdings.peak_blocks(len(first.tokens)) <= self.pool.num_blocks
         assert len(peers) == self.holdings.num_slots or not fits
         self.seen["displacing would not have sufficed"] += 1
 
@@ -306,8 +306,8 @@ class StepCheck:
         holders = Counter(block for lease in leases for block in held(lease))
         assert pool.num_free == pool.num_blocks - len(holders)
         for lease in leases:
-            entries = len(lease.blocks) // groups.count
-            assert lease.confirmed <= lease.planned <= lease.capacity == entries * self.block_size
+            logical = len(lease.blocks) // groups.count
+            assert lease.confirmed <= lease.planned <= lease.capacity == logical * self.block_size
             assert all(holders[block] == 1 for block in self.unwritten(lease))
             passed = max(lease.confirmed // self.block_size - groups.window_blocks, 0)
             assert len(held(lease)) == len(lease.blocks) - groups.windowed * passed
@@ -348,5 +348,5 @@ class StepCheck:
             assert not overwritten or length + counted > pool.num_blocks
             self.seen["too large to leave protected blocks"] += bool(overwritten)
         self.seen["evicted to spare protected blocks"] += self.evicted_anybody and any(
-            pool.holders[block] == 0 for block in self.protected
+            pool.ref_counts[block] == 0 for block in self.protected
         )
