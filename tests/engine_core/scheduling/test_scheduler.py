@@ -162,7 +162,7 @@ def abort_at_random(rig, rng, seen):
     rig.abort(name)
 
 
-def simulate(seed, seen):
+def simulate(seed, seen, pooling_rate=0):
     rng = random.Random(seed)
     depth, to_add = rng.randint(1, 3), rng.randint(2, 25)
     rig = random_rig(rng, depth)
@@ -171,7 +171,6 @@ def simulate(seed, seen):
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
     tenants = rng.choice([[()], [("a",), ("b",)], [("a", "x"), ("a", "y"), ("b", "x")]])
     arrival_rate = rng.choice([0.05, 0.2, 0.8])
-    pooling_rate = rng.choice([0, 0, 0, 0, 0.2, 1])
     # Some runs have no aborts. Those would end a livelock in time, by removing a party to it.
     abort_rate, reranking_rate = rng.choice([0, 0.02, 0.02]), rng.choice([0.01, 0.01, 0.01, 0.5])
     for _ in range(20_000):
@@ -179,7 +178,8 @@ def simulate(seed, seen):
             break
         rig.now += 0.01
         if to_add and rng.random() < arrival_rate:
-            add_random_request(rig, rng, stems, priorities, tenants, rng.random() < pooling_rate)
+            pools = pooling_rate > 0 and rng.random() < pooling_rate
+            add_random_request(rig, rng, stems, priorities, tenants, pools)
             to_add -= 1
         if rig.ids and rng.random() < abort_rate:
             abort_at_random(rig, rng, seen)
@@ -217,9 +217,10 @@ def simulate(seed, seen):
 
 def simulate_many(seeds):
     seen = Counter()
-    for seed in range(seeds):
+    # Runs that pool come on top of the others. They seldom reach the rare kinds of eviction.
+    for seed in range(seeds + seeds // 6):
         try:
-            simulate(seed, seen)
+            simulate(seed, seen, pooling_rate=0 if seed < seeds else (0.2, 1)[seed % 2])
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
