@@ -48,10 +48,10 @@ class DraftLengths:
             candidates = candidates[:count]
             chosen |= dict.fromkeys(candidates, turn)
             work = work.plus_drafts(count, context)
-            tokens = tokens + sum(gains[:count])
+            tokens += sum(gains[:count])
             drafter_seconds += self._drafting_seconds(count, turn)
-            budget = budget - count
-            turn = turn + 1
+            budget -= count
+            turn += 1
         for lease in limits.keys() - chosen.keys():
             lease.request.acceptance.record_no_drafts()
         return chosen
