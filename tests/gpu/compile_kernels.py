@@ -72,14 +72,14 @@ def compile_instead_of_running(capabilities):
     JITFunction.run = compile_launch
 
 
-def rehearse(family, dtype, batch_invariant=False, **sizes):
+def run_largest_steps(family, dtype, batch_invariant=False, **sizes):
     shape = read_shape({"model_type": family, **SIZES, **sizes})
     if shape.is_encoder:
         shape = replace(shape, pooler=PoolerConfig(mode="mean"))
     settings = {"backend": "cuda", "device": "cpu", "load_format": "dummy", "dtype": dtype}
     config = EngineConfig(model="none", batch_invariant=batch_invariant, **settings)
     source = ModelSource(shape, [])
-    load_backend(Start(config, source), source, Communicator()).rehearse()
+    load_backend(Start(config, source), source, Communicator()).run_largest_steps()
 
 
 def multiply_and_look_up(type_name, dtype):
@@ -104,9 +104,9 @@ if __name__ == "__main__":
     given = parser.parse_args()
     compile_instead_of_running(given.gpus)
     for dtype, head_dim in product(given.dtypes, given.head_sizes):
-        rehearse("qwen3", dtype, head_dim=head_dim)
+        run_largest_steps("qwen3", dtype, head_dim=head_dim)
     for dtype, family in product(given.dtypes, given.families):
-        rehearse(family, dtype, batch_invariant=True)
+        run_largest_steps(family, dtype, batch_invariant=True)
     for dtype, type_name in product(given.dtypes, given.types):
         multiply_and_look_up(type_name, getattr(torch, dtype))
     for (name, capability), shared in sorted(most_shared.items()):

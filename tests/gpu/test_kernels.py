@@ -16,13 +16,12 @@ from camshaft.protocol.steps import NOT_FINITE, Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.backend import CudaBackend
-from camshaft.workers.backends.cuda.host_tier import allocate_host_tier
 from camshaft.workers.backends.cuda.matrices import look_up
 from camshaft.workers.backends.cuda.ops import StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.tiles import Tiles
-from camshaft.workers.backends.cuda.transfers import upload
+from camshaft.workers.backends.cuda.transfers import allocate_host_tier, upload
 from camshaft.workers.backends.interface import Activation, Attention, Experts, Norm
 from camshaft.workers.backends.reference import ReferenceBackend
 from camshaft.workers.backends.reference_sampler import sample_row
@@ -88,7 +87,11 @@ def test_norms_and_activations(device, dtype):
         ({}, 0, False, 18),
         ({"head_dim": 80, "num_attention_heads": 20, "num_key_value_heads": 1}, 37, True, 12),
     ],
-    ids=["whole contexts", "split contexts", "a window, and a group larger than a tile"],
+    ids=[
+        "whole contexts",
+        "split contexts",
+        "a window, and a row that overflows a tile",
+    ],
 )
 def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, extras, programs):
     cuda, reference = backends(device, dtype, **shape)
@@ -116,9 +119,9 @@ def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, 
         places = tables.blocks[batch.slots, batch.positions // 16] * 16 + batch.positions % 16
         columns = batch.slots, batch.positions, places, batch.split_queries(heads // kv_heads, tile)
         slots, positions, places, bounds = (torch.from_numpy(c).to(device) for c in columns)
-        by_group = {heads // kv_heads: bounds}
+        query_bounds = {heads // kv_heads: bounds}
         cuda.inputs = StepInputs(
-            None, slots, positions, positions, None, [places], None, by_group, tile, None, []
+            None, slots, positions, positions, None, [places], None, query_bounds, tile, None, []
         )
         qkv = torch.randn(sum(counts), (heads + 2 * kv_heads) * dim).to(cuda.dtype)
         angles = reference.rotary_angles(torch.linspace(1, 0, dim // 3), 1.1) if extras else None

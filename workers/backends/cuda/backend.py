@@ -1,4 +1,7 @@
-"""Runs each step ahead of the device: one upload, the model, the sampler, and a download."""
+"""Launches each step without waiting for the device: an upload, the model, the sampler, downloads.
+
+Sampled tokens stay in a table on the device, so the next step can be launched before they arrive.
+"""
 
 import logging
 import os
@@ -18,13 +21,19 @@ from camshaft.protocol.steps import Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Batch, Finished, Launched, Samples, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cuda.graphs import Graphs
-from camshaft.workers.backends.cuda.host_tier import allocate_host_tier
-from camshaft.workers.backends.cuda.interpreter import mend_interpreter
+from camshaft.workers.backends.cuda.interpreter import patch_interpreter
 from camshaft.workers.backends.cuda.layer_gate import Interrupted, LayerGate
 from camshaft.workers.backends.cuda.ops import CudaOps, StepInputs
 from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
-from camshaft.workers.backends.cuda.transfers import Arrays, Download, record_event, upload
+from camshaft.workers.backends.cuda.transfers import (
+    Arrays,
+    Download,
+    Tensors,
+    allocate_host_tier,
+    record_event,
+    upload,
+)
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.capacity import CacheSize, Memory
 from camshaft.workers.ranks.communicator import Communicator
@@ -32,10 +41,10 @@ from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.slots import SlotTables
 
 logger = logging.getLogger(__name__)
-mend_interpreter()
+patch_interpreter()
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default, until Triton 3.10
 
-_LOGIT_ROWS = 256
+_LOGIT_ROWS = 256  # sampled at a time, which bounds the memory that logits take
 _COLUMNS = 7  # for each row: its token, slot and position, and the four of `Batch.states`
 _DEFAULT_MEMORY_SHARE = 0.9
 _GRAPH_BYTES = 512 << 20  # set aside for graphs, which are captured once the cache is there
@@ -66,7 +75,7 @@ class CudaBackend(CudaOps, Backend):
         return f"{str(self.dtype).removeprefix('torch.')} arithmetic"
 
     def measure_memory(self) -> Memory:
-        """Profile the largest steps, as vLLM does, and return what their peak leaves free.
+        """Profile the largest steps, as vLLM does, and return the memory that they leave free.
 
         Running them also compiles the kernels.
         """
@@ -74,43 +83,40 @@ class CudaBackend(CudaOps, Backend):
             return super().measure_memory()
         torch.cuda.reset_peak_memory_stats()
         with making_room_for("a step beside the weights", "lower max_num_batched_tokens"):
-            self.rehearse()
+            self.run_largest_steps()
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_reserved()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         longest = self.config.max_model_len or self.shape.max_position_embeddings
-        entry_bytes = 4 * (self.config.block_size + self.cache_groups.count)
-        table_bytes = (
-            (self.config.max_num_seqs + 1) * longest // self.config.block_size * entry_bytes
-        )
+        logical_blocks = (self.config.max_num_seqs + 1) * longest // self.config.block_size
+        table_bytes = 4 * logical_blocks * (self.config.block_size + self.cache_groups.count)
         free -= peak - torch.cuda.memory_reserved() + _GRAPH_BYTES + table_bytes
         share = self.config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
         return Memory(free, free - int((1 - share) * total))
 
-    def rehearse(self) -> None:
+    def run_largest_steps(self) -> None:
         """Run the costliest kinds of step, with every request's KV in one block."""
-        rows, slots = self.config.max_num_batched_tokens, self.config.max_num_seqs
+        rows = self.config.max_num_batched_tokens
+        slots = self.config.max_num_seqs
         length = min(rows, self.shape.max_position_embeddings)
         tables = SlotTables(slots, length, self.config.block_size, self.cache_groups.count)
         self._allocate(tables, CacheSize(1, length, self.cache_groups))
         costly = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, logprobs=1)
         admissions = [Admission(slot, [0], 1, 0, 1, costly) for slot in range(slots)]
         tables.apply(Step(0, admissions))
-        decodes = min(slots, rows)
-        for counts in (
-            [length] * min(rows // length, slots),
-            [min(length, 64)],
-            [1] * decodes,
-            [1],
-        ):
+        launch = self.launch_pooling if self.shape.pooler else self.launch
+        long_prompts = [length] * min(rows // length, slots)
+        short_prompt = [min(length, 64)]
+        many_decodes = [1] * min(slots, rows)
+        for counts in (long_prompts, short_prompt, many_decodes, [1]):
             batch = BatchBuilder()
             for slot, count in enumerate(counts):
                 if self.shape.is_encoder:
                     batch.add_encoded(slot, count, 0, None)
                 else:
                     batch.add(slot, 0, count, range(1, min(count, _LOGIT_ROWS) + 1))
-            (self.launch_pooling if self.shape.pooler else self.launch)(batch.build()).wait()
+            launch(batch.build()).wait()
 
     @torch.inference_mode()
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
@@ -123,80 +129,55 @@ class CudaBackend(CudaOps, Backend):
     @torch.inference_mode()
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         for copy in copies:
-            ours, hosts = self.cache[copy.block], self._host_cache[copy.host_block]
-            target, source = (hosts, ours) if copy.to_host else (ours, hosts)
-            target.copy_(source, non_blocking=True)
+            on_device = self.cache[copy.block]
+            on_host = self._host_cache[copy.host_block]
+            if copy.to_host:
+                on_host.copy_(on_device, non_blocking=True)
+            else:
+                on_device.copy_(on_host, non_blocking=True)
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Launched[Samples]:
-        rows, outputs = len(batch.slots), batch.output_rows
-        requests = len(batch.request_starts) - 1
-        bucket = self._graphs.bucket_for(rows) if rows == len(outputs) == requests else None
-        tile = self._choose_tile(batch)
-        chunks = [
-            slice(first, first + _LOGIT_ROWS) for first in range(0, len(outputs), _LOGIT_ROWS)
-        ]
+        rows = len(batch.slots)
+        outputs = len(batch.output_rows)
+        all_decode = rows == outputs == len(batch.request_starts) - 1
+        bucket = self._graphs.bucket_for(rows) if all_decode else None
+        chunks = [slice(first, first + _LOGIT_ROWS) for first in range(0, outputs, _LOGIT_ROWS)]
         plans = [self._plan_sampling(batch, chunk) for chunk in chunks]
-        arrays = [self._tables.take_patches(), self._lay_out(batch, bucket or rows, tile)]
-        patches, layout, *givens = upload(arrays + [plan.arrays for plan in plans], self.device)
+        inputs, *sampler_inputs = self._upload(batch, bucket or rows, plans)
 
-        self._tables.apply(patches)
         if bucket:  # a graph can't stop half-way, but such a step is short
-            hidden = self._graphs.run(bucket, layout["columns"])[:rows]
-        elif (finished := self._forward_unless_interrupted(batch, layout, tile)) is not None:
+            hidden = self._graphs.run(bucket, inputs["columns"])[:rows]
+        elif (finished := self._forward_unless_interrupted(batch, inputs)) is not None:
             hidden = finished
         else:
             return Finished(None)
-        parts: list[tuple[Any, dict[str, Tensor]]] = []
-        for chunk, plan, given in zip(chunks, plans, givens, strict=True):
-            logits = self.linear(hidden[chunk], self.model.head)
-            if cap := self.shape.final_logit_softcapping:
-                logits = logits.float().div_(cap).tanh_().mul_(cap)
-            logits = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
-            tokens, scores = sample(logits, plan, given, self._tables)
-            parts += [(chunk, {"tokens": tokens}), (chunk.start + plan.scored_rows, scores)]
-        samples = Samples.allocate(len(outputs), self.config.max_logprobs)
+
+        parts: list[tuple[Any, Tensors]] = []
+        for chunk, plan, uploaded in zip(chunks, plans, sampler_inputs, strict=True):
+            tokens, scores = sample(self._logits(hidden[chunk]), plan, uploaded, self._tables)
+            parts.append((chunk, {"tokens": tokens}))
+            parts.append((chunk.start + plan.scored_rows, scores))
+        samples = Samples.allocate(outputs, self.config.max_logprobs)
         return Download(samples, samples._asdict(), parts, self.device)
 
     @torch.inference_mode()
     def launch_pooling(self, batch: Batch) -> Launched[Vectors]:
-        rows, tile = len(batch.slots), self._choose_tile(batch)
-        arrays = [self._tables.take_patches(), self._lay_out(batch, rows, tile)]
-        patches, layout = upload(arrays, self.device)
-        self._tables.apply(patches)
-        if (hidden := self._forward_unless_interrupted(batch, layout, tile)) is None:
+        [inputs] = self._upload(batch, len(batch.slots), [])
+        if (hidden := self._forward_unless_interrupted(batch, inputs)) is None:
             return Finished(None)
-        pooled = {"vectors": hidden.float()}
-        vectors = np.empty(pooled["vectors"].shape, np.float32)
-        return Download(vectors, {"vectors": vectors}, [(slice(None), pooled)], self.device)
+        vectors = np.empty(hidden.shape, np.float32)
+        parts = [(slice(None), {"vectors": hidden.float()})]
+        return Download(vectors, {"vectors": vectors}, parts, self.device)
 
     def end_layer(self) -> None:
         if self._gate:
             self._gate.end_layer()
 
-    def _forward_unless_interrupted(
-        self, batch: Batch, layout: dict[str, Tensor], tile: int
-    ) -> Tensor | None:
-        self._gate = LayerGate(batch, partial(record_event, self.device), self.while_waiting)
-        try:
-            return self._forward(layout, tile, len(batch.slots))
-        except Interrupted:
-            return None
-        finally:
-            self._gate = None
-
-    def _choose_tile(self, batch: Batch) -> int:
-        queries = len(batch.slots) * max(self.query_groups, default=1)
-        return self.tiles.queries(queries, len(batch.request_starts) - 1)
-
-    def _plan_sampling(self, batch: Batch, chunk: slice) -> SamplingPlan:
-        rows, first = batch.output_rows[chunk], chunk.start
-        masks = {n - first: mask for n, mask in batch.masks.items() if first <= n < chunk.stop}
-        return SamplingPlan(self._tables.host, batch.slots[rows], batch.positions[rows] + 1, masks)
-
     def _allocate(self, tables: SlotTables, size: CacheSize) -> None:
-        """There is a spare block and a spare state, for rows that only pad a batch."""
-        self._tables, self._graphs = DeviceTables(tables, size.blocks, self.device), Graphs(0)
+        """Allocate the tables and caches, with a spare block and a spare state for padding rows."""
+        self._tables = DeviceTables(tables, size.blocks, self.device)
+        self._graphs = Graphs(0)
         self.block_table = self._tables.blocks
         block = self.config.block_size, self.layout.token_size
         self.cache = torch.zeros(size.blocks + 1, *block, dtype=self.dtype, device=self.device)
@@ -204,48 +185,90 @@ class CudaBackend(CudaOps, Backend):
         states = size.groups.num_states + 1, self.layout.state_size
         self.states = torch.zeros(states, dtype=torch.float32, device=self.device)
 
-    def _lay_out(self, batch: Batch, rows: int, tile: int) -> Arrays:
-        """The step's inputs, padded to `rows`. Padding rows write their KV to the spare slot."""
+    def _plan_sampling(self, batch: Batch, chunk: slice) -> SamplingPlan:
+        rows = batch.output_rows[chunk]
+        first = chunk.start
+        masks = {n - first: mask for n, mask in batch.masks.items() if first <= n < chunk.stop}
+        return SamplingPlan(self._tables.host, batch.slots[rows], batch.positions[rows] + 1, masks)
+
+    def _upload(self, batch: Batch, rows: int, plans: list[SamplingPlan]) -> list[Tensors]:
+        """Update the device's tables. Return the model's inputs there, and then each plan's."""
+        bundles = [self._tables.take_patches(), self._model_inputs(batch, rows)]
+        patches, *inputs = upload(bundles + [plan.arrays for plan in plans], self.device)
+        self._tables.apply(patches)
+        return inputs
+
+    def _model_inputs(self, batch: Batch, rows: int) -> Arrays:
+        """Lay the batch out, padded to `rows`. Padding rows use the spare slot and state."""
         columns = np.zeros((_COLUMNS, -(-rows // 4) * 4), np.int32)  # each starts on 16 bytes
         columns[1] = self._tables.spare_slot
         columns[3:] = np.array([NO_BLOCK, len(self.states) - 1, 1, NO_BLOCK])[:, None]
         tokens = self._tables.host.tokens[batch.slots, batch.positions]
         columns[:3, : len(tokens)] = tokens, batch.slots, batch.positions
         columns[3:, : len(batch.states)] = batch.states.T
+        tile = self._queries_per_tile(batch)
         return {
             "columns": columns.ravel(),
             "horizons": batch.horizons,
             "segments": batch.segments,
             "output_rows": batch.output_rows,
             "request_starts": np.array(batch.request_starts, np.int32),
-            **{f"bounds_{n}": batch.split_queries(n, tile) for n in self.query_groups},
+            **{f"bounds_{n}": batch.split_queries(n, tile) for n in self.queries_per_kv_head},
         }
 
+    def _queries_per_tile(self, batch: Batch) -> int:
+        queries = len(batch.slots) * max(self.queries_per_kv_head, default=1)
+        return self.tiles.queries(queries, len(batch.request_starts) - 1)
+
     def _make_graph(self, rows: int) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Return the static input for a graph of `rows` decodes, and the function to capture."""
         builder = BatchBuilder()
         for _ in range(rows):
             builder.add(0, 0, 1, [1])
-        tile = self._choose_tile(batch := builder.build())
-        [layout] = upload([self._lay_out(batch, rows, tile)], self.device)
-        layout["columns"].view(_COLUMNS, -1)[1] = self._tables.spare_slot
-        return layout["columns"], partial(self._forward, layout, tile, rows)
+        batch = builder.build()
+        [inputs] = upload([self._model_inputs(batch, rows)], self.device)
+        inputs["columns"].view(_COLUMNS, -1)[1] = self._tables.spare_slot
+        return inputs["columns"], partial(self._forward, batch, inputs)
 
-    def _forward(self, layout: dict[str, Tensor], tile: int, rows: int) -> Tensor:
-        given, slots, positions, *states = layout["columns"].view(_COLUMNS, -1)[:, :rows]
-        size, groups = self.config.block_size, self.cache_groups.count
-        entries, offsets = positions // size * groups, positions % size
+    def _forward_unless_interrupted(self, batch: Batch, inputs: Tensors) -> Tensor | None:
+        self._gate = LayerGate(batch, partial(record_event, self.device), self.while_waiting)
+        try:
+            return self._forward(batch, inputs)
+        except Interrupted:
+            return None
+        finally:
+            self._gate = None
+
+    def _forward(self, batch: Batch, inputs: Tensors) -> Tensor:
+        """Run the model on `inputs`. `batch` gives only sizes, since a graph replays this."""
+        columns = inputs["columns"].view(_COLUMNS, -1)[:, : len(batch.slots)]
+        known_tokens, slots, positions, *states = columns
+        block_size = self.config.block_size
+        groups = self.cache_groups.count
+        logical_starts = positions // block_size * groups  # a logical block has one per group
+        offsets = positions % block_size
         self.inputs = StepInputs(
-            tokens=self._tables.settle_tokens(slots, positions, given),
+            tokens=self._tables.resolve_tokens(slots, positions, known_tokens),
             slots=slots,
             positions=positions,
-            horizons=layout["horizons"] if self.shape.is_encoder else positions,
-            segments=layout["segments"],
-            places=[self.block_table[slots, entries + n] * size + offsets for n in range(groups)],
-            output_rows=layout["output_rows"],
-            query_bounds={n: layout[f"bounds_{n}"] for n in self.query_groups},
-            queries_in_tile=tile,
-            request_starts=layout["request_starts"],
+            horizons=inputs["horizons"] if self.shape.is_encoder else positions,
+            segments=inputs["segments"],
+            kv_places=[
+                self.block_table[slots, logical_starts + group] * block_size + offsets
+                for group in range(groups)
+            ],
+            output_rows=inputs["output_rows"],
+            query_bounds={n: inputs[f"bounds_{n}"] for n in self.queries_per_kv_head},
+            queries_per_tile=self._queries_per_tile(batch),
+            request_starts=inputs["request_starts"],
             states=states,
         )
         hidden: Tensor = self.model.forward()
         return hidden
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden, self.model.head)
+        if cap := self.shape.final_logit_softcapping:
+            logits = logits.float().div_(cap).tanh_().mul_(cap)
+        whole: Tensor = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
+        return whole

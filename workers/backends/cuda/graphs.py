@@ -12,7 +12,7 @@ _LARGEST = 512
 
 
 class Graph(NamedTuple):
-    columns: Tensor  # its inputs are copied here
+    columns: Tensor  # the graph's static input, into which each step's is copied
     replay: Callable[[], Tensor]
 
 
@@ -20,7 +20,9 @@ class Graphs:
     def __init__(self, most_rows: int) -> None:
         most = min(most_rows, _LARGEST)
         sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
-        self.buckets = [size for size in sizes if size < most] + [most] if most else []
+        self.buckets = [size for size in sizes if size < most]
+        if most:
+            self.buckets.append(most)
         self._graphs: dict[int, Graph] = {}
 
     def bucket_for(self, rows: int) -> int | None:
@@ -28,11 +30,11 @@ class Graphs:
         return self.buckets[index] if index < len(self.buckets) else None
 
     def capture(self, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]) -> None:
-        """`make` gives a bucket's input tensor, and a function that runs the model on it."""
+        """Capture every bucket. `make` gives its input, and a function that runs the model."""
         pool = None
         for rows in reversed(self.buckets):  # so that the others reuse the largest one's memory
             columns, forward = make(rows)
-            if not columns.is_cuda:  # padding is still worth testing
+            if not columns.is_cuda:  # the interpreter has no graphs, but still tests the padding
                 self._graphs[rows] = Graph(columns, forward)
                 continue
             forward()  # compiles kernels and sets up cuBLAS and NCCL, which a capture can't
@@ -48,6 +50,7 @@ class Graphs:
         return graph.replay()
 
 
-def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor, owner_of_inputs: object) -> Tensor:
+def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor, forward: object) -> Tensor:
+    """Replay the graph. `forward` is held only to keep the graph's input tensors alive."""
     graph.replay()
     return hidden

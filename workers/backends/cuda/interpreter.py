@@ -1,4 +1,4 @@
-"""Mends Triton's interpreter, which is how this back end is tested where there is no GPU."""
+"""Patches Triton's interpreter, which is how this back end is tested where there is no GPU."""
 
 import dataclasses
 from functools import cache
@@ -9,20 +9,22 @@ import triton
 
 
 @cache
-def mend_interpreter() -> None:
+def patch_interpreter() -> None:
     if not triton.knobs.runtime.interpret:
         return
     from triton.runtime import interpreter
 
-    _treat_rows_alike(interpreter)
+    _make_dot_batch_invariant(interpreter)
     _skip_idle_work(interpreter)
     if triton.__version__.startswith("3.6."):
         _let_tensors_bound_loops(interpreter)
 
 
-def _treat_rows_alike(interpreter: Any) -> None:
-    """Its `tl.dot` uses OpenBLAS, which on AVX2 sums a row in an order that depends on the row's
-    place in the tile. A GPU's instructions don't. `einsum` uses no BLAS.
+def _make_dot_batch_invariant(interpreter: Any) -> None:
+    """Make `tl.dot` sum every row in the same order, as a GPU does.
+
+    The interpreter uses OpenBLAS, whose order on AVX2 depends on the row's place in the tile.
+    `einsum` uses no BLAS.
     """
 
     def create_dot(builder: Any, left: Any, right: Any, sums: Any, *precision: Any) -> Any:
@@ -34,14 +36,15 @@ def _treat_rows_alike(interpreter: Any) -> None:
 
 
 def _skip_idle_work(interpreter: Any) -> None:
-    """Nearly half of its time goes on two things that change nothing.
+    """Skip two things that take nearly half of the interpreter's time and change nothing.
 
-    It checks integers for overflow, and then drops the result unless it is debugging. And it
-    patches Triton's language again for every call within a kernel, when once in a launch would do.
+    One is a check for integer overflow, whose result is dropped unless debugging is on. The other
+    is patching Triton's language for every call within a kernel, when once per launch would do.
     """
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
     patched_modules: set[str] = set()
 
     def patch_once(function: Any) -> Any:
@@ -59,11 +62,11 @@ def _skip_idle_work(interpreter: Any) -> None:
 
 
 def _let_tensors_bound_loops(interpreter: Any) -> None:
-    """It calls `int` on an array of one element to run a loop, which numpy refuses since 2.4."""
+    """Replace the interpreter's `int()` of a one-element array, which numpy refuses since 2.4."""
     patch_tensor = interpreter._patch_lang_tensor
 
-    def patch_and_mend(tensor: Any, scope: Any) -> None:
+    def patch_with_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_and_mend
+    interpreter._patch_lang_tensor = patch_with_index

@@ -15,11 +15,11 @@ LAYERS_AHEAD = 2  # with one, any hiccup of the host would leave the device idle
 
 
 class Interrupted(Exception):
-    """Abandons the model's `forward`."""
+    """Raised to abandon the model's `forward`."""
 
 
 class LayerGate:
-    """For one step."""
+    """Holds the host back between the layers of one step, and raises if the step is interrupted."""
 
     def __init__(
         self,
@@ -27,7 +27,9 @@ class LayerGate:
         record_event: Callable[[], Event],
         while_waiting: Callable[[], None] | None,
     ) -> None:
-        self._batch, self._record_event, self._while_waiting = batch, record_event, while_waiting
+        self._batch = batch
+        self._record_event = record_event
+        self._while_waiting = while_waiting
         self._unfinished: deque[Event] = deque()  # an event for the end of each layer
 
     def end_layer(self) -> None:

@@ -73,6 +73,23 @@ class ExpertTiles(NamedTuple):
     tile_ends: Tensor
 
 
+def tile_by_expert(choices: Tensor, experts: int, tile_rows: int) -> ExpertTiles:
+    """Sort the choices into tiles. There are as many as any routing could need, so some are empty.
+
+    No shape depends on the routing, so the host never waits for it, and a CUDA graph can hold it.
+    """
+    sorted_choices, order = choices.sort(stable=True)
+    bounds = torch.searchsorted(sorted_choices, torch.arange(experts + 1, device=choices.device))
+    tile_counts = (bounds.diff() + tile_rows - 1) // tile_rows
+    end_tiles = tile_counts.cumsum(0)
+    first_tiles = end_tiles - tile_counts
+    most_tiles = len(choices) // tile_rows + min(experts, len(choices))
+    tiles = torch.arange(most_tiles, device=choices.device)
+    tile_experts = torch.searchsorted(end_tiles, tiles, right=True).clamp(max=experts - 1)
+    starts = bounds[tile_experts] + (tiles - first_tiles[tile_experts]) * tile_rows
+    return ExpertTiles(order, tile_experts, starts, bounds[tile_experts + 1])
+
+
 def load_matrix(
     parts: list[Stored], bias: Weight | None, experts: int, dtype: torch.dtype, device: torch.device
 ) -> DeviceMatrix:

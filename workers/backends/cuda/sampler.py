@@ -19,18 +19,18 @@ from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.batch import Ints
 from camshaft.workers.backends.cuda.kernels.race import race
 from camshaft.workers.backends.cuda.tables import DeviceTables
-from camshaft.workers.backends.cuda.transfers import Arrays
+from camshaft.workers.backends.cuda.transfers import Arrays, Tensors
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
 
-_RACE_BLOCK = 2048
+_TOKENS_PER_PROGRAM = 2048
 _FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"
 _MASS_OF_THE_PEAK = 2.0**40  # so a vocabulary of up to 2**23 tokens fits an int64
 _LARGEST = torch.finfo(torch.float32).max
 
 
 class SamplingPlan:
-    """The sampler's inputs for some output rows. `positions` are those of the tokens to choose."""
+    """The sampler's inputs for some output rows. `positions` are where the new tokens will go."""
 
     def __init__(
         self, tables: SlotTables, slots: Ints, positions: Ints, masks: dict[int, Mask]
@@ -39,20 +39,22 @@ class SamplingPlan:
         in_prompt = positions < settings["prompt_length"]
         penalties = settings["presence_penalty"], settings["frequency_penalty"]
         is_penalized = np.any([*penalties, settings["repetition_penalty"] != 1], 0) & ~in_prompt
-        is_cut = (settings["top_k"] > 0) | (settings["top_p"] < 1)
+        is_truncated = (settings["top_k"] > 0) | (settings["top_p"] < 1)
         wanted = np.where(in_prompt, settings["prompt_logprobs"], settings["logprobs"])
+        # Inside a prompt, the next token is known, and is only scored.
+        prompt_tokens = np.where(in_prompt, tables.tokens[slots, positions], -1)
         self.scored_rows = np.flatnonzero(wanted != NO_LOGPROBS)
         self.alternatives = int(wanted.max())
         self.longest_history = int(positions[is_penalized].max(initial=0))
         self.arrays: Arrays = {
             "slots": slots,
             "positions": positions,
-            "given": np.where(in_prompt, tables.tokens[slots, positions], -1).astype(np.int32),
+            "prompt_tokens": prompt_tokens.astype(np.int32),
             "scored": self.scored_rows,
             "masked": np.array(list(masks), np.int64),
             "masks": np.array(list(masks.values()), np.uint32).view(np.int32).ravel(),
             "penalized": np.flatnonzero(is_penalized),
-            "cut": np.flatnonzero(is_cut & (settings["temperature"] > 0) & ~in_prompt),
+            "truncated": np.flatnonzero(is_truncated & (settings["temperature"] > 0) & ~in_prompt),
             "repetition_penalty": settings["repetition_penalty"].clip(1e-30).astype(np.float32),
             **{name: settings[name] for name in ("seed", "top_k", "prompt_length")},
             **{name: settings[name].astype(np.float32) for name in _FLOATS},
@@ -61,17 +63,15 @@ class SamplingPlan:
 
 
 def _list_biases(tables: SlotTables, slots: Ints, settings: Any, generated: NDArray[Any]) -> Arrays:
-    """Stop tokens that are banned by `min_tokens` get a bias of minus infinity."""
+    """List the biases of all rows. Stop tokens that `min_tokens` bans get minus infinity."""
     bans = np.where(generated < settings["min_tokens"], settings["num_stop_tokens"], 0)
-    (rows, entries), (ban_rows, ban_entries) = (
-        np.nonzero(np.arange(counts.max()) < counts[:, None])
-        for counts in (settings["num_biases"], bans)
-    )
+    rows, columns = _first_columns(settings["num_biases"])
+    ban_rows, ban_columns = _first_columns(bans)
     tokens = (
-        tables.bias_tokens[slots[rows], entries],
-        tables.stop_tokens[slots[ban_rows], ban_entries],
+        tables.bias_tokens[slots[rows], columns],
+        tables.stop_tokens[slots[ban_rows], ban_columns],
     )
-    values = tables.bias_values[slots[rows], entries], np.full(len(ban_rows), -np.inf, np.float32)
+    values = tables.bias_values[slots[rows], columns], np.full(len(ban_rows), -np.inf, np.float32)
     return {
         "bias_rows": np.concatenate([rows, ban_rows]),
         "bias_tokens": np.concatenate(tokens).astype(np.int64),
@@ -79,70 +79,90 @@ def _list_biases(tables: SlotTables, slots: Ints, settings: Any, generated: NDAr
     }
 
 
+def _first_columns(counts: NDArray[Any]) -> tuple[NDArray[np.intp], ...]:
+    """Return the row and column indexes of the first `counts[row]` cells of every row."""
+    return np.nonzero(np.arange(counts.max()) < counts[:, None])
+
+
 def sample(
-    logits: Tensor, plan: SamplingPlan, given: dict[str, Tensor], tables: DeviceTables
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each row's token, and the other fields of `Samples` for the scored rows. `given` is the
-    plan's arrays on the device. It overwrites `logits`, and adds the tokens to the device's table.
+    logits: Tensor, plan: SamplingPlan, inputs: Tensors, tables: DeviceTables
+) -> tuple[Tensor, Tensors]:
+    """Return each row's token, and the other fields of `Samples` for the scored rows.
+
+    `inputs` is the plan's arrays on the device. This overwrites `logits`, and adds the tokens to
+    the device's table.
     """
     logits = logits.float()
     is_finite = logits.sum(1).isfinite()
-    raw = logits[given["scored"]] if len(given["scored"]) else None
-    if len(given["bias_rows"]):
-        places = given["bias_rows"] * logits.shape[1] + given["bias_tokens"]
-        logits.view(-1).index_add_(0, places, given["bias_values"])
-    if len(rows := given["penalized"]):
-        history = tables.tokens[given["slots"][rows], : plan.longest_history]
-        logits[rows] = _penalize(logits[rows], history.long(), _pick(given, rows))
-    if len(rows := given["masked"]):
+    raw = logits[inputs["scored"]] if len(inputs["scored"]) else None
+    if len(inputs["bias_rows"]):
+        places = inputs["bias_rows"] * logits.shape[1] + inputs["bias_tokens"]
+        logits.view(-1).index_add_(0, places, inputs["bias_values"])
+    if len(rows := inputs["penalized"]):
+        history = tables.tokens[inputs["slots"][rows], : plan.longest_history]
+        logits[rows] = _penalize(logits[rows], history.long(), _settings_of(inputs, rows))
+    if len(rows := inputs["masked"]):
         shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-        bits = (given["masks"][:, None] >> shifts & 1).view(len(rows), -1)[:, : logits.shape[1]]
+        bits = (inputs["masks"][:, None] >> shifts & 1).view(len(rows), -1)[:, : logits.shape[1]]
         logits[rows] = logits[rows].masked_fill_(bits == 0, -torch.inf)
 
-    tokens = torch.where(is_finite, _choose(logits, given), 0)
-    tokens = torch.where(given["given"] >= 0, given["given"], tokens)
-    tables.tokens[given["slots"], given["positions"]] = tokens
-    scores = {} if raw is None else _score(raw, tokens[given["scored"]], plan.alternatives)
+    tokens = torch.where(is_finite, _choose(logits, inputs), 0)
+    tokens = torch.where(inputs["prompt_tokens"] >= 0, inputs["prompt_tokens"], tokens)
+    tables.tokens[inputs["slots"], inputs["positions"]] = tokens
+    scores = {} if raw is None else _score(raw, tokens[inputs["scored"]], plan.alternatives)
     return torch.where(is_finite, tokens, NOT_FINITE), scores
 
 
-def _pick(given: dict[str, Tensor], rows: Tensor) -> Callable[[str], Tensor]:
-    return lambda name: given[name][rows, None]
+def _settings_of(inputs: Tensors, rows: Tensor) -> Callable[[str], Tensor]:
+    """Return a function that gives a setting of these rows by name, as a column."""
+    return lambda name: inputs[name][rows, None]
 
 
 def _penalize(logits: Tensor, history: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
     places = torch.arange(history.shape[1], device=logits.device)
     is_past = places < setting("positions")
-    history = history * is_past  # what lies beyond may be anything
-    seen, counts = (
-        torch.zeros_like(logits).scatter_add_(1, history, counted.float())
-        for counted in (is_past, is_past & (places >= setting("prompt_length")))
-    )
+    history = history * is_past  # later positions may hold anything
+    is_generated = is_past & (places >= setting("prompt_length"))
+    seen = torch.zeros_like(logits).scatter_add_(1, history, is_past.float())
+    counts = torch.zeros_like(logits).scatter_add_(1, history, is_generated.float())
     penalty = torch.where(seen > 0, setting("repetition_penalty"), 1.0)
     logits = torch.where(logits > 0, logits / penalty, logits * penalty).clamp(max=_LARGEST)
-    return (
-        logits - setting("frequency_penalty") * counts - setting("presence_penalty") * (counts > 0)
-    )
+    logits = logits - setting("frequency_penalty") * counts
+    return logits - setting("presence_penalty") * (counts > 0)
 
 
-def _choose(logits: Tensor, given: dict[str, Tensor]) -> Tensor:
-    peaks, temperatures = logits.amax(1), given["temperature"]
-    floors = peaks + temperatures * given["min_p"].log()
-    if len(rows := given["cut"]):
-        floors[rows] = _cut(logits[rows], floors[rows, None], _pick(given, rows))
-    grid = len(logits), cdiv(logits.shape[1], _RACE_BLOCK)
-    scores, tokens = logits.new_empty(grid), logits.new_empty(grid, dtype=torch.int32)
-    noise = given["seed"], given["positions"]
+def _choose(logits: Tensor, inputs: Tensors) -> Tensor:
+    """Sample each row. min-p, top-k and top-p all become a *floor*: the lowest logit allowed."""
+    peaks = logits.amax(1)
+    temperatures = inputs["temperature"]
+    floors = peaks + temperatures * inputs["min_p"].log()
+    if len(rows := inputs["truncated"]):
+        floors[rows] = _top_k_top_p_floors(
+            logits[rows], floors[rows, None], _settings_of(inputs, rows)
+        )
+    grid = len(logits), cdiv(logits.shape[1], _TOKENS_PER_PROGRAM)
+    scores = logits.new_empty(grid)
+    tokens = logits.new_empty(grid, dtype=torch.int32)
     race[grid](
-        logits, peaks, floors, temperatures, *noise, scores, tokens, logits.shape[1], _RACE_BLOCK
+        logits,
+        peaks,
+        floors,
+        temperatures,
+        inputs["seed"],
+        inputs["positions"],
+        scores,
+        tokens,
+        VOCABULARY=logits.shape[1],
+        TOKENS=_TOKENS_PER_PROGRAM,
     )
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 
-def _cut(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
-    """Raises the floors by top-k and then by top-p."""
-    ordered, top_k = logits.sort(1, descending=True).values, setting("top_k")
-    floors = floors.maximum(ordered.gather(1, (top_k - 1) % logits.shape[1]))  # 0 keeps the last
+def _top_k_top_p_floors(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
+    """Raise the floors by top-k and then by top-p."""
+    ordered = logits.sort(1, descending=True).values
+    last_in_top_k = (setting("top_k") - 1) % logits.shape[1]  # a top_k of 0 keeps every token
+    floors = floors.maximum(ordered.gather(1, last_in_top_k))
     masses = _masses((ordered - ordered[:, :1]) / setting("temperature"))
     mass = masses.mul_(ordered >= floors).cumsum_(1)
     wanted = (setting("top_p").double() * mass[:, -1:]).ceil().long()
@@ -152,11 +172,13 @@ def _cut(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Te
 
 
 def _masses(below_peak: Tensor) -> Tensor:
+    """Return unnormalized probabilities in fixed point."""
     return below_peak.exp().mul_(_MASS_OF_THE_PEAK).round_().long()
 
 
-def _score(logits: Tensor, tokens: Tensor, alternatives: int) -> dict[str, Tensor]:
-    own, peaks = logits.gather(1, tokens[:, None].long()), logits.amax(1, keepdim=True)
+def _score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensors:
+    own = logits.gather(1, tokens[:, None].long())
+    peaks = logits.amax(1, keepdim=True)
     mass = _masses(logits - peaks).sum(1, keepdim=True)
     normalizers = peaks + (mass.double() / _MASS_OF_THE_PEAK).log().float()
     top_tokens = _likeliest(logits, alternatives)
@@ -169,7 +191,7 @@ def _score(logits: Tensor, tokens: Tensor, alternatives: int) -> dict[str, Tenso
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:
-    """Of equal logits, the lower token comes first. `topk` alone would order them by chance."""
+    """Return the top tokens. The lower token wins a tie, which `topk` alone leaves to chance."""
     if not count:
         return logits.new_empty(len(logits), 0, dtype=torch.int64)
     bits = logits.view(torch.int32)

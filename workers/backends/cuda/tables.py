@@ -1,4 +1,4 @@
-"""The device's copies of the token and block tables, kept up by patches in each upload."""
+"""The device's copies of the token and block tables, updated by patches in each upload."""
 
 import numpy as np
 import torch
@@ -9,12 +9,14 @@ from camshaft.workers.slots import SlotTables
 
 
 class DeviceTables:
-    """Each has one slot more than the host's, for rows that only pad a batch. That slot's first
-    block is `spare_block`, which no request gets.
+    """Mirrors `SlotTables`, with one more slot for the rows that only pad a batch.
+
+    That slot's block table points at `spare_block`, which no request gets.
     """
 
     def __init__(self, host: SlotTables, spare_block: int, device: torch.device) -> None:
-        self.host, self._changes = host, host.watch()
+        self.host = host
+        self._changes = host.watch()
         self.spare_slot = len(host.tokens)
         self.tokens, self.blocks = (
             torch.zeros(len(table) + 1, table.shape[1], dtype=torch.int32, device=device)
@@ -23,7 +25,9 @@ class DeviceTables:
         self.blocks[self.spare_slot] = spare_block
 
     def take_patches(self) -> Arrays:
-        host, (admitted, slots, indexes) = self.host, self._changes
+        """Return what has changed on the host since the last call, as flat indexes and values."""
+        host = self.host
+        admitted, slots, indexes = self._changes
         width = host.tokens.shape[1]
         spans = [np.arange(host.states[slot].length) + slot * width for slot in set(admitted)]
         tokens = np.concatenate([np.empty(0, np.int64), *spans])
@@ -43,8 +47,8 @@ class DeviceTables:
         if len(patches["blocks"]):
             self.blocks.view(-1)[patches["block_places"]] = patches["blocks"]
 
-    def settle_tokens(self, slots: Tensor, positions: Tensor, given: Tensor) -> Tensor:
-        """The rows' tokens. The host gives those that it knows; the device sampled the others."""
+    def resolve_tokens(self, slots: Tensor, positions: Tensor, given: Tensor) -> Tensor:
+        """Return and record each row's token: the host's if it knew one, else the sampled one."""
         tokens = torch.where(given >= 0, given, self.tokens[slots, positions])
         self.tokens[slots, positions] = tokens
         return tokens

@@ -1,37 +1,45 @@
-"""Moves a step's inputs to the device in one copy, and its outputs back, without waiting.
+"""Moves data between host and device without waiting: a step's inputs and outputs, and evicted KV.
 
-Pinned buffers come from torch's caching allocator, which hands one out again only when the copy
-that used it is done. So there are as many as there are steps in flight.
+A step's pinned buffers come from torch's caching allocator, which hands one out again only when the
+copy that used it is done. So there are as many as there are steps in flight.
 """
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from camshaft.errors import ConfigError
+
 Arrays = dict[str, NDArray[Any]]
+Tensors = dict[str, Tensor]
 Result = TypeVar("Result")
 
 _ALIGNMENT = 16  # bytes. Triton would compile again for a pointer with less
 _TYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 
-def upload(groups: list[Arrays], device: torch.device) -> list[dict[str, Tensor]]:
-    arrays = [array for group in groups for array in group.values()]
-    starts = np.cumsum([0, *(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)])
-    packed = torch.empty(int(starts[-1]), dtype=torch.uint8, pin_memory=device.type == "cuda")
-    places = [slice(at, at + a.nbytes) for at, a in zip(starts, arrays, strict=False)]
+def upload(bundles: list[Arrays], device: torch.device) -> list[Tensors]:
+    """Send all the arrays to the device in one copy, and return them under the same names."""
+    arrays = [array for bundle in bundles for array in bundle.values()]
+    places = []
+    size = 0
+    for array in arrays:
+        places.append(slice(size, size + array.nbytes))
+        size += array.nbytes + -array.nbytes % _ALIGNMENT
+    packed = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     host = packed.numpy()
     for place, array in zip(places, arrays, strict=True):
         host[place].view(array.dtype)[:] = array
     arrived = packed.to(device, non_blocking=True)
     tensors = (
-        arrived[place].view(_TYPES[a.dtype.name]) for place, a in zip(places, arrays, strict=True)
+        arrived[place].view(_TYPES[array.dtype.name])
+        for place, array in zip(places, arrays, strict=True)
     )
-    return [{name: next(tensors) for name in group} for group in groups]
+    return [{name: next(tensors) for name in bundle} for bundle in bundles]
 
 
 class Event(Protocol):
@@ -41,7 +49,7 @@ class Event(Protocol):
 
 
 class _Reached:
-    """Under Triton's interpreter, work is done as soon as it is launched."""
+    """An event under Triton's interpreter, where work is done as soon as it is launched."""
 
     def query(self) -> bool:
         return True
@@ -51,20 +59,22 @@ class _Reached:
 
 
 def record_event(device: torch.device) -> Event:
-    """It is reached when the device has done all that has been launched so far."""
+    """Return an event that is reached when the device has done all the work launched so far."""
     return torch.cuda.current_stream().record_event() if device.type == "cuda" else _Reached()
 
 
 class Download(Generic[Result]):
-    """A step's outputs on their way to the host. `arrays` are those of `result`, by name, and each
-    part has some of their rows.
+    """A step's outputs on their way to the host.
+
+    `arrays` names the arrays within `result`. Each of `parts` is an index of some of their rows,
+    and the tensors that will fill those.
     """
 
     def __init__(
         self,
         result: Result,
         arrays: Mapping[str, NDArray[Any]],
-        parts: list[tuple[Any, dict[str, Tensor]]],
+        parts: list[tuple[Any, Tensors]],
         device: torch.device,
     ) -> None:
         self._result = result
@@ -81,5 +91,21 @@ class Download(Generic[Result]):
     def wait(self) -> Result:
         self._arrived.synchronize()
         for array, rows, tensor in self._parts:
-            array[(rows, *map(slice, tensor.shape[1:]))] = tensor.numpy()
+            leading_columns = map(slice, tensor.shape[1:])
+            array[(rows, *leading_columns)] = tensor.numpy()
         return self._result
+
+
+def allocate_host_tier(shape: tuple[int, ...], dtype: torch.dtype, is_pinned: bool) -> Tensor:
+    """Allocate the host memory that keeps the KV of evicted requests."""
+    blocks = torch.empty(shape, dtype=dtype)
+    if is_pinned and blocks.numel():
+        # torch's own pinned allocator would round the size up to a power of two.
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        if status := int(runtime.cudaHostRegister(blocks.data_ptr(), blocks.nbytes, 0)):
+            raise ConfigError(
+                f"{blocks.nbytes / 2**30:.1f} GiB of host memory can't be pinned (CUDA error "
+                f"{status}). Lower kv_offloading_size, or set it to 0."
+            )
+        weakref.finalize(blocks, runtime.cudaHostUnregister, blocks.data_ptr())
+    return blocks

@@ -16,13 +16,13 @@ import triton.language as tl
 @triton.jit(do_not_specialize=["blocks_per_slot", "cache_group", "window", "splits"])
 def attend(
     qkv: tl.tensor,
-    cache: tl.tensor,  # from this layer's keys on
+    cache: tl.tensor,  # starting at this layer's keys
     block_table: tl.tensor,
     blocks_per_slot: tl.int32,
     cache_group: tl.int32,
     slots: tl.tensor,
-    positions: tl.tensor,  # the last that each row sees
-    query_bounds: tl.tensor,
+    horizons: tl.tensor,  # the last position that each row sees
+    query_bounds: tl.tensor,  # each tile's first query, and then the number of queries
     target: tl.tensor,  # [rows, heads, splits, DIM]
     log_totals: tl.tensor,  # [rows, heads, splits], or None if there is one split
     scale: tl.float32,
@@ -39,45 +39,56 @@ def attend(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Grid: tiles, KV heads, splits."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, end = tl.load(query_bounds + tile), tl.load(query_bounds + tile + 1)
-    numbers = first + tl.arange(0, QUERIES)
-    is_real, numbers = numbers < end, tl.minimum(numbers, end - 1)
-    rows, heads = (numbers // GROUP).to(tl.int64), kv_head * GROUP + numbers % GROUP
+    """Attend over one split of the context, by online softmax. Grid: tiles, KV heads, splits."""
+    QUERIES_PER_KV_HEAD: tl.constexpr = HEADS // KV_HEADS
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    first = tl.load(query_bounds + tile)
+    end = tl.load(query_bounds + tile + 1)
+    indexes = first + tl.arange(0, QUERIES)
+    is_real = indexes < end
+    indexes = tl.minimum(indexes, end - 1)
+    rows = (indexes // QUERIES_PER_KV_HEAD).to(tl.int64)
+    heads = kv_head * QUERIES_PER_KV_HEAD + indexes % QUERIES_PER_KV_HEAD
     dims = tl.arange(0, PADDED_DIM)[None, :]
     starts = rows * QKV_WIDTH + heads * DIM
     queries = tl.load(qkv + starts[:, None] + dims, dims < DIM, 0.0)
-    own_positions = tl.load(positions + rows)[:, None]
+    own_horizons = tl.load(horizons + rows)[:, None]
 
-    blocks = block_table + tl.load(slots + first // GROUP).to(tl.int64) * blocks_per_slot
-    context = tl.load(positions + (end - 1) // GROUP) + 1
-    origin = tl.maximum(tl.load(positions + first // GROUP) + 1 - window, 0)
+    first_row = first // QUERIES_PER_KV_HEAD
+    blocks = block_table + tl.load(slots + first_row).to(tl.int64) * blocks_per_slot
+    context_length = tl.load(horizons + (end - 1) // QUERIES_PER_KV_HEAD) + 1
+    first_visible = tl.maximum(tl.load(horizons + first_row) + 1 - window, 0)
     stride = splits * TOKENS
 
     # The peak starts finite, so that a query that sees nothing here gets zeros and not NaN.
-    peaks, totals = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    peaks = tl.full([QUERIES], -1e30, tl.float32)
+    totals = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
-    for start in range(origin // stride * stride + split * TOKENS, context, stride):
+    first_start = first_visible // stride * stride + split * TOKENS
+    for start in range(first_start, context_length, stride):
         tokens = start + tl.arange(0, TOKENS)
-        entries = tokens // BLOCK_SIZE * CACHE_GROUPS + cache_group
-        is_held = (tokens >= origin) & (tokens < context)  # the rest may hold NaN
-        block = tl.load(blocks + entries, is_held, 0).to(tl.int64)
+        table_columns = tokens // BLOCK_SIZE * CACHE_GROUPS + cache_group
+        is_held = (tokens >= first_visible) & (tokens < context_length)  # the rest may hold NaN
+        block = tl.load(blocks + table_columns, is_held, 0).to(tl.int64)
         places = (block * BLOCK_SIZE + tokens % BLOCK_SIZE) * TOKEN_SIZE + kv_head * DIM
         is_written = is_held[:, None] & (dims < DIM)
-        its_keys = tl.load(cache + places[:, None] + dims, is_written, 0.0)
-        its_values = tl.load(cache + KV_HEADS * DIM + places[:, None] + dims, is_written, 0.0)
-        scores = tl.dot(queries, tl.trans(its_keys), input_precision="ieee") * scale
-        distances = own_positions - tokens[None, :]
+        keys = tl.load(cache + places[:, None] + dims, is_written, 0.0)
+        values = tl.load(cache + KV_HEADS * DIM + places[:, None] + dims, is_written, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        distances = own_horizons - tokens[None, :]
         scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-        weights, kept = tl.exp(scores - new_peaks[:, None]), tl.exp(peaks - new_peaks)
-        peaks, totals = new_peaks, totals * kept + tl.sum(weights, 1)
-        weights = weights.to(its_values.dtype)
-        sums = tl.dot(weights, its_values, sums * kept[:, None], input_precision="ieee")
+        weights = tl.exp(scores - new_peaks[:, None])
+        rescale = tl.exp(peaks - new_peaks)
+        peaks = new_peaks
+        totals = totals * rescale + tl.sum(weights, 1)
+        weights = weights.to(values.dtype)
+        sums = tl.dot(weights, values, sums * rescale[:, None], input_precision="ieee")
 
-    totals, results = tl.maximum(totals, 1e-30), (rows * HEADS + heads) * splits + split
+    totals = tl.maximum(totals, 1e-30)
+    results = (rows * HEADS + heads) * splits + split
     inside = is_real[:, None] & (dims < DIM)
     tl.store(target + results[:, None] * DIM + dims, sums / totals[:, None], inside)
     if log_totals is not None:
@@ -94,9 +105,11 @@ def merge_splits(
     PADDED_DIM: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
-    """Grid: rows times heads."""
-    query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM)
-    is_used, places = tl.arange(0, MOST_SPLITS) < splits, query * splits + tl.arange(0, MOST_SPLITS)
+    """Average the splits' results, weighted by their softmax totals. Grid: rows times heads."""
+    query = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, PADDED_DIM)
+    is_used = tl.arange(0, MOST_SPLITS) < splits
+    places = query * splits + tl.arange(0, MOST_SPLITS)
     logs = tl.load(log_totals + places, is_used, -float("inf"))
     weights = tl.exp(logs - tl.max(logs, 0))
     inside = is_used[:, None] & (dims < DIM)[None, :]

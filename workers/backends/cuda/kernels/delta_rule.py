@@ -11,8 +11,8 @@ import triton.language as tl
 
 @triton.jit
 def _read_inputs(
-    rows: tl.tensor,  # these columns of the request's first row
-    ring: tl.tensor,  # and of the source state's ring
+    rows: tl.tensor,  # pointers to some columns of the request's first row
+    ring: tl.tensor,  # pointers to the same columns in the source state's ring
     inside: tl.tensor,
     wanted: tl.tensor,
     position: tl.tensor,
@@ -20,7 +20,10 @@ def _read_inputs(
     RING: tl.constexpr,
     INPUT: tl.constexpr,
 ) -> tl.tensor:
-    """Some columns of the input at position `wanted`. Before the first token they are zeros."""
+    """Read the input at position `wanted`: from the ring if it is before the step's `position`.
+
+    Before the sequence's first token, inputs are zeros.
+    """
     wanted += tl.zeros(inside.shape, tl.int32)  # the interpreter can't mask with a scalar
     new = tl.load(rows + (wanted - position) * WIDTH, inside & (wanted >= position), 0.0)
     is_old = (wanted >= 0) & (wanted < position)
@@ -41,6 +44,7 @@ def _convolve(
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
+    """Apply the causal convolution and SiLU at position `now`."""
     total = tl.zeros(inside.shape, tl.float32)
     for tap in tl.static_range(TAPS):
         x = _read_inputs(rows, ring, inside, now + tap + 1 - TAPS, position, WIDTH, RING, INPUT)
@@ -60,6 +64,7 @@ def _write_ring(
     RING: tl.constexpr,
     INPUT: tl.constexpr,
 ) -> None:
+    """Save the RING inputs before position `end`."""
     for wanted in range(end - RING, end):
         x = _read_inputs(rows, ring, inside, wanted, position, WIDTH, RING, INPUT)
         tl.store(target + (wanted + RING) % RING * INPUT, x, inside)
@@ -69,7 +74,7 @@ def _write_ring(
 def run_heads(
     projected: tl.tensor,
     target: tl.tensor,
-    states: tl.tensor,  # from this layer's part of the first on
+    states: tl.tensor,  # starting at this layer's part of the first state
     request_starts: tl.tensor,
     positions: tl.tensor,
     source_states: tl.tensor,  # these four are the columns of `Batch.states`
@@ -89,12 +94,12 @@ def run_heads(
     TAPS: tl.constexpr,
     MAX_DRAFTS: tl.constexpr,
     STATE_SIZE: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
-    INPUT_BLOCK: tl.constexpr,
+    HEAD_STATE_SIZE: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr,
+    PADDED_INPUT: tl.constexpr,
 ) -> None:
-    """Grid: requests, value heads."""
+    """Run one head through a request's rows, as `DeltaRule` says. Grid: requests, value heads."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
     SCALARS: tl.constexpr = CHANNELS + HEADS * VALUE_DIM
@@ -102,28 +107,38 @@ def run_heads(
     RING: tl.constexpr = TAPS + MAX_DRAFTS
     INPUT: tl.constexpr = 2 * KEY_DIM + VALUE_DIM + 2
     RING_START: tl.constexpr = 1 + KEY_DIM * VALUE_DIM
-    request, head = tl.program_id(0), tl.program_id(1)
-    first, end = tl.load(request_starts + request), tl.load(request_starts + request + 1)
-    position, first_draft = tl.load(positions + first), tl.load(first_drafts + first)
-    states += head * HEAD_SIZE
-    source = states + tl.maximum(tl.load(source_states + first), 0).to(tl.int64) * STATE_SIZE
-    kept = states + tl.load(target_states + first).to(tl.int64) * STATE_SIZE
-    rows, ring = projected + first.to(tl.int64) * WIDTH, source + RING_START
+    request = tl.program_id(0)
+    head = tl.program_id(1)
+    first = tl.load(request_starts + request)
+    end = tl.load(request_starts + request + 1)
+    position = tl.load(positions + first)
+    first_draft = tl.load(first_drafts + first)
+    states += head * HEAD_STATE_SIZE
+    source_state = states + tl.maximum(tl.load(source_states + first), 0).to(tl.int64) * STATE_SIZE
+    target_state = states + tl.load(target_states + first).to(tl.int64) * STATE_SIZE
+    rows = projected + first.to(tl.int64) * WIDTH
+    ring = source_state + RING_START
 
     # Where the parts of this head's input are in a row. The ring has them one after another.
-    ks, vs, every = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK), tl.arange(0, INPUT_BLOCK)
-    is_key, is_value, is_input = ks < KEY_DIM, vs < VALUE_DIM, every < INPUT
+    ks = tl.arange(0, PADDED_KEY_DIM)
+    vs = tl.arange(0, PADDED_VALUE_DIM)
+    every = tl.arange(0, PADDED_INPUT)
+    is_key = ks < KEY_DIM
+    is_value = vs < VALUE_DIM
+    is_input = every < INPUT
     pair = tl.arange(0, 2)  # the strength and the decay
     query_at = tl.load(key_head_of + head).to(tl.int32) * KEY_DIM
-    key_at, value_at = KEYS + query_at, 2 * KEYS + head * VALUE_DIM
+    key_at = KEYS + query_at
+    value_at = 2 * KEYS + head * VALUE_DIM
     columns = tl.where(every < KEY_DIM, query_at + every, key_at + every - KEY_DIM)
     columns = tl.where(every < 2 * KEY_DIM, columns, value_at + every - 2 * KEY_DIM)
     columns = tl.where(every < INPUT - 2, columns, SCALARS + (every - INPUT + 2) * HEADS + head)
-    cells, is_cell = 1 + ks[:, None] * VALUE_DIM + vs[None, :], is_key[:, None] & is_value[None, :]
+    cells = 1 + ks[:, None] * VALUE_DIM + vs[None, :]
+    is_cell = is_key[:, None] & is_value[None, :]
 
-    matrix = tl.load(source + cells, is_cell & (tl.zeros_like(cells) < position), 0.0)
+    matrix = tl.load(source_state + cells, is_cell & (tl.zeros_like(cells) < position), 0.0)
     # A draft model's state may be out of date, which mustn't lead outside the ring.
-    accepted = position - tl.load(source).to(tl.int32, bitcast=True)
+    accepted = position - tl.load(source_state).to(tl.int32, bitcast=True)
     accepted = tl.maximum(tl.minimum(tl.minimum(accepted, position), MAX_DRAFTS), 0)
     for row in range(first - accepted, end):
         now = position + row - first
@@ -152,7 +167,7 @@ def run_heads(
         change = tl.sigmoid(strength) * (value - tl.sum(key[:, None] * matrix, 0))
         matrix += key[:, None] * change[None, :]
         if now + 1 == first_draft:
-            tl.store(kept + cells, matrix, is_cell)
+            tl.store(target_state + cells, matrix, is_cell)
         if row >= first:
             output = tl.sum(query[:, None] * matrix, 0)
             output *= tl.rsqrt(tl.sum(output * output, 0) / VALUE_DIM + epsilon)
@@ -161,9 +176,9 @@ def run_heads(
             output *= tl.load(norm + vs, is_value, 0.0) * gate * tl.sigmoid(gate)
             place = ((first.to(tl.int64) + row - first) * HEADS + head) * VALUE_DIM
             tl.store(target + place + vs, output, is_value)
-            number = tl.load(snapshots + row)
-            if number >= 0:
-                snapshot = states + number.to(tl.int64) * STATE_SIZE
+            snapshot_index = tl.load(snapshots + row)
+            if snapshot_index >= 0:
+                snapshot = states + snapshot_index.to(tl.int64) * STATE_SIZE
                 tl.store(snapshot, (now + 1).to(tl.float32, bitcast=True))
                 tl.store(snapshot + cells, matrix, is_cell)
                 _write_ring(
@@ -171,8 +186,8 @@ def run_heads(
                     now + 1, position, WIDTH, RING, INPUT,
                 )  # fmt: skip
     tl.debug_barrier()  # in a draft model's later turns, the source is the target
-    tl.store(kept, first_draft.to(tl.float32, bitcast=True))
+    tl.store(target_state, first_draft.to(tl.float32, bitcast=True))
     _write_ring(
-        kept + RING_START + every, rows + columns, ring + every, is_input,
+        target_state + RING_START + every, rows + columns, ring + every, is_input,
         position + end - first, position, WIDTH, RING, INPUT,
     )  # fmt: skip

@@ -12,11 +12,12 @@ def normalize(
     bias: tl.tensor,
     epsilon: tl.float32,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
 ) -> None:
-    """Grid: rows. A layer norm if there is a bias, else an RMS norm."""
-    columns = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    """Apply a layer norm if there is a bias, else an RMS norm. Grid: rows."""
+    columns = tl.arange(0, PADDED_WIDTH)
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     x = tl.load(source + places, inside, 0.0).to(tl.float32)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, 0) / WIDTH, 0.0)
@@ -33,13 +34,15 @@ def activate(
     slope: tl.float32,
     cubic: tl.float32,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
+    GATED: tl.constexpr,  # 1 if the source holds the gates and then the ups, else 0
     IS_EXACT_GELU: tl.constexpr,
-    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: rows, blocks of columns. A gated source holds the gates and then the ups."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, source = columns < WIDTH, source + row * WIDTH * (1 + GATED) + columns
+    """Apply an `Activation`. Grid: rows, tiles of columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    source = source + row * WIDTH * (1 + GATED) + columns
     x = tl.load(source, inside, 0.0).to(tl.float32)
     if IS_EXACT_GELU:
         x *= (1 + tl.erf(x * 0.5**0.5)) / 2
@@ -52,11 +55,13 @@ def activate(
 
 @triton.jit
 def multiply_by_sigmoid(
-    x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """Grid: rows, blocks of columns. In place. A row has WIDTH gates, or one."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, x = columns < WIDTH, x + row * WIDTH + columns
+    """Gate `x` in place. A row has WIDTH gates, or one. Grid: rows, tiles of columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    x = x + row * WIDTH + columns
     gate = tl.load(gates + row * GATES + columns % GATES).to(tl.float32)
     tl.store(x, tl.load(x, inside, 0.0).to(tl.float32) * tl.sigmoid(gate), inside)
 
@@ -68,11 +73,13 @@ def add_choices(
     target: tl.tensor,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: rows, blocks of columns. The weighted sum of a row's experts, from the likeliest."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < WIDTH, tl.zeros([BLOCK], tl.float32)
+    """Add up a row's weighted experts, the likeliest first. Grid: rows, tiles of columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    total = tl.zeros([COLUMNS], tl.float32)
     for nth in tl.static_range(CHOSEN):
         choice = row * CHOSEN + nth
         result = tl.load(results + choice * WIDTH + columns, inside, 0.0).to(tl.float32)
@@ -87,12 +94,15 @@ def pool(
     request_starts: tl.tensor,
     MODE: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: inputs, blocks of columns."""
-    index, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    first, end = tl.load(request_starts + index), tl.load(request_starts + index + 1)
-    inside, source = columns < WIDTH, source + first.to(tl.int64) * WIDTH + columns
+    """Reduce each request's rows to one. Grid: requests, tiles of columns."""
+    index = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.load(request_starts + index)
+    end = tl.load(request_starts + index + 1)
+    inside = columns < WIDTH
+    source = source + first.to(tl.int64) * WIDTH + columns
     pooled = tl.load(source, inside, 0.0).to(tl.float32)
     for _ in range(first + 1, end):
         source += WIDTH
@@ -112,21 +122,27 @@ def rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     epsilon: tl.float32,
-    places: tl.tensor,  # each row's block times BLOCK_SIZE, plus its place in the block
-    cache: tl.tensor,  # from this layer's keys on
+    places: tl.tensor,  # each row's block times the block size, plus its offset in the block
+    cache: tl.tensor,  # starting at this layer's keys
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,  # 0 if the layer stores none
     DIM: tl.constexpr,
-    PAIRS: tl.constexpr,  # of dimensions that rotate
+    PAIRS: tl.constexpr,  # the number of pairs of dimensions that rotate
     NORMALIZES_VALUES: tl.constexpr,
     TOKEN_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Grid: rows, query heads and then KV heads. Queries change in place; KV goes to `places`."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    columns = tl.arange(0, BLOCK)
-    inside, source = columns < DIM, qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    is_low, rotates = columns < PAIRS, columns < 2 * PAIRS
+    """Normalize and rotate one head. A query changes in place, and KV goes into the cache.
+
+    Grid: rows, query heads and then KV heads.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    columns = tl.arange(0, PADDED_DIM)
+    inside = columns < DIM
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    is_low = columns < PAIRS
+    rotates = columns < 2 * PAIRS
     partners = tl.where(is_low, columns + PAIRS, columns - PAIRS)
     x = tl.load(source + columns, inside, 0.0).to(tl.float32)
     others = tl.load(source + partners, rotates, 0.0).to(tl.float32)
@@ -137,7 +153,8 @@ def rotate_and_store(
         others *= scale * tl.load(weight + partners, rotates, 0.0)
     if angles is not None:
         cosines = angles + row * 2 * PAIRS + tl.where(is_low, columns, partners)
-        cos, sin = tl.load(cosines, rotates, 1.0), tl.load(cosines + PAIRS, rotates, 0.0)
+        cos = tl.load(cosines, rotates, 1.0)
+        sin = tl.load(cosines + PAIRS, rotates, 0.0)
         x = x * cos + tl.where(is_low, -others, others) * sin
     if head < HEADS:
         tl.debug_barrier()  # another thread may not have read its partner yet
