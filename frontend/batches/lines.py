@@ -1,22 +1,37 @@
-"""Reads the lines of a batch file, however it was saved, without holding more than one."""
+"""One line of a batch file, from its text to the record that answers it.
 
+`read_lines` yields each `Line`. Decoded and checked, it becomes a `ParsedLine`. `answer_line` runs
+that and returns a `Result`, which holds the `Record` for the output file.
+"""
+
+import asyncio
 import codecs
 import hashlib
 import io
 import json
 import re
-from collections.abc import Generator
-from typing import NamedTuple
+import uuid
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, NamedTuple
 
-from camshaft.errors import InvalidRequestError
+import msgspec
+
+from camshaft.errors import InvalidRequestError, OverloadedError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES, Json, decode_object
 from camshaft.frontend.requests import checks
 
+RECORD_FORMAT_VERSION = 1
 MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES
-_BLANK = " \t\n\r\f\v\ufeff\xa0\x00\x1a"  # joined files have a BOM in the middle; DOS ends on ^Z
+# Concatenated files have a BOM in the middle, and DOS files end with ^Z.
+_BLANK = " \t\n\r\f\v\ufeff\xa0\x00\x1a"
+_FIRST_BACKOFF_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 5.0
 
 # Bytes that aren't text become a lone surrogate, which fails their own line and no other.
 codecs.register_error("camshaft.mark", lambda error: ("\udc80", error.end))
+
+# Runs one request. It takes a route and a JSON body, and returns an HTTP status and a JSON body.
+Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
 
 
 class Line(NamedTuple):
@@ -37,17 +52,56 @@ class Line(NamedTuple):
             raise InvalidRequestError(problem) from None
 
 
+class ParsedLine(NamedTuple):
+    """The request that a line holds. An invalid line has no route or body."""
+
+    number: int
+    digest: str
+    custom_id: Any
+    route: str = ""
+    body: bytes = b""  # JSON
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """A line of the output: OpenAI's fields, after three that tie it to its input line."""
+
+    format_version: int
+    line: int
+    line_digest: str
+    id: str
+    custom_id: Any
+    response: Any
+    error: dict[str, Any] | None
+
+
+class Result(NamedTuple):
+    """An encoded `Record` with its token counts. A work file's columns have these names."""
+
+    record: bytes  # JSON, without a newline
+    is_error: bool
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
 def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
-    """Blank lines are left out, but count in the numbers."""
+    """Yield the lines that aren't blank, from a file in UTF-8, UTF-16 or UTF-32.
+
+    Only the start of an overlong line is kept, which is enough for `Line.decode` to refuse it.
+    """
     encoding = json.detect_encoding(file.peek(4)[:4])
     text = io.TextIOWrapper(file, encoding, errors="camshaft.mark")
-    number, limit = 0, MAX_LINE_CHARACTERS + 2
+    limit = MAX_LINE_CHARACTERS + 2
+    number = 0
     try:
         while line := text.readline(limit):
-            number, rest = number + 1, line
+            number += 1
+            rest = line
             while len(rest) == limit and not rest.endswith("\n"):
                 rest = text.readline(limit)
-            if kept := line if rest is not line else line.strip(_BLANK):
+            is_overlong = rest is not line
+            if kept := line if is_overlong else line.strip(_BLANK):
                 yield Line(number, kept)
     finally:
         if not file.closed:
@@ -55,19 +109,96 @@ def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
 
 
 def full_route(url: str) -> str:
-    """Azure's files leave out the /v1."""
+    """Add the /v1 that Azure's batch files leave out."""
     return f"/v1{url}" if re.match(r"/(?!v\d/)", url) else url
 
 
-def unpack_request(entry: Json) -> tuple[str, Json]:
-    """The route and the body."""
+def unpack_request(fields: Json) -> tuple[str, Json]:
+    """Check a decoded line, and return its route and its body."""
     for name in ("custom_id", "url", "body"):
-        if name not in entry:
+        if name not in fields:
             raise InvalidRequestError(f"It has no {name}.", name)
-    if not isinstance(entry["custom_id"], str | int):
-        checks.refuse("custom_id", entry["custom_id"], "a string")
-    if checks.text("method", entry.get("method", "POST")).upper() != "POST":
-        checks.refuse("method", entry["method"], '"POST"')
-    if not isinstance(entry["body"], dict):
-        checks.refuse("body", entry["body"], "an object")
-    return full_route(checks.text("url", entry["url"])), entry["body"]
+    if not isinstance(fields["custom_id"], str | int):
+        checks.refuse("custom_id", fields["custom_id"], "a string")
+    if checks.text("method", fields.get("method", "POST")).upper() != "POST":
+        checks.refuse("method", fields["method"], '"POST"')
+    if not isinstance(fields["body"], dict):
+        checks.refuse("body", fields["body"], "an object")
+    return full_route(checks.text("url", fields["url"])), fields["body"]
+
+
+async def answer_line(line: ParsedLine, answer: Answer) -> Result:
+    """Run a line, and retry while the queue is full. It raises only if the engine is gone."""
+    backoff = _FIRST_BACKOFF_SECONDS
+    while True:
+        try:
+            return make_result(line, *await answer(line.route, line.body))
+        except OverloadedError:
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+
+
+class _TokenDetails(msgspec.Struct, frozen=True):
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class _Usage(msgspec.Struct, frozen=True):
+    """A reply's `usage`. Completions have the first four fields, and responses the rest."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: _TokenDetails | None = None
+    output_tokens_details: _TokenDetails | None = None
+
+
+class _HasUsage(msgspec.Struct):
+    usage: _Usage = _Usage()
+
+
+def make_result(line: ParsedLine, status: int | None, body: bytes) -> Result:
+    """Wrap the API's JSON reply in a record. `status` is None if the line was never sent."""
+    request_id = uuid.uuid4().hex
+    response = error = None
+    if status:
+        response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
+    if status != 200:
+        cause = msgspec.json.decode(body)["error"]
+        error = {
+            "code": cause["type"],
+            "message": f"Line {line.number}: {cause['message']}",
+            "param": cause["param"],
+            "line": line.number,
+        }
+    record = Record(
+        format_version=RECORD_FORMAT_VERSION,
+        line=line.number,
+        line_digest=line.digest,
+        id=f"batch_req_{request_id}",
+        custom_id=line.custom_id,
+        response=response,
+        error=error,
+    )
+    usage = msgspec.json.decode(body, type=_HasUsage).usage
+    of_input = usage.prompt_tokens_details or usage.input_tokens_details or _TokenDetails()
+    of_output = usage.completion_tokens_details or usage.output_tokens_details or _TokenDetails()
+    return Result(
+        msgspec.json.encode(record),
+        is_error=status != 200,
+        input_tokens=usage.prompt_tokens + usage.input_tokens,
+        cached_tokens=of_input.cached_tokens,
+        output_tokens=usage.completion_tokens + usage.output_tokens,
+        reasoning_tokens=of_output.reasoning_tokens,
+    )
+
+
+class _HasLine(msgspec.Struct):
+    line: int
+
+
+def read_line_number(record: bytes) -> int:
+    return msgspec.json.decode(record, type=_HasLine).line

@@ -1,7 +1,7 @@
-"""A batch's lines and results, in a SQLite file of its own, until they are in its output.
+"""A SQLite file that holds a batch file's requests and results until the output is written.
 
-Lines finish in any order, and each result is kept here as soon as it is there. Each row has a
-checksum, because SQLite notices damage only to its own structure. Both raise `DatabaseError`.
+Lines finish in any order, and each result is saved here when it arrives. Each row has a checksum,
+because SQLite notices damage only to its own structure. Either kind raises `DatabaseError`.
 """
 
 import sqlite3
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from camshaft.frontend.batches.records import Entry, Result
+from camshaft.frontend.batches.lines import ParsedLine, Result
 
 FORMAT_VERSION = 2
 PAGE_BYTES = 4096
@@ -32,21 +32,24 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
-_UNCHECKED = -1
+_NO_CHECKSUM = -1  # in rows that were written in format 1
 _FROM_FORMAT_1 = f"""
     BEGIN;
-    ALTER TABLE requests ADD COLUMN checksum INTEGER DEFAULT {_UNCHECKED};
-    ALTER TABLE results ADD COLUMN checksum INTEGER DEFAULT {_UNCHECKED};
+    ALTER TABLE requests ADD COLUMN checksum INTEGER DEFAULT {_NO_CHECKSUM};
+    ALTER TABLE results ADD COLUMN checksum INTEGER DEFAULT {_NO_CHECKSUM};
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
-_BYTES_IN_READ, _ROWS_IN_READ = 1 << 20, 256
+_MAX_READ_BYTES = 1 << 20
+_MAX_READ_ROWS = 256
 
 
 class Request(NamedTuple):
-    entry: Entry
-    place: bytes  # requests run in this order
-    sequences: int  # that it puts in the engine's queue
+    """A row of the `requests` table."""
+
+    line: ParsedLine
+    sort_key: bytes  # requests run in this order. Its column is `place`
+    sequences: int  # how many it puts in the engine's queue
 
 
 def check_integrity(database: sqlite3.Connection) -> None:
@@ -59,15 +62,15 @@ def _with_checksum(*values: Any) -> tuple[Any, ...]:
     return *values, zlib.crc32(msgspec.msgpack.encode(values))
 
 
-def _is_sound(row: tuple[Any, ...]) -> bool:
-    return row[-1] == _UNCHECKED or row == _with_checksum(*row[:-1])
+def _matches_checksum(row: tuple[Any, ...]) -> bool:
+    return row[-1] == _NO_CHECKSUM or row == _with_checksum(*row[:-1])
 
 
 class WorkFile:
-    """Any thread may use it, but only one at a time."""
+    """An open work file. Any thread may use it, but only one at a time."""
 
     def __init__(self, path: Path | None, survives_power_loss: bool) -> None:
-        """Without a path, it is a temporary file."""
+        """Open, create or upgrade the file. With no path, make a temporary one."""
         self._database = database = sqlite3.connect(path or "", check_same_thread=False)
         try:
             [version] = database.execute("PRAGMA user_version").fetchone()
@@ -84,14 +87,14 @@ class WorkFile:
         self._database.close()
 
     def size(self) -> int:
-        """Its bytes, with what isn't committed yet."""
+        """Return the file's size in bytes, including what isn't committed yet."""
         return int(self._database.execute("PRAGMA page_count").fetchone()[0]) * PAGE_BYTES
 
     def repair(self) -> int:
-        """Drops the results that are damaged, so that their lines run again. Returns how many."""
+        """Drop the damaged results, so that their lines run again, and return their number."""
         check_integrity(self._database)
         rows = self._database.execute("SELECT * FROM results")
-        damaged = [row[:1] for row in rows if not _is_sound(row)]
+        damaged = [row[:1] for row in rows if not _matches_checksum(row)]
         with self._database:
             self._database.executemany("DELETE FROM results WHERE number = ?", damaged)
         return len(damaged)
@@ -101,13 +104,12 @@ class WorkFile:
             raise sqlite3.DatabaseError(f"it has {found} of its {total} requests")
 
     def add_request(self, request: Request) -> int | None:
-        """Returns the number of an earlier line with the same `custom_id`, if there is one."""
-        number, digest, custom_id, route, body = request.entry
+        """Add a request. If an earlier line has its `custom_id`, return that line's number."""
+        number, digest, custom_id, route, body = request.line
         name = msgspec.json.encode(custom_id)
-        row = _with_checksum(number, request.place, request.sequences, digest, name, route, body)
-        if self._database.execute(
-            "INSERT OR IGNORE INTO requests VALUES (?,?,?,?,?,?,?,?)", row
-        ).rowcount:
+        row = _with_checksum(number, request.sort_key, request.sequences, digest, name, route, body)
+        insert = "INSERT OR IGNORE INTO requests VALUES (?,?,?,?,?,?,?,?)"
+        if self._database.execute(insert, row).rowcount:
             return None
         earlier = self._database.execute("SELECT number FROM requests WHERE custom_id = ?", [name])
         return int(earlier.fetchone()[0])
@@ -116,20 +118,20 @@ class WorkFile:
         self._database.commit()
 
     def unanswered(self, after: Request | None) -> list[Request]:
-        """The next few that have no result, in running order."""
+        """Return the next few requests that have no result, in running order."""
         query = """
             SELECT * FROM requests
             WHERE (place, number) > (?, ?) AND number NOT IN (SELECT number FROM results)
             ORDER BY place, number
         """
-        start = (after.place, after.entry.number) if after else (b"", 0)
+        start = (after.sort_key, after.line.number) if after else (b"", 0)
         return [
-            Request(Entry(number, digest, msgspec.json.decode(name), route, body), place, sequences)
-            for number, place, sequences, digest, name, route, body in self._read_few(query, *start)
+            Request(ParsedLine(number, digest, msgspec.json.decode(name), route, body), key, count)
+            for number, key, count, digest, name, route, body in self._read_few(query, *start)
         ]
 
     def add_results(self, results: Iterable[tuple[int, Result]]) -> None:
-        """All or none."""
+        """Save (line number, result) pairs in one transaction."""
         rows = (
             _with_checksum(number, *map(int, result[1:]), result.record)
             for number, result in results
@@ -147,20 +149,20 @@ class WorkFile:
             self._database.execute("DELETE FROM results WHERE number <= ?", [up_to])
 
     def sum_results(self) -> list[int]:
-        """Their number, and then the sum of each field of `Result` after the record."""
+        """Return the number of results, and then the sum of each field of `Result` but `record`."""
         sums = ", ".join(f"total({field})" for field in Result._fields[1:])
-        return list(
-            map(int, self._database.execute(f"SELECT count(*), {sums} FROM results").fetchone())
-        )
+        row = self._database.execute(f"SELECT count(*), {sums} FROM results").fetchone()
+        return list(map(int, row))
 
     def output_bytes(self) -> int:
-        """The size of all records, each on a line."""
+        """Return the size of all records, with a newline after each."""
         query = "SELECT total(length(record) + 1) FROM results"
         return int(self._database.execute(query).fetchone()[0])
 
     def records(self, are_errors: bool, expected: int) -> Iterator[bytes]:
-        """In the input's order. It raises at the end unless there were as many as `expected`."""
-        query, found = "SELECT * FROM results WHERE is_error = ? ORDER BY number", 0
+        """Yield records in the input's order. Raise at the end unless there were `expected`."""
+        query = "SELECT * FROM results WHERE is_error = ? ORDER BY number"
+        found = 0
         for row in self._read(query, are_errors):
             found += 1
             yield row[-1]
@@ -168,24 +170,25 @@ class WorkFile:
             raise sqlite3.DatabaseError(f"it has {found} of {expected} results")
 
     def records_after(self, number: int) -> list[tuple[int, bytes]]:
-        """The next few in the input's order, each with its number."""
+        """Return the next few records in the input's order, each with its line's number."""
         rows = self._read_few("SELECT * FROM results WHERE number > ? ORDER BY number", number)
         return [(row[0], row[-1]) for row in rows]
 
     def _read(self, query: str, *values: Any) -> Generator[tuple[Any, ...], None, None]:
-        """Checks whole rows, and yields them without their checksums."""
+        """Verify the rows of a `SELECT *`, and yield them without their checksums."""
         with closing(self._database.execute(query, values)) as rows:
             for row in rows:
-                if not _is_sound(row):
+                if not _matches_checksum(row):
                     raise sqlite3.DatabaseError("a row doesn't match its checksum")
                 yield row[:-1]
 
     def _read_few(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
-        few, size = [], 0
+        few = []
+        size = 0
         with closing(self._read(query, *values)) as rows:
             for row in rows:
                 few.append(row)
                 size += len(row[-1])
-                if size >= _BYTES_IN_READ or len(few) == _ROWS_IN_READ:
+                if size >= _MAX_READ_BYTES or len(few) == _MAX_READ_ROWS:
                     break
         return few

@@ -40,7 +40,7 @@ from camshaft.frontend.service.feeder import window_size
 
 _ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
-_MOST_CONNECTIONS = 512
+_MAX_CONNECTIONS = 512
 
 
 @click.command(
@@ -171,6 +171,6 @@ def _over_http(flags: dict[str, Any]) -> Iterator[Destination]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     daemon = HttpDaemon(flags["url"], flags["api_key"], flags["priority"])
-    connections = min(2 * daemon.count_slots(), _MOST_CONNECTIONS)
+    connections = min(2 * daemon.count_slots(), _MAX_CONNECTIONS)
     with contextlib.closing(LoopThread(drop_open_lines)) as loop:
         yield Destination(loop, daemon.answer, connections)

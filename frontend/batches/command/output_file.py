@@ -3,7 +3,7 @@
 That order is all the state that resuming needs. Each record carries a digest of its line, so the
 two files can be walked side by side to see what is done, and that they belong together.
 
-Results that come before their turn wait in a work file beside it, by their index among the lines.
+A result that arrives early waits in a work file beside the output, under its line's index.
 """
 
 import codecs
@@ -19,8 +19,7 @@ from pathlib import Path
 import msgspec
 
 from camshaft.errors import ConfigError
-from camshaft.frontend.batches.lines import Line
-from camshaft.frontend.batches.records import FORMAT_VERSION, Record, Result
+from camshaft.frontend.batches.lines import RECORD_FORMAT_VERSION, Line, Record, Result
 from camshaft.frontend.batches.work_file import WorkFile
 
 _RECORD_START = b'{"format_version":'
@@ -32,7 +31,7 @@ class OutputFile:
         self._path = path
         self.records = self.errors = 0
         self.first_error: str | None = None
-        self._is_waiting: set[int] = set()  # the indexes of this run's results in the work file
+        self._waiting: set[int] = set()  # the indexes of this run's results in the work file
         is_new = not Path(path).exists()
         # A descriptor, because nothing may wait in a buffer when the process is killed.
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -46,17 +45,17 @@ class OutputFile:
         self._work_path = self._choose_work_path()
         if is_new and self._work_path:  # whoever removed the output wants a fresh start
             self._work_path.unlink(missing_ok=True)
-        with self._explaining():
+        with self._translating_errors():
             self._work = WorkFile(self._work_path, survives_power_loss=False)
             self._work.repair()
 
     def skip_done(self, lines: Iterator[Line]) -> None:
-        """Take from `lines` those that have a record, and drop a record that was cut short."""
+        """Advance `lines` past those that have a record, and drop a record that was cut short."""
         for _, _, record in self._read(lines):
             self._count(record.error)
 
     def take_back_errors(self, lines: Iterator[Line]) -> None:
-        """Cut the file before its first error. The later answers wait in the work file."""
+        """Truncate the file at its first error, and move the later answers to the work file."""
         cut = None
 
         def later_answers() -> Iterator[tuple[int, Result]]:
@@ -73,7 +72,7 @@ class OutputFile:
             raise ConfigError(
                 f"--retry-errors needs to make a file beside {self._path}, and can't."
             )
-        with self._explaining():
+        with self._translating_errors():
             self._work.add_results(later_answers())
         if cut is not None:
             with self._work_path.open("rb") as file:
@@ -81,31 +80,29 @@ class OutputFile:
             os.ftruncate(self._fd, cut)
 
     def find_early(self, index: int, line: Line) -> Result | None:
-        """What an earlier run got for this line, and couldn't write yet."""
-        with self._explaining():
+        """Return the result that an earlier run got for this line but couldn't write yet."""
+        with self._translating_errors():
             result = self._work.find_result(index)
         if result and msgspec.json.decode(result.record, type=Record).line_digest == line.digest:
             return result
         return None
 
     def add(self, index: int, result: Result, is_kept: bool = False) -> None:
-        """`is_kept`: it came from `find_early`."""
-        with self._explaining():
+        """Write a result, or hold it until its turn. `is_kept` means the work file has it."""
+        with self._translating_errors():
             if index > self.records:
                 self._work.add_results([] if is_kept else [(index, result)])
-                self._is_waiting.add(index)
+                self._waiting.add(index)
                 return
             self._write(result)
-            while self.records in self._is_waiting and (
-                early := self._work.find_result(self.records)
-            ):
-                self._is_waiting.remove(self.records)
+            while self.records in self._waiting and (early := self._work.find_result(self.records)):
+                self._waiting.remove(self.records)
                 self._write(early)
 
     def close(self, is_complete: bool) -> None:
         if self._resumable:
             os.fsync(self._fd)
-        with contextlib.closing(self._work), self._explaining():
+        with contextlib.closing(self._work), self._translating_errors():
             self._work.drop_results(up_to=self.records - 1)
             is_needed = not is_complete and self._work.sum_results()[0]
         if self._work_path and not is_needed:
@@ -119,7 +116,7 @@ class OutputFile:
         return None
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
@@ -132,14 +129,13 @@ class OutputFile:
         data = memoryview(result.record + b"\n")
         while data:
             data = data[os.write(self._fd, data) :]
-        self._count(
-            msgspec.json.decode(result.record, type=Record).error if result.is_error else None
-        )
+        error = msgspec.json.decode(result.record, type=Record).error if result.is_error else None
+        self._count(error)
         if self.records % _RESULTS_BETWEEN_CLEAN_UPS == 0:
             self._work.drop_results(up_to=self.records - 1)
 
     def _read(self, lines: Iterator[Line]) -> Iterator[tuple[int, bytes, Record]]:
-        """Each record with its offset and text, having checked it against its line."""
+        """Yield each record's offset, text and fields, once it is checked against its line."""
         if not self._resumable:
             return
         with Path(self._path).open("rb") as file:
@@ -159,7 +155,7 @@ class OutputFile:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             problem = "is not a record that run-batch wrote"
         else:
-            if record.format_version > FORMAT_VERSION:
+            if record.format_version > RECORD_FORMAT_VERSION:
                 problem = "was written by a newer Camshaft"
             elif line is None:
                 problem = "answers a line that the input doesn't have"

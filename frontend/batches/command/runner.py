@@ -8,16 +8,22 @@ import msgspec
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.openai.reply import describe_error
-from camshaft.frontend.batches.answering import Answer, answer_entry
 from camshaft.frontend.batches.command.output_file import OutputFile
-from camshaft.frontend.batches.lines import Line, unpack_request
-from camshaft.frontend.batches.records import Entry, Result, make_result
+from camshaft.frontend.batches.lines import (
+    Answer,
+    Line,
+    ParsedLine,
+    Result,
+    answer_line,
+    make_result,
+    unpack_request,
+)
 from camshaft.frontend.library.loop_thread import CallerThread, LoopThread
 from camshaft.frontend.service.feeder import Feeder
 
 
 class Destination(NamedTuple):
-    """Where lines go to be answered."""
+    """The engine or daemon that answers the lines, and the event loop that talks to it."""
 
     loop: LoopThread
     answer: Answer
@@ -31,7 +37,7 @@ def run_lines(
     advance: Callable[[int], None],
     retries_errors: bool,
 ) -> None:
-    """Files are read and written on this thread, since a pipe or a disk could stall the loop."""
+    """Answer all lines. Files are used on this thread, since a pipe or disk could stall a loop."""
     this_thread = CallerThread()
     numbered_lines = enumerate(lines, output.records)
 
@@ -49,7 +55,7 @@ def run_lines(
         advance(result.output_tokens)
 
     async def run_line(index: int, line: Line) -> None:
-        this_thread.post(partial(save, index, await _answer_line(line, destination.answer)))
+        this_thread.post(partial(save, index, await _parse_and_answer(line, destination.answer)))
 
     async def run_all() -> None:
         async with Feeder(destination.max_open_lines).feed() as feed:
@@ -59,13 +65,15 @@ def run_lines(
     destination.loop.call(run_all, this_thread)
 
 
-async def _answer_line(line: Line, answer: Answer) -> Result:
+async def _parse_and_answer(line: Line, answer: Answer) -> Result:
     fields = {}
     try:
         fields = line.decode()
         route, body = unpack_request(fields)
     except InvalidRequestError as error:
         refusal = msgspec.json.encode(describe_error(error)[1])
-        return make_result(Entry(line.number, line.digest, fields.get("custom_id")), None, refusal)
-    entry = Entry(line.number, line.digest, fields["custom_id"], route, msgspec.json.encode(body))
-    return await answer_entry(entry, answer)
+        invalid = ParsedLine(line.number, line.digest, fields.get("custom_id"))
+        return make_result(invalid, None, refusal)
+    data = msgspec.json.encode(body)
+    parsed = ParsedLine(line.number, line.digest, fields["custom_id"], route, data)
+    return await answer_line(parsed, answer)

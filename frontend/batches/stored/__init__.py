@@ -1,1 +1,1 @@
-"""The daemon's files and batches, which survive its death. docs/batch.md describes the folder."""
+"""The daemon's files and stored batches, which survive a crash. docs/batch.md describes them."""

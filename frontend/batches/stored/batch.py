@@ -1,4 +1,7 @@
-"""A batch as the database holds it, and as the API shows it. Its fields are part of the format."""
+"""A stored batch, as the database holds it and as the API shows it.
+
+The structs here are saved as JSON, so their field names are part of the state folder's format.
+"""
 
 import contextlib
 import time
@@ -24,6 +27,8 @@ _DAMAGED = (
 
 
 class Problem(msgspec.Struct):
+    """An item of the API's `errors` list."""
+
     code: str
     message: str
     param: str | None = None
@@ -31,7 +36,7 @@ class Problem(msgspec.Struct):
 
 
 class Progress(msgspec.Struct):
-    """The number of results, and then the sum of each field of `Result` after the record."""
+    """The number of results, and then the sum of each field of `Result` but `record`."""
 
     results: int = 0
     errors: int = 0
@@ -42,17 +47,17 @@ class Progress(msgspec.Struct):
 
 
 class ModelIdentity(msgspec.Struct):
-    """What a batch's answers depend on."""
+    """The model, files and settings that a stored batch's answers depend on."""
 
     names: list[str]
     weights: str  # a digest
     settings: Json
     # Format 1 lacks these two.
-    files: dict[str, int | None] = {}  # checksums of the model's small files. None: there was none
+    files: dict[str, int | None] = {}  # checksums of the model's small files. None if absent
     max_model_len: int | None = None  # the limit in force, which the setting may leave open
 
 
-class Batch(msgspec.Struct, kw_only=True):
+class StoredBatch(msgspec.Struct, kw_only=True):
     id: str
     owner: str
     endpoint: str
@@ -65,9 +70,9 @@ class Batch(msgspec.Struct, kw_only=True):
     created_at: int
     input_bytes: int | None = None  # format 1 lacks these three
     input_checksum: int | None = None
-    first_reservation: int = 0  # in bytes
+    first_reservation: int = 0  # the bytes of room that it reserved when it was created
     status: Phase = "validating"
-    times: dict[str, int] = {}  # at which it reached each later status
+    times: dict[str, int] = {}  # when it reached each later status
     total: int = 0  # 0 until its input has been read into its work file
     progress: Progress = msgspec.field(default_factory=Progress)  # stored only once it has ended
     problems: list[Problem] = []
@@ -75,8 +80,8 @@ class Batch(msgspec.Struct, kw_only=True):
     error_file_id: str | None = None
 
     @classmethod
-    def load(cls, row: tuple[Any, ...]) -> "Batch":
-        """Reads a row of `COLUMNS`. A damaged one reads as a batch that has failed."""
+    def load(cls, row: tuple[Any, ...]) -> "StoredBatch":
+        """Read a row of `COLUMNS`. A damaged row reads as a stored batch that has failed."""
         id, owner, _, stored, checksum = row
         with contextlib.suppress(msgspec.DecodeError, TypeError, ValueError):
             if checksum in (None, zlib.crc32(stored)):  # format 1 has none
@@ -100,17 +105,19 @@ class Batch(msgspec.Struct, kw_only=True):
     def has_ended(self) -> bool:
         return self.status in ("completed", "failed", "cancelled")
 
-    def moved_to(self, status: Phase, **changes: object) -> "Batch":
+    def moved_to(self, status: Phase, **changes: object) -> "StoredBatch":
         times = {status: int(time.time())} | self.times
         return msgspec.structs.replace(self, status=status, times=times, **changes)
 
-    def saving(self) -> Statement:
+    def upsert(self) -> Statement:
         stored = msgspec.json.encode(self)
         row = self.id, self.owner, self.has_ended, stored, zlib.crc32(stored)
         return f"REPLACE INTO batches ({COLUMNS}) VALUES (?,?,?,?,?)", row
 
-    def describe(self, waits_because: Problem | None = None) -> Json:
-        done, problems = self.progress, [waits_because] if waits_because else self.problems
+    def describe(self, wait_reason: Problem | None = None) -> Json:
+        """Return OpenAI's batch object. A reason to wait is shown in place of the errors."""
+        done = self.progress
+        problems = [wait_reason] if wait_reason else self.problems
         return {
             "id": self.id,
             "object": "batch",

@@ -1,4 +1,4 @@
-"""All of a daemon's batches: creates, lists and cancels them, and gives each its turn."""
+"""Creates, lists and cancels a daemon's stored batches, and runs a task for each until it ends."""
 
 import asyncio
 import contextlib
@@ -23,13 +23,13 @@ from camshaft.frontend.apis.dialects import check_batch_route
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.batches.lines import full_route
-from camshaft.frontend.batches.records import read_line_number
-from camshaft.frontend.batches.stored.batch import COLUMNS, Batch, Problem
-from camshaft.frontend.batches.stored.files import StoredFiles, read_life
+from camshaft.frontend.batches.lines import full_route, read_line_number
+from camshaft.frontend.batches.stored.batch import COLUMNS, Problem, StoredBatch
+from camshaft.frontend.batches.stored.files import StoredFiles, read_lifetime
 from camshaft.frontend.batches.stored.folder import (
     ID_PATTERN,
     DamageError,
+    OutOfRoomError,
     Page,
     StateFolder,
     StorageError,
@@ -37,7 +37,6 @@ from camshaft.frontend.batches.stored.folder import (
     sync_folder,
 )
 from camshaft.frontend.batches.stored.identity import find_difference, identify
-from camshaft.frontend.batches.stored.room import OutOfRoomError
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
 from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
 from camshaft.frontend.requests import checks
@@ -48,7 +47,9 @@ logger = logging.getLogger(__name__)
 MAX_UNFINISHED_FOR_OWNER = 256
 MAX_RUNNING_FOR_OWNER = 4  # later ones wait for their turn
 MAX_ENDED = 10_000  # older ones are forgotten. Their files stay
-_MOST_METADATA, _LONGEST_KEY, _LONGEST_VALUE = 16, 64, 512  # as OpenAI has them
+_MAX_METADATA_KEYS = 16  # these three are OpenAI's limits
+_MAX_KEY_LENGTH = 64
+_MAX_VALUE_LENGTH = 512
 _FORGET_OLDEST = """
     DELETE FROM batches WHERE id IN
     (SELECT id FROM batches WHERE has_ended ORDER BY id DESC LIMIT -1 OFFSET ?)
@@ -60,11 +61,13 @@ _BYTES_IN_EXPORT_PIECE = 1 << 16
 
 class StoredBatches:
     def __init__(self, folder: StateFolder, files: StoredFiles) -> None:
-        self._folder, self._files = folder, files
+        self._folder = folder
+        self._files = files
         self._runs: dict[str, BatchRun] = {}  # the unfinished ones
-        self._lives: set[asyncio.Task[None]] = set()
-        self._working: dict[str, asyncio.Task[None]] = {}  # the part of each life that can be cut
-        self._turns = defaultdict[tuple[str, int], asyncio.Semaphore](  # by owner and priority
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._working: dict[str, asyncio.Task[None]] = {}  # the subtask that `cancel` interrupts
+        # Limits how many run at once, for each owner and priority.
+        self._turns = defaultdict[tuple[str, int], asyncio.Semaphore](
             partial(asyncio.Semaphore, MAX_RUNNING_FOR_OWNER)
         )
         self._validating = asyncio.Lock()  # one at a time, since it takes a core from the model
@@ -72,73 +75,75 @@ class StoredBatches:
         self._is_stopping = False
 
     async def recover(self) -> None:
+        """Load the unfinished stored batches, and remove work files that belong to none."""
         folder = self._folder
         async for row in self._rows("TRUE"):  # damage could make an unfinished one look ended
-            batch = Batch.load(row)
+            batch = StoredBatch.load(row)
             if batch.has_ended and not row[2] and (folder.work / batch.id).exists():
                 # Its row is damaged, but its results may not be.
                 batch = msgspec.structs.replace(batch, status="finalizing")
             if row[:3] != (batch.id, batch.owner, batch.has_ended):
                 with contextlib.suppress(StorageError):
-                    await folder.write(batch.saving())
+                    await folder.write(batch.upsert())
             if not batch.has_ended:
                 run = self._runs[batch.id] = BatchRun(batch, folder, self._validating)
                 await run.recover()
-        with folder.explaining():
+        with folder.translating_errors():
             for path in folder.work.glob(f"batch_{ID_PATTERN}*"):
                 if re.split("[.-]", path.name)[0] not in self._runs:
                     path.unlink()
         folder.count_file_bytes()
         for run in self._runs.values():
-            run.reserve_the_rest()
+            run.reserve_expected()
 
     async def start(self, api: Api) -> None:
-        """Once the model is loaded."""
-        self._api, self._model = api, await asyncio.to_thread(identify, api.engines)
+        """Resume the recovered batches. Call this once the model is loaded."""
+        self._api = api
+        self._model = await asyncio.to_thread(identify, api.engines)
         for run in list(self._runs.values()):
             self._begin(run)
 
     async def stop(self) -> None:
-        """Lines that are running are dropped, and run again after the next start."""
+        """Stop all work. Lines in flight are dropped, and run again after the next start."""
         self._is_stopping = True
-        for life in self._lives:
-            life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def change_owner(self, old: str, new: str) -> None:
         for run in [run for run in self._runs.values() if run.batch.owner == old]:
             await run.update(owner=new)
         async for row in self._rows("owner = ?", old):
-            if (batch := Batch.load(row)).has_ended:
-                await self._folder.write(msgspec.structs.replace(batch, owner=new).saving())
+            if (batch := StoredBatch.load(row)).has_ended:
+                await self._folder.write(msgspec.structs.replace(batch, owner=new).upsert())
 
     async def create(self, allowance: Allowance, body: Json) -> Json:
-        batch, folder = self._read_request(allowance, body), self._folder
+        folder = self._folder
+        batch = self._read_request(allowance, body)
         file = await self._files.find(batch.owner, batch.input_file_id)
         if file.purpose != "batch":
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
-        with await self._files.open(batch.owner, file.id) as content, folder.explaining():
+        with await self._files.open(batch.owner, file.id) as content, folder.translating_errors():
             lines = await asyncio.to_thread(estimate_lines, content)
             vector_size = self._api.engines.default.info.vector_size
             record_bytes = await asyncio.to_thread(estimate_record_bytes, content, vector_size)
-        batch.input_bytes, batch.input_checksum = file.bytes, file.checksum
+        batch.input_bytes = file.bytes
+        batch.input_checksum = file.checksum
         batch.first_reservation = estimate_room(file.bytes, lines, record_bytes)
-        if (
-            sum(run.batch.owner == batch.owner for run in self._runs.values())
-            >= MAX_UNFINISHED_FOR_OWNER
-        ):
-            problem = (
-                f"A key may have {MAX_UNFINISHED_FOR_OWNER} unfinished batches. Wait for some."
+        unfinished = sum(run.batch.owner == batch.owner for run in self._runs.values())
+        if unfinished >= MAX_UNFINISHED_FOR_OWNER:
+            raise StatusError(
+                f"A key may have {MAX_UNFINISHED_FOR_OWNER} unfinished batches. Wait for some.",
+                status=429,
             )
-            raise StatusError(problem, status=429)
         folder.room.check("The batch, with its results,", batch.first_reservation)
         run = BatchRun(batch, folder, self._validating)
-        run.reserve_the_rest()
+        run.reserve_expected()
         try:
-            with folder.explaining():
+            with folder.translating_errors():
                 os.link(folder.files / file.id, run.input_path)  # the file may be deleted at once
                 await asyncio.to_thread(sync_folder, folder.work)
-            await folder.write(batch.saving(), (_FORGET_OLDEST, [MAX_ENDED]))
+            await folder.write(batch.upsert(), (_FORGET_OLDEST, [MAX_ENDED]))
         except StorageError:
             folder.room.release(batch.id)
             await folder.unlink(run.input_path)
@@ -149,13 +154,13 @@ class StoredBatches:
 
     async def list(self, owner: str, page: Page) -> Json:
         rows = await self._folder.read_page(f"{_SELECT} WHERE owner = ?", page, owner)
-        return page.wrap([self._describe(Batch.load(row)) for row in rows])
+        return page.wrap([self._describe(StoredBatch.load(row)) for row in rows])
 
     async def retrieve(self, owner: str, id: str) -> Json:
         return self._describe(await self._find(owner, id))
 
     async def cancel(self, owner: str | None, id: str) -> Json:
-        """With no owner, it is the daemon's own user who asks."""
+        """Cancel a stored batch. An owner of None is the daemon's own user, who may cancel any."""
         batch = await self._find(owner, id)
         run = self._runs.get(id) or BatchRun(batch, self._folder, self._validating)
         await run.begin_cancelling()
@@ -164,8 +169,12 @@ class StoredBatches:
         return run.batch.describe()
 
     async def export(self, id: str) -> AsyncGenerator[bytes, None]:
-        """All results that a batch has, whoever owns it, as JSON lines in the input's order."""
-        last, run = 0, self._runs.get(id)
+        """Yield the results so far of any owner's batch, as JSON lines in the input's order.
+
+        They come from its work file while it runs, and from its output files once it has ended.
+        """
+        last = 0
+        run = self._runs.get(id)
         while run and (records := await run.read_records(last)) is not None:
             if not records:
                 return
@@ -184,20 +193,20 @@ class StoredBatches:
 
     def unfinished(self) -> tuple[BatchStatus, ...]:
         return tuple(
-            _summarize(run.batch, run.seconds_left(), run.waits_because)
+            _summarize(run.batch, run.seconds_left(), run.wait_reason)
             for run in self._runs.values()
         )
 
     async def latest_ended(self, limit: int) -> tuple[BatchStatus, ...]:
         query = f"{_SELECT} WHERE has_ended ORDER BY id DESC LIMIT ?"
-        batches = [Batch.load(row) for row in await self._folder.read(query, limit)]
+        batches = [StoredBatch.load(row) for row in await self._folder.read(query, limit)]
         return tuple(
             _summarize(batch, None, next(iter(batch.problems), None))
             for batch in reversed(batches)
             if batch.id not in self._runs
         )
 
-    def _read_request(self, allowance: Allowance, body: Json) -> Batch:
+    def _read_request(self, allowance: Allowance, body: Json) -> StoredBatch:
         endpoint = full_route(checks.text("endpoint", fields.required(body, "endpoint")))
         check_batch_route(endpoint, "endpoint")
         window = body.get("completion_window", "24h")
@@ -205,14 +214,14 @@ class StoredBatches:
             checks.refuse("completion_window", window, 'a time such as "24h"')
         if not isinstance(expiry := body.get("output_expires_after", {}), dict):
             checks.refuse("output_expires_after", expiry, "an object")
-        return Batch(
+        return StoredBatch(
             id=new_id("batch_"),
             owner=allowance.owner,
             endpoint=endpoint,
             input_file_id=checks.text("input_file_id", fields.required(body, "input_file_id")),
             completion_window=window,
             metadata=_read_metadata(body.get("metadata")),
-            output_life_seconds=read_life(
+            output_life_seconds=read_lifetime(
                 "output_expires_after", expiry.get("anchor"), expiry.get("seconds")
             ),
             priority=max(self._api.tiers["flex"], allowance.most_urgent),
@@ -221,32 +230,33 @@ class StoredBatches:
         )
 
     async def _rows(self, condition: str, *values: object) -> AsyncIterator[tuple[Any, ...]]:
-        """Oldest first, and a few at a time, since one with many errors is large."""
-        query, page = f"{_SELECT} WHERE {condition}", Page(None, _ROWS_IN_READ, is_ascending=True)
+        """Yield rows, oldest first. They are read in pages, since one with many errors is large."""
+        query = f"{_SELECT} WHERE {condition}"
+        page = Page(None, _ROWS_IN_READ, is_ascending=True)
         while rows := await self._folder.read_page(query, page, *values):
             for row in rows:
                 yield row
             page = page._replace(after=rows[-1][0])
 
-    async def _find(self, owner: str | None, id: str) -> Batch:
+    async def _find(self, owner: str | None, id: str) -> StoredBatch:
         self._folder.check_usable()
         if (run := self._runs.get(id)) and owner in (None, run.batch.owner):
             return run.batch
         query = f"{_SELECT} WHERE id = ? AND coalesce(owner = ?, TRUE)"
         if not (rows := await self._folder.read(query, id, owner)):
             raise StatusError(f"There is no batch {reprlib.repr(id)}.", "id", status=404)
-        return Batch.load(rows[0])
+        return StoredBatch.load(rows[0])
 
-    def _describe(self, stored: Batch) -> Json:
+    def _describe(self, stored: StoredBatch) -> Json:
         run = self._runs.get(stored.id)
-        return run.batch.describe(run.waits_because) if run else stored.describe()
+        return run.batch.describe(run.wait_reason) if run else stored.describe()
 
     def _begin(self, run: BatchRun) -> None:
         if not self._is_stopping:
-            self._lives.add(life := asyncio.create_task(self._live(run)))
-            life.add_done_callback(self._lives.discard)
+            self._tasks.add(task := asyncio.create_task(self._run_to_end(run)))
+            task.add_done_callback(self._tasks.discard)
 
-    async def _live(self, run: BatchRun) -> None:
+    async def _run_to_end(self, run: BatchRun) -> None:
         id = run.batch.id
         try:
             while not run.batch.has_ended:
@@ -256,7 +266,9 @@ class StoredBatches:
             pass  # the daemon is about to exit
         except* Exception as errors:
             logger.error("%s has stopped because of a bug.", id, exc_info=errors)
-            run.wait_because("server_error", "The server failed on it. A restart will try again.")
+            run.set_wait_reason(
+                "server_error", "The server failed on it. A restart will try again."
+            )
             self._folder.room.stalled.add(id)
         finally:
             await run.close()
@@ -264,7 +276,7 @@ class StoredBatches:
                 del self._runs[id]
 
     async def _try_to_finish(self, run: BatchRun) -> None:
-        """Returns early if the batch is cancelled, meets damage or runs out of room."""
+        """Run a batch and write its output. Return early on cancellation, damage or no room."""
         working = self._working[run.batch.id] = asyncio.create_task(self._work(run))
         try:
             await asyncio.wait([working])
@@ -273,30 +285,29 @@ class StoredBatches:
                 if not run.batch.has_ended:
                     await run.finish()
         except* DamageError as errors:
-            await run.note_damage(_first(errors))
+            await run.note_damage(_first_error(errors))
         except* OutOfRoomError as errors:
-            await run.give_up("storage_full", str(_first(errors)))
+            await run.give_up("storage_full", str(_first_error(errors)))
         finally:
             self._working.pop(run.batch.id).cancel()
             await asyncio.wait([working])
 
     async def _work(self, run: BatchRun) -> None:
+        """Validate or repair a stored batch, wait for its turn, and run its unanswered lines."""
         await run.prepare()
         batch = run.batch
         if batch.status != "in_progress" or batch.progress.results == batch.total:
             return
         turn = self._turns[batch.owner, batch.priority]
         with self._folder.room.stalling(batch.id):
-            if difference := find_difference(
-                batch.model, self._model, self._api.engines.default.config
-            ):
-                run.wait_because("model_changed", difference)
+            config = self._api.engines.default.config
+            if difference := find_difference(batch.model, self._model, config):
+                run.set_wait_reason("model_changed", difference)
                 await asyncio.Future()  # until it is cancelled, or the daemon stops
-            if batch.model.max_model_len is None:  # format 1 recorded less than counts
+            if batch.model.max_model_len is None:  # complete the identity that format 1 recorded
+                model = msgspec.structs.replace(self._model, names=batch.model.names)
                 with contextlib.suppress(StorageError):
-                    await run.update(
-                        model=msgspec.structs.replace(self._model, names=batch.model.names)
-                    )
+                    await run.update(model=model)
             await turn.acquire()
         # Numbers are reused, so that metrics need only a few labels.
         tenant = next(name for n in count(1) if (name := f"stored-batch:{n}") not in self._tenants)
@@ -310,8 +321,8 @@ class StoredBatches:
             turn.release()
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    return _first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _take_piece(lines: Iterator[bytes]) -> bytes:
@@ -324,18 +335,18 @@ def _take_piece(lines: Iterator[bytes]) -> bytes:
 def _read_metadata(given: object) -> dict[str, str] | None:
     if given is None:
         return None
-    if not isinstance(given, dict) or len(given) > _MOST_METADATA:
-        checks.refuse("metadata", given, f"an object with at most {_MOST_METADATA} strings")
+    if not isinstance(given, dict) or len(given) > _MAX_METADATA_KEYS:
+        checks.refuse("metadata", given, f"an object with at most {_MAX_METADATA_KEYS} strings")
     for key, value in given.items():
-        if len(key) > _LONGEST_KEY or len(checks.text("metadata", value)) > _LONGEST_VALUE:
-            limits = (
-                f"keys of up to {_LONGEST_KEY} characters, and values of up to {_LONGEST_VALUE}"
-            )
+        if len(key) > _MAX_KEY_LENGTH or len(checks.text("metadata", value)) > _MAX_VALUE_LENGTH:
+            limits = f"keys of up to {_MAX_KEY_LENGTH} characters, and values of up to {_MAX_VALUE_LENGTH}"
             checks.refuse("metadata", given, f"made of {limits}")
     return given
 
 
-def _summarize(batch: Batch, seconds_left: float | None, problem: Problem | None) -> BatchStatus:
+def _summarize(
+    batch: StoredBatch, seconds_left: float | None, problem: Problem | None
+) -> BatchStatus:
     note = problem.message if problem else None
     counts = batch.total, batch.progress.results - batch.progress.errors, batch.progress.errors
     return BatchStatus(batch.id, batch.status, batch.created_at, *counts, seconds_left, note)

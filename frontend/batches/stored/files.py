@@ -1,4 +1,4 @@
-"""Uploaded files, and batches' output files."""
+"""The Files API: uploaded files, and the output files of stored batches."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ from camshaft.frontend.requests import checks
 MAX_FILES = 100_000
 MAX_FILENAME_CHARACTERS = 1024
 _PURPOSES = "batch", "user_data", "assistants", "fine-tune", "vision", "evals"
-_LONGEST_LIFE_SECONDS = 10**9
+_MAX_LIFETIME_SECONDS = 10**9
 _COLUMNS = "id, owner, filename, purpose, bytes, created_at, expires_at, checksum"
 _VISIBLE = f"""
     SELECT {_COLUMNS} FROM files WHERE owner = ? AND coalesce(expires_at > ?, TRUE)
@@ -43,7 +43,7 @@ _VISIBLE = f"""
 class FileRow(NamedTuple):
     id: str
     owner: str
-    filename: str  # only ever text: it is no part of any path or header
+    filename: str  # the client's text, which is never used in a path or a header
     purpose: str
     bytes: int
     created_at: int
@@ -59,10 +59,10 @@ class FileRow(NamedTuple):
         purpose: str,
         size: int,
         checksum: int,
-        life: int | None,
+        lifetime: int | None,
     ) -> "FileRow":
         now = int(time.time())
-        return cls(id, owner, filename, purpose, size, now, life and now + life, checksum)
+        return cls(id, owner, filename, purpose, size, now, lifetime and now + lifetime, checksum)
 
     def insertion(self) -> Statement:
         return f"INSERT INTO files ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", self
@@ -73,32 +73,30 @@ class FileRow(NamedTuple):
         return fields
 
 
-def read_life(name: str, anchor: Any, seconds: Any) -> int | None:
-    """The seconds of an `expires_after`."""
+def read_lifetime(name: str, anchor: Any, seconds: Any) -> int | None:
+    """Check the two fields of an `expires_after`, and return its seconds."""
     if anchor is None and seconds is None:
         return None
     if anchor != "created_at":
         checks.refuse(f"{name}.anchor", anchor, '"created_at"')
-    if (
-        not re.fullmatch("[0-9]{1,10}", str(seconds))
-        or not 1 <= int(seconds) <= _LONGEST_LIFE_SECONDS
-    ):
-        checks.refuse(
-            f"{name}.seconds", seconds, f"a whole number from 1 to {_LONGEST_LIFE_SECONDS}"
-        )
+    is_whole = re.fullmatch("[0-9]{1,10}", str(seconds))
+    if not is_whole or not 1 <= int(seconds) <= _MAX_LIFETIME_SECONDS:
+        wanted = f"a whole number from 1 to {_MAX_LIFETIME_SECONDS}"
+        checks.refuse(f"{name}.seconds", seconds, wanted)
     return int(seconds)
 
 
 class StoredFiles:
     def __init__(self, folder: StateFolder, max_file_bytes: int) -> None:
-        self._folder, self._max_file_bytes = folder, max_file_bytes
-        self._deleted: set[str] = set()  # whose rows a full disk has kept us from deleting
+        self._folder = folder
+        self._max_file_bytes = max_file_bytes
+        self._deleted: set[str] = set()  # ids of deleted files whose rows a full disk has kept
 
     async def recover(self) -> None:
         """Remove what a crash has left of an upload, an output or a deletion."""
         folder = self._folder
         listed = {row[0] for row in await folder.read(f"SELECT {_COLUMNS} FROM files")}
-        with folder.explaining():
+        with folder.translating_errors():
             for path in folder.files.glob(f"file-{ID_PATTERN}"):
                 if path.name not in listed:
                     path.unlink()
@@ -112,12 +110,13 @@ class StoredFiles:
 
     @contextlib.asynccontextmanager
     async def upload(self, expected_bytes: int) -> AsyncIterator["_Upload"]:
+        """Begin an upload, which leaves nothing behind unless its `keep` is called."""
         folder = self._folder
         await folder.open()
         await self.remove_expired()
         if (await folder.read("SELECT count(*) FROM files"))[0][0] >= MAX_FILES:
             raise StorageError(f"There are {MAX_FILES} files, the limit. Delete some.", status=507)
-        with folder.explaining():
+        with folder.translating_errors():
             upload = _Upload(folder, self._max_file_bytes)
         try:
             upload.check_room(expected_bytes)
@@ -135,7 +134,7 @@ class StoredFiles:
         return (await self.find(owner, id)).describe()
 
     async def open(self, owner: str, id: str) -> BufferedReader:
-        """Reads all of it first, so that a damaged file is refused before any of it is sent."""
+        """Open a file once its checksum is verified, so that no part of a damaged one is sent."""
         row = await self.find(owner, id)
 
         def open_if_intact() -> BufferedReader:
@@ -146,7 +145,7 @@ class StoredFiles:
                     return file
             raise DamageError(f"The file {row.id} is damaged or missing on the server's disk.")
 
-        with self._folder.explaining():
+        with self._folder.translating_errors():
             return await asyncio.to_thread(open_if_intact)
 
     async def delete(self, owner: str, id: str) -> Json:
@@ -163,13 +162,13 @@ class StoredFiles:
         return owner, time.time(), json.dumps(sorted(self._deleted))
 
     async def _remove(self, ids: Iterable[str]) -> None:
-        """The row goes first, so that a row without content is a sign of damage."""
+        """Delete files. The row goes first, so that a row without content always means damage."""
         folder = self._folder
         for id in ids:
             self._deleted.add(id)
             await self._delete_row(id)
             await folder.unlink(folder.files / id)
-            if id in self._deleted:  # on a full disk, it may have needed the content's room
+            if id in self._deleted:  # on a full disk, deleting the row may need the freed space
                 await self._delete_row(id)
 
     async def _delete_row(self, id: str) -> None:
@@ -179,7 +178,7 @@ class StoredFiles:
 
 
 def is_intact(file: BinaryIO, size: int | None, checksum: int | None) -> bool:
-    """Checks whichever of the two is known, and goes back to the file's start."""
+    """Verify a file's size and checksum, where they are known, and rewind it."""
     file.seek(0)
     found = 0
     for piece in iter(partial(file.read, 1 << 20), b""):
@@ -190,7 +189,7 @@ def is_intact(file: BinaryIO, size: int | None, checksum: int | None) -> bool:
 
 
 def write_file(path: Path, lines: Iterable[bytes]) -> tuple[int, int]:
-    """Returns its size and its checksum, once it is safely on the disk."""
+    """Write and sync a file, and return its size and its checksum."""
     checksum = 0
     with path.open("wb") as file:
         for line in lines:
@@ -208,10 +207,12 @@ def _sync(file: BinaryIO, path: Path) -> None:
 
 class _Upload:
     def __init__(self, folder: StateFolder, max_bytes: int) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
+        self._folder = folder
+        self._max_bytes = max_bytes
         self._path = folder.files / new_id("file-")
         self._file = self._path.open("xb")
-        self.size, self.is_kept = 0, False
+        self.size = 0
+        self.is_kept = False
         self._checksum = 0
 
     def check_room(self, more_bytes: int) -> None:
@@ -224,7 +225,7 @@ class _Upload:
         self.check_room(len(data))
         self.size += len(data)
         self._folder.room.file_bytes += len(data)
-        with self._folder.explaining():
+        with self._folder.translating_errors():
             await asyncio.to_thread(self._file.write, data)
         self._checksum = zlib.crc32(data, self._checksum)
 
@@ -236,18 +237,18 @@ class _Upload:
             problem = f"The file's name is over the limit of {MAX_FILENAME_CHARACTERS} characters."
             raise InvalidRequestError(problem, "file")
         expiry = (fields.get(f"expires_after[{part}]") for part in ("anchor", "seconds"))
-        life = read_life("expires_after", *expiry)
-        with self._folder.explaining():
+        lifetime = read_lifetime("expires_after", *expiry)
+        with self._folder.translating_errors():
             await asyncio.to_thread(_sync, self._file, self._path)
         row = FileRow.new(
-            self._path.name, owner, filename, purpose, self.size, self._checksum, life
+            self._path.name, owner, filename, purpose, self.size, self._checksum, lifetime
         )
         await self._folder.write(row.insertion())
         self.is_kept = True
         return row.describe()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # it tries again what a full disk has refused
+        with contextlib.suppress(OSError):  # closing retries a write that a full disk refused
             self._file.close()
         if not self.is_kept:
             self._path.unlink(missing_ok=True)

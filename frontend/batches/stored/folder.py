@@ -1,4 +1,4 @@
-"""The state folder: its lock and its database.
+"""The state folder: its lock, its database, and the room that its size limit leaves.
 
     state.sqlite3     a row for each file and each batch
     files/ID          a file's content
@@ -28,7 +28,6 @@ from typing import Any, NamedTuple
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
-from camshaft.frontend.batches.stored.room import Room
 from camshaft.frontend.batches.work_file import check_integrity
 from camshaft.frontend.requests import checks
 
@@ -47,7 +46,7 @@ _MIGRATIONS = (
     """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
-# SQLite's errors that say something of the machine, and nothing of the file.
+# SQLite's errors that point to a problem with the machine, rather than damage to the file
 _NOT_DAMAGE = (
     *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED),
@@ -74,8 +73,13 @@ class DamageError(StatusError):
         super().__init__(message, status=500)
 
 
+class OutOfRoomError(StatusError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=507)
+
+
 def new_id(prefix: str) -> str:
-    """Ids sort by age, so a list can go on after one that has been deleted."""
+    """Make an id that sorts by age, so that a listing can continue after a deleted one."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
@@ -84,7 +88,7 @@ def time_of(id: str) -> int:
 
 
 def sync_folder(folder: Path) -> None:
-    """A new file survives a power loss only once its folder has been written too."""
+    """Sync a folder, without which a new file in it may not survive a power loss."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -100,10 +104,11 @@ class Page(NamedTuple):
     is_ascending: bool
 
     @classmethod
-    def read(cls, query: Mapping[str, str], default_limit: int, most: int) -> "Page":
-        limit, order = query.get("limit", str(default_limit)), query.get("order", "desc")
-        if not re.fullmatch("[0-9]{1,9}", limit) or not 1 <= int(limit) <= most:
-            checks.refuse("limit", limit, f"a whole number from 1 to {most}")
+    def read(cls, query: Mapping[str, str], default_limit: int, max_limit: int) -> "Page":
+        limit = query.get("limit", str(default_limit))
+        order = query.get("order", "desc")
+        if not re.fullmatch("[0-9]{1,9}", limit) or not 1 <= int(limit) <= max_limit:
+            checks.refuse("limit", limit, f"a whole number from 1 to {max_limit}")
         if order not in ("asc", "desc"):
             checks.refuse("order", order, "asc or desc")
         return cls(query.get("after") or None, int(limit), order == "asc")
@@ -116,15 +121,75 @@ class Page(NamedTuple):
         return {"object": "list", "data": data, **ends}
 
 
+class Room:
+    """Shares `--max-state-bytes` out among the files and the unfinished stored batches.
+
+    A batch reserves room for its work file and its output files before it is accepted, so that
+    nothing that comes later can keep it from finishing. The size of its answers is only an estimate
+    at first, so it adjusts the reservation as they come in.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self.file_bytes = 0  # including uploads in progress
+        self.reserved: dict[str, int] = {}  # bytes, by batch id
+        self.stalled: set[str] = set()  # ids of batches that are waiting, and so won't free room
+
+    @property
+    def free(self) -> int:
+        return max(self._max_bytes - self.file_bytes - sum(self.reserved.values()), 0)
+
+    @property
+    def will_be_freed(self) -> bool:
+        return bool(self.reserved.keys() - self.stalled)
+
+    def reserve(self, batch_id: str, wanted: int) -> int:
+        """Set a batch's reservation to `wanted`, or to as much as is free, and return it."""
+        self.reserved[batch_id] = min(wanted, self.reserved.get(batch_id, 0) + self.free)
+        return self.reserved[batch_id]
+
+    def release(self, batch_id: str) -> None:
+        self.reserved.pop(batch_id, None)
+
+    def check(self, what: str, needed: int) -> None:
+        if needed > self.free:
+            raise OutOfRoomError(self.explain(what, needed))
+
+    def explain(self, what: str, needed: int, batch_id: str | None = None) -> str:
+        """Write the message for a lack of room, with only the remedies that would help."""
+        others = sum(size for id, size in self.reserved.items() if id != batch_id)
+        remedies = []
+        if others and needed <= self._max_bytes:
+            remedies.append("let other batches end")
+        if self.file_bytes and needed <= self._max_bytes:
+            remedies.append("delete files")
+        remedies.append("raise --max-state-bytes")
+        return (
+            f"{what} needs about {needed} bytes in the state folder, whose limit is "
+            f"{self._max_bytes}. Files take {self.file_bytes}, and other batches have reserved "
+            f"{others}. To make room, {' or '.join(remedies)}."
+        )
+
+    @contextlib.contextmanager
+    def stalling(self, batch_id: str) -> Iterator[None]:
+        self.stalled.add(batch_id)
+        try:
+            yield
+        finally:
+            self.stalled.discard(batch_id)
+
+
 class StateFolder:
     def __init__(self, path: Path, max_bytes: int) -> None:
-        self.path, self.files, self.work = path, path / "files", path / "work"
+        self.path = path
+        self.files = path / "files"
+        self.work = path / "work"
         self.room = Room(max_bytes)
         self._database_path = path / "state.sqlite3"
         self._is_ours = False
         self._database: sqlite3.Connection | None = None
         self._damage: str | None = None  # once the database is damaged, nothing more is done
-        self._thread = ThreadPoolExecutor(1)  # the database's
+        self._thread = ThreadPoolExecutor(1)  # runs all of the database's calls
 
     async def open_if_there(self) -> bool:
         if is_there := self._exists():
@@ -132,7 +197,7 @@ class StateFolder:
         return is_there
 
     async def open(self, may_exist: bool = False) -> None:
-        """Makes the folder if need be."""
+        """Lock the folder and open its database, creating both if need be."""
         await self._in_thread(partial(self._open, may_exist))
 
     async def close(self) -> None:
@@ -144,13 +209,13 @@ class StateFolder:
         return await self.write((query, values))
 
     async def read_page(self, query: str, page: Page, *values: Any) -> list[Any]:
-        """`query` ends in a WHERE clause. One row beyond the page is included."""
+        """Read a page of a query that ends in a WHERE clause, and one row beyond it."""
         beyond, order = (">", "ASC") if page.is_ascending else ("<", "DESC")
         query += f" AND (? IS NULL OR id {beyond} ?) ORDER BY id {order} LIMIT ?"
         return await self.read(query, *values, page.after, page.after, page.limit + 1)
 
     async def write(self, *statements: Statement) -> list[Any]:
-        """All or none. A folder that hasn't been made reads as empty."""
+        """Run statements in one transaction. A folder that doesn't exist yet gives no rows."""
 
         def run(database: sqlite3.Connection) -> list[Any]:
             with database:
@@ -160,18 +225,18 @@ class StateFolder:
         return await self._in_thread(partial(run, self._database)) if self._database else []
 
     async def unlink(self, path: Path) -> None:
-        """Removes a file, or a batch's link to one. Its room is free once all of them are gone."""
-        with self.explaining(), contextlib.suppress(FileNotFoundError):
+        """Remove a file, or a batch's hard link to one. Its room is freed with its last link."""
+        with self.translating_errors(), contextlib.suppress(FileNotFoundError):
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                path.unlink()  # noqa: ASYNC240  (its blocks are freed only on closing)
+                path.unlink()  # noqa: ASYNC240  (the slow part happens on closing)
                 found = os.fstat(descriptor)
                 self.room.file_bytes -= 0 if found.st_nlink else found.st_size
             finally:
                 await asyncio.shield(asyncio.to_thread(os.close, descriptor))
 
     def count_file_bytes(self) -> None:
-        with self.explaining():
+        with self.translating_errors():
             paths = *self.files.glob(f"file-{ID_PATTERN}"), *self.work.glob("*.input")
             sizes = {found.st_ino: found.st_size for found in map(os.stat, paths)}
         self.room.file_bytes = sum(sizes.values())
@@ -183,8 +248,8 @@ class StateFolder:
             raise FolderInUseError(_IN_USE, status=503)
 
     @contextlib.contextmanager
-    def explaining(self, database: Path | None = None, name: str = "") -> Iterator[None]:
-        """Turns errors into a `StorageError`, or a `DamageError` about the SQLite file `database`.
+    def translating_errors(self, database: Path | None = None, name: str = "") -> Iterator[None]:
+        """Turn errors into a `StorageError`, or a `DamageError` about the SQLite file `database`.
 
         Messages go to clients too, so they don't say where the folder is.
         """
@@ -205,7 +270,7 @@ class StateFolder:
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         try:
-            with self.explaining(self._database_path, _DATABASE):
+            with self.translating_errors(self._database_path, _DATABASE):
                 return await asyncio.wrap_future(self._thread.submit(function))
         except DamageError as error:
             self._damage = f"{error} Restore it, or move the folder away."

@@ -1,4 +1,4 @@
-"""Tells whether the daemon would still give a batch the answers with which it began."""
+"""Tells whether a restarted daemon still has the model and settings that a batch began with."""
 
 import contextlib
 import hashlib
@@ -14,13 +14,15 @@ from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.model.gguf.files import GgufFiles
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file of weights. Reading it all would take minutes
+_SAMPLES = 64  # hashed from each weight file, since reading all of it would take minutes
+_SAMPLE_BYTES = 4096
 _GGUF_HEADER_BYTES = 32 << 20  # enough for the settings, the template and the largest vocabulary
 _REMEDY = "It goes on when the daemon is started as it was. Or cancel it."
 
 
 def identify(engines: Engines) -> ModelIdentity:
-    engine, digest = engines.default, hashlib.sha256()
+    engine = engines.default
+    digest = hashlib.sha256()
     for path in map(Path, engine.weight_files):
         digest.update((size := path.stat().st_size).to_bytes(8))
         with path.open("rb") as file:
@@ -39,7 +41,7 @@ def identify(engines: Engines) -> ModelIdentity:
 
 
 def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfig) -> str | None:
-    """Says why a batch must wait. What an older release didn't record is no reason."""
+    """Say why a batch must wait, if it must. Whatever an older release didn't record is ignored."""
     if then.weights != now.weights:
         return f"It began with other weights, served as {then.names[0]!r}. {_REMEDY}"
     for name in then.names:
@@ -61,7 +63,8 @@ def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfi
 
 
 def _changed_settings(then: ModelIdentity, config: EngineConfig) -> list[str]:
-    is_format_1, changed = then.max_model_len is None, []
+    is_format_1 = then.max_model_len is None
+    changed = []
     for field in msgspec.structs.fields(config):
         if field.name in then.settings:
             value = then.settings[field.name]
@@ -81,15 +84,17 @@ def _as_stored(value: object) -> Any:
 
 
 def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
-    """Checksums of all that the frontend has read. The keys are names that a user would know."""
-    model, tokenizer = engine.model_files.checksums, engine.tokenizer_files.checksums
+    """Return the checksums of the files that the frontend read, by names that a user would know."""
+    model = engine.model_files.checksums
+    tokenizer = engine.tokenizer_files.checksums
     if isinstance(engine.model_files, GgufFiles):
         # What was read is a translation of the header, which may change with a release.
         with Path(engine.weight_files[0]).open("rb") as file:
             model = {"GGUF header": zlib.crc32(file.read(_GGUF_HEADER_BYTES))}
         if engine.tokenizer_files is engine.model_files:
             tokenizer = {"tokenizer.json": model["GGUF header"]}
-    template, source = engine.config.chat_template or "", engine.config.generation_config
+    template = engine.config.chat_template or ""
+    source = engine.config.generation_config
     return {
         **model,
         **{f"{name} for its tokenizer": checksum for name, checksum in tokenizer.items()},
@@ -99,7 +104,7 @@ def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
 
 
 def _checksum_setting(value: str, path: Path) -> int:
-    """The checksum of the file that a setting names, or of its value if it names none."""
+    """Return the checksum of the file that a setting names, or else of the setting's value."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         value = path.expanduser().read_text(encoding="utf-8-sig")
     return zlib.crc32(value.encode())

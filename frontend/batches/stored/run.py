@@ -1,4 +1,4 @@
-"""Takes one batch from wherever it has got to, through to its end.
+"""The state machine of one stored batch.
 
     validating -> in_progress -> finalizing -> completed
          |             |             |
@@ -26,18 +26,23 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple, replace
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.batches.answering import Answer, answer_entry
-from camshaft.frontend.batches.records import Entry
-from camshaft.frontend.batches.stored.batch import Batch, ModelIdentity, Phase, Problem, Progress
+from camshaft.frontend.batches.lines import Answer, ParsedLine, answer_line
+from camshaft.frontend.batches.stored.batch import (
+    ModelIdentity,
+    Phase,
+    Problem,
+    Progress,
+    StoredBatch,
+)
 from camshaft.frontend.batches.stored.files import FileRow, is_intact, write_file
 from camshaft.frontend.batches.stored.folder import (
     DamageError,
+    OutOfRoomError,
     StateFolder,
     StorageError,
     new_id,
     sync_folder,
 )
-from camshaft.frontend.batches.stored.room import OutOfRoomError
 from camshaft.frontend.batches.stored.unsaved import Results, UnsavedResults
 from camshaft.frontend.batches.stored.validation import USUAL_RECORD_BYTES, read_input
 from camshaft.frontend.batches.work_file import PAGE_BYTES, WorkFile
@@ -49,9 +54,9 @@ Value = TypeVar("Value")
 
 _RETRY_SECONDS = 2.0
 _LINE_BYTES_PER_SEQUENCE = 1 << 18  # a longer line weighs more in the feeder, to bound memory
-_MOST_REPAIRS = 3  # a disk that goes on damaging the work file fails the batch
+_MAX_REPAIRS = 3  # a disk that goes on damaging the work file fails the batch
 _SPARE_BYTES = 8 * PAGE_BYTES  # for SQLite's journal, and the inner pages of its trees
-_BYTES_BESIDE_REQUEST = 200  # its other columns, and its place in two indexes
+_BYTES_BESIDE_REQUEST = 200  # a request's other columns, and its keys in two indexes
 _BYTES_PER_STORED_BYTE = 1.5  # SQLite leaves its pages partly empty
 _DAMAGED_INPUT = Problem(
     "damaged_input", "The input file is damaged or missing on the server's disk. Upload it again."
@@ -59,22 +64,24 @@ _DAMAGED_INPUT = Problem(
 
 
 def estimate_room(input_bytes: int, lines: int, record_bytes: int) -> int:
-    """The bytes that a new batch should reserve."""
+    """Estimate the bytes that a new stored batch should reserve."""
     requests = int(input_bytes * _BYTES_PER_STORED_BYTE) + lines * _BYTES_BESIDE_REQUEST
     return 3 * _SPARE_BYTES + requests + _room_for_results(lines, record_bytes)
 
 
 def _room_for_results(lines: int, record_bytes: int) -> int:
-    """Each is in the work file, and at the end in an output file too."""
+    """Estimate the bytes of results, which are in the work file and then in an output file too."""
     return int(lines * max(record_bytes, USUAL_RECORD_BYTES) * (_BYTES_PER_STORED_BYTE + 1))
 
 
 class BatchRun:
-    def __init__(self, batch: Batch, folder: StateFolder, validating: asyncio.Lock) -> None:
+    def __init__(self, batch: StoredBatch, folder: StateFolder, validating: asyncio.Lock) -> None:
         self.batch = batch
-        self.waits_because: Problem | None = None
-        self.work_path, self.input_path = folder.work / batch.id, folder.work / f"{batch.id}.input"
-        self._folder, self._room = folder, folder.room
+        self.wait_reason: Problem | None = None
+        self.work_path = folder.work / batch.id
+        self.input_path = folder.work / f"{batch.id}.input"
+        self._folder = folder
+        self._room = folder.room
         self._validating = validating
         self._work: WorkFile | None = None
         self._work_bytes = self._output_bytes = 0
@@ -82,47 +89,54 @@ class BatchRun:
         self._repairs = 0
         self._has_warned = False
         # One thread for the work file, so its calls stay in order even if a caller is cancelled.
-        self._thread, self._stop_reading = ThreadPoolExecutor(1), threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._stop_reading = threading.Event()
         self._changing = asyncio.Lock()
-        self._began: tuple[float, int] | None = None  # the time, and the results there were
+        self._rate_start: tuple[float, int] | None = None  # the time and result count at `feed`
 
     async def recover(self) -> None:
-        """After a restart, finds its results, and takes its room back whatever the limit is now."""
+        """Count the saved results after a restart, and retake the room even if over the limit."""
         if self.batch.status != "validating":
             with contextlib.suppress(StorageError, DamageError):  # `prepare` will meet it again
                 await self._count_results()
         with contextlib.suppress(OSError):
             self._work_bytes = self.work_path.stat().st_size
-        self._room.reserved[self.batch.id] = max(self._taken_bytes(), self.batch.first_reservation)
+        self._room.reserved[self.batch.id] = max(
+            self._bytes_to_end_now(), self.batch.first_reservation
+        )
 
-    def reserve_the_rest(self) -> None:
-        """Reserves what it is expected to need until its end, or as much of that as is free."""
-        id, expected = self.batch.id, self._expected_bytes()
+    def reserve_expected(self) -> None:
+        """Reserve the room that the batch is expected to need, or as much of that as is free."""
+        id = self.batch.id
+        expected = self._expected_bytes()
         if self._room.reserve(id, expected) < expected and not self._has_warned:
             self._has_warned = True  # early, while the operator can still make room
             logger.warning("%s may run out of room. %s", id, self._room.explain("It", expected, id))
 
     def seconds_left(self) -> float | None:
-        results = self.batch.progress.results
-        if not self._began or results <= self._began[1] or self.waits_because:
+        if not self._rate_start or self.wait_reason:
             return None
-        seconds_each = (time.monotonic() - self._began[0]) / (results - self._began[1])
+        start_time, start_results = self._rate_start
+        if (results := self.batch.progress.results) <= start_results:
+            return None
+        seconds_each = (time.monotonic() - start_time) / (results - start_results)
         return seconds_each * (self.batch.total - results)
 
-    def wait_because(self, code: str, message: str) -> None:
-        if not self.waits_because or self.waits_because.code != code:
+    def set_wait_reason(self, code: str, message: str) -> None:
+        if not self.wait_reason or self.wait_reason.code != code:
             logger.warning("%s is waiting. %s", self.batch.id, message)
-        self.waits_because = Problem(code, message)
+        self.wait_reason = Problem(code, message)
 
     async def prepare(self) -> None:
-        """Leaves a sound work file, or none if the batch is to end without results."""
-        self.waits_because = None
+        """Build or repair the work file. A batch that must end without results is left none."""
+        self.wait_reason = None
         if self.batch.status == "validating":
-            return await self._validate()
+            await self._validate()
+            return
         if self.batch.total and not self.batch.problems:
             try:
                 await self._repair()
-                await self._retrying(self._with_work, WorkFile.check_requests, self.batch.total)
+                await self._retry(self._with_work, WorkFile.check_requests, self.batch.total)
             except DamageError as damage:
                 await self._start_over(damage)
         if self.batch.problems or not self.batch.total:
@@ -131,48 +145,48 @@ class BatchRun:
             except DamageError:
                 await self._discard_work()
         elif self.batch.status == "finalizing" and self.batch.progress.results < self.batch.total:
-            await self._retrying(self._change, lambda batch: batch.moved_to("in_progress"))
-        return None
+            await self._retry(self._change, lambda batch: batch.moved_to("in_progress"))
 
     async def feed(self, answer: Answer, feeder: Feeder) -> None:
         """Run every unanswered line, and save the results."""
-        self._began = time.monotonic(), self.batch.progress.results
+        self._rate_start = time.monotonic(), self.batch.progress.results
         unsaved = self._unsaved
 
-        async def run_line(entry: Entry) -> None:
-            unsaved.add(entry.number, await answer_entry(entry, answer))
+        async def run_line(line: ParsedLine) -> None:
+            unsaved.add(line.number, await answer_line(line, answer))
 
         async with unsaved.saving(), feeder.feed(self.batch.priority) as feed:
-            line = None
-            while page := await self._retrying(self._with_work, WorkFile.unanswered, line):
-                for line in page:
-                    weight = max(line.sequences, len(line.entry.body) // _LINE_BYTES_PER_SEQUENCE)
+            last = None
+            while page := await self._retry(self._with_work, WorkFile.unanswered, last):
+                last = page[-1]
+                for line, _, sequences in page:
+                    weight = max(sequences, len(line.body) // _LINE_BYTES_PER_SEQUENCE)
                     await unsaved.has_room.wait()
-                    await feed.start(partial(run_line, line.entry), weight)
+                    await feed.start(partial(run_line, line), weight)
                     await asyncio.sleep(0)  # lets other callers' streams go on
 
     async def finish(self) -> None:
-        """Write the output files, of a batch that is done, has failed or is being cancelled."""
+        """Write the output files of a batch that is done, has failed or is being cancelled."""
 
-        def move(batch: Batch) -> Batch:
+        def move(batch: StoredBatch) -> StoredBatch:
             return batch.moved_to("finalizing") if batch.status == "in_progress" else batch
 
-        await self._retrying(self._change, move)
-        await self._retrying(self._write_outputs)
+        await self._retry(self._change, move)
+        await self._retry(self._write_outputs)
 
     async def give_up(self, code: str, message: str) -> None:
-        """The batch will end with this error, and with the results that it has."""
+        """Make the batch end with this error, and with the results that it has so far."""
 
-        def move(batch: Batch) -> Batch:
+        def move(batch: StoredBatch) -> StoredBatch:
             status = batch.status if batch.status == "cancelling" else "finalizing"
             return batch.moved_to(status, problems=batch.problems or [Problem(code, message)])
 
         logger.warning("%s can't be completed. %s", self.batch.id, message)
-        await self._retrying(self._change, move)
+        await self._retry(self._change, move)
 
     async def note_damage(self, damage: BaseException) -> None:
         self._repairs += 1
-        if self._repairs > _MOST_REPAIRS:
+        if self._repairs > _MAX_REPAIRS:
             await self._discard_work()
             await self.give_up("damaged_work_file", f"{damage} Repairs didn't last.")
 
@@ -180,7 +194,7 @@ class BatchRun:
         await self._change(partial(replace, **changes))
 
     async def begin_cancelling(self) -> None:
-        def move(batch: Batch) -> Batch:
+        def move(batch: StoredBatch) -> StoredBatch:
             if batch.status not in ("validating", "in_progress", "cancelling", "cancelled"):
                 raise InvalidRequestError(f"The batch is {batch.status}, so it can't be cancelled.")
             return batch if batch.has_ended else batch.moved_to("cancelling")
@@ -189,7 +203,7 @@ class BatchRun:
         self._stop_reading.set()
 
     async def read_records(self, after_line: int) -> list[tuple[int, bytes]] | None:
-        """The next few results, with their lines' numbers. None once the batch has ended."""
+        """Return the next few records with their line numbers, or None if the batch has ended."""
         async with self._changing:
             if self.batch.has_ended:
                 return None
@@ -201,48 +215,53 @@ class BatchRun:
         self._stop_reading.set()
         async with self._changing:
             with contextlib.suppress(StorageError, DamageError):  # those lines will run again
-                await self._save_the_rest()
+                await self._save_leftovers()
             await self._in_thread(self._close_work)
 
-    async def _change(self, move: Callable[[Batch], Batch], *outputs: FileRow) -> None:
+    async def _change(self, move: Callable[[StoredBatch], StoredBatch], *outputs: FileRow) -> None:
+        """Apply `move` to the batch, and save that with its output files' rows before it shows."""
+
         async def change() -> None:
             async with self._changing:
                 moved = move(self.batch)
                 insertions = (row._replace(owner=moved.owner).insertion() for row in outputs)
-                await self._folder.write(moved.saving(), *insertions)
+                await self._folder.write(moved.upsert(), *insertions)
                 if moved.has_ended:  # whoever sees that may count on its room being free
                     with contextlib.suppress(StorageError):  # the next start removes them
                         await self._in_thread(self._remove_work)
                         await self._folder.unlink(self.input_path)
                     self._room.release(moved.id)
                     self._room.file_bytes += sum(row.bytes for row in outputs)
-                moved.progress, self.batch = self.batch.progress, moved
+                moved.progress = self.batch.progress
+                self.batch = moved
 
         await asyncio.shield(change())  # what is shown must not fall behind what is saved
 
     async def _validate(self) -> None:
         total, problems = await self._fill_work_file()
 
-        def move(batch: Batch) -> Batch:
+        def move(batch: StoredBatch) -> StoredBatch:
             if batch.status != "validating":
                 return batch
             if problems:
                 return batch.moved_to("failed", problems=problems)
             return batch.moved_to("in_progress", total=total)
 
-        await self._retrying(self._change, move)
+        await self._retry(self._change, move)
         if self.batch.total:
-            await self._retrying(self._folder.unlink, self.input_path)
-            self.reserve_the_rest()
+            await self._retry(self._folder.unlink, self.input_path)
+            self.reserve_expected()
 
     async def _repair(self) -> None:
-        await self._retrying(self._save_the_rest)
+        await self._retry(self._save_leftovers)
         await self._in_thread(self._close_work)  # its cache could hide damage
-        if dropped := await self._retrying(self._with_work, WorkFile.repair):
+        if dropped := await self._retry(self._with_work, WorkFile.repair):
             logger.warning("%s has dropped %d damaged results.", self.batch.id, dropped)
-        await self._retrying(self._count_results)
+        await self._retry(self._count_results)
 
     async def _start_over(self, damage: DamageError) -> None:
+        """Rebuild a damaged work file from the input, or give up if that can't be done."""
+
         def can_read_input() -> bool:
             with contextlib.suppress(FileNotFoundError), self._open_input() as file:
                 return is_intact(file, self.batch.input_bytes, self.batch.input_checksum)
@@ -250,29 +269,34 @@ class BatchRun:
 
         if self.batch.status == "cancelling":
             return await self.give_up("damaged_work_file", str(damage))
-        if await self._retrying(self._in_thread, can_read_input):
+        if await self._retry(self._in_thread, can_read_input):
             logger.warning("%s runs again from its input. %s", self.batch.id, damage)
             if await self._fill_work_file() == (self.batch.total, []):
-                return self.reserve_the_rest()
+                return self.reserve_expected()
         problem = f"{damage} It can't run again, because its input file is deleted or damaged."
         return await self.give_up("damaged_work_file", problem)
 
     async def _fill_work_file(self) -> tuple[int, list[Problem]]:
+        """Read the input into a new work file, doubling the reservation until it fits."""
+
         async def read(max_bytes: int) -> tuple[int, list[Problem]] | None:
             async with self._validating:
                 return await self._in_thread(partial(self._read_input, max_bytes))
 
         await self._discard_work()
-        needed, wanted = 2 * _SPARE_BYTES, self.batch.first_reservation
+        needed = 2 * _SPARE_BYTES
+        wanted = self.batch.first_reservation
         while True:
             reserved = await self._wait_for_room(needed, wanted)
-            if found := await self._retrying(read, reserved - _SPARE_BYTES):
+            if found := await self._retry(read, reserved - _SPARE_BYTES):
                 return found
-            needed, wanted = reserved + PAGE_BYTES, 2 * reserved
+            needed = reserved + PAGE_BYTES
+            wanted = 2 * reserved
 
     def _read_input(self, max_bytes: int) -> tuple[int, list[Problem]] | None:
-        """Returns None if the work file would be larger than `max_bytes`."""
-        batch, found = self.batch, None
+        """Return the line count and the problems, or None if `max_bytes` is too little room."""
+        batch = self.batch
+        found = None
         self._remove_work()  # what an earlier try has left
         try:
             file = self._open_input()
@@ -299,50 +323,54 @@ class BatchRun:
             return self.input_path.open("rb")
         return (self._folder.files / self.batch.input_file_id).open("rb")
 
-    def _taken_bytes(self) -> int:
-        """What it would need in order to end now."""
+    def _bytes_to_end_now(self) -> int:
         return self._work_bytes + self._output_bytes + _SPARE_BYTES
 
     def _expected_bytes(self) -> int:
-        batch, results = self.batch, self.batch.progress.results
+        batch = self.batch
+        results = batch.progress.results
         rest = _room_for_results(batch.total - results, self._output_bytes // (results or 1))
-        return max(self._taken_bytes() + rest + _SPARE_BYTES, batch.first_reservation)
+        return max(self._bytes_to_end_now() + rest + _SPARE_BYTES, batch.first_reservation)
 
     async def _wait_for_room(self, needed: int, wanted: int) -> int:
-        """Returns its reservation. It waits only while another batch is on its way to an end."""
-        room, id = self._room, self.batch.id
+        """Reserve at least `needed` bytes, and `wanted` if possible, and return the reservation.
+
+        Waiting helps only while another batch is on its way to an end, so otherwise this raises.
+        """
+        room = self._room
+        id = self.batch.id
         with room.stalling(id):
             while (reserved := room.reserve(id, max(needed, wanted))) < needed:
                 problem = room.explain("The batch", max(needed, self._expected_bytes()), id)
                 if not room.will_be_freed:
                     raise OutOfRoomError(problem)
-                self.wait_because("storage_full", problem)
+                self.set_wait_reason("storage_full", problem)
                 await asyncio.sleep(_RETRY_SECONDS)
-        self.waits_because = None
+        self.wait_reason = None
         return reserved
 
-    def _bytes_after_each(self, results: Results) -> list[int]:
-        """The most that it could take once the results are saved. Each may split a page."""
+    def _max_bytes_after_each(self, results: Results) -> list[int]:
+        """Bound the batch's room after saving each result in turn. Each may split a page."""
         most = (2 * len(result.record) + PAGE_BYTES for _, result in results)
-        return list(accumulate(most, initial=self._taken_bytes()))[1:]
+        return list(accumulate(most, initial=self._bytes_to_end_now()))[1:]
 
     async def _save(self, results: Results) -> int:
-        """Saves as many as there is room for, and at least one. Returns how many."""
-        sizes = self._bytes_after_each(results)
+        """Save as many results as there is room for, at least one, and return their number."""
+        sizes = self._max_bytes_after_each(results)
         reserved = await self._wait_for_room(sizes[0], max(sizes[-1], self._expected_bytes()))
         results = results[: sum(size <= reserved for size in sizes)]
-        await self._retrying(self._with_work, WorkFile.add_results, results)
-        self._work_bytes = await self._retrying(self._with_work, WorkFile.size)
+        await self._retry(self._with_work, WorkFile.add_results, results)
+        self._work_bytes = await self._retry(self._with_work, WorkFile.size)
         self._output_bytes += sum(len(result.record) + 1 for _, result in results)
         sums = map(sum, zip(*((1, *result[1:]) for _, result in results), strict=True))
         self.batch.progress = Progress(*map(add, astuple(self.batch.progress), sums))
-        self.reserve_the_rest()
+        self.reserve_expected()
         return len(results)
 
-    async def _save_the_rest(self) -> None:
+    async def _save_leftovers(self) -> None:
         """Save the results that an interrupted `feed` has left, as far as there is room for it."""
         unsaved = self._unsaved.results
-        if sizes := self._bytes_after_each(unsaved):
+        if sizes := self._max_bytes_after_each(unsaved):
             reserved = self._room.reserve(self.batch.id, max(sizes[-1], self._expected_bytes()))
             fitting = unsaved[: sum(size <= reserved for size in sizes)]
             await self._with_work(WorkFile.add_results, fitting)
@@ -356,8 +384,10 @@ class BatchRun:
         await self._in_thread(self._close_work)  # a batch may wait long for its turn
 
     async def _write_outputs(self) -> None:
-        batch, rows = self.batch, dict[str, FileRow]()
-        results, errors = batch.progress.results, batch.progress.errors
+        batch = self.batch
+        results = batch.progress.results
+        errors = batch.progress.errors
+        rows: dict[str, FileRow] = {}
         if batch.status == "finalizing" and not batch.problems and results != batch.total:
             raise DamageError("The batch's work file has lost some lines.")
         counts = {"output": results - errors, "error": errors}
@@ -366,7 +396,7 @@ class BatchRun:
         def write(work: WorkFile, kind: str) -> tuple[int, int]:
             return write_file(paths[kind], work.records(kind == "error", counts[kind]))
 
-        def move(batch: Batch) -> Batch:
+        def move(batch: StoredBatch) -> StoredBatch:
             ids = {f"{kind}_file_id": row.id for kind, row in rows.items()}
             if batch.status == "cancelling":
                 return batch.moved_to("cancelled", **ids)
@@ -376,9 +406,10 @@ class BatchRun:
         try:
             for kind, path in paths.items():
                 size, checksum = await self._with_work(write, kind)
-                name, life = f"{batch.id}_{kind}.jsonl", batch.output_life_seconds
+                name = f"{batch.id}_{kind}.jsonl"
+                lifetime = batch.output_life_seconds
                 rows[kind] = FileRow.new(
-                    path.name, batch.owner, name, "batch_output", size, checksum, life
+                    path.name, batch.owner, name, "batch_output", size, checksum, lifetime
                 )
             await self._change(move, *rows.values())
         except (StorageError, DamageError):
@@ -386,23 +417,24 @@ class BatchRun:
                 path.unlink(missing_ok=True)
             raise
 
-    async def _retrying(self, attempt: Callable[..., Awaitable[Value]], *arguments: Any) -> Value:
-        """Tries until it works, so that a full disk only delays a batch."""
+    async def _retry(self, attempt: Callable[..., Awaitable[Value]], *arguments: Any) -> Value:
+        """Retry on `StorageError` until it works, so that a full disk only delays a batch."""
         has_waited = False
         while True:
             try:
                 value = await attempt(*arguments)
             except StorageError as error:
                 has_waited = True
-                self.wait_because(
-                    "storage_full" if error.status == 507 else "storage_failed", str(error)
-                )
+                code = "storage_full" if error.status == 507 else "storage_failed"
+                self.set_wait_reason(code, str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self.waits_because = None if has_waited else self.waits_because
+                self.wait_reason = None if has_waited else self.wait_reason
                 return value
 
     async def _with_work(self, use: Callable[..., Value], *arguments: Any) -> Value:
+        """Call `use(work_file, *arguments)` on the work file's thread, opening it if need be."""
+
         def open_and_use() -> Value:
             if not self._work:
                 if not self.work_path.exists():  # it must not be taken for an empty one
@@ -413,11 +445,11 @@ class BatchRun:
         return await self._in_thread(open_and_use)
 
     async def _in_thread(self, function: Callable[[], Value]) -> Value:
-        with self._folder.explaining(self.work_path, "The batch's work file"):
+        with self._folder.translating_errors(self.work_path, "The batch's work file"):
             return await asyncio.wrap_future(self._thread.submit(function))
 
     async def _discard_work(self) -> None:
-        await self._retrying(self._in_thread, self._remove_work)
+        await self._retry(self._in_thread, self._remove_work)
         self.batch.progress = Progress()
         self._unsaved = UnsavedResults(self._save)
         self._work_bytes = self._output_bytes = 0
@@ -429,8 +461,6 @@ class BatchRun:
 
     def _remove_work(self) -> None:
         self._close_work()
-        for path in (
-            *self._folder.work.glob(f"{self.batch.id}-*"),
-            self.work_path,
-        ):  # journals first
+        journals = self._folder.work.glob(f"{self.batch.id}-*")
+        for path in (*journals, self.work_path):  # in this order, so no journal is left alone
             path.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ class Storage:
         self._new_owners: dict[str, str] = {}
 
     async def recover(self) -> None:
-        """Call before the model loads, so that a folder that can't be read is reported at once."""
+        """Recover from the last run. Call it before the model loads, to report problems at once."""
         try:
             if await self._folder.open_if_there():
                 await self.files.recover()
@@ -44,7 +44,7 @@ class Storage:
             ) from None
 
     async def set_keys(self, keys: Mapping[str, Allowance]) -> None:
-        """Passes to each named key what it stored while it had no name, or in format 1.
+        """Give each named key what it stored while it had no name, or in format 1.
 
         Call after `recover`, and whenever the keys have been read again. It never raises.
         """

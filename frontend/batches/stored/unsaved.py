@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from camshaft.frontend.batches.records import Result
+from camshaft.frontend.batches.lines import Result
 
 _SECONDS_BETWEEN_SAVES = 0.2  # each save waits for the disk several times
 _MAX_UNSAVED_BYTES = 8 << 20

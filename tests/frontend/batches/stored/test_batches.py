@@ -5,7 +5,7 @@ from itertools import groupby
 import openai
 import pytest
 
-from camshaft.frontend.batches.stored.validation import running_place
+from camshaft.frontend.batches.stored.validation import prefix_sort_key
 from tests.support.batches import answers, line, records, submit, upload, wait_for
 from tests.support.processes import CAMSHAFT, run
 from tests.support.servers import Server
@@ -185,7 +185,7 @@ def test_lines_that_share_a_prefix_run_together():
         for _ in range(20)
         for number, document in enumerate(documents)
     ]
-    order = [number for number, body in sorted(bodies, key=lambda pair: running_place(pair[1]))]
+    order = [number for number, body in sorted(bodies, key=lambda pair: prefix_sort_key(pair[1]))]
     assert len([key for key, _ in groupby(order)]) == 10
 
 
