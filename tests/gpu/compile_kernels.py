@@ -24,7 +24,7 @@ from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
 from tests.support.gguf_models import PACKED_ON_GPU, random_matrix
 
-# For one block, by compute capability: from the table in NVIDIA's CUDA programming guide
+# Bytes per thread block, by compute capability, from NVIDIA's CUDA programming guide
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 HEAD_SIZES = 16, 32, 64, 128, 256, 512  # any other is padded to one of these
 SIZES = {
@@ -83,7 +83,7 @@ def run_largest_steps(family, dtype, batch_invariant=False, **sizes):
 
 
 def multiply_and_look_up(type_name, dtype):
-    """In every shape of tile. The widest are for matrices as large as a vocabulary."""
+    """Launch every shape of tile. The widest are for matrices as large as a vocabulary."""
     for outputs in (64, 16384):
         stored = random_matrix(type_name, outputs, 512)
         matrix = matrices.load_matrix([stored], None, 1, dtype, torch.device("cpu"))

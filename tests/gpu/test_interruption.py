@@ -28,7 +28,7 @@ def model(tmp_path_factory):
 
 
 def prefill(step_id, slot, admits=True):
-    """Of PROMPT, into the block with the slot's number."""
+    """Return a step that prefills PROMPT into the block with the slot's number."""
     if not admits:
         return Step(step_id, [], [], [], [], [slot], [len(PROMPT)], [0])
     admission = Admission(slot, PROMPT, len(PROMPT), 0, 1, Sampling(temperature=0, logprobs=0))

@@ -43,7 +43,7 @@ def llama3_divisors():
 
 
 def join_recurrent_matrices(tensors):
-    """As newer converters do."""
+    """Fuse the recurrent layers' projections, as newer converters do."""
     pairs = {
         "attn_qkv_gate": ("attn_qkv", "attn_gate"),
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
@@ -180,7 +180,7 @@ def test_quantized_experts_and_recurrent_heads_on_one_rank_and_on_two(tmp_path):
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
-    """Split into three files."""
+    """A quantized model, split into three files."""
     folder = tmp_path_factory.mktemp("split")
     save_quantized_model(folder / "tiny-Q4_K_M.gguf", LIKE_Q4_K_M, tensors_in_part=8)
     return str(folder / "tiny-Q4_K_M-00001-of-00003.gguf")

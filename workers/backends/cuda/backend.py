@@ -3,7 +3,6 @@
 Sampled tokens stay in a table on the device, so the next step can be launched before they arrive.
 """
 
-import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from camshaft.config import EngineConfig
-from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
+from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import Sampling
-from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.steps import Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Batch, Finished, Launched, Samples, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
@@ -36,11 +33,9 @@ from camshaft.workers.backends.cuda.transfers import (
 )
 from camshaft.workers.backends.interface import Backend
 from camshaft.workers.capacity import CacheSize, Memory
-from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.slots import SlotTables
 
-logger = logging.getLogger(__name__)
 patch_interpreter()
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default, until Triton 3.10
 
@@ -53,23 +48,7 @@ _GRAPH_BYTES = 512 << 20  # set aside for graphs, which are captured once the ca
 class CudaBackend(CudaOps, Backend):
     is_asynchronous = is_interruptible = True
     steps_in_flight = 2
-
-    def __init__(
-        self,
-        config: EngineConfig,
-        shape: ModelConfig,
-        communicator: Communicator,
-        cache_groups: CacheGroups,
-    ) -> None:
-        super().__init__(config, shape, communicator, cache_groups)
-        self.kv_unit_bytes = self.dtype.itemsize
-        self._gate: LayerGate | None = None
-        if self.on_gpu and communicator.rank == 0:
-            logger.warning(
-                "The CUDA back end%s has never run on real hardware: only under Triton's "
-                'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
-                ", like NCCL across GPUs," if communicator.size > 1 else "",
-            )
+    _gate: LayerGate | None = None  # set only while a step that can be interrupted is launched
 
     def describe_numbers(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} arithmetic"

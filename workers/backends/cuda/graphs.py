@@ -3,17 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _LARGEST = 512
-
-
-class Graph(NamedTuple):
-    columns: Tensor  # the graph's static input, into which each step's is copied
-    replay: Callable[[], Tensor]
 
 
 class Graphs:
@@ -23,7 +17,8 @@ class Graphs:
         self.buckets = [size for size in sizes if size < most]
         if most:
             self.buckets.append(most)
-        self._graphs: dict[int, Graph] = {}
+        # By bucket: the static input, into which each step's is copied, and a function to run.
+        self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
 
     def bucket_for(self, rows: int) -> int | None:
         index = bisect_left(self.buckets, rows)
@@ -35,19 +30,19 @@ class Graphs:
         for rows in reversed(self.buckets):  # so that the others reuse the largest one's memory
             columns, forward = make(rows)
             if not columns.is_cuda:  # the interpreter has no graphs, but still tests the padding
-                self._graphs[rows] = Graph(columns, forward)
+                self._graphs[rows] = columns, forward
                 continue
             forward()  # compiles kernels and sets up cuBLAS and NCCL, which a capture can't
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
                 hidden = forward()
             pool = graph.pool()
-            self._graphs[rows] = Graph(columns, partial(_replay, graph, hidden, forward))
+            self._graphs[rows] = columns, partial(_replay, graph, hidden, forward)
 
     def run(self, bucket: int, columns: Tensor) -> Tensor:
-        graph = self._graphs[bucket]
-        graph.columns.copy_(columns)
-        return graph.replay()
+        static_input, replay = self._graphs[bucket]
+        static_input.copy_(columns)
+        return replay()
 
 
 def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor, forward: object) -> Tensor:

@@ -1,5 +1,6 @@
 """Implements the model's operations, each as launches of cuBLAS, torch or Triton kernels."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ from camshaft.workers.backends.interface import Activation, Attention, DeltaRule
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.weights.matrices import Stored, Weight
+
+logger = logging.getLogger(__name__)
 
 _COLUMNS = 1024  # per program of an elementwise kernel
 _POOLING_COLUMNS = 128
@@ -66,10 +69,16 @@ class CudaOps(Ops):
         self.on_gpu = config.device == "cuda"
         self.device = torch.device(f"cuda:{communicator.rank}" if self.on_gpu else "cpu")
         self.dtype = self._choose_dtype()
+        self.kv_unit_bytes = self.dtype.itemsize
         programs_to_fill = 4  # under the interpreter
         if self.on_gpu:
             open_gpu(self.device)
             programs_to_fill = 2 * torch.cuda.get_device_properties().multi_processor_count
+            logger.warning(
+                "The CUDA back end%s has never run on real hardware: only under Triton's "
+                'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
+                ", like NCCL across GPUs," if communicator.size > 1 else "",
+            )
         mixers = shape.attention_layers
         widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
         self.tiles = Tiles(config.batch_invariant, programs_to_fill, widest)

@@ -6,7 +6,7 @@ copy that used it is done. So there are as many as there are steps in flight.
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from camshaft.errors import ConfigError
 
 Arrays = dict[str, NDArray[Any]]
 Tensors = dict[str, Tensor]
+Event = torch.cuda.Event | torch.cpu.Event  # the latter, for the interpreter, is reached at once
 Result = TypeVar("Result")
 
 _ALIGNMENT = 16  # bytes. Triton would compile again for a pointer with less
@@ -42,25 +43,10 @@ def upload(bundles: list[Arrays], device: torch.device) -> list[Tensors]:
     return [{name: next(tensors) for name in bundle} for bundle in bundles]
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
-class _Reached:
-    """An event under Triton's interpreter, where work is done as soon as it is launched."""
-
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-
 def record_event(device: torch.device) -> Event:
     """Return an event that is reached when the device has done all the work launched so far."""
-    return torch.cuda.current_stream().record_event() if device.type == "cuda" else _Reached()
+    is_gpu = device.type == "cuda"
+    return torch.cuda.current_stream().record_event() if is_gpu else torch.cpu.Event()
 
 
 class Download(Generic[Result]):
