@@ -42,4 +42,4 @@ class PoolingParams:
 
     def _check_integer(self, name: str, low: int) -> None:
         if (value := getattr(self, name)) is not None:
-            setattr(self, name, checks.integer(name, value, low, checks.INT32[1]))
+            setattr(self, name, checks.integer(name, value, low))

@@ -20,7 +20,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
-_MAX_COUNT = checks.INT32[1]
 _MAX_FACTOR = 1e6  # for temperature and repetition_penalty
 
 
@@ -102,16 +101,15 @@ class SamplingParams:
             self.thinking_token_budget = None
         for name in ("max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"):
             if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), 0, _MAX_COUNT))
-        max_tokens = _MAX_COUNT if self.max_tokens is None else self.max_tokens
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, _MAX_COUNT)
-        if self.min_tokens > max_tokens:
-            checks.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({max_tokens})")
+                setattr(self, name, checks.integer(name, getattr(self, name), 0))
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            checks.refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
         self.temperature = checks.number("temperature", self.temperature, 0, _MAX_FACTOR)
         self.top_p = checks.number("top_p", self.top_p, 0, 1, excludes_low=True)
-        self.top_k = checks.integer("top_k", self.top_k, -1, _MAX_COUNT)
+        self.top_k = checks.integer("top_k", self.top_k, -1)
         self.min_p = checks.number("min_p", self.min_p, 0, 1)
         for name in ("presence_penalty", "frequency_penalty"):
             setattr(self, name, checks.number(name, getattr(self, name), -2, 2))

@@ -122,9 +122,8 @@ def unpack_request(fields: Json) -> tuple[str, Json]:
         checks.refuse("custom_id", fields["custom_id"], "a string")
     if checks.text("method", fields.get("method", "POST")).upper() != "POST":
         checks.refuse("method", fields["method"], '"POST"')
-    if not isinstance(fields["body"], dict):
-        checks.refuse("body", fields["body"], "an object")
-    return full_route(checks.text("url", fields["url"])), fields["body"]
+    body = checks.json_object("body", fields["body"])
+    return full_route(checks.text("url", fields["url"])), body
 
 
 async def answer_line(line: ParsedLine, answer: Answer) -> Result:

@@ -18,11 +18,11 @@ from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.keys import SERVICE_TIERS, read_keys
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
+    ENGINE_OPTIONS,
     KEY_VARIABLES,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
-    engine_options,
     read_size,
     take_given,
 )
@@ -36,7 +36,6 @@ from camshaft.frontend.requests import checks
 from camshaft.vllm_names import SERVER_FLAGS
 
 _NOT_READY = 3  # the exit status with which init scripts say "not running"
-_ENGINE = engine_options()
 
 
 def _option(*names: str, **more: Any) -> click.Option:
@@ -129,7 +128,7 @@ SERVING: list[click.Parameter] = [
         help="The level of the HTTP server's own messages.",
     ),
     AUTO_TOOL_CHOICE,
-    *_ENGINE,
+    *ENGINE_OPTIONS,
     *missing_options(SERVER_FLAGS),
 ]
 
@@ -142,7 +141,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
         raise click.UsageError("Missing argument 'MODEL'.")
     tiers = SERVICE_TIERS | dict(flags["service_tiers"])
     engine = build_config(
-        {"model": model, "bulk_priority": tiers["flex"], **take_given(flags, _ENGINE)}
+        {"model": model, "bulk_priority": tiers["flex"], **take_given(flags, ENGINE_OPTIONS)}
     )
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers

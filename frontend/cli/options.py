@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -45,16 +44,6 @@ AUTO_TOOL_CHOICE = click.Option(
 )
 
 
-def engine_options() -> list[click.Parameter]:
-    schema = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties"]
-    shorthands = [
-        click.Option([_flag(name)], type=int if name == "spec_tokens" else str, hidden=True)
-        for name in SPECULATION_SHORTHANDS
-    ]
-    own = [_option(name, field) for name, field in schema.items() if name != "model"]
-    return [*own, *shorthands, *missing_options(ENGINE_SETTINGS)]
-
-
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -94,23 +83,15 @@ def read_size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size such as 4096, 25.6k or 200M.") from None
 
 
-def sampling_options() -> list[click.Parameter]:
-    def option(flag: str, kind: Callable[[str], Any], text: str, **more: Any) -> click.Option:
-        return click.Option([flag], type=kind, help=text, **more)
-
-    return [
-        option(
-            "--max-tokens",
-            int,
-            "The most tokens in an answer. Default: the model's, or all that fit.",
-        ),
-        option("--temperature", float, "0 is greedy. Default: the model's, or 1."),
-        option("--top-p", float, "Sample from the likeliest tokens that add up to this."),
-        option("--top-k", int, "Sample from this many likeliest tokens."),
-        option("--min-p", float, "Leave out tokens this much less likely than the likeliest."),
-        option("--repetition-penalty", float, "Above 1, makes tokens already seen less likely."),
-        option("--stop", str, "End the answer at this text. May be repeated.", multiple=True),
-    ]
+_SCHEMA = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties"]
+ENGINE_OPTIONS = [
+    *(_option(name, field) for name, field in _SCHEMA.items() if name != "model"),
+    *(
+        click.Option([_flag(name)], type=int if name == "spec_tokens" else str, hidden=True)
+        for name in SPECULATION_SHORTHANDS
+    ),
+    *missing_options(ENGINE_SETTINGS),
+]
 
 
 def take_given(values: dict[str, Any], options: list[click.Parameter]) -> dict[str, Any]:

@@ -20,11 +20,11 @@ from camshaft.frontend.batches.command.runner import Destination, run_lines
 from camshaft.frontend.batches.lines import read_lines
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
+    ENGINE_OPTIONS,
     KEY_VARIABLES,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
-    engine_options,
     refuse_engine_flags,
     take_given,
 )
@@ -38,7 +38,6 @@ from camshaft.frontend.remote.remote_engine import RemoteEngine
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.feeder import window_size
 
-_ENGINE = engine_options()
 _RESUME = "Run the same command again to resume."
 _MAX_CONNECTIONS = 512
 
@@ -46,7 +45,7 @@ _MAX_CONNECTIONS = 512
 @click.command(
     "run-batch",
     cls=VllmCommand,
-    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, AUTO_TOOL_CHOICE, *_ENGINE],
+    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, AUTO_TOOL_CHOICE, *ENGINE_OPTIONS],
 )
 @click.argument("model", required=False)
 @click.option("-i", "--input-file", required=True, help="Requests, one to a line. - for stdin.")
@@ -69,11 +68,11 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
     """
     model = model or flags["model_flag"]
     if not model:
-        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *_ENGINE]))
+        refuse_engine_flags(take_given(flags, [SERVED_MODEL_NAME, *ENGINE_OPTIONS]))
     elif flags["url"]:
         raise click.UsageError("Give either MODEL or --url.")
     try:
-        with _open_input(input_file) as source, _open_output(output_file) as results:
+        with _open_input(input_file) as source, OutputFile(output_file) as results:
             _run(model, source, results, flags)
     except OSError as error:
         raise click.ClickException(f"{error.filename or output_file}: {error.strerror}.") from None
@@ -92,17 +91,6 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
 
 def _open_input(path: str) -> io.BufferedReader:
     return open(sys.stdin.fileno(), "rb", closefd=False) if path == "-" else Path(path).open("rb")
-
-
-@contextlib.contextmanager
-def _open_output(path: str) -> Iterator[OutputFile]:
-    output = OutputFile(path)
-    is_complete = False
-    try:
-        yield output
-        is_complete = True
-    finally:
-        output.close(is_complete)
 
 
 def _run(
@@ -138,7 +126,7 @@ def _embedded(model: str, flags: dict[str, Any]) -> Iterator[Destination]:
     from camshaft.frontend.apis.api import Api
     from camshaft.frontend.engine.engines import Engines
 
-    config = build_config({"model": model, **take_given(flags, _ENGINE)})
+    config = build_config({"model": model, **take_given(flags, ENGINE_OPTIONS)})
     engines = Engines(config, flags["served_model_names"])
     with contextlib.closing(Session(lambda: engines.load(keeps_metrics=False))) as session:
         answer = partial(Api(engines).answer, allowance=Allowance(flags["priority"]))

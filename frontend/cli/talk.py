@@ -9,24 +9,40 @@ import click
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.cli.options import (
+    ENGINE_OPTIONS,
     NAME,
-    engine_options,
     refuse_engine_flags,
-    sampling_options,
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.llm import LLM
 from camshaft.frontend.sampling_params import SamplingParams
 
-_SAMPLING = sampling_options()
-_ENGINE = engine_options()
+_SAMPLING: list[click.Parameter] = [
+    click.Option(
+        ["--max-tokens"],
+        type=int,
+        help="The most tokens in an answer. Default: the model's, or all that fit.",
+    ),
+    click.Option(["--temperature"], type=float, help="0 is greedy. Default: the model's, or 1."),
+    click.Option(
+        ["--top-p"], type=float, help="Sample from the likeliest tokens that add up to this."
+    ),
+    click.Option(["--top-k"], type=int, help="Sample from this many likeliest tokens."),
+    click.Option(
+        ["--min-p"], type=float, help="Leave out tokens this much less likely than the likeliest."
+    ),
+    click.Option(
+        ["--repetition-penalty"], type=float, help="Above 1, makes tokens already seen less likely."
+    ),
+    click.Option(["--stop"], multiple=True, help="End the answer at this text. May be repeated."),
+]
 _SHARED: list[click.Parameter] = [
     click.Option(["--system"], help="A system message."),
     click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
     NAME,
     *_SAMPLING,
-    *_ENGINE,
+    *ENGINE_OPTIONS,
 ]
 
 
@@ -87,8 +103,8 @@ def _open_llm(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, S
     sampling = {"seed": flags["seed"], **take_given(flags, _SAMPLING)}
     SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
     if model is None:
-        refuse_engine_flags(take_given(flags | {"seed": None}, _ENGINE))
-    settings = take_given(flags, _ENGINE)
+        refuse_engine_flags(take_given(flags | {"seed": None}, ENGINE_OPTIONS))
+    settings = take_given(flags, ENGINE_OPTIONS)
     with LLM.connect(flags["name"]) if model is None else LLM(model, **settings) as llm:
         info = llm._session.service.info
         defaults: dict[str, Any] = {"max_tokens": None, **info.sampling_defaults}

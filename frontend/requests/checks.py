@@ -38,7 +38,7 @@ def refuse_long_prompt(tokens: int, limit: int, is_exact: bool = True) -> NoRetu
     raise error
 
 
-def integer(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: Any, low: int, high: int = INT32[1]) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         refuse(name, value, f"an integer from {low} to {high}")
     return int(value)
@@ -76,6 +76,16 @@ def text(name: str, value: Any) -> str:
             message = f"{name} has a lone surrogate at character {error.start}: it is not Unicode."
             raise InvalidRequestError(message, name) from None
     return str(value)
+
+
+def one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    if value not in allowed:
+        refuse(name, value, f"one of {', '.join(allowed)}")
+    return str(value)
+
+
+def json_object(name: str, value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else refuse(name, value, "an object")
 
 
 def items(name: str, value: Any, limit: int | None = None) -> list[Any]:

@@ -62,17 +62,12 @@ class MessageReply(ContentBlockReply):
         return {"type": "ping"}
 
     def _open_frames(self, block: ContentBlock) -> list[Json]:
-        return [
-            {
-                "type": "content_block_start",
-                "index": block.index,
-                "content_block": _describe_block(block),
-            }
-        ]
+        content = _describe_block(block)
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def _delta_frame(self, block: ContentBlock, piece: str) -> Json:
+    def _delta_frames(self, block: ContentBlock, piece: str) -> list[Json]:
         kind, field = _DELTAS[block.kind]
-        return _delta(block, {"type": kind, field: piece})
+        return [_delta(block, {"type": kind, field: piece})]
 
     def _close_frames(self, block: ContentBlock) -> list[Json]:
         stop = {"type": "content_block_stop", "index": block.index}
@@ -81,29 +76,27 @@ class MessageReply(ContentBlockReply):
         return [_delta(block, {"type": "signature_delta", "signature": _sign(block.text)}), stop]
 
     def _end_frames(self, last: RequestOutput) -> list[Json]:
-        totals = {"usage": self._usage(), "metrics": self._metrics([last])}
         return [
-            {"type": "message_delta", "delta": self._stop_fields(last), **totals},
+            {"type": "message_delta", "delta": self._stop_fields(last), **self._totals([last])},
             {"type": "message_stop"},
         ]
 
     def _body(self, result: RequestOutput) -> Json:
         content = {"content": list(map(_describe_block, self._blocks))}
-        totals = {"usage": self._usage(), "metrics": self._metrics([result])}
-        return self._head | content | self._stop_fields(result) | totals
+        return self._head | content | self._stop_fields(result) | self._totals([result])
 
     def _stop_fields(self, result: RequestOutput) -> Json:
         [choice] = result.outputs
+        reason = "end_turn"
         if choice.finish_reason != "stop":
             length = self._count_prompt_tokens() + len(self._tokens)
             is_full = length >= self._context.info.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
-            return {"stop_reason": reason, "stop_sequence": None}
-        if any(block.kind == "call" for block in self._blocks):
-            return {"stop_reason": "tool_use", "stop_sequence": None}
-        if isinstance(choice.stop_reason, str):
+        elif any(block.kind == "call" for block in self._blocks):
+            reason = "tool_use"
+        elif isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
-        return {"stop_reason": "end_turn", "stop_sequence": None}
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
         """Count tokens. `input_tokens` omits cached ones, since clients sum the input counts."""

@@ -131,8 +131,7 @@ def _describe_tool(tool: Json) -> Json:
 
 def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
     """Add a message to the transcript, and apply its additions and removals to `tools`."""
-    if (role := message.get("role")) not in _ROLES:
-        checks.refuse("role", role, f"one of {', '.join(_ROLES)}")
+    role = checks.one_of("role", message.get("role"), _ROLES)
     # A system message may hold nothing but settings.
     content = (
         message.get("content", []) if role == "system" else fields.required(message, "content")
@@ -148,9 +147,7 @@ def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
             case "tool_use" if role == "assistant":
                 id = fields.text(block, "id")
                 name = fields.text(block, "name")
-                if not isinstance(arguments := block.get("input", {}), dict):
-                    checks.refuse("input", arguments, "an object")
-                transcript.add_call(id, name, arguments)
+                transcript.add_call(id, name, checks.json_object("input", block.get("input", {})))
             case "tool_result" if role == "user":
                 _add_result(transcript, block)
             case "tool_addition" | "tool_removal":

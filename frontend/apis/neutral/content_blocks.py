@@ -78,7 +78,7 @@ class ContentBlockReply(Reply):
     def _open_frames(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
-    def _delta_frame(self, block: ContentBlock, piece: str) -> Json: ...
+    def _delta_frames(self, block: ContentBlock, piece: str) -> list[Json]: ...
 
     @abstractmethod
     def _close_frames(self, block: ContentBlock) -> list[Json]: ...
@@ -156,7 +156,7 @@ class ContentBlockReply(Reply):
     def _append(self, piece: str) -> list[Json]:
         assert self._open_block
         self._open_block.pieces.append(piece)
-        return [self._delta_frame(self._open_block, piece)] if piece else []
+        return self._delta_frames(self._open_block, piece) if piece else []
 
     def _close(self, is_complete: bool) -> list[Json]:
         block, self._open_block = self._open_block, None

@@ -61,14 +61,12 @@ def text(body: Json, name: str, default: str | None = None) -> str:
 
 def count(body: Json, name: str) -> int:
     """Read a non-negative integer, which defaults to 0."""
-    return checks.integer(name, _int_if_whole(body.get(name, 0)), 0, checks.INT32[1])
+    return checks.integer(name, _int_if_whole(body.get(name, 0)), 0)
 
 
 def section(body: Json, name: str) -> Json:
     """Read a nested object, which defaults to an empty one. Its nulls are dropped."""
-    if not isinstance(given := body.get(name, {}), dict):
-        checks.refuse(name, given, "an object")
-    return without_nulls(given)
+    return without_nulls(checks.json_object(name, body.get(name, {})))
 
 
 def objects(name: str, given: Any, limit: int | None = None) -> list[Json]:

@@ -80,13 +80,13 @@ class Conversation:
             variables["reasoning_effort"] = self.reasoning_effort
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
-        if not isinstance(given := self.body.get("chat_template_kwargs", {}), dict):
-            checks.refuse("chat_template_kwargs", given, "an object")
+        given = self.body.get("chat_template_kwargs", {})
+        variables |= checks.json_object("chat_template_kwargs", given)
         return ChatPrompt(
             self.messages,
             fields.flag(self.body, "add_generation_prompt", not self.continue_final_message),
             self.continue_final_message,
-            variables | given,
+            variables,
             checks.items("tools", self.tools, MAX_TOOLS) or None,
         )
 
@@ -120,17 +120,13 @@ class Conversation:
 
     def new_reader(self, job: Job) -> AnswerReader:
         """Make the parser that splits one choice's output into text, thought and tool calls."""
+        forbidden = self._schemas.keys() - self._callable_tools
         several = self.tool_choice.allows_several
-        strict = strict_names(self.tools)
-        return AnswerReader(job, self._schemas, self._forbidden_tools, several, strict)
+        return AnswerReader(job, self._schemas, forbidden, several, strict_names(self.tools))
 
     @cached_property
     def _schemas(self) -> dict[str, Any]:
         return schemas_by_name(self.tools)
-
-    @cached_property
-    def _forbidden_tools(self) -> set[str]:
-        return self._schemas.keys() - self._callable_tools
 
     @cached_property
     def _callable_tools(self) -> dict[str, Any]:
@@ -217,6 +213,12 @@ class Reply(ABC):
     def take_stored(self) -> StoredResponse | None:
         """Hand over the finished response, once, if it is to be stored."""
         return None
+
+    @abstractmethod
+    def _usage(self) -> Json: ...
+
+    def _totals(self, results: Collection[RequestOutput]) -> Json:
+        return {"usage": self._usage(), "metrics": self._metrics(results)}
 
     def _metrics(self, results: Collection[RequestOutput]) -> Json:
         """Return the `metrics` field: the longest times and summed counts over all prompts."""

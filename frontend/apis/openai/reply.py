@@ -78,7 +78,7 @@ class ChoicesReply(Reply):
             for prompt, result in enumerate(results)
             for choice in result.outputs
         ]
-        totals = {"usage": self._usage(), "metrics": self._metrics(self._latest_deltas.values())}
+        totals = self._totals(results)
         return self._head | self._opening_fields(results[0]) | {"choices": choices} | totals
 
     def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
@@ -105,7 +105,7 @@ class ChoicesReply(Reply):
 
     def _opening_fields(self, first: RequestOutput) -> Json:
         """Return the top-level fields that a stream sends only in its first chunk."""
-        return {}
+        return {} if self.has_prompt_in_each_choice else self._prompt_fields(first)
 
     @abstractmethod
     def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
@@ -166,9 +166,6 @@ class ChatReply(ChoicesReply):
         self._shows_thoughts = shows_thoughts
         self._readers: dict[int, AnswerReader] = {}
         self._call_counts = [0] * self.request.params.n
-
-    def _opening_fields(self, first: RequestOutput) -> Json:
-        return self._prompt_fields(first)
 
     def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
         message: Json = {"content": ""}

@@ -155,8 +155,7 @@ def _is_result(item: Json) -> bool:
 def _add_item(transcript: Transcript, item: Json) -> None:
     match kind := fields.text(item, "type", "message"):
         case "message":
-            if (role := item.get("role")) not in _ROLES:
-                checks.refuse("role", role, f"one of {', '.join(_ROLES)}")
+            role = checks.one_of("role", item.get("role"), _ROLES)
             content = fields.required(item, "content")
             transcript.add_text(role, text_of_parts("input", content, _TEXT_PARTS))
         case "reasoning":

@@ -79,7 +79,9 @@ class ResponseReply(ContentBlockReply):
             "model": context.model,
             "status": "in_progress",
             "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
             "temperature": self.request.params.temperature,
             "top_p": self.request.params.top_p,
             **{name: chat.body.get(name, default) for name, default in _ECHOED_FIELDS.items()},
@@ -112,14 +114,9 @@ class ResponseReply(ContentBlockReply):
             events.append(self._inner_event("content_part.added", block, part=self._part(block)))
         return events
 
-    def _append(self, piece: str) -> list[Json]:
-        if self._open_block and not self._type(self._open_block).event:
-            self._open_block.pieces.append(piece)
-            return []
-        return super()._append(piece)
-
-    def _delta_frame(self, block: ContentBlock, piece: str) -> Json:
-        return self._inner_event(f"{self._type(block).event}.delta", block, delta=piece)
+    def _delta_frames(self, block: ContentBlock, piece: str) -> list[Json]:
+        name = self._type(block).event
+        return [self._inner_event(f"{name}.delta", block, delta=piece)] if name else []
 
     def _close_frames(self, block: ContentBlock) -> list[Json]:
         events = []
@@ -139,12 +136,8 @@ class ResponseReply(ContentBlockReply):
 
     def _body(self, result: RequestOutput) -> Json:
         output = [self._item(block, is_done=True) for block in self._blocks]
-        response = self._response | {
-            "status": "completed",
-            "output": output,
-            "usage": self._usage(),
-            "metrics": self._metrics([result]),
-        }
+        response = self._response | self._totals([result])
+        response.update(status="completed", output=output)
         if result.outputs[0].finish_reason != "stop":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}

@@ -26,7 +26,7 @@ _RECORD_START = b'{"format_version":'
 _RESULTS_BETWEEN_CLEAN_UPS = 1024
 
 
-class OutputFile:
+class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
     def __init__(self, path: str) -> None:
         self._path = path
         self.records = self.errors = 0
@@ -99,12 +99,13 @@ class OutputFile:
                 self._waiting.remove(self.records)
                 self._write(early)
 
-    def close(self, is_complete: bool) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """Close the file. After an error, keep the work file if results still wait in it."""
         if self._resumable:
             os.fsync(self._fd)
         with contextlib.closing(self._work), self._translating_errors():
             self._work.drop_results(up_to=self.records - 1)
-            is_needed = not is_complete and self._work.sum_results()[0]
+            is_needed = error_type and self._work.sum_results()[0]
         if self._work_path and not is_needed:
             self._work_path.unlink(missing_ok=True)
         os.close(self._fd)

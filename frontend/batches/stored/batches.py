@@ -27,7 +27,7 @@ from camshaft.frontend.batches.lines import full_route, read_line_number
 from camshaft.frontend.batches.stored.batch import COLUMNS, Problem, StoredBatch
 from camshaft.frontend.batches.stored.files import StoredFiles, read_lifetime
 from camshaft.frontend.batches.stored.folder import (
-    ID_PATTERN,
+    WORK_GLOB,
     DamageError,
     OutOfRoomError,
     Page,
@@ -89,7 +89,7 @@ class StoredBatches:
                 run = self._runs[batch.id] = BatchRun(batch, folder, self._validating)
                 await run.recover()
         with folder.translating_errors():
-            for path in folder.work.glob(f"batch_{ID_PATTERN}*"):
+            for path in folder.work.glob(WORK_GLOB):
                 if re.split("[.-]", path.name)[0] not in self._runs:
                     path.unlink()
         folder.count_file_bytes()
@@ -207,18 +207,17 @@ class StoredBatches:
         )
 
     def _read_request(self, allowance: Allowance, body: Json) -> StoredBatch:
-        endpoint = full_route(checks.text("endpoint", fields.required(body, "endpoint")))
+        endpoint = full_route(fields.text(body, "endpoint"))
         check_batch_route(endpoint, "endpoint")
         window = body.get("completion_window", "24h")
         if not isinstance(window, str) or not re.fullmatch("[0-9]{1,4}[hd]", window):
             checks.refuse("completion_window", window, 'a time such as "24h"')
-        if not isinstance(expiry := body.get("output_expires_after", {}), dict):
-            checks.refuse("output_expires_after", expiry, "an object")
+        expiry = fields.section(body, "output_expires_after")
         return StoredBatch(
             id=new_id("batch_"),
             owner=allowance.owner,
             endpoint=endpoint,
-            input_file_id=checks.text("input_file_id", fields.required(body, "input_file_id")),
+            input_file_id=fields.text(body, "input_file_id"),
             completion_window=window,
             metadata=_read_metadata(body.get("metadata")),
             output_life_seconds=read_lifetime(
@@ -339,8 +338,8 @@ def _read_metadata(given: object) -> dict[str, str] | None:
         checks.refuse("metadata", given, f"an object with at most {_MAX_METADATA_KEYS} strings")
     for key, value in given.items():
         if len(key) > _MAX_KEY_LENGTH or len(checks.text("metadata", value)) > _MAX_VALUE_LENGTH:
-            limits = f"keys of up to {_MAX_KEY_LENGTH} characters, and values of up to {_MAX_VALUE_LENGTH}"
-            checks.refuse("metadata", given, f"made of {limits}")
+            keys = f"made of keys of up to {_MAX_KEY_LENGTH} characters"
+            checks.refuse("metadata", given, f"{keys}, and values of up to {_MAX_VALUE_LENGTH}")
     return given
 
 

@@ -18,7 +18,7 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.batches.stored.folder import (
-    ID_PATTERN,
+    FILE_GLOB,
     DamageError,
     Page,
     StateFolder,
@@ -97,7 +97,7 @@ class StoredFiles:
         folder = self._folder
         listed = {row[0] for row in await folder.read(f"SELECT {_COLUMNS} FROM files")}
         with folder.translating_errors():
-            for path in folder.files.glob(f"file-{ID_PATTERN}"):
+            for path in folder.files.glob(FILE_GLOB):
                 if path.name not in listed:
                     path.unlink()
 
@@ -231,8 +231,7 @@ class _Upload:
 
     async def keep(self, owner: str, filename: str, fields: Mapping[str, str]) -> Json:
         """Return once the file is safely on the disk. `fields` are the form's other fields."""
-        if (purpose := fields.get("purpose", "")) not in _PURPOSES:
-            checks.refuse("purpose", purpose, f"one of {', '.join(_PURPOSES)}")
+        purpose = checks.one_of("purpose", fields.get("purpose", ""), _PURPOSES)
         if len(filename) > MAX_FILENAME_CHARACTERS:
             problem = f"The file's name is over the limit of {MAX_FILENAME_CHARACTERS} characters."
             raise InvalidRequestError(problem, "file")

@@ -53,7 +53,8 @@ _NOT_DAMAGE = (
 )
 _DATABASE = "The state folder's database, state.sqlite3,"
 _IN_USE = "Another daemon has the state folder. Restart this one with a --state-dir of its own."
-ID_PATTERN = "[0-9a-f]" * 32
+FILE_GLOB = "file-" + "[0-9a-f]" * 32
+WORK_GLOB = "batch_" + "[0-9a-f]" * 32 + "*"
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -237,7 +238,7 @@ class StateFolder:
 
     def count_file_bytes(self) -> None:
         with self.translating_errors():
-            paths = *self.files.glob(f"file-{ID_PATTERN}"), *self.work.glob("*.input")
+            paths = *self.files.glob(FILE_GLOB), *self.work.glob("*.input")
             sizes = {found.st_ino: found.st_size for found in map(os.stat, paths)}
         self.room.file_bytes = sum(sizes.values())
 
@@ -279,8 +280,8 @@ class StateFolder:
     def _exists(self) -> bool:
         return (
             self._has_database()
-            or any(self.files.glob(f"file-{ID_PATTERN}"))
-            or any(self.work.glob(f"batch_{ID_PATTERN}*"))
+            or any(self.files.glob(FILE_GLOB))
+            or any(self.work.glob(WORK_GLOB))
         )
 
     def _has_database(self) -> bool:
@@ -321,7 +322,7 @@ class StateFolder:
         for folder in (self.files, self.work):
             folder.mkdir(0o700, exist_ok=True)
         if not version:
-            if any(self.files.glob(f"file-{ID_PATTERN}")):
+            if any(self.files.glob(FILE_GLOB)):
                 raise sqlite3.DatabaseError("it is empty")
             sync_folder(self.path.parent)
         if version != SCHEMA_VERSION:
