@@ -1,7 +1,9 @@
 """Every error that Camshaft raises on purpose. The class says whose fault it is."""
 
+import logging
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from functools import cache
 
 
 class CamshaftError(Exception):
@@ -76,3 +78,9 @@ def refuse_unknown_names(
 def sendable_text(error: Exception) -> str:
     """An error's message without lone surrogates, which msgpack and JSON encoders refuse."""
     return str(error).encode(errors="replace").decode()
+
+
+@cache
+def warn_once(logger: logging.Logger, message: str) -> None:
+    """Logs a warning once per process. A program may build a million `SamplingParams`."""
+    logger.warning("%s", message)

@@ -6,10 +6,9 @@ with what to use instead. docs/vllm.md is written from these tables.
 
 import logging
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
-from camshaft.errors import CamshaftError, ConfigError, InvalidRequestError
+from camshaft.errors import CamshaftError, ConfigError, InvalidRequestError, warn_once
 
 logger = logging.getLogger(__name__)
 
@@ -205,7 +204,8 @@ def accept_or_refuse(
         accepted = [] if entry.are_switches else [v for v in entry.harmless if v]
         exception = f", except as {' or '.join(map(str, accepted))}" if accepted else ""
         raise error_class(f"{shown_name} is not supported{exception}. {entry.note}")
-    _say_once(f"{shown_name} has no effect. {entry.note if entry.harmless is None else ''}".strip())
+    reason = f" {entry.note}" if entry.harmless is None else ""
+    warn_once(logger, f"{shown_name} has no effect.{reason}")
 
 
 def _without_missing(
@@ -215,9 +215,3 @@ def _without_missing(
         if name in missing:
             accept_or_refuse(name, given[name], missing[name], error_class)
     return {name: value for name, value in given.items() if name not in missing}
-
-
-@cache
-def _say_once(line: str) -> None:
-    """A program may build `SamplingParams` for each of a million prompts."""
-    logger.warning("%s", line)

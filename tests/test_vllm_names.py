@@ -9,6 +9,7 @@ import pytest
 
 from camshaft import ConfigError, InvalidRequestError, SamplingParams, vllm_names
 from camshaft.config import build_config
+from camshaft.errors import warn_once
 from camshaft.frontend.cli import main
 from camshaft.frontend.cli.daemon import read_settings
 from tests.support.processes import CHECKOUT
@@ -16,7 +17,7 @@ from tests.support.processes import CHECKOUT
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    vllm_names._say_once.cache_clear()
+    warn_once.cache_clear()
 
 
 def parse(line):

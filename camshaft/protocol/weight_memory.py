@@ -26,8 +26,9 @@ def check_weights_fit(config: EngineConfig, bytes_by_rank: list[int]) -> None:
     needs = [("this machine", sum(bytes_by_rank), available_memory())]
     remedy = "use a smaller model or int8 quantization"
     if config.device == "cuda":
-        pairs = enumerate(zip(bytes_by_rank, find_gpus(len(bytes_by_rank)), strict=True))
-        needs = [(f"GPU {n} ({gpu.name})", needed, free_bytes(gpu)) for n, (needed, gpu) in pairs]
+        gpus = find_gpus(len(bytes_by_rank))
+        places = [f"GPU {n} ({gpu.name})" for n, gpu in enumerate(gpus)]
+        needs = list(zip(places, bytes_by_rank, free_bytes(gpus), strict=True))
         remedy = "use a smaller model, a quantized GGUF file or a larger tensor_parallel_size"
     for place, needed, free in needs:
         if needed > free:

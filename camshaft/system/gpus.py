@@ -7,6 +7,7 @@ GPU, which would take memory on each, and fail on one that is full or in exclusi
 import ctypes
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from camshaft.errors import ConfigError
+from camshaft.errors import ConfigError, warn_once
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def has_usable_gpu() -> bool:
     try:
         find_gpus(1)
     except ConfigError as error:
-        _warn_once(f"Running on the CPU. {error}")
+        warn_once(logger, f"Running on the CPU. {error}")
         return False
     return True
 
@@ -73,15 +74,16 @@ def find_gpus(needed: int) -> list[Gpu]:
     return found[:needed]
 
 
-def free_bytes(gpu: Gpu) -> int:
-    """All of its memory, if the driver won't say: as for a MIG slice."""
-    query = "--query-gpu=memory.free", "--format=csv,noheader,nounits"
+def free_bytes(gpus: list[Gpu]) -> list[int]:
+    """Returns each GPU's free memory, or its total if the driver won't say, as for a MIG slice."""
+    command = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
     try:
-        command = ["nvidia-smi", f"--id=GPU-{gpu.uuid}", *query]
-        done = subprocess.run(command, capture_output=True, timeout=PROBE_SECONDS, check=True)
-        return int(done.stdout) << 20
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return gpu.total_bytes
+        report = subprocess.run(command, capture_output=True, timeout=PROBE_SECONDS).stdout
+    except (OSError, subprocess.SubprocessError):
+        report = b""
+    rows = re.findall(rb"^GPU-(\S+), *(\d+)", report, re.MULTILINE)
+    free = {uuid.decode(): int(mebibytes) << 20 for uuid, mebibytes in rows}
+    return [free.get(gpu.uuid, gpu.total_bytes) for gpu in gpus]
 
 
 def check_triton_can_build() -> None:
@@ -126,8 +128,3 @@ def _probe(visible: str | None) -> list[Gpu] | str:
         lines = [line for line in done.stderr.rpartition("\n  ")[2].splitlines()[1:] if line]
         return (lines[0] if lines else f"it ended with status {done.returncode}").rstrip(".") + "."
     return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[Gpu])
-
-
-@cache
-def _warn_once(line: str) -> None:
-    logger.warning("%s", line)

@@ -63,10 +63,9 @@ def _choose_gpus(devices: str, flags: dict[str, Any]) -> None:
 def _describe_devices(config: EngineConfig) -> list[str]:
     if config.device == "cpu":
         return [f"the CPU, threads: {threads_for(config)}"] * config.tensor_parallel_size
-    return [
-        f"GPU {n} ({gpu.name}, {free_bytes(gpu) / 1e9:.1f} GB free)"
-        for n, gpu in enumerate(find_gpus(config.tensor_parallel_size))
-    ]
+    gpus = find_gpus(config.tensor_parallel_size)
+    free = free_bytes(gpus)
+    return [f"GPU {n} ({gpu.name}, {free[n] / 1e9:.1f} GB free)" for n, gpu in enumerate(gpus)]
 
 
 def _describe_shard(shard: Shard, shape: ModelConfig) -> str:

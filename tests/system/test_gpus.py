@@ -28,7 +28,8 @@ class cuda:
             name=f"Card {n}", uuid=f"id{n}", total_memory=80 << 30, major=major, minor=minor
         )
 """
-NVIDIA_SMI = '#!/bin/sh\ncase "$1" in --id=GPU-id0) echo 20000;; *) echo 3000;; esac\n'
+# Its order isn't CUDA's, and it has no figure for one GPU.
+NVIDIA_SMI = "#!/bin/sh\nprintf 'GPU-id1, 3000\\nGPU-id2, [N/A]\\nGPU-id0, 20000\\n'\n"
 
 
 @pytest.fixture
@@ -109,3 +110,5 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_looked_for(machine,
     assert "The weights take 4.0 GB on GPU 1 (Card 1), but only 3.1 GB of memory is free" in line
     plan = run(CAMSHAFT, "launch", tmp_path, "--dry-run", env=machine)
     assert plan.returncode == 0 and "GPU 0 (Card 0, 21.0 GB free)" in plan.stdout
+    third = machine | {"CAPABILITIES": "90 90 90"}
+    assert choose(third, "print(gpus.free_bytes(gpus.find_gpus(3))[2] >> 30)")[0] == "80\ncuda"
