@@ -10,7 +10,7 @@ from workloads import describe_machine, sized
 
 from camshaft import LLM
 from camshaft.frontend.model.files import ModelFiles
-from camshaft.frontend.model.settings import read_model_shape
+from camshaft.frontend.model.loading import read_model_shape
 from camshaft.protocol.sharding import Shard
 
 EMPTY = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 4}

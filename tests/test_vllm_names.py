@@ -7,7 +7,7 @@ import shlex
 import click
 import pytest
 
-from camshaft import ConfigError, InvalidRequestError, SamplingParams, vllm_names
+from camshaft import ConfigError, InvalidRequestError, SamplingParams
 from camshaft.config import build_config
 from camshaft.errors import warn_once
 from camshaft.frontend.cli import main

@@ -4,21 +4,24 @@ import math
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from camshaft.system import cgroups
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUP_MOUNTS = Path("/sys/fs/cgroup")
+_CGROUP_V2 = ""  # the unified hierarchy is listed with no controller's name
 
 
 def usable_cores() -> int:
     """Physical cores, because two threads on one core would share its vector units."""
     cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-    return min([cores, *map(math.ceil, cgroups.cpu_limits())])
+    return min([cores, *map(math.ceil, _cpu_quotas())])
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *cgroups.memory_headrooms()])
+    return min([psutil.virtual_memory().available, *_memory_headrooms()])
 
 
 def mappable_memory() -> int:
@@ -47,3 +50,50 @@ def cache_folder() -> Path:
 def state_folder() -> Path:
     """For what can't be made again. Raises `RuntimeError` if the user has no home folder."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "camshaft"
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """Each quota that applies, in cores."""
+    for folder in _cgroup_folders(_CGROUP_V2):
+        quota, period = _read_words(folder / "cpu.max") or ("max", "")
+        if quota != "max":
+            yield int(quota) / int(period)
+    for folder in _cgroup_folders("cpu"):
+        [quota] = _read_words(folder / "cpu.cfs_quota_us") or ["-1"]
+        if quota != "-1":
+            yield int(quota) / int(_read_words(folder / "cpu.cfs_period_us")[0])
+
+
+def _memory_headrooms() -> Iterator[int]:
+    """The bytes left under each limit. Page cache counts as free, since it can be dropped."""
+    for hierarchy, limit_file, used_field in (
+        (_CGROUP_V2, "memory.max", "anon"),
+        ("memory", "memory.limit_in_bytes", "total_rss"),  # "no limit" is a huge number here
+    ):
+        for folder in _cgroup_folders(hierarchy):
+            [limit] = _read_words(folder / limit_file) or ["max"]
+            if limit != "max":
+                words = _read_words(folder / "memory.stat")  # sandboxes such as gVisor have none
+                used = dict(zip(words[::2], words[1::2], strict=True)).get(used_field, 0)
+                yield int(limit) - int(used)
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """The folders of this process's folder and of those above it, whose limits apply too.
+
+    In a container the folder's own folder may be mounted as the top one. Then the deeper paths
+    don't exist, and read as having no limit.
+    """
+    for line in _CGROUP_MEMBERSHIP.read_text().splitlines() if _CGROUP_MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            return [_CGROUP_MOUNTS / controller / folder for folder in (own, *own.parents)]
+    return []
+
+
+def _read_words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

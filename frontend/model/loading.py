@@ -3,21 +3,33 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from camshaft.config import CPU_STEP_ROWS, EngineConfig
-from camshaft.errors import ConfigError
+from camshaft.errors import ConfigError, ModelError
+from camshaft.frontend.model.families import read_shape, text_model
+from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.generation_config import read_generation_config
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
 from camshaft.frontend.model.gguf.files import GgufFiles
-from camshaft.frontend.model.settings import ModelSettings, read_model_settings, read_model_shape
-from camshaft.frontend.model.tasks import PoolingSettings
+from camshaft.frontend.model.tasks import PoolingSettings, add_pooler
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
 # In place of the CPU's default. Whole inputs would leave a step of that size a quarter empty.
 _ENCODER_ROWS = 1024
+
+
+class ModelSettings(NamedTuple):
+    shape: ModelConfig
+    eos_token_ids: list[int]
+    suppressed_token_ids: list[int]
+    sampling_defaults: dict[str, Any]
+    max_tokens_cap: int | None  # for requests over HTTP
+    pooling: PoolingSettings | None
 
 
 class FoundModel(NamedTuple):
@@ -31,7 +43,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     """Downloads what is missing, and the weights last: a refusal is quick."""
     open_files = partial(_open_files, config)
     files = open_files(config.model, config.revision, is_gguf=config.load_format == "gguf")
-    settings = read_model_settings(files, config)
+    shape, pooling = add_pooler(read_model_shape(files, config.hf_overrides), files, config)
+    settings = ModelSettings(shape, *read_generation_config(files, config, shape), pooling)
     longest = settings.shape.max_position_embeddings
     if (config.max_model_len or 0) > longest:
         raise ConfigError(
@@ -71,6 +84,26 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     if with_weights and not is_dummy:
         start = describe([its_files.fetch_weights(shape) for shape, its_files in models])
     return FoundModel(start, settings, tokenizer_files, files)
+
+
+def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:
+    try:
+        config = _override(text_model(files.read_json("config.json")), text_model(overrides or {}))
+        return files.adapt_shape(read_shape(config))
+    except Unsupported as error:
+        raise ModelError(f"{files.name} is not supported: {error}") from None
+    except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
+        source = f"config.json of {files.name}" + (", with hf_overrides," if overrides else "")
+        raise ModelError(f"{source} is not valid: {error}") from None
+
+
+def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Rotary scaling has two spellings. Either replaces both, and the model keeps its theta."""
+    spellings = {"rope_scaling", "rope_parameters"}
+    if spellings & overrides.keys():
+        theta = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
+        config = config | dict.fromkeys(spellings) | {"rope_theta": theta}
+    return config | overrides
 
 
 def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> None:

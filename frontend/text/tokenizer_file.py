@@ -11,6 +11,7 @@ import tokenizers
 
 from camshaft.errors import ModelError
 from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.gguf.vocabulary import BYTE_LEVEL, SPACE_MARK, sentence_piece_decoder
 from camshaft.frontend.model.sentence_modules import asks_for_lower_case
 from camshaft.frontend.text.templates.messages import MARK
 
@@ -19,7 +20,6 @@ _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_OF_CHARACTER = {
     chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)
 }
-_SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 # The class that transformers takes for a model_type, if the files name none
 _ENCODER_CLASSES = {
     "bert": "BertTokenizer",
@@ -120,7 +120,7 @@ def _encoder_steps(
         return {"normalizer": None, "pre_tokenizer": splitter}
     if class_name == "XLMRobertaTokenizer":
         where = "always" if settings.get("add_prefix_space", True) else "never"
-        metaspace = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": where}
+        metaspace = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": where}
         splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
         kept = [step for step in _normalizer_steps(parts) if step["type"] == "Precompiled"]
         return _normalizing(kept) | {"pre_tokenizer": splitter}
@@ -141,29 +141,22 @@ def _llama_spacing(
     if config.get("model_type") == "mistral":  # transformers takes these files as they are
         return {}
 
-    decoders: list[dict[str, Any]] = [
-        {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
     if settings.get("add_prefix_space") is False:
         where = "never"
     else:
         where = "always" if settings.get("legacy") and class_name == "LlamaTokenizer" else "first"
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    metaspace = {"replacement": _SPACE_MARK, "prepend_scheme": where, "split": False}
+    metaspace = {"replacement": SPACE_MARK, "prepend_scheme": where, "split": False}
     return {
         "normalizer": None,
         "pre_tokenizer": {"type": "Metaspace", **metaspace},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": sentence_piece_decoder(strips_space=where != "never"),
     }
 
 
 def _one_token_for_each_byte() -> dict[str, Any]:
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     return {
         "version": "1.0",
         "model": {"type": "BPE", "vocab": BYTE_OF_CHARACTER, "merges": []},
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
+        "pre_tokenizer": BYTE_LEVEL,
+        "decoder": BYTE_LEVEL,
     }

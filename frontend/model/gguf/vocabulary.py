@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from camshaft.frontend.model.families.options import Fields, refuse_unless
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # the types of token
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 _TURN_ENDS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
     *("<eos>", "</s>"),
 }
 _UNMARKED_TURN_ENDS = {"<end_of_turn>", "<turn|>", "<|tool_response>"}
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -135,11 +135,11 @@ class Vocabulary:
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
             for each in patterns
         ]
-        steps.append(_BYTE_LEVEL | {"use_regex": False})
+        steps.append(BYTE_LEVEL | {"use_regex": False})
         return {
             "model": {"merges": self._merges(), "ignore_merges": is_like_llama3},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "decoder": _BYTE_LEVEL,
+            "decoder": BYTE_LEVEL,
         }, is_like_llama3
 
     def _sentence_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
@@ -148,20 +148,27 @@ class Vocabulary:
         is_gemma4 = "gemma4" in self._given.pick("model", "pre").values()
         is_gemma = self._metadata.get("general.architecture") in ("gemma3", "gemma4")
         merges = self._merges() if is_gemma4 else self._merges_by_score(vocab)
-        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}]
-        decoders: list[dict[str, Any]] = [
-            {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if self._given.get("add_space_prefix", not is_gemma):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE_MARK})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
+        adds_space = self._given.get("add_space_prefix", not is_gemma)
+        if adds_space:
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         return {
             "model": {"merges": merges, "byte_fallback": True, "unk_token": self._named("unknown")},
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            "decoder": sentence_piece_decoder(strips_space=adds_space),
         }, True
+
+
+def sentence_piece_decoder(strips_space: bool) -> dict[str, Any]:
+    """Returns tokenizer.json's decoder for SentencePiece. It may strip a text's first space."""
+    steps: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if strips_space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": steps}
 
 
 def _enclosing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:

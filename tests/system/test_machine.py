@@ -1,8 +1,8 @@
-"""The files are laid out as the kernel and container runtimes lay them out."""
+"""Limits of cgroups, whose files are laid out as the kernel and container runtimes do."""
 
 import pytest
 
-from camshaft.system import cgroups, machine
+from camshaft.system import machine
 
 V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n0::/\n"
 NO_V1_LIMIT = "9223372036854771712"
@@ -23,8 +23,8 @@ def lay_out(tmp_path, monkeypatch):
         for name, text in {"self": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "self")
-        monkeypatch.setattr(cgroups, "_MOUNTS", tmp_path)
+        monkeypatch.setattr(machine, "_CGROUP_MEMBERSHIP", tmp_path / "self")
+        monkeypatch.setattr(machine, "_CGROUP_MOUNTS", tmp_path)
 
     return write
 
@@ -49,10 +49,10 @@ def lay_out(tmp_path, monkeypatch):
 )
 def test_limits_count(lay_out, membership, files):
     lay_out(membership, files)
-    assert (machine.available_memory(), list(cgroups.cpu_limits())) == (4000, [0.5])
+    assert (machine.available_memory(), list(machine._cpu_quotas())) == (4000, [0.5])
     assert machine.usable_cores() == 1
 
 
 def test_no_limit_is_no_limit(lay_out):
     lay_out(V1, {"memory/memory.limit_in_bytes": NO_V1_LIMIT, "cpu/cpu.cfs_quota_us": "-1"})
-    assert not list(cgroups.cpu_limits()) and 1e8 < machine.available_memory() < 1e14
+    assert not list(machine._cpu_quotas()) and 1e8 < machine.available_memory() < 1e14
