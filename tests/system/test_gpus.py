@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import TINY_SHAPE
-from tests.support.processes import CAMSHAFT, run
+from tests.support.processes import CAMSHAFT, CHECKOUT, run
 
 # It has no mem_get_info or set_device, which would make a context.
 TORCH = """
@@ -46,6 +46,7 @@ def machine(tmp_path):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     places = dict.fromkeys(["PATH", "CPATH", "PYTHONPATH", "LD_LIBRARY_PATH"], str(tmp_path))
+    places["PYTHONPATH"] += f":{CHECKOUT}"
     kept = {k: v for k, v in os.environ.items() if k not in ("CUDA_VISIBLE_DEVICES", "CC")}
     return kept | places | {"CAPABILITIES": "90 86"}
 
