@@ -1,6 +1,5 @@
 """`camshaft run-batch`, which answers a batch file with its own engine or with a daemon."""
 
-import asyncio
 import contextlib
 import io
 import itertools
@@ -152,13 +151,7 @@ def _through_daemon(flags: dict[str, Any]) -> Iterator[Destination]:
 def _over_http(flags: dict[str, Any]) -> Iterator[Destination]:
     from camshaft.frontend.batches.command.over_http import HttpDaemon
 
-    async def drop_open_lines() -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
     daemon = HttpDaemon(flags["url"], flags["api_key"], flags["priority"])
     connections = min(2 * daemon.count_slots(), _MAX_CONNECTIONS)
-    with contextlib.closing(LoopThread(drop_open_lines)) as loop:
+    with contextlib.closing(LoopThread()) as loop:
         yield Destination(loop, daemon.answer, connections)

@@ -40,25 +40,19 @@ request_logger = logging.getLogger("camshaft.requests")
 class Observer:
     """Hears what happens to requests. This base class ignores it all, and `Metrics` counts it."""
 
-    def on_admitted(self, priority: int, prompt_tokens: int, stats: RequestStats) -> None:
-        """Called once for a request. The other methods are called for each of its sequences."""
+    def on_admitted(self, job: Job, prompt_tokens: int, stats: RequestStats) -> None:
+        """Note a request's start. The other methods are called for each of its sequences."""
 
-    def on_preempted(self, priority: int, times: int) -> None:
+    def on_preempted(self, job: Job, times: int) -> None:
         pass
 
-    def on_first_tokens(self, priority: int, count: int, seconds: float) -> None:
-        pass
-
-    def on_later_tokens(self, priority: int, count: int, seconds_since_last: float) -> None:
-        pass
-
-    def on_tenant_served(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
-        pass
+    def on_tokens(self, job: Job, count: int, seconds: float, are_first: bool) -> None:
+        """`seconds` is the time since the sequence's last tokens, or else since its arrival."""
 
     def on_drafts(self, verified: int, accepted: int) -> None:
         pass
 
-    def on_ended(self, priority: int, outcome: str, seconds: float) -> None:
+    def on_ended(self, job: Job, outcome: str, seconds: float) -> None:
         """`outcome` is a finish reason, or the name of a failure."""
 
 
@@ -120,16 +114,14 @@ class LiveRequest(ABC, Generic[AnySequence]):
         return message
 
     def _note_stats(self, sequence: LiveSequence, stats: RequestStats) -> None:
-        priority = self.job.priority
         if preemptions := stats.preemptions - sequence.preemptions:
             sequence.preemptions = stats.preemptions
             self.metrics.preemptions += preemptions
-            self._observer.on_preempted(priority, preemptions)
+            self._observer.on_preempted(self.job, preemptions)
         if self.metrics.queue_seconds is None:
             self.metrics.queue_seconds = stats.queue_seconds
             self.cached_tokens = stats.cached_tokens
-            self._observer.on_admitted(priority, len(self.prompt.token_ids), stats)
-            self._observer.on_tenant_served(self.job.tenant.name, len(self.prompt.token_ids), 0)
+            self._observer.on_admitted(self.job, len(self.prompt.token_ids), stats)
 
 
 class LiveInput(LiveRequest[LiveSequence]):
@@ -165,7 +157,7 @@ class LiveInput(LiveRequest[LiveSequence]):
 
     def _end(self, outcome: str) -> None:
         self.outcome = outcome
-        self._observer.on_ended(self.job.priority, outcome, time.monotonic() - self._submitted)
+        self._observer.on_ended(self.job, outcome, time.monotonic() - self._submitted)
         self._has_ended.set()
 
 
@@ -242,16 +234,12 @@ class LiveGeneration(LiveRequest["Choice"]):
 
     def _note_tokens(self, choice: "Choice", count: int) -> None:
         now = time.monotonic()
-        previous = choice.last_token_time
+        seconds = now - (choice.last_token_time or self._submitted)
+        self._observer.on_tokens(self.job, count, seconds, are_first=not choice.last_token_time)
         choice.last_token_time = now
         self._output_tokens += count
-        self._observer.on_tenant_served(self.job.tenant.name, 0, count)
-        if previous is not None:
-            self._observer.on_later_tokens(self.job.priority, count, now - previous)
-            return
-        self._observer.on_first_tokens(self.job.priority, count, now - self._submitted)
         if self.metrics.first_token_seconds is None:
-            self.metrics.first_token_seconds = now - self._submitted
+            self.metrics.first_token_seconds = seconds
 
     def _note_drafts(self, verified: int, accepted: int) -> None:
         self.metrics.draft_tokens += verified
@@ -262,7 +250,7 @@ class LiveGeneration(LiveRequest["Choice"]):
         job = self.job
         seconds = time.monotonic() - self._submitted
         for _ in range(choices):
-            self._observer.on_ended(job.priority, outcome, seconds)
+            self._observer.on_ended(job, outcome, seconds)
         self._outcomes += [outcome] * choices
         if len(self._outcomes) == job.params.n:
             self.metrics.total_seconds = seconds

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 
 from camshaft.frontend.engine.live_requests import Observer
+from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.status import Latency, PriorityStatus, Status, TenantStatus
 from camshaft.protocol.messages import Load, RequestStats
 
@@ -75,35 +76,30 @@ class Metrics(Observer):
         self._totals = Tally[str]()
         self._level(0)
 
-    def on_admitted(self, priority: int, prompt_tokens: int, stats: RequestStats) -> None:
-        level = self._level(priority)
+    def on_admitted(self, job: Job, prompt_tokens: int, stats: RequestStats) -> None:
+        level = self._level(job.priority)
         self._count("prompt_tokens", prompt_tokens, level)
         self._count("prefix_cache_queries", prompt_tokens)
         self._count("prefix_cache_hits", stats.cached_tokens)
         self._time("request_queue_time_seconds", stats.queue_seconds, level)
+        self._tenants.find(job.tenant.name).prompt_tokens += prompt_tokens
 
-    def on_preempted(self, priority: int, times: int) -> None:
-        self._count("num_preemptions", times, self._level(priority))
+    def on_preempted(self, job: Job, times: int) -> None:
+        self._count("num_preemptions", times, self._level(job.priority))
 
-    def on_first_tokens(self, priority: int, count: int, seconds: float) -> None:
-        level = self._level(priority)
+    def on_tokens(self, job: Job, count: int, seconds: float, are_first: bool) -> None:
+        level = self._level(job.priority)
+        latency = "time_to_first_token_seconds" if are_first else "inter_token_latency_seconds"
         self._count("generation_tokens", count, level)
-        self._time("time_to_first_token_seconds", seconds, level)
-
-    def on_later_tokens(self, priority: int, count: int, seconds_since_last: float) -> None:
-        level = self._level(priority)
-        self._count("generation_tokens", count, level)
-        self._time("inter_token_latency_seconds", seconds_since_last, level)
-
-    def on_tenant_served(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
-        self._tenants.count(tenant, prompt_tokens, output_tokens)
+        self._time(latency, seconds, level)
+        self._tenants.find(job.tenant.name).generated_tokens += count
 
     def on_drafts(self, verified: int, accepted: int) -> None:
         self._count("spec_decode_num_draft_tokens", verified)
         self._count("spec_decode_num_accepted_tokens", accepted)
 
-    def on_ended(self, priority: int, outcome: str, seconds: float) -> None:
-        level = self._level(priority)
+    def on_ended(self, job: Job, outcome: str, seconds: float) -> None:
+        level = self._level(job.priority)
         self._outcomes.labels(self._model, level.label, outcome).inc()
         if outcome in _FINISH_REASONS:
             self._successes.labels(self._model, outcome).inc()
@@ -215,13 +211,11 @@ class _TenantCollector:
         self._model = model_name
         self.by_label: dict[str, TenantStatus] = {}
 
-    def count(self, tenant: str, prompt_tokens: int, output_tokens: int) -> None:
+    def find(self, tenant: str) -> TenantStatus:
         if tenant not in self.by_label:
             tenant = tenant if len(self.by_label) < MAX_TENANT_LABELS else "other"
             self.by_label.setdefault(tenant, TenantStatus(tenant))
-        totals = self.by_label[tenant]
-        totals.prompt_tokens += prompt_tokens
-        totals.generated_tokens += output_tokens
+        return self.by_label[tenant]
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         for name, field, text in (

@@ -26,7 +26,10 @@ Result = TypeVar("Result")
 
 
 def json_response(body: object) -> Response:
-    return Response(encode(body), media_type="application/json")
+    """Send a value as JSON. Bytes are JSON already."""
+    return Response(
+        body if isinstance(body, bytes) else encode(body), media_type="application/json"
+    )
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
@@ -69,7 +72,7 @@ class GenerationResponse(Response):
                 await unless_disconnected(receive, self._stream(send))
             else:
                 body = await unless_disconnected(receive, self._running.whole())
-                await Response(body, media_type="application/json")(scope, receive, send)
+                await json_response(body)(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:

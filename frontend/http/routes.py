@@ -78,9 +78,7 @@ class _Routes:
             return json_response(await self._api.delete_response(id, caller))
         if request.query_params.get("stream") == "true":
             raise StatusError("A stored response can't be streamed. Leave stream out.", "stream")
-        return Response(
-            await self._api.retrieve_response(id, caller), media_type="application/json"
-        )
+        return json_response(await self._api.retrieve_response(id, caller))
 
     async def list_models(self, request: Request) -> Response:
         return json_response(self._api.list_models())
@@ -102,7 +100,7 @@ class _Routes:
         """Make a route that answers a JSON body with another."""
 
         async def answer(request: Request) -> Response:
-            return Response(await self._with_body(request, handle), media_type="application/json")
+            return json_response(await self._with_body(request, handle))
 
         return Route(path, answer, methods=["POST"])
 

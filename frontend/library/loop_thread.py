@@ -55,11 +55,11 @@ class LoopThread:
     loop's thread ever holds a task.
     """
 
-    def __init__(self, shut_down: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self) -> None:
         import uvloop
 
+        self.end_tasks: Callable[[], Awaitable[None]] = self._cancel_all  # `close` calls it
         self._loop = uvloop.new_event_loop()
-        self._shut_down = shut_down
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
@@ -135,6 +135,15 @@ class LoopThread:
         self._loop.run_forever()
         self._loop.run_until_complete(self._shut_down())
         self._loop.close()
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        await self.end_tasks()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _cancel_all(self) -> None:
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
 
 
 def _new_future() -> Future[Any]:

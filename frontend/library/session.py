@@ -26,10 +26,11 @@ class Session:
     def __init__(self, open_service: Callable[[], Awaitable[Service]]) -> None:
         if sys.platform != "linux":
             raise ConfigError("Camshaft runs only on Linux. Elsewhere, use WSL 2 or a container.")
-        self.loop = LoopThread(self._shut_down)
+        self.loop = LoopThread()
 
         async def open_it() -> None:
             self.service = await open_service()
+            self.loop.end_tasks = self.service.close  # they then fail with the service's error
 
         try:
             self.loop.call(open_it)
@@ -121,12 +122,3 @@ class Session:
 
     def close(self) -> None:
         self.loop.close()
-
-    async def _shut_down(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        if hasattr(self, "service"):
-            await self.service.close()  # every task then ends with the service's own error
-        else:
-            for task in tasks:
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

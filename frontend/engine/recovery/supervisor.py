@@ -67,15 +67,14 @@ class Supervisor:
         return ready
 
     async def measure_load(self) -> Load | None:
-        return await self._core.measure_load() if self.state in ("ready", "stalled") else None
+        return await self._core.measure_load() if self._is_up else None
 
     async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
         """Compile, waiting through restarts. Return None if the engine stops for good."""
         while grammar not in self._fatal_grammars:
             if self.state == "dead":
                 return None
-            is_up = self.state in ("ready", "stalled")
-            if is_up and (compiled := await self._core.compile_grammar(grammar, priority)):
+            if self._is_up and (compiled := await self._core.compile_grammar(grammar, priority)):
                 return compiled
             await asyncio.sleep(0.05)  # polling will do: this is rare, and a restart takes seconds
         return GrammarCompiled(0, "compiling it crashed the engine.")
@@ -86,11 +85,15 @@ class Supervisor:
             self._task.cancel()
         self._core.stop()
 
+    @property
+    def _is_up(self) -> bool:
+        return self.state in ("ready", "stalled")
+
     def _spawn(self) -> CoreProcess:
         return CoreProcess(self._config.tensor_parallel_size, self._on_outputs)
 
     def _send(self, message: ToCore) -> None:
-        if self.state in ("ready", "stalled"):
+        if self._is_up:
             self._core.send(message)
 
     def _on_outputs(self, message: Outputs) -> None:

@@ -122,10 +122,8 @@ def test_a_frontend_that_falls_behind_lets_little_pile_up_before_an_urgent_token
     read = []
 
     class Reader(Observer):
-        def on_first_tokens(self, priority, count, seconds):
-            read.append(priority)
-
-        on_later_tokens = on_first_tokens
+        def on_tokens(self, job, count, seconds, are_first):
+            read.append(job.priority)
 
     async def fall_behind_and_cut_in(engine):
         llm.generate("blocks this loop", SamplingParams(max_tokens=1000, ignore_eos=True))
