@@ -10,7 +10,7 @@ from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
 from camshaft.frontend.engine.live_requests import LiveGeneration, Observer
 from camshaft.frontend.engine.pooling_rules import PoolingRules
-from camshaft.frontend.engine.pooling_run import PoolingRunner
+from camshaft.frontend.engine.pooling_run import PoolingJobRunner
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.model.files import ModelFiles
@@ -109,7 +109,7 @@ class LocalEngine:
             vector_size=settings.shape.vector_size,
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
-        self._pooling = PoolingRunner(
+        self._pooling = PoolingJobRunner(
             self._journal, start.config.token_budget, window_size(self.info)
         )
         if settings.pooling:

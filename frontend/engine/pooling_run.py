@@ -23,7 +23,7 @@ _STEPS_IN_WINDOW = 4  # two in flight, the next, and one whose outputs the front
 _UNUSED_PARAMS = SamplingParams()  # a `Job` must have some
 
 
-class PoolingRunner:
+class PoolingJobRunner:
     def __init__(self, journal: Journal, token_budget: int, max_sequences: int) -> None:
         # The window is in tokens. A tiny input counts for more, so that they can't fill the queue.
         self.feeder = Feeder(_STEPS_IN_WINDOW * token_budget)

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 def json_response(body: object) -> Response:
-    """Send a value as JSON. Bytes are JSON already."""
+    data = body if isinstance(body, bytes) else encode(body)  # bytes are JSON already
     return Response(
         body if isinstance(body, bytes) else encode(body), media_type="application/json"
     )
