@@ -1,4 +1,4 @@
-"""Records the model once, then runs each step: the recorded table, and the sampler."""
+"""The CPU's `Backend`. It records the model once, and then replays it and samples each step."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.kernels import kv_cache, operation, sampler
 from camshaft.workers.backends.cpu.kernels.linear import Epilogue, LinearArguments
 from camshaft.workers.backends.cpu.kernels.threads import Threads
-from camshaft.workers.backends.cpu.program import Executor, StepArrays
+from camshaft.workers.backends.cpu.program import Interpreter, StepArrays
 from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
 from camshaft.workers.backends.interface import Backend
@@ -19,46 +19,48 @@ from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.slots import SlotTables
 
-_LOGIT_ROWS = 96  # logits are made this many rows at a time: a row is as long as the vocabulary
+# A row of logits is as long as the vocabulary, so only this many are computed at a time.
+_LOGIT_ROWS = 96
 
 
 class CpuBackend(Recorder, Backend):
     is_interruptible = True
 
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
-        config, shape, layout = self.config, self.shape, self.layout
-        pages = size.blocks * config.block_size // kv_cache.PAGE_TOKENS
-        cache_shape = pages, kv_cache.PAGE_TOKENS * layout.token_size
+        pages = size.blocks * self.config.block_size // kv_cache.PAGE_TOKENS
+        cache_shape = pages, kv_cache.PAGE_TOKENS * self.layout.token_size
         self.cache = lazy_zeros(cache_shape, np.float32, huge_pages=True)
-        states_shape = size.groups.num_states, layout.state_size
+        states_shape = size.groups.num_states, self.layout.state_size
         self.states = lazy_zeros(states_shape, np.float32, huge_pages=True)
 
         hidden = self.model.forward()
-        self._outputs = hidden if shape.pooler else self._record_head(hidden)
+        self._outputs = hidden if self.shape.pooler else self._record_head(hidden)
         self._program = self.table.finish()
-        scratch_floats = max(sampler.scratch_floats(shape.vocab_size), self.table.scratch_floats())
-        threads = Threads(threads_for(config), scratch_floats)
-        self._executor = Executor(threads, tables, stops_by_itself=self.communicator.size == 1)
-        if not shape.pooler:
-            self._sampler = sampler.Sampler(threads, tables, shape.vocab_size)
+        vocab_size = self.shape.vocab_size
+        scratch_floats = max(sampler.scratch_floats(vocab_size), self.table.scratch_floats())
+        threads = Threads(threads_for(self.config), scratch_floats)
+        is_only_rank = self.communicator.size == 1
+        self._interpreter = Interpreter(threads, tables, polls_interrupts=is_only_rank)
+        if not self.shape.pooler:
+            self._sampler = sampler.Sampler(threads, tables, vocab_size)
 
     def launch(self, batch: Batch) -> Finished[Samples]:
-        arrays = StepArrays.of(batch, self.query_groups)
+        arrays = StepArrays.from_batch(batch, self.queries_per_kv_head)
         self._run_program(batch, arrays)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for first in range(0, len(batch.output_rows), _LOGIT_ROWS):
             part = replace(batch, output_rows=batch.output_rows[first : first + _LOGIT_ROWS])
-            if first:  # the table's last operation has made the first rows' logits
+            if first:  # the program ends with the LM head, so it has made the first part's logits
                 head = self._program[-1:].copy()
                 head["source"] += 4 * first * head["source_stride"]
-                self._executor.run(head, part, arrays._replace(output_rows=part.output_rows))
+                self._interpreter.run(head, part, arrays._replace(output_rows=part.output_rows))
             if batch.is_interrupted():
                 break
-            self._sampler.sample(self._whole_logits(len(part.output_rows)), part, samples, first)
+            self._sampler.sample(self._gather_logits(len(part.output_rows)), part, samples, first)
         return Finished(None if batch.is_interrupted() else samples)
 
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
-        self._run_program(batch, StepArrays.of(batch, self.query_groups))
+        self._run_program(batch, StepArrays.from_batch(batch, self.queries_per_kv_head))
         vectors = self._outputs.memory[: len(batch.output_rows), : self._outputs.width]
         return Finished(None if batch.is_interrupted() else vectors.copy())
 
@@ -73,33 +75,34 @@ class CpuBackend(Recorder, Backend):
             operation.BFLOAT16_PAIRS: "bfloat16",
             operation.QUANTIZED: "int8",
         }
-        products = " and ".join(sorted({names.get(each, "float32") for each in formats}))
-        return f"{products} arithmetic and a {self.arithmetic.cache_name} KV cache"
+        used = " and ".join(sorted({names.get(each, "float32") for each in formats}))
+        return f"{used} arithmetic and a {self.arithmetic.cache_name} KV cache"
 
     def _record_head(self, hidden: Buffer) -> Buffer:
-        cap, head = self.shape.final_logit_softcapping, self.model.head
+        cap = self.shape.final_logit_softcapping
+        head = self.model.head
         kind = operation.CAPPED_LINEAR if cap else operation.LINEAR
         logits = self.table.buffer(head.outputs, only_output_rows=True, max_rows=_LOGIT_ROWS)
         return products.multiply(self.table, kind, hidden, head, logits, Epilogue(cap=cap or 0.0))
 
     def _run_program(self, batch: Batch, arrays: StepArrays) -> None:
+        """Run the whole program, pausing at each all-reduce."""
         done = 0
-        for end, memory, only_output_rows in self.sums:
-            self._executor.run(self._program[done:end], batch, arrays)
-            self.communicator.all_reduce(
-                memory[: len(batch.output_rows if only_output_rows else batch.slots)]
-            )
+        for end, memory, only_output_rows in self.all_reduces:
+            self._interpreter.run(self._program[done:end], batch, arrays)
+            rows = len(batch.output_rows if only_output_rows else batch.slots)
+            self.communicator.all_reduce(memory[:rows])
             done = end
-            if batch.is_interrupted():  # several ranks stop only here, all together
+            if batch.is_interrupted():  # with several ranks, all stop here together
                 return
-        self._executor.run(self._program[done:], batch, arrays)
+        self._interpreter.run(self._program[done:], batch, arrays)
 
-    def _whole_logits(self, rows: int) -> Floats:
+    def _gather_logits(self, rows: int) -> Floats:
+        """Return padded rows of logits for the whole vocabulary, from all ranks."""
         if self.communicator.size == 1:
             return self._outputs.memory
         size = self.shape.vocab_size
         whole = np.zeros((rows, padded(size)), np.float32)
-        whole[:, :size] = self.communicator.all_gather_columns(
-            self._outputs.memory[:rows], self.vocabulary_widths
-        )
+        own = self._outputs.memory[:rows]
+        whole[:, :size] = self.communicator.all_gather_columns(own, self.vocabulary_widths)
         return whole

@@ -1,8 +1,8 @@
-"""Runs a table of recorded operations on all threads, without returning to Python between them.
+"""Runs a *program*, a table of recorded operations, on all threads in one native call.
 
-Each operation is cut into tasks, numbered through the whole table. A thread takes the next number,
-waits until all tasks of earlier operations are finished, and runs it. How the work is cut never
-changes a result, because no sum is split between tasks.
+Each operation is cut into tasks, which are numbered through the whole table. A thread takes the
+next number, waits until all tasks of earlier operations are finished, and runs its task. How the
+work is cut never changes a result, because no sum is split between tasks.
 """
 
 from itertools import accumulate
@@ -18,12 +18,7 @@ from camshaft.workers.backends.batch import Batch, Ints
 from camshaft.workers.backends.cpu.codegen.atomics import fetch_add
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
-from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
-    floats,
-    kernel,
-)
+from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
 from camshaft.workers.backends.cpu.kernels import (
     attention,
     delta_rule,
@@ -37,7 +32,7 @@ from camshaft.workers.backends.cpu.kernels import (
 )
 from camshaft.workers.backends.cpu.kernels.operation import INT16_PAIRS, OPERATION, QUANTIZED, view
 from camshaft.workers.backends.cpu.kernels.threads import (
-    JOB_TYPES,
+    THREAD_ARGUMENT_TYPES,
     Threads,
     divide_up,
     finish_task,
@@ -48,12 +43,12 @@ from camshaft.workers.backends.cpu.kernels.threads import (
 )
 from camshaft.workers.slots import SlotTables
 
-_ROWS_IN_SMALL_TASK = 8
-_NEVER_INTERRUPTED = 2**62  # as a step's id
+_ROWS_PER_TASK = 8  # for the kinds that treat each row alone
+_NEVER_INTERRUPTED = 2**62  # a step id that the core's signal never reaches
 
 
 class StepArrays(NamedTuple):
-    """A batch, as the kernels read it."""
+    """The arrays of a `Batch` that the kernels read."""
 
     slots: Ints
     positions: Ints
@@ -62,52 +57,64 @@ class StepArrays(NamedTuple):
     output_rows: Ints
     request_starts: Ints
     states: Ints
-    # Attention's tasks, for each number of queries to a KV head that the model has, in one array
-    query_bounds: Ints
-    split_starts: Ints
+    # How attention's queries are cut into tasks. Layers can differ in their queries per KV head,
+    # so there is a list of bounds for each such number.
+    query_bounds: Ints  # those lists, one after another
+    split_starts: Ints  # where each list begins, and then the total length
 
     @classmethod
-    def of(cls, batch: Batch, query_groups: list[int]) -> "StepArrays":
-        splits = [batch.split_queries(group, attention.QUERIES_IN_TASK) for group in query_groups]
+    def from_batch(cls, batch: Batch, queries_per_kv_head: list[int]) -> "StepArrays":
+        splits = [batch.split_queries(n, attention.QUERIES_IN_TASK) for n in queries_per_kv_head]
         return cls(
-            *(batch.slots, batch.positions, batch.horizons, batch.segments, batch.output_rows),
-            np.array(batch.request_starts, np.int32),
-            batch.states,
-            np.concatenate([np.empty(0, np.int32), *splits]),
-            np.array([0, *accumulate(map(len, splits))], np.int32),
+            slots=batch.slots,
+            positions=batch.positions,
+            horizons=batch.horizons,
+            segments=batch.segments,
+            output_rows=batch.output_rows,
+            request_starts=np.array(batch.request_starts, np.int32),
+            states=batch.states,
+            query_bounds=np.concatenate([np.empty(0, np.int32), *splits]),
+            split_starts=np.array([0, *accumulate(map(len, splits))], np.int32),
         )
 
 
-class Executor:
-    """With `stops_by_itself`, the kernels read the core's signal between tasks."""
+class Interpreter:
+    """Runs programs. With `polls_interrupts`, it reads the core's signal between tasks."""
 
-    def __init__(self, threads: Threads, tables: SlotTables, stops_by_itself: bool) -> None:
-        self._threads, self._tables, self._stops_by_itself = threads, tables, stops_by_itself
-        program, number = numba.from_dtype(OPERATION)[::1], types.int64
-        column, table = types.int32[::1], types.int32[:, ::1]
-        arrays = *[column] * 6, table, column, column
-        self._number_tasks = compile_entry(_number_tasks, program, *[number] * 4, column)
+    def __init__(self, threads: Threads, tables: SlotTables, polls_interrupts: bool) -> None:
+        self._threads = threads
+        self._tables = tables
+        self._polls_interrupts = polls_interrupts
+        program = numba.from_dtype(OPERATION)[::1]
+        column = types.int32[::1]
+        table = types.int32[:, ::1]
+        self._number_tasks = compile_entry(_number_tasks, program, *[types.int64] * 4, column)
         self._run_tasks = compile_entry(
-            _run_tasks, *JOB_TYPES, program, *arrays, table, table, number, number
+            _run_tasks,
+            *THREAD_ARGUMENT_TYPES,
+            program,
+            *[table if name == "states" else column for name in StepArrays._fields],
+            *[table] * 2,  # tokens, blocks
+            *[types.int64] * 2,  # signals, step_id
         )
 
     def run(self, program: NDArray[Any], batch: Batch, arrays: StepArrays) -> None:
         counts = len(arrays.slots), len(arrays.output_rows), len(arrays.request_starts) - 1
         tasks = self._number_tasks(program, *counts, self._threads.count, arrays.split_starts)
         tables = self._tables.tokens, self._tables.blocks
-        step_id = batch.step_id if self._stops_by_itself else _NEVER_INTERRUPTED
-        interrupt = batch.interruptions.signals.ctypes.data, step_id
-        self._threads.run(self._run_tasks, tasks, program, *arrays, *tables, *interrupt)
+        signals = batch.interruptions.signals.ctypes.data
+        step_id = batch.step_id if self._polls_interrupts else _NEVER_INTERRUPTED
+        self._threads.run(self._run_tasks, tasks, program, *arrays, *tables, signals, step_id)
 
 
 def _number_tasks(
     program: Record, rows: int, output_rows: int, requests: int, threads: int, split_starts: Ints
 ) -> int:
+    """Write each operation's rows and tasks for this step into its header. Return the total."""
     total = 0
     for op in program:
-        op.rows = min(
-            (output_rows if op.only_output_rows else rows) * op.rows_per_token, op.max_rows
-        )
+        tokens = output_rows if op.only_output_rows else rows
+        op.rows = min(tokens * op.rows_per_token, op.max_rows)
         if op.rows == 0:
             op.tasks = 0
         elif op.kind >= operation.LINEAR:
@@ -119,7 +126,7 @@ def _number_tasks(
         elif op.kind == operation.SORT_BY_EXPERT:
             op.tasks = 1
         else:
-            op.tasks = min(divide_up(op.rows, _ROWS_IN_SMALL_TASK), 2 * threads)
+            op.tasks = min(divide_up(op.rows, _ROWS_PER_TASK), 2 * threads)
         op.first_task = total
         total += op.tasks
     return total
@@ -145,8 +152,11 @@ def _run_tasks(
     signals: int,
     step_id: int,
 ) -> None:
-    scratch, index = floats(scratch_array.ctypes.data), 0
-    ticket, interrupt = take_ticket(counters), (signals + 8 * INTERRUPTED, step_id)
+    """Take tasks and run them until none is left. Every thread runs this loop."""
+    scratch = floats(scratch_array.ctypes.data)
+    index = 0
+    ticket = take_ticket(counters)
+    interrupt = (signals + 8 * INTERRUPTED, step_id)
     while ticket < tasks:
         while ticket >= program[index].first_task + program[index].tasks:
             index += 1
@@ -157,7 +167,7 @@ def _run_tasks(
         if task == 0:
             fetch_add(signals + 8 * HEARTBEAT, 1)
         if is_interrupted(interrupt):
-            pass  # interrupted: skip the work, and the remaining tasks drain in microseconds
+            pass  # with their work skipped, the remaining tasks drain in microseconds
         elif op.kind >= operation.LINEAR:
             _multiply(view(op, linear.LinearArguments), task, scratch, interrupt)
         elif op.kind == operation.ATTEND:
@@ -169,7 +179,8 @@ def _run_tasks(
             rule = view(op, delta_rule.DeltaRuleArguments)
             # Go backwards: prompts come last in a step, and their tasks are the longest.
             request, head = divmod(op.tasks - 1 - task, rule.value_heads)
-            first, end = int(request_starts[request]), int(request_starts[request + 1])
+            first = int(request_starts[request])
+            end = int(request_starts[request + 1])
             delta_rule.run_head(rule, head, first, end, int(positions[first]), states, scratch)
         elif op.kind == operation.SORT_BY_EXPERT:
             experts.sort_rows(view(op, experts.ExpertArguments), scratch)
@@ -187,16 +198,12 @@ def _run_tasks(
                 elif op.kind == operation.EMBED_SEGMENTS:
                     _embed_row(op, row, segments[row], scratch)
                 elif op.kind == operation.POOL_SUM or op.kind == operation.POOL_MAX:
-                    rowwise.pool_rows(
-                        view(op, rowwise.PoolArguments),
-                        row,
-                        output_rows[row],
-                        positions[output_rows[row]] + 1,
-                    )
+                    pool = view(op, rowwise.PoolArguments)
+                    last = output_rows[row]
+                    rowwise.pool_rows(pool, row, last, positions[last] + 1)
                 elif op.kind == operation.STORE_KV:
-                    kv_cache.rotate_and_store(
-                        view(op, kv_cache.StoreArguments), row, positions[row], blocks[slots[row]]
-                    )
+                    storing = view(op, kv_cache.StoreArguments)
+                    kv_cache.rotate_and_store(storing, row, positions[row], blocks[slots[row]])
                 else:
                     _transform_row(op, row, scratch)
         finish_task(counters)
@@ -215,7 +222,7 @@ def _multiply(op: Record, task: int, scratch: Pointer, interrupt: tuple[int, int
 
 @kernel
 def _transform_row(op: Record, row: int, scratch: Pointer) -> None:
-    """The operations that needn't know whose row it is."""
+    """Run one row of an operation that needs none of the step's arrays."""
     if op.kind == operation.NORMALIZE:
         rowwise.normalize_row(view(op, rowwise.NormArguments), row)
     elif op.kind == operation.ROUND:
@@ -234,13 +241,13 @@ def _transform_row(op: Record, row: int, scratch: Pointer) -> None:
         experts.scatter_row(view(op, experts.ExpertArguments), row)
     elif op.kind == operation.COMBINE:
         experts.combine_row(view(op, experts.ExpertArguments), row)
-    else:
+    else:  # MULTIPLY or MULTIPLY_BY_SIGMOID
         rowwise.multiply_row(op, row)
 
 
 @kernel
 def _round_row(op: Record, row: int, scratch: Pointer) -> None:
-    """Activations take the form that the next matrix multiplies."""
+    """Convert a row of activations to the format that the next matrix multiplies."""
     if op.matrix.weight_format == QUANTIZED:
         quantized_linear.quantize_row(op, row, scratch)
     elif op.matrix.weight_format == INT16_PAIRS:

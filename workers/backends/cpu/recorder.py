@@ -1,4 +1,4 @@
-"""The operations that models call. Here they compute nothing: each appends to a table."""
+"""The CPU's `Ops`. They compute nothing: each appends operations to a table, to be run later."""
 
 from typing import NamedTuple
 
@@ -21,8 +21,8 @@ from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 
-class SumOverRanks(NamedTuple):
-    """An all-reduce. The table is run up to this point, and Python then calls torch.distributed."""
+class AllReduce(NamedTuple):
+    """A point at which the table stops, so that Python can sum a buffer over the ranks."""
 
     operations_before: int
     memory: Floats
@@ -30,7 +30,9 @@ class SumOverRanks(NamedTuple):
 
 
 class Recorder(Ops):
-    # Both are needed before the model's `forward`.
+    """Packs weights as the model loads, and records the one call of the model's `forward`."""
+
+    # Operations hold addresses in these, so they must be allocated before `forward`.
     cache: Floats  # [pages, words]
     states: Floats  # [states, floats]
 
@@ -43,14 +45,15 @@ class Recorder(Ops):
     ) -> None:
         super().__init__(config, shape, communicator, cache_groups)
         self.arithmetic = choose_arithmetic(config)
-        self._packer, self.cache_format = Packer(self.arithmetic), self.arithmetic.cache_format
+        self._packer = Packer(self.arithmetic)
         self._exact_packer = Packer(self.arithmetic._replace(linear="float32"))
         self.table = Table(config.max_num_batched_tokens)
-        self.sums: list[SumOverRanks] = []
-        self.query_groups: list[int] = []  # each number of queries to a KV head that occurs
+        self.all_reduces: list[AllReduce] = []
+        self.queries_per_kv_head: list[int] = []  # the distinct values among the layers
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        return kv_heads * kv_cache.page_words(head_dim, self.cache_format) // kv_cache.PAGE_TOKENS
+        page_words = kv_cache.page_words(head_dim, self.arithmetic.cache_format)
+        return kv_heads * page_words // kv_cache.PAGE_TOKENS
 
     def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
         return delta_rule.head_floats(key_dim, value_dim, taps + self.max_drafts)
@@ -67,7 +70,7 @@ class Recorder(Ops):
         return self._exact_packer.pack([weight], bias, is_gated=False)
 
     def load_table(self, weight: Stored) -> Floats:
-        """In panels, one row's values would each lie in a cache line of their own."""
+        """Keep the table row-major. In panels, each value of a row would cost a cache line."""
         return np.ascontiguousarray(stack([weight]), np.float32)
 
     def load_experts(self, parts: list[Stored], count: int) -> PackedMatrix:
@@ -142,7 +145,7 @@ class Recorder(Ops):
         cache = kv_cache.LayerCache(
             start=address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
             page_stride=self.cache.shape[1],
-            format=self.cache_format,
+            format=self.arithmetic.cache_format,
             block_size=self.config.block_size,
             group=place.group,
             groups=self.cache_groups.count,
@@ -161,8 +164,8 @@ class Recorder(Ops):
         self.table.record(operation.STORE_KV, angles or qkv, qkv, store_arguments)
 
         queries_per_kv_head = attention.heads // attention.kv_heads
-        if queries_per_kv_head not in self.query_groups:
-            self.query_groups.append(queries_per_kv_head)
+        if queries_per_kv_head not in self.queries_per_kv_head:
+            self.queries_per_kv_head.append(queries_per_kv_head)
         arguments = AttentionArguments(
             cache=cache,
             heads=attention.heads,
@@ -170,7 +173,7 @@ class Recorder(Ops):
             head_dim=attention.head_dim,
             scale=attention.scale,
             window=attention.window,
-            query_split=self.query_groups.index(queries_per_kv_head),
+            query_split=self.queries_per_kv_head.index(queries_per_kv_head),
         )
         target = self.table.buffer(attention.heads * attention.head_dim)
         return self.table.record(operation.ATTEND, qkv, target, arguments)
@@ -197,7 +200,8 @@ class Recorder(Ops):
 
     def sum_over_ranks(self, x: Buffer) -> Buffer:
         if self.communicator.size > 1:
-            self.sums.append(SumOverRanks(len(self.table.operations), x.memory, x.only_output_rows))
+            recorded = len(self.table.operations)
+            self.all_reduces.append(AllReduce(recorded, x.memory, x.only_output_rows))
         return x
 
     def keep_output_rows(self, x: Buffer) -> Buffer:
@@ -211,8 +215,10 @@ class Recorder(Ops):
         return self.table.record(kind, x, target, rowwise.PoolArguments(power))
 
     def _look_up(self, kind: int, table: PackedMatrix | Floats, scale: float, first: int) -> Buffer:
+        """Record an embedding lookup in a table whose first row has the id `first`."""
         if isinstance(table, PackedMatrix):
-            rows, width = table.outputs, table.inputs
+            rows = table.outputs
+            width = table.inputs
             matrix = products.describe_matrix(table.parts[0])
         else:
             rows, width = table.shape

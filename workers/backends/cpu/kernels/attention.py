@@ -1,9 +1,9 @@
-"""Attention that reads the paged KV cache in place.
+"""Attention that reads the paged KV cache in place, with an online softmax as in FlashAttention.
 
 A *query* is one head of one row. The queries that share a KV head are numbered row by row, and a
-task takes a run of them from one request. It goes through the context a *span* of pages at a time,
-keeping a running softmax, so that all its queries use a span while it is in the core's cache. Spans
-begin at fixed positions, so a decode and a prompt run the same sums in the same order.
+task takes consecutive ones from a single request. It goes through the context one *span* of 64
+tokens at a time, so that all its queries use a span while that is in the CPU's cache. Spans begin
+at fixed positions, so a decode and a prefill compute the same sums in the same order.
 """
 
 from typing import NamedTuple
@@ -65,15 +65,17 @@ class AttentionArguments(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    # For each query
-    queries: Pointer  # [padded head_dim], scaled
-    sums: Pointer  # [padded head_dim], of values times weights
-    totals: Pointer  # [LANES], of weights
-    peaks: Pointer  # the highest score so far, which weights are relative to
-    positions: Pointer  # the last that it sees
-    # For the span
-    scores: Pointer  # [TILE_ROWS][_SPAN]
-    value_rows: Pointer  # room for a pointer to each row of values
+    """The parts of a thread's scratch memory."""
+
+    # These have a row for each query.
+    queries: Pointer  # [padded head_dim], already scaled
+    sums: Pointer  # [padded head_dim], the sum of values times weights
+    totals: Pointer  # [LANES], the sum of weights
+    peaks: Pointer  # the highest score so far. A weight is exp(score - peak)
+    positions: Pointer  # the last position that the query sees
+    # These describe the current span.
+    scores: Pointer  # [TILE_ROWS][_SPAN], which `_weigh` turns into weights
+    value_rows: Pointer  # a pointer to each row of values
     pages: Pointer  # pointers to its pages, and then to the next span's
 
 
@@ -82,7 +84,8 @@ def _lay_out(memory: Pointer, width: int) -> _Scratch:
     sums = memory + QUERIES_IN_TASK * width
     totals = sums + QUERIES_IN_TASK * width
     peaks = totals + QUERIES_IN_TASK * LANES
-    positions, scores = as_int32(peaks + QUERIES_IN_TASK), peaks + 2 * QUERIES_IN_TASK
+    positions = as_int32(peaks + QUERIES_IN_TASK)
+    scores = peaks + 2 * QUERIES_IN_TASK
     rows = scores + TILE_ROWS * _SPAN
     pages = as_pointers(rows + 2 * _SPAN)
     return _Scratch(memory, sums, totals, peaks, positions, scores, rows, pages)
@@ -107,13 +110,18 @@ def find_task(op: Record, task: int, bounds: Ints, split_starts: Ints) -> tuple[
 def attend(
     op: Record, kv_head: int, first: int, end: int, horizons: Ints, blocks: Ints, memory: Pointer
 ) -> None:
-    """Queries `first` to `end` of one KV head."""
-    group, dim, width = op.heads // op.kv_heads, op.head_dim, _padded(op.head_dim)
-    scratch, count, scale = _lay_out(memory, width), end - first, np.float32(op.scale)
-    whole_vectors = dim - dim % LANES  # LLVM's own vector loops skip heads this short
+    """Compute queries `first` to `end` of one KV head. `blocks` is their block table."""
+    queries_per_kv_head = op.heads // op.kv_heads
+    dim = op.head_dim
+    width = _padded(op.head_dim)
+    first_head = kv_head * queries_per_kv_head
+    scratch = _lay_out(memory, width)
+    count = end - first
+    scale = np.float32(op.scale)
+    whole_vectors = dim - dim % LANES  # heads are too short for LLVM's own vectorized loops
     for index in range(count):
-        row, head = divmod(first + index, group)
-        query = floats(op.source) + row * op.source_stride + (kv_head * group + head) * dim
+        row, head = divmod(first + index, queries_per_kv_head)
+        query = floats(op.source) + row * op.source_stride + (first_head + head) * dim
         scaled = scratch.queries + index * width
         for i in range(0, whole_vectors, LANES):
             store(scaled + i, load(query + i) * splat(scale))
@@ -127,8 +135,9 @@ def attend(
         scratch.peaks[index] = -3e38  # finite, or a span that the window hides would give NaN
         scratch.positions[index] = horizons[row]
 
-    last, tiles = scratch.positions[count - 1], divide_up(count, TILE_ROWS)
-    # Spans before the window would add exact zeros.
+    last = scratch.positions[count - 1]
+    tiles = divide_up(count, TILE_ROWS)
+    # Skipping the spans before the window changes no bit: they would add exact zeros.
     origin = max(scratch.positions[0] + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
     _find_next_pages(op, scratch, blocks, kv_head, origin, last)
     for line in range(0, words(op.cache, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
@@ -147,8 +156,8 @@ def attend(
                 _add_values(op, scratch, tile_first, tile_end, start, seen)
 
     for index in range(count):
-        row, head = divmod(first + index, group)
-        result = floats(op.target) + row * op.target_stride + (kv_head * group + head) * dim
+        row, head = divmod(first + index, queries_per_kv_head)
+        result = floats(op.target) + row * op.target_stride + (first_head + head) * dim
         total = sum_lanes(load(scratch.totals + index * LANES))
         sums = scratch.sums + index * width
         for i in range(0, whole_vectors, LANES):
@@ -161,9 +170,9 @@ def attend(
 def _find_next_pages(
     op: Record, scratch: _Scratch, blocks: Ints, kv_head: int, start: int, last: int
 ) -> None:
-    """Move on by one span, and look up the span after it.
+    """Make the next span the current one, and look up the pages of the span at `start`.
 
-    Past the context, the last page repeats.
+    Past the end of the context, the last page repeats.
     """
     for page in range(STREAMS):
         scratch.pages[page] = scratch.pages[STREAMS + page]
@@ -174,7 +183,8 @@ def _find_next_pages(
 @kernel
 def _find_value_rows(op: Record, scratch: _Scratch) -> None:
     count = PAGE_TOKENS // 2 if op.cache.format == BFLOAT16_PAIRS else PAGE_TOKENS
-    rows, size = as_pointers(scratch.value_rows), _row_words(op, _padded(op.head_dim))
+    rows = as_pointers(scratch.value_rows)
+    size = _row_words(op, _padded(op.head_dim))
     for page in range(STREAMS):
         values = scratch.pages[page] + words(op.cache, op.head_dim * PAGE_TOKENS)
         for row in range(count):
@@ -183,6 +193,7 @@ def _find_value_rows(op: Record, scratch: _Scratch) -> None:
 
 @kernel
 def _row_words(op: Record, columns: int) -> int:
+    """Return the words in a row of the cache. A row of bfloat16 pairs holds two rows' values."""
     return columns >> 1 if op.cache.format == FLOAT16 else columns
 
 
@@ -194,23 +205,27 @@ def _round_in_place(row: Pointer, width: int) -> None:
 
 
 @kernel
-def _ahead(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
-    """The tile's prefetch argument. The first tile prefetches the same part of the next span."""
-    pages, offset = scratch.pages, words(op.cache, values)
+def _prefetch_plan(op: Record, scratch: _Scratch, values: int, first: int) -> Record:
+    """Build a tile's prefetch argument. Only the first tile prefetches, from the next span."""
+    pages = scratch.pages
+    offset = words(op.cache, values)
     coming = pages[4] + offset, pages[5] + offset, pages[6] + offset, pages[7] + offset
     return coming, _row_words(op, TILE_WIDTH), -1 if first else 0
 
 
 @kernel
 def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> None:
-    width, key_row = _padded(op.head_dim), _row_words(op, PAGE_TOKENS)
+    """Multiply queries `first` to `end` by the span's first `seen` keys."""
+    width = _padded(op.head_dim)
+    key_row = _row_words(op, PAGE_TOKENS)
     queries = scratch.queries + first * width, width
     for token in range(0, seen, TILE_WIDTH):
         low = scratch.pages[token // PAGE_TOKENS] + words(op.cache, token % PAGE_TOKENS)
         middle = token + LANES
         high = scratch.pages[middle // PAGE_TOKENS] + words(op.cache, middle % PAGE_TOKENS)
-        keys, scores = (low, high, key_row, STREAMS * key_row), (scratch.scores + token, _SPAN)
-        ahead = _ahead(op, scratch, token * op.head_dim // STREAMS, first)
+        keys = (low, high, key_row, STREAMS * key_row)
+        scores = (scratch.scores + token, _SPAN)
+        ahead = _prefetch_plan(op, scratch, token * op.head_dim // STREAMS, first)
         if op.cache.format == FLOAT16:
             tile.multiply_float16(end - first, op.head_dim, queries, keys, scores, ahead)
         elif MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
@@ -222,24 +237,28 @@ def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> No
 
 @kernel
 def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
-    """Turn one query's scores for the span into weights."""
-    scores, visible = scratch.scores + offset, scratch.positions[query] + 1 - start
+    """Turn a query's scores for the span into weights, and rescale its sums at a new peak."""
+    scores = scratch.scores + offset
+    visible = scratch.positions[query] + 1 - start
     for token in range(min(visible - op.window, _SPAN) if op.window else 0):
         scores[token] = -np.inf
     end = max(min(visible, _SPAN), 0)  # `_add_values` reads no further
     for token in range(end, end + -end % LANES):
         scores[token] = -np.inf
-    peak, totals = splat(scratch.peaks[query]), load(scratch.totals + query * LANES)
+    peak = splat(scratch.peaks[query])
+    totals = load(scratch.totals + query * LANES)
     highest = peak
     for token in range(0, end, LANES):
         highest = maximum(highest, load(scores + token))
-    if start == 0:  # there is nothing to shrink yet
+    if start == 0:  # there are no sums to rescale yet
         scratch.peaks[query] = max_lane(highest)
         peak = splat(scratch.peaks[query])
     elif any_greater(highest, peak):
         scratch.peaks[query] = max_lane(highest)
         shrink = exp(peak - splat(scratch.peaks[query]))
-        peak, totals, width = splat(scratch.peaks[query]), totals * shrink, _padded(op.head_dim)
+        peak = splat(scratch.peaks[query])
+        totals = totals * shrink
+        width = _padded(op.head_dim)
         for column in range(query * width, (query + 1) * width, LANES):
             store(scratch.sums + column, load(scratch.sums + column) * shrink)
     for token in range(0, end, LANES):
@@ -253,10 +272,13 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
 
 @kernel
 def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int, seen: int) -> None:
-    """First the tokens that every query sees, then more for the later queries alone. Multiplying
-    hidden values by zero instead would let a later token's NaN reach back.
+    """Add the span's weighted values to the sums of queries `first` to `end`.
+
+    The tokens that all these queries see come first, and then those that only the later ones see.
+    Multiplying masked values by zero instead would let a later token's NaN reach an earlier one.
     """
-    width, done = _padded(op.head_dim), 0
+    width = _padded(op.head_dim)
+    done = 0
     in_pairs = int(MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS)
     for query in range(first, end):
         visible = max(min(scratch.positions[query] + 1 - start, seen), 0)
@@ -265,7 +287,7 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
         for column in range(0, width if depth > 0 else 0, TILE_WIDTH):
             values = as_pointers(scratch.value_rows + 2 * done), _row_words(op, column)
             sums = scratch.sums + query * width + column, width
-            ahead = _ahead(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
+            ahead = _prefetch_plan(op, scratch, (op.head_dim + column) * PAGE_TOKENS, first)
             if op.cache.format == FLOAT16:
                 tile.accumulate_float16(end - query, depth, weights, values, sums, ahead)
             elif MULTIPLIES_BFLOAT16 and in_pairs:
@@ -279,8 +301,9 @@ def _add_values(op: Record, scratch: _Scratch, first: int, end: int, start: int,
 
 @kernel
 def _add_half_a_pair(scratch: _Scratch, query: int, weights: float, pair: int, width: int) -> None:
-    """The query's own token, without the later one that shares its row."""
-    weight, values = first_of_pairs(splat(weights)), as_pointers(scratch.value_rows)[pair]
+    """Add the value of the query's own token, but not that of the next token in its pair."""
+    weight = first_of_pairs(splat(weights))
+    values = as_pointers(scratch.value_rows)[pair]
     for column in range(0, width, LANES):
         sums = scratch.sums + query * width + column
         store(sums, multiply_add(weight, first_of_pairs(load(values + column)), load(sums)))

@@ -1,13 +1,12 @@
-"""The paged KV cache, and the operation that fills it.
+"""The layout of the paged KV cache, and the operation that fills it.
 
-The cache is [pages][layers][KV heads][keys, values], a page being 16 tokens of a block, and
-its layers those of the block's group. Keys are
-stored [head_dim][16] and values [16][padded head_dim], so each is a right side for `tile` as it is.
-In bfloat16 pairs, every two rows are interleaved: dimensions of keys, and tokens of values.
+The cache is [pages][layers][KV heads][keys, values]. A *page* is 16 tokens of a block, and its
+layers are those of the block's KV cache group. Keys are stored as [head_dim][16] and values as
+[16][padded head_dim], so `tile` can multiply by either in place. In the BFLOAT16_PAIRS format every
+two rows are interleaved: two dimensions of the keys, and two tokens of the values.
 
 Pages come before layers because memory is committed on first use, 2 MB at a time. With layers
-first, one new block would now and then commit 2 MB for every layer, and double the time of its
-step.
+first, a new block would sometimes commit 2 MB for every layer, and double the time of its step.
 """
 
 from typing import NamedTuple
@@ -31,11 +30,13 @@ from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
 
 PAGE_TOKENS = 16
 _padded = kernel(padded)
-_store_one, _store_along_a_row = float16_storer(1, 1), float16_storer(LANES, 1)
+_store_one = float16_storer(1, 1)
+_store_along_a_row = float16_storer(LANES, 1)
 _store_down_a_column = float16_storer(LANES, PAGE_TOKENS)
 
 
 def page_words(head_dim: int, cache_format: int) -> int:
+    """Return the 4-byte words that one KV head of one layer takes in a page."""
     return PAGE_TOKENS * (head_dim + padded(head_dim)) // (1 if cache_format == FLOAT32 else 2)
 
 
@@ -79,46 +80,56 @@ def find_page(cache: Record, head_dim: int, blocks: Ints, position: int, kv_head
 
 @kernel
 def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
-    """Rotate a row's queries and keys in place, by the angles in `source`, and cache its KV."""
-    dim, half = op.head_dim, op.rotating_pairs
+    """Apply a row's per-head norms and RoPE in place, and write its keys and values to the cache.
+
+    The target holds the row's queries, keys and values, and the source its rotary angles.
+    """
+    dim = op.head_dim
+    half = op.rotating_pairs
     qkv = floats(op.target) + row * op.target_stride
     cos = floats(op.source) + row * op.source_stride
     sin = cos + half
     for head in range(op.heads + op.kv_heads):
-        low, high = qkv + head * dim, qkv + head * dim + half
+        low = qkv + head * dim
+        high = qkv + head * dim + half
         if op.query_norm:
             scale = np.float32(inverse_rms(low, dim, op.epsilon))
             weights = floats(op.query_norm if head < op.heads else op.key_norm)
             for i in range(dim):
                 low[i] = low[i] * scale * weights[i]
         for i in range(half):
-            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+            x, y = low[i], high[i]
+            low[i] = x * cos[i] - y * sin[i]
+            high[i] = y * cos[i] + x * sin[i]
     for kv_head in range(op.kv_heads):
         key = qkv + (op.heads + kv_head) * dim
-        page, offset = find_page(op.cache, dim, blocks, position, kv_head), position % PAGE_TOKENS
-        value, values = key + op.kv_heads * dim, page + words(op.cache, dim * PAGE_TOKENS)
+        page = find_page(op.cache, dim, blocks, position, kv_head)
+        token = position % PAGE_TOKENS
+        value = key + op.kv_heads * dim
+        values = page + words(op.cache, dim * PAGE_TOKENS)
         if op.normalizes_values:
             scale = np.float32(inverse_rms(value, dim, op.epsilon))
             for i in range(dim):
                 value[i] *= scale
         if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
             for i in range(dim):
-                store_one_bfloat16(page + i // 2 * PAGE_TOKENS + offset, i % 2, key[i])
-                store_one_bfloat16(values + offset // 2 * _padded(dim) + i, offset % 2, value[i])
+                store_one_bfloat16(page + i // 2 * PAGE_TOKENS + token, i % 2, key[i])
+                store_one_bfloat16(values + token // 2 * _padded(dim) + i, token % 2, value[i])
         elif op.cache.format == FLOAT16:
-            _store_in_float16(key, value, dim, page, values, offset)
+            _store_in_float16(key, value, dim, page, values, token)
         else:
             for i in range(dim):
-                page[i * PAGE_TOKENS + offset] = key[i]
+                page[i * PAGE_TOKENS + token] = key[i]
             for i in range(dim):
-                values[offset * _padded(dim) + i] = value[i]
+                values[token * _padded(dim) + i] = value[i]
 
 
 @kernel
 def _store_in_float16(
     key: Pointer, value: Pointer, dim: int, keys: Pointer, values: Pointer, token: int
 ) -> None:
-    whole_vectors, row = dim - dim % LANES, token * _padded(dim)
+    whole_vectors = dim - dim % LANES
+    row = token * _padded(dim)
     for i in range(0, whole_vectors, LANES):
         _store_down_a_column(keys, i * PAGE_TOKENS + token, load(key + i))
         _store_along_a_row(values, row + i, load(value + i))

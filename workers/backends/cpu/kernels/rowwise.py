@@ -1,4 +1,4 @@
-"""The small operations that treat each row alone."""
+"""Small kernels that work on one row at a time: norms, rounding, elementwise steps, pooling."""
 
 import math
 from typing import NamedTuple
@@ -25,25 +25,27 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, POOL_MAX
 
 _LARGEST_INT16 = 32767
-# A dot product is at most the product of the two lengths, and this one's square fits an int32.
-_LARGEST_LENGTH = 46000
+# A dot product is at most the product of the two L2 norms, and the square of this fits an int32.
+_LARGEST_NORM = 46000
 
 
 @kernel
 def inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
-    squares, whole_vectors = splat(0), width - width % LANES
+    squares = splat(0)
+    whole_vectors = width - width % LANES
     for column in range(0, whole_vectors, LANES):
         vector = load(values + column)
         squares = multiply_add(vector, vector, squares)
     total = sum_lanes(squares)
-    for column in range(whole_vectors, width):  # what follows may hold anything
+    for column in range(whole_vectors, width):  # the padding may hold anything
         total += values[column] * values[column]
     return 1 / math.sqrt(total / width + epsilon)
 
 
 @kernel
 def _sum(values: Pointer, width: int) -> float:
-    sums, whole_vectors = splat(0), width - width % LANES
+    sums = splat(0)
+    whole_vectors = width - width % LANES
     for column in range(0, whole_vectors, LANES):
         sums = sums + load(values + column)
     total: float = sum_lanes(sums)
@@ -54,20 +56,22 @@ def _sum(values: Pointer, width: int) -> float:
 
 class NormArguments(NamedTuple):
     weights: int
-    bias: int  # with a bias it is a layer norm, and without one an RMS norm
+    bias: int  # a layer norm has one, and an RMS norm has 0
     epsilon: float
 
 
 @kernel
 def normalize_row(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
-    target, width = floats(op.target) + row * op.target_stride, op.source_width
+    target = floats(op.target) + row * op.target_stride
+    width = op.source_width
     if op.bias:  # a layer norm
         mean = splat(_sum(source, width) / width)
         for column in range(0, width, LANES):
             store(target + column, load(source + column) - mean)
         source = target
-    scale, weights = splat(inverse_rms(source, width, op.epsilon)), floats(op.weights)
+    scale = splat(inverse_rms(source, width, op.epsilon))
+    weights = floats(op.weights)
     for column in range(0, width, LANES):
         result = load(source + column) * scale * load(weights + column)
         store(target + column, result + load(floats(op.bias) + column) if op.bias else result)
@@ -75,8 +79,9 @@ def normalize_row(op: Record, row: int) -> None:
 
 @kernel
 def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
-    """A row of weights or activations, padded with zeros to whole vectors. Returns its scale."""
-    peaks, squares = splat(1e-30), splat(0)
+    """Round a row to int16 and return its scale. It must be zero-padded to whole vectors."""
+    peaks = splat(1e-30)
+    squares = splat(0)
     for column in range(0, width, LANES):
         values = load(source + column)
         peaks = maximum(peaks, maximum(splat(0) - values, values))
@@ -84,8 +89,11 @@ def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
     for column in range(0, width, LANES):
         values = load(source + column) * splat(1 / peak)  # or the squares could overflow
         squares = multiply_add(values, values, squares)
-    share = math.sqrt(sum_lanes(squares)) / _LARGEST_LENGTH  # a NaN stays, and reaches every output
-    scale = np.float32(peak * (1 / _LARGEST_INT16 if share < 1 / _LARGEST_INT16 else share))
+    # The scale must keep both the peak and the norm in range. A NaN gets into it, and from there
+    # into every output.
+    for_norm = math.sqrt(sum_lanes(squares)) / _LARGEST_NORM
+    for_peak = 1 / _LARGEST_INT16
+    scale = np.float32(peak * (for_peak if for_norm < for_peak else for_norm))
     for column in range(0, width, LANES):
         store_int16(target + column // 2, load(source + column) * splat(1 / scale))
     return scale  # type: ignore[return-value]
@@ -93,9 +101,10 @@ def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
 
 @kernel
 def round_row_to_int16(op: Record, row: int) -> None:
-    """The row's last word gets its scale."""
+    """Round a row of activations to int16, with its scale in the target's last word."""
     source = floats(op.source) + row * op.source_stride
-    target, width = floats(op.target) + row * op.target_stride, op.source_width
+    target = floats(op.target) + row * op.target_stride
+    width = op.source_width
     for column in range(width, width + -width % LANES):
         source[column] = 0
     target[op.target_width - 1] = round_to_int16(source, width, target)
@@ -104,8 +113,9 @@ def round_row_to_int16(op: Record, row: int) -> None:
 @kernel
 def round_row_to_bfloat16(op: Record, row: int) -> None:
     source = floats(op.source) + row * op.source_stride
-    target, width = floats(op.target) + row * op.target_stride, op.source_width
-    source[width] = 0  # the partner of an odd last input
+    target = floats(op.target) + row * op.target_stride
+    width = op.source_width
+    source[width] = 0  # an odd width leaves half of the last pair empty
     for column in range(0, width, LANES):
         store_bfloat16(target + column // 2, load(source + column))
 
@@ -118,6 +128,7 @@ class ScaleArguments(NamedTuple):
 
 @kernel
 def add_row(op: Record, row: int) -> None:
+    """Add the scaled source to the target."""
     source = floats(op.source) + row * op.source_stride
     target = floats(op.target) + row * op.target_stride
     for column in range(0, op.source_width, LANES):
@@ -157,9 +168,10 @@ class PoolArguments(NamedTuple):
 
 @kernel
 def pool_rows(op: Record, row: int, last: int, count: int) -> None:
-    """Of the `count` source rows that end with `last`."""
+    """Reduce the `count` source rows that end with row `last` to one target row."""
     first = floats(op.source) + (last + 1 - count) * op.source_stride
-    target, divisor = floats(op.target) + row * op.target_stride, splat(count**op.count_power)
+    target = floats(op.target) + row * op.target_stride
+    divisor = splat(count**op.count_power)
     for column in range(0, op.target_width, LANES):
         pooled = load(first + column)
         for later in range(1, count):
@@ -175,7 +187,10 @@ class AngleArguments(NamedTuple):
 
 @kernel
 def write_angles(op: Record, row: int, position: int) -> None:
-    half, target = op.target_width // 2, floats(op.target) + row * op.target_stride
+    """Write a position's scaled rotary cosines, and then its sines."""
+    half = op.target_width // 2
+    target = floats(op.target) + row * op.target_stride
     for index in range(half):
         angle = np.float64(np.float32(position) * floats(op.frequencies)[index])
-        target[index], target[half + index] = op.scale * math.cos(angle), op.scale * math.sin(angle)
+        target[index] = op.scale * math.cos(angle)
+        target[half + index] = op.scale * math.sin(angle)

@@ -1,4 +1,9 @@
-"""Samples a batch, a row to a task. `reference_sampler` says what the result must be."""
+"""Samples a batch's output rows, one row for each task. `reference_sampler` defines the result.
+
+Nothing is sorted. A token's *gap* is how far its logit lies below the greatest, and min-p, top-k
+and top-p each come down to a largest gap allowed. The tokens within it then run the race that
+`workers/sampling/noise.py` describes.
+"""
 
 import math
 from typing import Any
@@ -22,22 +27,26 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     floats,
     kernel,
     load,
+    max_lane,
+    maximum,
     splat,
     store,
     sum_lanes,
     where_at_most,
 )
-from camshaft.workers.backends.cpu.kernels import choice
 from camshaft.workers.backends.cpu.kernels.threads import (
-    JOB_TYPES,
+    THREAD_ARGUMENT_TYPES,
     Threads,
     finish_task,
     take_ticket,
     wait_until_finished,
 )
+from camshaft.workers.sampling.noise import random_bits
 from camshaft.workers.slots import SlotTables
 
 _padded = kernel(padded)
+_random_bits = kernel(random_bits)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def scratch_floats(vocab_size: int) -> int:
@@ -46,7 +55,8 @@ def scratch_floats(vocab_size: int) -> int:
 
 class Sampler:
     def __init__(self, threads: Threads, tables: SlotTables, vocab_size: int) -> None:
-        self._threads, self._vocab_size = threads, vocab_size
+        self._threads = threads
+        self._vocab_size = vocab_size
         self._tables = (
             tables.settings,
             tables.tokens,
@@ -54,25 +64,34 @@ class Sampler:
             tables.bias_values,
             tables.stop_tokens,
         )
-        column, outputs = types.int32[::1], Samples.allocate(1, 1)
+        column = types.int32[::1]
         self._sample_rows = compile_entry(
             _sample_rows,
-            *JOB_TYPES,
-            *(types.float32[:, ::1], types.int64, column, column, column, types.int64),
-            types.int64[::1],
-            *map(numba.typeof, (*self._tables, *outputs)),
+            *THREAD_ARGUMENT_TYPES,
+            types.float32[:, ::1],  # all_logits
+            types.int64,  # vocab_size
+            *[column] * 3,  # slots, positions, output_rows
+            types.int64,  # first
+            types.int64[::1],  # masks
+            *map(numba.typeof, self._tables),
+            *map(numba.typeof, Samples.allocate(1, 1)),
         )
 
     def sample(self, logits: NDArray[Any], batch: Batch, samples: Samples, first: int) -> None:
         """Fill `samples` from index `first` on. `logits` has a padded row for each output row."""
-        masks = np.zeros(len(batch.output_rows), np.int64)  # by address
+        masks = np.zeros(len(batch.output_rows), np.int64)  # each row's mask's address, or 0
         for index, mask in batch.masks.items():
             if 0 <= index - first < len(masks):
                 masks[index - first] = mask.ctypes.data
         self._threads.run(
             self._sample_rows,
             len(batch.output_rows),
-            *(logits, self._vocab_size, batch.slots, batch.positions, batch.output_rows, first),
+            logits,
+            self._vocab_size,
+            batch.slots,
+            batch.positions,
+            batch.output_rows,
+            first,
             masks,
             *self._tables,
             *samples,
@@ -107,35 +126,40 @@ def _sample_rows(
     spare = adjusted + width
     task = take_ticket(counters)
     while task < tasks:
-        row, index = output_rows[task], first + task
-        slot, position = slots[row], positions[row] + 1
-        logits, settings = floats(all_logits[task].ctypes.data), all_settings[slot]
+        row = output_rows[task]
+        index = first + task
+        slot = slots[row]
+        position = positions[row] + 1
+        logits = floats(all_logits[task].ctypes.data)
+        settings = all_settings[slot]
 
         if not _copy_if_finite(logits, adjusted, vocab_size):
-            token, alternatives = NOT_FINITE, NO_LOGPROBS
-        elif position < settings.prompt_length:
-            token, alternatives = tokens[slot, position], settings.prompt_logprobs
+            token = NOT_FINITE
+            num_logprobs = NO_LOGPROBS
+        elif position < settings.prompt_length:  # score the prompt's next token
+            token = tokens[slot, position]
+            num_logprobs = settings.prompt_logprobs
         else:
-            for entry in range(settings.num_biases):
-                adjusted[bias_tokens[slot, entry]] += bias_values[slot, entry]
+            for i in range(settings.num_biases):
+                adjusted[bias_tokens[slot, i]] += bias_values[slot, i]
             if position - settings.prompt_length < settings.min_tokens:
-                for entry in range(settings.num_stop_tokens):
-                    adjusted[stop_tokens[slot, entry]] = -np.inf
+                for i in range(settings.num_stop_tokens):
+                    adjusted[stop_tokens[slot, i]] = -np.inf
             _penalize(adjusted, settings, tokens[slot, :position], spare)
             if masks[task]:
                 _apply_mask(adjusted, vocab_size, masks[task])
-            token = choice.choose(adjusted, width, settings, position, spare)
-            alternatives = settings.logprobs
+            token = _choose(adjusted, width, settings, position, spare)
+            num_logprobs = settings.logprobs
 
         chosen[index] = token
-        if alternatives != NO_LOGPROBS:
+        if num_logprobs != NO_LOGPROBS:
             normalizer = _log_sum_exp(logits, width)
             logprobs[index] = logits[token] - normalizer
             ranks[index] = _rank(logits, width, token)
-            top = top_tokens[index, :alternatives]
+            top = top_tokens[index, :num_logprobs]
             _find_top(logits, width, top)
-            for entry in range(alternatives):
-                top_logprobs[index, entry] = logits[top[entry]] - normalizer
+            for i in range(num_logprobs):
+                top_logprobs[index, i] = logits[top[i]] - normalizer
         finish_task(counters)
         task = take_ticket(counters)
     if is_caller:
@@ -144,8 +168,12 @@ def _sample_rows(
 
 @kernel
 def _copy_if_finite(logits: Pointer, copy: Pointer, vocab_size: int) -> bool:
-    """Also sets the padding of both to minus infinity, so that later loops can ignore it."""
-    width, zeros = _padded(vocab_size), splat(0)
+    """Copy the logits, and return whether all are finite.
+
+    The padding of both rows becomes minus infinity, so that later loops needn't treat it apart.
+    """
+    width = _padded(vocab_size)
+    zeros = splat(0)
     for token in range(0, width, LANES):
         values = load(logits + token)
         store(copy + token, values)
@@ -157,6 +185,7 @@ def _copy_if_finite(logits: Pointer, copy: Pointer, vocab_size: int) -> bool:
 
 @kernel
 def _apply_mask(logits: Pointer, vocab_size: int, address: int) -> None:
+    """Ban the tokens whose bit is clear in the bitmask at `address`."""
     for start in range(0, vocab_size, 32):
         word = as_int32(floats(address))[start // 32]
         if word == 0 and start + 32 <= vocab_size:
@@ -170,6 +199,7 @@ def _apply_mask(logits: Pointer, vocab_size: int, address: int) -> None:
 
 @kernel
 def _penalize(logits: Pointer, settings: Record, history: Ints, counts: Pointer) -> None:
+    """Apply the repetition, frequency and presence penalties. `counts` is scratch memory."""
     penalty = settings.repetition_penalty
     if penalty == 1 and settings.frequency_penalty == 0 and settings.presence_penalty == 0:
         return
@@ -178,16 +208,107 @@ def _penalize(logits: Pointer, settings: Record, history: Ints, counts: Pointer)
     for token in history[settings.prompt_length :]:
         counts[token] += 1
     for token in history:
-        count, value = counts[token], logits[token]
+        count = counts[token]
+        value = logits[token]
         if count >= 0:
             value = value / penalty if value > 0 else value * penalty
             value -= settings.frequency_penalty * count + settings.presence_penalty * (count > 0)
-            logits[token], counts[token] = value, -1  # once for each distinct token
+            logits[token] = value
+            counts[token] = -1  # so that each distinct token is penalized once
+
+
+@kernel
+def _find_peak(logits: Pointer, width: int) -> float:
+    peaks = splat(-np.inf)
+    for token in range(0, width, LANES):
+        peaks = maximum(load(logits + token), peaks)
+    peak: float = max_lane(peaks)
+    return peak
+
+
+@kernel
+def _choose(logits: Pointer, width: int, settings: Record, position: int, spare: Pointer) -> int:
+    """Pick a token. This overwrites `logits`, and two rows of scratch memory at `spare`."""
+    peak = _find_peak(logits, width)
+    likeliest = 0
+    while logits[likeliest] < peak:
+        likeliest += 1
+    if settings.temperature == 0 or math.isinf(peak):  # an extreme penalty can overflow
+        return likeliest
+
+    gaps = logits
+    weights = spare
+    uniforms = spare + width
+    exponent_per_gap = splat(-1 / settings.temperature)
+    for token in range(0, width, LANES):
+        gap = splat(peak) - load(logits + token)
+        store(gaps + token, gap)
+        store(weights + token, exp(gap * exponent_per_gap))
+
+    limit = np.float32(_LARGEST)
+    if settings.min_p > 0:
+        limit = np.float32(min(abs(settings.temperature * math.log(settings.min_p)), _LARGEST))
+    if settings.top_k > 0:
+        for token in range(0, width, LANES):
+            store(uniforms + token, splat(1))  # so that a token's mass is its count
+        limit = _smallest_gap(gaps, uniforms, width, limit, float(settings.top_k))
+    if settings.top_p < 1:
+        wanted = settings.top_p * _mass_within(gaps, weights, width, limit)
+        limit = _smallest_gap(gaps, weights, width, limit, wanted)
+
+    seed = settings.seed
+    for token in range(width):
+        bits = np.float32(np.uint32(_random_bits(seed, position, token)))
+        uniforms[token] = (bits + np.float32(0.5)) * np.float32(2.0**-32)
+    winner = likeliest
+    best = 0.0
+    for start in range(0, width, LANES):
+        # A token's time, -log(1 - u), is at least u. So most vectors lose without a logarithm.
+        allowed = where_at_most(load(gaps + start), splat(limit), load(weights + start))
+        if any_greater(allowed, load(uniforms + start) * splat(best * 0.999)):
+            for token in range(start, start + LANES):
+                score = weights[token] / -math.log1p(-np.float64(uniforms[token]))
+                if gaps[token] <= limit and score > best:
+                    winner = token
+                    best = score
+    return winner
+
+
+@kernel
+def _mass_within(gaps: Pointer, masses: Pointer, width: int, limit: np.float32) -> float:
+    """Sum the masses of the tokens whose gap is at most `limit`."""
+    low = high = splat(0)  # two sums, to hide the latency of adding
+    for token in range(0, width, 2 * LANES):
+        low = low + where_at_most(load(gaps + token), splat(limit), load(masses + token))
+        other = token + LANES
+        high = high + where_at_most(load(gaps + other), splat(limit), load(masses + other))
+    total: float = sum_lanes(low + high)
+    return total
+
+
+@kernel
+def _smallest_gap(
+    gaps: Pointer, masses: Pointer, width: int, limit: np.float32, wanted: float
+) -> np.float32:
+    """Find the smallest gap, up to `limit`, within which the mass reaches `wanted`.
+
+    It bisects on the gap's bits, since floats of one sign are ordered as their bits are.
+    """
+    low = 0
+    high = int(np.float32(limit).view(np.int32))
+    while low < high:
+        middle = (low + high) // 2
+        if _mass_within(gaps, masses, width, np.int32(middle).view(np.float32)) >= wanted:
+            high = middle
+        else:
+            low = middle + 1
+    return np.int32(high).view(np.float32)
 
 
 @kernel
 def _log_sum_exp(logits: Pointer, width: int) -> float:
-    peak, totals = choice.find_peak(logits, width), splat(0)
+    peak = _find_peak(logits, width)
+    totals = splat(0)
     for token in range(0, width, LANES):
         totals = totals + exp(load(logits + token) - splat(peak))
     return peak + math.log(np.float64(sum_lanes(totals)))
@@ -195,18 +316,22 @@ def _log_sum_exp(logits: Pointer, width: int) -> float:
 
 @kernel
 def _rank(logits: Pointer, width: int, token: int) -> int:
+    """Return the rank that logprobs report: 1 plus the number of likelier tokens."""
     no_likelier = splat(0)
     for other in range(0, width, LANES):
-        no_likelier = no_likelier + where_at_most(
-            load(logits + other), splat(logits[token]), splat(1)
-        )
+        counted = where_at_most(load(logits + other), splat(logits[token]), splat(1))
+        no_likelier = no_likelier + counted
     return 1 + width - int(sum_lanes(no_likelier))
 
 
 @kernel
 def _find_top(logits: Pointer, width: int, top: Ints) -> None:
-    """An insertion sort that skips whole vectors. Of equal tokens, the lower id comes first."""
-    found, to_beat = 0, np.float32(-np.inf if len(top) else np.inf)
+    """Fill `top` with the likeliest tokens. Of equal tokens, the lower id comes first.
+
+    It is an insertion sort that skips each vector in which no token can enter.
+    """
+    found = 0
+    to_beat = np.float32(-np.inf if len(top) else np.inf)
     for start in range(0, width, LANES):
         if not any_greater(load(logits + start), splat(to_beat)):
             continue
