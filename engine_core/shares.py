@@ -14,18 +14,6 @@ _tickets = count()
 
 
 class Share:
-    __slots__ = (
-        "_heap",
-        "_last_to_leave",
-        "_waiting",
-        "last_turn",
-        "live",
-        "members",
-        "name",
-        "parent",
-        "tokens",
-    )
-
     def __init__(self, name: str | int, parent: "Share | None") -> None:
         self.name = name
         self.parent = parent or self

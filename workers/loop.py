@@ -55,13 +55,13 @@ def serve(argument: str) -> None:
     running: deque[RunningStep[Any]] = deque()
 
     def answer_finished_steps() -> None:
-        while running and running[0].is_done():
+        while running and running[0].launched.is_done():
             answer(runner.collect(running.popleft()))
 
     runner.backend.while_waiting = answer_finished_steps
     while True:
         # A GPU computes asynchronously, so its next step is launched before the last is collected.
-        if running and (not runner.can_run_ahead_of(running[-1]) or running[0].is_done()):
+        if running and (not runner.can_run_ahead_of(running[-1]) or running[0].launched.is_done()):
             answer(runner.collect(running.popleft()))
         elif inbox:
             running.append(runner.launch(inbox.popleft()))

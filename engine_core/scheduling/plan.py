@@ -1,6 +1,7 @@
 """One step and its budgets, while it is being planned and then while it is in flight."""
 
 from bisect import bisect_right
+from dataclasses import dataclass
 from operator import add, attrgetter
 
 from camshaft.engine_core.request import Lease, Request
@@ -10,6 +11,7 @@ from camshaft.protocol.messages import RequestStats
 from camshaft.protocol.steps import Admission, Step
 
 
+@dataclass(slots=True)
 class Budget:
     """A step's two budgets. Scheduling n tokens costs n tokens, and n + `extra_rows` input rows.
 
@@ -17,12 +19,9 @@ class Budget:
     for every slot.
     """
 
-    __slots__ = ("extra_rows", "rows", "tokens")
-
-    def __init__(self, tokens: int, rows: int, extra_rows: int) -> None:
-        self.tokens = tokens
-        self.rows = rows
-        self.extra_rows = extra_rows
+    tokens: int
+    rows: int
+    extra_rows: int
 
     def room(self) -> int:
         """The most tokens that one more request could have. It may be negative."""
@@ -36,17 +35,10 @@ class Budget:
         """The room for drafts or further tokens of requests that have paid their extra rows."""
         return min(self.tokens, self.rows)
 
-    def charge(self, tokens: int, requests: int = 1) -> None:
+    def charge(self, tokens: int, requests: int) -> None:
+        """Spend on tokens, and on the extra rows of `requests` that join the step."""
         self.tokens -= tokens
         self.rows -= tokens + requests * self.extra_rows
-
-    def charge_drafts(self, drafts: int) -> None:
-        self.tokens -= drafts
-        self.rows -= drafts
-
-    def refund(self, tokens: int) -> None:
-        self.tokens += tokens
-        self.rows += tokens + self.extra_rows
 
 
 class Plan:
@@ -153,7 +145,7 @@ class Plan:
 
     def grant_drafts(self, lease: Lease, drafts: int) -> None:
         self.drafts[lease] = drafts
-        self.budget.charge_drafts(drafts)
+        self.budget.charge(drafts, requests=0)
 
     def withdraw(self, victim: Lease) -> None:
         """Take a lease out of the pass, with all that it was granted."""
@@ -163,7 +155,8 @@ class Plan:
         if index < self.cursor:  # later leases have moved down by one
             self.cursor -= 1
         if victim in self.tokens:
-            self.budget.refund(self.tokens.pop(victim) + self.drafts.pop(victim, 0))
+            refund = self.tokens.pop(victim) + self.drafts.pop(victim, 0)
+            self.budget.charge(-refund, requests=-1)
 
     def seal(self, step_id: int) -> None:
         """Build the `Step`. Leases advance only here, so a withdrawal has nothing to undo."""

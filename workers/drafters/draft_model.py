@@ -32,28 +32,27 @@ class DraftModel:
         self.backends = [backend]
         self._computed: dict[int, int] = {}
 
-    def prepare(self, tables: SlotTables) -> None:
-        self._tables = tables
-
-    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
+    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> Proposal:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
         requests = []
         columns = step.slots, step.num_tokens, step.num_drafts, find_state_uses(step)
         for slot, count, drafts, states in zip(*columns, strict=True):
-            computed = self._tables.states[slot].computed
+            computed = tables.states[slot].computed
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
             requests.append(_Request(slot, computed + count, drafts, states))
 
-        completed = self._run(requests, 0, BatchBuilder(step.id, interruptions))
+        completed = self._run(requests, 0, tables, BatchBuilder(step.id, interruptions))
         started = time.perf_counter()
         for turn in range(1, max(step.num_drafts)):
+            if not completed:
+                break
             requests = [request for request in requests if request.drafts > turn]
-            completed = completed and self._run(
-                requests, turn, BatchBuilder(step.id, interruptions)
-            )
+            completed = self._run(requests, turn, tables, BatchBuilder(step.id, interruptions))
         return Proposal(step.num_drafts, time.perf_counter() - started)
 
-    def _run(self, requests: list[_Request], turn: int, batch: BatchBuilder) -> bool:
+    def _run(
+        self, requests: list[_Request], turn: int, tables: SlotTables, batch: BatchBuilder
+    ) -> bool:
         """Make each request's draft number `turn`. Returns False if the step was interrupted."""
         for slot, end, drafts, states in requests:
             batch.add(slot, self._computed[slot], end + turn, [end + turn] if drafts else [])
@@ -66,5 +65,5 @@ class DraftModel:
         for slot, end, drafts, _ in requests:
             self._computed[slot] = end + turn
             if drafts:
-                self._tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE
+                tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE
         return True

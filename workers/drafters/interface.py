@@ -17,9 +17,7 @@ class Drafter(Protocol):
     extra_rows: int  # input rows that it adds for each request
     backends: list[Backend]  # its own back ends, whose caches the runner sizes with the model's
 
-    def prepare(self, tables: SlotTables) -> None: ...
-
-    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
+    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> Proposal:
         """Write drafts into the token table, after each request's known tokens.
 
         It is called for every step, also for those without drafts, so that it can keep up.

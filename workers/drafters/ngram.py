@@ -31,16 +31,13 @@ class NgramDrafter:
         self._sizes = settings.ngram_sizes
         self._histories: dict[int, _History] = {}
 
-    def prepare(self, tables: SlotTables) -> None:
-        self._tables = tables
-
-    def propose(self, step: Step, interruptions: Interruptions) -> Proposal:
+    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> Proposal:
         self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
             history = self._histories[slot]
-            table = self._tables.tokens[slot]
-            end = self._tables.states[slot].computed + count
+            table = tables.tokens[slot]
+            end = tables.states[slot].computed + count
             self._extend(history, table[len(history.tokens) : end].tolist())
             drafts = self._guess(history, granted) if granted else []
             if drafts:

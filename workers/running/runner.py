@@ -31,9 +31,6 @@ class RunningStep(NamedTuple, Generic[Outputs]):
     started: float
     has_masks: bool
 
-    def is_done(self) -> bool:
-        return self.launched.is_done()
-
 
 class Runner(ABC, Generic[Outputs]):
     """Loads the models and sizes the caches, and then launches and collects steps."""
@@ -63,12 +60,7 @@ class Runner(ABC, Generic[Outputs]):
         for backend in self._backends:
             backend.prepare(self.tables, size)
 
-        drafting = Drafting()
-        if drafter and config.speculative_config:
-            drafter.prepare(self.tables)
-            drafting = Drafting(
-                config.speculative_config.num_speculative_tokens, drafter.extra_rows
-            )
+        drafting = Drafting(self.backend.max_drafts, drafter.extra_rows if drafter else 0)
         self.ready = Ready(
             num_blocks=size.blocks,
             max_model_len=size.max_model_len,
@@ -108,7 +100,7 @@ class Runner(ABC, Generic[Outputs]):
         for backend in self._backends:
             backend.copy_blocks(step.copies)
         if self._drafter:
-            drafts = self._drafter.propose(step, self.interruptions)
+            drafts = self._drafter.propose(step, self.tables, self.interruptions)
         states = [self.tables.states[slot] for slot in step.slots]
         batch, targets = self._build_batch(step, states, drafts.counts)
         launched = Finished(None) if batch.is_interrupted() else self._launch(batch)

@@ -15,7 +15,7 @@ class PrefixWriters:
     """The prompts in progress that one priority's new prompts may wait for, during one pass."""
 
     def __init__(self, holdings: Holdings, leases: list[Lease], in_step: Container[Lease]) -> None:
-        """`leases` must leave out the less urgent ones, which may not run for a long time."""
+        """Pass no less urgent `leases`: they may not run for a long time."""
         self._holdings = holdings
         self._writers = [
             lease

@@ -33,9 +33,7 @@ def describe(given: Fields) -> Description:
     )
     width = given.get("hidden_size", 768)
     heads = given.get("num_attention_heads", 12)
-    attention = {"type": "attention", "head_dim": width // heads}
-    attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)
-    layer = {"mixer": attention, "feed_forward": llama.dense(given.get("intermediate_size"))}
+    layer = llama.plain_layer(width, heads, given.get("intermediate_size"))
     return {
         **given.pick("model_type", "vocab_size"),
         "hidden_size": width,

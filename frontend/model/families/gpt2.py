@@ -28,9 +28,7 @@ def describe(given: Fields) -> Description:
     width = given.get("n_embd", 768)
     heads = given.get("n_head", 12)
     given.setdefault("n_layer", 12)
-    attention = {"type": "attention", "head_dim": width // heads}
-    attention |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], heads)
-    layer = {"mixer": attention, "feed_forward": llama.dense(given.get("n_inner", 4 * width))}
+    layer = llama.plain_layer(width, heads, given.get("n_inner", 4 * width))
     return {
         **given.pick("model_type", "vocab_size"),
         "hidden_size": width,

@@ -66,5 +66,11 @@ def sliding(given: Fields, window: int | None, layers: list[bool]) -> list[Descr
     ]
 
 
+def plain_layer(width: int, heads: int, inner: int | None) -> Description:
+    """A layer of the original transformer: multi-head attention without rotary, and an MLP."""
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": width // heads}
+    return {"mixer": {"type": "attention", **sizes}, "feed_forward": dense(inner)}
+
+
 def dense(width: int | None) -> Description:
     return {"type": "dense", "intermediate_size": width}

@@ -88,7 +88,7 @@ def read_per_layer(given: Fields, option: str, default: list[Any]) -> list[Any]:
 
 
 def read_layer_types(given: Fields, special: str, default: list[bool]) -> list[bool]:
-    """For each layer, whether it is of that type rather than full attention."""
+    """A flag for each layer: true if its type is `special`, false for full attention."""
     kinds = given.get("layer_types", [])
     for kind in kinds:
         refuse_unless({"layer_types": kind}, layer_types=("full_attention", special))

@@ -154,5 +154,5 @@ def test_aborts_leave_no_growing_trail_in_the_queue(policy):
         rig.abort(name)
     queue = rig.scheduler.waiting
     trail = queue._arrivals
-    assert len(trail[rig.request("stays").share].heap if policy == "priority" else trail) < 100
+    assert len(trail[rig.request("stays").share]._heap if policy == "priority" else trail) < 100
     rig.finish()
