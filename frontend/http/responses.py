@@ -27,9 +27,7 @@ Result = TypeVar("Result")
 
 def json_response(body: object) -> Response:
     data = body if isinstance(body, bytes) else encode(body)  # bytes are JSON already
-    return Response(
-        body if isinstance(body, bytes) else encode(body), media_type="application/json"
-    )
+    return Response(data, media_type="application/json")
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
