@@ -56,7 +56,7 @@ class Recorder(Ops):
         return kv_heads * page_words // kv_cache.PAGE_TOKENS
 
     def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
-        return delta_rule.head_floats(key_dim, value_dim, taps + self.max_drafts)
+        return delta_rule.head_sizes(key_dim, value_dim, taps + self.max_drafts).whole
 
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> PackedMatrix:
         return self._packer.pack(parts, bias, is_gated=False)
@@ -100,8 +100,7 @@ class Recorder(Ops):
         return self.table.record(operation.NORMALIZE, x, self.table.like(x, x.width), arguments)
 
     def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        target = self.table.like(x, matrix.outputs)
-        return products.multiply(self.table, operation.LINEAR, x, matrix, target)
+        return self._project(operation.LINEAR, x, matrix, Epilogue())
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix, scale: float) -> Buffer:
         epilogue = Epilogue(residual_scale=scale)
@@ -123,16 +122,11 @@ class Recorder(Ops):
         return self.table.record(operation.COPY, x, self.table.like(x, count), source_column=first)
 
     def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        target = self.table.like(x, matrix.outputs)
         epilogue = products.activation_epilogue(activation)
-        return products.multiply(
-            self.table, operation.ACTIVATED_LINEAR, x, matrix, target, epilogue
-        )
+        return self._project(operation.ACTIVATED_LINEAR, x, matrix, epilogue)
 
     def tanh_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        target = self.table.like(x, matrix.outputs)
-        epilogue = Epilogue(cap=1.0)
-        return products.multiply(self.table, operation.CAPPED_LINEAR, x, matrix, target, epilogue)
+        return self._project(operation.CAPPED_LINEAR, x, matrix, Epilogue(cap=1.0))
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
         return products.multiply_gated(self.table, x, matrix, activation)
@@ -145,6 +139,7 @@ class Recorder(Ops):
         cache = kv_cache.LayerCache(
             start=address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
             page_stride=self.cache.shape[1],
+            head_stride=kv_cache.page_words(attention.head_dim, self.arithmetic.cache_format),
             format=self.arithmetic.cache_format,
             block_size=self.config.block_size,
             group=place.group,
@@ -182,6 +177,7 @@ class Recorder(Ops):
         arguments = delta_rule.DeltaRuleArguments(
             states=address(self.states[0, self.layout.state_offsets[rule.layer] :]),
             state_stride=self.states.shape[1],
+            sizes=delta_rule.head_sizes(rule.key_dim, rule.value_dim, rule.taps + self.max_drafts),
             max_drafts=self.max_drafts,
             key_heads=rule.key_heads,
             value_heads=rule.value_heads,
@@ -213,6 +209,10 @@ class Recorder(Ops):
         power = {"mean": 1.0, "mean_sqrt_len": 0.5, "max": 0.0}[mode]
         target = self.table.buffer(x.width, only_output_rows=True)
         return self.table.record(kind, x, target, rowwise.PoolArguments(power))
+
+    def _project(self, kind: int, x: Buffer, matrix: PackedMatrix, epilogue: Epilogue) -> Buffer:
+        target = self.table.like(x, matrix.outputs)
+        return products.multiply(self.table, kind, x, matrix, target, epilogue)
 
     def _look_up(self, kind: int, table: PackedMatrix | Floats, scale: float, first: int) -> Buffer:
         """Record an embedding lookup in a table whose first row has the id `first`."""

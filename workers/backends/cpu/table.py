@@ -9,19 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernels.operation import (
-    OPERATION,
-    Arguments,
-    Header,
-    NoArguments,
-    encode,
-)
+from camshaft.workers.backends.cpu.kernels.operation import OPERATION, Arguments, Header, encode
 from camshaft.workers.memory import lazy_zeros
 
 Floats = NDArray[np.float32]
 
 _CACHE_LINE_FLOATS = 16
-_NO_ARGUMENTS = NoArguments()
 
 
 @dataclass(eq=False)
@@ -77,7 +70,7 @@ class Table:
         kind: int,
         source: Buffer,
         target: Buffer,
-        arguments: Arguments = _NO_ARGUMENTS,
+        arguments: Arguments = (),
         source_column: int = 0,
         target_column: int = 0,
     ) -> Buffer:

@@ -28,7 +28,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     as_pointers,
     exp,
     first_of_pairs,
-    floats,
     kernel,
     load,
     max_lane,
@@ -41,7 +40,13 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     sum_lanes,
 )
 from camshaft.workers.backends.cpu.kernels.kv_cache import PAGE_TOKENS, LayerCache, find_page, words
-from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16
+from camshaft.workers.backends.cpu.kernels.operation import (
+    BFLOAT16_PAIRS,
+    FLOAT16,
+    source_row,
+    target_row,
+)
+from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, fill_vectors, scale_vectors
 from camshaft.workers.backends.cpu.kernels.threads import divide_up, share
 
 QUERIES_IN_TASK = 96
@@ -117,18 +122,13 @@ def attend(
     first_head = kv_head * queries_per_kv_head
     scratch = _lay_out(memory, width)
     count = end - first
-    scale = np.float32(op.scale)
-    whole_vectors = dim - dim % LANES  # heads are too short for LLVM's own vectorized loops
     for index in range(count):
         row, head = divmod(first + index, queries_per_kv_head)
-        query = floats(op.source) + row * op.source_stride + (first_head + head) * dim
+        query = source_row(op, row) + (first_head + head) * dim
         scaled = scratch.queries + index * width
-        for i in range(0, whole_vectors, LANES):
-            store(scaled + i, load(query + i) * splat(scale))
-        for i in range(whole_vectors, dim):
-            scaled[i] = query[i] * scale
-        for i in range(0, width, LANES):
-            store(scratch.sums + index * width + i, splat(0))
+        for i in range(0, dim, LANES):  # nothing uses what this reads past the head's end
+            store(scaled + i, load(query + i) * splat(op.scale))
+        fill_vectors(scratch.sums + index * width, width, 0.0)
         if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
             _round_in_place(scaled, width)
         store(scratch.totals + index * LANES, splat(0))
@@ -140,7 +140,7 @@ def attend(
     # Skipping the spans before the window changes no bit: they would add exact zeros.
     origin = max(scratch.positions[0] + 1 - op.window, 0) // _SPAN * _SPAN if op.window else 0
     _find_next_pages(op, scratch, blocks, kv_head, origin, last)
-    for line in range(0, words(op.cache, PAGE_TOKENS * (dim + width)), tile.LINE_WORDS):
+    for line in range(0, op.cache.head_stride, tile.LINE_WORDS):
         for page in range(STREAMS):
             prefetch(scratch.pages[STREAMS + page] + line)
     for start in range(origin, last + 1, _SPAN):
@@ -157,13 +157,11 @@ def attend(
 
     for index in range(count):
         row, head = divmod(first + index, queries_per_kv_head)
-        result = floats(op.target) + row * op.target_stride + (first_head + head) * dim
-        total = sum_lanes(load(scratch.totals + index * LANES))
+        total = splat(sum_lanes(load(scratch.totals + index * LANES)))
         sums = scratch.sums + index * width
-        for i in range(0, whole_vectors, LANES):
-            store(result + i, load(sums + i) / splat(total))
-        for i in range(whole_vectors, dim):
-            result[i] = sums[i] / total
+        for i in range(0, dim, LANES):
+            store(sums + i, load(sums + i) / total)
+        copy_exactly(sums, target_row(op, row) + (first_head + head) * dim, dim)
 
 
 @kernel
@@ -177,7 +175,7 @@ def _find_next_pages(
     for page in range(STREAMS):
         scratch.pages[page] = scratch.pages[STREAMS + page]
         position = min(start + page * PAGE_TOKENS, last)
-        scratch.pages[STREAMS + page] = find_page(op.cache, op.head_dim, blocks, position, kv_head)
+        scratch.pages[STREAMS + page] = find_page(op.cache, blocks, position, kv_head)
 
 
 @kernel
@@ -252,15 +250,13 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
         highest = maximum(highest, load(scores + token))
     if start == 0:  # there are no sums to rescale yet
         scratch.peaks[query] = max_lane(highest)
-        peak = splat(scratch.peaks[query])
     elif any_greater(highest, peak):
         scratch.peaks[query] = max_lane(highest)
         shrink = exp(peak - splat(scratch.peaks[query]))
-        peak = splat(scratch.peaks[query])
         totals = totals * shrink
         width = _padded(op.head_dim)
-        for column in range(query * width, (query + 1) * width, LANES):
-            store(scratch.sums + column, load(scratch.sums + column) * shrink)
+        scale_vectors(scratch.sums + query * width, width, shrink)
+    peak = splat(scratch.peaks[query])
     for token in range(0, end, LANES):
         weights = exp(load(scores + token) - peak)
         store(scores + token, weights)

@@ -34,7 +34,14 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
+from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
+from camshaft.workers.backends.cpu.kernels.rowwise import (
+    copy_exactly,
+    copy_vectors,
+    fill_vectors,
+    inverse_rms,
+    scale_vectors,
+)
 
 _LINE = 16  # floats in a cache line. The header takes one, and so do an input's two scalars
 _PARTS = 3  # an input's vectors
@@ -42,11 +49,28 @@ _QUERY, _KEY, _VALUE = range(_PARTS)
 _padded = kernel(padded)
 
 
+class HeadSizes(NamedTuple):
+    """The floats in one head's part of a state, and in its pieces."""
+
+    whole: int
+    matrix: int
+    ring: int
+    input: int
+
+
+def head_sizes(key_dim: int, value_dim: int, ring_length: int) -> HeadSizes:
+    matrix = key_dim * padded(value_dim)
+    one_input = 2 * padded(key_dim) + padded(value_dim) + _LINE
+    ring = ring_length * one_input
+    return HeadSizes(_LINE + matrix + ring, matrix, ring, one_input)
+
+
 class DeltaRuleArguments(NamedTuple):
     """The fields of a `DeltaRule`, and where its states are."""
 
     states: int  # this layer's part of the first state
     state_stride: int
+    sizes: HeadSizes
     max_drafts: int
     key_heads: int
     value_heads: int
@@ -62,28 +86,12 @@ class DeltaRuleArguments(NamedTuple):
 
     @property
     def scratch_floats(self) -> int:
-        return 2 * head_floats(self.key_dim, self.value_dim, self.taps + self.max_drafts + 1)
-
-
-def head_floats(key_dim: int, value_dim: int, ring_length: int) -> int:
-    """Return the floats in one head's part of a state."""
-    input_floats = 2 * padded(key_dim) + padded(value_dim) + _LINE
-    return _LINE + key_dim * padded(value_dim) + ring_length * input_floats
-
-
-@kernel
-def _sizes(op: Record) -> tuple[int, int, int]:
-    """Return the floats in the matrix, in one input, and in the ring."""
-    input_floats = 2 * _padded(op.key_dim) + _padded(op.value_dim) + _LINE
-    ring_floats = (op.taps + op.max_drafts) * input_floats
-    return op.key_dim * _padded(op.value_dim), input_floats, ring_floats
+        return 2 * (self.sizes.whole + self.sizes.input)
 
 
 @kernel
 def _find_head(op: Record, state: int, head: int) -> Pointer:
-    matrix_floats, _, ring_floats = _sizes(op)
-    head_stride = _LINE + matrix_floats + ring_floats
-    return floats(op.states) + state * op.state_stride + head * head_stride
+    return floats(op.states) + state * op.state_stride + head * op.sizes.whole
 
 
 @kernel
@@ -91,11 +99,10 @@ def run_head(
     op: Record, head: int, first: int, end: int, position: int, states: Ints, scratch: Pointer
 ) -> None:
     """Run one head over a request's rows `first` to `end`, which begin at `position`."""
-    matrix_floats, input_floats, ring_floats = _sizes(op)
     ring = scratch
-    spare_matrix = scratch + ring_floats
-    convolved = spare_matrix + matrix_floats
-    outputs = spare_matrix + matrix_floats + input_floats
+    spare_matrix = scratch + op.sizes.ring
+    convolved = spare_matrix + op.sizes.matrix
+    outputs = convolved + op.sizes.input
     target = _find_head(op, states[first, TARGET_STATE], head)
     first_draft = states[first, FIRST_DRAFT]
     matrix = spare_matrix
@@ -105,10 +112,9 @@ def run_head(
         # A draft model's state may be stale, so clamp the count to stay inside the ring.
         accepted = max(min(position - as_int32(source)[0], position, op.max_drafts), 0)
         matrix = source + _LINE
-        _copy(matrix + matrix_floats, ring, ring_floats)
+        copy_vectors(matrix + op.sizes.matrix, ring, op.sizes.ring)
     else:
-        for place in range(0, ring_floats + matrix_floats, LANES):
-            store(scratch + place, splat(0))
+        fill_vectors(scratch, op.sizes.ring + op.sizes.matrix, 0.0)
 
     for row in range(first - accepted, end):
         now = position + row - first
@@ -122,7 +128,7 @@ def run_head(
             _write_output(op, head, row, outputs)
             if states[row, SNAPSHOT] != NO_BLOCK:
                 snapshot = _find_head(op, states[row, SNAPSHOT], head)
-                _copy(matrix, snapshot + _LINE, matrix_floats)
+                copy_vectors(matrix, snapshot + _LINE, op.sizes.matrix)
                 _finish_state(op, snapshot, now + 1, ring)
     _finish_state(op, target, first_draft, ring)
 
@@ -130,21 +136,14 @@ def run_head(
 @kernel
 def _finish_state(op: Record, state: Pointer, tokens: int, ring: Pointer) -> None:
     """Write the header and the ring of a state whose matrix is already written."""
-    matrix_floats, _, ring_floats = _sizes(op)
     as_int32(state)[0] = tokens
-    _copy(ring, state + _LINE + matrix_floats, ring_floats)
-
-
-@kernel
-def _copy(source: Pointer, target: Pointer, count: int) -> None:
-    for place in range(0, count, LANES):
-        store(target + place, load(source + place))
+    copy_vectors(ring, state + _LINE + op.sizes.matrix, op.sizes.ring)
 
 
 @kernel
 def _input_at(op: Record, ring: Pointer, position: int) -> Pointer:
     """Find a position's input in the ring. Negative positions find zeros, not yet overwritten."""
-    return ring + position % (op.taps + op.max_drafts) * _sizes(op)[1]
+    return ring + position % (op.taps + op.max_drafts) * op.sizes.input
 
 
 @kernel
@@ -165,17 +164,14 @@ def _all_channels(op: Record) -> int:
 @kernel
 def _read_input(op: Record, head: int, row: int, target: Pointer) -> None:
     """Copy a row's input into the ring. Padding stays zero, as does all computed from it."""
-    source = floats(op.source) + row * op.source_stride
+    source = source_row(op, row)
     for part in range(_PARTS):
         channel, place, size = _find_channels(op, head, part)
-        whole_vectors = size - size % LANES
-        _copy(source + channel, target + place, whole_vectors)
-        for index in range(whole_vectors, size):
-            target[place + index] = source[channel + index]
+        copy_exactly(source + channel, target + place, size)
     scalars = source + _all_channels(op) + op.value_heads * op.value_dim
     decay = np.float64(scalars[op.value_heads + head] + floats(op.decay_biases)[head])
     softplus = decay if decay > 20 else math.log1p(math.exp(decay))
-    stored = target + (_sizes(op)[1] - _LINE)
+    stored = target + (op.sizes.input - _LINE)
     stored[0] = 1 / (1 + math.exp(-np.float64(scalars[head])))
     stored[1] = math.exp(floats(op.decay_rates)[head] * softplus)
 
@@ -188,8 +184,7 @@ def _silu(x: Vector) -> Vector:
 @kernel
 def _convolve(op: Record, head: int, ring: Pointer, position: int, convolved: Pointer) -> None:
     """Apply the causal convolution and SiLU, then L2-normalize the query and the key."""
-    for place in range(0, _sizes(op)[1], LANES):
-        store(convolved + place, splat(0))
+    fill_vectors(convolved, op.sizes.input, 0.0)
     for tap in range(op.taps):
         earlier = _input_at(op, ring, position + tap + 1 - op.taps)
         for part in range(_PARTS):
@@ -208,14 +203,8 @@ def _convolve(op: Record, head: int, ring: Pointer, position: int, convolved: Po
             squares = multiply_add(values, values, squares)
         if part != _VALUE:
             factor = size if part == _QUERY else 1  # the query is also divided by sqrt(key_dim)
-            _divide_by_root(convolved + place, size, (sum_lanes(squares) + 1e-6) * factor)
-
-
-@kernel
-def _divide_by_root(values: Pointer, size: int, square: float) -> None:
-    factor = splat(1 / math.sqrt(square))
-    for index in range(0, size, LANES):
-        store(values + index, load(values + index) * factor)
+            norm = math.sqrt((sum_lanes(squares) + 1e-6) * factor)
+            scale_vectors(convolved + place, size, splat(1 / norm))
 
 
 @kernel
@@ -233,7 +222,7 @@ def _update(
     So the second pass, which writes the new matrix, has no sums to wait for.
     """
     dim = op.key_dim
-    scalars = raw_input + (_sizes(op)[1] - _LINE)
+    scalars = raw_input + (op.sizes.input - _LINE)
     query = convolved
     key = convolved + _padded(dim)
     value = convolved + 2 * _padded(dim)
@@ -270,13 +259,9 @@ def _update(
 def _write_output(op: Record, head: int, row: int, outputs: Pointer) -> None:
     """Normalize and gate a head's output, and copy it to the target."""
     dim = op.value_dim
-    gates = floats(op.source) + row * op.source_stride + _all_channels(op) + head * dim
+    gates = source_row(op, row) + _all_channels(op) + head * dim
     scale = splat(inverse_rms(outputs, dim, op.epsilon))
     for index in range(0, dim, LANES):
         normed = load(outputs + index) * scale * load(floats(op.norm_weights) + index)
         store(outputs + index, normed * _silu(load(gates + index)))
-    target = floats(op.target) + row * op.target_stride + head * dim
-    whole_vectors = dim - dim % LANES
-    _copy(outputs, target, whole_vectors)
-    for index in range(whole_vectors, dim):  # the next columns are another task's
-        target[index] = outputs[index]
+    copy_exactly(outputs, target_row(op, row) + head * dim, dim)

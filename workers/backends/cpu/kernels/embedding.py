@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
 from camshaft.workers.backends.cpu.kernels import linear, quantized_linear
-from camshaft.workers.backends.cpu.kernels.operation import PLAIN_ROWS, QUANTIZED
+from camshaft.workers.backends.cpu.kernels.operation import (
+    PLAIN_ROWS,
+    QUANTIZED,
+    target_row,
+)
+from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, fill_vectors
 
 
 class EmbedArguments(NamedTuple):
@@ -21,17 +26,14 @@ class EmbedArguments(NamedTuple):
 @kernel
 def embed_row(op: Record, row: int, token: int, scratch: Pointer) -> None:
     """Write a token's scaled embedding, or zeros if another rank holds it."""
-    target = floats(op.target) + row * op.target_stride
+    target = target_row(op, row)
     width = op.target_width
     if not op.first_token <= token < op.end_token:
-        for column in range(width):
-            target[column] = 0
+        fill_vectors(target, width, 0.0)
         return
     index = token - op.first_token
     if op.matrix.weight_format == PLAIN_ROWS:
-        values = floats(op.matrix.weights) + index * width
-        for column in range(width):
-            target[column] = values[column]
+        copy_exactly(floats(op.matrix.weights) + index * width, target, width)
     elif op.matrix.weight_format == QUANTIZED:
         quantized_linear.read_output(op.matrix, index, width, target, scratch)
     else:

@@ -23,6 +23,8 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     splat,
     store,
 )
+from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
+from camshaft.workers.backends.cpu.kernels.rowwise import copy_vectors
 
 ROUTE_WORDS = 3  # for each of a token's choices: the expert, the place and the weight
 RANGE_WORDS = 3  # for each expert in use: its number, its first place and its count of rows
@@ -64,7 +66,7 @@ def _find_route(routing: Record, row: int) -> tuple[Pointer, Pointer, Pointer]:
 @kernel
 def route_row(op: Record, row: int) -> None:
     """Choose and weigh a token's experts. Even NaN logits give valid, distinct experts."""
-    logits = floats(op.source) + row * op.source_stride
+    logits = source_row(op, row)
     experts, _, weights = _find_route(op.routing, row)
     top_k = op.routing.top_k
     for expert in range(op.source_width):  # an insertion sort that keeps the best `top_k`
@@ -123,22 +125,19 @@ def find_range(routing: Record, index: int) -> tuple[int, int, int]:
 @kernel
 def scatter_row(op: Record, row: int) -> None:
     """Copy a token's row to each of its places."""
-    source = floats(op.source) + row * op.source_stride
     _, places, _ = _find_route(op.routing, row)
     for k in range(op.routing.top_k):
-        target = floats(op.target) + places[k] * op.target_stride
-        for column in range(0, op.source_width, LANES):
-            store(target + column, load(source + column))
+        copy_vectors(source_row(op, row), target_row(op, places[k]), op.source_width)
 
 
 @kernel
 def combine_row(op: Record, row: int) -> None:
     """Write the weighted sum of a token's experts' results."""
-    target = floats(op.target) + row * op.target_stride
+    target = target_row(op, row)
     _, places, weights = _find_route(op.routing, row)
     for column in range(0, op.target_width, LANES):
         total = splat(0)
         for k in range(op.routing.top_k):
-            result = load(floats(op.source) + places[k] * op.source_stride + column)
+            result = load(source_row(op, places[k]) + column)
             total = multiply_add(splat(weights[k]), result, total)
         store(target + column, total)

@@ -25,7 +25,13 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     splat,
     store_one_bfloat16,
 )
-from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
+from camshaft.workers.backends.cpu.kernels.operation import (
+    BFLOAT16_PAIRS,
+    FLOAT16,
+    FLOAT32,
+    source_row,
+    target_row,
+)
 from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
 
 PAGE_TOKENS = 16
@@ -45,6 +51,7 @@ class LayerCache(NamedTuple):
 
     start: int  # its address in the first page
     page_stride: int
+    head_stride: int  # see `page_words`
     format: int
     block_size: int
     group: int  # its KV cache group
@@ -70,12 +77,12 @@ def words(cache: Record, values: int) -> int:
 
 
 @kernel
-def find_page(cache: Record, head_dim: int, blocks: Ints, position: int, kv_head: int) -> Pointer:
+def find_page(cache: Record, blocks: Ints, position: int, kv_head: int) -> Pointer:
     """Return a KV head's part of the page that holds `position`. `blocks` is the block table."""
     block = blocks[position // cache.block_size * cache.groups + cache.group]
     token = block * cache.block_size + position % cache.block_size
-    head_words = words(cache, PAGE_TOKENS * (head_dim + _padded(head_dim)))
-    return floats(cache.start) + token // PAGE_TOKENS * cache.page_stride + kv_head * head_words
+    page = floats(cache.start) + token // PAGE_TOKENS * cache.page_stride
+    return page + kv_head * cache.head_stride
 
 
 @kernel
@@ -86,12 +93,12 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
     """
     dim = op.head_dim
     half = op.rotating_pairs
-    qkv = floats(op.target) + row * op.target_stride
-    cos = floats(op.source) + row * op.source_stride
+    qkv = target_row(op, row)
+    cos = source_row(op, row)
     sin = cos + half
     for head in range(op.heads + op.kv_heads):
         low = qkv + head * dim
-        high = qkv + head * dim + half
+        high = low + half
         if op.query_norm:
             scale = np.float32(inverse_rms(low, dim, op.epsilon))
             weights = floats(op.query_norm if head < op.heads else op.key_norm)
@@ -103,7 +110,7 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
             high[i] = y * cos[i] + x * sin[i]
     for kv_head in range(op.kv_heads):
         key = qkv + (op.heads + kv_head) * dim
-        page = find_page(op.cache, dim, blocks, position, kv_head)
+        page = find_page(op.cache, blocks, position, kv_head)
         token = position % PAGE_TOKENS
         value = key + op.kv_heads * dim
         values = page + words(op.cache, dim * PAGE_TOKENS)

@@ -20,6 +20,8 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
+
 # Kinds that treat each row alone
 EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, COPY, ADD, GATE, STORE_KV = range(10)
 SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, SCATTER, COMBINE = range(10, 16)
@@ -33,7 +35,7 @@ LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(22, 27
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
 PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
 
-Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple
+Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple, or () for none
 
 _ARGUMENT_FIELDS = 35  # the most that a kind may have. With the header, a row is six cache lines
 
@@ -53,10 +55,6 @@ class Header(NamedTuple):
     rows: int = 0
     first_task: int = 0
     tasks: int = 0
-
-
-class NoArguments(NamedTuple):
-    """The arguments of a kind that needs only the header."""
 
 
 def _fields(declaration: type) -> list[tuple[str, Any]]:
@@ -91,3 +89,13 @@ def view(typing_context: Any, op: Any, declaration: Any) -> Any:
         return builder.bitcast(values[0], context.get_value_type(record))
 
     return record(op, declaration), generate
+
+
+@kernel
+def source_row(op: Record, row: int) -> Pointer:
+    return floats(op.source) + row * op.source_stride
+
+
+@kernel
+def target_row(op: Record, row: int) -> Pointer:
+    return floats(op.target) + row * op.target_stride

@@ -9,6 +9,7 @@ from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.codegen.simd import (
     Pointer,
     Record,
+    Vector,
     exp,
     floats,
     kernel,
@@ -22,11 +23,44 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store_int16,
     sum_lanes,
 )
-from camshaft.workers.backends.cpu.kernels.operation import MULTIPLY_BY_SIGMOID, POOL_MAX
+from camshaft.workers.backends.cpu.kernels.operation import (
+    MULTIPLY_BY_SIGMOID,
+    POOL_MAX,
+    source_row,
+    target_row,
+)
 
 _LARGEST_INT16 = 32767
 # A dot product is at most the product of the two L2 norms, and the square of this fits an int32.
 _LARGEST_NORM = 46000
+
+
+@kernel
+def copy_vectors(source: Pointer, target: Pointer, count: int) -> None:
+    """Copy `count` floats, rounded up to whole vectors as in the next two functions."""
+    for index in range(0, count, LANES):
+        store(target + index, load(source + index))
+
+
+@kernel
+def fill_vectors(target: Pointer, count: int, value: float) -> None:
+    for index in range(0, count, LANES):
+        store(target + index, splat(value))
+
+
+@kernel
+def scale_vectors(values: Pointer, count: int, factor: Vector) -> None:
+    for index in range(0, count, LANES):
+        store(values + index, load(values + index) * factor)
+
+
+@kernel
+def copy_exactly(source: Pointer, target: Pointer, count: int) -> None:
+    """Copy `count` floats and no more, for when the target's next ones must be kept."""
+    whole_vectors = count - count % LANES  # heads are too short for LLVM's own vectorized loops
+    copy_vectors(source, target, whole_vectors)
+    for index in range(whole_vectors, count):
+        target[index] = source[index]
 
 
 @kernel
@@ -62,8 +96,8 @@ class NormArguments(NamedTuple):
 
 @kernel
 def normalize_row(op: Record, row: int) -> None:
-    source = floats(op.source) + row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    source = source_row(op, row)
+    target = target_row(op, row)
     width = op.source_width
     if op.bias:  # a layer norm
         mean = splat(_sum(source, width) / width)
@@ -102,8 +136,8 @@ def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
 @kernel
 def round_row_to_int16(op: Record, row: int) -> None:
     """Round a row of activations to int16, with its scale in the target's last word."""
-    source = floats(op.source) + row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    source = source_row(op, row)
+    target = target_row(op, row)
     width = op.source_width
     for column in range(width, width + -width % LANES):
         source[column] = 0
@@ -112,8 +146,8 @@ def round_row_to_int16(op: Record, row: int) -> None:
 
 @kernel
 def round_row_to_bfloat16(op: Record, row: int) -> None:
-    source = floats(op.source) + row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    source = source_row(op, row)
+    target = target_row(op, row)
     width = op.source_width
     source[width] = 0  # an odd width leaves half of the last pair empty
     for column in range(0, width, LANES):
@@ -129,24 +163,22 @@ class ScaleArguments(NamedTuple):
 @kernel
 def add_row(op: Record, row: int) -> None:
     """Add the scaled source to the target."""
-    source = floats(op.source) + row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    source = source_row(op, row)
+    target = target_row(op, row)
     for column in range(0, op.source_width, LANES):
         store(target + column, load(target + column) + splat(op.scale) * load(source + column))
 
 
 @kernel
 def scale_row(op: Record, row: int) -> None:
-    target = floats(op.target) + row * op.target_stride
-    for column in range(0, op.target_width, LANES):
-        store(target + column, load(target + column) * splat(op.scale))
+    scale_vectors(target_row(op, row), op.target_width, splat(op.scale))
 
 
 @kernel
 def multiply_row(op: Record, row: int) -> None:
     """Multiply the target by the source or its sigmoid. A source of one column is broadcast."""
-    source = floats(op.source) + row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    source = source_row(op, row)
+    target = target_row(op, row)
     for column in range(0, op.target_width, LANES):
         factors = splat(source[0]) if op.source_width == 1 else load(source + column)
         if op.kind == MULTIPLY_BY_SIGMOID:
@@ -155,11 +187,8 @@ def multiply_row(op: Record, row: int) -> None:
 
 
 @kernel
-def copy_row(op: Record, row: int, source_row: int) -> None:
-    source = floats(op.source) + source_row * op.source_stride
-    target = floats(op.target) + row * op.target_stride
-    for column in range(0, op.target_width, LANES):
-        store(target + column, load(source + column))
+def copy_row(op: Record, row: int, from_row: int) -> None:
+    copy_vectors(source_row(op, from_row), target_row(op, row), op.target_width)
 
 
 class PoolArguments(NamedTuple):
@@ -169,8 +198,8 @@ class PoolArguments(NamedTuple):
 @kernel
 def pool_rows(op: Record, row: int, last: int, count: int) -> None:
     """Reduce the `count` source rows that end with row `last` to one target row."""
-    first = floats(op.source) + (last + 1 - count) * op.source_stride
-    target = floats(op.target) + row * op.target_stride
+    first = source_row(op, last + 1 - count)
+    target = target_row(op, row)
     divisor = splat(count**op.count_power)
     for column in range(0, op.target_width, LANES):
         pooled = load(first + column)
@@ -189,7 +218,7 @@ class AngleArguments(NamedTuple):
 def write_angles(op: Record, row: int, position: int) -> None:
     """Write a position's scaled rotary cosines, and then its sines."""
     half = op.target_width // 2
-    target = floats(op.target) + row * op.target_stride
+    target = target_row(op, row)
     for index in range(half):
         angle = np.float64(np.float32(position) * floats(op.frequencies)[index])
         target[index] = op.scale * math.cos(angle)

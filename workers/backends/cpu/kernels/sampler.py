@@ -34,6 +34,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     sum_lanes,
     where_at_most,
 )
+from camshaft.workers.backends.cpu.kernels.rowwise import fill_vectors
 from camshaft.workers.backends.cpu.kernels.threads import (
     THREAD_ARGUMENT_TYPES,
     Threads,
@@ -189,8 +190,7 @@ def _apply_mask(logits: Pointer, vocab_size: int, address: int) -> None:
     for start in range(0, vocab_size, 32):
         word = as_int32(floats(address))[start // 32]
         if word == 0 and start + 32 <= vocab_size:
-            for token in range(start, start + 32, LANES):
-                store(logits + token, splat(-np.inf))
+            fill_vectors(logits + start, 32, -np.inf)
         elif word != -1:
             for token in range(start, min(start + 32, vocab_size)):
                 if not word >> (token - start) & 1:
@@ -249,8 +249,7 @@ def _choose(logits: Pointer, width: int, settings: Record, position: int, spare:
     if settings.min_p > 0:
         limit = np.float32(min(abs(settings.temperature * math.log(settings.min_p)), _LARGEST))
     if settings.top_k > 0:
-        for token in range(0, width, LANES):
-            store(uniforms + token, splat(1))  # so that a token's mass is its count
+        fill_vectors(uniforms, width, 1.0)  # so that a token's mass is its count
         limit = _smallest_gap(gaps, uniforms, width, limit, float(settings.top_k))
     if settings.top_p < 1:
         wanted = settings.top_p * _mass_within(gaps, weights, width, limit)
