@@ -1,5 +1,7 @@
 """Records multiplications by packed matrices, with the rounding that their inputs need."""
 
+from camshaft.workers.backends.cpu.codegen import amx
+from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, TILE_WIDTH
 from camshaft.workers.backends.cpu.kernels import operation
 from camshaft.workers.backends.cpu.kernels.experts import (
     RANGE_WORDS,
@@ -9,6 +11,7 @@ from camshaft.workers.backends.cpu.kernels.experts import (
     Routing,
 )
 from camshaft.workers.backends.cpu.kernels.linear import (
+    AmxMatrix,
     Epilogue,
     GateArguments,
     LinearArguments,
@@ -17,11 +20,14 @@ from camshaft.workers.backends.cpu.kernels.linear import (
     RoundArguments,
 )
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Panels
+from camshaft.workers.backends.cpu.quantized.amx import amx_kernels_for
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
 from camshaft.workers.backends.cpu.quantized.tile import tile_rows
 from camshaft.workers.backends.cpu.table import Buffer, Table, address
 from camshaft.workers.backends.interface import Activation, Experts
 
+# With fewer rows, unpacking the weights costs more than AMX saves. It must be at least amx.ROWS.
+AMX_MIN_ROWS = 48
 _NO_EPILOGUE = Epilogue()
 _DENSE = Routing()
 
@@ -81,18 +87,19 @@ def mix_experts(table: Table, x: Buffer, router_logits: Buffer, experts: Experts
 
 def _round(table: Table, x: Buffer, part: Panels) -> Buffer:
     """The activations in the form that these weights multiply."""
+    matrix = describe_matrix(part)
     if part.layout:
         words = part.blocks * part.layout.activation_words
     elif part.weight_format == operation.INT16_PAIRS:
-        words = (x.width + 1) // 2 + 1
+        words = matrix.amx.split_words + (x.width + 1) // 2 + 1
     elif part.weight_format == operation.BFLOAT16_PAIRS:
         words = (x.width + 1) // 2
     else:
         return x
     form = part.weight_format, part.layout, part.blocks, part.first_input
     if form not in x.rounded:
-        arguments = RoundArguments(describe_matrix(part))
-        x.rounded[form] = table.record(operation.ROUND, x, table.like(x, words), arguments)
+        rounded = table.like(x, words)
+        x.rounded[form] = table.record(operation.ROUND, x, rounded, RoundArguments(matrix))
     return x.rounded[form]
 
 
@@ -109,6 +116,7 @@ def describe_matrix(part: Panels) -> Matrix:
         plane_stride=part.planes.strides[0] // 4,
         weight_scales=address(part.scales),
         bias=address(part.bias),
+        amx=_describe_for_amx(part),
     )
     if not (layout := part.layout):
         return matrix
@@ -121,3 +129,24 @@ def describe_matrix(part: Panels) -> Matrix:
         kernels=kernels_for(layout),
     )
     return matrix._replace(tile_rows=tile_rows(layout), quantized=quantized)
+
+
+def _describe_for_amx(part: Panels) -> AmxMatrix:
+    if HAS_AMX and (layout := part.layout):
+        return AmxMatrix(
+            min_rows=AMX_MIN_ROWS,
+            inputs_per_dot=layout.group,
+            unpacked_bytes=2 * layout.unpacked().strip_bytes(part.blocks),
+            kernels=amx_kernels_for(layout),
+        )
+    if HAS_AMX and part.weight_format == operation.INT16_PAIRS:
+        pairs = part.planes[:, 0].nbytes // (4 * TILE_WIDTH)
+        split_words = pairs + -pairs % amx.CHUNK_WORDS
+        return AmxMatrix(
+            min_rows=AMX_MIN_ROWS,
+            inputs_per_dot=amx.ROW_BYTES,
+            unpacked_bytes=4 * split_words * TILE_WIDTH,
+            split_words=split_words,
+            kernels=amx.int16_kernels(),
+        )
+    return AmxMatrix()

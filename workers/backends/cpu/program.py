@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.batch import Batch, Ints
 from camshaft.workers.backends.cpu.codegen.atomics import fetch_add
-from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
+from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
 from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
 from camshaft.workers.backends.cpu.kernels import (
+    amx_linear,
     attention,
     delta_rule,
     embedding,
@@ -213,11 +214,14 @@ def _run_tasks(
 
 
 @kernel
-def _multiply(op: Record, task: int, scratch: Pointer, interrupt: tuple[int, int]) -> None:
-    if op.matrix.weight_format == QUANTIZED:
-        quantized_linear.run_task(op, linear.find_task(op, task), scratch, interrupt)
+def _multiply(op: Record, number: int, scratch: Pointer, interrupt: tuple[int, int]) -> None:
+    task = linear.find_task(op, number)
+    if HAS_AMX and linear.uses_amx(op.matrix, task.rows):
+        amx_linear.run_task(op, task, scratch, interrupt)
+    elif op.matrix.weight_format == QUANTIZED:
+        quantized_linear.run_task(op, task, scratch, interrupt)
     else:
-        linear.run_linear_task(op, linear.find_task(op, task), scratch, interrupt)
+        linear.run_linear_task(op, task, scratch, interrupt)
 
 
 @kernel
@@ -252,6 +256,8 @@ def _round_row(op: Record, row: int, scratch: Pointer) -> None:
         quantized_linear.quantize_row(op, row, scratch)
     elif op.matrix.weight_format == INT16_PAIRS:
         rowwise.round_row_to_int16(op, row)
+        if HAS_AMX and linear.uses_amx(op.matrix, op.rows):
+            amx_linear.split_row(op, row)
     elif MULTIPLIES_BFLOAT16:
         rowwise.round_row_to_bfloat16(op, row)
 

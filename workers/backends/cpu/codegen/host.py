@@ -1,10 +1,15 @@
 """The sizes that kernels take from the CPU that they are compiled for."""
 
+import ctypes
 import platform
 from pathlib import Path
 
 import numba
 from numba.core.codegen import get_host_cpu_features
+
+_ARCH_PRCTL = 158  # the system call's number on x86-64
+_ARCH_REQ_XCOMP_PERM = 0x1023
+_XFEATURE_XTILEDATA = 18
 
 
 def _find_features() -> str:
@@ -30,7 +35,19 @@ def _has_arm_dot_product() -> bool:
     return bool(cores) and all("asimddp" in core for core in cores)
 
 
-FEATURES = _find_features()
+def _enable_amx(features: str) -> str:
+    """Ask Linux to let this process use AMX. If it refuses, return the features without AMX.
+
+    It refuses before Linux 5.16, and if a thread's signal stack has no room for the tile registers.
+    """
+    if "+amx-int8" not in features:
+        return features
+    request = (ctypes.c_long(n) for n in (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    is_granted = ctypes.CDLL(None).syscall(*request) == 0
+    return features if is_granted else features.replace("+amx", "-amx")
+
+
+FEATURES = _enable_amx(_find_features())
 _HAS = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _HAS_AVX512 = "avx512f" in _HAS
 # Without the instructions, LLVM would call functions that nothing in this process defines.
@@ -53,6 +70,7 @@ def _choose_byte_dot() -> str:
 
 BYTE_DOT = _choose_byte_dot()
 MULTIPLIES_INT16 = BYTE_DOT in ("vnni", "pairs")  # twice as fast as float32
+HAS_AMX = {"amx-int8", "avx512vnni"} <= _HAS
 
 # A tile is TILE_ROWS by two vectors, and must stay in registers with three vectors of operands:
 # 27 of AVX-512's 32 registers, 15 of AVX2's 16, and 29 of NEON's 32 (two to a vector).

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from camshaft.workers.backends.cpu.codegen.host import VECTOR_IS_ONE_REGISTER
-from camshaft.workers.backends.cpu.codegen.simd import F32, I64
+from camshaft.workers.backends.cpu.codegen.simd import F32, I64, emit_splat
 
 # Rows 0 to 5 as (strides, times). An x86 address can add 1, 2 or 4 times a register for nothing.
 _ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
@@ -74,6 +74,10 @@ class RowWalker:
         base = builder.bitcast(builder.load(self._cursors[cursor]), cgutils.voidptr_t)
         start = builder.gep(base, [builder.mul(self._bytes[strides], I64(times))])
         return builder.gep(builder.bitcast(start, F32.as_pointer()), [I64(column)])
+
+    def broadcast(self, row: int, column: int) -> Any:
+        """Load one word into every lane of a vector."""
+        return emit_splat(self._builder, self._builder.load(self.at(row, column)))
 
     def advance(self, columns: Any) -> None:
         builder = self._builder

@@ -36,7 +36,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     VECTOR,
     emit_load,
     emit_prefetch,
-    emit_splat,
     emit_store,
     instruction,
 )
@@ -117,7 +116,7 @@ def _emit_tile(
         for k in range(count):
             vectors = numbers.widen(builder, *right_side.halves(k))
             for row, pair in enumerate(sums):
-                factor = emit_splat(builder, builder.load(left.at(row, k)))
+                factor = left.broadcast(row, k)
                 for vector, total in zip(vectors, pair, strict=True):
                     added = numbers.multiply_add(builder, factor, vector, builder.load(total))
                     builder.store(in_order(builder, added), total)

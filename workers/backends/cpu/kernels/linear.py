@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from camshaft.workers.backends.cpu.codegen import tile
+from camshaft.workers.backends.cpu.codegen import amx, tile
 from camshaft.workers.backends.cpu.codegen.host import (
+    HAS_AMX,
     LANES,
     MULTIPLIES_BFLOAT16,
     MULTIPLIES_INT16,
@@ -45,11 +46,14 @@ from camshaft.workers.backends.cpu.kernels.threads import (
 )
 from camshaft.workers.backends.cpu.quantized.kernels import Kernels
 
-PRODUCT_FLOATS = TILE_ROWS * TILE_WIDTH  # a tile's products, at the start of the scratch memory
+# A tile's products are at the start of the scratch memory.
+PRODUCT_FLOATS = max(TILE_ROWS, amx.ROWS) * TILE_WIDTH
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
+_AMX_BLOCK_FLOATS = 256 * 1024  # likewise, in the 2 MB that cores with AMX have
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
 _PREFETCH_WORDS = 256
-_LEAST_QUANTIZED_TILES = 24
+_MIN_TILES = 4  # in a row block
+_MIN_QUANTIZED_TILES = 24
 # GELU is x * sigmoid(x * P(x**2)) to within 7e-8. These are P's coefficients, from the highest.
 _GELU_SERIES = (
     *(3.61872828e-09, -2.6729381e-07, 7.94622759e-06, -1.10555892e-04),
@@ -68,6 +72,17 @@ class QuantizedMatrix(NamedTuple):
     kernels: Kernels = Kernels(0, 0, 0, 0, 0)
 
 
+class AmxMatrix(NamedTuple):
+    """The part of a `Matrix` that says how AMX multiplies it. It is all zeros if AMX doesn't."""
+
+    min_rows: int = 0  # with fewer, the vector kernels are faster
+    inputs_per_dot: int = 0  # that one instruction takes
+    unpacked_bytes: int = 0  # for a panel
+    # A row of int16 activations begins with this many words, which hold it split into bytes.
+    split_words: int = 0
+    kernels: amx.AmxKernels = amx.AmxKernels(0, 0)
+
+
 class Matrix(NamedTuple):
     """Packed weights, as the kernels see them."""
 
@@ -79,11 +94,13 @@ class Matrix(NamedTuple):
     bias: int = 0
     tile_rows: int = TILE_ROWS
     quantized: QuantizedMatrix = QuantizedMatrix()
+    amx: AmxMatrix = AmxMatrix()
 
     @property
     def scratch_floats(self) -> int:
-        """Room for a tile's products, and for the two strips of an unpacked panel."""
-        return PRODUCT_FLOATS + self.quantized.unpacked_strip_bytes // 2
+        """Room for a tile's products, and for an unpacked panel."""
+        unpacked_bytes = max(2 * self.quantized.unpacked_strip_bytes, self.amx.unpacked_bytes)
+        return PRODUCT_FLOATS + unpacked_bytes // 4
 
 
 class Epilogue(NamedTuple):
@@ -135,51 +152,62 @@ def _row_words(matrix: Record) -> int:
 
 
 @kernel
-def _row_blocks(op: Record) -> int:
-    # A quantized panel is unpacked again for each block, and its tiles read their rows slowly.
-    least_tiles = _LEAST_QUANTIZED_TILES if op.matrix.weight_format == QUANTIZED else 4
-    tiles_in_block = max(_BLOCK_FLOATS // (op.source_width * op.matrix.tile_rows), least_tiles)
-    return int(divide_up(op.rows, tiles_in_block * op.matrix.tile_rows))
+def uses_amx(matrix: Record, rows: int) -> bool:
+    return bool(HAS_AMX and 0 < matrix.amx.min_rows <= rows)
+
+
+@kernel
+def _count_tiles(matrix: Record, rows: int) -> int:
+    return divide_up(rows, amx.ROWS if uses_amx(matrix, rows) else matrix.tile_rows)
+
+
+@kernel
+def _count_row_blocks(op: Record) -> int:
+    """Return the number of row blocks: runs of input rows that stay in the L2 cache together."""
+    matrix = op.matrix
+    if uses_amx(matrix, op.rows):
+        words = matrix.amx.split_words or op.source_width
+        tiles = max(_AMX_BLOCK_FLOATS // (words * amx.ROWS), _MIN_TILES)
+    else:
+        # A quantized panel is unpacked again for each row block, and its tiles read rows slowly.
+        min_tiles = _MIN_QUANTIZED_TILES if matrix.weight_format == QUANTIZED else _MIN_TILES
+        words = op.source_width - matrix.amx.split_words
+        tiles = max(_BLOCK_FLOATS // (words * matrix.tile_rows), min_tiles)
+    return divide_up(_count_tiles(matrix, op.rows), tiles)
 
 
 @kernel
 def count_linear_tasks(op: Record, threads: int) -> int:
-    """A task is a block of rows, or an expert's rows, times a run of panels."""
+    """Return the number of tasks. Each is a row block, or an expert's rows, by a run of panels."""
+    panels = op.matrix.panels
+    products_per_row = (op.source_width - op.matrix.amx.split_words) * panels * TILE_WIDTH
     if op.routing.experts:
         most_used = min(op.routing.experts, op.rows)
-        products = (
-            op.rows
-            * op.source_width
-            * op.matrix.panels
-            * TILE_WIDTH
-            // op.routing.experts
-            // most_used
-        )
+        products = op.rows * products_per_row // op.routing.experts // most_used
         runs = max(divide_up(4 * threads, most_used), divide_up(products, _TASK_PRODUCTS))
-        return int(most_used * min(runs, op.matrix.panels // op.routing.experts))
-    blocks = _row_blocks(op)
-    # Below a tile of rows the time goes on reading the weights, whatever the rows.
-    products = max(op.rows // blocks, TILE_ROWS) * op.source_width * op.matrix.panels * TILE_WIDTH
+        return int(most_used * min(runs, panels // op.routing.experts))
+    row_blocks = _count_row_blocks(op)
+    # With less than a tile of rows, the time goes on reading the weights, whatever the rows.
+    products = max(op.rows // row_blocks, TILE_ROWS) * products_per_row
     runs = 2 * threads * divide_up(products, threads * _TASK_PRODUCTS)
-    return blocks * int(min(runs, op.matrix.panels))
+    return row_blocks * int(min(runs, panels))
 
 
 @kernel
 def find_task(op: Record, number: int) -> Task:
     if op.routing.experts:
-        panels, runs = (
-            op.matrix.panels // op.routing.experts,
-            op.tasks // min(op.routing.experts, op.rows),
-        )
+        panels = op.matrix.panels // op.routing.experts
+        runs = op.tasks // min(op.routing.experts, op.rows)
         expert, first_row, rows = experts.find_range(op.routing, number // runs)
         first_panel, end_panel = share(panels if rows else 0, runs, number % runs)
-        tiles, left = divide_up(max(rows, 1), op.matrix.tile_rows), expert * panels
+        tiles = _count_tiles(op.matrix, max(rows, 1))
+        left = expert * panels
         return Task(left + first_panel, left + end_panel, 0, tiles, tiles, first_row, rows, left)
-    blocks = _row_blocks(op)
-    runs = op.tasks // blocks
+    row_blocks = _count_row_blocks(op)
+    runs = op.tasks // row_blocks
     first_panel, end_panel = tapering_share(op.matrix.panels, runs, number % runs)
-    all_tiles = divide_up(op.rows, op.matrix.tile_rows)
-    first_tile, end_tile = share(all_tiles, blocks, number // runs)
+    all_tiles = _count_tiles(op.matrix, op.rows)
+    first_tile, end_tile = share(all_tiles, row_blocks, number // runs)
     return Task(first_panel, end_panel, first_tile, end_tile, all_tiles, 0, op.rows, 0)
 
 
@@ -191,12 +219,11 @@ def tile_bounds(task: Task, index: int) -> tuple[int, int]:
 
 @kernel
 def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
-    tiles, words, apart = (
-        task.end_tile - task.first_tile,
-        _row_words(op.matrix),
-        op.matrix.plane_stride,
-    )
-    depth = op.source_width
+    tiles = task.end_tile - task.first_tile
+    words = _row_words(op.matrix)
+    apart = op.matrix.plane_stride
+    activations = floats(op.source) + op.matrix.amx.split_words
+    depth = op.source_width - op.matrix.amx.split_words
     if op.matrix.weight_format == INT16_PAIRS:
         depth -= 1  # the row's last word is its scale
     turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
@@ -216,7 +243,7 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
             coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
             ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
             first, end = tile_bounds(task, index)
-            source = floats(op.source) + first * op.source_stride, op.source_stride
+            source = activations + first * op.source_stride, op.source_stride
             if op.matrix.weight_format == BFLOAT16:
                 tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
             elif MULTIPLIES_INT16 and op.matrix.weight_format == INT16_PAIRS:
@@ -248,29 +275,50 @@ def _cap(cap: float, x: Vector) -> Vector:
 
 
 @kernel
+def find_target(op: Record, task: Task, panel: int, row: int) -> Pointer:
+    """Return the place of a row's first output from a panel."""
+    outputs = LANES if op.kind == GATED_LINEAR else TILE_WIDTH
+    return floats(op.target) + row * op.target_stride + (panel - task.left_panel) * outputs
+
+
+@kernel
 def write_tile(op: Record, task: Task, panel: int, first: int, end: int, products: Pointer) -> None:
+    """Apply the scales, the bias and the epilogue to a tile's products, and store them."""
+    # Fields are read before the loop, because LLVM must assume that any store may change them.
+    kind = op.kind
+    is_int16 = op.matrix.weight_format == INT16_PAIRS
+    row_scales = floats(op.source) + (op.source_width - 1)
+    source_stride = op.source_stride
+    scales = floats(op.matrix.weight_scales) + panel * TILE_WIDTH
+    has_bias = op.matrix.bias != 0
+    bias = floats(op.matrix.bias) + panel * TILE_WIDTH
+    residual_scale = splat(op.epilogue.residual_scale)
+    targets = find_target(op, task, panel, 0)
+    target_stride = op.target_stride
     for row in range(first, end):
         product = products + (row - first) * TILE_WIDTH
-        low, high = load(product), load(product + LANES)
-        if op.matrix.weight_format == INT16_PAIRS:
-            row_scale = splat(floats(op.source)[row * op.source_stride + op.source_width - 1])
-            scales = floats(op.matrix.weight_scales) + panel * TILE_WIDTH
-            low, high = low * row_scale * load(scales), high * row_scale * load(scales + LANES)
-        if op.matrix.bias:
-            bias = floats(op.matrix.bias) + panel * TILE_WIDTH
-            low, high = low + load(bias), high + load(bias + LANES)
-        target = floats(op.target) + row * op.target_stride
-        if op.kind == GATED_LINEAR:
-            store(target + (panel - task.left_panel) * LANES, _activate(op.epilogue, low) * high)
+        low = load(product)
+        high = load(product + LANES)
+        if is_int16:
+            row_scale = splat(row_scales[row * source_stride])
+            low = low * row_scale * load(scales)
+            high = high * row_scale * load(scales + LANES)
+        if has_bias:
+            low = low + load(bias)
+            high = high + load(bias + LANES)
+        target = targets + row * target_stride
+        if kind == GATED_LINEAR:
+            store(target, _activate(op.epilogue, low) * high)
             continue
-        target = target + (panel - task.left_panel) * TILE_WIDTH
-        if op.kind == ADD_LINEAR:
-            scale = splat(op.epilogue.residual_scale)
-            low, high = load(target) + scale * low, load(target + LANES) + scale * high
-        elif op.kind == CAPPED_LINEAR:
-            low, high = _cap(op.epilogue.cap, low), _cap(op.epilogue.cap, high)
-        elif op.kind == ACTIVATED_LINEAR:
-            low, high = _activate(op.epilogue, low), _activate(op.epilogue, high)
+        if kind == ADD_LINEAR:
+            low = load(target) + residual_scale * low
+            high = load(target + LANES) + residual_scale * high
+        elif kind == CAPPED_LINEAR:
+            low = _cap(op.epilogue.cap, low)
+            high = _cap(op.epilogue.cap, high)
+        elif kind == ACTIVATED_LINEAR:
+            low = _activate(op.epilogue, low)
+            high = _activate(op.epilogue, high)
         store(target, low)
         store(target + LANES, high)
 

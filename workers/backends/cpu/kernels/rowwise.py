@@ -141,7 +141,7 @@ def round_row_to_int16(op: Record, row: int) -> None:
     width = op.source_width
     for column in range(width, width + -width % LANES):
         source[column] = 0
-    target[op.target_width - 1] = round_to_int16(source, width, target)
+    target[op.target_width - 1] = round_to_int16(source, width, target + op.matrix.amx.split_words)
 
 
 @kernel

@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from camshaft.workers.backends.cpu.codegen.host import HAS_AMX
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
 from camshaft.workers.backends.cpu.codegen.registers import rolled_loop
 from camshaft.workers.backends.cpu.codegen.simd import F32, I32, ROUNDER, call_llvm
@@ -19,7 +20,10 @@ def emit_quantize(builder: Any, layout: Layout, blocks: Any, source: Any, target
         values = load_at(builder, at(builder, source, (block, 4 * BLOCK)), _FLOATS)
         start = at(builder, target, (block, 4 * layout.activation_words))
         scale, numbers = _round(builder, values)
-        store_at(builder, start, builder.trunc(numbers, ir.VectorType(ir.IntType(8), BLOCK)))
+        as_bytes = builder.trunc(numbers, ir.VectorType(ir.IntType(8), BLOCK))
+        if HAS_AMX:  # AMX sees only the bytes, and an infinity rounds to more than a byte
+            numbers = builder.sext(as_bytes, _INTS)
+        store_at(builder, start, as_bytes)
         store_at(builder, at(builder, start, BLOCK), scale)
         for group in range(layout.groups_in_block):
             first = group * layout.group

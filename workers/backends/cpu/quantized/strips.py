@@ -8,6 +8,7 @@ from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
 from camshaft.workers.backends.cpu.codegen.registers import rolled_loop
 from camshaft.workers.backends.cpu.codegen.simd import (
+    BYTES,
     F32,
     FLOAT16_BITS,
     FLOATS,
@@ -102,13 +103,21 @@ class Strip:
         return builder.fmul(value, sub_scale)  # exact: 11 bits times 8
 
 
-def emit_unpack(builder: Any, layout: Layout, blocks: Any, strip: Any, target: Any) -> None:
-    """Write the strip at `target` in `layout.unpacked()`."""
+def emit_unpack(
+    builder: Any, layout: Layout, blocks: Any, strip: Any, target: Any, subtracts_zero: bool = False
+) -> None:
+    """Write the strip at `target` in `layout.unpacked()`.
+
+    With `subtracts_zero`, the numbers become signed bytes whose zero point is 0.
+    """
     packed = Strip(builder, layout, strip, blocks)
     unpacked = Strip(builder, layout.unpacked(), target, blocks)
     with rolled_loop(builder, blocks) as block:
         numbers = [packed.numbers(block, quad) for quad in range(QUADS_IN_BLOCK)]
         for quad, vector in enumerate(numbers):
+            if subtracts_zero:
+                zeros = BYTES([layout.zero] * BYTES.count)
+                vector = builder.sub(builder.bitcast(vector, BYTES), zeros)
             store_at(builder, unpacked.number_place(block, quad), vector)
         for group in range(layout.groups_in_block):
             for factor, vector in enumerate(packed.factors(block, group)):

@@ -19,7 +19,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     INTS,
     emit_multiply_add,
     emit_prefetch,
-    emit_splat,
 )
 from camshaft.workers.backends.cpu.quantized.dot import choose_dot
 from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, VECTOR_BYTES, Layout
@@ -91,10 +90,9 @@ class _Tile:
         for cell, total in self._totals.items():
             store_at(builder, self._targets[cell], load_at(builder, total, FLOATS))
 
-    def _word(self, row: int, word: int, kind: Any = FLOATS) -> Any:
-        """One word of a row's block, in every lane."""
-        builder = self._builder
-        return builder.bitcast(emit_splat(builder, builder.load(self._left.at(row, word))), kind)
+    def _word(self, row: int, word: int) -> Any:
+        """Load one word of a row's block into every lane, as integers."""
+        return self._builder.bitcast(self._left.broadcast(row, word), INTS)
 
     def _dot_products(self, block: Any, group: int) -> dict[tuple[int, int], Any]:
         layout, dot, sums = self._layout, self._dot, dict[tuple[int, int], Any]()
@@ -105,24 +103,41 @@ class _Tile:
                 if quad == quads[0]:
                     start = INTS(None)
                     if layout.zero:
-                        start = self._word(row, layout.zero_word(group), INTS)
+                        start = self._word(row, layout.zero_word(group))
                     sums[row, 0] = sums[row, 1] = start
-                activations = self._word(row, quad, INTS)
+                activations = self._word(row, quad)
                 for half in range(2):
                     added = dot.add(sums[row, half], weights[half], activations)
                     sums[row, half] = in_order(self._builder, added)
         return sums
 
     def _scale_and_add(self, block: Any, group: int, sums: dict[tuple[int, int], Any]) -> None:
-        builder, layout = self._builder, self._layout
         for half, strip in enumerate(self._strips):
-            scale, *minimum = strip.factors(block, group)
+            factors = strip.factors(block, group)
             for row in range(self._rows):
-                place = self._totals[row, half]
-                product = builder.sitofp(self._dot.finish(sums[row, half]), FLOATS)
-                row_scale, total = self._word(row, QUADS_IN_BLOCK), load_at(builder, place, FLOATS)
-                total = emit_multiply_add(builder, builder.fmul(product, scale), row_scale, total)
-                if minimum:
-                    row_sum = self._word(row, layout.minimum_word(group))
-                    total = emit_multiply_add(builder, minimum[0], row_sum, total)
-                store_at(builder, place, in_order(builder, total))
+                dots = self._dot.finish(sums[row, half])
+                total = self._totals[row, half]
+                emit_add_scaled(
+                    self._builder, self._layout, self._left, row, group, dots, factors, total
+                )
+
+
+def emit_add_scaled(
+    builder: Any,
+    layout: Layout,
+    activations: RowWalker,
+    row: int,
+    group: int,
+    dots: Any,
+    factors: list[Any],
+    total: Any,
+) -> None:
+    """Scale one row's integer dot products with a quantization group, and add them to `*total`."""
+    scale, *minimum = factors
+    scaled = builder.fmul(builder.sitofp(dots, FLOATS), scale)
+    row_scale = activations.broadcast(row, QUADS_IN_BLOCK)
+    result = emit_multiply_add(builder, scaled, row_scale, load_at(builder, total, FLOATS))
+    if minimum:
+        row_sum = activations.broadcast(row, layout.minimum_word(group))
+        result = emit_multiply_add(builder, minimum[0], row_sum, result)
+    store_at(builder, total, in_order(builder, result))
