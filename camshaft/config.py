@@ -21,7 +21,7 @@ Count = Annotated[int, Meta(ge=1, le=2**24)]
 
 
 def _doc(text: str) -> Meta:
-    """Describes a setting that can change an answer. A half-done batch waits if it is changed."""
+    """Describes a setting that can change an answer. Changing it pauses a half-done batch."""
     return Meta(description=text)
 
 
@@ -31,7 +31,7 @@ def _timing(text: str) -> Meta:
 
 
 def _files(text: str) -> Meta:
-    """Describes a setting that finds files. Their contents change an answer, and it doesn't."""
+    """Describes a setting that only locates files. Their contents are what can change an answer."""
     return Meta(description=text, extra={"effect": "files"})
 
 
@@ -73,7 +73,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     revision: Annotated[str | None, _files("The model's branch, tag or commit on the hub.")] = None
     tokenizer_revision: Annotated[
-        str | None, _files("The same for the tokenizer. Default: `revision`, if it is the model's.")
+        str | None, _files("The tokenizer's revision. Default: `revision`, if it is the model's.")
     ] = None
     download_dir: Annotated[
         str | None, _files("The folder to keep downloads in. Default: the Hugging Face cache.")
@@ -90,15 +90,15 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     convert: Annotated[
         Literal["auto", "none", "embed", "classify"],
-        _doc("Pools a model for embeddings, or for a reranker's scores, whatever its files say."),
+        _doc("Runs the model for embeddings or reranking scores, whatever its files say."),
     ] = "auto"
     pooler_config: Annotated[
         PoolerSettings | None,
-        _doc('Wins over the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'),
+        _doc('Overrides the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'),
     ] = None
     auto_truncate: Annotated[
         bool,
-        _doc("Cuts an input to embed or rerank that is too long, in place of refusing it."),
+        _doc("Truncates an overlong input to embed or rerank, instead of refusing it."),
     ] = False
     generation_config: Annotated[
         str,
@@ -109,7 +109,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     override_generation_config: Annotated[
         dict[str, Any] | None,
-        _doc('Sampling defaults that win over those, such as `{"temperature": 0.5}`.'),
+        _doc('Overrides single sampling defaults, such as `{"temperature": 0.5}`.'),
     ] = None
     chat_template: Annotated[
         str | None, _files("A Jinja chat template, or a file that holds one. Default: the model's.")
@@ -121,17 +121,17 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     reasoning_parser: Annotated[
         Literal["qwen3", "deepseek_r1", "gemma4", "mistral"] | None,
         _doc(
-            "Sets a thought apart in chat completions, and lets it come before structured output. "
-            "The other chat APIs always do."
+            "Separates reasoning from content in chat completions, and allows it before "
+            "structured output. The other chat APIs always do."
         ),
     ] = None
     tool_call_parser: Annotated[
         CallSyntaxName | None,
-        _doc("How the model writes tool calls. Default: found from the chat template."),
+        _doc("How the model writes tool calls. Default: detected from the chat template."),
     ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
-        _files("`dummy` makes up the weights, for benchmarks. It needs only config.json."),
+        _files("`dummy` uses random weights, for benchmarks. It needs only config.json."),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
@@ -151,11 +151,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],
-        _doc("The kernels to use. `reference` is plain torch: slow, and there for checking."),
+        _doc("The kernels to use. `reference` is plain torch: slow, for checking the others."),
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _timing("Threads in each CPU worker. Default: the usable cores, shared out among workers."),
+        _timing("Threads in each CPU worker. Default: the usable cores, divided among workers."),
     ] = None
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, le=64), _doc("Workers that share the model, one for each GPU.")
@@ -164,12 +164,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     batch_invariant: Annotated[
         bool,
         _doc(
-            "On a GPU, make answers the same to the bit under any schedule, at some cost in speed. "
+            "On a GPU, make answers bit-identical under any schedule, at some cost in speed. "
             "On the CPU they always are. `VLLM_BATCH_INVARIANT=1` makes it the default."
         ),
     ] = False
     seed: Annotated[
-        int | None, _doc("Makes the seeds given to unseeded requests repeat from run to run.")
+        int | None, _doc("Makes requests without a seed of their own repeat from run to run.")
     ] = None
     max_logprobs: Annotated[
         int, Meta(ge=0, le=1024), _doc("The most alternatives that `logprobs` may ask for.")
@@ -185,12 +185,13 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     max_num_batched_tokens: Annotated[
         Count,
         _timing(
-            "The most input rows in one step. On a GPU: 8192. An encoder gets 1024 in place "
+            "The most tokens in one forward pass. On a GPU: 8192. An encoder gets 1024 in place "
             "of 256, and at least `max_model_len`."
         ),
     ] = CPU_STEP_ROWS
     max_num_scheduled_tokens: Annotated[
-        Count | None, _timing("The most tokens in one step. Default: `max_num_batched_tokens`.")
+        Count | None,
+        _timing("The scheduler's token budget for a step. Default: the setting above."),
     ] = None
     long_prefill_token_threshold: Annotated[
         int,
@@ -201,10 +202,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         Literal["priority", "fcfs"],
         _timing("`fcfs` serves in arrival order, whatever the priority."),
     ] = "priority"
-    max_waiting_requests: Annotated[Count, _timing("The length of the waiting queue.")] = 4096
+    max_waiting_requests: Annotated[Count, _timing("The most requests that may wait.")] = 4096
     max_slowdown: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
-        _timing("How much longer less urgent work may make a step. `None` in Python: no pacing."),
+        _timing(
+            "The factor by which less urgent work may slow a step. `None` in Python: no limit."
+        ),
     ] = 1.1
     target_tokens_per_second: Annotated[
         Annotated[float, Meta(ge=0.01, le=1e6)] | None,
@@ -214,7 +217,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         int,
         Meta(ge=-(2**31), le=2**31 - 1),
         _timing(
-            "From here up, priorities only set the order. A daemon's default is its `flex` tier."
+            "Priorities from this number up are bulk work: among themselves they only set the "
+            "order. A daemon's default is its `flex` tier."
         ),
     ] = BULK_PRIORITY
     priority_aging_seconds: Annotated[
@@ -227,12 +231,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     steps_in_flight: Annotated[
         Annotated[int, Meta(ge=1, le=8)] | None,
-        _timing("Above 1, steps are planned while earlier ones run. Default: the back end's best."),
+        _timing("Above 1, steps are planned while earlier ones run. Default: set by the back end."),
     ] = None
     step_timeout_seconds: Annotated[
         float,
         Meta(ge=0.1, le=1e6),
-        _timing("An engine that has work and shows no progress for this long is replaced."),
+        _timing("An engine that has work and shows no progress for this long is restarted."),
     ] = 60.0
     max_restarts: Annotated[
         int, Meta(ge=0, le=2**24), _timing("Restarts in a row, with no output, before giving up.")
@@ -258,7 +262,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     prefix_protection_seconds: Annotated[
         float,
         Meta(ge=0, le=1e9),
-        _timing("How long less urgent work must leave a finished request's blocks in the cache."),
+        _timing("How long a finished request's cached blocks are safe from less urgent work."),
     ] = 300.0
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
@@ -285,13 +289,13 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
 
 
 def effect_of(setting: msgspec.structs.FieldInfo) -> str:
-    """What a setting changes: "answers", unless it is declared as "timing" or "files"."""
+    """Returns what a setting changes: "answers", unless it is declared as "timing" or "files"."""
     extras = (each.extra or {} for each in get_args(setting.type) if isinstance(each, Meta))
     return next((extra["effect"] for extra in extras if "effect" in extra), "answers")
 
 
 def build_config(settings: Mapping[str, Any]) -> EngineConfig:
-    """Check settings that came from a user. msgspec checks none when a struct is built directly."""
+    """Checks a user's settings. msgspec checks nothing when a struct is built directly."""
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
     settings = translate_engine_settings(settings)
     refuse_unknown_names(settings, fields, "setting", ConfigError)

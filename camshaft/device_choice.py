@@ -11,7 +11,8 @@ _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 def choose_device(given: dict[str, Any]) -> dict[str, Any]:
     """Resolves "auto" for `device` and `backend`, and fills in the defaults that depend on them."""
-    device, backend = given.get("device", "auto"), given.get("backend", "auto")
+    device = given.get("device", "auto")
+    backend = given.get("backend", "auto")
     if device == "auto":
         wants_gpu = backend == "cuda" or (backend == "auto" and has_usable_gpu())
         device = "cuda" if wants_gpu else "cpu"

@@ -1,4 +1,4 @@
-"""Every error that Camshaft raises on purpose. The class says whose fault it is."""
+"""Camshaft's errors, whose class says whose fault each is, and helpers for reporting problems."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -27,9 +27,9 @@ class InvalidRequestError(CamshaftError, ValueError):
 
 
 class PromptTooLongError(InvalidRequestError):
-    """Each API has its own words for this, which clients match before they compact a chat."""
+    """The prompt doesn't fit. Clients match each API's own wording before they compact a chat."""
 
-    tokens: int = 0  # at least this many
+    tokens: int = 0  # the prompt has at least this many
     limit: int = 0
 
 
@@ -56,7 +56,7 @@ class DaemonError(EngineDeadError):
 
 
 def rebuild_error(class_name: str, message: str, param: str | None = None) -> CamshaftError:
-    """The error that another process reported by the name of its class."""
+    """Rebuilds an error that another process reported by the name of its class."""
     kind = globals().get(class_name)
     if kind in (InvalidRequestError, PromptTooLongError):
         return InvalidRequestError(message, param)
@@ -76,7 +76,7 @@ def refuse_unknown_names(
 
 
 def sendable_text(error: Exception) -> str:
-    """An error's message without lone surrogates, which msgpack and JSON encoders refuse."""
+    """Returns an error's message without lone surrogates, which msgpack and JSON refuse."""
     return str(error).encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""What becomes of vLLM's settings, flags and sampling parameters that Camshaft doesn't have.
+"""Handles vLLM's settings, flags and sampling parameters that Camshaft doesn't have.
 
 One that can't change an answer here is accepted, with one line in the log. Any other is refused,
 with what to use instead. docs/vllm.md is written from these tables.
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class Missing(NamedTuple):
-    """Some names that Camshaft lacks for the same reason."""
+    """Some of vLLM's names that Camshaft lacks for the same reason."""
 
     names: str  # separated by spaces
     note: str  # why they have no effect, or what to use instead
@@ -168,14 +168,15 @@ SPECULATION_SHORTHANDS = {
 
 
 def by_name(table: list[Missing]) -> dict[str, Missing]:
-    return {name: entry for entry in table for name in entry.names.split()}
+    return {name: row for row in table for name in row.names.split()}
 
 
-_ENGINE, _SAMPLING = by_name(ENGINE_SETTINGS + LIBRARY_SETTINGS), by_name(SAMPLING_PARAMETERS)
+_ENGINE = by_name(ENGINE_SETTINGS + LIBRARY_SETTINGS)
+_SAMPLING = by_name(SAMPLING_PARAMETERS)
 
 
 def translate_engine_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for `vllm.LLM`, as Camshaft's own settings."""
+    """Translates keywords for `vllm.LLM` into Camshaft's own settings."""
     kept = _without_missing(given, _ENGINE, ConfigError)
     settings = {_SYNONYMS.get(name, name): value for name, value in kept.items()}
     for shorthand, key in SPECULATION_SHORTHANDS.items():
@@ -196,15 +197,15 @@ def translate_sampling_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def accept_or_refuse(
-    shown_name: str, value: Any, entry: Missing, error_class: type[CamshaftError]
+    shown_name: str, value: Any, missing: Missing, error_class: type[CamshaftError]
 ) -> None:
     if value is None:
         return
-    if entry.harmless is not None and value not in entry.harmless:
-        accepted = [] if entry.are_switches else [v for v in entry.harmless if v]
+    if missing.harmless is not None and value not in missing.harmless:
+        accepted = [] if missing.are_switches else [v for v in missing.harmless if v]
         exception = f", except as {' or '.join(map(str, accepted))}" if accepted else ""
-        raise error_class(f"{shown_name} is not supported{exception}. {entry.note}")
-    reason = f" {entry.note}" if entry.harmless is None else ""
+        raise error_class(f"{shown_name} is not supported{exception}. {missing.note}")
+    reason = f" {missing.note}" if missing.harmless is None else ""
     warn_once(logger, f"{shown_name} has no effect.{reason}")
 
 

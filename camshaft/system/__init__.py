@@ -1,1 +1,1 @@
-"""All that asks the operating system: child processes, memory, cores and GPUs."""
+"""Asks the operating system about child processes, memory, cores and GPUs."""

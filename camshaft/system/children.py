@@ -27,8 +27,9 @@ _STDERR = 2
 
 
 class Child:
-    """A child process. The kernel kills it when the thread that started it ends, so start it from
-    a thread that lives as long as the child should.
+    """A child process.
+
+    The kernel kills it when the thread that started it ends, so that thread must outlive it.
     """
 
     def __init__(self, name: str, module: str, argument: str, keep_fds: Sequence[int] = ()) -> None:
@@ -47,7 +48,7 @@ class Child:
         self.pid = self._process.pid
 
     def cause_of_death(self) -> CamshaftError:
-        """Call once the lifeline is readable."""
+        """Reaps the child and returns its error. Call it once the lifeline is readable."""
         with self.lifeline.makefile("rb") as stream:
             report = stream.read()
         status = self._process.wait()
@@ -61,7 +62,7 @@ class Child:
         return EngineDeadError(f"The {self.name} (pid {self.pid}) {how}.")
 
     def stop(self, grace_seconds: float = 0.0) -> None:
-        """Give the child a while to go by itself, then kill it, and reap it."""
+        """Gives the child `grace_seconds` to exit by itself, then kills and reaps it."""
         try:
             self._process.wait(grace_seconds)
         except subprocess.TimeoutExpired:
@@ -82,7 +83,7 @@ def child_environment() -> dict[str, str]:
 
 
 def run_as_child(name: str, main: Callable[[str], None]) -> NoReturn:
-    """The child's side of `Child`. Call it before any slow import."""
+    """Runs `main` as the child's side of `Child`. Call it before any slow import."""
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
     # Two ways to die with the parent. The kernel's signal works even while C code holds the GIL.

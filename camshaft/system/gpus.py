@@ -21,8 +21,8 @@ from camshaft.errors import ConfigError, warn_once
 
 logger = logging.getLogger(__name__)
 
-PROBE_SECONDS = 60.0  # importing torch from a cold network disk can take half of this
-_OLDEST = 8, 0  # Ampere. Triton supports nothing earlier
+PROBE_SECONDS = 60.0  # importing torch from a cold network disk can take 30 s
+_MIN_CAPABILITY = 8, 0  # Ampere. Triton supports nothing earlier
 _PROBE = """
 import json, torch
 torch.cuda.init()
@@ -40,7 +40,7 @@ class Gpu(msgspec.Struct, array_like=True, frozen=True):
 
 
 def has_usable_gpu() -> bool:
-    """For device="auto". It warns if the machine seems to have a GPU that can't be used."""
+    """Decides device="auto". It warns if the machine seems to have a GPU that can't be used."""
     if not _may_have_gpus():
         return False
     try:
@@ -52,7 +52,7 @@ def has_usable_gpu() -> bool:
 
 
 def find_gpus(needed: int) -> list[Gpu]:
-    """The first visible ones, which the workers will use."""
+    """Returns the first `needed` visible GPUs, which the workers will use, or says why it can't."""
     found = _probe(os.environ.get("CUDA_VISIBLE_DEVICES")) if _may_have_gpus() else []
     if isinstance(found, str):
         raise ConfigError(
@@ -65,7 +65,7 @@ def find_gpus(needed: int) -> list[Gpu]:
             f"CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}"
         )
     for number, gpu in enumerate(found[:needed]):
-        if gpu.capability < _OLDEST:
+        if gpu.capability < _MIN_CAPABILITY:
             raise ConfigError(
                 f"GPU {number} ({gpu.name}) has compute capability {gpu.capability[0]}."
                 f"{gpu.capability[1]}, and Triton needs 8.0 (Ampere) or later. Choose another "
@@ -87,7 +87,7 @@ def free_bytes(gpus: list[Gpu]) -> list[int]:
 
 
 def check_triton_can_build() -> None:
-    """Triton compiles its launcher from C when it first runs. This looks where it would."""
+    """Checks for the C compiler and headers with which Triton builds its launcher at first use."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         raise ConfigError(
@@ -115,7 +115,7 @@ def _may_have_gpus() -> bool:
 
 @cache
 def _probe(visible: str | None) -> list[Gpu] | str:
-    """The GPUs, or what went wrong. `visible` is only the key of the cache."""
+    """Returns the GPUs, or what went wrong. `visible` is only the key of the cache."""
     command = [sys.executable, "-P", "-c", _PROBE]
     try:
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use."""
+"""Finds the cores, memory and folders that this process may use, within cgroups v1 and v2."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _CGROUP_V2 = ""  # the unified hierarchy is listed with no controller's name
 
 
 def usable_cores() -> int:
-    """Physical cores, because two threads on one core would share its vector units."""
+    """Counts physical cores, because two threads on one core would share its vector units."""
     cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
     return min([cores, *map(math.ceil, _cpu_quotas())])
 
@@ -25,7 +25,7 @@ def available_memory() -> int:
 
 
 def mappable_memory() -> int:
-    """The bytes that `ulimit -v` and `-d` still let this process reserve, used or not."""
+    """Returns the bytes that `ulimit -v` and `-d` still let this process reserve, used or not."""
     held = psutil.Process().memory_info()
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min(
@@ -35,7 +35,7 @@ def mappable_memory() -> int:
 
 
 def _core_of(cpu: int) -> str:
-    """A name that logical CPUs share if they are threads of one core."""
+    """Returns a name that logical CPUs share if they are threads of one core."""
     try:
         return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:
@@ -43,17 +43,17 @@ def _core_of(cpu: int) -> str:
 
 
 def cache_folder() -> Path:
-    """For what can be made again. Raises `RuntimeError` if the user has no home folder."""
+    """Returns the folder for files that can be rebuilt. Raises `RuntimeError` without a home."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "camshaft"
 
 
 def state_folder() -> Path:
-    """For what can't be made again. Raises `RuntimeError` if the user has no home folder."""
+    """Returns the folder for files that must be kept. Raises `RuntimeError` without a home."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "camshaft"
 
 
 def _cpu_quotas() -> Iterator[float]:
-    """Each quota that applies, in cores."""
+    """Yields each cgroup quota that applies, in cores."""
     for folder in _cgroup_folders(_CGROUP_V2):
         quota, period = _read_words(folder / "cpu.max") or ("max", "")
         if quota != "max":
@@ -65,7 +65,7 @@ def _cpu_quotas() -> Iterator[float]:
 
 
 def _memory_headrooms() -> Iterator[int]:
-    """The bytes left under each limit. Page cache counts as free, since it can be dropped."""
+    """Yields the bytes left under each cgroup limit. Page cache can be dropped, so it is free."""
     for hierarchy, limit_file, used_field in (
         (_CGROUP_V2, "memory.max", "anon"),
         ("memory", "memory.limit_in_bytes", "total_rss"),  # "no limit" is a huge number here
@@ -79,9 +79,9 @@ def _memory_headrooms() -> Iterator[int]:
 
 
 def _cgroup_folders(controller: str) -> list[Path]:
-    """The folders of this process's folder and of those above it, whose limits apply too.
+    """Returns the folders of this process's cgroup and its ancestors, whose limits apply too.
 
-    In a container the folder's own folder may be mounted as the top one. Then the deeper paths
+    In a container the cgroup's own folder may be mounted as the top one. Then the deeper paths
     don't exist, and read as having no limit.
     """
     for line in _CGROUP_MEMBERSHIP.read_text().splitlines() if _CGROUP_MEMBERSHIP.exists() else ():

@@ -15,12 +15,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memfd_create(name: str) -> int:
-    """A descriptor for an empty file in memory. The name shows only in /proc."""
+    """Returns a descriptor for an empty file in memory. The name shows only in /proc."""
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
-    """A descriptor that stays with this process, and becomes readable when it exits."""
+    """Returns a descriptor that is safe from pid reuse, and is readable once the process exits."""
     return _syscall(_SYS_PIDFD_OPEN, pid, 0)
 
 

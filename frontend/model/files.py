@@ -13,6 +13,7 @@ from camshaft.protocol.model_config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
+SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
@@ -22,14 +23,12 @@ _SETTINGS_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    *SENTENCE_FILES,
 ]
 
 
 class ModelFiles:
-    """Fetches the small files at once, and the weights only when asked: a refusal is quick."""
+    """A model's folder. Small files are fetched at once and weights last, so a refusal is quick."""
 
     def __init__(
         self,
@@ -63,7 +62,7 @@ class ModelFiles:
         raise self._missing_file_error(file_name)
 
     def has(self, file_name: str) -> bool:
-        """Whether the model has an optional file, which is then fetched."""
+        """Checks whether the model has an optional file, and fetches it if so."""
         if self._repository and self._repository.is_reachable:
             self._repository.fetch_optional([file_name])
         return (self.folder / file_name).is_file()
@@ -79,7 +78,7 @@ class ModelFiles:
         return text
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """A missing file reads as empty."""
+        """Reads a JSON object. A missing file reads as empty."""
         content = self.read_any_json(file_name, "{}")
         if not isinstance(content, dict):
             raise ModelError(f"{file_name} of {self.name} must hold a JSON object.")
@@ -92,7 +91,7 @@ class ModelFiles:
             raise ModelError(f"{file_name} of {self.name} is not valid JSON: {error}") from None
 
     def fetch(self, file_names: list[str]) -> list[str]:
-        """Files that must exist. Returns their paths."""
+        """Fetches files that must exist, and returns their paths."""
         if self._repository:
             self._repository.fetch(file_names)
         for name in file_names:
@@ -104,16 +103,16 @@ class ModelFiles:
         return [str((self.folder / name).absolute()) for name in file_names]
 
     def require_certainty(self, file_names: list[str]) -> None:
-        """For optional files that change the answer: each must be there, or known not to exist."""
+        """Refuses a partial cache: each optional file must be there, or known to be absent."""
         for name in self._repository.unknown_among(file_names) if self._repository else ():
             raise self._partial_cache_error(name)
 
     def adapt_shape(self, shape: ModelConfig) -> ModelConfig:
-        """For a format whose tensors differ from those that config.json implies."""
+        """Lets another format adjust the config, if its tensors differ from config.json's."""
         return shape
 
     def describe_weights(self, shape: ModelConfig) -> ModelSource:
-        """What is known of them without a download."""
+        """Returns what is known of the weights without downloading them."""
         return ModelSource(shape, [])
 
     def fetch_weights(self, shape: ModelConfig) -> ModelSource:
@@ -128,7 +127,7 @@ class ModelFiles:
         )
 
     def _check_partial_cache(self, unknown: list[str]) -> None:
-        """`unknown` files aren't cached, and the hub couldn't be asked whether it has them."""
+        """Refuses or warns, given the files that aren't cached while the hub can't be reached."""
         if "tokenizer_config.json" in unknown and "tokenizer.json" not in unknown:
             raise self._partial_cache_error("tokenizer_config.json")
         # Many models have neither of these, so a complete copy may look just the same.

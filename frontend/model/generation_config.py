@@ -32,7 +32,7 @@ SAMPLING_DEFAULTS = {
     "stop_strings": "stop",
 }
 APPLIED = {*SAMPLING_DEFAULTS, "do_sample", "eos_token_id", "suppress_tokens", "bad_words_ids"}
-# Fields that aren't implemented, and the values besides null with which each changes nothing
+# Fields that aren't implemented, and the values besides null at which each has no effect
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], (1,)
@@ -60,26 +60,26 @@ class GenerationConfig(NamedTuple):
 def read_generation_config(
     files: ModelFiles, config: EngineConfig, shape: ModelConfig
 ) -> GenerationConfig:
-    models_own = {} if shape.pooler else files.read_json(_FILE)
-    operators = config.override_generation_config or {}
-    if unknown := operators.keys() - APPLIED - UNIMPLEMENTED.keys():
+    from_model = {} if shape.pooler else files.read_json(_FILE)
+    from_settings = config.override_generation_config or {}
+    if unknown := from_settings.keys() - APPLIED - UNIMPLEMENTED.keys():
         logger.warning(
             "%s in override_generation_config has no effect.", ", ".join(sorted(unknown))
         )
     if config.generation_config not in ("auto", "vllm"):
-        operators = _read_folder(config.generation_config) | operators
-    defaults = _read_defaults(Fields(operators), ConfigError, "The generation config given")
+        from_settings = _read_folder(config.generation_config) | from_settings
+    defaults = _read_defaults(Fields(from_settings), ConfigError, "The generation config given")
     cap = defaults.get("max_tokens")  # as in vLLM, the model's own is only a default
     source = f"The generation config of {files.name}"
     if config.generation_config == "auto":
-        greedy_is_overridden = {"do_sample": None} if "temperature" in operators else {}
-        fields = Fields(models_own | greedy_is_overridden | operators)
+        greedy_is_overridden = {"do_sample": None} if "temperature" in from_settings else {}
+        fields = Fields(from_model | greedy_is_overridden | from_settings)
         defaults = _read_defaults(fields, ModelError, source)
         _warn_of_limits(fields, shape, source)
 
     # Whatever the source of the defaults, these tokens mean what the model says that they mean.
     in_config = text_model(files.read_json("config.json")) | (config.hf_overrides or {})
-    fields = Fields(in_config | models_own | operators)
+    fields = Fields(in_config | from_model | from_settings)
     eos = fields.get("eos_token_id")
     eos_token_ids = [
         token
@@ -100,15 +100,15 @@ def _read_folder(folder: str) -> dict[str, Any]:
 
 
 def _read_defaults(fields: Fields, error_class: type[CamshaftError], source: str) -> dict[str, Any]:
-    is_idle = {
+    has_no_effect = {
         "penalty_alpha": fields.get("do_sample"),  # contrastive search replaces only greedy search
         "penalty_last_n": fields.get("repetition_penalty", 1) == 1,
     }
     for name, neutral in UNIMPLEMENTED.items():
-        if name in fields and fields[name] not in neutral and not is_idle.get(name):
+        if name in fields and fields[name] not in neutral and not has_no_effect.get(name):
             raise error_class(
                 f"{source} sets {name} to {fields[name]!r:.80}, which Camshaft doesn't implement. "
-                f'{_way_out(name)} Or take no defaults from it, with generation_config="vllm".'
+                f'{_remedy(name)} Or take no defaults from it, with generation_config="vllm".'
             )
     defaults = {ours: fields[name] for name, ours in SAMPLING_DEFAULTS.items() if name in fields}
     if fields.get("do_sample") is False:
@@ -122,24 +122,24 @@ def _read_defaults(fields: Fields, error_class: type[CamshaftError], source: str
 
 
 def _warn_of_limits(fields: Fields, shape: ModelConfig, source: str) -> None:
-    """Name the fields that only bound the work. Here, as in vLLM, each request does that."""
+    """Warns about fields that only limit the output. As in vLLM, requests set those limits."""
     longest = shape.max_position_embeddings
-    binds = {
+    sets_limit = {
         "max_length": "max_new_tokens" not in fields
         and fields.get("max_length", longest) != longest,
         "max_time": "max_time" in fields,
         "num_return_sequences": fields.get("num_return_sequences", 1) != 1,
     }
-    if names := [name for name, it_binds in binds.items() if it_binds]:
+    if names := [name for name, is_set in sets_limit.items() if is_set]:
         remedy = "Requests set max_tokens and n."
         logger.warning("%s sets %s, which has no effect. %s", source, " and ".join(names), remedy)
 
 
 def _read_suppressed(fields: Fields, eos: list[int], shape: ModelConfig, source: str) -> list[int]:
-    """Find the tokens that are never sampled. As in transformers, EOS can't be a bad word."""
+    """Finds the tokens that are never sampled. As in transformers, EOS can't be a bad word."""
 
     def refuse(name: str, problem: str) -> ModelError:
-        return ModelError(f"{source} has {name} that {problem}. {_way_out(name)}")
+        return ModelError(f"{source} has {name} that {problem}. {_remedy(name)}")
 
     def read(name: str, kind: Any) -> Any:
         try:
@@ -158,5 +158,5 @@ def _read_suppressed(fields: Fields, eos: list[int], shape: ModelConfig, source:
     return tokens
 
 
-def _way_out(name: str) -> str:
+def _remedy(name: str) -> str:
     return f'To run without that, set override_generation_config to {{"{name}": null}}.'

@@ -1,4 +1,4 @@
-"""Everything that the frontend reads and checks before a worker can load the model."""
+"""Reads and checks everything about a model that the frontend needs before workers load it."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
-# In place of the CPU's default. Whole inputs would leave a step of that size a quarter empty.
+# An encoder's step size. Inputs aren't chunked, so a quarter of `CPU_STEP_ROWS` would go unused.
 _ENCODER_ROWS = 1024
 
 
@@ -40,19 +40,19 @@ class FoundModel(NamedTuple):
 
 
 def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
-    """Downloads what is missing, and the weights last: a refusal is quick."""
+    """Checks the model, and downloads what is missing. Weights come last, so a refusal is quick."""
     open_files = partial(_open_files, config)
     files = open_files(config.model, config.revision, is_gguf=config.load_format == "gguf")
     shape, pooling = add_pooler(read_model_shape(files, config.hf_overrides), files, config)
     settings = ModelSettings(shape, *read_generation_config(files, config, shape), pooling)
-    longest = settings.shape.max_position_embeddings
+    longest = shape.max_position_embeddings
     if (config.max_model_len or 0) > longest:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model was trained for {longest} "
             "tokens. Lower it or leave it out."
         )
-    if settings.pooling:
-        config = _fit_to_pooling(config, settings.shape, settings.pooling)
+    if pooling:
+        config = _fit_to_pooling(config, shape, pooling)
     is_dummy = config.load_format == "dummy"
     tokenizer_files = files
     if config.tokenizer or config.tokenizer_revision:
@@ -61,15 +61,14 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     if not is_dummy:
         tokenizer_files.require("tokenizer.json")
 
-    models = [(settings.shape, files)]
+    models = [(shape, files)]
     if (speculation := config.speculative_config) and speculation.model:
         draft_files = open_files(speculation.model, speculation.revision)
-        shape = read_model_shape(draft_files)
-        if shape.is_encoder:
+        draft = read_model_shape(draft_files)
+        if draft.is_encoder:
             raise ConfigError(f"The draft model {draft_files.name} is an encoder. Use a decoder.")
-        sizes = shape.vocab_size, settings.shape.vocab_size
-        _refuse_other_vocabulary(draft_files, tokenizer_files, *sizes)
-        models.append((shape, draft_files))
+        _refuse_other_vocabulary(draft_files, tokenizer_files, draft.vocab_size, shape.vocab_size)
+        models.append((draft, draft_files))
     for shape, its_files in models:
         shape.check_ranks(config.tensor_parallel_size)
         _refuse_overflow(config, shape, its_files.name)
@@ -98,7 +97,7 @@ def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None)
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Rotary scaling has two spellings. Either replaces both, and the model keeps its theta."""
+    """Applies `hf_overrides`. Either spelling of RoPE scaling replaces both, and theta is kept."""
     spellings = {"rope_scaling", "rope_parameters"}
     if spellings & overrides.keys():
         theta = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
@@ -107,7 +106,7 @@ def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
 
 
 def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> None:
-    """The other back ends compute in float32, whatever the weights are rounded to."""
+    """Refuses float16 on CUDA if the model overflows it. Other back ends compute in float32."""
     if shape.overflows_float16 and config.backend == "cuda" and config.dtype in ("float16", "half"):
         raise ConfigError(
             f"{name} can't run in float16, because its activations overflow. Leave dtype out, or "
@@ -118,6 +117,7 @@ def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> Non
 def _fit_to_pooling(
     config: EngineConfig, shape: ModelConfig, pooling: PoolingSettings
 ) -> EngineConfig:
+    """Sets the length limit of a pooling model, and the step size of an encoder."""
     length = config.max_model_len or pooling.max_length
     if not shape.is_encoder:  # a length that is left open may still shrink to fit the KV cache
         is_limited = length < shape.max_position_embeddings
@@ -146,8 +146,8 @@ def _open_files(
     return ModelFiles(name, revision, needs, config.download_dir, config.hf_token)
 
 
-def _agree(first: Any, second: Any) -> bool:
-    """A GGUF file's vocabulary includes the added tokens, which tokenizer.json may list apart."""
+def _same_vocabulary(first: Any, second: Any) -> bool:
+    """Compares vocabularies. One may be a subset, since a GGUF file's includes the added tokens."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.items() <= second.items() or second.items() <= first.items()
     return bool(first == second)
@@ -157,7 +157,7 @@ def _refuse_other_vocabulary(draft: ModelFiles, target: ModelFiles, size: int, w
     ours, theirs = (files.read_json("tokenizer.json").get("model", {}) for files in (draft, target))
     if size != wanted:
         problem = f"has {size} tokens in its vocabulary, but the model has {wanted}"
-    elif ours and not _agree(ours.get("vocab"), theirs.get("vocab")):
+    elif ours and not _same_vocabulary(ours.get("vocab"), theirs.get("vocab")):
         problem = "has another tokenizer than the model"
     else:
         return

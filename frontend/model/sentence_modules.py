@@ -17,7 +17,6 @@ from camshaft.protocol.model_config import ProjectionConfig, Size
 Content = TypeVar("Content")
 TokenId = Annotated[int, Meta(ge=0)]
 
-SENTENCE_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _SETTINGS_FILE = "config_sentence_transformers.json"
 # Early versions named the Transformer's file after the model's family.
 _TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("roberta", "xlm-roberta")]
@@ -31,10 +30,13 @@ _MODE_OF_FLAG = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
 }
 _OUR_MODES = {
-    **{"cls": "cls", "lasttoken": "last", "max": "max", "mean": "mean"},
+    "cls": "cls",
+    "lasttoken": "last",
+    "max": "max",
+    "mean": "mean",
     "mean_sqrt_len_tokens": "mean_sqrt_len",
 }
-# What a Transformer takes from the model, and its name for that, by its task
+# For each task, the model's output that a Transformer module takes, and the name that it gives it
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
@@ -62,7 +64,7 @@ class _Strict(Struct, forbid_unknown_fields=True):
 
 class _Module(_Strict):
     type: str
-    path: Annotated[str, Meta(pattern=r"\A(\w[\w.-]*)?\Z")]  # a folder in the model's own
+    path: Annotated[str, Meta(pattern=r"\A(\w[\w.-]*)?\Z")]  # a subfolder of the model's
     idx: Any = None
     name: Any = None
     kwargs: Any = None  # names of arguments that a caller may pass
@@ -163,7 +165,7 @@ class TemplateSettings(NamedTuple):
     is_required: bool = True  # otherwise it is used only if there is one that shows the inputs
     content_format: str = "auto"  # "flat": a string. "structured": a list of parts
     variables: dict[str, Any] | None = None
-    keeps_ending: bool = True  # a cut leaves in place what the template writes after the text
+    keeps_ending: bool = True  # truncation keeps what the template writes after the text
 
 
 class SentenceModules(NamedTuple):
@@ -182,12 +184,12 @@ def has_modules(files: ModelFiles) -> bool:
 
 
 def stated_type(files: ModelFiles) -> Any:
-    """The class that saved the folder. Early versions don't say."""
+    """Returns the name of the class that saved the folder. Early versions don't record it."""
     return files.read_json(_SETTINGS_FILE).get("model_type") if has_modules(files) else None
 
 
 def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
-    """None if no pipeline of that type is saved. sentence-transformers then uses its defaults."""
+    """Reads the saved pipeline, or returns None if there is none of that type."""
     saved_type = stated_type(files) or "SentenceTransformer"
     refuse_unless({"model_type": saved_type}, model_type=tuple(_PIPELINES))
     if not has_modules(files) or saved_type != model_type:
@@ -198,7 +200,8 @@ def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
         raise Unsupported(f"its first module is {first.kind}. Use a model with a Transformer.")
     if first.path:
         raise Unsupported(f"its Transformer is in {first.path}. Move those files up a level.")
-    transformer, settings = _read_transformer(files), _read(files, _SETTINGS_FILE, SentenceSettings)
+    transformer = _read_transformer(files)
+    settings = _read(files, _SETTINGS_FILE, SentenceSettings)
     _check_pipeline(transformer, others, model_type)
     found = SentenceModules(
         settings,
@@ -222,14 +225,14 @@ def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
 
 
 def asks_for_lower_case(files: ModelFiles) -> bool:
-    """Whether the Transformer module puts a step for that before its tokenizer's own."""
+    """Checks whether the Transformer module lower-cases text before it is tokenized."""
     return has_modules(files) and bool(
         files.read_json(_transformer_file(files)).get("do_lower_case")
     )
 
 
 def torch_class(path: str) -> str:
-    """The name of a class of torch's. Any other keeps its whole path, so it matches none."""
+    """Returns a torch class's bare name. Any other class keeps its path, so it matches none."""
     return path.rpartition(".")[2] if path.startswith("torch.") else path
 
 
@@ -255,7 +258,8 @@ def _read_transformer(files: ModelFiles) -> _Transformer:
 
 
 def _check_pipeline(transformer: _Transformer, others: list[_Module], model_type: str) -> None:
-    task, kinds = transformer.transformer_task, " ".join(module.kind for module in others)
+    task = transformer.transformer_task
+    kinds = " ".join(module.kind for module in others)
     refuse_unless({"transformer_task": task}, transformer_task=tuple(_PIPELINES[model_type]))
     if not re.fullmatch(_PIPELINES[model_type][task], kinds):
         wanted = ", then ".join(re.findall(r"\w+", _PIPELINES[model_type][task])) or "none"
@@ -289,7 +293,10 @@ def _read_mode(files: ModelFiles, name: str, found: SentenceModules) -> str:
 def _read_projections(
     files: ModelFiles, modules: list[_Module], result: str
 ) -> tuple[ProjectionConfig, ...]:
-    """Modules pass values by name. Each must read its predecessor's, and the last give `result`."""
+    """Reads the Dense modules, and checks that each module takes its predecessor's output.
+
+    Modules pass values by name, and the last must give `result`.
+    """
     projections, value = [], "sentence_embedding"
     for module in modules:
         if module.kind == "Dense":

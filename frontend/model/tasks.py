@@ -10,10 +10,9 @@ from camshaft.config import EngineConfig, PoolerSettings
 from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.model.families import CLASSIFIER_SUFFIX, describe_classifier
 from camshaft.frontend.model.families.options import Fields, Unsupported, refuse_unless
-from camshaft.frontend.model.files import ModelFiles
+from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
 from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.sentence_modules import (
-    SENTENCE_FILES,
     SentenceModules,
     SentenceSettings,
     TemplateSettings,
@@ -30,7 +29,7 @@ _MODEL_TYPES: dict[Task, str] = {"embed": "SentenceTransformer", "score": "Cross
 
 @dataclass(frozen=True)
 class PoolingSettings:
-    """What the frontend needs to know of a model that pools. Requests may override some."""
+    """What the frontend needs to know about a pooling model. Requests may override some of it."""
 
     task: Task
     has_activation: bool  # its files normalize embeddings, or put scores through a sigmoid
@@ -48,7 +47,7 @@ class PoolingSettings:
 def add_pooler(
     shape: ModelConfig, files: ModelFiles, config: EngineConfig
 ) -> tuple[ModelConfig, PoolingSettings | None]:
-    """For a model that generates, it returns the shape unchanged."""
+    """Adds a pooling model's pooler to its config. A model that generates is returned unchanged."""
     given = Fields(files.read_json("config.json") | (config.hf_overrides or {}))
     if (task := _find_task(shape, given, files, config)) == "generate":
         for name in ("pooler_config", "auto_truncate"):
@@ -92,7 +91,7 @@ def _find_task(shape: ModelConfig, given: Fields, files: ModelFiles, config: Eng
 
 
 def _default_modules(task: Task, shape: ModelConfig) -> SentenceModules:
-    """What sentence-transformers assumes, except that a decoder embeds as it does in vLLM."""
+    """Returns sentence-transformers' defaults, except that a decoder embeds as it does in vLLM."""
     if task == "embed" and not shape.is_encoder:
         return SentenceModules(SentenceSettings(), "last", normalizes=True)
     mode = "mean" if task == "embed" else None
@@ -107,7 +106,8 @@ def _describe_pooler(
     chosen: PoolerSettings | None,
 ) -> PoolerConfig:
     mode = chosen.pooling_type.lower() if chosen and chosen.pooling_type else modules.mode
-    mode, projections = mode or ("cls" if shape.is_encoder else "last"), modules.projections
+    mode = mode or ("cls" if shape.is_encoder else "last")
+    projections = modules.projections
     if not shape.is_encoder:  # the other modes need all of a prompt's rows in one step
         refuse_unless({"pooling mode": mode}, **{"pooling mode": ("last",)})
     if modules.answer_tokens:
@@ -137,7 +137,8 @@ def _describe_settings(
     files: ModelFiles,
     config: EngineConfig,
 ) -> PoolingSettings:
-    saved, chosen = modules.settings, config.pooler_config or PoolerSettings()
+    saved = modules.settings
+    chosen = config.pooler_config or PoolerSettings()
     tokenizer = files.read_json("tokenizer_config.json")
     refuse_unless(Fields(tokenizer), split_special_tokens=(False,))
     if modules.lowercases and config.tokenizer not in (None, config.model):
@@ -173,7 +174,7 @@ def _describe_settings(
 
 
 def _has_sigmoid(given: Fields, saved: SentenceSettings) -> bool:
-    """A cross-encoder names its activation in one of three places, by the version that saved it."""
+    """Reads a cross-encoder's activation, which different versions save in three places."""
     section: Any = given.get("sentence_transformers")
     path = (
         saved.activation_fn

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizing, chat templates, stop strings, thoughts and tool calls."""
+"""Converts between text and tokens: chat templates, stop strings, thoughts and tool calls."""

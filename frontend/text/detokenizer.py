@@ -11,8 +11,10 @@ _MAX_PENDING_TOKENS = 16  # a character has at most 4 bytes, so a longer run is 
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: a character may span several, and a decoder may
-    drop a leading space. So new tokens are decoded behind a few old ones, whose text is cut off.
+    """Decodes one choice's tokens incrementally.
+
+    A token's text depends on its neighbours: a character may span several, and a decoder may drop a
+    leading space. So new tokens are decoded behind a few old ones, whose text is cut off.
     """
 
     def __init__(
@@ -23,32 +25,35 @@ class Detokenizer:
         markers: Container[int] = (),
     ) -> None:
         """`markers` are special tokens that are never skipped."""
-        self._tokenizer, self._markers = tokenizer, markers
+        self._tokenizer = tokenizer
+        self._markers = markers
         self._skipped = tokenizer.control_token_ids if skip_special else frozenset()
         self._pending: list[int] = []
         self._context: list[int] = []
         self._context_text = ""
         for length in range(_CONTEXT_TOKENS, 0, -1):  # the longest tail made of whole characters
             if _INCOMPLETE not in (text := self._decode(prompt[-length:])):
-                self._context, self._context_text = list(prompt[-length:]), text
+                self._context = list(prompt[-length:])
+                self._context_text = text
                 break
 
     def add(self, token: int) -> str:
+        """Returns the new text, which is empty while a character is incomplete."""
         self._pending.append(token)
         text = self._pending_text()
         if not text.endswith(_INCOMPLETE):
-            return self._settle(len(self._pending), text)
+            return self._emit(len(self._pending), text)
         if len(self._pending) < _MAX_PENDING_TOKENS:
             return ""
-        # Give up the older part, cutting where that splits no character.
+        # Emit the older tokens as they are, up to a point that splits no character.
         for count in range(len(self._pending) - _CONTEXT_TOKENS, 0, -1):
             older = self._pending_text(count)
             if older + self._decode(self._pending[count:]) == text:
-                return self._settle(count, older)
+                return self._emit(count, older)
         return ""
 
     def flush(self) -> str:
-        return self._settle(len(self._pending), self._pending_text())
+        return self._emit(len(self._pending), self._pending_text())
 
     def _pending_text(self, count: int | None = None) -> str:
         tokens = self._pending[:count]
@@ -57,10 +62,12 @@ class Detokenizer:
             return text[len(self._context_text) :]
         return self._decode(tokens)  # a bad byte has spoilt the characters before it
 
-    def _settle(self, count: int, text: str) -> str:
-        settled, self._pending = self._pending[:count], self._pending[count:]
+    def _emit(self, count: int, text: str) -> str:
+        emitted = self._pending[:count]
+        self._pending = self._pending[count:]
         if text:  # a skipped special token leaves no text, so keep the older context
-            self._context, self._context_text = settled, self._decode(settled)
+            self._context = emitted
+            self._context_text = self._decode(emitted)
         return text
 
     def _decode(self, tokens: Sequence[int]) -> str:
@@ -80,9 +87,7 @@ class StopString:
         self._further_fallbacks = self._build_fallbacks()
 
     def advance(self, matched: int, character: str) -> int:
-        """From how much of the string the output ends with, to how much after one more
-        character.
-        """
+        """Given the length of the match so far, returns its length after one more character."""
         text = self.text
         while matched >= 0 and (matched == len(text) or text[matched] != character):
             while len(self._fallbacks) <= matched:
@@ -91,8 +96,9 @@ class StopString:
         return matched + 1
 
     def _build_fallbacks(self) -> Iterator[int]:
-        """Knuth's form, which skips a fallback that would fail on the same character. That bounds
-        the fallbacks for any one character by the logarithm of the length.
+        """Yields the failure function in Knuth's form, which skips fallbacks that would fail again.
+
+        That bounds the fallbacks for one character by the logarithm of the string's length.
         """
         border = 0  # the longest proper prefix that the text so far also ends with
         for character in self.text[1:]:
@@ -105,15 +111,17 @@ class StopStrings:
     """Passes one choice's text on, holding back only what may yet become a stop string."""
 
     def __init__(self, stops: Sequence[StopString], include: bool) -> None:
-        self._stops, self._include = stops, include
-        self._lengths = [0] * len(stops)  # how much of each the text ends with
+        self._stops = stops
+        self._include = include
+        self._lengths = [0] * len(stops)  # the length of each stop string's partial match
         self._held = ""
-        self.matched: str | None = None
+        self.matched: str | None = None  # the stop string that ended the text
 
     def add(self, new: str, may_stop: bool = True) -> str:
         if not self._stops:
             return new
-        text, matches = self._held + new, []
+        text = self._held + new
+        matches = []
         for index, stop in enumerate(self._stops):
             length = self._lengths[index]
             if not length and stop.text[0] not in new:
@@ -133,7 +141,8 @@ class StopStrings:
         return text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 
@@ -153,5 +162,6 @@ class StopStringsAfterThought(StopStrings):
         return text[:thought_length] + super().add(answer, may_stop)
 
     def flush(self) -> str:
-        undecided, self._thoughts.undecided = self._thoughts.undecided, ""
+        undecided = self._thoughts.undecided
+        self._thoughts.undecided = ""
         return super().add(undecided) + super().flush()

@@ -1,7 +1,7 @@
-"""The special tokens that a tokenizer puts around a text or a pair, and cutting to fit in them.
+"""Puts a tokenizer's special tokens around a text or a pair, and truncates to fit.
 
-Texts are tokenized bare and framed here. So a cut never takes the closing token, and a query is
-tokenized once for all its documents.
+A *frame* is those tokens, such as [CLS] and [SEP]. Texts are tokenized bare and framed here, so
+truncation never takes the closing token, and a query is tokenized once for all its documents.
 """
 
 from itertools import takewhile
@@ -29,9 +29,10 @@ class Frame(NamedTuple):
     def size(self) -> int:
         return len(self.opening) + len(self.closing)
 
-    def around(self, text: list[int], cut: Truncation) -> list[int]:
-        kept = text if cut.max_tokens is None else cut.keep(text, cut.max_tokens - self.size)
-        return [*self.opening, *kept, *self.closing]
+    def around(self, text: list[int], truncation: Truncation) -> list[int]:
+        if truncation.max_tokens is not None:
+            text = truncation.keep(text, truncation.max_tokens - self.size)
+        return [*self.opening, *text, *self.closing]
 
     def is_around(self, tokens: list[int]) -> bool:
         begins = tokens[: len(self.opening)] == self.opening
@@ -46,16 +47,16 @@ class PairFrame(NamedTuple):
     opening: list[int]
     middle: list[int]
     closing: list[int]
-    second_segment: int | None  # where it begins, counted from the end of the query
+    second_segment: int | None  # where token type 1 begins, counted from the end of the query
 
     @classmethod
     def of(
-        cls, tokens: list[int], segments: list[int], first: list[int], second: list[int]
+        cls, tokens: list[int], token_types: list[int], first: list[int], second: list[int]
     ) -> "PairFrame":
-        """Finds the frame from a pair's tokens and segment ids, and each text's bare tokens."""
+        """Finds the frame from a pair's tokens and token types, and each text's bare tokens."""
         opening, rest = _split(tokens, first)
         middle, closing = _split(rest, second)
-        after_query = segments[len(tokens) - len(rest) :]
+        after_query = token_types[len(tokens) - len(rest) :]
         return cls(opening, middle, closing, after_query.index(1) if 1 in after_query else None)
 
     @property
@@ -63,17 +64,18 @@ class PairFrame(NamedTuple):
         return len(self.opening) + len(self.middle) + len(self.closing)
 
     def around(
-        self, query: list[int], document: list[int], cut: Truncation
+        self, query: list[int], document: list[int], truncation: Truncation
     ) -> tuple[list[int], int | None]:
-        """The tokens, and where their second segment begins.
+        """Returns the framed tokens, and the index at which token type 1 begins.
 
-        As in transformers, the longer text is cut first.
+        As in transformers, the longer text is truncated first.
         """
-        if cut.max_tokens is not None:
-            room = cut.max_tokens - self.size
+        if truncation.max_tokens is not None:
+            room = truncation.max_tokens - self.size
             for_shorter = min(len(query), len(document), room // 2)
             for_query = for_shorter if len(query) <= len(document) else room - for_shorter
-            query, document = cut.keep(query, for_query), cut.keep(document, room - for_query)
+            query = truncation.keep(query, for_query)
+            document = truncation.keep(document, room - for_query)
         tokens = [*self.opening, *query, *self.middle, *document, *self.closing]
         if self.second_segment is None:
             return tokens, None
@@ -86,6 +88,6 @@ def common_prefix(first: list[int], second: list[int]) -> list[int]:
 
 
 def _split(tokens: list[int], text: list[int]) -> tuple[list[int], list[int]]:
-    """What comes before the text, and after it."""
+    """Returns the tokens before `text`, and those after it."""
     start = next(n for n in range(len(tokens) + 1) if tokens[n : n + len(text)] == text)
     return tokens[:start], tokens[start + len(text) :]

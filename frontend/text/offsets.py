@@ -1,4 +1,4 @@
-"""Where each token stands in a text. Tokens that share a character all get its offset."""
+"""Finds each token's character offset in a text. Tokens that share a character get its offset."""
 
 import codecs
 
@@ -7,15 +7,17 @@ from camshaft.frontend.text.tokenizer import Tokenizer
 
 class TextOffsets:
     def __init__(self, tokenizer: Tokenizer, start: int, skips_special: bool) -> None:
-        self._tokenizer, self.length = tokenizer, start
+        self._tokenizer = tokenizer
+        self.length = start
         self._skipped = tokenizer.control_token_ids if skips_special else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> int:
+        """Returns the token's offset, and advances `length` past its text."""
         if token in self._skipped:
             return self.length
         data = self._tokenizer.token_bytes(token)
-        if data and not 0x80 <= data[0] < 0xC0:  # it continues no character, so any begun one ends
+        if data and not 0x80 <= data[0] < 0xC0:  # no continuation byte, so a partial character ends
             self.length += len(self._decoder.decode(b"", final=True))
         offset = self.length
         self.length += len(self._decoder.decode(data))
@@ -23,8 +25,9 @@ class TextOffsets:
 
 
 def offsets_in_prompt(token_ids: list[int], text: str, tokenizer: Tokenizer) -> list[int]:
-    """A tokenizer adds what the text doesn't have: a BOS token, or a space before a word."""
-    counter, offsets = TextOffsets(tokenizer, 0, skips_special=False), []
+    """Returns each token's offset, allowing for a BOS or a space that the tokenizer has added."""
+    counter = TextOffsets(tokenizer, 0, skips_special=False)
+    offsets = []
     for token in token_ids:
         offsets.append(offset := min(counter.add(token), len(text)))
         piece = tokenizer.token_text(token)

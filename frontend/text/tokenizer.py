@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""Turns prompts into token ids, and token ids into text."""
 
 import re
 from collections.abc import Sequence
@@ -22,12 +22,15 @@ from camshaft.frontend.text.templates.messages import MARK, read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, load_tokenizer
 
 _TAIL_TOKENS = 24  # enough to hold the start of a thought, even spelt byte by byte
-_SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4. A shorter text is simply tokenized
+# A text with more characters than this for each allowed token is counted in pieces first.
+_SUSPICIOUS_CHARACTERS_PER_TOKEN = 6  # prose has about 4
 _PIECE_CHARACTERS = 1 << 14
 _TOKENS_ADDED_BY_A_CUT = 64  # at most. Cutting through a word adds one or two
 
 
 class Tokenizer:
+    """A model's tokenizer together with its chat template."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -36,17 +39,19 @@ class Tokenizer:
         chosen_syntaxes: Markup | None = None,
     ) -> None:
         self._inner, added, self.truncates_left, self.uses_token_type_ids = load_tokenizer(files)
-        self.control_token_ids = frozenset(token.id for token in added.values() if token.is_control)
-        is_control = {text: token.is_control for text, token in added.items()}
+        self.control_token_ids: frozenset[int] = frozenset(
+            map(self._inner.token_to_id, filter(added.get, added))
+        )
         self.chat_template = ChatTemplate(
-            files, chat_template, template_variables, is_control, chosen_syntaxes
+            files, chat_template, template_variables, added, chosen_syntaxes
         )
         self.control_tokens = self.chat_template.control_tokens
         bos_token = self.chat_template.special_tokens.get("bos_token")
-        bos = [self._inner.token_to_id(bos_token)] if bos_token else None
+        bos = [self.token_id(bos_token)] if bos_token else None
+        # The BOS that the tokenizer puts before every text, as a list, or else None
         self._added_bos = bos if encode_text(self._inner, "", True)[:1] == bos else None
         eos_token = self.chat_template.special_tokens.get("eos_token")
-        self.eos_token_id: int | None = self._inner.token_to_id(eos_token) if eos_token else None
+        self.eos_token_id = self.token_id(eos_token) if eos_token else None
         # Some decoders drop the space at the start of a text. So `token_text` decodes a token
         # behind this lead-in, and then cuts the lead-in off.
         self._lead_in = encode_text(self._inner, "a", add_special_tokens=False)[-1:]
@@ -54,20 +59,21 @@ class Tokenizer:
         self._lead_in_length = len(self.decode(self._lead_in))
 
     def encode(self, prompt: Prompt, limit: int | None = None) -> TokenPrompt:
-        """A text that is far over `limit` tokens is refused before all of it is tokenized."""
+        """Tokenizes a prompt. One that is far over `limit` tokens is refused without finishing."""
         if isinstance(prompt, TokenPrompt):
             return prompt
         if isinstance(prompt, ChatPrompt):
             return self._encode_chat(prompt, limit)
         token_ids = self._encode_text(prompt, limit)
         if prompt.add_special_tokens and token_ids[1:2] == self._added_bos:
-            del token_ids[0]  # the text began with its own
+            del token_ids[0]  # the text began with a BOS of its own
         return TokenPrompt(token_ids, prompt.text)
 
     def _encode_chat(self, chat: ChatPrompt, limit: int | None) -> TokenPrompt:
         marked = self.chat_template.render(chat)  # the template writes the special tokens
         token_ids = self._encode_text(TextPrompt(marked, add_special_tokens=False), limit)
-        text, begun = marked.replace(MARK, ""), ""
+        text = marked.replace(MARK, "")
+        begun = ""
         if chat.continue_final_message:
             begun = read_message(chat.messages[-1])["content"]
         thought_state = self.chat_template.thought_syntax.state_after(text, begun)
@@ -86,7 +92,7 @@ class Tokenizer:
         return encode_text(self._inner, text, prompt.add_special_tokens)
 
     def encode_bare(self, text: str, limit: int | None) -> list[int]:
-        """With no special tokens added. `limit` is as for `encode`."""
+        """Tokenizes text without adding special tokens. `limit` is as in `encode`."""
         return self._encode_text(TextPrompt(text, add_special_tokens=False), limit)
 
     def find_frames(self) -> tuple[Frame, PairFrame]:
@@ -97,17 +103,17 @@ class Tokenizer:
         return frame, PairFrame.of(pair.ids, pair.type_ids, first, second)
 
     def encode_piece(self, text: str) -> list[int]:
-        """A short text as the model would write it in mid-answer, with no space put before it."""
+        """Tokenizes a short text as it would appear in mid-answer, with no space put before it."""
         lead_in, both = (encode_text(self._inner, each, False) for each in ("\n", "\n" + text))
         if both[: len(lead_in)] == lead_in:
             return both[len(lead_in) :]
         return encode_text(self._inner, text, False)
 
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return cast(str, self._inner.decode(token_ids, skip_special_tokens))
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return cast(str, self._inner.decode(token_ids, False))  # special tokens are kept
 
     def token_text(self, token_id: int) -> str:
-        """One token as it reads in mid-text."""
+        """Returns a token's text as it reads in mid-text, with any leading space."""
         if token_id not in self._token_texts:
             text = self.decode([*self._lead_in, token_id])[self._lead_in_length :]
             self._token_texts[token_id] = text
@@ -117,25 +123,24 @@ class Tokenizer:
         return cast(int | None, self._inner.token_to_id(name))
 
     def thought_state(self, prompt: TokenPrompt) -> ThoughtState:
+        """Returns whether the prompt leaves the model before, inside or after its thought."""
         if prompt.thought_state:
             return prompt.thought_state
         tail = self.decode(prompt.token_ids[-_TAIL_TOKENS:])
         return self.chat_template.thought_syntax.state_after(tail)
 
     def marker_token_ids(self, markup: Markup) -> frozenset[int]:
-        """The control tokens that a parser of this markup has to see."""
+        """Returns the control tokens that must stay in the text for this markup to be parsed."""
         return self.control_token_ids.intersection(map(self.token_id, markers_of(markup)))
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
-        """As the vocabulary spells them."""
+        """Returns the tokens as the vocabulary spells them."""
         return [self._inner.id_to_token(token) or "" for token in token_ids]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token's bytes.
-
-        Unlike its text, they are exact even if it is only part of a character.
-        """
-        text, [name] = self.token_text(token_id), self.token_names([token_id])
+        """Returns a token's bytes, which are exact even if it is only part of a character."""
+        text = self.token_text(token_id)
+        [name] = self.token_names([token_id])
         if "\ufffd" in text:
             if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
                 return bytes.fromhex(name[3:5])
@@ -154,7 +159,7 @@ class Tokenizer:
 
 
 def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
-    """Lets other threads run meanwhile. In 0.x only the batch methods release the GIL."""
+    """Tokenizes with the GIL released, which in tokenizers 0.x only the batch methods do."""
     encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)
     return cast(list[int], encoding.ids)

@@ -28,42 +28,35 @@ _ENCODER_CLASSES = {
 }
 
 
-class AddedToken(NamedTuple):
-    id: int
-    is_control: bool
-
-
 class TokenizerFile(NamedTuple):
     tokenizer: Any  # its class differs between the versions of tokenizers
-    added_tokens: dict[str, AddedToken]
+    added_tokens: dict[str, bool]  # true for a control token
     truncates_left: bool  # a text that is too long loses its start
     uses_token_type_ids: bool  # the model is told which text of a pair each token is in
 
 
 def load_tokenizer(files: ModelFiles) -> TokenizerFile:
     text = files.read_text("tokenizer.json")  # only dummy weights may come without one
-    settings, config = files.read_json("tokenizer_config.json"), files.read_json("config.json")
+    settings = files.read_json("tokenizer_config.json")
+    config = files.read_json("config.json")
     class_name = settings.get("tokenizer_class") or config.get("tokenizer_class")
     class_name = str(class_name or _ENCODER_CLASSES.get(str(config.get("model_type"))))
     class_name = class_name.removesuffix("Fast")
     try:
         # Each part stays unparsed, because the vocabulary is large and needs no edit.
-        parts: dict[str, Any] = _one_token_for_each_byte()
+        parts: dict[str, Any] = _byte_tokenizer_parts()
         if text is not None:
             parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-            parts |= _llama_spacing(class_name, settings, config, parts)
-            parts |= _encoder_steps(class_name, settings, parts)
+            parts |= _llama_parts(class_name, settings, config, parts)
+            parts |= _encoder_parts(class_name, settings, parts)
         if asks_for_lower_case(files):
-            parts |= _normalizing([{"type": "Lowercase"}, *_normalizer_steps(parts)])
-        side = settings.get("truncation_side") or _parse(parts, "truncation").get("direction")
-        parts |= {"truncation": None, "padding": None}  # some files keep those of a training run
-        parts |= _taking_out_the_mark(parts)
+            parts |= _as_normalizer([{"type": "Lowercase"}, *_normalizer_steps(parts)])
+        side = settings.get("truncation_side") or _parse_part(parts, "truncation").get("direction")
+        parts |= {"truncation": None, "padding": None}  # often left over from training
+        parts |= _mark_removal(parts)
         loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(parts).decode())
         loaded = loaded.compile() if hasattr(loaded, "compile") else loaded
-        added = {
-            token["content"]: AddedToken(loaded.token_to_id(token["content"]), token["special"])
-            for token in parts["added_tokens"]
-        }
+        added = {token["content"]: token["special"] for token in parts["added_tokens"]}
         inputs = settings.get("model_input_names")
         uses_token_type_ids = (
             "token_type_ids" in inputs if inputs else class_name == "BertTokenizer"
@@ -75,35 +68,38 @@ def load_tokenizer(files: ModelFiles) -> TokenizerFile:
         raise ModelError(f"tokenizer.json of {files.name} is not valid: {error}") from None
 
 
-def _parse(parts: dict[str, Any], name: str) -> Any:
+def _parse_part(parts: dict[str, Any], name: str) -> Any:
     return msgspec.json.decode(msgspec.json.encode(parts.get(name))) or {}
 
 
 def _normalizer_steps(parts: dict[str, Any]) -> list[dict[str, Any]]:
-    normalizer = _parse(parts, "normalizer")
+    normalizer = _parse_part(parts, "normalizer")
     return list(normalizer.get("normalizers", [normalizer])) if normalizer else []
 
 
-def _normalizing(steps: list[dict[str, Any]]) -> dict[str, Any]:
+def _as_normalizer(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return {"normalizer": {"type": "Sequence", "normalizers": steps}}
 
 
-def _taking_out_the_mark(parts: dict[str, Any]) -> dict[str, Any]:
-    """See `ControlTokens`. Control tokens must be looked for before the mark is gone."""
+def _mark_removal(parts: dict[str, Any]) -> dict[str, Any]:
+    """Adds the normalizer that removes `MARK` after control tokens have been matched.
+
+    `ControlTokens` explains the mark.
+    """
     first = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
     added = [
         token | {"normalized": False} if token["special"] else token
-        for token in _parse(parts, "added_tokens")
+        for token in _parse_part(parts, "added_tokens")
     ]
-    return _normalizing([first, *_normalizer_steps(parts)]) | {"added_tokens": added}
+    return _as_normalizer([first, *_normalizer_steps(parts)]) | {"added_tokens": added}
 
 
-def _encoder_steps(
+def _encoder_parts(
     class_name: str, settings: dict[str, Any], parts: dict[str, Any]
 ) -> dict[str, Any]:
-    """The parts that these classes of transformers build from tokenizer_config.json.
+    """Returns the parts that transformers' encoder tokenizers build from tokenizer_config.json.
 
-    Where that file and tokenizer.json disagree, the first wins.
+    They replace the same parts of tokenizer.json.
     """
     if class_name == "BertTokenizer":
         normalizer = {
@@ -123,14 +119,14 @@ def _encoder_steps(
         metaspace = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": where}
         splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]}
         kept = [step for step in _normalizer_steps(parts) if step["type"] == "Precompiled"]
-        return _normalizing(kept) | {"pre_tokenizer": splitter}
+        return _as_normalizer(kept) | {"pre_tokenizer": splitter}
     return {}
 
 
-def _llama_spacing(
+def _llama_parts(
     class_name: str, settings: dict[str, Any], config: dict[str, Any], parts: dict[str, Any]
 ) -> dict[str, Any]:
-    """The parts that transformers' `LlamaTokenizer` puts in place of the file's own.
+    """Returns the parts that transformers' `LlamaTokenizer` puts in place of the file's own.
 
     Files in the style of Llama 2 add a space after every special token. SentencePiece, which the
     models were trained with, adds one only at the start of the text.
@@ -153,7 +149,7 @@ def _llama_spacing(
     }
 
 
-def _one_token_for_each_byte() -> dict[str, Any]:
+def _byte_tokenizer_parts() -> dict[str, Any]:
     return {
         "version": "1.0",
         "model": {"type": "BPE", "vocab": BYTE_OF_CHARACTER, "merges": []},

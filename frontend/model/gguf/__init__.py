@@ -1,3 +1,1 @@
-"""GGUF models. Their metadata is translated into the files of a Hugging Face folder, so that the
-rest of the frontend reads both formats alike.
-"""
+"""Translates a GGUF model's metadata into a Hugging Face folder, so both formats read alike."""

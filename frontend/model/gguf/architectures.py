@@ -92,7 +92,8 @@ def _rename(given: Fields, names: dict[str, str]) -> dict[str, Any]:
 
 
 def _common(given: Fields) -> dict[str, Any]:
-    config, rotary = _rename(given, _OPTIONS | _EXPERT_OPTIONS), _rename(given, _ROTARY_OPTIONS)
+    config = _rename(given, _OPTIONS | _EXPERT_OPTIONS)
+    rotary = _rename(given, _ROTARY_OPTIONS)
     config.setdefault("head_dim", given["embedding_length"] // given["attention.head_count"])
     refuse_unless(given, **{"attention.value_length": (config["head_dim"],)})
     if factor := rotary.get("factor", given.get("rope.scale_linear")):
@@ -125,7 +126,7 @@ def _qwen3_moe(given: Fields) -> dict[str, Any]:
 
 def _qwen3_5(given: Fields) -> dict[str, Any]:
     config = _common(given) | _rename(given, _DELTA_RULE_OPTIONS)
-    config["num_hidden_layers"] -= given.get("nextn_predict_layers", 0)  # these only draft
+    config["num_hidden_layers"] -= given.get("nextn_predict_layers", 0)  # multi-token prediction
     kinds = given.get("attention.recurrent_layers", [])
     if isinstance(kv_heads := config.get("num_key_value_heads"), list):  # Ollama's: 0 if recurrent
         if len(set(kv_heads) - {0}) != 1:
@@ -152,7 +153,8 @@ def _for_each_layer(given: Fields, key: str) -> list[int]:
 
 
 def _gemma3(given: Fields) -> dict[str, Any]:
-    config, size = _like_llama(given), _GEMMA3_LAYERS.get(given["block_count"])
+    config = _like_llama(given)
+    size = _GEMMA3_LAYERS.get(given["block_count"])
     context = given.get("context_length", _GEMMA3_SCALED_CONTEXT)
     # Ollama's files of Google's models have two mistakes, which it corrects as it reads them. Other
     # models of this architecture, such as Rnj-1, have a window as long as their context.
@@ -176,7 +178,8 @@ def _gemma3(given: Fields) -> dict[str, Any]:
 
 
 def _gemma4(given: Fields) -> dict[str, Any]:
-    config, kinds = _like_llama(given), _sliding_layers(given)
+    config = _like_llama(given)
+    kinds = _sliding_layers(given)
     widths = _for_each_layer(given, "feed_forward_length")
     kv_heads = _for_each_layer(given, "attention.head_count_kv")
     head_dims = {
@@ -211,12 +214,14 @@ def _gemma4(given: Fields) -> dict[str, Any]:
 class _Architecture(NamedTuple):
     model_type: str
     describe: Callable[[Fields], dict[str, Any]] = _like_llama
-    applies: tuple[str, ...] = ()  # of the keys that `_refuse_unapplied` looks at
+    applies: tuple[str, ...] = ()  # the keys that it implements, so `_refuse_unapplied` skips them
     interleaves_heads: bool = False  # the converter reorders the rows of q and k
 
 
-_WINDOW, _EXPERTS = "attention.sliding_window", "expert_count"
-_GRANITE_KEYS, _GEMMA_KEYS = tuple(_GRANITE_OPTIONS.values()), (_WINDOW, "final_logit_softcapping")
+_WINDOW = "attention.sliding_window"
+_EXPERTS = "expert_count"
+_GRANITE_KEYS = tuple(_GRANITE_OPTIONS.values())
+_GEMMA_KEYS = (_WINDOW, "final_logit_softcapping")
 _GEMMA4_KEYS = *_GEMMA_KEYS, _EXPERTS, "attention.shared_kv_layers"
 _ARCHITECTURES = {
     "llama": _Architecture("llama", _llama, (_WINDOW,), interleaves_heads=True),  # Mistral too
@@ -237,10 +242,14 @@ _ARCHITECTURES = {
 
 
 def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
-    """Also renames Ollama's tensors, marks those with interleaved rows, and splits fused ones."""
+    """Returns config.json's content, and edits `tensors` to match.
+
+    It renames Ollama's tensors, marks those with interleaved rows, and splits fused ones.
+    """
     name = metadata.get("general.architecture", "missing")
     refuse_unless({"architecture": name}, architecture=tuple(_ARCHITECTURES))
-    architecture, prefix = _ARCHITECTURES[name], f"{name}."
+    architecture = _ARCHITECTURES[name]
+    prefix = f"{name}."
     # Some options show only in which tensors there are, so their names are included.
     given = Fields({key.removeprefix(prefix): value for key, value in (metadata | tensors).items()})
     given |= {key: given[ollamas] for ollamas, key in _OLLAMA_KEYS.items() if ollamas in given}
@@ -264,7 +273,7 @@ def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
 
 
 def _check_layer_count(given: Fields, tensors: Tensors) -> None:
-    """A damaged count must neither drop layers nor make lists of a billion."""
+    """Refuses a damaged `block_count`, which could drop layers or make lists of a billion."""
     count = len(layer_numbers(given, "block_count"))
     for name in tensors:
         if name.startswith("blk.") and int(name.split(".")[1]) >= count:
@@ -272,6 +281,7 @@ def _check_layer_count(given: Fields, tensors: Tensors) -> None:
 
 
 def _refuse_unapplied(given: Fields, config: dict[str, Any]) -> None:
+    """Refuses metadata that would change the numbers, and that the architecture doesn't apply."""
     refuse_unless(given, **_NEUTRAL_VALUES)
     if given.get(_WINDOW, 0) < given.get("context_length", math.inf):
         refuse_unless(given, **{_WINDOW: (0,)})

@@ -12,7 +12,7 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 def names_gguf(name: str) -> bool:
-    """Whether the name alone says so. By custom, such a repository is called *-GGUF."""
+    """Checks whether a name means GGUF. By custom, such a repository is called *-GGUF."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         return not any(path.glob("*.safetensors")) and any(path.glob("*.gguf"))
@@ -26,7 +26,10 @@ def find_parts(
     token: str | bool | None,
     check_size: Callable[[int], None] = lambda size: None,
 ) -> list[Path]:
-    """Downloads them if need be, unless `check_size` raises for their size in bytes."""
+    """Returns the paths of a model's parts, and downloads any that are missing.
+
+    `check_size` first gets their size in bytes, and may raise to prevent the download.
+    """
     path = Path(name).expanduser()
     if path.is_file():
         return _require([path.with_name(part) for part in _all_parts(path.name)])
@@ -39,7 +42,7 @@ def find_parts(
 
     repository = HubRepository(place, revision, cache_dir, token)
     cached = _list(repository.folder) if repository.folder else []
-    # The cache may hold any of the files. With the first choice there, the hub isn't asked.
+    # The cache may hold only some files, so the hub is asked unless the first choice is there.
     listed = cached if _matches(cached, tags[0]) else repository.list_files() or cached
     if not repository.is_reachable and not any(_matches(cached, tag) for tag in tags):
         raise ModelError(
@@ -56,13 +59,13 @@ def find_parts(
 
 
 def _list(folder: Path) -> list[str]:
-    """Large models often have a subfolder for each type."""
+    """Lists GGUF files, one level down too: large models often have a subfolder for each type."""
     files = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
     return [str(file.relative_to(folder)) for file in files]
 
 
 def _models_among(files: Iterable[str]) -> dict[str, str]:
-    """A file of each model, by its name without part numbers. Vision parts are no models."""
+    """Maps each model's name, without part numbers, to one of its files. It skips vision files."""
     return {
         _PART.sub("", file): file
         for file in files
@@ -71,7 +74,7 @@ def _models_among(files: Iterable[str]) -> dict[str, str]:
 
 
 def _matches(files: Iterable[str], tag: str) -> list[str]:
-    """The whole tag must match: F16 isn't BF16."""
+    """Returns a file of each model with this tag. The whole tag must match: F16 isn't BF16."""
     ending = re.escape(tag.lower().removesuffix(".gguf")) + r"\.gguf$"
     models = _models_among(files)
     found = [name for name in models if re.search(rf"(^|[-._/]){ending}", name.lower())]

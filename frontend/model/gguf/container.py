@@ -20,8 +20,10 @@ _STRING, _ARRAY = 8, 9  # types of value
 # The other types, by number, as `struct` spells them
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 # Gemma 4's header is among the largest: about 16 MB, with half a million merges in one array.
-_MAX_HEADER_BYTES, _MAX_COUNT, _MAX_AXES = 128 << 20, 1 << 22, 8
-# Ollama keeps the vision and audio towers, and the layers that only draft, in the model's file.
+_MAX_HEADER_BYTES = 128 << 20
+_MAX_COUNT = 1 << 22
+_MAX_AXES = 8
+# Ollama keeps the vision and audio towers, and multi-token prediction, in the model's file.
 _UNREAD_PREFIXES = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 
 
@@ -31,7 +33,7 @@ class Container(NamedTuple):
 
 
 def read_container(parts: Sequence[Path]) -> Container:
-    """Read the metadata, which only the first part has, and find the text model's tensors."""
+    """Reads the metadata, which only the first part has, and finds the text model's tensors."""
     read = [_read_part(index, path) for index, path in enumerate(parts)]
     metadata = read[0].metadata
     tensors = {name: tensor for part in read for name, tensor in part.tensors.items()}
@@ -61,7 +63,9 @@ def _read_part(index: int, path: Path) -> Container:
 
 class _HeaderReader:
     def __init__(self, file: BinaryIO, path: Path, part: int) -> None:
-        self._file, self._path, self._part = file, path, part
+        self._file = file
+        self._path = path
+        self._part = part
         self._file_size = os.fstat(file.fileno()).st_size
         self._bytes_left = min(self._file_size, _MAX_HEADER_BYTES) - file.tell()
 
@@ -70,7 +74,8 @@ class _HeaderReader:
             raise ModelError(f"{self._path} is for machines of the other byte order.")
         if version not in _VERSIONS:
             raise _damaged(self._path, f"its version is {version}, not 2 or 3")
-        tensor_count, key_count = self._count(), self._count()
+        tensor_count = self._count()
+        key_count = self._count()
         header = Container({}, {})
         for _ in range(key_count):
             key = self._new_name(header.metadata)
@@ -78,18 +83,19 @@ class _HeaderReader:
         for _ in range(tensor_count):
             name = self._new_name(header.tensors)
             header.tensors[name] = self._tensor()
-        end = self._place(header.tensors, header.metadata.get("general.alignment", 32))
-        # Other data may follow the tensors, but not if the header also seems to go on with a name.
+        end = self._locate_tensors(header.tensors, header.metadata.get("general.alignment", 32))
+        # Extra data may follow the tensors. If a name follows the header too, the count is too low.
         if end < self._file_size and 0 < int.from_bytes(self._file.read(8), "little") < 256:
             raise _damaged(
                 self._path, f"it has more tensors than the {tensor_count} that it counts"
             )
         return header
 
-    def _place(self, tensors: dict[str, GgufTensor], alignment: Any) -> int:
-        """Make the offsets count from the file's start, and return where the last tensor ends.
+    def _locate_tensors(self, tensors: dict[str, GgufTensor], alignment: Any) -> int:
+        """Makes the offsets count from the file's start, and returns where the last tensor ends.
 
-        As in llama.cpp, each tensor must follow the last, which shows up a wrong size or offset.
+        As in llama.cpp, each tensor must follow the previous one, which reveals a wrong size or
+        offset.
         """
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise _damaged(self._path, "its general.alignment isn't a power of two")

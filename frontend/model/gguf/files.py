@@ -1,4 +1,4 @@
-"""A GGUF model as a folder of settings files, which is kept in the cache.
+"""Presents a GGUF model as a folder of Hugging Face's settings files, which is kept in the cache.
 
 Rebuilding a large vocabulary takes seconds, so that is done only once for each file.
 """
@@ -29,6 +29,7 @@ from camshaft.system.machine import cache_folder
 logger = logging.getLogger(__name__)
 
 _DETAILS_FILE = "gguf.json"
+# Fields of generation_config.json, and their names under GGUF's `general.sampling`
 _SAMPLING = {
     **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
     **{"top_k": "top_k", "top_p": "top_p", "min_p": "min_p"},
@@ -37,7 +38,7 @@ _SAMPLING = {
 
 
 class _Details(msgspec.Struct):
-    """What a Hugging Face folder has no place for."""
+    """The information that a Hugging Face folder has no file for."""
 
     tensors: dict[str, GgufTensor]
     frequency_divisors: list[float]
@@ -47,7 +48,8 @@ class _Details(msgspec.Struct):
 class GgufFiles(ModelFiles):
     def __init__(self, name: str, parts: list[Path]) -> None:
         super().__init__(str(_translated_folder(name, parts)), needs=None)
-        self.name, self._parts = name, parts
+        self.name = name
+        self._parts = parts
         self._details = msgspec.convert(self.read_json(_DETAILS_FILE), _Details)
 
     def require(self, file_name: str) -> None:
@@ -70,7 +72,10 @@ class GgufFiles(ModelFiles):
 
 
 def _translated_folder(name: str, parts: list[Path]) -> Path:
-    """Its name changes with the model's files, and with the code that translates them."""
+    """Returns the folder of settings files, and writes it if the cache lacks it.
+
+    Its name changes with the model's files, and with the code that translates them.
+    """
     digest = hashlib.sha256()
     for path in [*parts, *sorted(Path(__file__).parent.glob("*.py"))]:
         found = path.stat()
@@ -80,17 +85,17 @@ def _translated_folder(name: str, parts: list[Path]) -> Path:
         if (folder / _DETAILS_FILE).is_file():
             return folder
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
     except (OSError, RuntimeError) as error:
         logger.warning("%s is parsed at every start (%s). Set XDG_CACHE_HOME.", name, error)
-        folder = draft = Path(tempfile.mkdtemp(prefix="camshaft-"))
-    atexit.register(shutil.rmtree, draft, ignore_errors=True)  # unless it has been renamed
+        folder = unfinished = Path(tempfile.mkdtemp(prefix="camshaft-"))
+    atexit.register(shutil.rmtree, unfinished, ignore_errors=True)  # unless it has been renamed
     for file_name, content in _translate(name, parts).items():
-        (draft / file_name).write_bytes(msgspec.json.encode(content))
+        (unfinished / file_name).write_bytes(msgspec.json.encode(content))
     try:
-        return draft.rename(folder)
+        return unfinished.rename(folder)
     except OSError:  # another process was quicker
-        return draft
+        return unfinished
 
 
 def _translate(name: str, parts: list[Path]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from camshaft.protocol.model_config import DeltaRuleConfig, MixerConfig, ModelCo
 
 Tensors = dict[str, GgufTensor]
 
-# For each field of `TensorNames` that isn't None
+# GGUF's value for each field of `TensorNames`. A field that is None stays so.
 _NAMES: dict[str, Any] = {
     **{"embedding": "token_embd", "position_embedding": "position_embd", "head": "output"},
     **{"inputs_embedding": "per_layer_token_embd", "inputs_projection": "per_layer_model_proj"},
@@ -38,7 +38,10 @@ _OPTIONAL_TENSORS = re.compile(r"output\.bias|rope_factors_.*|.*\.scale")
 
 
 def adapt_shape(shape: ModelConfig, tensors: Tensors, divisors: list[float]) -> ModelConfig:
-    """`divisors` are those of `rope_freqs.weight`: Llama 3.1's scaling, or Gemma 4's."""
+    """Adjusts a model's config to GGUF's tensor names and conventions.
+
+    `divisors` are the values of `rope_freqs.weight`: Llama 3.1's scaling, or Gemma 4's.
+    """
     names = shape.tensor_names
     renamed = {field: name for field, name in _NAMES.items() if getattr(names, field) is not None}
     renamed["qkv"] = ("attn_qkv",) if len(names.qkv) == 1 else ("attn_q", "attn_k", "attn_v")
@@ -82,7 +85,7 @@ def rename_as_llama_cpp(tensors: Tensors) -> None:
 
 
 def split_fused(tensors: Tensors, gate_rows: int) -> None:
-    """Newer converters join two pairs of a recurrent layer's matrices. This names each half."""
+    """Splits the two pairs of a recurrent layer's matrices that newer converters fuse."""
     for name, tensor in list(tensors.items()):
         layer, _, kind = name.removesuffix(".weight").rpartition(".")
         rows = tensor.shape[0]

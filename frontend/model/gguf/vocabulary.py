@@ -13,9 +13,11 @@ _TURN_ENDS = {
 _UNMARKED_TURN_ENDS = {"<end_of_turn>", "<turn|>", "<|tool_response>"}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
-_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -31,9 +33,7 @@ def _cased_words_and(digits: str, ending: str) -> str:
 
 class _Splitting(NamedTuple):
     patterns: tuple[str, ...]  # applied one after another
-    is_like_llama3: bool = (
-        False  # a word in the vocabulary is one token, and a text starts with BOS
-    )
+    is_like_llama3: bool = False  # a word in the vocabulary is one token, and BOS is added
 
 
 _SPLITTINGS = {
@@ -60,7 +60,7 @@ class Vocabulary:
         self._types: list[int] = self._given.get("token_type", [1] * len(self._tokens))
 
     def eos_token_ids(self) -> list[int]:
-        """Metadata often names only one, though a turn may end with another."""
+        """Returns every token that ends a turn. The metadata often names only one of them."""
         named = [*self._given.pick("eos_token_id", "eot_token_id", "eom_token_id").values()]
         named += self._given.get("eos_token_ids", [])  # in Ollama's files
         turn_ends = [
@@ -86,7 +86,7 @@ class Vocabulary:
         return config
 
     def tokenizer(self) -> dict[str, Any]:
-        """tokenizer.json. Raises `Unsupported` for a kind that can't be rebuilt."""
+        """Returns tokenizer.json's content. Raises `Unsupported` if its kind can't be rebuilt."""
         kind = self._given.get("model", "missing")
         refuse_unless({"tokenizer": kind}, tokenizer=("gpt2", "llama", "gemma4"))
         numbered = list(enumerate(zip(self._tokens, self._types, strict=True)))
@@ -100,14 +100,16 @@ class Vocabulary:
         ]
         parts, adds_bos = self._byte_level() if kind == "gpt2" else self._sentence_piece(vocab)
         parts["model"] |= {"type": "BPE", "vocab": vocab}
-        before, after = self._added_token("bos", adds_bos), self._added_token("eos", False)
+        before = self._added_token("bos", adds_bos)
+        after = self._added_token("eos", False)
         if before or after:
             parts["post_processor"] = _enclosing(before, after)
         return {"version": "1.0", "added_tokens": added, **parts}
 
     def _added_token(self, role: str, by_default: bool) -> dict[str, int]:
-        """The text and id of the BOS or the EOS, if every text gets one."""
-        is_added, token = self._given.get(f"add_{role}_token", by_default), self._named(role)
+        """Returns the text and id of the BOS or the EOS, if it is added to every text."""
+        is_added = self._given.get(f"add_{role}_token", by_default)
+        token = self._named(role)
         return {token: self._given[f"{role}_token_id"]} if is_added and token else {}
 
     def _named(self, role: str) -> str | None:
@@ -118,7 +120,7 @@ class Vocabulary:
         return [merge.split(" ") for merge in self._given.get("merges", [])]
 
     def _merges_by_score(self, vocab: dict[str, int]) -> list[list[str]]:
-        """SentencePiece joins the pair whose result has the best score."""
+        """Derives BPE merges: SentencePiece joins the pair whose result has the best score."""
         scores = self._given.get("scores", [0] * len(self._tokens))
         return [
             [token[:cut], token[cut:]]

@@ -1,1 +1,1 @@
-"""Reads an answer's thoughts and tool calls as it streams, alike however its text is cut."""
+"""Parses an answer's thought (its reasoning) and tool calls, however the stream is chunked."""

@@ -1,7 +1,8 @@
 """Finds tool calls in an answer.
 
-A call is given out only when it is whole and what follows shows that it ended there, since a
-stream can't take it back. A slip that leaves one reading is forgiven. Any other makes it text.
+A call is emitted only when it is complete and what follows shows that it ended there, since a
+stream can't take it back. A syntax error is forgiven if the call has only one possible meaning.
+Otherwise the call is emitted as text.
 """
 
 import re
@@ -36,39 +37,44 @@ class CallParser:
         forbidden: Container[str] = (),
         strict: Container[str] = (),
     ) -> None:
-        """`schemas` has each tool's parameters, by its name. A `forbidden` tool's call is text,
-        and so is a `strict` tool's if it begins in a way that its grammar doesn't watch for.
+        """`schemas` maps each tool's name to its parameters.
+
+        A call of a `forbidden` tool is text. So is a call of a `strict` tool that begins in a way
+        that doesn't trigger its grammar.
         """
-        self._syntax, self._schemas = syntax, schemas
-        self._forbidden, self._strict = forbidden, strict
+        self._syntax = syntax
+        self._schemas = schemas
+        self._forbidden = forbidden
+        self._strict = strict
         self._cursor = Cursor()
         self._values = Values(self._cursor, syntax.quote)
         self._events: list[Text | Call] = []
-        self._spaces: list[str] = []  # white space at the end of the text. A call would drop it
+        self._spaces: list[str] = []  # trailing white space, dropped if a call follows
         self._is_bare = False  # no opener came before the calls that are being read
         self._is_in_arguments = False
         self._parsing = self._read_answer()
 
     def feed(self, text: str, is_last: bool, is_cut: bool = False) -> list[Text | Call]:
-        """`is_cut` means that the answer ends here although the model had more to say."""
+        """Returns the new events. `is_cut` means that a limit, not the model, ended the answer."""
         self._cursor.extend(text, is_last, is_cut)
         next(self._parsing, None)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _read_answer(self) -> Parsing[None]:
         cursor, syntax = self._cursor, self._syntax
         if syntax.may_be_bare:
-            self._give_text((yield from cursor.space()))
+            self._emit_text((yield from cursor.space()))
             yield from self._try_calls(opener="")
         starts = syntax.openers + syntax.bare_starts
-        while start := (yield from cursor.pass_until(starts, self._give_text)):
+        while start := (yield from cursor.pass_until(starts, self._emit_text)):
             if not (yield from self._try_calls(opener=start if start in syntax.openers else "")):
-                self._give_text(cursor.take(len(start)))
+                self._emit_text(cursor.take(len(start)))
         if spaces := "".join(self._spaces):
             self._events.append(Text(spaces))
 
-    def _give_text(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if visible := text.rstrip():
             self._events.append(Text("".join(self._spaces) + visible))
             self._spaces = []
@@ -76,53 +82,57 @@ class CallParser:
 
     def _try_calls(self, opener: str) -> Parsing[bool]:
         """Reads the calls that begin here. If there are none, it leaves the cursor where it was."""
-        cursor, self._is_bare = self._cursor, not opener
+        cursor = self._cursor
+        self._is_bare = not opener
         for spelling in self._syntax.spellings:
             cursor.mark()
             cursor.take(len(opener))
-            has_read, has_more, is_constrained = False, True, False
+            has_read = False
+            has_more = True
+            is_constrained = False
             try:
                 while has_more:
                     name, arguments = yield from self._read_call(spelling, is_first=not has_read)
-                    is_constrained |= not has_read and self._wakes_grammar(spelling, name)
+                    is_constrained |= not has_read and self._triggers_grammar(spelling, name)
                     if name in self._forbidden or (name in self._strict and not is_constrained):
                         raise MismatchError
                     has_more = yield from self._read_ending(spelling, arguments)
-                    self._give_call(name, arguments)
+                    self._emit_call(name, arguments)
                     has_read = True
             except MismatchError:
                 if self._is_in_arguments:
-                    yield from self._give_up_call()
+                    yield from self._abandon_call()
                     return True
                 cursor.rewind()  # to the opener, or to the end of the last call
             if has_read:
                 return True
         return False
 
-    def _wakes_grammar(self, spelling: Spelling, name: str) -> bool:
-        """Whether the grammar of strict tools saw a call begin where this first one did."""
+    def _triggers_grammar(self, spelling: Spelling, name: str) -> bool:
+        """Checks whether the grammar of strict tools saw a call begin where this first one did."""
         if not (self._is_bare and isinstance(spelling, JsonCalls)):
             return True
         return bool(
             re.match(BEFORE_BARE_NAME + re.escape(to_json(name)), self._cursor.since_mark())
         )
 
-    def _give_call(self, name: str, arguments: str) -> None:
+    def _emit_call(self, name: str, arguments: str) -> None:
         self._events.append(
             Call(name, arguments, "".join(self._spaces) + self._cursor.since_mark())
         )
-        self._spaces, self._is_in_arguments = [], False
+        self._spaces = []
+        self._is_in_arguments = False
         self._cursor.mark()
 
-    def _give_up_call(self) -> Parsing[None]:
-        """What has been read isn't searched again: a call inside an argument was never meant."""
+    def _abandon_call(self) -> Parsing[None]:
+        """Emits a malformed call as text, without searching its arguments for other calls."""
         cursor, syntax = self._cursor, self._syntax
         yield from cursor.pass_until(syntax.closers + syntax.openers, lambda skipped: None)
-        self._give_text(cursor.since_mark())
+        self._emit_text(cursor.since_mark())
         self._is_in_arguments = False
 
     def _check_name(self, name: str) -> str:
-        """Behind an opener even an unknown name is a call, so that the client can say so."""
+        """Accepts an unknown name only after an opener, so the client can report the mistake."""
         if not name or (self._is_bare and name not in self._schemas):
             raise MismatchError
         return name
@@ -168,7 +178,9 @@ class CallParser:
 
     def _read_json_call(self) -> Parsing[tuple[str, str]]:
         cursor, values = self._cursor, self._values
-        name, arguments, keys = "", "", list[str]()
+        name = ""
+        arguments = ""
+        keys = list[str]()
         yield from cursor.expect("{")
         # Qwen2.5's template shows a call in doubled braces.
         is_doubled = not self._is_bare and (yield from cursor.accept("{"))
@@ -183,7 +195,7 @@ class CallParser:
             elif key in ("name", *ARGUMENTS_KEYS):
                 raise MismatchError
             elif self._is_bare and not arguments and key not in _LABEL_KEYS:
-                raise MismatchError  # an answer in JSON, which should stream
+                raise MismatchError  # an ordinary JSON answer, which must not be held back
             else:
                 yield from values.value()
         if is_doubled:
@@ -199,7 +211,7 @@ class CallParser:
         return name, arguments or "{}"
 
     def _read_json_arguments(self, is_named: bool) -> Parsing[str]:
-        """They are an object, or a string that holds one."""
+        """Reads the arguments, which are an object or a string that holds one."""
         if (in_string := (yield from self._values.string())) is None:
             yield from self._cursor.expect("{")
             self._is_in_arguments = is_named
@@ -209,8 +221,10 @@ class CallParser:
         return arguments
 
     def _lacks_last_brace(self, arguments: str) -> Parsing[bool]:
-        """If the arguments end with an object, the missing brace may be that one's, and then it has
-        taken in the arguments after it. So that isn't forgiven.
+        """Checks whether the call ends here without its closing brace, which is forgiven.
+
+        It isn't if the arguments end with an object. The missing brace may be that object's, which
+        has then swallowed the arguments after it.
         """
         syntax = self._syntax
         return not arguments.endswith("}}") and (
@@ -220,7 +234,8 @@ class CallParser:
     def _read_ending(self, spelling: Spelling, arguments: str) -> Parsing[bool]:
         """Takes what closes a call. Returns whether another follows without an opener of its own.
 
-        A stray bracket or quote can end a call early. What is left of its arguments then follows.
+        It raises if the rest of the arguments follows, because a stray bracket or quote has ended
+        the call early.
         """
         cursor, syntax = self._cursor, self._syntax
         skipped = yield from cursor.run(_AFTER_CALL)
@@ -230,9 +245,8 @@ class CallParser:
         if not is_closed and (yield from cursor.looks_like(self._read_start_of_next(spelling))):
             return True
         if not (yield from cursor.is_next(*syntax.closers, *syntax.openers, or_end=True)):
-            if isinstance(
-                spelling, XmlCall
-            ):  # its values may hold anything, so prose proves nothing
+            if isinstance(spelling, XmlCall):
+                # An XML value may hold anything, so what looks like prose may be the rest of one.
                 is_early = not self._is_bare or (yield from cursor.is_next(*spelling.inner_tags))
             else:
                 is_early = "," in skipped or (yield from cursor.is_next(*":\"'", syntax.quote))

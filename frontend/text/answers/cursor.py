@@ -1,7 +1,7 @@
 """Lets a parser read a stream of text as if all of it were there.
 
 A parser is a generator. Where the text so far doesn't settle a question, it yields, and it is
-resumed when there is more. So how the text was cut can't change what it finds.
+resumed when there is more. So how the text was chunked can't change what it finds.
 """
 
 import re
@@ -20,14 +20,20 @@ class MismatchError(Exception):
 
 
 class Cursor:
+    """A position in streamed text. It can rewind as far as the last `mark`."""
+
     def __init__(self) -> None:
-        self._text, self._position, self._is_complete = "", 0, False
+        self._text = ""
+        self._position = 0
+        self._is_complete = False
         self._taken: list[str] = []  # since the mark
         self.is_cut = False  # the text is complete, but the model had more to say
 
     def extend(self, text: str, is_last: bool, is_cut: bool = False) -> None:
-        self._text, self._position = self._text[self._position :] + text, 0
-        self._is_complete, self.is_cut = is_last, is_cut
+        self._text = self._text[self._position :] + text
+        self._position = 0
+        self._is_complete = is_last
+        self.is_cut = is_cut
 
     @property
     def unread(self) -> int:
@@ -41,7 +47,7 @@ class Cursor:
 
     @property
     def place(self) -> int:
-        """A place to rewind to, until the next mark."""
+        """A position that `rewind` can return to, until the next mark."""
         return len(self._taken)
 
     def rewind(self, place: int = 0) -> None:
@@ -51,7 +57,8 @@ class Cursor:
         if len(taken) <= self._position:
             self._position -= len(taken)
         else:
-            self._text, self._position = taken + self._text[self._position :], 0
+            self._text = taken + self._text[self._position :]
+            self._position = 0
 
     def take(self, count: int) -> str:
         piece = self._text[self._position : self._position + count]
@@ -60,19 +67,19 @@ class Cursor:
         return piece
 
     def peek(self, count: int = 1) -> Parsing[str]:
-        """Fewer characters only at the end of the text."""
+        """Returns the next `count` characters without taking them, or fewer at the end."""
         while self.unread < count and not self._is_complete:
             yield
         return self._text[self._position : self._position + count]
 
     def is_at(self, marker: str) -> Parsing[bool]:
-        """Waits only while the text may still grow into the marker."""
+        """Checks for the marker here. It waits only while the text may still grow into it."""
         while self._may_become(marker, self._position):
             yield
         return self._text.startswith(marker, self._position)
 
     def is_next(self, *markers: str, or_end: bool = False) -> Parsing[bool]:
-        """Whether one of the markers follows, after any white space. It takes nothing."""
+        """Checks whether one of the markers follows, after any white space. It takes nothing."""
         place = self.place
         yield from self.space()
         is_found = (yield from self.accept(*markers)) or (or_end and not (yield from self.peek()))
@@ -80,7 +87,7 @@ class Cursor:
         return bool(is_found)
 
     def looks_like(self, parser: Parsing[None]) -> Parsing[bool]:
-        """Whether the parser can read what follows. It takes nothing."""
+        """Checks whether the parser can read what follows. It takes nothing."""
         place, fits = self.place, True
         try:
             yield from parser
@@ -115,13 +122,11 @@ class Cursor:
         return self.run(_SPACE)
 
     def pass_until(self, markers: tuple[str, ...], give: Callable[[str], None]) -> Parsing[str]:
-        """Gives text away as it comes, up to a marker. Returns that marker, untaken, or "" at the
-        end of the text.
-        """
+        """Passes text to `give` up to a marker. Returns the marker, untaken, or "" at the end."""
         while True:
             match = _any_of(markers).search(self._text, self._position)
             end = match.start() if match else len(self._text)
-            # An earlier marker may be in the making, of which the match is only a part.
+            # The match may be only a part of a longer marker that starts earlier and is incomplete.
             earliest = max(len(self._text) - max(map(len, markers), default=0), self._position)
             doubtful = (
                 start

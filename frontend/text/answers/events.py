@@ -1,4 +1,4 @@
-"""What an answer consists of, in no API's terms. Every reply is written from these."""
+"""The parts of an answer, independent of any API. Every reply is written from these events."""
 
 from dataclasses import dataclass, field
 from typing import TypeAlias

@@ -47,7 +47,8 @@ class ThoughtParser:
         return thought, cursor.take(cursor.unread) if self.is_over else ""
 
     def _look_for_start(self, text: str, is_last: bool) -> tuple[str, str]:
-        start, visible = self._syntax.start, text.lstrip()
+        start = self._syntax.start
+        visible = text.lstrip()
         self.undecided = ""
         if visible.startswith(start):
             self._begin(self._syntax.label)
@@ -72,6 +73,8 @@ class ThoughtParser:
 
 
 class AnswerReader:
+    """Turns one choice's text into events, as it streams or all at once."""
+
     def __init__(
         self,
         job: Job,
@@ -80,9 +83,12 @@ class AnswerReader:
         allows_several_calls: bool = True,
         strict: Container[str] = (),
     ) -> None:
-        """`job` must have been checked, so that its prompt is tokens."""
+        """`job` must already be tokenized. `CallParser` explains the other arguments."""
         assert isinstance(job.prompt, TokenPrompt)
-        markup, self._thoughts, self._calls, self._calls_in_thought = job.markup, None, None, None
+        markup = job.markup
+        self._thoughts = None
+        self._calls = None
+        self._calls_in_thought = None
         if markup.thoughts:
             state = job.prompt.thought_state or "may_begin"
             self._thoughts = ThoughtParser(THOUGHT_SYNTAXES[markup.thoughts], state)
@@ -92,12 +98,12 @@ class AnswerReader:
             self._calls_in_thought = CallParser(
                 syntax._replace(may_be_bare=False), schemas, forbidden
             )
-        self._undecided: list[Call] = []  # the calls with which the thought ends so far
+        self._trailing_calls: list[Call] = []  # the calls with which the thought ends so far
         self._allows_several_calls = allows_several_calls
         self.has_called = False
 
     def feed(self, text: str, is_last: bool, is_cut: bool = False) -> list[Event]:
-        """`is_cut` means that the answer ends here although the model had more to say."""
+        """Returns the new events. `is_cut` means that a limit, not the model, ended the answer."""
         found: list[Event] = []
         if self._thoughts and not self._thoughts.is_over:
             thought, text = self._thoughts.feed(text, is_last)
@@ -114,31 +120,34 @@ class AnswerReader:
         return join_neighbours(events)
 
     def read(self, choice: CompletionOutput) -> list[Event]:
-        """`choice` is a delta of a stream, or else the whole answer."""
+        """Feeds `choice`, which is a delta of a stream or else the whole answer."""
         return self.feed(choice.text, choice.finished(), choice.finish_reason not in (None, "stop"))
 
     def _read_thought(self, thoughts: ThoughtParser, text: str, is_cut: bool) -> list[Event]:
-        """A call in a thought is only thought of, unless the model ends its answer there."""
+        """Returns a thought's events. A call in it counts only if the answer ends there."""
         if not self._calls_in_thought:
             return [Thought(text)] if text else []
         events: list[Event] = []
         for event in self._calls_in_thought.feed(text, thoughts.is_over, is_cut):
             if isinstance(event, Call):
-                self._undecided.append(event)
+                self._trailing_calls.append(event)
             else:
-                events += [*(Thought(call.text) for call in self._undecided), Thought(event.text)]
-                self._undecided = []
+                events += [
+                    *(Thought(call.text) for call in self._trailing_calls),
+                    Thought(event.text),
+                ]
+                self._trailing_calls = []
         if thoughts.is_over:
             is_meant = thoughts.was_left_open and not is_cut
-            events += (call if is_meant else Thought(call.text) for call in self._undecided)
+            events += (call if is_meant else Thought(call.text) for call in self._trailing_calls)
         return events
 
 
 def join_neighbours(events: Iterable[Event]) -> list[Event]:
-    """Makes one event of each run of text or thought."""
+    """Merges each run of `Text` or `Thought` events into one."""
     joined: list[Event] = []
-    for kind, group in groupby(events, type):
-        run = list(group)
+    for kind, same_kind in groupby(events, type):
+        run = list(same_kind)
         joined += run if isinstance(run[0], Call) else [kind("".join(each.text for each in run))]
     return joined
 
@@ -156,13 +165,13 @@ def strict_names(tools: Any) -> set[str]:
 
 
 def _functions(tools: Any) -> dict[str, Mapping[str, Any]]:
-    """Takes tools as chat templates do, with or without the wrapper of OpenAI's format."""
+    """Returns the tools' functions by name. OpenAI's wrapper around each is optional."""
     functions = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
     return {str(each.get("name")): each for each in functions if isinstance(each, Mapping)}
 
 
 def parse_output(choice: CompletionOutput, reader: AnswerReader) -> ChatOutput:
-    """For `LLM.chat`."""
+    """Splits a finished choice into text, reasoning and tool calls, for `LLM.chat`."""
     parsed = ChatOutput(**{name: getattr(choice, name) for name in choice.__dataclass_fields__})
     parsed.text = ""
     for event in reader.read(choice):

@@ -1,4 +1,4 @@
-"""The grammar that holds the calls of strict tools to their schemas, in the model's own syntax.
+"""Writes the grammar that holds calls of strict tools to their schemas, in the model's syntax.
 
 It covers the whole answer. Prose is free, and a call is constrained from the place where
 `CallParser` would see it begin. The arguments of tools that aren't strict only have to be readable.
@@ -31,8 +31,8 @@ from camshaft.frontend.text.answers.value_rules import (
 )
 from camshaft.frontend.text.answers.values import to_json
 
-MAX_CHARACTERS_OF_ALL_TOOLS = 1 << 20  # of their rules
-_TOOL_COMMENT = " // tool "  # then its name, at the end of each line that a tool has added
+MAX_CHARACTERS_OF_ALL_TOOLS = 1 << 20  # in their rules together
+_TOOL_COMMENT = " // tool "  # with the tool's name, ends each line that a tool has added
 # llguidance's errors give a line and a column, the cause, and then an excerpt with line numbers.
 _ERROR = re.compile(r"(?:at )?(\d+)\(\d+\): (.*?)(?:\n +\d+ \|.*)?", re.DOTALL)
 _GAP = r"/[ \n]{0,8}/"  # bounded, or a small model might write nothing else
@@ -40,14 +40,14 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def strict_grammar(syntax: CallSyntax, schemas: Mapping[str, Any], strict: Collection[str]) -> str:
-    """In Lark. `schemas` has the tools that may be called. If none is strict, it is empty."""
+    """Returns a Lark grammar for the tools in `schemas`, or "" if none of them is strict."""
     if not schemas.keys() & strict:
         return ""
     return _Grammar(syntax, schemas, strict).write()
 
 
 def explain_error(grammar: str, error: str) -> InvalidRequestError:
-    """Names the tool whose rules llguidance has refused, if its error shows which it is."""
+    """Turns llguidance's error into one that names the tool at fault, if its line shows which."""
     if found := _ERROR.fullmatch(error):
         line = "".join(grammar.split("\n")[int(found[1]) - 1 :][:1])
         if _TOOL_COMMENT in line:
@@ -67,7 +67,9 @@ class _Grammar:
     def __init__(
         self, syntax: CallSyntax, schemas: Mapping[str, Any], strict: Collection[str]
     ) -> None:
-        self._syntax, self._schemas, self._strict = syntax, schemas, strict
+        self._syntax = syntax
+        self._schemas = schemas
+        self._strict = strict
         self._rules = Rules()
         self._opener = either(map(literal, syntax.openers)) if syntax.openers else ""
         self._closer = ""
@@ -84,17 +86,20 @@ class _Grammar:
             case [PythonCalls() as spelling]:
                 bare, opened = self._python_calls(spelling)
             case [XmlCall() as tags]:
-                bare, opened = "", self._xml_call(tags)
+                bare = ""
+                opened = self._xml_call(tags)
             case [NamedCall() as spelling]:
                 start = rules.shortest(
                     rf"{ANY_TEXT} {self._opener} /\s*/ {literal(spelling.before_name)}"
                 )
-                bare, opened = "", f"{start} {self._named_call(spelling)}"
+                bare = ""
+                opened = f"{start} {self._named_call(spelling)}"
             case [JsonCalls(), NamedCall() as spelling]:  # only the opener shows that a call begins
                 brace = rules.terminal(f'{_GAP} ("[" {_GAP})? "{{"')
                 listed = f"{brace} {self._json_chain()[1]}"
                 start = rules.shortest(f"{ANY_TEXT} {self._opener}")
-                bare, opened = "", f"{start} ({listed} | {self._named_call(spelling)})"
+                bare = ""
+                opened = f"{start} ({listed} | {self._named_call(spelling)})"
             case _:
                 raise NotImplementedError(syntax)
         parts = [f"({bare})?" * syntax.may_be_bare, f"({opened})*" * bool(opened), "/(?s:.+)/?"]
@@ -103,7 +108,7 @@ class _Grammar:
         return "\n".join(head + rules.lines)
 
     def _json_calls(self) -> tuple[str, str]:
-        """The calls that begin an answer without an opener, and those that follow an opener."""
+        """Returns the rules for calls that begin an answer bare, and for calls after an opener."""
         bare, chain = self._json_chain()
         if not self._opener:
             return bare, ""
@@ -111,7 +116,7 @@ class _Grammar:
         return bare, f"{start} {chain}"
 
     def _json_chain(self) -> tuple[str, str]:
-        """Calls in a row or a list: from the start of an answer, and from the first one's brace."""
+        """Returns rules for a series of calls: from an answer's start, and from a first brace."""
         rules = self._rules
         key = either(literal(to_json(key)) for key in ARGUMENTS_KEYS)
         before_arguments = rules.terminal(f'"," {_GAP} {key} /: ?/')
@@ -129,15 +134,18 @@ class _Grammar:
             next_brace = rules.terminal(f'/[;,]?/ {_GAP} "{{"')
             closer = rules.terminal(f'({_GAP} "]")? {self._closer}')
         else:  # prose may follow, so this must catch all that the parser takes for a further call
-            next_brace, closer = rules.shortest(r"/[\s;,}\])]*\{/"), ""
+            next_brace = rules.shortest(r"/[\s;,}\])]*\{/")
+            closer = ""
         further = f"({next_brace} {call})*"
         return f"{either(bare_calls)} {further}" if bare_calls else "", f"{call} {further} {closer}"
 
     def _python_calls(self, spelling: PythonCalls) -> tuple[str, str]:
-        rules, (opening, closing) = self._rules, map(literal, spelling.brackets)
+        rules = self._rules
+        (opening, closing) = map(literal, spelling.brackets)
         calls, bare_calls = [], []
         for name in self._schemas:
-            start, rest = literal(f"{name}("), f'{self._arguments(name, spelling)} ")"'
+            start = literal(f"{name}(")
+            rest = f'{self._arguments(name, spelling)} ")"'
             calls.append(f"{start} {rest}")
             bare_calls.append(rules.shortest(rf"/\s*/ {opening} /\s*/ {start}") + f" {rest}")
         call = rules.rule(either(calls))
@@ -146,7 +154,7 @@ class _Grammar:
         return f"{either(bare_calls)} {further}", f"{start} {call} {further} {self._closer}"
 
     def _xml_call(self, tags: XmlCall) -> str:
-        """What follows the name of a tool that isn't strict passes as prose."""
+        """Returns the rule for an XML call. Only a strict tool is constrained past its name."""
         end = literal(f"\n{tags.end}") + " " + self._closer
         calls = (
             literal(f"{name}>")
@@ -156,15 +164,13 @@ class _Grammar:
         return f"{self._rules.shortest(f'{ANY_TEXT} {literal(tags.start)}')} {either(calls)}"
 
     def _named_call(self, spelling: NamedCall) -> str:
-        """What follows the name of a tool that isn't strict passes as prose."""
-        id = (
-            rf"({literal(spelling.before_id)} /[0-9a-zA-Z_]{{1,40}}/)?"
-            if spelling.before_id
-            else ""
-        )
+        """Returns the rule for a named call. Only a strict tool is constrained past its name."""
+        call_id = ""
+        if spelling.before_id:
+            call_id = rf"({literal(spelling.before_id)} /[0-9a-zA-Z_]{{1,40}}/)?"
         calls = []
         for name in self._schemas:
-            head = f"{literal(name)} {id} {literal(spelling.before_arguments)}"
+            head = f"{literal(name)} {call_id} {literal(spelling.before_arguments)}"
             if name in self._strict:
                 arguments = self._arguments(name, spelling)
                 calls.append(f"{self._rules.terminal(head)} {arguments} {self._closer}")
@@ -179,7 +185,9 @@ class _Grammar:
         return self._any_arguments
 
     def _rule_for(self, name: str, schema: Any, spelling: Spelling) -> str:
-        rules, quote, first_line = self._rules, self._syntax.quote, len(self._rules.lines)
+        rules = self._rules
+        quote = self._syntax.quote
+        first_line = len(self._rules.lines)
         rules.comment = _TOOL_COMMENT + json.dumps(name)
         try:
             values = ValueRules(rules, schema, quote)
@@ -190,7 +198,7 @@ class _Grammar:
                     arguments = rules.rule(values.as_keywords())
                 case _:
                     arguments = rules.rule(values.in_braces() if quote else values.in_json())
-            self._count(sum(map(len, rules.lines[first_line:])))
+            self._check_size(sum(map(len, rules.lines[first_line:])))
         except UnenforceableError as error:
             raise _refusal(json.dumps(name), f"{error}.") from None
         except RecursionError:
@@ -200,7 +208,7 @@ class _Grammar:
         rules.comment = ""
         return arguments
 
-    def _count(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         self._size += size
         for what, amount, limit in (
             ("its rules", size, MAX_GRAMMAR_CHARACTERS),

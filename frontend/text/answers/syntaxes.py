@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from camshaft.frontend.requests.prompts import Markup, ThoughtState
 
-NAME = re.compile(r"[\w.:/-]*")  # a tool's, where it isn't in quotes
+NAME = re.compile(r"[\w.:/-]*")  # a tool's name, where it has no quotes
 ARGUMENTS_KEYS = "arguments", "parameters"
 # How a call in JSON begins if it has no opener. Python and llguidance both read this regex.
 BEFORE_BARE_NAME = r'\s*(\[\s*)?\{\s*("type":\s*"function",\s*)?"name":\s*'
@@ -20,7 +20,7 @@ class ThoughtSyntax(NamedTuple):
     padding: str = ""  # precedes `end`, and isn't part of the thought either
 
     def state_after(self, prompt: str, begun_answer: str = "") -> ThoughtState:
-        """Whether the prompt leaves the model before, inside or after its thought.
+        """Returns whether the prompt leaves the model before, inside or after its thought.
 
         `begun_answer` is the end of the prompt, if the model is to continue a message.
         """
@@ -35,13 +35,13 @@ class ThoughtSyntax(NamedTuple):
 
 
 class JsonCalls(NamedTuple):
-    """{"name": "f", "arguments": {"a": 1}}, alone, in a row or in a list."""
+    """Calls like `{"name": "f", "arguments": {"a": 1}}`: alone, in a row or in a list."""
 
-    arguments_key: str = "arguments"  # the one that the model prefers. Both spellings are read
+    arguments_key: str = "arguments"  # the model's preferred key. Either is read
 
 
 class NamedCall(NamedTuple):
-    """The name, and then the arguments as an object."""
+    """A call written as the tool's name, and then its arguments as an object."""
 
     before_name: str = ""
     before_id: str = ""  # some models make up an id for the call, which is dropped
@@ -49,7 +49,7 @@ class NamedCall(NamedTuple):
 
 
 class XmlCall(NamedTuple):
-    """<function=f><parameter=a>1</parameter></function>. Only the schema tells a value's type."""
+    """A call like `<function=f><parameter=a>1</parameter></function>`, with untyped values."""
 
     function: str = "function"
     parameter: str = "parameter"
@@ -76,7 +76,7 @@ class XmlCall(NamedTuple):
 
 
 class PythonCalls(NamedTuple):
-    """[f(a=1), g()]"""
+    """Calls like `[f(a=1), g()]`."""
 
     brackets: tuple[str, str] = "[", "]"
 
@@ -85,7 +85,9 @@ Spelling = JsonCalls | NamedCall | XmlCall | PythonCalls
 
 
 class CallSyntax(NamedTuple):
-    spellings: tuple[Spelling, ...]  # of what follows an opener. The first that fits is taken
+    """How a model writes tool calls: an opener, a call in one of `spellings`, and a closer."""
+
+    spellings: tuple[Spelling, ...]  # tried in order on what follows an opener
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
     may_be_bare: bool = False  # an answer may begin with a call that has no opener
@@ -94,17 +96,17 @@ class CallSyntax(NamedTuple):
 
     @property
     def markers(self) -> list[str]:
-        """All that may be control tokens, and must stay in the text for calls to be found."""
+        """The strings that must stay in the text, even as control tokens, for calls to be found."""
         named = (part for each in self.spellings if isinstance(each, NamedCall) for part in each)
         return [marker for marker in (*self.openers, *self.closers, self.quote, *named) if marker]
 
     @property
     def bare_starts(self) -> tuple[str, ...]:
-        """What begins a call so plainly that the opener may be missing, anywhere in an answer."""
+        """The strings that begin a call even without an opener, anywhere in an answer."""
         return tuple(each.start for each in self.spellings if isinstance(each, XmlCall))
 
     def openings(self, tool_names: Iterable[str]) -> list[str]:
-        """The ways to begin an answer that show that it is a call."""
+        """Returns the prefixes that commit an answer to being a call."""
         openings = list(self.openers)
         for name in tool_names if self.may_be_bare else ():
             match self.spellings[0]:
@@ -156,6 +158,6 @@ CALL_SYNTAXES = {
 
 
 def markers_of(markup: Markup) -> list[str]:
-    """All that may be control tokens, and that the parsers of this markup have to see."""
+    """Returns the strings that may be control tokens, and that this markup's parsers must see."""
     thoughts = THOUGHT_SYNTAXES[markup.thoughts][:2] if markup.thoughts else ()
     return [*thoughts, *(CALL_SYNTAXES[markup.calls].markers if markup.calls else ())]

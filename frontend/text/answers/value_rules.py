@@ -1,7 +1,7 @@
 """Turns a JSON schema into Lark rules for its values, as Gemma, Python or Qwen's XML writes them.
 
-llguidance compiles schemas only for JSON. Our readers take JSON wherever a value has quotes, so a
-part of a schema that isn't spelt out here is left to llguidance, which enforces or refuses it. The
+llguidance compiles schemas only for JSON. Our parsers accept JSON wherever a value has quotes, so a
+part of a schema that isn't translated here is left to llguidance, which enforces or refuses it. The
 rules may allow less than the schema does, and never more.
 """
 
@@ -21,7 +21,7 @@ _WORK_OF_A_BRANCH = 100
 ANY_TEXT = "/(?s:.*)/"
 _COMMA = "/, ?/"
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-# The keywords that are spelt out here, for each type
+# The keywords that this module translates, for each type
 _KEYWORDS: dict[str, set[str]] = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": _BOUNDS,
@@ -32,7 +32,7 @@ _KEYWORDS: dict[str, set[str]] = {
     "null": set(),
 }
 _SIMPLE = {"type", "enum"}.union(*_KEYWORDS.values())
-# JSON Schema's other keywords that constrain. Any that isn't listed is only a note.
+# JSON Schema's other keywords that constrain. Any that isn't listed is only an annotation.
 _CONSTRAINING = _SIMPLE | {
     *("$ref", "$dynamicRef", "$recursiveRef", "anyOf", "oneOf", "allOf", "not", "if", "const"),
     *("prefixItems", "additionalItems", "contains", "uniqueItems", "unevaluatedItems"),
@@ -47,8 +47,11 @@ _LEAP_DAY = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[-+]([01]\d|2[0-3]):[0-5]\d)"
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _LABEL = r"[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
-_BYTE, _HEX = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)", r"[\da-fA-F]"
-_GROUPS = [f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else "" for most in range(8)]
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = r"[\da-fA-F]"
+_IPV6_RUNS = [
+    f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else "" for most in range(8)
+]
 _IN_URI = r"([\w.~:/?@!$&'()*+,;=-]|%[\da-fA-F]{2})*"
 _FORMATS = {
     "date": f"{_DATE}|{_LEAP_DAY}",
@@ -61,7 +64,7 @@ _FORMATS = {
     "ipv6": "|".join(
         [
             f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}",
-            *(f"{_GROUPS[n]}::{_GROUPS[7 - n]}" for n in range(8)),
+            *(f"{_IPV6_RUNS[n]}::{_IPV6_RUNS[7 - n]}" for n in range(8)),
         ]
     ),
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
@@ -73,11 +76,11 @@ _IN_LARK |= {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 
 class UnenforceableError(Exception):
-    """It names the part of a schema that no rule can be written for."""
+    """No rule can be written for a part of a schema. The message says which part."""
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return to_json(text).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
@@ -91,7 +94,7 @@ def either(choices: Iterable[str]) -> str:
 
 
 class Rules:
-    """A grammar in the making. Each distinct body is named once."""
+    """A Lark grammar under construction. Each distinct body is named once."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -118,7 +121,7 @@ class Rules:
         return self._named("TERMINAL", body)
 
     def shortest(self, body: str) -> str:
-        """A terminal that ends as soon as it matches, whatever else could go on."""
+        """Names a lazy terminal, which ends as soon as it matches."""
         return self._named("shortest", body, "[lazy]")
 
     def _named(self, prefix: str, body: str, options: str = "") -> str:
@@ -133,13 +136,16 @@ class ValueRules:
     """The rules for one tool's arguments. Each method returns a Lark expression."""
 
     def __init__(self, rules: Rules, parameters: Any, raw_quote: str = "") -> None:
-        """With a `raw_quote` values are written as Gemma writes them, and without as Python."""
-        self._rules, self._quote = rules, raw_quote
+        """Values are in Gemma's syntax if there is a `raw_quote`, and otherwise in Python's."""
+        self._rules = rules
+        self._quote = raw_quote
         self._given = without_idle_keywords(parameters or {"additionalProperties": False})
-        self._places: dict[str, str] = {}  # where in `_root` each `$ref` that was given now points
+        self._new_references: dict[
+            str, str
+        ] = {}  # each original `$ref`, and its new target in `_root`
         self._root: dict[str, Any] = {"$defs": {}}
         self._rule_of: dict[str, str] = {}  # by `$ref`
-        self._arguments = self._tidy(self._given)
+        self._arguments = self._normalize(self._given)
 
     def in_json(self) -> str:
         return self._json(self._arguments is not False and self._arguments | {"type": "object"})
@@ -148,8 +154,10 @@ class ValueRules:
         return either(map(self._simple_value, self._objects()))
 
     def as_keywords(self) -> str:
-        """Python's `a=1, b=2`."""
-        return either(self._members(self._plain(each), "=") for each in self._objects())
+        """Returns the rule for Python's keyword arguments: `a=1, b=2`."""
+        return either(
+            self._members(self._require_translatable(each), "=") for each in self._objects()
+        )
 
     def in_tags(self, tags: XmlCall) -> str:
         def parameter(key: str, schema: Any) -> str:
@@ -159,7 +167,7 @@ class ValueRules:
             return self._rules.rule(f"{start} {self._tagged_value(schema, tags)}")
 
         choices = []
-        for arguments in map(self._plain, self._objects()):
+        for arguments in map(self._require_translatable, self._objects()):
             listed, required, others = _properties(arguments)
             parts = [parameter(k, each) + "?" * (k not in required) for k, each in listed.items()]
             if others is not False:
@@ -172,32 +180,32 @@ class ValueRules:
     def _objects(self) -> list[dict[str, Any]]:
         return self._branches(self._arguments, only="object")
 
-    def _tidy(self, schema: Any) -> Any:
-        """A copy without notes, whose references point into `_root`."""
+    def _normalize(self, schema: Any) -> Any:
+        """Returns a copy without annotations, whose references point into `_root`."""
         if isinstance(schema, list):
-            return list(map(self._tidy, schema))
+            return list(map(self._normalize, schema))
         if not isinstance(schema, dict):
             return {} if schema is True else schema
         kept = {name: value for name, value in schema.items() if name in _CONSTRAINING}
         for name in kept.keys() & _HOLD_SCHEMAS:
-            kept[name] = self._tidy(kept[name])
+            kept[name] = self._normalize(kept[name])
         for name in kept.keys() & {"properties", "patternProperties"}:
-            kept[name] = {key: self._tidy(each) for key, each in kept[name].items()}
+            kept[name] = {key: self._normalize(each) for key, each in kept[name].items()}
         if "const" in kept and "enum" not in kept:
             kept["enum"] = [kept.pop("const")]
         if "$ref" in kept:
-            kept["$ref"] = self._place_of(kept["$ref"])
+            kept["$ref"] = self._new_reference(kept["$ref"])
         return kept["allOf"][0] if kept.keys() == {"allOf"} and len(kept["allOf"]) == 1 else kept
 
-    def _place_of(self, reference: str) -> str:
-        if reference not in self._places:
+    def _new_reference(self, reference: str) -> str:
+        if reference not in self._new_references:
             target = follow_reference(self._given, reference)
             if target is None or reference.partition("/")[0] != "#":
                 raise UnenforceableError(f"the $ref {reference!r} isn't a path within the schema")
-            name = f"part{len(self._places)}"
-            self._places[reference] = f"#/$defs/{name}"
-            self._root["$defs"][name] = self._tidy(target)
-        return self._places[reference]
+            name = f"part{len(self._new_references)}"
+            self._new_references[reference] = f"#/$defs/{name}"
+            self._root["$defs"][name] = self._normalize(target)
+        return self._new_references[reference]
 
     def _json(self, schema: Any) -> str:
         if schema is False:
@@ -213,8 +221,9 @@ class ValueRules:
         return self._rules.rule(f"%json {json.dumps(whole)}")
 
     def _branches(self, schema: Any, only: str = "") -> list[dict[str, Any]]:
-        """The schema as alternatives, of the type `only` if that is given. Each has one type,
-        unless its keywords aren't simple.
+        """Splits a schema into alternatives, keeping those of the type `only` if that is given.
+
+        Each has one type, unless it has keywords that aren't in `_SIMPLE`.
         """
         self._rules.charge(_WORK_OF_A_BRANCH)
         if schema is False:
@@ -238,9 +247,9 @@ class ValueRules:
                 branches.append({"type": kind, **branch})
         return branches
 
-    def _plain(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """For a place where JSON can't stand in."""
-        if keywords := _unspelt_keywords(schema):
+    def _require_translatable(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Refuses a schema that only llguidance could enforce, where JSON can't be written."""
+        if keywords := _untranslated_keywords(schema):
             raise UnenforceableError(f"the model's syntax has no way to enforce {keywords} there")
         return schema
 
@@ -256,7 +265,7 @@ class ValueRules:
         return self._rules.rule(either(map(self._simple_value, self._branches(schema))))
 
     def _simple_value(self, schema: dict[str, Any]) -> str:
-        match None if _unspelt_keywords(schema) else schema["type"]:
+        match None if _untranslated_keywords(schema) else schema["type"]:
             case "boolean" | "null":
                 return either(map(literal, _spellings(schema)))
             case "string" if self._quote:
@@ -280,7 +289,8 @@ class ValueRules:
         return self._json(schema)
 
     def _items(self, schema: dict[str, Any]) -> str:
-        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        least = int(schema.get("minItems", 0))
+        most = schema.get("maxItems")
         if most == 0 or (schema.get("items") is False and not least):
             return '""'
         item = self._value(schema.get("items", {}))
@@ -290,7 +300,8 @@ class ValueRules:
 
     def _members(self, schema: dict[str, Any], equals: str) -> str:
         listed, required, others = _properties(schema)
-        rules, keys = self._rules, list(listed)
+        rules = self._rules
+        keys = list(listed)
         if self._quote:  # Gemma's template sorts them, so the model does too
             keys.sort(key=str.lower)
         members = [(self._key(key, equals), listed[key], key in required) for key in keys]
@@ -331,16 +342,18 @@ class ValueRules:
         return self._rules.terminal(regex(pattern) + (f" & ~({taken})" if taken else ""))
 
     def _tagged_value(self, schema: Any, tags: XmlCall) -> str:
-        """Includes the end tag, since only that ends a string."""
-        branches, end = self._branches(schema), literal(tags.parameter_end)
-        choices, is_no_other = [], _unlike_other_types(branches)
+        """Returns the rule for an XML value and its end tag, since only that ends a string."""
+        branches = self._branches(schema)
+        end = literal(tags.parameter_end)
+        choices = []
+        is_no_other = _unlike_other_types(branches)
         for branch in branches:
             if "string" in (allowed_types(branch, self._root) or {"string"}):
                 markers = [tags.start, tags.end, *tags.inner_tags]
-                text = self._raw(self._plain(branch), markers, is_no_other)
+                text = self._raw(self._require_translatable(branch), markers, is_no_other)
                 body = rf"({text} /\n/ | ({text} & ~/(?s:.*)\n/)) {end}"
                 choices.append(self._rules.terminal(body))
-            elif not _unspelt_keywords(branch) and branch["type"] in ("boolean", "null"):
+            elif not _untranslated_keywords(branch) and branch["type"] in ("boolean", "null"):
                 words = either(map(literal, _spellings(branch)))
                 choices.append(self._rules.terminal(rf"{words} /\n?/ {end}"))
             else:
@@ -348,7 +361,7 @@ class ValueRules:
         return either(choices)
 
     def _raw(self, schema: dict[str, Any], markers: list[str], *conditions: str) -> str:
-        """A string without escapes, which therefore can't hold the markers around it."""
+        """Returns a terminal for a string without escapes, which therefore can't hold `markers`."""
         parts = [
             *filter(None, conditions),
             f"~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})",
@@ -365,8 +378,8 @@ class ValueRules:
         return self._rules.terminal(" & ".join(parts))
 
 
-def _unspelt_keywords(branch: dict[str, Any]) -> list[str]:
-    """Those that keep a branch from being spelt out here."""
+def _untranslated_keywords(branch: dict[str, Any]) -> list[str]:
+    """Returns the branch's keywords that this module can't translate."""
     keywords = branch.keys() - _SIMPLE
     if isinstance(branch.get("items"), list):
         keywords.add("items")
@@ -376,11 +389,12 @@ def _unspelt_keywords(branch: dict[str, Any]) -> list[str]:
 
 
 def _properties(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str], Any]:
-    """The listed properties, the names of the required ones, and the schema of any others.
+    """Returns the listed properties, the required names, and the schema of any other property.
 
-    Beside listed properties, others are allowed only if the schema says so outright.
+    Beside listed properties, others are allowed only if the schema says so explicitly.
     """
-    listed, required = dict(schema.get("properties", {})), schema.get("required", [])
+    listed = dict(schema.get("properties", {}))
+    required = schema.get("required", [])
     others = schema.get("additionalProperties", False if listed else {})
     listed |= {key: schema.get("additionalProperties", {}) for key in required if key not in listed}
     possible = {key: each for key, each in listed.items() if each is not False or key in required}
@@ -388,20 +402,22 @@ def _properties(schema: dict[str, Any]) -> tuple[dict[str, Any], set[str], Any]:
 
 
 def _lengths(schema: dict[str, Any]) -> str:
-    """A string's limits, as a regex counts."""
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    """Returns a string's length limits as a regex quantifier."""
+    least = schema.get("minLength", 0)
+    most = schema.get("maxLength")
     return f"{{{int(least)},{'' if most is None else int(most)}}}"
 
 
 def _spellings(schema: dict[str, Any]) -> list[str]:
-    """Booleans or null, as JSON and as Python write them. Templates show models either."""
+    """Returns booleans or null in both JSON and Python, since templates show models either."""
     values = schema.get("enum", [None] if schema["type"] == "null" else [True, False])
     return [*map(json.dumps, values), *map(repr, values)]
 
 
 def _unlike_other_types(branches: list[dict[str, Any]]) -> str:
-    """In XML, a string that looks like a value of another allowed type is read as one. Where that
-    type has rules, which the string would escape, a string may not begin like it.
+    """Returns a condition that keeps an XML string from beginning like another allowed type.
+
+    Such a string would be parsed as that type, and so escape that type's constraints.
     """
     starts = {"object": "{", "array": r"\[(", "number": "0-9-", "integer": "0-9-"}
     ruled = [each.get("type") for each in branches if each.keys() - {"type"}]

@@ -1,4 +1,4 @@
-"""Reads a value as models write them, and gives it as JSON.
+"""Reads a value as models write them, and returns it as JSON.
 
 One reader serves every syntax. It takes JSON, Python's literals and Gemma's bare keys, and forgives
 raw line breaks in strings, trailing commas, and `=` for `:`.
@@ -24,7 +24,7 @@ _ESCAPES = dict(zip("nrtbf\"'\\/", "\n\r\t\b\f\"'\\/", strict=True))
 
 
 def _is_number(word: str) -> bool:
-    """One that overflows a float couldn't be sent back in a later request."""
+    """Rejects a number that overflows a float, since a later request couldn't send it back."""
     return bool(_NUMBER.fullmatch(word)) and (
         word.lstrip("-").isdigit() or math.isfinite(float(word))
     )
@@ -35,18 +35,18 @@ def to_json(value: Any) -> str:
 
 
 def add_member(members: dict[str, str], key: str, value: str) -> None:
-    """Of two values for one key, nobody can tell which was meant."""
+    """Adds a member, and rejects a key that is given two different values."""
     if members.setdefault(key, value) != value:
         raise MismatchError
 
 
 def to_object(members: dict[str, str]) -> str:
-    """The members' values are JSON already."""
+    """Writes a JSON object from members whose values are already JSON."""
     return "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in members.items()) + "}"
 
 
 def read_whole_value(text: str) -> str | None:
-    """As JSON, if `text` is one value and nothing else."""
+    """Returns `text` as JSON if it is exactly one value, or else None."""
     cursor = Cursor()
     cursor.extend(text.strip(), is_last=True)
     try:
@@ -60,7 +60,8 @@ def read_whole_value(text: str) -> str | None:
 
 class Values:
     def __init__(self, cursor: Cursor, raw_quote: str = "") -> None:
-        self._cursor, self._raw_quote = cursor, raw_quote
+        self._cursor = cursor
+        self._raw_quote = raw_quote
 
     def value(self, depth: int = 0) -> Parsing[str]:
         cursor = self._cursor
@@ -79,7 +80,7 @@ class Values:
         return _LITERALS.get(word, word)
 
     def members(self, closer: str, depth: int = 1) -> Parsing[str]:
-        """An object whose opening bracket has been taken."""
+        """Reads an object whose opening bracket has been taken."""
         members: dict[str, str] = {}
         while (yield from self.has_more(closer, is_first=not members)):
             key = yield from self.key()
@@ -87,7 +88,7 @@ class Values:
         return to_object(members)
 
     def has_more(self, closer: str, is_first: bool) -> Parsing[bool]:
-        """Takes the comma before the next entry, or else the closing bracket."""
+        """Takes the comma before the next item, or else the closing bracket."""
         cursor = self._cursor
         yield from cursor.space()
         if not is_first and (yield from cursor.expect(",", closer)) == closer:
@@ -107,8 +108,9 @@ class Values:
         return name
 
     def string(self) -> Parsing[str | None]:
-        """The whole of a string, if one begins here."""
-        cursor, pieces = self._cursor, list[str]()
+        """Reads a string, or returns None if none begins here."""
+        cursor = self._cursor
+        pieces = list[str]()
         if not (quote := (yield from cursor.accept(self._raw_quote, '"' * 3, '"', "'" * 3, "'"))):
             return None
         stops = (quote,) if quote == self._raw_quote else (quote, "\\")
@@ -125,7 +127,7 @@ class Values:
         return f"[{', '.join(items)}]"
 
     def _escaped(self) -> Parsing[str]:
-        """What follows a backslash. An unknown escape, as in a regex or a path, stands as it is."""
+        """Reads what follows a backslash. An unknown escape, as in a regex or a path, is kept."""
         cursor = self._cursor
         if (letter := (yield from cursor.peek())) in _ESCAPES:
             return _ESCAPES[cursor.take(1)]

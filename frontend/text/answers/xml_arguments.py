@@ -1,7 +1,8 @@
 """Reads the arguments of a call in Qwen's XML, where a value has neither quotes nor escapes.
 
-So only the schema tells a value's type, and only its place tells the call's own tag from one that a
-value mentions. Where a tag could be either, the call is refused.
+Only the schema tells a value's type, and only its position tells the call's own tag from one inside
+a value. A tag is *in place* if it begins a line, or if the value has no lines of its own. Where a
+tag is ambiguous, the call is rejected.
 """
 
 import json
@@ -23,15 +24,18 @@ JSON_TYPES |= {int: "integer", float: "number"}
 
 class XmlArguments:
     def __init__(self, cursor: Cursor, syntax: CallSyntax, tags: XmlCall, schema: Any) -> None:
-        self._cursor, self._tags, self._schema = cursor, tags, schema
+        self._cursor = cursor
+        self._tags = tags
+        self._schema = schema
         self._closers = syntax.closers
         self._after_call = *syntax.closers, *syntax.openers, tags.start
         self._properties = properties_of(schema)
-        self._keys: set[str] = set()  # those that have been given
+        self._keys: set[str] = set()  # the parameters read so far
 
     def read(self) -> Parsing[str]:
         """Reads from after the function's name to after its end tag. Returns a JSON object."""
-        cursor, members = self._cursor, dict[str, str]()
+        cursor = self._cursor
+        members = dict[str, str]()
         while True:
             yield from cursor.space()
             if (yield from cursor.accept(self._tags.end)):
@@ -40,7 +44,7 @@ class XmlArguments:
                 return to_object(members)
             self._keys.add(key := (yield from self._read_key()))
             types = allowed_types(self._properties.get(key), self._schema)
-            add_member(members, key, _typed((yield from self._read_text()), types))
+            add_member(members, key, _to_typed_json((yield from self._read_text()), types))
 
     def _read_key(self) -> Parsing[str]:
         yield from self._cursor.expect(self._tags.parameter_start)
@@ -49,10 +53,11 @@ class XmlArguments:
         return key.strip()
 
     def _read_text(self) -> Parsing[str]:
-        """One line break at each end belongs to the tags. Further white space is the value's."""
+        """Reads a parameter's value. One line break at each end belongs to the tags."""
         cursor, tags = self._cursor, self._tags
         has_own_lines = yield from cursor.accept("\n")
-        function, parameter = f"<{tags.function}", f"<{tags.parameter}"
+        function = f"<{tags.function}"
+        parameter = f"<{tags.parameter}"
         stops = function, parameter, tags.end, tags.parameter_end
         # The value may be XML itself. These count the elements that it has opened and not closed.
         functions = parameters = 0
@@ -71,11 +76,11 @@ class XmlArguments:
                 functions += 1
             elif tag == parameter:
                 if (yield from self._is_next_parameter(is_in_place)):
-                    return self._left_open("".join(text))
+                    return self._unclosed_value("".join(text))
                 parameters += 1
             elif tag == tags.end:
                 if not functions and (yield from cursor.looks_like(self._read_end_of_call())):
-                    return self._left_open("".join(text))
+                    return self._unclosed_value("".join(text))
                 functions = max(functions - 1, 0)
             elif (yield from self._ends_value(is_in_place, parameters > 0)):
                 cursor.take(len(tag))
@@ -85,7 +90,7 @@ class XmlArguments:
             text.append(cursor.take(len(tag)))
 
     def _is_next_parameter(self, is_in_place: bool) -> Parsing[bool]:
-        """Whether a tag inside a value begins another parameter, and so ends this one."""
+        """Checks whether a tag inside a value begins another parameter, and so ends this one."""
         cursor, place = self._cursor, self._cursor.place
         if not (yield from cursor.is_at(self._tags.parameter_start)):
             return False
@@ -99,26 +104,30 @@ class XmlArguments:
             raise MismatchError
         return is_awaited
 
-    def _ends_value(self, is_in_place: bool, may_be_its_own: bool) -> Parsing[bool]:
-        """Whether the parameter's end tag that is here is the call's, and not the value's text."""
-        cursor, tags, place = self._cursor, self._tags, self._cursor.place
+    def _ends_value(self, is_in_place: bool, has_open_element: bool) -> Parsing[bool]:
+        """Checks whether the end tag here closes the parameter, or is part of the value's text."""
+        cursor = self._cursor
+        tags = self._tags
+        place = self._cursor.place
         cursor.take(len(tags.parameter_end))
         yield from cursor.space()
         if (yield from cursor.is_next(tags.parameter_start)):
-            if may_be_its_own and not is_in_place:
+            if has_open_element and not is_in_place:
                 raise MismatchError
             is_end = True
         elif (yield from cursor.is_next(tags.end)):
-            is_end = not may_be_its_own or (yield from cursor.looks_like(self._read_end_of_call()))
+            is_end = not has_open_element or (
+                yield from cursor.looks_like(self._read_end_of_call())
+            )
         else:
             is_end = yield from cursor.is_next(*self._closers)
-            if is_in_place and not (is_end or may_be_its_own):
+            if is_in_place and not (is_end or has_open_element):
                 raise MismatchError  # the next parameter's tag is probably damaged
         cursor.rewind(place)
         return is_end
 
-    def _left_open(self, text: str) -> str:
-        """A value without an end tag is taken as it is, unless it ends with an attempt at one."""
+    def _unclosed_value(self, text: str) -> str:
+        """Accepts a value that has no end tag, unless it ends with a misspelt one."""
         end = self._tags.parameter_end
         tail = text.rstrip().rpartition("\n")[2][-len(end) - 2 :]
         is_unmatched = (tag := _END_TAG.search(text.rstrip())) and f"<{tag[1]}" not in text
@@ -135,7 +144,7 @@ class XmlArguments:
         yield from cursor.expect(tags.parameter_start, tags.end)
 
     def _read_quoted_call(self) -> Parsing[str]:
-        """A call inside a value is an example, and none of its tags are this call's."""
+        """Reads a whole call inside a value as text, so that its tags end nothing."""
         pieces: list[str] = []
         yield from self._cursor.pass_until((self._tags.end,), pieces.append)
         return "".join(pieces) + (yield from self._cursor.expect(self._tags.end))
@@ -156,9 +165,10 @@ def properties_of(schema: Any) -> dict[str, Any]:
 
 
 def allowed_types(schema: Any, root: Any) -> set[str]:
-    """The JSON types of a part of the schema `root`. It is empty if the schema doesn't say."""
+    """Returns the JSON types that a part of the schema `root` names, which may be none."""
     types: set[str] = set()
-    unseen, references = [schema], 0
+    unseen = [schema]
+    references = 0
     while unseen:
         if not isinstance(part := unseen.pop(), dict):
             continue
@@ -172,8 +182,8 @@ def allowed_types(schema: Any, root: Any) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
-def _typed(text: str, types: set[str]) -> str:
-    """Text that isn't a value of an allowed type stays a string, for the tool to judge."""
+def _to_typed_json(text: str, types: set[str]) -> str:
+    """Converts text to JSON of an allowed type, or else to a string for the tool to judge."""
     if types != {"string"} and (value := read_whole_value(text)) is not None:
         found = JSON_TYPES[type(json.loads(value))]
         if found != "string" and (found in types or "string" not in types):

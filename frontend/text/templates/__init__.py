@@ -1,1 +1,1 @@
-"""From a conversation to the text of a prompt, with the model's chat template."""
+"""Turns a conversation into the text of a prompt, with the model's chat template."""

@@ -34,17 +34,20 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 MAX_PROMPT_CHARACTERS = 8 << 20
-# A step is a look-up. Gemma 4's template makes one for each pair of messages, which this allows,
-# and two calls for each pair of a call and a result, which could take an hour.
+# The limit on a template's work, where a step is one look-up of an attribute or item. Gemma 4's
+# template takes a step for each pair of messages, which this allows. It also makes two function
+# calls for each pair of a tool call and a result, which could take an hour.
 MAX_STEPS = 1 << 24
 _STEPS_PER_CALL = 8
-_rendering = threading.local()
+_rendering = threading.local()  # counts the steps of this thread's rendering
 _SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
 _RESERVED_VARIABLES = ("chat_template", "messages", "add_generation_prompt")
-_CUT_HERE = f"continue{MARK} "  # its space shows whether the template trims a message
+_CUT_HERE = f"continue{MARK} "  # the space reveals whether the template trims messages
 
 
 class ChatTemplate:
+    """A model's chat template, and the syntaxes of thoughts and calls that it implies."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -53,8 +56,9 @@ class ChatTemplate:
         added_tokens: Mapping[str, bool] | None = None,
         chosen: Markup | None = None,
     ) -> None:
-        """`added_tokens` says of each whether it is a control token. `chosen` has the syntaxes that
-        the settings name. The others are found from the template.
+        """`added_tokens` maps each token's text to whether it is a control token.
+
+        `chosen` has the syntaxes that the settings name. The others are detected from the template.
         """
         self._default_variables = variables or {}
         settings = files.read_json("special_tokens_map.json")
@@ -74,8 +78,9 @@ class ChatTemplate:
             )
         self._tool_source = files.read_text("additional_chat_templates/tool_use.jinja")
         if isinstance(source, list):
-            named = {entry["name"]: entry["template"] for entry in source}
-            source, self._tool_source = named.get("default"), named.get("tool_use")
+            named = {each["name"]: each["template"] for each in source}
+            source = named.get("default")
+            self._tool_source = named.get("tool_use")
         self._source: str | None = source if override is None else _read_override(override)
         if override is not None:
             self._tool_source = None
@@ -92,8 +97,9 @@ class ChatTemplate:
         return self._source is not None
 
     def render(self, chat: ChatPrompt) -> str:
-        """Control tokens that the chat itself spells have `MARK` in them."""
-        messages, variables = read_messages(chat.messages), _check_variables(chat)
+        """Returns the prompt's text. Control tokens that a message spells have `MARK` in them."""
+        messages = read_messages(chat.messages)
+        variables = _check_variables(chat)
         if not (source := (self._tool_source if chat.tools else None) or self._source):
             raise InvalidRequestError(
                 "This model has no chat template. Use a plain prompt or an instruction-tuned "
@@ -109,13 +115,13 @@ class ChatTemplate:
             text = render(_with_none_dropped(messages, render))
         except InvalidRequestError:
             raise
-        except Exception as error:  # a template is a program, and odd messages can break it anyhow
+        except Exception as error:  # odd messages can make a template raise anything
             problem = f"The model's chat template refused these messages: {error}"
             raise InvalidRequestError(problem.replace(MARK, ""), "messages") from None
         return _cut_at_final_message(text) if chat.continue_final_message else text
 
     def render_verbatim(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Renders messages with no fitting, escaping or checks. Models that pool do their own."""
+        """Renders messages with no fitting, escaping or checks. Pooling models do their own."""
         unset = {"tools": None, "documents": None, "add_generation_prompt": False}
         return self._render(self._source or "", unset | variables, messages)
 
@@ -126,7 +132,7 @@ class ChatTemplate:
         return _join_within_limit(pieces)
 
     def _escape(self, message: Message) -> Message:
-        """The model's own markers stay, since its earlier answers may come back unparsed."""
+        """Escapes control tokens, except markers in an earlier answer that came back unparsed."""
         keep = self._markers if message["role"] == "assistant" else ()
         escape = self.control_tokens.escape
         return {
@@ -148,21 +154,23 @@ class ChatTemplate:
         self.shows_tools = traits.shows_tools
         thoughts = chosen.thoughts or find_thought_syntax(self._source or "", added_tokens)
         calls = chosen.calls or (traits.call_syntax if traits.shows_tools else None)
-        self.markup, self.thought_syntax = Markup(thoughts, calls), THOUGHT_SYNTAXES[thoughts]
+        self.markup = Markup(thoughts, calls)
+        self.thought_syntax = THOUGHT_SYNTAXES[thoughts]
         self._markers = markers_of(self.markup)
 
 
 def _with_none_dropped(
     messages: list[Message], render: Callable[[list[Message]], str]
 ) -> list[Message]:
-    """Returns the messages in a form of which the template shows all, or else refuses them.
+    """Returns the messages in a form that the template shows in full, or else refuses them.
 
-    Many templates skip, without a word, a role that they don't know or a result with no call.
-    Mistral-Nemo's shows the system prompt only while the last message is the user's.
+    Many templates silently skip an unknown role, or a tool result with no call. Mistral-Nemo's
+    shows the system prompt only while the last message is the user's.
     """
     dropped = _first_dropped(messages, render)
     if dropped == 0 and (moved := move_system_to_last_user(messages)):
-        messages, dropped = moved, _first_dropped(moved, render)
+        messages = moved
+        dropped = _first_dropped(moved, render)
     if dropped is None:
         return messages
     role = reprlib.repr(messages[dropped]["role"].replace(MARK, ""))
@@ -175,9 +183,10 @@ def _with_none_dropped(
 
 
 def _first_dropped(messages: list[Message], render: Callable[[list[Message]], str]) -> int | None:
-    """Renders the chat with a label for each message's text, and sees which labels come out.
+    """Returns the index of the first message that the template leaves out, if any.
 
-    A message with calls is shown by those: many models were trained with no text beside them.
+    It renders the chat with a label in place of each text. Messages with calls are exempt, since
+    many models were trained with no text beside a call.
     """
     labels = {
         index: f"{MARK}{index:06}"
@@ -281,7 +290,7 @@ def _take_steps(count: int) -> None:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models weren't trained on."""
+    """Replaces Jinja's `tojson`, whose escaping of HTML models weren't trained on."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     if encoder.indent is None:
         return encoder.encode(value)
@@ -289,10 +298,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _join_within_limit(pieces: Iterable[str]) -> str:
-    """Stops early, since a template can make far more text than it was given.
+    """Joins the pieces, and raises as soon as they exceed `MAX_PROMPT_CHARACTERS`.
 
-    Some repeat the tools for many messages, or a call's name for each result, and indenting
-    multiplies a value by its depth.
+    A template can make far more text than it was given. Some repeat the tools for many messages, or
+    a call's name for each result, and indenting multiplies a value by its depth.
     """
     kept, length = [], 0
     for piece in pieces:

@@ -33,14 +33,14 @@ Message: TypeAlias = dict[str, Any]
 MAX_MESSAGES = 4096
 MAX_TOOL_CALLS = 16384  # in a whole conversation
 _THOUGHT_FIELDS = "reasoning", "reasoning_content", "thinking"  # each template reads one of them
-# Types of parts, in any API, that a text model can't read, and what each is
+# The types of content parts, in any API, that a text model can't read, and their kinds of media
 _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     **dict.fromkeys(("document", "file", "input_file"), "file"),
 }
-# Secret, so that no text has it by itself. Digits pass unchanged through a template's filters.
+# Random, so that no message can contain it. Digits pass unchanged through a template's filters.
 MARK = str(10**24 + secrets.randbelow(10**24))
 
 
@@ -56,7 +56,7 @@ def read_messages(given: Any) -> list[Message]:
 
 
 def read_message(given: Any) -> Message:
-    """A copy, whose content is one string."""
+    """Checks a message, and returns a copy whose content is one string."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         checks.refuse("messages", given, 'a list of {"role": ..., "content": ...}')
     # SDKs send back a message with its unused fields as nulls, and templates ask `in message`.
@@ -101,7 +101,7 @@ def _text_of_part(part: Any, is_result: bool) -> str:
 
 
 def _parse_arguments(call: Any) -> Any:
-    """OpenAI's API has a call's arguments as JSON text, and templates want an object."""
+    """Parses a call's arguments, which OpenAI's API has as JSON text and templates as an object."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if isinstance(call, Mapping) and call.get("type") == "custom":
         checks.refuse("tool_calls", "custom", "of type function")
@@ -116,6 +116,8 @@ def _parse_arguments(call: Any) -> Any:
 
 
 class Traits(NamedTuple):
+    """What a chat template can show. `find_traits` detects it."""
+
     knows_developer: bool = False
     # The roles after which a system message is shown, in its place. None stands for the start.
     system_may_follow: frozenset[str | None] = frozenset()
@@ -130,7 +132,7 @@ class Traits(NamedTuple):
 
 
 def fit_to_template(messages: list[Message], traits: Traits) -> list[Message]:
-    """Edits the messages, which must be the caller's own copies."""
+    """Rewrites what the template can't show. It edits the messages, so they must be copies."""
     for message in messages:
         if message["role"] == "developer" and not traits.knows_developer:
             message["role"] = "system"
@@ -138,7 +140,7 @@ def fit_to_template(messages: list[Message], traits: Traits) -> list[Message]:
             _shorten_ids(message)
         if "tool_calls" in message and not traits.shows_calls:
             syntax = CALL_SYNTAXES[traits.call_syntax or PLAIN_JSON]
-            calls = (_spell(call, syntax) for call in message.pop("tool_calls"))
+            calls = (_write_call(call, syntax) for call in message.pop("tool_calls"))
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
     if not traits.takes_several_calls:
         messages = list(_one_call_at_a_time(messages))
@@ -146,7 +148,7 @@ def fit_to_template(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def move_system_to_last_user(messages: list[Message]) -> list[Message] | None:
-    """Puts an opening system message before the user's last words, as Mistral's models have it.
+    """Prepends an opening system message to the last user message, as Mistral's models expect.
 
     Returns None if the conversation lacks either.
     """
@@ -161,8 +163,8 @@ def move_system_to_last_user(messages: list[Message]) -> list[Message] | None:
 
 def _shorten_ids(message: Message) -> None:
     def shorten(id: Any) -> str:
-        is_fit = isinstance(id, str) and len(id) == 9 and id.isalnum()
-        return id if is_fit else sha256(ascii(id).encode()).hexdigest()[:9]
+        is_short = isinstance(id, str) and len(id) == 9 and id.isalnum()
+        return id if is_short else sha256(ascii(id).encode()).hexdigest()[:9]
 
     if "tool_call_id" in message:
         message["tool_call_id"] = shorten(message["tool_call_id"])
@@ -172,10 +174,13 @@ def _shorten_ids(message: Message) -> None:
         ]
 
 
-def _spell(call: Mapping[str, Any], syntax: CallSyntax) -> str:
+def _write_call(call: Mapping[str, Any], syntax: CallSyntax) -> str:
+    """Writes a tool call as the model would, for a template that doesn't show calls."""
     function = call.get("function", call)
-    name, arguments = function.get("name"), function.get("arguments") or {}
-    opener, closer = "".join(syntax.openers[:1]), "".join(syntax.closers[:1])
+    name = function.get("name")
+    arguments = function.get("arguments") or {}
+    opener = "".join(syntax.openers[:1])
+    closer = "".join(syntax.closers[:1])
     match syntax.spellings[0]:
         case JsonCalls(arguments_key):
             body = to_json({"name": name, arguments_key: arguments})
@@ -212,19 +217,20 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
 
 
 def _fold_missing_roles(messages: list[Message], traits: Traits) -> list[Message]:
-    """A message whose role has no place becomes part of its neighbour, or a user's message.
+    """Merges each message whose role can't stand there into its neighbour, or a user message.
 
-    It doesn't simply become a user's message, because many templates want roles to alternate.
+    Merging comes first, because many templates want roles to alternate.
     """
-    groups: list[list[Message]] = []
-    is_open = False  # the last group consists of folded messages, so a user's message may join it
+    turns: list[list[Message]] = []
+    is_open = False  # the last turn consists of folded messages, so a user's message may join it
     for message in messages:
-        role, last_role = message["role"], groups[-1][0]["role"] if groups else None
+        role = message["role"]
+        last_role = turns[-1][0]["role"] if turns else None
         last_role = "system" if last_role == "developer" else last_role
         if role in ("system", "developer"):
             # Where roles must alternate, a template may count a later system message as a turn.
             has_place = last_role in traits.system_may_follow and (
-                traits.takes_repeated_user or not groups
+                traits.takes_repeated_user or not turns
             )
         elif role == "user" and last_role == "user":
             has_place = traits.takes_repeated_user and not is_open
@@ -233,15 +239,14 @@ def _fold_missing_roles(messages: list[Message], traits: Traits) -> list[Message
         else:
             has_place = role != "tool" or traits.shows_results
         if has_place:
-            groups.append([message])
+            turns.append([message])
         elif last_role in ("user", "tool") or (role != "tool" and last_role == "system"):
-            groups[-1].append(message)
+            turns[-1].append(message)
         else:
-            groups.append([message | {"role": "user"}])
-        is_open = role != "user" and not has_place and groups[-1][0]["role"] == "user"
+            turns.append([message | {"role": "user"}])
+        is_open = role != "user" and not has_place and turns[-1][0]["role"] == "user"
     return [
-        group[0] | {"content": "\n\n".join(message["content"] for message in group)}
-        for group in groups
+        turn[0] | {"content": "\n\n".join(message["content"] for message in turn)} for turn in turns
     ]
 
 
@@ -256,12 +261,12 @@ class ControlTokens:
     def __init__(self, texts: Iterable[str]) -> None:
         self._texts = {text for text in texts if len(text) > 1}
         self._lengths = sorted({len(text) for text in self._texts})
-        # Some vocabularies have thousands. They begin in few ways, which makes a quick search.
+        # Some vocabularies have thousands, but with few distinct prefixes, so search for those.
         starts = sorted({text[:2] for text in self._texts})
         self._start = re.compile(f"(?={'|'.join(map(re.escape, starts)) or '(?!)'})")
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """A copy of any JSON-like value, with the mark in every control token but `keep`."""
+        """Copies a JSON-like value, with `MARK` put in every control token except `keep`."""
         if isinstance(value, str):
             return self._escape_text(value, keep)
         if isinstance(value, Mapping):

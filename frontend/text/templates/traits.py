@@ -11,7 +11,9 @@ from camshaft.frontend.text.templates.messages import Message, Traits
 
 Render = Callable[[list[Message], list[Any] | None], str]  # takes messages and tools
 
-_NAME, _DESCRIPTION, _ARGUMENTS = "probe_tool", "probe description", {"probe_key": "probe value"}
+_NAME = "probe_tool"
+_DESCRIPTION = "probe description"
+_ARGUMENTS = {"probe_key": "probe value"}
 _SCHEMA = {
     "type": "object",
     "properties": {"probe_key": {"type": "string", "description": "any"}},
@@ -21,15 +23,17 @@ _TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _QUESTION = {"role": "user", "content": "probe question"}
 _ANSWER = {"role": "assistant", "content": "probe answer"}
-_RULE, _RESULT = "probe rule", "probe result"
-_LONG_ID, _SHORT_ID = "call_0123456789abcdef", "012345678"
+_RULE = "probe rule"
+_RESULT = "probe result"
+_LONG_ID = "call_0123456789abcdef"
+_SHORT_ID = "012345678"
 
 
 def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Traits:
     def text_of(*messages: Message, tools: list[Any] | None = None) -> str:
         try:
             return render([dict(message) for message in messages], tools)
-        except Exception:  # the template's way to say that it can't
+        except Exception:  # a template refuses what it can't show by raising
             return ""
 
     def tool_turn(*ids: str, result_role: str = "tool") -> list[Message]:
@@ -55,7 +59,8 @@ def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Tr
         text = text_of(*before, system, *after)
         return _RULE in (text.partition(before[-1]["content"])[2] if before else text)
 
-    opening, turn = text_of(_QUESTION, tools=_TOOLS), text_of(*tool_turn(_SHORT_ID), tools=_TOOLS)
+    opening = text_of(_QUESTION, tools=_TOOLS)
+    turn = text_of(*tool_turn(_SHORT_ID), tools=_TOOLS)
     shows_results = _RESULT in turn
     turn = turn or text_of(*tool_turn(_SHORT_ID, result_role="user"), tools=_TOOLS)
     shows_calls = _ARGUMENTS["probe_key"] in turn
@@ -89,7 +94,10 @@ def find_thought_syntax(source: str, added_tokens: Container[str]) -> str:
 
 
 def _syntax_that_reads(turn: str, opening: str) -> str | None:
-    """The template writes an earlier call as the model was trained to, so a parser must read it."""
+    """Finds the syntax whose parser reads the probe call back from the rendered turn.
+
+    A template writes an earlier call just as the model was trained to.
+    """
     texts = turn.removeprefix(opening), turn.rpartition(_QUESTION["content"])[2]
     expected = Call(_NAME, json.dumps(_ARGUMENTS))
     for name, syntax in CALL_SYNTAXES.items():
@@ -100,7 +108,7 @@ def _syntax_that_reads(turn: str, opening: str) -> str | None:
 
 
 def _syntax_that_is_mentioned(source: str, added_tokens: Container[str]) -> str | None:
-    """For a template that leaves it to the client to write earlier calls into their content."""
+    """Guesses the syntax from its markers, for a template that doesn't render earlier calls."""
     if "<function=" in source:  # its opener is the same as Hermes'
         return "qwen3_xml"
     for place in (source, added_tokens):

@@ -10,8 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from camshaft import ModelError
-from camshaft.frontend.model.files import ModelFiles
-from camshaft.frontend.model.sentence_modules import SENTENCE_FILES
+from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
 
 FIRST_COMMIT = "a" * 40
 
