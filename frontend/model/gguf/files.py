@@ -5,6 +5,7 @@ Rebuilding a large vocabulary takes seconds, so that is done only once for each 
 
 import atexit
 import hashlib
+import inspect
 import logging
 import shutil
 import tempfile
@@ -77,7 +78,8 @@ def _translated_folder(name: str, parts: list[Path]) -> Path:
     Its name changes with the model's files, and with the code that translates them.
     """
     digest = hashlib.sha256()
-    for path in [*parts, *sorted(Path(__file__).parent.glob("*.py"))]:
+    code = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(GgufTensor))]
+    for path in [*parts, *code]:
         found = path.stat()
         digest.update(ascii((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
     try:
