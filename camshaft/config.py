@@ -20,7 +20,7 @@ CPU_STEP_ROWS = 256
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 
 
-def _doc(text: str) -> Meta:
+def _answers(text: str) -> Meta:
     """Describes a setting that can change an answer. Changing it pauses a half-done batch."""
     return Meta(description=text)
 
@@ -82,23 +82,27 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         str | bool | None, _files("A token for the hub. Default: `HF_TOKEN`, or `hf auth login`'s.")
     ] = None
     hf_overrides: Annotated[
-        dict[str, Any] | None, _doc("Fields to use in place of those in config.json.")
+        dict[str, Any] | None, _answers("Fields to use in place of those in config.json.")
     ] = None
     runner: Annotated[
         Literal["auto", "generate", "pooling"],
-        _doc("`pooling` gives [embeddings or scores](embeddings.md). `auto` goes by the files."),
+        _answers(
+            "`pooling` gives [embeddings or scores](embeddings.md). `auto` goes by the files."
+        ),
     ] = "auto"
     convert: Annotated[
         Literal["auto", "none", "embed", "classify"],
-        _doc("Runs the model for embeddings or reranking scores, whatever its files say."),
+        _answers("Runs the model for embeddings or reranking scores, whatever its files say."),
     ] = "auto"
     pooler_config: Annotated[
         PoolerSettings | None,
-        _doc('Overrides the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'),
+        _answers(
+            'Overrides the model\'s own pooling: `{"pooling_type": "MEAN", "normalize": false}`.'
+        ),
     ] = None
     auto_truncate: Annotated[
         bool,
-        _doc("Truncates an overlong input to embed or rerank, instead of refusing it."),
+        _answers("Truncates an overlong input to embed or rerank, instead of refusing it."),
     ] = False
     generation_config: Annotated[
         str,
@@ -109,25 +113,25 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     override_generation_config: Annotated[
         dict[str, Any] | None,
-        _doc('Overrides single sampling defaults, such as `{"temperature": 0.5}`.'),
+        _answers('Overrides single sampling defaults, such as `{"temperature": 0.5}`.'),
     ] = None
     chat_template: Annotated[
         str | None, _files("A Jinja chat template, or a file that holds one. Default: the model's.")
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None,
-        _doc('Template variables for chats that set none: `{"enable_thinking": false}`.'),
+        _answers('Template variables for chats that set none: `{"enable_thinking": false}`.'),
     ] = None
     reasoning_parser: Annotated[
         Literal["qwen3", "deepseek_r1", "gemma4", "mistral"] | None,
-        _doc(
+        _answers(
             "Separates reasoning from content in chat completions, and allows it before "
             "structured output. The other chat APIs always do."
         ),
     ] = None
     tool_call_parser: Annotated[
         CallSyntaxName | None,
-        _doc("How the model writes tool calls. Default: detected from the chat template."),
+        _answers("How the model writes tool calls. Default: detected from the chat template."),
     ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
@@ -135,49 +139,52 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _doc(
+        _answers(
             "`auto` is the fastest arithmetic that changes perplexity by under 0.1%. `float32` is "
             "exact. A 16-bit type rounds the weights to it: see [Numbers](models.md#numbers)."
         ),
     ] = "auto"
     quantization: Annotated[
         Literal["int8", "gguf"] | None,
-        _doc(
+        _answers(
             "`int8` rounds the weights to 8 bits as they load. CPU only. GGUF files need nothing."
         ),
     ] = None
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], _doc("Where the model runs. `auto` takes a GPU if it can.")
+        Literal["auto", "cpu", "cuda"],
+        _answers("Where the model runs. `auto` takes a GPU if it can."),
     ] = "auto"
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],
-        _doc("The kernels to use. `reference` is plain torch: slow, for checking the others."),
+        _answers("The kernels to use. `reference` is plain torch: slow, for checking the others."),
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _timing("Threads in each CPU worker. Default: the usable cores, divided among workers."),
     ] = None
     tensor_parallel_size: Annotated[
-        int, Meta(ge=1, le=64), _doc("Workers that share the model, one for each GPU.")
+        int, Meta(ge=1, le=64), _answers("Workers that share the model, one for each GPU.")
     ] = 1
     enforce_eager: Annotated[bool, _timing("Use no CUDA graphs. No effect on the CPU.")] = False
     batch_invariant: Annotated[
         bool,
-        _doc(
+        _answers(
             "On a GPU, make answers bit-identical under any schedule, at some cost in speed. "
             "On the CPU they always are. `VLLM_BATCH_INVARIANT=1` makes it the default."
         ),
     ] = False
     seed: Annotated[
-        int | None, _doc("Makes requests without a seed of their own repeat from run to run.")
+        int | None, _answers("Makes requests without a seed of their own repeat from run to run.")
     ] = None
     max_logprobs: Annotated[
-        int, Meta(ge=0, le=1024), _doc("The most alternatives that `logprobs` may ask for.")
+        int, Meta(ge=0, le=1024), _answers("The most alternatives that `logprobs` may ask for.")
     ] = 20
 
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**24)] | None,
-        _doc("The limit on prompt plus output. Default: the model's, or what the KV cache holds."),
+        _answers(
+            "The limit on prompt plus output. Default: the model's, or what the KV cache holds."
+        ),
     ] = None
     max_num_seqs: Annotated[
         int, Meta(ge=1, le=2**16), _timing("The most requests that run at once. On a GPU: 256.")
@@ -254,7 +261,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = 16
     kv_cache_dtype: Annotated[
         Literal["auto", "float16"],
-        _doc("`auto` goes by `dtype`. `float16` is for the CPU only."),
+        _answers("`auto` goes by `dtype`. `float16` is for the CPU only."),
     ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _timing("Reuse the KV blocks of earlier requests that began the same way.")

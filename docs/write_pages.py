@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from camshaft import vllm_names
+from camshaft import SamplingParams, vllm_names
 from camshaft.config import EngineConfig, effect_of
 
 SETTINGS_PAGE = """\
@@ -79,10 +79,7 @@ WORKING = [
     ),
     (
         "`SamplingParams`",
-        "n max_tokens min_tokens temperature top_p top_k min_p seed presence_penalty "
-        "frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos "
-        "include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs "
-        "structured_outputs output_kind",
+        " ".join(SamplingParams.__dataclass_fields__),
         "See [Python](python.md#samplingparams).",
     ),
 ]

@@ -28,8 +28,8 @@ class GrammarChecks:
 
     async def check_job(self, job: Job) -> GrammarCost:
         """Return the cost of the job's grammars. Raise if one can't be used."""
-        shape = job.params.structured_outputs
-        grammars = [shape.to_grammar()] if shape else []
+        constraint = job.params.structured_outputs
+        grammars = [constraint.to_grammar()] if constraint else []
         grammars += [Grammar("calls", job.call_grammar)] if job.call_grammar else []
         costs = [await self._check(grammar, job.urgency) for grammar in grammars]
         return GrammarCost(

@@ -22,6 +22,7 @@ def window_size(info: EngineInfo) -> int:
 
 class Feeder:
     def __init__(self, capacity: int) -> None:
+        """`capacity` is in the unit of the jobs' weights: sequences, or for embeddings tokens."""
         self.is_idle = asyncio.Event()
         self.is_idle.set()
         self._capacity = capacity
@@ -55,7 +56,7 @@ class Feed:
     async def start(
         self, job: Callable[[], Coroutine[Any, Any, None]], weight: int = 1, at_once: bool = False
     ) -> None:
-        """Wait for room for `weight` sequences, unless `at_once`, and start `job` as a task."""
+        """Wait for room for `weight`, unless `at_once`, and start `job` as a task."""
         window = self._window
         weight = min(weight, window.capacity)
         if at_once:

@@ -1,7 +1,7 @@
 """Records every live request, with all that it takes to resume it in another engine core.
 
-All traffic to and from the core passes through here, so the record is never behind what a client
-has seen.
+All messages about a sequence pass through here, in both directions, so the record is never behind
+what a client has seen.
 """
 
 import asyncio
