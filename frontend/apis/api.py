@@ -8,10 +8,9 @@ import re
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from camshaft.errors import (
     EngineDeadError,
@@ -22,18 +21,12 @@ from camshaft.errors import (
 from camshaft.frontend.apis import dialects
 from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json, decode_object, encode, encode_in_slices
-from camshaft.frontend.apis.dialects import (
-    GENERATING_ROUTES,
-    OPENAI_ROUTES,
-    POOLING_ROUTES,
-    Dialect,
-)
+from camshaft.frontend.apis.dialects import GENERATING_ROUTES, OPENAI_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import SERVICE_TIERS, Allowance
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.apis.openai import requests as openai
-from camshaft.frontend.apis.pooling.requests import PoolingContext
 from camshaft.frontend.apis.response_store import MemoryStore, ResponseStore
 from camshaft.frontend.apis.responses.items import not_stored
 from camshaft.frontend.apis.running_request import RunningRequest
@@ -44,7 +37,7 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import (
     MAX_REQUEST_ID_LENGTH,
-    Job,
+    Task,
     Urgency,
     prepare_all,
     require_task,
@@ -67,26 +60,12 @@ class Caller:
     tier: str | None = None  # from the URL. The body and the model's name beat it
     has_given_id: bool = False  # in a header, which beats the body
 
-    def take_id_from(self, body: Json) -> None:
-        if not self.has_given_id and "request_id" in body:
-            self.request_id = check_request_id("request_id", body["request_id"])
-
 
 def check_request_id(name: str, given: object) -> str:
     """Accept only an id that is safe in a header and in the log."""
     if not isinstance(given, str) or not re.fullmatch(f"[ -~]{{1,{MAX_REQUEST_ID_LENGTH}}}", given):
         checks.refuse(name, given, f"at most {MAX_REQUEST_ID_LENGTH} printable ASCII characters")
     return given
-
-
-class _Request(NamedTuple):
-    """A decoded body, with what every route needs from it."""
-
-    body: Json
-    size: int  # in bytes
-    model: str  # the name to answer with
-    engine: LocalEngine
-    urgency: Urgency  # for all further work on it
 
 
 class Api:
@@ -107,34 +86,31 @@ class Api:
     ) -> RunningRequest:
         """Read, prepare and start a request. The returned object writes its reply."""
         dialect = GENERATING_ROUTES[route]
-        request = await self._decode(data, caller, dialect)
-        request.body.update(fixed_fields or {})
-        reply = await self._read_generation(request, caller, dialect)
-        reply.jobs = _make_jobs(reply, request)
+        body, context = await self._decode(data, caller, dialect, "generate")
+        body.update(fixed_fields or {})
+        reply = await self._read_generation(body, len(data), context, caller, dialect)
 
-        await prepare_all(request.engine, reply.jobs)
+        await prepare_all(context.engine, reply.jobs)
         _refuse_a_huge_reply(reply)
 
         store = partial(self._store.put, caller.allowance.owner)
-        running = RunningRequest(request.engine, self._slow_work, reply, store)
+        running = RunningRequest(reply, self._slow_work, store)
         await running.start()
         return running
 
     async def pool(self, route: str, data: bytes, caller: Caller) -> bytes:
         """Answer a request for embeddings or scores."""
         task, read = POOLING_ROUTES[route]
-        body, size, model, engine, urgency = await self._decode(data, caller)
-        require_task(engine.info, task)
-        caller.take_id_from(body)
-        context = PoolingContext(engine.info, engine.pooling_rules.frame, model, caller.request_id)
-        cost = estimate_cost(json_bytes=size)
+        body, context = await self._decode(data, caller, dialects.CHAT, task)
+        urgency = context.urgency
+        cost = estimate_cost(json_bytes=len(data))
         job, write = await self._slow_work.run(urgency, cost, read, body, context)
         job.priority, job.tenant = urgency
 
-        results = await engine.pool(job)
+        results = await context.engine.pool(job)
 
         floats = sum(len(each.vector) for each in results) // 4
-        cost = estimate_cost(json_bytes=size, results=len(results), floats=floats)
+        cost = estimate_cost(json_bytes=len(data), results=len(results), floats=floats)
         return await self._slow_work.run(
             urgency, cost, lambda: encode_in_slices(write(results)), never_shed=True
         )
@@ -198,54 +174,48 @@ class Api:
             raise not_stored(id)
         return {"id": id, "object": "response", "deleted": True}
 
-    async def count_message_tokens(self, data: bytes, caller: Caller) -> bytes:
-        return await self._use_tokenizer(_count_message_tokens, data, caller, dialects.MESSAGES)
-
-    async def tokenize(self, data: bytes, caller: Caller) -> bytes:
-        return await self._use_tokenizer(_tokenize, data, caller)
-
-    async def detokenize(self, data: bytes, caller: Caller) -> bytes:
-        return await self._use_tokenizer(_detokenize, data, caller)
-
-    async def _use_tokenizer(
-        self,
-        answer: Callable[[Json, LocalEngine], Json],
-        data: bytes,
-        caller: Caller,
-        dialect: Dialect = dialects.CHAT,
-    ) -> bytes:
-        body, size, _, engine, urgency = await self._decode(data, caller, dialect)
+    async def tokenize(self, route: str, data: bytes, caller: Caller) -> bytes:
+        """Answer a request that needs only the tokenizer."""
+        dialect, answer = TOKENIZER_ROUTES[route]
+        body, context = await self._decode(data, caller, dialect)
+        cost = estimate_cost(text_bytes=len(data))
         return await self._slow_work.run(
-            urgency, estimate_cost(text_bytes=size), lambda: encode_in_slices(answer(body, engine))
+            context.urgency, cost, lambda: encode_in_slices(answer(body, context.engine))
         )
 
     async def _decode(
-        self, data: bytes, caller: Caller, dialect: Dialect = dialects.CHAT
-    ) -> _Request:
+        self, data: bytes, caller: Caller, dialect: dialects.Dialect, task: Task | None = None
+    ) -> tuple[Json, Context]:
+        """Decode a body, and find its engine and its urgency. `task` is what the model must do."""
         urgency = self._choose_urgency({}, caller, None)  # as far as is known without the body
         cost = estimate_cost(json_bytes=len(data))
         body = await self._slow_work.run(urgency, cost, decode_object, data)
         body = dialect.with_common_names(body, self.engines.names)
         model, engine, tier = self._find_model(body)
-        return _Request(body, len(data), model, engine, self._choose_urgency(body, caller, tier))
+        urgency = self._choose_urgency(body, caller, tier)
+        if task:
+            require_task(engine.info, task)
+            if not caller.has_given_id and "request_id" in body:
+                caller.request_id = check_request_id("request_id", body["request_id"])
+        return body, Context(engine, model, caller.request_id, urgency)
 
-    async def _read_generation(self, request: _Request, caller: Caller, dialect: Dialect) -> Reply:
-        body, size, model, engine, urgency = request
-        require_task(engine.info, "generate")
-        stored = {}
+    async def _read_generation(
+        self, body: Json, size: int, context: Context, caller: Caller, dialect: dialects.Dialect
+    ) -> Reply:
         if referenced := dialect.referenced_responses(body):
             stored = await self._store.get(caller.allowance.owner, referenced)
-        caller.take_id_from(body)
-        has_reasoning_parser = engine.config.reasoning_parser is not None
-        context = Context(
-            engine.info, engine.tokenizer, has_reasoning_parser, model, caller.request_id, stored
-        )
-        size += sum(each.size for each in stored.values())
+            context = context._replace(stored=stored)
+            size += sum(each.size for each in stored.values())
         if dialect.tokenizes_while_reading(body):
             cost = estimate_cost(text_bytes=size)
         else:
             cost = estimate_cost(json_bytes=size)
-        return await self._slow_work.run(urgency, cost, dialect.read, body, context)
+        reply = await self._slow_work.run(context.urgency, cost, dialect.read, body, context)
+        if has_several := len(reply.jobs) > 1:
+            refuse_more_than_the_queue(len(reply.jobs) * reply.params.n, context.engine.info)
+        for index, job in enumerate(reply.jobs):
+            job.log_id = f"{reply.id}-{index}" if has_several else reply.id
+        return reply
 
     def _choose_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:
         """A number beats a tier, which beats the key's default. The key's limit beats them all."""
@@ -254,8 +224,7 @@ class Api:
         priority = in_body if caller.priority is None else caller.priority
         if (tier := body.get("service_tier", "auto")) == "auto":
             tier = models_tier or caller.tier or "auto"
-        if tier not in ("auto", *self.tiers):
-            checks.refuse("service_tier", tier, f"one of auto, {', '.join(self.tiers)}")
+        checks.one_of("service_tier", tier, ("auto", *self.tiers))
         if priority is None:
             priority = self.tiers.get(tier, allowance.default)
         tenant = Tenant(allowance.tenant, fields.end_user(body))
@@ -278,31 +247,8 @@ class Api:
         raise StatusError(problem, "model", status=404)
 
 
-def _make_jobs(reply: Reply, request: _Request) -> list[Job]:
-    generation = reply.request
-    prompts = generation.prompts
-    if len(prompts) > 1:
-        refuse_more_than_the_queue(len(prompts) * generation.params.n, request.engine.info)
-    return [
-        Job(
-            uuid.uuid4().hex,  # an id of our own, because clients repeat theirs
-            prompt,
-            generation.params,
-            request.urgency.priority,
-            generation.queue_timeout,
-            request.urgency.tenant,
-            log_id=f"{reply.id}-{index}" if len(prompts) > 1 else reply.id,
-            markup=generation.markup,
-            call_openings=generation.call_openings,
-            call_grammar=generation.call_grammar,
-            cache_salt=generation.cache_salt,
-        )
-        for index, prompt in enumerate(prompts)
-    ]
-
-
 def _refuse_a_huge_reply(reply: Reply) -> None:
-    params = reply.request.params
+    params = reply.params
     if params.prompt_logprobs is None or not reply.has_prompt_in_each_choice:
         return
     prompts = (job.prompt for job in reply.jobs)
@@ -340,3 +286,10 @@ def _detokenize(body: Json, engine: LocalEngine) -> Json:
     given = checks.items("tokens", fields.required(body, "tokens"), _MAX_DETOKENIZED)
     tokens = checks.token_ids("tokens", given, engine.info.vocab_size)
     return {"prompt": engine.tokenizer.decode(tokens)}
+
+
+TOKENIZER_ROUTES = {
+    "/v1/messages/count_tokens": (dialects.MESSAGES, _count_message_tokens),
+    "/tokenize": (dialects.CHAT, _tokenize),
+    "/detokenize": (dialects.CHAT, _detokenize),
+}

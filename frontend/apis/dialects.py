@@ -9,9 +9,7 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral.generation import Context, Reply
 from camshaft.frontend.apis.openai import reply as openai_reply
 from camshaft.frontend.apis.openai import requests as openai
-from camshaft.frontend.apis.pooling.embeddings import read_embeddings
-from camshaft.frontend.apis.pooling.requests import PoolingContext, PoolingRequest
-from camshaft.frontend.apis.pooling.scores import read_rerank, read_score
+from camshaft.frontend.apis.pooling import PoolingRequest, read_embeddings, read_rerank, read_score
 from camshaft.frontend.apis.responses import items
 from camshaft.frontend.apis.responses import reply as responses_reply
 from camshaft.frontend.apis.responses import requests as responses
@@ -30,11 +28,6 @@ class Dialect(NamedTuple):
     tokenizes_while_reading: Callable[[Json], bool] = lambda body: False
 
 
-class PoolingDialect(NamedTuple):
-    task: Task
-    read: Callable[[Json, PoolingContext], PoolingRequest]
-
-
 CHAT = Dialect(openai.read_chat)
 MESSAGES = Dialect(
     anthropic.read_message_request, anthropic_reply.describe_error, anthropic.with_common_names
@@ -50,10 +43,10 @@ OPENAI_ROUTES = {
     ),
 }
 GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
-POOLING_ROUTES = {
-    "/v1/embeddings": PoolingDialect("embed", read_embeddings),
-    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], PoolingDialect("score", read_rerank)),
-    **dict.fromkeys(["/v1/score", "/score"], PoolingDialect("score", read_score)),
+POOLING_ROUTES: dict[str, tuple[Task, Callable[[Json, Context], PoolingRequest]]] = {
+    "/v1/embeddings": ("embed", read_embeddings),
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], ("score", read_rerank)),
+    **dict.fromkeys(["/v1/score", "/score"], ("score", read_score)),
 }
 _BATCH_ROUTES = [*OPENAI_ROUTES, *(route for route in POOLING_ROUTES if route.startswith("/v"))]
 

@@ -8,7 +8,6 @@ from camshaft.frontend.apis.bodies import Json, encode, encode_in_slices
 from camshaft.frontend.apis.neutral.generation import Reply
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.outputs import RequestOutput
-from camshaft.frontend.service.interface import Service
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.slow_work import INLINE_COST, SlowWork, estimate_cost
 
@@ -22,46 +21,39 @@ class RunningRequest:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
     def __init__(
-        self,
-        engine: Service,
-        slow_work: SlowWork,
-        reply: Reply,
-        store: Callable[[StoredResponse], Awaitable[None]],
+        self, reply: Reply, slow_work: SlowWork, store: Callable[[StoredResponse], Awaitable[None]]
     ) -> None:
-        self.is_streamed = reply.request.stream
-        self.end_of_stream = reply.end_of_stream
-        self._engine = engine
+        self.reply = reply
         self._slow_work = slow_work
-        self._reply = reply
         self._store = store
         self._jobs = reply.jobs
-        self._streams = [ResultStream(final_only=not self.is_streamed) for _ in self._jobs]
+        self._streams = [ResultStream(final_only=not reply.is_streamed) for _ in self._jobs]
         self._to_poll = dict.fromkeys(range(len(self._jobs)))  # prompts that may have a delta
         self._woken = asyncio.Event()
         self._is_heartbeat_due = False
 
     async def start(self) -> None:
         """Start all of the jobs, or none of them."""
-        choices = self._reply.request.params.n
+        choices = self.reply.params.n
         try:
             for count, (job, stream) in enumerate(zip(self._jobs, self._streams, strict=True)):
                 if count and count * choices % _SEQUENCES_BETWEEN_YIELDS < choices:
                     await asyncio.sleep(0)  # lets other requests' streams go on
-                self._engine.start(job, stream)
+                self.reply.engine.start(job, stream)
         except BaseException:
             self.abort()
             raise
 
     def abort(self) -> None:
         for job in self._jobs:
-            self._engine.abort(job.request_id)
+            self.reply.engine.abort(job.request_id)
 
     async def whole(self) -> bytes:
         """Wait for every result, and return the reply's body."""
         finished = {prompt: result async for deltas in self._deltas() for prompt, result in deltas}
         results = [finished[prompt] for prompt in sorted(finished)]
         return await self._write(
-            list(finished.items()), lambda encode: encode(self._reply.whole(results))
+            list(finished.items()), lambda encode: encode(self.reply.whole(results))
         )
 
     async def events(self) -> AsyncIterator[bytes]:
@@ -70,7 +62,7 @@ class RunningRequest:
             events = await self._write(deltas, partial(self._write_deltas, deltas))
             # There may be none, because a parser holds back what could begin a tool call.
             if not events and self._is_heartbeat_due:
-                events = self._as_events(self._reply.heartbeat(), encode) or b": waiting\n\n"
+                events = self._as_events(self.reply.heartbeat(), encode) or b": waiting\n\n"
             self._is_heartbeat_due = False
             if events:
                 yield events
@@ -81,16 +73,16 @@ class RunningRequest:
         self._woken.set()
 
     def failure_events(self, error: Exception) -> bytes:
-        return self._as_events(self._reply.failure(error), encode)
+        return self._as_events(self.reply.failure(error), encode)
 
     def _write_deltas(self, deltas: Deltas, encode: Encoder) -> bytes:
-        frames = [frame for prompt, delta in deltas for frame in self._reply.frames(prompt, delta)]
+        frames = [frame for prompt, delta in deltas for frame in self.reply.frames(prompt, delta)]
         return self._as_events(frames, encode)
 
     def _as_events(self, frames: list[Json], encode: Encoder) -> bytes:
         pieces = []
         for frame in frames:
-            if self._reply.names_events:
+            if self.reply.names_events:
                 pieces.append(f"event: {frame['type']}\n".encode())
             pieces += b"data: ", encode(frame), b"\n\n"
         return b"".join(pieces)
@@ -103,20 +95,19 @@ class RunningRequest:
             written = await self._slow_work.run(
                 self._jobs[0].urgency, cost, write, encode_in_slices, never_shed=True
             )
-        if stored := self._reply.take_stored():  # before the client can ask for it
+        if stored := self.reply.take_stored():  # before the client can ask for it
             await self._store(stored)
         return written
 
     def _estimate_writing_cost(self, deltas: Deltas) -> int:
-        request = self._reply.request
-        params = request.params
+        params = self.reply.params
         text_bytes = tokens = logprobs = 0
         for prompt, delta in deltas:
             for choice in delta.outputs:
-                text_bytes += len(choice.text) if request.markup.calls else 0
+                text_bytes += len(choice.text) if self._jobs[prompt].markup.calls else 0
                 tokens += len(choice.token_ids)
                 logprobs += len(choice.logprobs or ()) * (1 + (params.logprobs or 0))
-                if self._reply.will_repeat_prompt(prompt, choice):
+                if self.reply.will_repeat_prompt(prompt, choice):
                     tokens += len(delta.prompt_token_ids)
                     if params.prompt_logprobs is not None:
                         logprobs += len(delta.prompt_token_ids) * (1 + params.prompt_logprobs)

@@ -1,11 +1,12 @@
 """Sends results and errors, and notices a client that has gone."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from camshaft.frontend.apis.bodies import encode
@@ -28,6 +29,15 @@ Result = TypeVar("Result")
 def json_response(body: object) -> Response:
     data = body if isinstance(body, bytes) else encode(body)  # bytes are JSON already
     return Response(data, media_type="application/json")
+
+
+def json_route(methods: str, path: str, answer: Callable[[Request], Awaitable[object]]) -> Route:
+    """Make a route that sends what `answer` returns as JSON. `methods` is such as "GET DELETE"."""
+
+    async def endpoint(request: Request) -> Response:
+        return json_response(await answer(request))
+
+    return Route(path, endpoint, methods=methods.split())
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
@@ -66,7 +76,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._running.is_streamed:
+            if self._running.reply.is_streamed:
                 await unless_disconnected(receive, self._stream(send))
             else:
                 body = await unless_disconnected(receive, self._running.whole())
@@ -88,7 +98,7 @@ class GenerationResponse(Response):
                 await self._send(send, events)
         finally:
             self._timer.cancel()
-        await self._send(send, self._running.end_of_stream, more=False)
+        await self._send(send, self._running.reply.end_of_stream, more=False)
 
     def _beat(self) -> None:
         """Send a heartbeat, so that clients and proxies don't give up on a request that waits."""

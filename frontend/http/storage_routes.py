@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 from python_multipart.exceptions import FormParserError
@@ -15,7 +16,7 @@ from camshaft.frontend.apis.bodies import Json, decode_object
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import Page
 from camshaft.frontend.batches.stored.storage import Storage
-from camshaft.frontend.http.responses import json_response
+from camshaft.frontend.http.responses import json_route
 
 _BYTES_IN_READ = 1 << 18
 _BYTES_IN_WRITE = 1 << 20
@@ -25,57 +26,47 @@ _MOST_FILES_IN_PAGE = 10_000
 _MOST_BATCHES_IN_PAGE = 100
 
 
-class StorageRoutes:
-    def __init__(self, storage: Storage, read_body: Callable[[Request], Awaitable[bytes]]) -> None:
-        self._files = storage.files
-        self._batches = storage.batches
-        self._read_body = read_body
+def storage_routes(
+    storage: Storage, read_body: Callable[[Request], Awaitable[bytes]]
+) -> list[Route]:
+    files = storage.files
+    batches = storage.batches
 
-    def routes(self) -> list[Route]:
-        return [
-            Route("/v1/files", self.upload_file, methods=["POST"]),
-            Route("/v1/files", self.list_files),
-            Route("/v1/files/{id}", self.file, methods=["GET", "DELETE"]),
-            Route("/v1/files/{id}/content", self.file_content),
-            Route("/v1/batches", self.create_batch, methods=["POST"]),
-            Route("/v1/batches", self.list_batches),
-            Route("/v1/batches/{id}", self.retrieve_batch),
-            Route("/v1/batches/{id}/cancel", self.cancel_batch, methods=["POST"]),
-        ]
-
-    async def upload_file(self, request: Request) -> Response:
-        return json_response(await _receive_upload(request, self._files))
-
-    async def list_files(self, request: Request) -> Response:
+    async def list_files(request: Request) -> Json:
         page = Page.read(request.query_params, _MOST_FILES_IN_PAGE, _MOST_FILES_IN_PAGE)
-        purpose = request.query_params.get("purpose")
-        return json_response(await self._files.list(_owner(request), page, purpose))
+        return await files.list(_owner(request), page, request.query_params.get("purpose"))
 
-    async def file(self, request: Request) -> Response:
-        act = self._files.delete if request.method == "DELETE" else self._files.retrieve
-        return json_response(await act(_owner(request), request.path_params["id"]))
+    async def file(request: Request) -> Json:
+        return await _by_id(files.delete if request.method == "DELETE" else files.retrieve, request)
 
-    async def file_content(self, request: Request) -> Response:
-        file = await self._files.open(_owner(request), request.path_params["id"])
-        size = os.fstat(file.fileno()).st_size
+    async def file_content(request: Request) -> Response:
+        content = await files.open(_owner(request), request.path_params["id"])
+        size = os.fstat(content.fileno()).st_size
         headers = {"Content-Length": str(size), "X-Content-Type-Options": "nosniff"}
-        return StreamingResponse(_pieces(file), 200, headers, "application/octet-stream")
+        return StreamingResponse(_pieces(content), 200, headers, "application/octet-stream")
 
-    async def create_batch(self, request: Request) -> Response:
-        body = decode_object(await self._read_body(request))
-        return json_response(await self._batches.create(request.scope["caller"].allowance, body))
+    async def create_batch(request: Request) -> Json:
+        body = decode_object(await read_body(request))
+        return await batches.create(request.scope["caller"].allowance, body)
 
-    async def list_batches(self, request: Request) -> Response:
+    async def list_batches(request: Request) -> Json:
         page = Page.read(request.query_params, 20, _MOST_BATCHES_IN_PAGE)
-        return json_response(await self._batches.list(_owner(request), page))
+        return await batches.list(_owner(request), page)
 
-    async def retrieve_batch(self, request: Request) -> Response:
-        return json_response(
-            await self._batches.retrieve(_owner(request), request.path_params["id"])
-        )
+    return [
+        json_route("POST", "/v1/files", partial(_receive_upload, files)),
+        json_route("GET", "/v1/files", list_files),
+        json_route("GET DELETE", "/v1/files/{id}", file),
+        Route("/v1/files/{id}/content", file_content),
+        json_route("POST", "/v1/batches", create_batch),
+        json_route("GET", "/v1/batches", list_batches),
+        json_route("GET", "/v1/batches/{id}", partial(_by_id, batches.retrieve)),
+        json_route("POST", "/v1/batches/{id}/cancel", partial(_by_id, batches.cancel)),
+    ]
 
-    async def cancel_batch(self, request: Request) -> Response:
-        return json_response(await self._batches.cancel(_owner(request), request.path_params["id"]))
+
+async def _by_id(act: Callable[[str, str], Awaitable[Json]], request: Request) -> Json:
+    return await act(_owner(request), request.path_params["id"])
 
 
 def _owner(request: Request) -> str:
@@ -88,7 +79,7 @@ def _pieces(file: BinaryIO) -> Iterator[bytes]:
             yield piece
 
 
-async def _receive_upload(request: Request, files: StoredFiles) -> Json:
+async def _receive_upload(files: StoredFiles, request: Request) -> Json:
     """Parse the form as it arrives, so that its file goes straight to its place on the disk."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
@@ -116,7 +107,7 @@ async def _receive_upload(request: Request, files: StoredFiles) -> Json:
             raise InvalidRequestError("The form has no field named file.", "file")
         await upload.write(form.take_unwritten())
         fields = {name: value.decode(errors="replace") for name, value in form.fields.items()}
-        return await upload.keep(request.scope["caller"].allowance.owner, form.filename, fields)
+        return await upload.keep(_owner(request), form.filename, fields)
 
 
 class _Form:

@@ -80,7 +80,8 @@ def text(name: str, value: Any) -> str:
 
 def one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
     if value not in allowed:
-        refuse(name, value, f"one of {', '.join(allowed)}")
+        is_pair = len(allowed) == 2
+        refuse(name, value, " or ".join(allowed) if is_pair else f"one of {', '.join(allowed)}")
     return str(value)
 
 

@@ -90,7 +90,7 @@ class MessageReply(ContentBlockReply):
         reason = "end_turn"
         if choice.finish_reason != "stop":
             length = self._count_prompt_tokens() + len(self._tokens)
-            is_full = length >= self._context.info.max_model_len
+            is_full = length >= self.engine.info.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif any(block.kind == "call" for block in self._blocks):
             reason = "tool_use"

@@ -40,9 +40,9 @@ class ContentBlockReply(Reply):
     call_id_prefix = "call"
 
     def __init__(self, conversation: Conversation, context: Context) -> None:
-        super().__init__(conversation.to_generation(context), context)
-        if self.request.params.n != 1:
-            checks.refuse("n", self.request.params.n, "1 in this API")
+        super().__init__([conversation.to_job(context)], conversation.body, context)
+        if self.params.n != 1:
+            checks.refuse("n", self.params.n, "1 in this API")
         self._conversation = conversation
         self._reader: AnswerReader | None = None
         self._blocks: list[ContentBlock] = []
@@ -103,7 +103,7 @@ class ContentBlockReply(Reply):
         """Count the reasoning tokens: exactly if one token ends a thought, else by text length."""
         if not self._blocks or self._blocks[0].kind != "thought":
             return 0
-        tokenizer = self._context.tokenizer
+        tokenizer = self.engine.tokenizer
         end = tokenizer.token_id(tokenizer.chat_template.thought_syntax.end)
         if end is not None and end in self._tokens:
             return self._tokens.index(end) + 1
@@ -137,7 +137,7 @@ class ContentBlockReply(Reply):
                 frames = self._open("call", name, new_call_id(self.call_id_prefix))
                 assert self._open_block
                 piece = self._call_input(arguments, self._open_block)
-                return frames + self._append(piece) + self._close(is_complete=True)
+                return frames + self._append(piece) + self._close()
 
     def _write_text(self, kind: Kind, text: str) -> list[Json]:
         if self._open_block and self._open_block.kind == kind:
@@ -148,7 +148,7 @@ class ContentBlockReply(Reply):
         return self._open(kind) + self._append("".join(self._held.pop(kind)))
 
     def _open(self, kind: Kind, name: str = "", call_id: str = "") -> list[Json]:
-        frames = self._close(is_complete=True)
+        frames = self._close()
         self._open_block = ContentBlock(kind, len(self._blocks), name, call_id)
         self._blocks.append(self._open_block)
         return frames + self._open_frames(self._open_block)
@@ -158,7 +158,7 @@ class ContentBlockReply(Reply):
         self._open_block.pieces.append(piece)
         return self._delta_frames(self._open_block, piece) if piece else []
 
-    def _close(self, is_complete: bool) -> list[Json]:
+    def _close(self, is_complete: bool = True) -> list[Json]:
         block, self._open_block = self._open_block, None
         if not block:
             return []

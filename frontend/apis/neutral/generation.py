@@ -1,15 +1,16 @@
 """The API-neutral form of a request to generate, and the interface of its reply.
 
-A dialect reads a chat's body into a `Conversation`, which becomes a `Generation`: the prompts and
-parameters to run. (A plain completion is read straight into a `Generation`.) The dialect returns
-that inside a `Reply`, which later writes the results in the dialect's own format.
+A dialect reads a chat's body into a `Conversation`, which becomes a `Job`. (A plain completion is
+read straight into a job for each prompt.) The dialect returns the jobs inside a `Reply`, which
+later writes their results in the dialect's own format.
 """
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
@@ -20,11 +21,13 @@ from camshaft.frontend.outputs import CompletionOutput, RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup, Prompt
 from camshaft.frontend.sampling_params import SamplingParams
-from camshaft.frontend.service.interface import EngineInfo, Job, require_call_syntax
+from camshaft.frontend.service.interface import Job, Urgency, require_call_syntax
 from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name, strict_names
 from camshaft.frontend.text.answers.strict import strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON
-from camshaft.frontend.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # it is slow to import, and the clients of a daemon have no need of it
+    from camshaft.frontend.engine.local_engine import LocalEngine
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_REPEATED_BYTES = 32 << 20  # in all the copies that a request's sequences get of one part of it
@@ -34,26 +37,11 @@ _BYTES_PER_BAD_WORD = 256
 class Context(NamedTuple):
     """What a dialect needs from the server to read a body."""
 
-    info: EngineInfo
-    tokenizer: Tokenizer
-    has_reasoning_parser: bool
+    engine: "LocalEngine"
     model: str  # the name to answer with
     request_id: str
-    stored: Mapping[str, StoredResponse]  # the earlier responses that the body refers to
-
-
-@dataclass(slots=True)
-class Generation:
-    """A request's prompts and what they share. Each prompt becomes a `Job` with these fields."""
-
-    prompts: list[Prompt]
-    params: SamplingParams
-    stream: bool
-    queue_timeout: float | None
-    cache_salt: bytes
-    markup: Markup = field(default_factory=Markup)
-    call_openings: list[str] = field(default_factory=list)
-    call_grammar: str = ""
+    urgency: Urgency  # for all further work on the request
+    stored: Mapping[str, StoredResponse] = {}  # the earlier responses that the body refers to
 
 
 @dataclass(kw_only=True)
@@ -90,8 +78,8 @@ class Conversation:
             checks.items("tools", self.tools, MAX_TOOLS) or None,
         )
 
-    def to_generation(self, context: Context) -> Generation:
-        info = context.info
+    def to_job(self, context: Context) -> Job:
+        info = context.engine.info
         prompt = self.to_prompt()
         sampling = {"max_tokens": info.sampling_defaults.get("max_tokens"), **self.sampling}
         template_switch = prompt.chat_template_kwargs.get("enable_thinking")
@@ -108,15 +96,14 @@ class Conversation:
         elif mode == "auto" and callable_tools:
             call_syntax = require_call_syntax(info)
 
-        request = read_generation(self.body, [prompt], sampling, info)
-        thought_syntax = info.markup.thoughts if self.separates_thoughts else None
-        request.markup = Markup(thought_syntax, call_syntax)
+        [job] = make_jobs(self.body, [prompt], sampling, context)
+        job.markup = Markup(info.markup.thoughts if self.separates_thoughts else None, call_syntax)
         if call_syntax and mode == "auto":
             syntax = CALL_SYNTAXES[call_syntax]
-            request.call_grammar = strict_grammar(syntax, callable_tools, strict_names(self.tools))
-            if request.params.structured_outputs:
-                request.call_openings = syntax.openings(callable_tools)
-        return request
+            job.call_grammar = strict_grammar(syntax, callable_tools, strict_names(self.tools))
+            if job.params.structured_outputs:
+                job.call_openings = syntax.openings(callable_tools)
+        return job
 
     def new_reader(self, job: Job) -> AnswerReader:
         """Make the parser that splits one choice's output into text, thought and tool calls."""
@@ -141,10 +128,9 @@ class Conversation:
         return chosen
 
 
-def read_generation(
-    body: Json, prompts: list[Prompt], sampling: Json, info: EngineInfo
-) -> Generation:
+def make_jobs(body: Json, prompts: list[Prompt], sampling: Json, context: Context) -> list[Job]:
     """Apply the server's sampling defaults and limits, and read the options of every dialect."""
+    info = context.engine.info
     params = SamplingParams(**info.sampling_defaults | sampling)
     cap = info.max_tokens_cap
     if cap is not None and (params.max_tokens is None or params.max_tokens > cap):
@@ -154,9 +140,12 @@ def read_generation(
         raise InvalidRequestError(problem, "n")
     refuse_repetition("the sampling parameters", _bytes_per_sequence(params), sequences)
     timeout = checks.queue_timeout(body.get("queue_timeout"))
-    return Generation(
-        prompts, params, fields.flag(body, "stream"), timeout, fields.cache_salt(body)
-    )
+    salt = fields.cache_salt(body)
+    priority, tenant = context.urgency
+    return [  # with ids of our own, because clients repeat theirs
+        Job(uuid.uuid4().hex, prompt, params, priority, timeout, tenant, cache_salt=salt)
+        for prompt in prompts
+    ]
 
 
 def refuse_repetition(what: str, size: int, sequences: int) -> None:
@@ -185,10 +174,11 @@ class Reply(ABC):
     end_of_stream = b""  # sent after the last frame
     has_prompt_in_each_choice = False  # its text, ids or logprobs, when the request wants them
 
-    def __init__(self, request: Generation, context: Context) -> None:
-        self.request = request
-        self.jobs: list[Job] = []  # one for each prompt, filled in before any result arrives
-        self._context = context
+    def __init__(self, jobs: list[Job], body: Json, context: Context) -> None:
+        self.jobs = jobs  # one for each prompt
+        self.params = jobs[0].params
+        self.is_streamed = fields.flag(body, "stream")
+        self.engine = context.engine
 
     @abstractmethod
     def whole(self, results: list[RequestOutput]) -> Json:

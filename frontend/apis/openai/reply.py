@@ -3,17 +3,18 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import starmap
 
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.errors import status_and_message
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.generation import Context, Conversation, Generation, Reply
+from camshaft.frontend.apis.neutral.generation import Context, Conversation, Reply
 from camshaft.frontend.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from camshaft.frontend.service.interface import Job
 from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
 from camshaft.frontend.text.answers.reader import AnswerReader, new_call_id
 from camshaft.frontend.text.offsets import TextOffsets, offsets_in_prompt
 from camshaft.frontend.text.templates.messages import read_message
-from camshaft.frontend.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 _ERROR_TYPES = {
@@ -49,10 +50,10 @@ class ChoicesReply(Reply):
     chunk_object: str  # the `object` field of a chunk
     end_of_stream = b"data: [DONE]\n\n"
 
-    def __init__(self, request: Generation, body: Json, context: Context) -> None:
-        super().__init__(request, context)
+    def __init__(self, jobs: list[Job], body: Json, context: Context) -> None:
+        super().__init__(jobs, body, context)
         self.id = f"{self.id_prefix}-{context.request_id}"
-        self._tokenizer = context.tokenizer
+        self._tokenizer = context.engine.tokenizer
         self._echoes_prompt = fields.flag(body, "echo")
         self._returns_token_ids = fields.flag(body, "return_token_ids")
         self._returns_prompt_logprobs = "prompt_logprobs" in body
@@ -61,7 +62,7 @@ class ChoicesReply(Reply):
         self._has_continuous_usage = fields.flag(options, "continuous_usage_stats")
         self._head = {
             "id": self.id,
-            "object": self.chunk_object if request.stream else self.body_object,
+            "object": self.chunk_object if self.is_streamed else self.body_object,
             "created": int(time.time()),
             "model": context.model,
         }
@@ -69,7 +70,7 @@ class ChoicesReply(Reply):
         self._latest_deltas: dict[int, RequestOutput] = {}
         self._started_choices: set[int] = set()
         self._prompt_logprobs: dict[str, object] = {}  # built once for all choices of a prompt
-        self._unfinished_choices = len(request.prompts) * request.params.n
+        self._unfinished_choices = len(jobs) * self.params.n
         self._completion_tokens = 0
 
     def whole(self, results: list[RequestOutput]) -> Json:
@@ -101,7 +102,7 @@ class ChoicesReply(Reply):
     def will_repeat_prompt(self, prompt: int, choice: CompletionOutput) -> bool:
         if not (self._echoes_prompt or self._returns_token_ids or self._returns_prompt_logprobs):
             return False
-        return prompt * self.request.params.n + choice.index not in self._started_choices
+        return prompt * self.params.n + choice.index not in self._started_choices
 
     def _opening_fields(self, first: RequestOutput) -> Json:
         """Return the top-level fields that a stream sends only in its first chunk."""
@@ -115,7 +116,7 @@ class ChoicesReply(Reply):
         """
 
     def _choice(self, prompt: int, delta: RequestOutput, choice: CompletionOutput) -> Json:
-        index = prompt * self.request.params.n + choice.index
+        index = prompt * self.params.n + choice.index
         first = self._first_deltas.setdefault(prompt, delta)
         self._latest_deltas[prompt] = delta
         written = {
@@ -161,11 +162,11 @@ class ChatReply(ChoicesReply):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, chat: Conversation, context: Context, shows_thoughts: bool) -> None:
-        super().__init__(chat.to_generation(context), chat.body, context)
+        super().__init__([chat.to_job(context)], chat.body, context)
         self._chat = chat
         self._shows_thoughts = shows_thoughts
         self._readers: dict[int, AnswerReader] = {}
-        self._call_counts = [0] * self.request.params.n
+        self._call_counts = [0] * self.params.n
 
     def _content(self, index: int, choice: CompletionOutput, first: RequestOutput | None) -> Json:
         message: Json = {"content": ""}
@@ -175,12 +176,10 @@ class ChatReply(ChoicesReply):
             message = {"role": "assistant", "content": self._echoed_text()}
         reader = self._readers[index]
         self._add_events(message, reader.read(choice), index)
-        written: Json = {"delta" if self.request.stream else "message": message, "logprobs": None}
+        written: Json = {"delta" if self.is_streamed else "message": message, "logprobs": None}
         if choice.logprobs is not None:
-            top_k = self.request.params.logprobs or 0
-            written["logprobs"] = _chat_logprobs(
-                choice.token_ids, choice.logprobs, top_k, self._tokenizer
-            )
+            positions = zip(choice.token_ids, choice.logprobs, strict=True)
+            written["logprobs"] = {"content": list(starmap(self._describe_position, positions))}
         # As in OpenAI's API, a call to the function that the request named finishes with "stop".
         if choice.finish_reason == "stop" and reader.has_called and not self._has_named_function():
             written["finish_reason"] = "tool_calls"
@@ -197,11 +196,19 @@ class ChatReply(ChoicesReply):
                 case Call(name, arguments):
                     function = {"name": name, "arguments": arguments}
                     call = {"id": new_call_id(), "type": "function", "function": function}
-                    position = {"index": self._call_counts[index]} if self.request.stream else {}
+                    position = {"index": self._call_counts[index]} if self.is_streamed else {}
                     calls.append(position | call)
                     self._call_counts[index] += 1
         if calls:
             message.update(content=message["content"] or None, tool_calls=calls)
+
+    def _describe_position(self, token: int, scores: TokenLogprobs) -> Json:
+        def describe(id: int) -> Json:
+            raw = list(self._tokenizer.token_bytes(id))
+            return {"token": scores[id].decoded_token, "logprob": _finite(scores[id]), "bytes": raw}
+
+        likeliest = sorted(scores, key=lambda id: scores[id].rank)[: self.params.logprobs or 0]
+        return describe(token) | {"top_logprobs": list(map(describe, likeliest))}
 
     def _has_named_function(self) -> bool:
         tool_choice = self._chat.body.get("tool_choice")
@@ -219,8 +226,8 @@ class CompletionReply(ChoicesReply):
     body_object = chunk_object = "text_completion"
     has_prompt_in_each_choice = True
 
-    def __init__(self, request: Generation, body: Json, context: Context) -> None:
-        super().__init__(request, body, context)
+    def __init__(self, jobs: list[Job], body: Json, context: Context) -> None:
+        super().__init__(jobs, body, context)
         self._offsets: dict[int, TextOffsets] = {}
         self._echoes: dict[str, tuple[str, Json]] = {}  # built once for all choices of a prompt
 
@@ -229,10 +236,10 @@ class CompletionReply(ChoicesReply):
         written: Json = {"text": echo + choice.text, "logprobs": None}
         if choice.logprobs is not None:
             if first:
-                skips_special = self.request.params.skip_special_tokens
+                skips_special = self.params.skip_special_tokens
                 self._offsets[index] = TextOffsets(self._tokenizer, len(echo), skips_special)
             offsets = list(map(self._offsets[index].add, choice.token_ids))
-            own = _completion_logprobs(choice.token_ids, choice.logprobs, offsets, self._tokenizer)
+            own = self._logprobs(choice.token_ids, choice.logprobs, offsets)
             written["logprobs"] = {name: echo_logprobs.get(name, []) + own[name] for name in own}
         if first:
             written |= self._prompt_fields(first)
@@ -244,48 +251,23 @@ class CompletionReply(ChoicesReply):
             tokens = first.prompt_token_ids
             text = first.prompt or self._tokenizer.decode(tokens)
             logprobs = {}
-            if first.prompt_logprobs and self.request.params.logprobs is not None:
+            if first.prompt_logprobs and self.params.logprobs is not None:
                 offsets = offsets_in_prompt(tokens, text, self._tokenizer)
-                logprobs = _completion_logprobs(
-                    tokens, first.prompt_logprobs, offsets, self._tokenizer
-                )
+                logprobs = self._logprobs(tokens, first.prompt_logprobs, offsets)
             self._echoes[first.request_id] = text, logprobs
         return self._echoes[first.request_id]
 
-
-def _chat_logprobs(
-    token_ids: list[int], logprobs: list[TokenLogprobs], top_k: int, tokenizer: Tokenizer
-) -> Json:
-    def describe(token: int, score: Logprob) -> Json:
-        raw = list(tokenizer.token_bytes(token))
-        return {"token": score.decoded_token, "logprob": _finite(score), "bytes": raw}
-
-    def likeliest(scores: TokenLogprobs) -> list[Json]:
-        ordered = sorted(scores.items(), key=lambda item: item[1].rank)
-        return [describe(*item) for item in ordered[:top_k]]
-
-    content = [
-        describe(token, scores[token]) | {"top_logprobs": likeliest(scores)}
-        for token, scores in zip(token_ids, logprobs, strict=True)
-    ]
-    return {"content": content}
-
-
-def _completion_logprobs(
-    token_ids: list[int],
-    logprobs: Sequence[TokenLogprobs | None],
-    offsets: list[int],
-    tokenizer: Tokenizer,
-) -> Json:
-    pairs = list(zip(token_ids, logprobs, strict=True))
-    return {
-        "tokens": [
-            scores[id].decoded_token if scores else tokenizer.token_text(id) for id, scores in pairs
-        ],
-        "token_logprobs": [_finite(scores[id]) if scores else None for id, scores in pairs],
-        "top_logprobs": [_logprobs_by_text(scores) if scores else None for scores in logprobs],
-        "text_offset": offsets,
-    }
+    def _logprobs(
+        self, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None], offsets: list[int]
+    ) -> Json:
+        pairs = list(zip(token_ids, logprobs, strict=True))
+        text_of = self._tokenizer.token_text
+        return {
+            "tokens": [scores[id].decoded_token if scores else text_of(id) for id, scores in pairs],
+            "token_logprobs": [_finite(scores[id]) if scores else None for id, scores in pairs],
+            "top_logprobs": [_logprobs_by_text(scores) if scores else None for scores in logprobs],
+            "text_offset": offsets,
+        }
 
 
 def _logprobs_by_text(scores: TokenLogprobs) -> dict[str, float]:

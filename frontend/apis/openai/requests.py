@@ -9,7 +9,7 @@ from camshaft.frontend.apis.neutral.generation import (
     MAX_SEQUENCES,
     Context,
     Conversation,
-    read_generation,
+    make_jobs,
     refuse_repetition,
 )
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, check_tool
@@ -46,10 +46,10 @@ def read_completion(body: Json, context: Context) -> CompletionReply:
     sampling = {"max_tokens": 16, **fields.sampling(body), "logprobs": logprobs}
     if fields.flag(body, "echo") and logprobs is not None:
         sampling.setdefault("prompt_logprobs", logprobs)
-    request = read_generation(body, _completion_prompts(body), sampling, context.info)
+    jobs = make_jobs(body, _completion_prompts(body), sampling, context)
     if fields.flag(body, "echo") or fields.flag(body, "return_token_ids"):
-        refuse_repetition("the prompt", len(encode(body["prompt"])), request.params.n)
-    return CompletionReply(request, body, context)
+        refuse_repetition("the prompt", len(encode(body["prompt"])), jobs[0].params.n)
+    return CompletionReply(jobs, body, context)
 
 
 def read_chat(body: Json, context: Context) -> ChatReply:
@@ -65,11 +65,11 @@ def read_chat(body: Json, context: Context) -> ChatReply:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     chat.tool_choice = _tool_choice(body)
     shows_thoughts = fields.flag(body, "include_reasoning", default=True)
-    chat.separates_thoughts = context.has_reasoning_parser or not shows_thoughts
+    has_parser = context.engine.config.reasoning_parser is not None
+    chat.separates_thoughts = has_parser or not shows_thoughts
     reply = ChatReply(chat, context, shows_thoughts)
     if fields.flag(body, "echo"):  # a template may leave most of this message out of the prompt
-        size = len(encode(chat.messages[-1:]))
-        refuse_repetition("the last message", size, reply.request.params.n)
+        refuse_repetition("the last message", len(encode(chat.messages[-1:])), reply.params.n)
     return reply
 
 

@@ -82,8 +82,8 @@ class ResponseReply(ContentBlockReply):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "temperature": self.request.params.temperature,
-            "top_p": self.request.params.top_p,
+            "temperature": self.params.temperature,
+            "top_p": self.params.top_p,
             **{name: chat.body.get(name, default) for name, default in _ECHOED_FIELDS.items()},
         }
 

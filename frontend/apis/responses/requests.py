@@ -33,8 +33,7 @@ _MAX_ANSWER_FRACTION = 1 / 8  # of the context, which truncation frees for the a
 
 def read_response(body: Json, context: Context) -> ResponseReply:
     body = fields.normalize(body, _UNSUPPORTED)
-    if (truncation := body.get("truncation", "disabled")) not in ("auto", "disabled"):
-        checks.refuse("truncation", truncation, "auto or disabled")
+    checks.one_of("truncation", body.get("truncation", "disabled"), ("auto", "disabled"))
     fields.section(body, "text")  # the response repeats it, so it must be an object
     items = gather_items(body, context.stored)
     toolbox = Toolbox(body, items)
@@ -75,13 +74,14 @@ def _truncate(items: list[Json], fits: Callable[[list[Json]], bool]) -> list[Jso
 def _fits(chat: Conversation, context: Context) -> bool:
     """Say whether the prompt leaves room in the context for an answer."""
     prompt = chat.to_prompt()
-    limit = context.info.max_model_len
+    engine = context.engine
+    limit = engine.info.max_model_len
     if len(chat.messages) > MAX_MESSAGES or len(encode(prompt)) > MAX_PROMPT_CHARACTERS // 2:
         return False  # rendering might refuse it for those limits
     room = int(limit * _MAX_ANSWER_FRACTION)
     if isinstance(wanted := chat.sampling.get("max_tokens"), int):
         room = min(room, wanted)
     try:
-        return len(context.tokenizer.encode(prompt, limit).token_ids) + max(room, 1) <= limit
+        return len(engine.tokenizer.encode(prompt, limit).token_ids) + max(room, 1) <= limit
     except PromptTooLongError:
         return False

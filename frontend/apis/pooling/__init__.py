@@ -1,1 +1,0 @@
-"""The pooling APIs: OpenAI's embeddings, and the reranking and scoring of Cohere, TEI and vLLM."""
