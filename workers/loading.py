@@ -2,7 +2,6 @@
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.messages import ModelSource, Start
-from camshaft.workers.backends import create_backend
 from camshaft.workers.backends.interface import Backend, Model
 from camshaft.workers.cache_layout import choose_groups
 from camshaft.workers.models.decoder import Decoder
@@ -19,16 +18,29 @@ def load_backend(start: Start, source: ModelSource, communicator: Communicator) 
     """Create a back end and load `source` onto it: `start`'s model, or its draft model."""
     config = start.config
     shapes = [each.shape for each in (start.model, start.draft_model) if each]
-    backend = create_backend(
-        config, source.shape, communicator, choose_groups(shapes, config.block_size)
-    )
-    backend.model = build_model(Loader(source.shape, _open_checkpoint(config, source), backend))
+    groups = choose_groups(shapes, config.block_size)
+    backend = _import_backend(config.backend)(config, source.shape, communicator, groups)
+    backend.model = build_model(Loader(_open_checkpoint(config, source), backend))
     return backend
 
 
 def build_model(load: Loader) -> Model:
     body = Encoder(load) if load.shape.is_encoder else Decoder(load)
     return PooledModel(body, load.shape.pooler, load) if load.shape.pooler else body
+
+
+def _import_backend(name: str | None) -> type[Backend]:
+    if name == "reference":
+        from camshaft.workers.backends.reference import ReferenceBackend
+
+        return ReferenceBackend
+    if name == "cuda":
+        from camshaft.workers.backends.cuda.backend import CudaBackend
+
+        return CudaBackend
+    from camshaft.workers.backends.cpu.backend import CpuBackend
+
+    return CpuBackend
 
 
 def _open_checkpoint(config: EngineConfig, source: ModelSource) -> Checkpoint:

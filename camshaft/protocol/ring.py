@@ -11,6 +11,7 @@ import os
 import select
 import struct
 from collections import deque
+from itertools import cycle
 
 import msgspec
 
@@ -63,7 +64,7 @@ class RingWriter:
     def __init__(self, end: RingEnd) -> None:
         self._end = end
         self._memory = mmap.mmap(end.memory, end.num_slots * end.slot_bytes)
-        self._next_slot = 0
+        self._slot_starts = cycle(range(0, len(self._memory), end.slot_bytes))
         self._room = dict.fromkeys(end.freed, end.num_slots)
         self._backlog: deque[memoryview] = deque()
 
@@ -97,10 +98,9 @@ class RingWriter:
         return all(self._room.values())
 
     def _publish(self, chunk: memoryview, is_last: bool) -> None:
-        start = self._next_slot * self._end.slot_bytes + _HEADER.size
+        start = next(self._slot_starts) + _HEADER.size
         _HEADER.pack_into(self._memory, start - _HEADER.size, len(chunk), is_last)
         self._memory[start : start + len(chunk)] = chunk
-        self._next_slot = (self._next_slot + 1) % self._end.num_slots
         for filled, freed in zip(self._end.filled, self._end.freed, strict=True):
             self._room[freed] -= 1
             os.eventfd_write(filled, 1)
@@ -108,9 +108,8 @@ class RingWriter:
 
 class RingReader:
     def __init__(self, end: RingEnd) -> None:
-        self._end = end
         self._memory = mmap.mmap(end.memory, end.num_slots * end.slot_bytes, prot=mmap.PROT_READ)
-        self._next_slot = 0
+        self._slot_starts = cycle(range(0, len(self._memory), end.slot_bytes))
         self._chunks: list[bytes] = []
         [self.doorbell] = end.filled
         [self._freed] = end.freed
@@ -120,10 +119,9 @@ class RingReader:
         messages = []
         count = _take_count(self.doorbell)
         for _ in range(count):
-            start = self._next_slot * self._end.slot_bytes + _HEADER.size
+            start = next(self._slot_starts) + _HEADER.size
             length, is_last = _HEADER.unpack_from(self._memory, start - _HEADER.size)
             self._chunks.append(self._memory[start : start + length])
-            self._next_slot = (self._next_slot + 1) % self._end.num_slots
             if is_last:
                 messages.append(b"".join(self._chunks))
                 self._chunks.clear()

@@ -45,7 +45,7 @@ def save_random_model(folder, family="llama", dtype="bfloat16", blur=0.0, **chan
     config = sizes | changes | {"model_type": family.split()[0], "dtype": dtype}
     shape, inventor = read_shape(config), _Inventor()
     backend = ReferenceBackend(EngineConfig(model=""), shape, Communicator(), CacheGroups())
-    build_model(Loader(shape, inventor, backend))
+    build_model(Loader(inventor, backend))
     if blur:
         head = inventor.tensors["lm_head.weight"]
         head *= np.random.default_rng(1).uniform(1 - blur, 1 + blur, head.shape)

@@ -1,7 +1,6 @@
 """Lays requests' tokens out as the rows of a batch."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,28 +11,17 @@ from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.sampling.constraint import Mask
 
 
-class StateUse(NamedTuple):
-    """The recurrent states that one request reads and writes in a step."""
-
-    source: int
-    target: int
-    snapshots: dict[int, int]  # by the number of tokens after which each is taken
-
-
-def find_state_uses(step: Step) -> list[StateUse | None]:
-    if not step.target_states:
-        return [None] * len(step.slots)
-    uses = [
-        StateUse(*pair, {}) for pair in zip(step.source_states, step.target_states, strict=True)
-    ]
-    for snapshot in step.snapshots:
-        uses[snapshot.request].snapshots[snapshot.tokens] = snapshot.state
-    return list(uses)
-
-
 class BatchBuilder:
-    def __init__(self, step_id: int = 1, interruptions: Interruptions | None = None) -> None:
-        self._step_id = step_id
+    """`step` says which recurrent states each slot reads and writes. Warm-up needs none."""
+
+    def __init__(
+        self, step: Step | None = None, interruptions: Interruptions | None = None
+    ) -> None:
+        step = step or Step(1)
+        self._step_id = step.id
+        pairs = zip(step.source_states, step.target_states, strict=True)
+        self._source_and_target = dict(zip(step.slots, pairs, strict=False))  # or there are none
+        self._snapshots = {(step.slots[s.request], s.tokens): s.state for s in step.snapshots}
         self._interruptions = interruptions or Interruptions()
         self._slots: list[int] = []
         self._positions: list[int] = []
@@ -45,9 +33,15 @@ class BatchBuilder:
         self._masks: dict[int, Mask] = {}
 
     def add(
-        self, slot: int, first: int, end: int, targets: Iterable[int], masks: Sequence[Mask] = ()
+        self,
+        slot: int,
+        first: int,
+        end: int,
+        targets: Iterable[int],
+        drafts: int = 0,
+        masks: Sequence[Mask] = (),
     ) -> None:
-        """Add a request's rows for the positions from `first` up to `end`.
+        """Add a request's rows for the positions from `first` up to `end`, and then its drafts'.
 
         `targets` are the positions to sample or score, and `masks` apply to the last of those.
         """
@@ -55,8 +49,14 @@ class BatchBuilder:
         self._output_rows += [target + offset for target in targets]
         if masks:
             self._masks.update(enumerate(masks, len(self._output_rows) - len(masks)))
-        self._slots += [slot] * (end - first)
-        self._positions += range(first, end)
+        positions = range(first, end + drafts)
+        self._slots += [slot] * len(positions)
+        self._positions += positions
+        if pair := self._source_and_target.get(slot):
+            self._states += [
+                (*pair, end, self._snapshots.get((slot, position + 1), NO_BLOCK))
+                for position in positions
+            ]
         self._request_starts.append(len(self._slots))
 
     def add_encoded(self, slot: int, length: int, output: int, second_segment: int | None) -> None:
@@ -65,13 +65,6 @@ class BatchBuilder:
         self._horizons += [length - 1] * length
         in_first = length if second_segment is None else min(second_segment, length)
         self._segments += [0] * in_first + [1] * (length - in_first)
-
-    def add_states(self, use: StateUse, first_draft: int) -> None:
-        """Set the recurrent states of the request that was added last."""
-        self._states += [
-            (use.source, use.target, first_draft, use.snapshots.get(position + 1, NO_BLOCK))
-            for position in self._positions[self._request_starts[-2] :]
-        ]
 
     def is_interrupted(self) -> bool:
         return self._interruptions.drops(self._step_id)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -89,6 +90,7 @@ class Experts(NamedTuple):
     activation: Activation
 
 
+@dataclass(eq=False)
 class Ops(ABC):
     """The operations that models are written against.
 
@@ -96,25 +98,18 @@ class Ops(ABC):
     not depend on the batch.
     """
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        shape: ModelConfig,
-        communicator: Communicator,
-        cache_groups: CacheGroups,
-    ) -> None:
-        self.config = config
-        self.shape = shape
-        self.communicator = communicator
-        self.cache_groups = cache_groups
-        self.shard = Shard(communicator.rank, communicator.size)
-        parts = [
-            Shard(rank, communicator.size).part(shape.vocab_size)
-            for rank in range(communicator.size)
-        ]
-        self.vocabulary = parts[communicator.rank]
+    config: EngineConfig
+    shape: ModelConfig
+    communicator: Communicator
+    cache_groups: CacheGroups
+
+    def __post_init__(self) -> None:
+        ranks = self.communicator.size
+        self.shard = Shard(self.communicator.rank, ranks)
+        parts = [Shard(rank, ranks).part(self.shape.vocab_size) for rank in range(ranks)]
+        self.vocabulary = parts[self.shard.rank]
         self.vocabulary_widths = list(map(len, parts))
-        speculation = config.speculative_config
+        speculation = self.config.speculative_config
         self.max_drafts = speculation.num_speculative_tokens if speculation else 0
 
     @cached_property

@@ -9,16 +9,7 @@ from torch.nn import functional
 
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.sharding import threads_for
-from camshaft.workers.backends.batch import (
-    FIRST_DRAFT,
-    SNAPSHOT,
-    SOURCE_STATE,
-    TARGET_STATE,
-    Batch,
-    Finished,
-    Samples,
-    Vectors,
-)
+from camshaft.workers.backends.batch import SNAPSHOT, Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,
@@ -159,15 +150,16 @@ class ReferenceBackend(Backend):
         results = []
         for first, end in pairwise(batch.request_starts):
             position = int(batch.positions[first])
-            uses = batch.states[first:end].tolist()
-            source = self._states.get((rule.layer, uses[0][SOURCE_STATE])) if position else None
-            outputs, states = run_request(rule, projected[first:end], position, source)
+            source, target, first_draft, _ = batch.states[first].tolist()
+            before = self._states.get((rule.layer, source)) if position else None
+            outputs, states = run_request(rule, projected[first:end], position, before)
             results.append(outputs)
-            kept = states[uses[0][FIRST_DRAFT] - position]._replace(inputs=states[-1].inputs)
-            self._states[rule.layer, uses[0][TARGET_STATE]] = kept
-            for use, state in zip(uses, states[1:], strict=True):
-                if use[SNAPSHOT] != NO_BLOCK:
-                    self._states[rule.layer, use[SNAPSHOT]] = state
+            kept = states[first_draft - position]._replace(inputs=states[-1].inputs)
+            self._states[rule.layer, target] = kept
+            snapshots = batch.states[first:end, SNAPSHOT].tolist()
+            for snapshot, state in zip(snapshots, states[1:], strict=True):
+                if snapshot != NO_BLOCK:
+                    self._states[rule.layer, snapshot] = state
         return torch.cat(results)
 
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:

@@ -8,8 +8,8 @@ from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
 
 
-def create_drafter(start: Start, communicator: Communicator) -> Drafter | None:
+def create_drafter(start: Start, communicator: Communicator) -> Drafter:
     if start.draft_model:
         return DraftModel(load_backend(start, start.draft_model, communicator))
     settings = start.config.speculative_config
-    return NgramDrafter(settings) if settings else None
+    return NgramDrafter(settings) if settings else Drafter()

@@ -5,24 +5,18 @@ temperature. It runs every token that the target runs, so that cached prefixes s
 """
 
 import time
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from camshaft.protocol.steps import Step
-from camshaft.workers.backends.batch_builder import BatchBuilder, StateUse, find_state_uses
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.interface import Backend
-from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.drafters.interface import Drafter
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
 
-class _Request(NamedTuple):
-    slot: int
-    end: int  # the position after its known tokens
-    drafts: int
-    states: StateUse | None
-
-
-class DraftModel:
+class DraftModel(Drafter):
     # The drafter never computes KV for its own last draft. If all drafts are accepted, it has one
     # token to catch up on in the next step: the extra row. If the request is preempted just then,
     # its caches miss that token, which can make later drafts worse but never changes an answer.
@@ -32,38 +26,35 @@ class DraftModel:
         self.backends = [backend]
         self._computed: dict[int, int] = {}
 
-    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> Proposal:
+    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> float:
         self._computed |= {admission.slot: admission.computed for admission in step.admissions}
-        requests = []
-        columns = step.slots, step.num_tokens, step.num_drafts, find_state_uses(step)
-        for slot, count, drafts, states in zip(*columns, strict=True):
+        requests = []  # each one's slot, the position after its known tokens, and its drafts
+        for slot, count, drafts in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
             computed = tables.states[slot].computed
             self._computed[slot] = min(self._computed[slot], computed)  # forget rejected drafts
-            requests.append(_Request(slot, computed + count, drafts, states))
+            requests.append((slot, computed + count, drafts))
 
-        completed = self._run(requests, 0, tables, BatchBuilder(step.id, interruptions))
+        def run_turn(turn: int, step: Step) -> bool:
+            """Make each request's draft number `turn`. Returns False if it was interrupted."""
+            batch = BatchBuilder(step, interruptions)
+            for slot, end, drafts in requests:
+                batch.add(slot, self._computed[slot], end, [end + turn] if drafts else [], turn)
+            samples = self.backends[0].launch(batch.build()).wait()
+            if samples is None:
+                return False
+            tokens = iter(samples.tokens.tolist())
+            for slot, end, drafts in requests:
+                self._computed[slot] = end + turn
+                if drafts:
+                    tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE
+            return True
+
+        if not run_turn(0, step):
+            return 0.0
         started = time.perf_counter()
+        step = replace(step, source_states=step.target_states)  # go on from what turn 0 wrote
         for turn in range(1, max(step.num_drafts)):
-            if not completed:
+            requests = [(slot, end, drafts) for slot, end, drafts in requests if drafts > turn]
+            if not run_turn(turn, step):
                 break
-            requests = [request for request in requests if request.drafts > turn]
-            completed = self._run(requests, turn, tables, BatchBuilder(step.id, interruptions))
-        return Proposal(step.num_drafts, time.perf_counter() - started)
-
-    def _run(
-        self, requests: list[_Request], turn: int, tables: SlotTables, batch: BatchBuilder
-    ) -> bool:
-        """Make each request's draft number `turn`. Returns False if the step was interrupted."""
-        for slot, end, drafts, states in requests:
-            batch.add(slot, self._computed[slot], end + turn, [end + turn] if drafts else [])
-            if states:  # later turns go on from what the first has written
-                batch.add_states(states._replace(source=states.target) if turn else states, end)
-        samples = self.backends[0].launch(batch.build()).wait()
-        if samples is None:
-            return False
-        tokens = iter(samples.tokens.tolist())
-        for slot, end, drafts, _ in requests:
-            self._computed[slot] = end + turn
-            if drafts:
-                tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE
-        return True
+        return time.perf_counter() - started

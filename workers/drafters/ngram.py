@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from camshaft.config import SpeculativeConfig
 from camshaft.protocol.steps import Step
-from camshaft.workers.backends.interface import Backend
-from camshaft.workers.drafters.interface import Proposal
+from camshaft.workers.drafters.interface import Drafter
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.slots import SlotTables
 
@@ -21,17 +20,14 @@ class _History:
     distance: int = 0  # back to the passage that was last copied
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Indexes each token once, as it is computed, so a step's cost doesn't grow with context."""
 
-    extra_rows = 0
-
     def __init__(self, settings: SpeculativeConfig) -> None:
-        self.backends: list[Backend] = []
         self._sizes = settings.ngram_sizes
         self._histories: dict[int, _History] = {}
 
-    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> Proposal:
+    def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> float:
         self._histories |= {admission.slot: _History() for admission in step.admissions}
         counts = []
         for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
@@ -43,7 +39,8 @@ class NgramDrafter:
             if drafts:
                 table[end : end + len(drafts)] = drafts
             counts.append(len(drafts))
-        return Proposal(counts)
+        step.num_drafts = counts
+        return 0.0
 
     def _extend(self, history: _History, new_tokens: list[int]) -> None:
         """Index new tokens.

@@ -7,7 +7,7 @@ from camshaft.workers.models.layer_inputs import InputGate, LayerInputs
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.mixers import MIXERS
 from camshaft.workers.models.residual import Residual
-from camshaft.workers.models.rotary import Angles, load_frequencies
+from camshaft.workers.models.rotary import Angles, Rotary
 
 
 class Layer:
@@ -39,25 +39,22 @@ class Layer:
 class Decoder:
     def __init__(self, load: Loader) -> None:
         shape = load.shape
-        ops = load.ops
-        names = load.names
-        self._shape = shape
-        self._ops = ops
+        self._ops = load.ops
         self._embedding, self.head = load.embedding_and_head()
         self._positions = load.positions()
         self._inputs = LayerInputs(load) if shape.hidden_size_per_layer_input else None
         self._layers = [Layer(each, load.for_layer(n), n) for n, each in enumerate(shape.layers)]
         self._norm = load.norm(
-            names.final_norm, scale=1 if shape.pooler else 1 / shape.logits_scaling
+            load.names.final_norm, scale=1 if shape.pooler else 1 / shape.logits_scaling
         )
-        self._frequencies = load_frequencies(shape, ops)
+        self._rotary = Rotary(load.ops)
 
     def forward(self) -> Rows:
         ops = self._ops
-        hidden = ops.sum_over_ranks(ops.embed(self._embedding, self._shape.embedding_multiplier))
+        hidden = ops.sum_over_ranks(ops.embed(self._embedding, ops.shape.embedding_multiplier))
         if self._positions is not None:
             hidden = ops.add(hidden, ops.embed_positions(self._positions))
-        angles = Angles(ops, self._frequencies)
+        angles = self._rotary.angles()
         inputs = self._inputs.compute(hidden) if self._inputs else [None] * len(self._layers)
         for layer, layer_input in zip(self._layers, inputs, strict=True):
             hidden = layer.forward(hidden, angles, layer_input)

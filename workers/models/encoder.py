@@ -6,7 +6,6 @@ from camshaft.workers.models.feed_forwards import Mlp
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.mixers import AttentionMixer
 from camshaft.workers.models.residual import Residual
-from camshaft.workers.models.rotary import Angles
 
 
 class EncoderLayer:
@@ -23,10 +22,10 @@ class EncoderLayer:
         pools_one_token = shape.pooler and not shape.pooler.reads_all_tokens
         self._keeps_output_rows = pools_one_token and index == len(shape.layers) - 1
 
-    def forward(self, hidden: Rows, angles: Angles) -> Rows:
+    def forward(self, hidden: Rows) -> Rows:
         ops = self._ops
         add_linear = self._residual.add_linear
-        mixed = self._mixer.mix(hidden, angles)
+        mixed = self._mixer.mix(hidden, angles={})
         if self._keeps_output_rows:
             hidden = ops.keep_output_rows(hidden)
             mixed = ops.keep_output_rows(mixed)
@@ -56,8 +55,7 @@ class Encoder:
         hidden = ops.add(hidden, ops.embed_segments(self._segments))
         hidden = ops.add(hidden, ops.embed_positions(self._positions))
         hidden = ops.normalize(hidden, self._norm)
-        no_angles = Angles(ops, {})
         for layer in self._layers:
-            hidden = layer.forward(hidden, no_angles)
+            hidden = layer.forward(hidden)
             ops.end_layer()
         return hidden

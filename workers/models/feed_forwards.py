@@ -13,7 +13,6 @@ from camshaft.protocol.model_config import DenseConfig, ExpertsConfig
 from camshaft.workers.backends.interface import Activation, Experts, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.residual import Residual
-from camshaft.workers.weights.matrices import Stored
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since tanh(x) = 2 sigmoid(2x) - 1
 ACTIVATIONS = {
@@ -105,29 +104,23 @@ def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:
     names = load.names
     count = config.num_experts
     size = config.moe_intermediate_size
-    down_shape = count, load.shape.hidden_size, size
-    down = load.experts(names.experts_down, down_shape, load.shard.part(size), axis=2)
+    width = load.shape.hidden_size
+    inner = load.shard.part(size)
+    down = load.experts(names.experts_down, (count, width, size), inner, axis=2)
+    if names.experts_gate and not any(map(load.has, names.experts_gate_and_up)):
+        apart = names.experts_gate, names.experts_up
+        gate_and_up = [load.experts(each, (count, size, width), inner, axis=1) for each in apart]
+    else:
+        fused = names.experts_gate_and_up
+        halves = inner, range(size + inner.start, size + inner.stop)
+        gate_and_up = [load.experts(fused, (count, 2 * size, width), h, axis=1) for h in halves]
     scales = load.floats(names.expert_scales, count) if names.expert_scales else np.ones(count)
     return Experts(
         count=count,
         chosen=config.num_experts_per_tok,
         normalizes=config.norm_topk_prob,
         scales=ops.load_parameter(scales),
-        gate_and_up=ops.load_experts(_read_gates_and_ups(config, load), count),
+        gate_and_up=ops.load_experts(gate_and_up, count),
         down=ops.load_experts([down], count),
         activation=ACTIVATIONS[load.shape.activation],
     )
-
-
-def _read_gates_and_ups(config: ExpertsConfig, load: Loader) -> list[Stored]:
-    names = load.names
-    count = config.num_experts
-    size = config.moe_intermediate_size
-    width = load.shape.hidden_size
-    inner = load.shard.part(size)
-    if names.experts_gate and not any(map(load.has, names.experts_gate_and_up)):
-        apart = names.experts_gate, names.experts_up
-        return [load.experts(each, (count, size, width), inner, axis=1) for each in apart]
-    halves = inner, range(size + inner.start, size + inner.stop)
-    shape = count, 2 * size, width
-    return [load.experts(names.experts_gate_and_up, shape, half, axis=1) for half in halves]

@@ -10,7 +10,6 @@ class LayerInputs:
 
     def __init__(self, load: Loader) -> None:
         self._ops = load.ops
-        self._shape = load.shape
         names = load.names
         self._width = load.shape.hidden_size_per_layer_input
         hidden = load.shape.hidden_size
@@ -24,8 +23,8 @@ class LayerInputs:
         width = self._width
         inputs = []
         looked_up = ops.sum_over_ranks(ops.embed(self._table, width**0.5))
-        projected = ops.scale(ops.linear(embedded, self._projection), self._shape.hidden_size**-0.5)
-        for first in range(0, len(self._shape.layers) * width, width):
+        projected = ops.scale(ops.linear(embedded, self._projection), ops.shape.hidden_size**-0.5)
+        for first in range(0, len(ops.shape.layers) * width, width):
             normed = ops.normalize(ops.columns(projected, first, width), self._norm)
             inputs.append(
                 ops.scale(ops.add(normed, ops.columns(looked_up, first, width)), 0.5**0.5)

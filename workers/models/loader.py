@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Matrix, Norm, Ops
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack, take_rows
@@ -19,24 +18,23 @@ class Loader:
     and the last is row-parallel. So ranks need just one all-reduce after each.
     """
 
-    def __init__(
-        self, shape: ModelConfig, checkpoint: Checkpoint, ops: Ops, prefix: str = ""
-    ) -> None:
-        self.shape = shape
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, prefix: str = "") -> None:
+        self.shape = ops.shape
         self.ops = ops
         self._checkpoint = checkpoint
         self._prefix = prefix
-        self.names = shape.tensor_names
+        self.names = ops.shape.tensor_names
         self.shard = ops.shard
 
     def for_layer(self, index: int) -> "Loader":
-        return Loader(self.shape, self._checkpoint, self.ops, self.names.layer.format(index) + ".")
+        return Loader(self._checkpoint, self.ops, self.names.layer.format(index) + ".")
 
     def has(self, full_name: str) -> bool:
         return self._prefix + full_name in self._checkpoint
 
-    def floats(self, full_name: str, *shape: int) -> NDArray[np.float32]:
-        return stack([self._checkpoint.read(self._prefix + full_name, *shape)]).astype(np.float32)
+    def floats(self, full_name: str, *shape: int, part: range | None = None) -> NDArray[np.float32]:
+        stored = self._checkpoint.read(self._prefix + full_name, *shape, part=part)
+        return stack([stored]).astype(np.float32)
 
     def norm(self, name: str, width: int | None = None, scale: float = 1.0) -> Norm:
         width = width or self.shape.hidden_size
@@ -81,9 +79,8 @@ class Loader:
         name = self.names.head
         if shape.tie_word_embeddings and not self.has(f"{name}.weight"):
             name = self.names.embedding
-        size = (shape.vocab_size, shape.hidden_size)
         part = range(token, token + 1)
-        return stack([self._checkpoint.read(f"{name}.weight", *size, part=part)]).astype(np.float32)
+        return self.floats(f"{name}.weight", shape.vocab_size, shape.hidden_size, part=part)
 
     def token_table(self, name: str, width: int) -> Stored:
         size = self.shape.vocab_size
@@ -101,7 +98,6 @@ class Loader:
         return self.ops.load_table(self._checkpoint.read(f"{name}.weight", *size, part=rows))
 
     def replicated_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """Load a matrix that is replicated on every rank."""
         weight = self._checkpoint.read(f"{self._prefix}{name}.weight", outputs, inputs)
         return self.ops.load_matrix([weight])
 

@@ -22,7 +22,7 @@ class Mixer(Protocol):
 class AttentionMixer:
     def __init__(self, config: AttentionConfig, load: Loader, layer: int) -> None:
         self._ops = load.ops
-        self._config = config
+        self._rotary = config.rotary, config.head_dim
         names = load.names
         dim = config.head_dim
         heads, kv_heads = config.heads(load.shard)
@@ -40,13 +40,12 @@ class AttentionMixer:
             key_norm=load.norm_if_any(names.key_norm if has_kv else None, dim),
             normalizes_values=config.normalizes_values,
         )
-        query, key, value = self._find_qkv(names.qkv, heads, kv_heads)
+        query, key, value = _find_qkv(config, names.qkv, heads, kv_heads)
         self._gate = None
         if config.has_output_gate:
-            name = query[0]
-            size = 2 * query[1]
-            query = name, size, _columns([2 * head for head in heads], dim)
-            gate = name, size, _columns([2 * head + 1 for head in heads], dim)
+            name, size, _ = query
+            query = name, 2 * size, _columns([2 * head for head in heads], dim)
+            gate = name, 2 * size, _columns([2 * head + 1 for head in heads], dim)
             self._gate = load.ops.load_matrix(*load.column_parallel([gate], has_bias))
         parts = [query, key, key if config.values_from_keys else value] if has_kv else [query]
         self._qkv = load.ops.load_matrix(*load.column_parallel(parts, has_bias))
@@ -56,24 +55,10 @@ class AttentionMixer:
 
     def mix(self, x: Rows, angles: Angles) -> Rows:
         ops = self._ops
-        attended = ops.attend(ops.linear(x, self._qkv), angles.of(self._config), self._attention)
+        attended = ops.attend(ops.linear(x, self._qkv), angles.get(self._rotary), self._attention)
         if self._gate is None:
             return attended
         return ops.multiply_by_sigmoid(attended, ops.linear(x, self._gate))
-
-    def _find_qkv(self, names: tuple[str, ...], heads: range, kv_heads: range) -> list[Part]:
-        config = self._config
-        dim = self._config.head_dim
-        queries = config.num_attention_heads * dim
-        keys = config.num_key_value_heads * dim
-        sizes = [queries, keys, keys]
-        starts = [0, 0, 0]
-        if len(names) == 1:  # fused
-            names = names * 3
-            sizes = [sum(sizes)] * 3
-            starts = [0, queries, queries + keys]
-        parts = zip(names, sizes, (heads, kv_heads, kv_heads), starts, strict=True)
-        return [(name, size, _span(held, dim, start)) for name, size, held, start in parts]
 
 
 class DeltaRuleMixer:
@@ -130,6 +115,22 @@ MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {
     AttentionConfig: AttentionMixer,
     DeltaRuleConfig: DeltaRuleMixer,
 }
+
+
+def _find_qkv(
+    config: AttentionConfig, names: tuple[str, ...], heads: range, kv_heads: range
+) -> list[Part]:
+    dim = config.head_dim
+    queries = config.num_attention_heads * dim
+    keys = config.num_key_value_heads * dim
+    sizes = [queries, keys, keys]
+    starts = [0, 0, 0]
+    if len(names) == 1:  # fused
+        names = names * 3
+        sizes = [sum(sizes)] * 3
+        starts = [0, queries, queries + keys]
+    parts = zip(names, sizes, (heads, kv_heads, kv_heads), starts, strict=True)
+    return [(name, size, _span(held, dim, start)) for name, size, held, start in parts]
 
 
 def _span(heads: range, dim: int, start: int = 0) -> range:

@@ -5,32 +5,29 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.model_config import AttentionConfig, ModelConfig, RotaryConfig
-from camshaft.workers.backends.interface import Ops, Parameter, Rows
+from camshaft.protocol.model_config import RotaryConfig
+from camshaft.workers.backends.interface import Ops, Rows
 
-Frequencies = dict[tuple[RotaryConfig | None, int], Parameter]  # by options and head size
+Angles = dict[tuple[RotaryConfig | None, int], Rows]  # a step's, by options and head size
 
 
-class Angles:
-    """A step's rotary angles, computed once for all layers with the same settings."""
+class Rotary:
+    """Computes a step's angles, once for all layers with the same options and head size."""
 
-    def __init__(self, ops: Ops, frequencies: Frequencies) -> None:
-        self._angles = {
-            (rotary, dim): ops.rotary_angles(values, (rotary and rotary.attention_factor) or 1.0)
-            for (rotary, dim), values in frequencies.items()
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        kinds = dict.fromkeys((each.rotary, each.head_dim) for each in ops.shape.attention_layers)
+        self._frequencies = {
+            (rotary, dim): ops.load_parameter(rotary_frequencies(rotary, dim))
+            for rotary, dim in kinds
+            if rotary
         }
 
-    def of(self, attention: AttentionConfig) -> Rows | None:
-        return self._angles.get((attention.rotary, attention.head_dim))
-
-
-def load_frequencies(shape: ModelConfig, ops: Ops) -> Frequencies:
-    kinds = dict.fromkeys((mixer.rotary, mixer.head_dim) for mixer in shape.attention_layers)
-    return {
-        (rotary, dim): ops.load_parameter(rotary_frequencies(rotary, dim))
-        for rotary, dim in kinds
-        if rotary
-    }
+    def angles(self) -> Angles:
+        return {
+            (rotary, dim): self._ops.rotary_angles(values, rotary.attention_factor or 1.0)
+            for (rotary, dim), values in self._frequencies.items()
+        }
 
 
 def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:

@@ -3,23 +3,21 @@
 from camshaft.protocol.messages import NO_LOGPROBS, Sampling, TokenScore
 from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
 from camshaft.workers.backends.batch import Batch, Launched, Samples
-from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.sampling.constraint import Constraint
-from camshaft.workers.slots import PENDING, SlotState
+from camshaft.workers.slots import SlotState
 
 
 class GenerationRunner(Runner[Samples]):
-    def _build_batch(
-        self, step: Step, states: list[SlotState[Sampling]], num_drafts: list[int]
-    ) -> tuple[Batch, list[list[int]]]:
-        """Build the batch, and lower `num_drafts` in place where a grammar rules a draft out."""
-        batch = BatchBuilder(step.id, self.interruptions)
+    def _add_rows(self, batch: BatchBuilder, step: Step) -> list[list[int]]:
+        """Where a grammar rules a draft out, this lowers `step.num_drafts`."""
         all_targets = []
-        state_uses = find_state_uses(step)
-        for row, (slot, state) in enumerate(zip(step.slots, states, strict=True)):
+        num_drafts = step.num_drafts
+        for row, slot in enumerate(step.slots):
+            state = self.tables.states[slot]
             first = state.computed
-            end = state.computed + step.num_tokens[row]
+            end = first + step.num_tokens[row]
             masks = []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
@@ -28,61 +26,20 @@ class GenerationRunner(Runner[Samples]):
                     masks = constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
                     num_drafts[row] = len(masks) - 1
                 targets += range(end, end + num_drafts[row] + 1)
-            batch.add(slot, first, end + num_drafts[row], targets, masks)
-            if state_use := state_uses[row]:
-                batch.add_states(state_use, first_draft=end)
+            batch.add(slot, first, end, targets, num_drafts[row], masks)
             all_targets.append(targets)
-        return batch.build(), all_targets
+        return all_targets
 
     def _constraint(self, state: SlotState[Sampling], batch: BatchBuilder) -> Constraint | None:
-        """Get or create a request's `Constraint`.
-
-        Returns None if it needs none, or if the step is interrupted while its grammar compiles.
-        """
-        sampling = state.task
-        matcher = None
-        calls = None
-        if state.constraint or not sampling.needs_masks:
-            return state.constraint
-        # Ranks take different times to compile, so they couldn't poll at the same points.
-        should_stop = batch.is_interrupted if self.backend.communicator.size == 1 else lambda: False
-        if sampling.grammar and not (
-            matcher := self.grammars.new_matcher(sampling.grammar, should_stop)
-        ):
-            return None
-        if sampling.call_grammar:
-            if not (call_matcher := self.grammars.new_matcher(sampling.call_grammar, should_stop)):
-                return None
-            calls = self.grammars.new_strict_calls(call_matcher, sampling)
-        eos = self._start.eos_token_ids
-        vocab_size = self._start.model.shape.vocab_size
-        state.constraint = Constraint(
-            sampling,
-            matcher,
-            state.prompt_length,
-            eos,
-            vocab_size,
-            self._start.suppressed_token_ids,
-            calls,
-        )
+        """Returns None if none is needed, or if the step is interrupted while it is compiled."""
+        if not state.constraint and state.task.needs_masks:
+            # Ranks take different times to compile, so they couldn't poll at the same points.
+            stop = batch.is_interrupted if self.backend.communicator.size == 1 else lambda: False
+            state.constraint = self.grammars.new_constraint(state.task, state.prompt_length, stop)
         return state.constraint
 
     def _launch(self, batch: Batch) -> Launched[Samples]:
         return self.backend.launch(batch)
-
-    def _advance(
-        self, step: Step, states: list[SlotState[Sampling]], num_drafts: list[int]
-    ) -> None:
-        """Count each slot's computed tokens, and one sampled token if it has caught up.
-
-        Accepted drafts are added in `_record`.
-        """
-        requests = zip(step.slots, states, step.num_tokens, num_drafts, strict=True)
-        for slot, state, count, drafts in requests:
-            state.computed += count
-            if state.computed == state.length:
-                self.tables.tokens[slot, state.length + drafts] = PENDING
-                state.length += 1
 
     def _record(self, running: RunningStep[Samples], samples: Samples) -> StepResult:
         result = StepResult(running.step.id, [])

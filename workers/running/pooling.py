@@ -7,11 +7,10 @@ from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Pooling, Start
 from camshaft.protocol.steps import NOT_FINITE, Step, StepResult
 from camshaft.workers.backends.batch import Batch, Launched, Vectors
-from camshaft.workers.backends.batch_builder import BatchBuilder, find_state_uses
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner, RunningStep
-from camshaft.workers.slots import SlotState
 
 _MIN_NORM = 1e-12  # as in torch, so that a vector of zeros stays zero
 
@@ -19,26 +18,17 @@ _MIN_NORM = 1e-12  # as in torch, so that a vector of zeros stays zero
 class PoolingRunner(Runner[Vectors]):
     """Runs a decoder with a pooler. Its inputs are chunked and prefix-cached like any prompt."""
 
-    def _build_batch(
-        self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
-    ) -> tuple[Batch, list[list[int]]]:
-        batch = BatchBuilder(step.id, self.interruptions)
+    def _add_rows(self, batch: BatchBuilder, step: Step) -> list[list[int]]:
         targets = []
-        rows = zip(step.slots, states, step.num_tokens, find_state_uses(step), strict=True)
-        for slot, state, count, state_use in rows:
+        for slot, count in zip(step.slots, step.num_tokens, strict=True):
+            state = self.tables.states[slot]
             end = state.computed + count
             targets.append([end] if end == state.length else [])
             batch.add(slot, state.computed, end, targets[-1])
-            if state_use:
-                batch.add_states(state_use, first_draft=end)
-        return batch.build(), targets
+        return targets
 
     def _launch(self, batch: Batch) -> Launched[Vectors]:
         return self.backend.launch_pooling(batch)
-
-    def _advance(self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]) -> None:
-        for state, count in zip(states, step.num_tokens, strict=True):
-            state.computed += count
 
     def _record(self, running: RunningStep[Vectors], vectors: Vectors) -> StepResult:
         result = StepResult(running.step.id, [[] for _ in running.states])
@@ -66,20 +56,18 @@ class EncoderRunner(PoolingRunner):
         super().__init__(start, signals, communicator)
         self.ready = replace(self.ready, num_blocks=0, groups=CacheGroups(full=0))
 
-    def _size_caches(self, communicator: Communicator, steps_in_flight: int) -> CacheSize:
+    def _size_caches(self, steps_in_flight: int) -> CacheSize:
         config = self._start.config
         assert config.max_model_len
         # Each input's last block may be partly empty.
         scratch_blocks = config.token_budget // config.block_size + config.max_num_seqs
         return CacheSize(scratch_blocks, config.max_model_len, self.backend.cache_groups)
 
-    def _build_batch(
-        self, step: Step, states: list[SlotState[Pooling]], num_drafts: list[int]
-    ) -> tuple[Batch, list[list[int]]]:
+    def _add_rows(self, batch: BatchBuilder, step: Step) -> list[list[int]]:
         self.tables.assign_scratch_blocks(step.slots, step.num_tokens)
-        batch = BatchBuilder(step.id, self.interruptions)
         pooler = self._start.model.shape.pooler
-        for slot, state in zip(step.slots, states, strict=True):
+        for slot in step.slots:
+            state = self.tables.states[slot]
             output = 0 if pooler and pooler.mode == "cls" else state.length - 1
             batch.add_encoded(slot, state.length, output, state.task.second_segment)
-        return batch.build(), [[state.length] for state in states]
+        return [[length] for length in step.num_tokens]

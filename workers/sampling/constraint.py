@@ -1,12 +1,11 @@
 """Computes which tokens a request may sample next, as a mask with one bit for each token."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.messages import Sampling
+from camshaft.protocol.messages import Sampling, Start
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -30,26 +29,24 @@ class Constraint:
 
     def __init__(
         self,
+        start: Start,
         sampling: Sampling,
+        prompt_length: int,
         matcher: "LLMatcher | None",
-        start: int,
-        eos: list[int],
-        vocab_size: int,
-        suppressed: Iterable[int] = (),
         calls: "StrictCalls | None" = None,
     ) -> None:
         self._matcher = matcher
         self._thinking = sampling.thinking
-        self._eos = eos
-        self._consumed = self._thought_start = start
-        self._words = -(-vocab_size // 32)
-        self._unsuppressed = ~_only(suppressed, self._words)
+        self._eos = start.eos_token_ids
+        self._consumed = self._thought_start = prompt_length
+        self._words = -(-start.model.shape.vocab_size // 32)
+        self._unsuppressed = ~_only(start.suppressed_token_ids, self._words)
         self._is_thinking = bool(self._thinking and self._thinking.has_begun)
         self._may_think = bool(self._thinking) and not self._is_thinking
         self._openings = sampling.call_openings  # the rest of each opening that still matches
-        self._banned = _BannedSequences(sampling.banned_sequences, start)
+        self._banned = _BannedSequences(sampling.banned_sequences, prompt_length)
         self._calls = calls
-        self._stops = [*eos, *sampling.stop_token_ids]
+        self._stops = self._eos + sampling.stop_token_ids
         self._is_stuck = False
 
     @property
@@ -106,7 +103,7 @@ class Constraint:
             self._thought_start = self._consumed
         elif self._matcher and token not in self._eos:  # only a step that ran ahead passes an EOS
             rests = [opening[1:] for opening in self._openings if opening[0] == token]
-            if [] in rests or (rests and not allows(self._grammar_mask(self._matcher), token)):
+            if [] in rests or (rests and not allows(_next_mask(self._matcher, self._words), token)):
                 self._matcher = None
                 self._openings = []
             else:
@@ -125,7 +122,7 @@ class Constraint:
         mask = np.full(self._words, 0xFFFFFFFF, np.uint32)
         if thinking and self._is_thinking:
             if thinking.budget is not None and len(tokens) - self._thought_start >= thinking.budget:
-                return _with(np.zeros_like(mask), [thinking.end_token]) & self._unsuppressed
+                return _only([thinking.end_token], self._words) & self._unsuppressed
             if self._matcher:  # the grammar's answer must still follow
                 mask = _without(mask, self._eos)
             if self._calls and not self._calls.may_end:
@@ -134,13 +131,10 @@ class Constraint:
             further = [opening[0] for opening in self._openings]
             if thinking and self._may_think:
                 further.append(thinking.start_token)
-            mask = _with(self._grammar_mask(self._matcher), further)
+            mask = _with(_next_mask(self._matcher, self._words), further)
         if self._calls and not self._is_thinking:
             mask = mask & self._calls.mask()
         return _without(mask, self._banned.after(tokens)) & self._unsuppressed
-
-    def _grammar_mask(self, matcher: "LLMatcher") -> Mask:
-        return np.frombuffer(matcher.compute_bitmask(), np.uint32, self._words)
 
 
 class StrictCalls:
@@ -168,7 +162,7 @@ class StrictCalls:
         return self._first_rejected is None and self._matcher.is_accepting()
 
     def mask(self) -> Mask:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._special)).copy()
+        mask = _next_mask(self._matcher, len(self._special)).copy()
         if self.may_end:
             mask |= self._special
         for token, spelling in self._markers.items():
@@ -221,6 +215,10 @@ def allows(mask: Mask, token: int) -> bool:
     return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
+def _next_mask(matcher: "LLMatcher", words: int) -> Mask:
+    return np.frombuffer(matcher.compute_bitmask(), np.uint32, words)
+
+
 def _with(mask: Mask, tokens: list[int]) -> Mask:
     return mask | _only(tokens, len(mask)) if tokens else mask
 
@@ -229,9 +227,9 @@ def _without(mask: Mask, tokens: list[int]) -> Mask:
     return mask & ~_only(tokens, len(mask)) if tokens else mask
 
 
-def _only(tokens: Iterable[int], words: int) -> Mask:
+def _only(tokens: list[int], words: int) -> Mask:
     mask = np.zeros(words, np.uint32)
-    listed = np.fromiter(tokens, np.uint32)
+    listed = np.array(tokens, np.uint32)
     listed = listed[listed < 32 * words]  # a tokenizer may know more tokens than its model
     np.bitwise_or.at(mask, listed // 32, np.uint32(1) << listed % 32)
     return mask

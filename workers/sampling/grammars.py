@@ -22,7 +22,7 @@ from camshaft.protocol.messages import (
     Start,
 )
 from camshaft.protocol.schemas import without_idle_keywords
-from camshaft.workers.sampling.constraint import Mask, StrictCalls
+from camshaft.workers.sampling.constraint import Constraint, Mask, StrictCalls
 from camshaft.workers.sampling.gbnf import gbnf_to_lark, is_gbnf
 from camshaft.workers.sampling.grammar_limits import check_limits
 
@@ -73,25 +73,31 @@ class Grammars:
 
         compiling.add_done_callback(lambda _: self._threads.submit(try_out_and_answer))
 
-    def new_matcher(self, grammar: Grammar, should_stop: Callable[[], bool]) -> "LLMatcher | None":
-        """Return a fresh matcher, or None if `should_stop` turns true while the grammar compiles.
+    def new_constraint(
+        self, sampling: Sampling, prompt_length: int, should_stop: Callable[[], bool]
+    ) -> Constraint | None:
+        """Returns None if `should_stop` turns true while the request's grammars compile.
 
-        Compiling is needed only if the cache has dropped the grammar, or this worker is new.
+        Compiling is needed only if the cache has dropped a grammar, or this worker is new.
         """
-        compiling = self._compile(grammar)
-        while not compiling.done():
-            if should_stop():
-                return None
-            wait([compiling], timeout=0.002)
-        return compiling.result().matcher.deep_copy()
-
-    def new_strict_calls(self, matcher: "LLMatcher", sampling: Sampling) -> StrictCalls:
-        """Wrap the matcher of `sampling.call_grammar`."""
-        tokenizer = self._tokenizer
-        markers = sampling.call_markers
-        special = (token for token in markers if tokenizer.is_special_token(token))
-        spellings = {token: tokenizer.greedy_tokenize(markers[token]) for token in special}
-        return StrictCalls(matcher, self._special_tokens, spellings)
+        matchers: dict[Grammar | None, LLMatcher] = {}
+        for grammar in filter(None, [sampling.grammar, sampling.call_grammar]):
+            compiling = self._compile(grammar)
+            while not compiling.done():
+                if should_stop():
+                    return None
+                wait([compiling], timeout=0.002)
+            matchers[grammar] = compiling.result().matcher.deep_copy()
+        calls = None
+        if sampling.call_grammar:
+            spellings = {
+                token: self._tokenizer.greedy_tokenize(text)
+                for token, text in sampling.call_markers.items()
+                if self._tokenizer.is_special_token(token)
+            }
+            calls = StrictCalls(matchers[sampling.call_grammar], self._special_tokens, spellings)
+        matcher = matchers.get(sampling.grammar)
+        return Constraint(self._start, sampling, prompt_length, matcher, calls)
 
     def _compile(self, grammar: Grammar) -> Future[_Compiled]:
         if grammar not in self._cache:

@@ -1,5 +1,7 @@
 """Masks must depend on a request's tokens alone, however they were drafted and verified."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,18 +9,20 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from camshaft import GenerationError, SamplingParams, StructuredOutputsParams
-from camshaft.protocol.messages import Sampling, Thinking
+from camshaft.protocol.messages import Sampling, Start, Thinking
 from camshaft.workers.sampling.constraint import Constraint
 from tests.support.models import EOS, byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer()
 VOCABULARY = LLTokenizer(TOKENIZER.to_str(), eos_token=EOS)
+MODEL = SimpleNamespace(shape=SimpleNamespace(vocab_size=TOKENIZER.get_vocab_size()))
+ENGINE = Start(None, MODEL, eos_token_ids=[EOS])
 START, END, A, B, C = 0, 1, *TOKENIZER.encode("abc").ids
 
 
 def constraint(regex, **fields):
     matcher = regex and LLMatcher(VOCABULARY, grammar_from("regex", regex))
-    return Constraint(Sampling(**fields), matcher, 0, [EOS], TOKENIZER.get_vocab_size())
+    return Constraint(ENGINE, Sampling(**fields), 0, matcher)
 
 
 def allowed(mask):

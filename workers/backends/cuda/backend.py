@@ -102,8 +102,8 @@ class CudaBackend(CudaOps, Backend):
         with making_room_for("the KV cache and the graphs", "lower gpu_memory_utilization"):
             self._allocate(tables, size)
             if not self.config.enforce_eager and not self.shape.pooler:
-                self._graphs = Graphs(min(self.config.max_num_seqs, self.config.token_budget))
-                self._graphs.capture(self._make_graph)
+                most_rows = min(self.config.max_num_seqs, self.config.token_budget)
+                self._graphs = Graphs(most_rows, self._make_graph)
 
     @torch.inference_mode()
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
@@ -132,13 +132,14 @@ class CudaBackend(CudaOps, Backend):
         else:
             return Finished(None)
 
-        parts: list[tuple[Any, Tensors]] = []
+        samples = Samples.allocate(outputs, self.config.max_logprobs)
+        parts: list[tuple[Any, Any, Tensor]] = []
         for chunk, plan, uploaded in zip(chunks, plans, sampler_inputs, strict=True):
             tokens, scores = sample(self._logits(hidden[chunk]), plan, uploaded, self._tables)
-            parts.append((chunk, {"tokens": tokens}))
-            parts.append((chunk.start + plan.scored_rows, scores))
-        samples = Samples.allocate(outputs, self.config.max_logprobs)
-        return Download(samples, samples._asdict(), parts, self.device)
+            parts.append((samples.tokens, chunk, tokens))
+            scored = chunk.start + plan.scored_rows
+            parts += [(getattr(samples, name), scored, values) for name, values in scores.items()]
+        return Download(samples, parts, self.device)
 
     @torch.inference_mode()
     def launch_pooling(self, batch: Batch) -> Launched[Vectors]:
@@ -146,8 +147,7 @@ class CudaBackend(CudaOps, Backend):
         if (hidden := self._forward_unless_interrupted(batch, inputs)) is None:
             return Finished(None)
         vectors = np.empty(hidden.shape, np.float32)
-        parts = [(slice(None), {"vectors": hidden.float()})]
-        return Download(vectors, {"vectors": vectors}, parts, self.device)
+        return Download(vectors, [(vectors, slice(None), hidden.float())], self.device)
 
     def end_layer(self) -> None:
         if self._gate:
@@ -156,7 +156,7 @@ class CudaBackend(CudaOps, Backend):
     def _allocate(self, tables: SlotTables, size: CacheSize) -> None:
         """Allocate the tables and caches, with a spare block and a spare state for padding rows."""
         self._tables = DeviceTables(tables, size.blocks, self.device)
-        self._graphs = Graphs(0)
+        self._graphs = Graphs(0, self._make_graph)
         self.block_table = self._tables.blocks
         block = self.config.block_size, self.layout.token_size
         self.cache = torch.zeros(size.blocks + 1, *block, dtype=self.dtype, device=self.device)

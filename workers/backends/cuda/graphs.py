@@ -11,7 +11,10 @@ _LARGEST = 512
 
 
 class Graphs:
-    def __init__(self, most_rows: int) -> None:
+    def __init__(
+        self, most_rows: int, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]
+    ) -> None:
+        """Capture every bucket. `make` gives its input, and a function that runs the model."""
         most = min(most_rows, _LARGEST)
         sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
         self.buckets = [size for size in sizes if size < most]
@@ -19,13 +22,6 @@ class Graphs:
             self.buckets.append(most)
         # By bucket: the static input, into which each step's is copied, and a function to run.
         self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-
-    def bucket_for(self, rows: int) -> int | None:
-        index = bisect_left(self.buckets, rows)
-        return self.buckets[index] if index < len(self.buckets) else None
-
-    def capture(self, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]) -> None:
-        """Capture every bucket. `make` gives its input, and a function that runs the model."""
         pool = None
         for rows in reversed(self.buckets):  # so that the others reuse the largest one's memory
             columns, forward = make(rows)
@@ -38,6 +34,10 @@ class Graphs:
                 hidden = forward()
             pool = graph.pool()
             self._graphs[rows] = columns, partial(_replay, graph, hidden, forward)
+
+    def bucket_for(self, rows: int) -> int | None:
+        index = bisect_left(self.buckets, rows)
+        return self.buckets[index] if index < len(self.buckets) else None
 
     def run(self, bucket: int, columns: Tensor) -> Tensor:
         static_input, replay = self._graphs[bucket]

@@ -7,6 +7,7 @@ queued, so it doesn't stall. A step whose layers run faster than they are launch
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from camshaft.workers.backends.batch import Batch
 from camshaft.workers.backends.cuda.transfers import Event
@@ -18,26 +19,21 @@ class Interrupted(Exception):
     """Raised to abandon the model's `forward`."""
 
 
+@dataclass
 class LayerGate:
     """Holds the host back between the layers of one step, and raises if the step is interrupted."""
 
-    def __init__(
-        self,
-        batch: Batch,
-        record_event: Callable[[], Event],
-        while_waiting: Callable[[], None] | None,
-    ) -> None:
-        self._batch = batch
-        self._record_event = record_event
-        self._while_waiting = while_waiting
-        self._unfinished: deque[Event] = deque()  # an event for the end of each layer
+    batch: Batch
+    record_event: Callable[[], Event]
+    while_waiting: Callable[[], None] | None
+    unfinished: deque[Event] = field(default_factory=deque)  # an event for the end of each layer
 
     def end_layer(self) -> None:
-        self._unfinished.append(self._record_event())
-        if len(self._unfinished) > LAYERS_AHEAD:
-            self._unfinished.popleft().synchronize()
-            self._batch.interruptions.show_life()
-        if self._while_waiting:
-            self._while_waiting()
-        if self._batch.is_interrupted():
+        self.unfinished.append(self.record_event())
+        if len(self.unfinished) > LAYERS_AHEAD:
+            self.unfinished.popleft().synchronize()
+            self.batch.interruptions.show_life()
+        if self.while_waiting:
+            self.while_waiting()
+        if self.batch.is_interrupted():
             raise Interrupted

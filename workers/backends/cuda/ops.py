@@ -9,9 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from camshaft.config import EngineConfig
-from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
 from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
 from camshaft.workers.backends.cuda.matrices import (
@@ -23,7 +20,6 @@ from camshaft.workers.backends.cuda.matrices import (
 )
 from camshaft.workers.backends.cuda.tiles import MOST_SPLITS, Tiles, context_tokens, padded_head
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
-from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.weights.matrices import Stored, Weight
 
@@ -58,16 +54,10 @@ class CudaOps(Ops):
     cache: Tensor  # [blocks, block_size, for each layer of a group: keys and values]
     states: Tensor  # [states, floats]
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        shape: ModelConfig,
-        communicator: Communicator,
-        cache_groups: CacheGroups,
-    ) -> None:
-        super().__init__(config, shape, communicator, cache_groups)
-        self.on_gpu = config.device == "cuda"
-        self.device = torch.device(f"cuda:{communicator.rank}" if self.on_gpu else "cpu")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.on_gpu = self.config.device == "cuda"
+        self.device = torch.device(f"cuda:{self.shard.rank}" if self.on_gpu else "cpu")
         self.dtype = self._choose_dtype()
         self.kv_unit_bytes = self.dtype.itemsize
         programs_to_fill = 4  # under the interpreter
@@ -77,11 +67,11 @@ class CudaOps(Ops):
             logger.warning(
                 "The CUDA back end%s has never run on real hardware: only under Triton's "
                 'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
-                ", like NCCL across GPUs," if communicator.size > 1 else "",
+                ", like NCCL across GPUs," if self.shard.ranks > 1 else "",
             )
-        mixers = shape.attention_layers
+        mixers = self.shape.attention_layers
         widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
-        self.tiles = Tiles(config.batch_invariant, programs_to_fill, widest)
+        self.tiles = Tiles(self.config.batch_invariant, programs_to_fill, widest)
         heads = (mixer.heads(self.shard) for mixer in mixers)
         self.queries_per_kv_head = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
 

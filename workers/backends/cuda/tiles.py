@@ -4,6 +4,8 @@ Tiles must fit the shared memory of every supported GPU, which `make gpu-compile
 `batch_invariant` their shapes also don't depend on the batch, so that each sum has one order.
 """
 
+from typing import NamedTuple
+
 from triton import cdiv, next_power_of_2
 
 # The two heights of a tile: rows in a matrix multiplication, or queries in attention.
@@ -16,31 +18,31 @@ _WIDEST_FOR_MANY_QUERIES = 512  # bytes in a head
 _KEY_BYTES = 16 << 10  # in a tile of attention, which holds as many bytes of values
 
 
-class Tiles:
-    """Makes the choices that depend on the batch. `programs_to_fill` keep the whole GPU busy."""
+class Tiles(NamedTuple):
+    """Makes the choices that depend on the batch."""
 
-    def __init__(self, is_invariant: bool, programs_to_fill: int, widest_head_bytes: int) -> None:
-        self._is_invariant = is_invariant
-        self._programs_to_fill = programs_to_fill
-        self._has_wide_heads = widest_head_bytes > _WIDEST_FOR_MANY_QUERIES
+    is_invariant: bool
+    programs_to_fill: int  # so many keep the whole GPU busy
+    widest_head_bytes: int
 
     def rows(self, all_rows: int, matrices: int = 1) -> int:
         """Return the rows per tile of a multiplication whose rows are spread over `matrices`."""
-        are_few = all_rows <= FEW_ROWS * matrices and not self._is_invariant
+        are_few = all_rows <= FEW_ROWS * matrices and not self.is_invariant
         return FEW_ROWS if are_few else MANY_ROWS
 
     def queries(self, all_queries: int, requests: int) -> int:
         """Return the queries per tile of attention. `all_queries` counts those of one KV head."""
-        return FEW_ROWS if self._has_wide_heads else self.rows(all_queries, requests)
+        are_wide = self.widest_head_bytes > _WIDEST_FOR_MANY_QUERIES
+        return FEW_ROWS if are_wide else self.rows(all_queries, requests)
 
     def splits(self, programs: int) -> int:
         """Return the number of KV splits for each sequence.
 
         The context's length plays no part, so CUDA graphs stay valid.
         """
-        if self._is_invariant:
+        if self.is_invariant:
             return _INVARIANT_SPLITS
-        return int(min(cdiv(self._programs_to_fill, programs), MOST_SPLITS))
+        return int(min(cdiv(self.programs_to_fill, programs), MOST_SPLITS))
 
 
 def padded_head(dim: int) -> int:

@@ -5,7 +5,6 @@ copy that used it is done. So there are as many as there are steps in flight.
 """
 
 import weakref
-from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -52,22 +51,15 @@ def record_event(device: torch.device) -> Event:
 class Download(Generic[Result]):
     """A step's outputs on their way to the host.
 
-    `arrays` names the arrays within `result`. Each of `parts` is an index of some of their rows,
-    and the tensors that will fill those.
+    Each of `parts` is an array within `result`, an index of some of its rows, and their values.
     """
 
     def __init__(
-        self,
-        result: Result,
-        arrays: Mapping[str, NDArray[Any]],
-        parts: list[tuple[Any, Tensors]],
-        device: torch.device,
+        self, result: Result, parts: list[tuple[NDArray[Any], Any, Tensor]], device: torch.device
     ) -> None:
         self._result = result
         self._parts = [
-            (arrays[name], rows, tensor.to("cpu", non_blocking=True))
-            for rows, fields in parts
-            for name, tensor in fields.items()
+            (array, rows, tensor.to("cpu", non_blocking=True)) for array, rows, tensor in parts
         ]
         self._arrived = record_event(device)
 

@@ -19,8 +19,8 @@ from camshaft.frontend.text.answers.calls import CallParser
 from camshaft.frontend.text.answers.events import Call
 from camshaft.frontend.text.answers.strict import explain_error, strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
-from camshaft.protocol.messages import Grammar, Sampling, Thinking
-from camshaft.workers.sampling.constraint import Constraint, allows
+from camshaft.protocol.messages import Grammar, Sampling, Start, Thinking
+from camshaft.workers.sampling.constraint import allows
 from camshaft.workers.sampling.grammars import Grammars
 from tests.frontend.text.answers.test_damaged_calls import spell_calls
 from tests.support.models import EOS, byte_level_tokenizer
@@ -97,7 +97,7 @@ every_syntax = pytest.mark.parametrize("syntax", sorted(CALL_SYNTAXES.keys() - {
 def constrain(tmp_path_factory):
     TOKENIZER.save(file := str(tmp_path_factory.mktemp("strict") / "tokenizer.json"))
     model = SimpleNamespace(shape=SimpleNamespace(vocab_size=SIZE))
-    grammars = Grammars(SimpleNamespace(tokenizer_file=file, eos_token_ids=[EOS], model=model))
+    grammars = Grammars(Start(None, model, tokenizer_file=file, eos_token_ids=[EOS]))
 
     def new_constraint(syntax, schemas=SCHEMAS, **fields):
         source = strict_grammar(CALL_SYNTAXES[syntax], schemas, schemas.keys() - {"loose"})
@@ -106,15 +106,12 @@ def constrain(tmp_path_factory):
             for text in CALL_SYNTAXES[syntax].markers
             if text in MARKERS
         }
-        sampling = Sampling(call_markers=markers, thinking=THINKING, **fields)
+        calls = Grammar("calls", source)
+        sampling = Sampling(call_grammar=calls, call_markers=markers, thinking=THINKING, **fields)
         try:
-            matcher = grammars.new_matcher(Grammar("calls", source), lambda: False)
+            return grammars.new_constraint(sampling, 0, lambda: False)
         except ValueError as error:
             raise explain_error(source, str(error)) from None
-        shape = sampling.grammar and grammars.new_matcher(sampling.grammar, lambda: False)
-        return Constraint(
-            sampling, shape, 0, [EOS], SIZE, (), grammars.new_strict_calls(matcher, sampling)
-        )
 
     return new_constraint
 
