@@ -58,10 +58,12 @@ class OrderOnlyQueue(WaitingQueue):
     def first(self) -> Request | None:
         return self._queues[URGENT].first() or self._queues[BULK].first()
 
-    def _enter(self, request: Request, was_preempted: bool) -> None:
+    def add(self, request: Request, was_preempted: bool = False) -> None:
+        super().add(request)
         self._queues[request.given_priority].add(request, was_preempted)
 
-    def _leave(self, request: Request) -> None:
+    def remove(self, request: Request) -> None:
+        super().remove(request)
         self._queues[request.given_priority].remove(request)
 
 

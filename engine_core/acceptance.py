@@ -1,5 +1,7 @@
 """Estimates a request's draft acceptance rate. Its counts decay, so it follows changes."""
 
+from dataclasses import dataclass
+
 # The fraction of the counts that is kept after each step
 _DECAY_WITH_DRAFTS = 0.85
 _DECAY_WITHOUT_DRAFTS = 0.985
@@ -8,12 +10,10 @@ _PRIOR_HITS = 1.5
 _PRIOR_MISSES = 0.1
 
 
+@dataclass(slots=True)
 class Acceptance:
-    __slots__ = ("_hits", "_misses")
-
-    def __init__(self) -> None:
-        self._hits = 0.0
-        self._misses = 0.7  # a new request starts at a rate of about 2/3
+    _hits: float = 0.0
+    _misses: float = 0.7  # a new request starts at a rate of about 2/3
 
     def chance(self) -> float:
         """The probability that a draft is accepted, given that the drafts before it were."""

@@ -57,35 +57,34 @@ class Engine:
 
     def on_frontend_message(self, message: ToCore) -> None:
         scheduler = self._scheduler
-        if isinstance(message, Start) and not self._start:
-            self._start = message
-            self._executor.send(message)
-        elif isinstance(message, AddRequest) and scheduler:
-            if message.is_sibling and self._last_added:
-                message.restore_from_sibling(self._last_added)
-            self._last_added = message
-            self._outputs += scheduler.add(message, time.monotonic())
-        elif isinstance(message, Abort) and scheduler:
-            for request_id in message.ids:
-                scheduler.abort(request_id)
-        elif isinstance(message, SetPriority) and scheduler:
-            for request_id in message.ids:
-                scheduler.set_priority(request_id, message.priority)
-        elif isinstance(message, CompileGrammar) and scheduler:
-            self._executor.send(message)
-            # Workers read their messages only between steps.
-            if step_id := scheduler.interrupt_for(message.priority):
-                self._executor.interrupt(step_id)
-        elif isinstance(message, Receipt):
-            self._unread_steps -= _STEPS_PER_RECEIPT
-        elif isinstance(message, ReportLoad):
-            self._replies.append(
-                _measure_load(scheduler, self._steps_done + self._executor.heartbeat())
-                if scheduler
-                else Load()
-            )
-        else:
-            logger.warning("Dropped a %s message that came out of turn.", type(message).__name__)
+        match message:
+            case Start() if not self._start:
+                self._start = message
+                self._executor.send(message)
+            case AddRequest() if scheduler:
+                if message.is_sibling and self._last_added:
+                    message.restore_from_sibling(self._last_added)
+                self._last_added = message
+                self._outputs += scheduler.add(message, time.monotonic())
+            case Abort() if scheduler:
+                for request_id in message.ids:
+                    scheduler.abort(request_id)
+            case SetPriority() if scheduler:
+                for request_id in message.ids:
+                    scheduler.set_priority(request_id, message.priority)
+            case CompileGrammar() if scheduler:
+                self._executor.send(message)
+                # Workers read their messages only between steps.
+                if step_id := scheduler.interrupt_for(message.priority):
+                    self._executor.interrupt(step_id)
+            case Receipt():
+                self._unread_steps -= _STEPS_PER_RECEIPT
+            case ReportLoad():
+                self._replies.append(self._measure_load(scheduler) if scheduler else Load())
+            case _:
+                logger.warning(
+                    "Dropped a %s message that came out of turn.", type(message).__name__
+                )
 
     def on_worker_message(self, message: FromWorker) -> None:
         if isinstance(message, Ready):
@@ -136,15 +135,13 @@ class Engine:
         scheduler = self._scheduler
         return scheduler.config.spin_seconds if scheduler and scheduler.in_flight else 0.0
 
-
-def _measure_load(scheduler: Scheduler, progress: int) -> Load:
-    pool = scheduler.pool
-    return Load(
-        running=Counter(
-            lease.request.given_priority for lease in scheduler.holdings.running.values()
-        ),
-        waiting=Counter(request.given_priority for request in scheduler.waiting),
-        kv_cache_usage=1 - pool.num_free / pool.num_blocks if pool.num_blocks else 0.0,
-        progress=progress,
-        in_flight=scheduler.ids_in_flight(),
-    )
+    def _measure_load(self, scheduler: Scheduler) -> Load:
+        pool = scheduler.pool
+        running = scheduler.holdings.running.values()
+        return Load(
+            running=Counter(lease.request.given_priority for lease in running),
+            waiting=Counter(request.given_priority for request in scheduler.waiting),
+            kv_cache_usage=1 - pool.num_free / pool.num_blocks if pool.num_blocks else 0.0,
+            progress=self._steps_done + self._executor.heartbeat(),
+            in_flight=scheduler.ids_in_flight(),
+        )

@@ -28,6 +28,7 @@ class Request:
     arrival: int  # a sequence number
     arrival_time: float
     last_served: float
+    block_size: int
     cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
     # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.
@@ -68,15 +69,15 @@ class Request:
         """The number of leading tokens that may come from the cache: nobody needs their logits."""
         return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
 
-    def block_hash(self, logical: int, block_size: int) -> bytes:
+    def block_hash(self, logical: int) -> bytes:
         """Hash a logical block together with the previous hash, so that it names the whole prefix.
 
         The hash is cryptographic, so that nobody can craft a prompt that collides with another's.
         """
         hashes = self.block_hashes
         while len(hashes) <= logical:
-            first = len(hashes) * block_size
-            tokens = array("i", self.tokens[first : first + block_size])
+            first = len(hashes) * self.block_size
+            tokens = array("i", self.tokens[first : first + self.block_size])
             parent = hashes[-1] if hashes else self.cache_salt
             hashes.append(sha256(parent + tokens.tobytes()).digest())
         return hashes[logical]
@@ -120,7 +121,7 @@ class Lease:
     logical_indexed: int  # leading logical blocks already offered to the prefix cache
     has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
     blocks_sent: int = 0  # leading blocks that the workers know of
-    snapshots: list[tuple[int, Snapshot]] = field(default_factory=list)  # in flight, by step id
+    snapshots: list[list[Snapshot]] = field(default_factory=list)  # for each step in flight
     # Both follow from the fields above. They are stored because every step reads them.
     is_prefilling: bool = field(init=False)
     pass_key: tuple[int, bool, int] = field(init=False)
@@ -146,10 +147,12 @@ class Lease:
             return 0.0
         return cost.mask_seconds + (0.0 if self.has_started else cost.compile_seconds)
 
-    def can_take_cached_block(self, block_size: int) -> bool:
+    def can_take_cached_block(self) -> bool:
         """Whether the next block could come from the prefix cache. Valid only before it starts."""
         is_aligned = self.confirmed == self.capacity
-        return is_aligned and self.confirmed + block_size <= self.request.reusable_tokens
+        return (
+            is_aligned and self.confirmed + self.request.block_size <= self.request.reusable_tokens
+        )
 
     def wanted_tokens(self) -> int:
         """The number of tokens that are known but not yet planned. As in vLLM, a decode is 1."""

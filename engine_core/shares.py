@@ -22,7 +22,7 @@ class Share:
         self.live = 0
         self.members: dict[str | int, Share] = {}
         # The members that have requests in the waiting queue, each with a ticket that breaks ties
-        self._waiting: dict[Share, int] = {}
+        self.waiting: dict[Share, int] = {}
         self._heap: list[tuple[int, int, Share]] = []  # stale items are fixed when on top
         self._last_to_leave: Share | None = None
 
@@ -48,24 +48,20 @@ class Share:
         self.tokens += tokens
         self.parent.tokens += tokens
 
-    @property
-    def has_waiting_members(self) -> bool:
-        return bool(self._waiting)
-
     def add_waiting(self, member: "Share") -> None:
-        if member in self._waiting:
+        if member in self.waiting:
             return
         # No credit for time spent idle: it starts level with the member whose turn is next.
-        if level := self.next_member() if self._waiting else self._last_to_leave:
+        if level := self.next_member() if self.waiting else self._last_to_leave:
             member.tokens = max(member.tokens, level.tokens)
-        self._waiting[member] = ticket = next(_tickets)
+        self.waiting[member] = ticket = next(_tickets)
         heapq.heappush(self._heap, (member.tokens, ticket, member))
 
     def remove_waiting(self, member: "Share") -> None:
-        del self._waiting[member]
+        del self.waiting[member]
         self._last_to_leave = member
-        if len(self._heap) > 2 * len(self._waiting) + 64:
-            self._heap = sorted((m.tokens, ticket, m) for m, ticket in self._waiting.items())
+        if len(self._heap) > 2 * len(self.waiting) + 64:
+            self._heap = sorted((m.tokens, ticket, m) for m, ticket in self.waiting.items())
 
     def next_member(self) -> "Share":
         """The waiting member with the fewest tokens.
@@ -74,7 +70,7 @@ class Share:
         """
         while True:
             tokens, ticket, member = self._heap[0]
-            if self._waiting.get(member) != ticket:
+            if self.waiting.get(member) != ticket:
                 heapq.heappop(self._heap)
             elif tokens != member.tokens:
                 heapq.heapreplace(self._heap, (member.tokens, ticket, member))

@@ -173,10 +173,7 @@ class SetPriority(Struct, tag=True):
 
 
 class CompileGrammar(Struct, tag=True):
-    """Asks for a grammar to be compiled.
-
-    The core relays it to the workers, and their answer back.
-    """
+    """Asks for a grammar to be compiled. The core relays it to the workers, and their answer."""
 
     id: int
     grammar: Grammar

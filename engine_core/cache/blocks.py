@@ -15,15 +15,13 @@ from camshaft.protocol.cache_groups import NO_BLOCK
 class BlockPool:
     """Allocates reference-counted blocks. Methods that take a block table skip `NO_BLOCK`."""
 
-    def __init__(self, config: EngineConfig, num_blocks: int, host: HostTier) -> None:
-        self.host = host
+    def __init__(self, config: EngineConfig, num_blocks: int, num_host_blocks: int = 0) -> None:
+        self.host = HostTier(num_host_blocks)
         self.num_blocks = self.num_free = num_blocks
         self.ref_counts = [0] * num_blocks
         # A stack, low numbers on top: workers commit memory only for blocks that get used.
         self._empty = list(range(num_blocks - 1, -1, -1))
-        self.free_cached = FreeCachedBlocks(
-            num_blocks, config.bulk_priority, config.prefix_protection_seconds
-        )
+        self.free_cached = FreeCachedBlocks(config, num_blocks)
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._to_save_on_host: set[int] = set()
@@ -83,19 +81,10 @@ class BlockPool:
             del self._block_of[key], self._key_of[block]
             self._empty.append(block)
 
-    def restore(self, keys: list[bytes]) -> list[int]:
-        """Allocate blocks, and have the workers fill them from the host tier."""
-        host_blocks = self.host.claim(keys)
-        blocks = self.allocate(len(keys))
-        for host_block, block in zip(host_blocks, blocks, strict=True):
-            self.host.load(host_block, block)
-        return blocks
-
     def keep_if_reclaimed(self, blocks: list[int]) -> None:
         """Have these blocks copied to the host tier before they are reused.
 
-        This is only for an evicted request's blocks. Copying every cached block would slow each
-        step.
+        Only an evicted request's blocks get this. Copying every cached block would slow each step.
         """
         self._to_save_on_host.update(block for block in blocks if block in self._key_of)
 

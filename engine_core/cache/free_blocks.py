@@ -5,19 +5,21 @@ more urgent than bulk. So a chat still has its prefix at its next turn, however 
 in between.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+
+from camshaft.config import EngineConfig
 
 _MAX_PROTECTED_PRIORITIES = 16  # bounds the work of `count_protected_from`
 
 
 class FreeCachedBlocks:
-    def __init__(self, num_blocks: int, bulk_priority: int, protection_seconds: float) -> None:
+    def __init__(self, config: EngineConfig, num_blocks: int) -> None:
         self._max_protected = num_blocks // 2
-        self._bulk_priority = bulk_priority
-        self._protection_seconds = protection_seconds
+        self._bulk_priority = config.bulk_priority
+        self._protection_seconds = config.prefix_protection_seconds
         self._now = 0.0
         self._by_age: OrderedDict[int, None] = OrderedDict()
-        self._protected: dict[int, OrderedDict[int, None]] = {}  # by priority, and then by age
+        self._protected = defaultdict[int, OrderedDict[int, None]](OrderedDict)  # by priority, age
         self._num_protected = 0
         # By block: the priority of its most urgent user, and when that claim expires
         self._claims: dict[int, tuple[int, float]] = {}
@@ -42,8 +44,6 @@ class FreeCachedBlocks:
             self._by_age[block] = None
             self._by_age.move_to_end(block, last=is_wanted)
             return
-        if priority not in self._protected:
-            self._protected[priority] = OrderedDict()
         self._protected[priority][block] = None
         self._num_protected += 1
         while (
@@ -53,10 +53,7 @@ class FreeCachedBlocks:
             self._unprotect_oldest(max(self._protected))
 
     def remove(self, block: int) -> None:
-        """Remove a block that a request has taken.
-
-        Its claim stays: the taker may be less urgent.
-        """
+        """Remove a block that was taken. Its claim stays, for the taker may be less urgent."""
         if block in self._by_age:
             del self._by_age[block]
             return

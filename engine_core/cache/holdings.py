@@ -2,7 +2,6 @@
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
-from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.cache.prefixes import Prefix, PrefixCache, mark_resume_points
 from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
@@ -15,9 +14,9 @@ class Holdings:
         self.groups = ready.groups
         self.block_size = config.block_size
         self.num_slots = self.groups.max_running(config.max_num_seqs, ready.steps_in_flight)
-        self.pool = BlockPool(config, ready.num_blocks, HostTier(ready.num_host_blocks))
+        self.pool = BlockPool(config, ready.num_blocks, ready.num_host_blocks)
         self.states = RecurrentStates(config, ready, self.num_slots)
-        self.prefixes = PrefixCache(config, self.groups, self.pool, self.states.pool)
+        self.prefixes = PrefixCache(config, self.groups, self.pool, self.states)
         self.free_slots = list(range(self.num_slots - 1, -1, -1))
         self.running: dict[int, Lease] = {}  # by slot
         self.paused: dict[Request, Lease] = {}  # ended leases that have kept their blocks
@@ -80,11 +79,11 @@ class Holdings:
             indexed = groups.count_logical(min(prefix.on_host, default=len(blocks)))
             self.pool.share(blocks)
             self.states.pool.share([prefix.state])
-            restored = self.pool.restore(list(prefix.on_host.values()))
+            restored = self.pool.host.load(list(prefix.on_host.values()), self.pool.allocate)
             for index, block in zip(prefix.on_host, restored, strict=True):
                 blocks[index] = block
             if self.prefixes.is_on and (groups.windowed or groups.num_states):
-                mark_resume_points(request, prefix, self.running.values(), self.block_size)
+                mark_resume_points(request, prefix, self.running.values())
         lease = Lease(
             request,
             slot=self.free_slots.pop(),
@@ -101,7 +100,7 @@ class Holdings:
 
     def take_cached_blocks(self, lease: Lease) -> None:
         """Before a lease starts, skip whatever has reached the prefix cache since its admission."""
-        if not lease.can_take_cached_block(self.block_size):
+        if not lease.can_take_cached_block():
             return
         first = lease.confirmed // self.block_size
         if (prefix := self.prefixes.find(lease.request, first)).blocks:

@@ -1,6 +1,7 @@
 """The prefix cache's second tier: blocks of evicted requests, kept in the host's memory."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from camshaft.protocol.steps import BlockCopy
 
@@ -26,13 +27,15 @@ class HostTier:
             self._block_of[key] = host_block
             self._copies.append(BlockCopy(block, host_block, to_host=True))
 
-    def claim(self, keys: list[bytes]) -> list[int]:
-        """Reserve these keys' host blocks, so that `save` can't reuse them before `load`."""
-        return [self._block_of.pop(key) for key in keys]
-
-    def load(self, host_block: int, block: int) -> None:
-        self._copies.append(BlockCopy(block, host_block, to_host=False))
-        self._free.append(host_block)
+    def load(self, keys: list[bytes], allocate: Callable[[int], list[int]]) -> list[int]:
+        """Allocate blocks, and have the workers fill them from the host."""
+        # Take these out first: allocating may save other blocks, which must not replace them.
+        host_blocks = [self._block_of.pop(key) for key in keys]
+        blocks = allocate(len(keys))
+        for block, host_block in zip(blocks, host_blocks, strict=True):
+            self._copies.append(BlockCopy(block, host_block, to_host=False))
+        self._free += host_blocks
+        return blocks
 
     def take_copies(self) -> list[BlockCopy]:
         copies = self._copies

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
+from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
 
@@ -30,7 +31,7 @@ class Prefix(NamedTuple):
 
 class PrefixCache:
     def __init__(
-        self, config: EngineConfig, groups: CacheGroups, pool: BlockPool, states: BlockPool
+        self, config: EngineConfig, groups: CacheGroups, pool: BlockPool, states: RecurrentStates
     ) -> None:
         self._groups = groups
         self._pool = pool
@@ -41,17 +42,13 @@ class PrefixCache:
         self._suffixes = [group.to_bytes(2) for group in range(groups.count)]
 
     def find(self, request: Request, first: int = 0, uses_host: bool = False) -> Prefix:
-        """Find the longest prefix to resume from.
-
-        The request already has `first` logical blocks.
-        """
+        """Find the longest prefix to resume from. The request has `first` logical blocks."""
         groups = self._groups
-        size = self._block_size
         pool = self._pool
 
         def holds(logical: int, suffixes: list[bytes]) -> bool:
             for suffix in suffixes:
-                key = request.block_hash(logical, size) + suffix
+                key = request.block_hash(logical) + suffix
                 if pool.find(key) == NO_BLOCK and not (uses_host and key in pool.host):
                     return False
             return True
@@ -59,12 +56,12 @@ class PrefixCache:
         full = self._suffixes[: groups.full]
         windowed = self._suffixes[groups.full :]
         end = first
-        limit = request.reusable_tokens // size if self.is_on else 0
+        limit = request.reusable_tokens // self._block_size if self.is_on else 0
         while end < limit and holds(end, full):
             end += 1
         branch_point = end if full else 0
         while end > first:
-            if groups.num_states and self._find_state(request, end) == NO_BLOCK:
+            if groups.num_states and self._states.find(request, end) == NO_BLOCK:
                 end -= 1
                 continue
             window = range(max(groups.window_start(end), first), end) if windowed else range(0)
@@ -78,12 +75,9 @@ class PrefixCache:
 
     def add(self, request: Request, table: list[int], logical_blocks: range) -> None:
         for logical in logical_blocks if self.is_on else ():
-            digest = request.block_hash(logical, self._block_size)
+            digest = request.block_hash(logical)
             for index, suffix in enumerate(self._suffixes, logical * len(self._suffixes)):
                 self._pool.index(digest + suffix, table[index])
-
-    def _find_state(self, request: Request, point: int) -> int:
-        return self._states.find(request.block_hash(point - 1, self._block_size))
 
     def _gather(self, request: Request, first: int, end: int) -> Prefix:
         groups = self._groups
@@ -93,34 +87,33 @@ class PrefixCache:
         for logical in range(first, end):
             needed = self._suffixes if logical >= window_start else self._suffixes[: groups.full]
             for suffix in needed:
-                key = request.block_hash(logical, self._block_size) + suffix
+                key = request.block_hash(logical) + suffix
                 if (block := self._pool.find(key)) == NO_BLOCK:
                     on_host[len(blocks)] = key
                 blocks.append(block)
             blocks += [NO_BLOCK] * (groups.count - len(needed))
-        state = self._find_state(request, end) if end > first else NO_BLOCK
+        state = self._states.find(request, end) if end > first else NO_BLOCK
         return Prefix(end * self._block_size, blocks, state, on_host)
 
 
-def mark_resume_points(
-    request: Request, prefix: Prefix, running: Iterable[Lease], block_size: int
-) -> None:
+def mark_resume_points(request: Request, prefix: Prefix, running: Iterable[Lease]) -> None:
     """Guess where later requests will resume the prompt of a request that is being admitted."""
+    block_size = request.block_size
     # A chat's next turn differs a few tokens before the end, where the template opens a thought.
     request.resume_points.add(request.prompt_length // block_size - 1)
     # This prompt branches off an earlier one here, so the next prompt may too.
     request.resume_points.update([prefix.tokens // block_size, prefix.branch_point])
     for lease in running:
-        if lease.is_prefilling and (shared := _count_shared(request, lease.request, block_size)):
+        if lease.is_prefilling and (shared := _count_shared(request, lease.request)):
             request.resume_points.add(shared)
             lease.request.resume_points.add(shared)
 
 
-def _count_shared(first: Request, second: Request, block_size: int) -> int:
+def _count_shared(first: Request, second: Request) -> int:
     """The number of leading logical blocks that two requests have in common."""
 
     def differ(logical: int) -> bool:
-        return first.block_hash(logical, block_size) != second.block_hash(logical, block_size)
+        return first.block_hash(logical) != second.block_hash(logical)
 
-    limit = min(first.reusable_tokens, second.reusable_tokens) // block_size
+    limit = min(first.reusable_tokens, second.reusable_tokens) // first.block_size
     return bisect_left(range(limit), True, key=differ) if limit and not differ(0) else 0

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.blocks import BlockPool
-from camshaft.engine_core.cache.host_tier import HostTier
 from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import Ready
@@ -25,7 +24,7 @@ _LATEST_SNAPSHOTS = 2
 
 class RecurrentStates:
     def __init__(self, config: EngineConfig, ready: Ready, num_slots: int) -> None:
-        self.pool = BlockPool(config, ready.groups.num_states, HostTier(0))
+        self.pool = BlockPool(config, ready.groups.num_states)
         self._block_size = config.block_size
         self._takes_snapshots = config.enable_prefix_caching
         # Running requests must never lack a state. Paused ones and snapshots share the rest.
@@ -33,50 +32,49 @@ class RecurrentStates:
         self.max_paused = spare // 2
         self._room_for_snapshots = spare - self.max_paused
 
+    def find(self, request: Request, point: int) -> int:
+        """The cached snapshot of a request's state after `point` logical blocks, or `NO_BLOCK`."""
+        return self.pool.find(request.block_hash(point - 1))
+
     def assign(self, step: Step, leases: Iterable[Lease], rows: list[int]) -> None:
         """Add source states, target states and snapshots to a sealed step."""
         for lease in leases:
             step.source_states.append(lease.states[-1])
             lease.states += self.pool.allocate(1)
             step.target_states.append(lease.states[-1])
+            lease.snapshots.append([])
         for index, (lease, count) in enumerate(zip(leases, rows, strict=True)):
             for point in self._wanted_snapshots(lease, lease.planned - count):
                 if self._room_for_snapshots > 0 and self.pool.free_for(lease.request.priority):
                     self._room_for_snapshots -= 1
                     snapshot = Snapshot(index, point * self._block_size, *self.pool.allocate(1))
                     step.snapshots.append(snapshot)
-                    lease.snapshots.append((step.id, snapshot))
+                    lease.snapshots[-1].append(snapshot)
 
-    def commit(self, lease: Lease, step_id: int, confirmed_before: int) -> None:
+    def commit(self, lease: Lease, confirmed_before: int) -> None:
         """Free the state that a finished step read, and cache the snapshots that it took."""
         request = lease.request
         self.pool.release([lease.states.pop(0)], request.given_priority)
-        for snapshot in self._pop_snapshots(lease, step_id):
+        for snapshot in lease.snapshots.pop(0):
+            self._room_for_snapshots += 1
             # With drafts, the step may have begun earlier than was planned, or ended earlier.
             if confirmed_before < snapshot.tokens <= min(lease.confirmed, len(request.tokens)):
                 self._keep(request, snapshot.tokens // self._block_size, snapshot.state)
             self.pool.release([snapshot.state], request.given_priority)
 
-    def undo(self, lease: Lease, step_id: int) -> None:
-        """Free the states of an interrupted step. All later steps in flight are undone too."""
-        dropped = [snapshot.state for snapshot in self._pop_snapshots(lease, step_id)]
-        self.pool.release([lease.states.pop(), *dropped], None)
-
     def drop_in_flight(self, lease: Lease) -> None:
-        """Free the in-flight states of a lease that has ended.
-
-        It keeps only its confirmed state.
-        """
-        dropped = [snapshot.state for snapshot in self._pop_snapshots(lease, None)]
+        """Keep only the confirmed state of a lease that has ended, or whose steps are dropped."""
+        dropped = [snapshot.state for taken in lease.snapshots for snapshot in taken]
+        self._room_for_snapshots += len(dropped)
         self.pool.release(lease.states[1:] + dropped, None)
-        del lease.states[1:]
+        del lease.states[1:], lease.snapshots[:]
 
     def release(self, lease: Lease) -> None:
         """Free a lease's state. Touch its snapshots, so they stay cached as long as its blocks."""
         request = lease.request
         kept = sorted({*request.resume_points, *request.latest_snapshots})
         written = min(lease.confirmed, len(request.tokens)) // self._block_size
-        snapshots = [self._find(request, point) for point in kept if 0 < point <= written]
+        snapshots = [self.find(request, point) for point in kept if 0 < point <= written]
         self.pool.share(snapshots)
         self.pool.release(snapshots + lease.states, request.given_priority)
 
@@ -92,24 +90,14 @@ class RecurrentStates:
             point
             for point in sorted(wanted)
             if first <= point <= last
-            and (point * size > len(request.tokens) or self._find(request, point) == NO_BLOCK)
+            and (point * size > len(request.tokens) or self.find(request, point) == NO_BLOCK)
         ]
 
     def _keep(self, request: Request, point: int, state: int) -> None:
-        self.pool.index(request.block_hash(point - 1, self._block_size), state)
-        if point not in request.resume_points and self._find(request, point) == state:
+        self.pool.index(request.block_hash(point - 1), state)
+        if point not in request.resume_points and self.find(request, point) == state:
             request.latest_snapshots.append(point)
         if len(request.latest_snapshots) > _LATEST_SNAPSHOTS:
             oldest = request.latest_snapshots.pop(0)
             if oldest not in request.resume_points:
-                self.pool.discard(request.block_hash(oldest - 1, self._block_size))
-
-    def _find(self, request: Request, point: int) -> int:
-        return self.pool.find(request.block_hash(point - 1, self._block_size))
-
-    def _pop_snapshots(self, lease: Lease, step_id: int | None) -> list[Snapshot]:
-        """Remove and return the lease's in-flight snapshots of one step, or with None of all."""
-        taken = [snapshot for step, snapshot in lease.snapshots if step_id in (step, None)]
-        lease.snapshots = [pair for pair in lease.snapshots if step_id not in (pair[0], None)]
-        self._room_for_snapshots += len(taken)
-        return taken
+                self.pool.discard(request.block_hash(oldest - 1))

@@ -28,9 +28,6 @@ class Budget:
         rows = self.rows - self.extra_rows
         return rows if rows < self.tokens else self.tokens
 
-    def room_for_decodes(self) -> int:
-        return min(self.tokens, self.rows // (1 + self.extra_rows))
-
     def room_for_more(self) -> int:
         """The room for drafts or further tokens of requests that have paid their extra rows."""
         return min(self.tokens, self.rows)
@@ -78,9 +75,6 @@ class Plan:
     def end_of(self, priority: int) -> int:
         """The index in `order` after the last lease of this priority."""
         return bisect_right(self.order, priority, self.cursor, key=attrgetter("request.priority"))
-
-    def less_urgent_than(self, priority: int) -> list[Lease]:
-        return self.order[self.end_of(priority) :]
 
     def work(self) -> Work:
         rows = [tokens + self.drafts.get(lease, 0) for lease, tokens in self.tokens.items()]
@@ -130,8 +124,8 @@ class Plan:
         if self.has_riders:
             return
         granted = self.tokens
-        before = len(self.tokens)
-        limit = self.budget.room_for_decodes()
+        before = len(granted)
+        limit = min(self.budget.tokens, self.budget.rows // (1 + self.budget.extra_rows))
         for index in range(self.cursor, min(self.cursor + limit, len(self.order))):
             lease = self.order[index]
             request = lease.request

@@ -1,5 +1,6 @@
 """Fills one step, in a single pass over the requests. docs/scheduling.md states the rules."""
 
+from dataclasses import dataclass
 from itertools import islice
 
 from camshaft.engine_core.cache.holdings import Holdings
@@ -14,23 +15,14 @@ from camshaft.engine_core.scheduling.policies.shared_prefixes import PrefixWrite
 from camshaft.engine_core.scheduling.waiting import WaitingQueue
 
 
+@dataclass
 class Planner:
-    def __init__(
-        self,
-        holdings: Holdings,
-        waiting: WaitingQueue,
-        pacer: Pacer,
-        draft_lengths: DraftLengths,
-        max_drafts: int,
-        favours_short_prompts: bool,
-    ) -> None:
-        self._holdings = holdings
-        self._pool = holdings.pool
-        self.waiting = waiting
-        self._pacer = pacer
-        self._draft_lengths = draft_lengths
-        self._max_drafts = max_drafts
-        self._favours_short_prompts = favours_short_prompts
+    holdings: Holdings
+    waiting: WaitingQueue
+    pacer: Pacer
+    draft_lengths: DraftLengths
+    max_drafts: int
+    favours_short_prompts: bool
 
     def fill(self, plan: Plan) -> None:
         """Serve one priority at a time: its decodes, waiting requests, prompts, and then drafts."""
@@ -40,7 +32,7 @@ class Planner:
             self._advance_decodes(plan, priority)
             self._admit_waiting(plan, priority)
             self._advance_prefills(plan, priority)
-            if self._max_drafts and not plan.has_riders:
+            if self.max_drafts and not plan.has_riders:
                 self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
 
     def _next_priority(self, plan: Plan) -> int | None:
@@ -52,10 +44,10 @@ class Planner:
     def _set_pace(self, plan: Plan, priority: int) -> None:
         if not plan.tokens:
             plan.priority = priority
-            plan.pace = self._pacer.for_leaders(priority, plan.now)
-        elif not plan.has_riders and self._pacer.protects(plan.priority):
+            plan.pace = self.pacer.for_leaders(priority, plan.now)
+        elif not plan.has_riders and self.pacer.protects(plan.priority):
             are_new = not any(lease.has_started for lease in plan.tokens)
-            plan.pace = self._pacer.for_riders(plan.work(), are_new)
+            plan.pace = self.pacer.for_riders(plan.work(), are_new)
             plan.has_riders = True
 
     def _advance_decodes(self, plan: Plan, priority: int) -> None:
@@ -73,10 +65,10 @@ class Planner:
             plan.cursor = level.stop
             return
         plan.order[level] = in_turn = take_turn(plan.order[level])
-        writers = PrefixWriters(self._holdings, plan.order[: level.stop], plan.tokens)
+        writers = PrefixWriters(self.holdings, plan.order[: level.stop], plan.tokens)
         if plan.chunk_limit is None:  # first, or short inputs could keep a long one out for ever
             self._prefill(plan, in_turn[0], writers)
-        if self._favours_short_prompts and (shortest := shortest_first(in_turn)):
+        if self.favours_short_prompts and (shortest := shortest_first(in_turn)):
             half = plan.room_for_prompts(in_turn[0].planned) // 2
             for lease in shortest:
                 if half > 0 and lease.request.lease is lease:  # it may just have been evicted
@@ -93,7 +85,7 @@ class Planner:
             return self._grant(plan, lease, limit)
         if not plan.has_room():
             return 0
-        self._holdings.take_cached_blocks(lease)
+        self.holdings.take_cached_blocks(lease)
         if writer := writers.find(lease):
             can_use_it = writer.is_prefilling and writer.request.priority == lease.request.priority
             return self._grant(plan, writer, limit or lease.wanted_tokens()) if can_use_it else 0
@@ -117,14 +109,14 @@ class Planner:
         """
         if end <= lease.capacity:
             return True
-        missing = self._holdings.missing_blocks(lease, end)
-        whole_length = self._holdings.peak_blocks(max(end, len(lease.request.tokens)))
-        while missing > self._pool.free_for(lease.request.priority, whole_length):
-            victim = max(self._holdings.leases(), key=lambda other: other.request.sort_key)
+        missing = self.holdings.missing_blocks(lease, end)
+        whole_length = self.holdings.peak_blocks(max(end, len(lease.request.tokens)))
+        while missing > self.holdings.pool.free_for(lease.request.priority, whole_length):
+            victim = max(self.holdings.leases(), key=lambda other: other.request.sort_key)
             self._preempt(plan, victim, lease.request, keep_blocks=False)
             if victim is lease:
                 return False
-        self._holdings.grow(lease, end)
+        self.holdings.grow(lease, end)
         return True
 
     def _admit_waiting(self, plan: Plan, priority: int) -> None:
@@ -133,7 +125,7 @@ class Planner:
         Admission takes no tokens, so it doesn't wait for the prompts ahead to be computed, and a
         short prompt can pass them.
         """
-        holdings = self._holdings
+        holdings = self.holdings
         promised = None
         while plan.admitting and (request := self.waiting.first()) and request.priority == priority:
             # Nobody overtakes the first in line, or a long prompt would never get in.
@@ -156,11 +148,11 @@ class Planner:
 
         If that could not free enough, nobody is preempted and the result is False.
         """
-        holdings = self._holdings
-        pool = self._pool
+        holdings = self.holdings
+        pool = holdings.pool
         priority = request.priority
         displaceable = []
-        for lease in plan.less_urgent_than(priority):
+        for lease in plan.order[plan.end_of(priority) :]:
             if request.may_displace(lease.request):
                 displaceable.append(lease)
             else:  # taking what was promised to it would evict it later
@@ -196,30 +188,30 @@ class Planner:
             plan.withdraw(victim)
             self.waiting.add(request, was_preempted=True)
         if keep_blocks:
-            self._holdings.pause(victim)
+            self.holdings.pause(victim)
         else:
             asker.note_eviction_of(request)
-            self._pool.keep_if_reclaimed(victim.blocks)
-            self._holdings.release(request)
+            self.holdings.pool.keep_if_reclaimed(victim.blocks)
+            self.holdings.release(request)
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
         """Grant drafts from the budget that real tokens have left, using only spare blocks."""
         ends = {lease: lease.planned + plan.tokens[lease] for lease in leases}
         limits = {
-            lease: min(self._max_drafts, lease.request.max_length - 1 - end)
+            lease: min(self.max_drafts, lease.request.max_length - 1 - end)
             for lease, end in ends.items()
             if end >= len(lease.request.tokens)  # not in mid-prompt
         }
         if not limits:
             return
-        chosen = self._draft_lengths.choose(limits, plan.work(), plan.budget.room_for_more())
-        free = self._pool.free_for(leases[0].request.priority)
-        spare = max(free - self._holdings.promised_blocks(), 0)
+        chosen = self.draft_lengths.choose(limits, plan.work(), plan.budget.room_for_more())
+        free = self.holdings.pool.free_for(leases[0].request.priority)
+        spare = max(free - self.holdings.promised_blocks(), 0)
         for lease, wanted in chosen.items():
             held = len(lease.blocks)
-            spare_logical = spare // self._holdings.groups.count
-            room = lease.capacity + spare_logical * self._holdings.block_size
+            spare_logical = spare // self.holdings.groups.count
+            room = lease.capacity + spare_logical * self.holdings.block_size
             if drafts := min(wanted, room - ends[lease]):
-                self._holdings.grow(lease, ends[lease] + drafts)
+                self.holdings.grow(lease, ends[lease] + drafts)
                 spare -= len(lease.blocks) - held
                 plan.grant_drafts(lease, drafts)

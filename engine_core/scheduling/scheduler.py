@@ -70,10 +70,7 @@ class Scheduler:
         assert ready.groups.keeps_tokens or ready.max_model_len <= config.token_budget
 
     def add(self, message: AddRequest, now: float) -> list[Output]:
-        """Queue a request.
-
-        If the queue is full, fail one (maybe this one) and return its output.
-        """
+        """Queue a request. If the queue is full, fail one (maybe this) and return its output."""
         task = message.task
         prompt_length = len(message.token_ids)
         # With one priority and one tenant for all, the order is that of arrival, as FCFS needs.
@@ -97,6 +94,7 @@ class Scheduler:
             arrival=next(self._arrivals),
             arrival_time=now,
             last_served=now,
+            block_size=self.config.block_size,
             cache_salt=message.cache_salt,
         )
         if isinstance(task, Sampling):
@@ -127,10 +125,7 @@ class Scheduler:
             self._change_priority(request, priority if self._by_priority else 0)
 
     def expire(self, now: float) -> list[Output]:
-        """Fail requests whose `queue_timeout` has passed.
-
-        Call after `plan`, which may admit them.
-        """
+        """Fail requests past their `queue_timeout`. Call `plan` first: it may admit them."""
         late = [request for request in self._deadlines.due(now) if request.stats is None]
         return [self._fail(request, "queue_timeout") for request in late]
 
@@ -196,7 +191,7 @@ class Scheduler:
             plan.undo()
             for lease in plan.tokens:
                 if self._states and lease.request.lease is lease:
-                    self._states.undo(lease, result.id)
+                    self._states.drop_in_flight(lease)  # all later steps are dropped too
             return []
         rows = list(map(add, plan.step.num_tokens, result.num_drafts))
         self.cost.observe(Work.of(plan.computed, rows, sum(result.num_drafts)), result.seconds)
@@ -234,7 +229,7 @@ class Scheduler:
             if lease.confirmed // block_size > lease.logical_indexed:
                 self.holdings.settle_full_blocks(lease)
             if states:
-                states.commit(lease, step.id, confirmed_before)
+                states.commit(lease, confirmed_before)
             if ending:
                 self._remove(request)
             if not (sampled or ending or row in result.prompt_scores):

@@ -29,21 +29,13 @@ class WaitingQueue(ABC):
         """Queue a request. A preempted one goes ahead of those that arrived after it."""
         self._requests[request.arrival] = request
         self.shedding.add(request)
-        self._enter(request, was_preempted)
 
     def remove(self, request: Request) -> None:
         del self._requests[request.arrival]
         self.shedding.remove(request)
-        self._leave(request)
 
     @abstractmethod
     def first(self) -> Request | None: ...
-
-    @abstractmethod
-    def _enter(self, request: Request, was_preempted: bool) -> None: ...
-
-    @abstractmethod
-    def _leave(self, request: Request) -> None: ...
 
 
 class PriorityQueue(WaitingQueue):
@@ -61,9 +53,10 @@ class PriorityQueue(WaitingQueue):
         user = self._levels[self._priorities.least()].next_member().next_member()
         return self._requests[self._arrivals[user].least()]
 
-    def _enter(self, request: Request, was_preempted: bool) -> None:
+    def add(self, request: Request, was_preempted: bool = False) -> None:
+        super().add(request)
         user = request.share
-        tenant = request.share.parent
+        tenant = user.parent
         if user not in self._arrivals:
             self._arrivals[user] = _MinSet()
             tenant.add_waiting(user)
@@ -71,17 +64,18 @@ class PriorityQueue(WaitingQueue):
             self._priorities.add(request.priority)
         self._arrivals[user].add(request.arrival)
 
-    def _leave(self, request: Request) -> None:
+    def remove(self, request: Request) -> None:
+        super().remove(request)
         user = request.share
-        tenant = request.share.parent
+        tenant = user.parent
         self._arrivals[user].remove(request.arrival)
         if self._arrivals[user]:
             return
         del self._arrivals[user]
         tenant.remove_waiting(user)
-        if not tenant.has_waiting_members:
+        if not tenant.waiting:
             tenant.parent.remove_waiting(tenant)
-            if not tenant.parent.has_waiting_members:
+            if not tenant.parent.waiting:
                 self._priorities.remove(request.priority)
 
 
@@ -97,13 +91,15 @@ class FcfsQueue(WaitingQueue):
             self._arrivals.popleft()
         return None
 
-    def _enter(self, request: Request, was_preempted: bool) -> None:
+    def add(self, request: Request, was_preempted: bool = False) -> None:
+        super().add(request)
         if was_preempted:
             self._arrivals.appendleft(request.arrival)
         else:
             self._arrivals.append(request.arrival)
 
-    def _leave(self, request: Request) -> None:
+    def remove(self, request: Request) -> None:
+        super().remove(request)
         if len(self._arrivals) > 2 * len(self._requests) + 64:
             self._arrivals = deque(sorted(self._requests))
 

@@ -43,10 +43,7 @@ class NgramDrafter(Drafter):
         return 0.0
 
     def _extend(self, history: _History, new_tokens: list[int]) -> None:
-        """Index new tokens.
-
-        An n-gram counts once a token follows, so the end can't match itself.
-        """
+        """Index new tokens. An n-gram waits for a next token, so the end can't match itself."""
         tokens = history.tokens
         for token in new_tokens:
             for size in self._sizes:

@@ -44,7 +44,10 @@ class DraftLengths:
             seconds_so_far = self._cost.predict(work) + drafter_seconds
             count = self._count_worthwhile(gains, work, context, turn, seconds_so_far / tokens)
             if turn == 1:
-                count = self._at_least_a_trial(count)
+                self._refusals = 0 if count else self._refusals + 1
+                # Try a draft now and then, or one slow step would turn drafting off for ever.
+                if not count and self._refusals % _REFUSALS_BEFORE_A_TRIAL == 0:
+                    count = 1
             candidates = candidates[:count]
             chosen |= dict.fromkeys(candidates, turn)
             work = work.plus_drafts(count, context)
@@ -55,17 +58,6 @@ class DraftLengths:
         for lease in limits.keys() - chosen.keys():
             lease.request.acceptance.record_no_drafts()
         return chosen
-
-    def _at_least_a_trial(self, count: int) -> int:
-        """Try a draft now and then even when it looks unprofitable.
-
-        Otherwise one slow step would turn drafting off for ever.
-        """
-        if count:
-            self._refusals = 0
-            return count
-        self._refusals += 1
-        return 1 if self._refusals % _REFUSALS_BEFORE_A_TRIAL == 0 else 0
 
     def _count_worthwhile(
         self, gains: list[float], work: Work, context: int, turn: int, token_seconds: float

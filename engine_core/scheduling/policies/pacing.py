@@ -7,6 +7,7 @@ steps.
 """
 
 from bisect import bisect_right
+from dataclasses import dataclass
 
 from camshaft.config import EngineConfig
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
@@ -26,18 +27,15 @@ _SHARE_OF_TARGET = 0.9
 _SLOWDOWN_OF_ARRIVING = 0.1
 
 
+@dataclass(slots=True)
 class Pace:
-    """A limit on a step's predicted time. Once it has cut one request short, it is `spent`.
+    """A limit on a step's predicted time. Once it has cut one request short, it is `spent`."""
 
-    With `only_prompts`, decodes are neither limited nor counted.
-    """
-
-    def __init__(self, cost: StepCost, work: Work, seconds: float, only_prompts: bool) -> None:
-        self._cost = cost
-        self._work = work
-        self._seconds = seconds
-        self.only_prompts = only_prompts
-        self.spent = False
+    _cost: StepCost
+    _work: Work
+    _seconds: float
+    only_prompts: bool = False  # decodes are neither limited nor counted
+    spent: bool = False
 
     def fit(self, computed: int, tokens: int) -> int:
         """The number of a request's tokens that fit. The pace is spent if not all of them do."""
@@ -117,7 +115,7 @@ class Pacer:
         assert self._max_slowdown
         alone = self._cost.predict(leaders)
         if not alone:  # no step has been measured, so no rider is known to fit
-            return Pace(self._cost, leaders, -1.0, only_prompts=False)
+            return Pace(self._cost, leaders, -1.0)
         slowdown = self._max_slowdown - (_SLOWDOWN_OF_ARRIVING if are_new else 0.0)
         seconds = max(slowdown * alone, self._target_seconds)
-        return Pace(self._cost, leaders, seconds, only_prompts=False)
+        return Pace(self._cost, leaders, seconds)

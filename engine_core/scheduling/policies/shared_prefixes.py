@@ -32,7 +32,7 @@ class PrefixWriters:
         """Find a running lease that will compute the next part of this unstarted one."""
         size = self._holdings.block_size
         request = lease.request
-        if not lease.can_take_cached_block(size):
+        if not lease.can_take_cached_block():
             return None
         wanted = range(lease.confirmed // size + 1, request.reusable_tokens // size + 1)
         for writer in self._writers:
@@ -44,7 +44,7 @@ class PrefixWriters:
                 if (
                     writer.confirmed < end * size <= len(other.tokens)
                     and other.lease is writer  # it may have been evicted during this pass
-                    and other.block_hash(end - 1, size) == request.block_hash(end - 1, size)
+                    and other.block_hash(end - 1) == request.block_hash(end - 1)
                 ):
                     return writer
         return None

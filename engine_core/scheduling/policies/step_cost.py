@@ -124,10 +124,7 @@ class StepCost:
 
 
 def _solve(gram: list[list[float]], moments: list[float], kept: list[int]) -> list[float]:
-    """Solve by Gauss-Jordan.
-
-    The ridge makes the matrix positive definite, so it needs no pivots.
-    """
+    """Solve by Gauss-Jordan. It needs no pivots: the ridge makes the matrix positive definite."""
     rows = [[gram[i][j] for j in kept] + [moments[i]] for i in kept]
     for index, row in enumerate(rows):
         row[index] *= 1 + _RIDGE

@@ -1,6 +1,7 @@
 """The scheduling rules, checked from outside against one planned step."""
 
 from collections import Counter
+from itertools import chain
 
 from camshaft.engine_core.scheduling.policies.step_cost import Work
 from camshaft.protocol.cache_groups import NO_BLOCK
@@ -323,7 +324,7 @@ class StepCheck:
         pool, leases = self.holdings.states.pool, self.holdings.leases()
         read = {lease.states[0] for lease in leases} - {NO_BLOCK}
         written = [state for lease in leases for state in lease.states[1:]]
-        written += [snapshot.state for lease in leases for _, snapshot in lease.snapshots]
+        written += [each.state for lease in leases for each in chain(*lease.snapshots)]
         assert len(read) + len(written) == len({*read, *written}) == pool.num_blocks - pool.num_free
         for lease in self.admitted:
             if lease.confirmed:
@@ -332,7 +333,7 @@ class StepCheck:
         self.seen["a snapshot among drafts"] += any(
             snapshot.tokens > lease.planned - drafts
             for lease, drafts in self.drafts.items()
-            for _, snapshot in lease.snapshots
+            for snapshot in chain(*lease.snapshots)
         )
 
     def check_protected_blocks(self):
