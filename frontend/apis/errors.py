@@ -16,9 +16,11 @@ logger = logging.getLogger(__name__)
 class StatusError(InvalidRequestError):
     """A refusal that has a status other than 400."""
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400) -> None:
+    status = 400  # a subclass may have another default
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 0) -> None:
         super().__init__(message, param)
-        self.status = status
+        self.status = status or self.status
 
 
 def status_and_message(error: Exception) -> tuple[int, str]:

@@ -137,26 +137,8 @@ async def answer_line(line: ParsedLine, answer: Answer) -> Result:
             backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
 
-class _TokenDetails(msgspec.Struct, frozen=True):
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-
-
-class _Usage(msgspec.Struct, frozen=True):
-    """A reply's `usage`. Completions have the first four fields, and responses the rest."""
-
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
-    input_tokens: int = 0
-    output_tokens: int = 0
-    input_tokens_details: _TokenDetails | None = None
-    output_tokens_details: _TokenDetails | None = None
-
-
 class _HasUsage(msgspec.Struct):
-    usage: _Usage = _Usage()
+    usage: Json = {}
 
 
 def make_result(line: ParsedLine, status: int | None, body: bytes) -> Result:
@@ -183,15 +165,16 @@ def make_result(line: ParsedLine, status: int | None, body: bytes) -> Result:
         error=error,
     )
     usage = msgspec.json.decode(body, type=_HasUsage).usage
-    of_input = usage.prompt_tokens_details or usage.input_tokens_details or _TokenDetails()
-    of_output = usage.completion_tokens_details or usage.output_tokens_details or _TokenDetails()
+    # Completions use the first of each pair of names, and responses the second.
+    of_input = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
     return Result(
         msgspec.json.encode(record),
         is_error=status != 200,
-        input_tokens=usage.prompt_tokens + usage.input_tokens,
-        cached_tokens=of_input.cached_tokens,
-        output_tokens=usage.completion_tokens + usage.output_tokens,
-        reasoning_tokens=of_output.reasoning_tokens,
+        input_tokens=usage.get("prompt_tokens") or usage.get("input_tokens", 0),
+        cached_tokens=of_input.get("cached_tokens", 0),
+        output_tokens=usage.get("completion_tokens") or usage.get("output_tokens", 0),
+        reasoning_tokens=of_output.get("reasoning_tokens", 0),
     )
 
 

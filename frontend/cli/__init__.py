@@ -8,12 +8,11 @@ import click
 from camshaft import __version__
 from camshaft.errors import CamshaftError
 from camshaft.frontend.cli.batches import batches
-from camshaft.frontend.cli.daemon import logs, serve, start, status, stop
+from camshaft.frontend.cli.daemon import logs, serve, start, status, stop, top
 from camshaft.frontend.cli.launch import launch
 from camshaft.frontend.cli.run_batch import run_batch
 from camshaft.frontend.cli.talk import chat, generate
 from camshaft.frontend.cli.terminal import printable
-from camshaft.frontend.cli.top import top
 
 
 class _Commands(click.Group):

@@ -1,4 +1,4 @@
-"""`camshaft serve`, `start`, `stop`, `status` and `logs`."""
+"""`camshaft serve`, `start`, `stop`, `status`, `logs` and `top`."""
 
 import asyncio
 import os
@@ -249,3 +249,13 @@ def logs(name: str, lines: int | None, follow: bool) -> None:
             if log.tell() > os.fstat(log.fileno()).st_size:  # it was rotated
                 log.seek(0)
             click.echo(printable(log.read()), nl=False)
+
+
+@click.command(params=[NAME])
+@click.option("--interval", type=click.FloatRange(0.1), default=1.0, help="Seconds between views.")
+@click.option("--once", is_flag=True, help="Print one view. The default outside a terminal.")
+def top(name: str, interval: float, once: bool) -> None:
+    """Watch the daemon's load and latencies by priority, tokens by tenant, and batches."""
+    from camshaft.frontend.cli.dashboard import watch
+
+    watch(RuntimeFiles(name), interval, once)

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from camshaft.config import EngineConfig
-from camshaft.frontend.cli.vllm_syntax import missing_options
+from camshaft.frontend.cli.vllm_syntax import flag_of, missing_options
 from camshaft.vllm_names import ENGINE_SETTINGS, SPECULATION_SHORTHANDS
 
 _TYPES = {"string": click.STRING, "integer": click.INT, "number": click.FLOAT}
@@ -44,16 +44,12 @@ AUTO_TOOL_CHOICE = click.Option(
 )
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _option(name: str, field: dict[str, Any]) -> click.Option:
     """Make a setting's flag from its JSON schema.
 
     The flag has no default of its own, so that the engine sees only the settings that were given.
     """
-    flag = _flag(name)
+    flag = flag_of(name)
     kinds = field.get("anyOf", [field])
     spellings = [flag, *_OTHER_SPELLINGS.get(name, ()), name]
     text = field["description"].replace("`", "")
@@ -87,7 +83,7 @@ _SCHEMA = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties
 ENGINE_OPTIONS = [
     *(_option(name, field) for name, field in _SCHEMA.items() if name != "model"),
     *(
-        click.Option([_flag(name)], type=int if name == "spec_tokens" else str, hidden=True)
+        click.Option([flag_of(name)], type=int if name == "spec_tokens" else str, hidden=True)
         for name in SPECULATION_SHORTHANDS
     ),
     *missing_options(ENGINE_SETTINGS),
@@ -103,5 +99,5 @@ def take_given(values: dict[str, Any], options: list[click.Parameter]) -> dict[s
 def refuse_engine_flags(given: dict[str, Any]) -> None:
     """Refuse engine flags in a command that will use the daemon, where they would do nothing."""
     for name in given:
-        flag = _flag(name).replace("model-names", "model-name")
+        flag = flag_of(name).replace("model-names", "model-name")
         raise click.UsageError(f"{flag} needs a MODEL: the running daemon has its own settings.")

@@ -36,6 +36,10 @@ CONFIG_FILE = click.Option(
 )
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def missing_options(table: list[Missing]) -> list[click.Parameter]:
     """Make hidden flags for vLLM's options that Camshaft lacks.
 
@@ -45,7 +49,7 @@ def missing_options(table: list[Missing]) -> list[click.Parameter]:
 
 
 def _missing_option(name: str, missing: Missing) -> click.Option:
-    flag = "--" + name.replace("_", "-")
+    flag = flag_of(name)
 
     def check(context: click.Context, option: click.Parameter, value: Any) -> None:
         for each in value if isinstance(value, tuple) else [value]:
@@ -129,7 +133,7 @@ class VllmCommand(click.Command):
             raise click.UsageError(f"{path} must hold lines such as `max-model-len: 4096`.")
         flags = []
         for key, value in settings.items():
-            name = "--" + str(key).replace("_", "-")
+            name = flag_of(str(key))
             if not (option := self._options.get(name)):
                 raise click.UsageError(f"{path} sets {key!r}, which is not a flag of this command.")
             if option.is_flag and value is not None:

@@ -42,9 +42,12 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
                 fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"Another run is writing {path}. Wait for it, or stop it.") from None
-        self._work_path = self._choose_work_path()
-        if is_new and self._work_path:  # whoever removed the output wants a fresh start
-            self._work_path.unlink(missing_ok=True)
+        real_path = Path(path).resolve()
+        self._work_path = None
+        if self._resumable and os.access(real_path.parent, os.W_OK):
+            self._work_path = real_path.with_name(f"{real_path.name}.pending")
+            if is_new:  # whoever removed the output wants a fresh start
+                self._work_path.unlink(missing_ok=True)
         with self._translating_errors():
             self._work = WorkFile(self._work_path, survives_power_loss=False)
             self._work.repair()
@@ -109,12 +112,6 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
         if self._work_path and not is_needed:
             self._work_path.unlink(missing_ok=True)
         os.close(self._fd)
-
-    def _choose_work_path(self) -> Path | None:
-        path = Path(self._path).resolve()
-        if self._resumable and os.access(path.parent, os.W_OK):
-            return path.with_name(f"{path.name}.pending")
-        return None
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import re
 import reprlib
 import time
 import zlib
@@ -25,6 +24,7 @@ from camshaft.frontend.batches.stored.folder import (
     Statement,
     StorageError,
     new_id,
+    read_whole_number,
     sync_folder,
 )
 from camshaft.frontend.requests import checks
@@ -50,20 +50,6 @@ class FileRow(NamedTuple):
     expires_at: int | None
     checksum: int | None  # format 1 has none
 
-    @classmethod
-    def new(
-        cls,
-        id: str,
-        owner: str,
-        filename: str,
-        purpose: str,
-        size: int,
-        checksum: int,
-        lifetime: int | None,
-    ) -> "FileRow":
-        now = int(time.time())
-        return cls(id, owner, filename, purpose, size, now, lifetime and now + lifetime, checksum)
-
     def insertion(self) -> Statement:
         return f"INSERT INTO files ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", self
 
@@ -79,11 +65,13 @@ def read_lifetime(name: str, anchor: Any, seconds: Any) -> int | None:
         return None
     if anchor != "created_at":
         checks.refuse(f"{name}.anchor", anchor, '"created_at"')
-    is_whole = re.fullmatch("[0-9]{1,10}", str(seconds))
-    if not is_whole or not 1 <= int(seconds) <= _MAX_LIFETIME_SECONDS:
-        wanted = f"a whole number from 1 to {_MAX_LIFETIME_SECONDS}"
-        checks.refuse(f"{name}.seconds", seconds, wanted)
-    return int(seconds)
+    return read_whole_number(f"{name}.seconds", seconds, _MAX_LIFETIME_SECONDS)
+
+
+def lifespan(lifetime: int | None) -> tuple[int, int | None]:
+    """Return the `created_at` and `expires_at` of a new file."""
+    now = int(time.time())
+    return now, lifetime and now + lifetime
 
 
 class StoredFiles:
@@ -239,9 +227,8 @@ class _Upload:
         lifetime = read_lifetime("expires_after", *expiry)
         with self._folder.translating_errors():
             await asyncio.to_thread(_sync, self._file, self._path)
-        row = FileRow.new(
-            self._path.name, owner, filename, purpose, self.size, self._checksum, lifetime
-        )
+        times = lifespan(lifetime)
+        row = FileRow(self._path.name, owner, filename, purpose, self.size, *times, self._checksum)
         await self._folder.write(row.insertion())
         self.is_kept = True
         return row.describe()

@@ -62,21 +62,21 @@ Statement = tuple[str, Sequence[Any]]
 class StorageError(StatusError):
     """The folder can't be used just now. Nothing that was stored is lost."""
 
+    status = 500
+
 
 class FolderInUseError(StorageError):
-    pass
+    status = 503
 
 
 class DamageError(StatusError):
     """Something stored is missing, or isn't what was written. Trying again won't help."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, status=500)
+    status = 500
 
 
 class OutOfRoomError(StatusError):
-    def __init__(self, message: str) -> None:
-        super().__init__(message, status=507)
+    status = 507
 
 
 def new_id(prefix: str) -> str:
@@ -97,6 +97,13 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def read_whole_number(name: str, given: Any, high: int) -> int:
+    """Read a positive integer, which a query or a form gives as text."""
+    if not re.fullmatch("[0-9]{1,10}", str(given)) or not 1 <= int(given) <= high:
+        checks.refuse(name, given, f"a whole number from 1 to {high}")
+    return int(given)
+
+
 class Page(NamedTuple):
     """The part of a list of files or stored batches that a client asks for."""
 
@@ -106,13 +113,9 @@ class Page(NamedTuple):
 
     @classmethod
     def read(cls, query: Mapping[str, str], default_limit: int, max_limit: int) -> "Page":
-        limit = query.get("limit", str(default_limit))
-        order = query.get("order", "desc")
-        if not re.fullmatch("[0-9]{1,9}", limit) or not 1 <= int(limit) <= max_limit:
-            checks.refuse("limit", limit, f"a whole number from 1 to {max_limit}")
-        if order not in ("asc", "desc"):
-            checks.refuse("order", order, "asc or desc")
-        return cls(query.get("after") or None, int(limit), order == "asc")
+        limit = read_whole_number("limit", query.get("limit", str(default_limit)), max_limit)
+        order = checks.one_of("order", query.get("order", "desc"), ("asc", "desc"))
+        return cls(query.get("after") or None, limit, order == "asc")
 
     def wrap(self, items: list[Json]) -> Json:
         """Write OpenAI's list object. `items` has one beyond the limit, if there are more."""
@@ -192,14 +195,9 @@ class StateFolder:
         self._damage: str | None = None  # once the database is damaged, nothing more is done
         self._thread = ThreadPoolExecutor(1)  # runs all of the database's calls
 
-    async def open_if_there(self) -> bool:
-        if is_there := self._exists():
-            await self.open(may_exist=True)
-        return is_there
-
     async def open(self, may_exist: bool = False) -> None:
         """Lock the folder and open its database, creating both if need be."""
-        await self._in_thread(partial(self._open, may_exist))
+        await self._in_thread(self._open, may_exist)
 
     async def close(self) -> None:
         if self._database:
@@ -223,7 +221,7 @@ class StateFolder:
                 return [row for each in statements for row in database.execute(*each).fetchall()]
 
         self.check_usable()
-        return await self._in_thread(partial(run, self._database)) if self._database else []
+        return await self._in_thread(run, self._database) if self._database else []
 
     async def unlink(self, path: Path) -> None:
         """Remove a file, or a batch's hard link to one. Its room is freed with its last link."""
@@ -244,9 +242,9 @@ class StateFolder:
 
     def check_usable(self) -> None:
         if self._damage:
-            raise StorageError(self._damage, status=500)
-        if not self._database and not self._is_ours and self._exists():
-            raise FolderInUseError(_IN_USE, status=503)
+            raise StorageError(self._damage)
+        if not self._database and not self._is_ours and self.exists():
+            raise FolderInUseError(_IN_USE)
 
     @contextlib.contextmanager
     def translating_errors(self, database: Path | None = None, name: str = "") -> Iterator[None]:
@@ -267,17 +265,17 @@ class StateFolder:
                 raise DamageError(f"{name} is damaged on the server's disk: {cause}.") from None
             cause = getattr(error, "strerror", None) or str(error)
             problem = f"The server can't use its state folder (--state-dir): {cause}."
-            raise StorageError(problem, status=500) from None
+            raise StorageError(problem) from None
 
-    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with self.translating_errors(self._database_path, _DATABASE):
-                return await asyncio.wrap_future(self._thread.submit(function))
+                return await asyncio.wrap_future(self._thread.submit(function, *arguments))
         except DamageError as error:
             self._damage = f"{error} Restore it, or move the folder away."
-            raise StorageError(self._damage, status=500) from None
+            raise StorageError(self._damage) from None
 
-    def _exists(self) -> bool:
+    def exists(self) -> bool:
         return (
             self._has_database()
             or any(self.files.glob(FILE_GLOB))
@@ -299,9 +297,9 @@ class StateFolder:
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise FolderInUseError(_IN_USE, status=503) from None
+                raise FolderInUseError(_IN_USE) from None
             if not self._has_database():
-                if self._exists():  # all of it would be taken for leftovers
+                if self.exists():  # all of it would be taken for leftovers
                     raise sqlite3.DatabaseError("it is missing or empty")
                 self._database_path.touch(0o600)
             self._is_ours = True

@@ -34,7 +34,7 @@ from camshaft.frontend.batches.stored.batch import (
     Progress,
     StoredBatch,
 )
-from camshaft.frontend.batches.stored.files import FileRow, is_intact, write_file
+from camshaft.frontend.batches.stored.files import FileRow, is_intact, lifespan, write_file
 from camshaft.frontend.batches.stored.folder import (
     DamageError,
     OutOfRoomError,
@@ -387,7 +387,7 @@ class BatchRun:
         batch = self.batch
         results = batch.progress.results
         errors = batch.progress.errors
-        rows: dict[str, FileRow] = {}
+        rows = []
         if batch.status == "finalizing" and not batch.problems and results != batch.total:
             raise DamageError("The batch's work file has lost some lines.")
         counts = {"output": results - errors, "error": errors}
@@ -397,7 +397,7 @@ class BatchRun:
             return write_file(paths[kind], work.records(kind == "error", counts[kind]))
 
         def move(batch: StoredBatch) -> StoredBatch:
-            ids = {f"{kind}_file_id": row.id for kind, row in rows.items()}
+            ids = {f"{kind}_file_id": path.name for kind, path in paths.items()}
             if batch.status == "cancelling":
                 return batch.moved_to("cancelled", **ids)
             status: Phase = "failed" if batch.problems else "completed"
@@ -407,11 +407,10 @@ class BatchRun:
             for kind, path in paths.items():
                 size, checksum = await self._with_work(write, kind)
                 name = f"{batch.id}_{kind}.jsonl"
-                lifetime = batch.output_life_seconds
-                rows[kind] = FileRow.new(
-                    path.name, batch.owner, name, "batch_output", size, checksum, lifetime
-                )
-            await self._change(move, *rows.values())
+                times = lifespan(batch.output_life_seconds)
+                row = FileRow(path.name, batch.owner, name, "batch_output", size, *times, checksum)
+                rows.append(row)
+            await self._change(move, *rows)
         except (StorageError, DamageError):
             for path in paths.values():
                 path.unlink(missing_ok=True)

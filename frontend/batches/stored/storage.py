@@ -33,7 +33,8 @@ class Storage:
     async def recover(self) -> None:
         """Recover from the last run. Call it before the model loads, to report problems at once."""
         try:
-            if await self._folder.open_if_there():
+            if self._folder.exists():
+                await self._folder.open(may_exist=True)
                 await self.files.recover()
                 await self.batches.recover()
         except FolderInUseError as error:

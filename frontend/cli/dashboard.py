@@ -1,22 +1,20 @@
-"""`camshaft top`, a live view of a daemon's load."""
+"""The live view of a daemon's load that `camshaft top` shows."""
 
 import asyncio
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
-import click
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
 
 from camshaft.frontend.cli.batches import describe_batches
-from camshaft.frontend.cli.options import NAME
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon.control import read_status
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.service.status import Latency, Status, TenantStatus
-
-if TYPE_CHECKING:
-    from rich.console import Group
-    from rich.table import Table
 
 _COLUMNS = (
     *("priority", "running", "waiting", "prompt\ntok/s", "output\ntok/s"),
@@ -26,15 +24,7 @@ _TENANT_COLUMNS = "tenant", "prompt tok/s", "output tok/s", "prompt tokens", "ou
 _MAX_TENANTS = _MAX_BATCHES = 12
 
 
-@click.command(params=[NAME])
-@click.option("--interval", type=click.FloatRange(0.1), default=1.0, help="Seconds between views.")
-@click.option("--once", is_flag=True, help="Print one view. The default outside a terminal.")
-def top(name: str, interval: float, once: bool) -> None:
-    """Watch the daemon's load and latencies by priority, tokens by tenant, and batches."""
-    from rich.console import Console
-    from rich.live import Live
-
-    files = RuntimeFiles(name)
+def watch(files: RuntimeFiles, interval: float, once: bool) -> None:
     console = Console()
     now = asyncio.run(read_status(files))
     if now.state == "stopped":
@@ -50,10 +40,7 @@ def top(name: str, interval: float, once: bool) -> None:
             live.update(_draw(before, now), refresh=True)
 
 
-def _draw(before: Status, now: Status) -> "Group":
-    from rich.console import Group
-    from rich.text import Text
-
+def _draw(before: Status, now: Status) -> Group:
     earlier = {row.priority: row for row in before.priorities}
     table = _table(_COLUMNS)
     seconds = now.uptime_seconds - before.uptime_seconds
@@ -81,10 +68,8 @@ def _draw(before: Status, now: Status) -> "Group":
     return Group(*head, table, Text(), tenants, *map(Text, batches))
 
 
-def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> "Table":
+def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> Table:
     """Draw the table of tenants, busiest first."""
-    from rich.text import Text
-
     earlier = {row.tenant: row for row in before}
 
     def recent_tokens(row: TenantStatus) -> int:
@@ -99,10 +84,7 @@ def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: 
     return table
 
 
-def _table(titles: tuple[str, ...]) -> "Table":
-    from rich import box
-    from rich.table import Column, Table
-
+def _table(titles: tuple[str, ...]) -> Table:
     columns = [Column(title, justify="right") for title in titles]
     return Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
 
