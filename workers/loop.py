@@ -5,7 +5,6 @@ import logging
 import sys
 import threading
 from collections import deque
-from typing import Any
 
 import msgspec
 
@@ -52,7 +51,7 @@ def serve(argument: str) -> None:
     answer(runner.ready)
 
     inbox: deque[Step] = deque()
-    running: deque[RunningStep[Any]] = deque()
+    running: deque[RunningStep] = deque()
 
     def answer_finished_steps() -> None:
         while running and running[0].launched.is_done():
@@ -73,7 +72,7 @@ def serve(argument: str) -> None:
                     runner.grammars.compile_in_background(message, answer)
 
 
-def create_runner(start: Start, signals: memoryview, communicator: Communicator) -> Runner[Any]:
+def create_runner(start: Start, signals: memoryview, communicator: Communicator) -> Runner:
     if start.model.shape.is_encoder:
         return EncoderRunner(start, signals, communicator)
     if start.model.shape.pooler:

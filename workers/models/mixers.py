@@ -1,22 +1,18 @@
-"""Mixers: the half of a layer through which a token sees earlier ones."""
+"""Mixers: the half of a layer through which a token sees earlier ones.
+
+Their `mix` computes all but the `output` projection, which the layer fuses with the residual.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig
-from camshaft.workers.backends.interface import Attention, DeltaRule, Matrix, Rows
+from camshaft.workers.backends.interface import Attention, DeltaRule, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.rotary import Angles
-
-
-class Mixer(Protocol):
-    output: Matrix
-
-    def mix(self, x: Rows, angles: Angles) -> Rows:
-        """Compute all but the `output` projection, which the layer fuses with the residual."""
 
 
 class AttentionMixer:
@@ -111,7 +107,7 @@ class DeltaRuleMixer:
 
 
 # The module that implements each member of `MixerConfig`
-MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {
+MIXERS: dict[type, Callable[[Any, Loader, int], AttentionMixer | DeltaRuleMixer]] = {
     AttentionConfig: AttentionMixer,
     DeltaRuleConfig: DeltaRuleMixer,
 }

@@ -2,14 +2,14 @@
 
 from camshaft.protocol.messages import NO_LOGPROBS, Sampling, TokenScore
 from camshaft.protocol.steps import GRAMMAR_FAILED, NOT_FINITE, Step, StepResult
-from camshaft.workers.backends.batch import Batch, Launched, Samples
+from camshaft.workers.backends.batch import Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.running.runner import Runner, RunningStep
 from camshaft.workers.sampling.constraint import Constraint
 from camshaft.workers.slots import SlotState
 
 
-class GenerationRunner(Runner[Samples]):
+class GenerationRunner(Runner):
     def _add_rows(self, batch: BatchBuilder, step: Step) -> list[list[int]]:
         """Where a grammar rules a draft out, this lowers `step.num_drafts`."""
         all_targets = []
@@ -38,10 +38,7 @@ class GenerationRunner(Runner[Samples]):
             state.constraint = self.grammars.new_constraint(state.task, state.prompt_length, stop)
         return state.constraint
 
-    def _launch(self, batch: Batch) -> Launched[Samples]:
-        return self.backend.launch(batch)
-
-    def _record(self, running: RunningStep[Samples], samples: Samples) -> StepResult:
+    def _record(self, running: RunningStep, samples: Samples) -> StepResult:
         result = StepResult(running.step.id, [])
         tokens = samples.tokens.tolist()
         first = 0

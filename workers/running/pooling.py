@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import Pooling, Start
 from camshaft.protocol.steps import NOT_FINITE, Step, StepResult
-from camshaft.workers.backends.batch import Batch, Launched, Vectors
+from camshaft.workers.backends.batch import Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.ranks.communicator import Communicator
@@ -15,7 +15,7 @@ from camshaft.workers.running.runner import Runner, RunningStep
 _MIN_NORM = 1e-12  # as in torch, so that a vector of zeros stays zero
 
 
-class PoolingRunner(Runner[Vectors]):
+class PoolingRunner(Runner):
     """Runs a decoder with a pooler. Its inputs are chunked and prefix-cached like any prompt."""
 
     def _add_rows(self, batch: BatchBuilder, step: Step) -> list[list[int]]:
@@ -27,10 +27,7 @@ class PoolingRunner(Runner[Vectors]):
             batch.add(slot, state.computed, end, targets[-1])
         return targets
 
-    def _launch(self, batch: Batch) -> Launched[Vectors]:
-        return self.backend.launch_pooling(batch)
-
-    def _record(self, running: RunningStep[Vectors], vectors: Vectors) -> StepResult:
+    def _record(self, running: RunningStep, vectors: Vectors) -> StepResult:
         result = StepResult(running.step.id, [[] for _ in running.states])
         finished = [row for row, targets in enumerate(running.targets) if targets]
         for row, vector in zip(finished, vectors, strict=True):

@@ -2,13 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from camshaft.protocol.messages import Drafting, Ready, Start
 from camshaft.protocol.steps import Step, StepResult
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 from camshaft.workers import capacity
-from camshaft.workers.backends.batch import Batch, Finished, Launched
+from camshaft.workers.backends.batch import Finished, Launched
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.interruptions import Interruptions
@@ -17,22 +17,20 @@ from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, SlotState, SlotTables
 
-Outputs = TypeVar("Outputs")
 
-
-class RunningStep(NamedTuple, Generic[Outputs]):
+class RunningStep(NamedTuple):
     """A step that has been launched and not yet collected."""
 
     step: Step  # its `num_drafts` are those that were really made
     states: list[SlotState[Any]]  # kept here, since a later step may give a slot to another request
     targets: list[list[int]]  # for each request, the positions that are scored or sampled
     draft_seconds: float
-    launched: Launched[Outputs]
+    launched: Launched[Any]  # gives `Samples`, or `Vectors` if the model has a pooler
     started: float
     has_masks: bool
 
 
-class Runner(ABC, Generic[Outputs]):
+class Runner(ABC):
     """Loads the models and sizes the caches, and then launches and collects steps."""
 
     def __init__(self, start: Start, signals: memoryview, communicator: Communicator) -> None:
@@ -89,11 +87,11 @@ class Runner(ABC, Generic[Outputs]):
         host_blocks = capacity.size_host_tier(self._start, needs.token_bytes)
         return size._replace(host_blocks=communicator.minimum(host_blocks))
 
-    def can_run_ahead_of(self, running: RunningStep[Outputs]) -> bool:
+    def can_run_ahead_of(self, running: RunningStep) -> bool:
         """Whether the next step can be laid out without knowing what this one samples."""
         return self.backend.is_asynchronous and not (self.backend.max_drafts or running.has_masks)
 
-    def launch(self, step: Step) -> RunningStep[Outputs]:
+    def launch(self, step: Step) -> RunningStep:
         started = time.perf_counter()
         self.tables.apply(step)
         for backend in self._backends:
@@ -103,14 +101,15 @@ class Runner(ABC, Generic[Outputs]):
         builder = BatchBuilder(step, self.interruptions)
         targets = self._add_rows(builder, step)
         batch = builder.build()
-        launched = Finished(None) if batch.is_interrupted() else self._launch(batch)
+        launch = self.backend.launch_pooling if self.backend.shape.pooler else self.backend.launch
+        launched = Finished(None) if batch.is_interrupted() else launch(batch)
         if not isinstance(launched, Finished) or launched.result is not None:
             self._advance(step)
         return RunningStep(
             step, states, targets, draft_seconds, launched, started, bool(batch.masks)
         )
 
-    def collect(self, running: RunningStep[Outputs]) -> StepResult:
+    def collect(self, running: RunningStep) -> StepResult:
         outputs = running.launched.wait()
         if outputs is None:
             return StepResult(running.step.id, [], interrupted=True)
@@ -139,7 +138,4 @@ class Runner(ABC, Generic[Outputs]):
         """Add the step's rows to the batch, and return `RunningStep.targets`."""
 
     @abstractmethod
-    def _launch(self, batch: Batch) -> Launched[Outputs]: ...
-
-    @abstractmethod
-    def _record(self, running: RunningStep[Outputs], outputs: Outputs, /) -> StepResult: ...
+    def _record(self, running: RunningStep, outputs: Any, /) -> StepResult: ...
