@@ -1,7 +1,8 @@
 """Keeps track of requests from arrival to finish. It does no I/O and reads no clock.
 
-`plan` returns a step and `commit` takes its result. Several steps may be in flight, and must be
-committed in order. Workers run them in that order too, so a freed block can be reused at once.
+`plan` returns a `Plan`, which holds the next step, and `commit` takes a step's result. Several
+steps may be in flight, and must be committed in order. Workers run them in that order too, so a
+freed block can be reused at once.
 """
 
 from collections import deque
@@ -204,8 +205,8 @@ class Scheduler:
         block_size = self.config.block_size
         states = self._states
         served = plan.now + result.seconds
-        rows = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
-        for row, (lease, tokens, drafts, sampled) in enumerate(rows):
+        requests = zip(plan.tokens, step.num_tokens, step.num_drafts, result.token_ids, strict=True)
+        for index, (lease, tokens, drafts, sampled) in enumerate(requests):
             request = lease.request
             if request.lease is not lease:
                 continue
@@ -224,7 +225,7 @@ class Scheduler:
                 kept, ending = request.extend(sampled)
             else:  # a pooling request ends with its vector
                 kept = sampled
-                ending = "stop" if row in result.vectors else None
+                ending = "stop" if index in result.vectors else None
             request.share.charge(len(kept))
             if lease.confirmed // block_size > lease.logical_indexed:
                 self.holdings.settle_full_blocks(lease)
@@ -232,19 +233,19 @@ class Scheduler:
                 states.commit(lease, confirmed_before)
             if ending:
                 self._remove(request)
-            if not (sampled or ending or row in result.prompt_scores):
+            if not (sampled or ending or index in result.prompt_scores):
                 continue
             output = Output(request.id, kept, None, None, ending)
-            if drafts and (drafted := result.num_drafts[row]):
+            if drafts and (drafted := result.num_drafts[index]):
                 request.acceptance.record(drafted, accepted)
                 output.drafts = drafted
-            if row in result.scores:
-                output.scores = result.scores[row][: len(kept)]
-            if row in result.prompt_scores:
-                output.prompt_scores = result.prompt_scores[row]
+            if index in result.scores:
+                output.scores = result.scores[index][: len(kept)]
+            if index in result.prompt_scores:
+                output.prompt_scores = result.prompt_scores[index]
                 request.scored += len(output.prompt_scores)
-            if row in result.vectors:
-                output.vector = result.vectors[row]
+            if index in result.vectors:
+                output.vector = result.vectors[index]
             if request.stats_changed:
                 output.stats = request.stats
                 request.stats_changed = False

@@ -14,7 +14,7 @@ from camshaft.frontend.apis.responses import items
 from camshaft.frontend.apis.responses import reply as responses_reply
 from camshaft.frontend.apis.responses import requests as responses
 from camshaft.frontend.requests import checks
-from camshaft.frontend.service.interface import Task
+from camshaft.frontend.service.interface import ModelTask
 
 
 class Dialect(NamedTuple):
@@ -43,7 +43,7 @@ OPENAI_ROUTES = {
     ),
 }
 GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
-POOLING_ROUTES: dict[str, tuple[Task, Callable[[Json, Context], PoolingRequest]]] = {
+POOLING_ROUTES: dict[str, tuple[ModelTask, Callable[[Json, Context], PoolingRequest]]] = {
     "/v1/embeddings": ("embed", read_embeddings),
     **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], ("score", read_rerank)),
     **dict.fromkeys(["/v1/score", "/score"], ("score", read_score)),

@@ -21,17 +21,17 @@ from camshaft.frontend.model.sentence_modules import (
     stated_type,
     torch_class,
 )
-from camshaft.frontend.service.interface import Task
+from camshaft.frontend.service.interface import ModelTask
 from camshaft.protocol.model_config import ModelConfig, PoolerConfig
 
-_MODEL_TYPES: dict[Task, str] = {"embed": "SentenceTransformer", "score": "CrossEncoder"}
+_MODEL_TYPES: dict[ModelTask, str] = {"embed": "SentenceTransformer", "score": "CrossEncoder"}
 
 
 @dataclass(frozen=True)
 class PoolingSettings:
     """What the frontend needs to know about a pooling model. Requests may override some of it."""
 
-    task: Task
+    task: ModelTask
     has_activation: bool  # its files normalize embeddings, or put scores through a sigmoid
     chosen_activation: bool | None  # what `pooler_config` says instead
     max_length: int  # the default for `max_model_len`
@@ -68,7 +68,9 @@ def add_pooler(
     return replace(shape, pooler=pooler), settings
 
 
-def _find_task(shape: ModelConfig, given: Fields, files: ModelFiles, config: EngineConfig) -> Task:
+def _find_task(
+    shape: ModelConfig, given: Fields, files: ModelFiles, config: EngineConfig
+) -> ModelTask:
     if config.runner == "generate":
         if config.convert in ("embed", "classify"):
             raise ConfigError(f'convert="{config.convert}" needs runner="pooling", or no runner.')
@@ -90,7 +92,7 @@ def _find_task(shape: ModelConfig, given: Fields, files: ModelFiles, config: Eng
     return "embed" if pools or has_modules(files) else "generate"
 
 
-def _default_modules(task: Task, shape: ModelConfig) -> SentenceModules:
+def _default_modules(task: ModelTask, shape: ModelConfig) -> SentenceModules:
     """Returns sentence-transformers' defaults, except that a decoder embeds as it does in vLLM."""
     if task == "embed" and not shape.is_encoder:
         return SentenceModules(SentenceSettings(), "last", normalizes=True)
@@ -99,7 +101,7 @@ def _default_modules(task: Task, shape: ModelConfig) -> SentenceModules:
 
 
 def _describe_pooler(
-    task: Task,
+    task: ModelTask,
     shape: ModelConfig,
     given: Fields,
     modules: SentenceModules,
@@ -130,7 +132,7 @@ def _check_answer_tokens(shape: ModelConfig, tokens: tuple[int, ...]) -> None:
 
 
 def _describe_settings(
-    task: Task,
+    task: ModelTask,
     shape: ModelConfig,
     given: Fields,
     modules: SentenceModules,

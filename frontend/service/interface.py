@@ -15,7 +15,7 @@ from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.protocol.messages import GrammarCost, Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
-Task = Literal["generate", "embed", "score"]  # a model that embeds can also score, by cosine
+ModelTask = Literal["generate", "embed", "score"]  # a model that embeds can also score, by cosine
 MAX_REQUEST_ID_LENGTH = 256
 CONNECT_SECONDS = 60.0  # the default wait for a daemon that is loading
 
@@ -40,7 +40,7 @@ class EngineInfo(Struct):
     max_tokens_cap: int | None = None  # from generation_config; it binds only HTTP and batch files
     markup: Markup = Markup()  # how the model writes thoughts and calls, as far as is known
     shows_tools: bool = False  # the chat template has a place for them
-    task: Task = "generate"
+    task: ModelTask = "generate"
     vector_size: int = 0  # the size of an embedding, or 0 for a model that generates
 
 
@@ -107,7 +107,7 @@ class Pooled(Struct, array_like=True):
     logit: float = 0.0  # the score before any sigmoid, which can make unequal ones equal
 
 
-def require_task(info: EngineInfo, wanted: Task) -> None:
+def require_task(info: EngineInfo, wanted: ModelTask) -> None:
     if info.task == wanted or (info.task, wanted) == ("embed", "score"):
         return
     asked = {"generate": "generate text", "embed": "give embeddings", "score": "score documents"}

@@ -14,19 +14,19 @@ class GenerationRunner(Runner):
         """Where a grammar rules a draft out, this lowers `step.num_drafts`."""
         all_targets = []
         num_drafts = step.num_drafts
-        for row, slot in enumerate(step.slots):
+        for request, slot in enumerate(step.slots):
             state = self.tables.states[slot]
             first = state.computed
-            end = first + step.num_tokens[row]
+            end = first + step.num_tokens[request]
             masks = []
             targets = list(range(max(first + 1, state.scored), min(end + 1, state.prompt_length)))
             if end == state.length:
                 # Masks take time, so an interrupted step stops making them.
                 if (constraint := self._constraint(state, batch)) and not batch.is_interrupted():
-                    masks = constraint.masks(self.tables.tokens[slot], end, num_drafts[row])
-                    num_drafts[row] = len(masks) - 1
-                targets += range(end, end + num_drafts[row] + 1)
-            batch.add(slot, first, end, targets, num_drafts[row], masks)
+                    masks = constraint.masks(self.tables.tokens[slot], end, num_drafts[request])
+                    num_drafts[request] = len(masks) - 1
+                targets += range(end, end + num_drafts[request] + 1)
+            batch.add(slot, first, end, targets, num_drafts[request], masks)
             all_targets.append(targets)
         return all_targets
 
@@ -42,8 +42,8 @@ class GenerationRunner(Runner):
         result = StepResult(running.step.id, [])
         tokens = samples.tokens.tolist()
         first = 0
-        rows = zip(running.step.slots, running.states, running.targets, strict=True)
-        for row, (slot, state, targets) in enumerate(rows):
+        requests = zip(running.step.slots, running.states, running.targets, strict=True)
+        for request, (slot, state, targets) in enumerate(requests):
             table = self.tables.tokens[slot]
             sampled = []
             is_finite = True
@@ -54,7 +54,7 @@ class GenerationRunner(Runner):
                 wanted = state.task.prompt_logprobs if is_prompt else state.task.logprobs
                 if wanted != NO_LOGPROBS and is_finite:
                     scores = result.prompt_scores if is_prompt else result.scores
-                    scores.setdefault(row, []).append(_score(samples, index, wanted))
+                    scores.setdefault(request, []).append(_score(samples, index, wanted))
                 if is_prompt:
                     continue
                 sampled.append(token)
