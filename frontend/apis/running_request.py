@@ -50,8 +50,8 @@ class RunningRequest:
 
     async def whole(self) -> bytes:
         """Wait for every result, and return the reply's body."""
-        finished = {prompt: result async for deltas in self._deltas() for prompt, result in deltas}
-        results = [finished[prompt] for prompt in sorted(finished)]
+        finished = dict([pair async for deltas in self._deltas() for pair in deltas])
+        results = [finished[prompt_index] for prompt_index in sorted(finished)]
         return await self._write(
             list(finished.items()), lambda encode: encode(self.reply.whole(results))
         )
@@ -76,7 +76,7 @@ class RunningRequest:
         return self._as_events(self.reply.failure(error), encode)
 
     def _write_deltas(self, deltas: Deltas, encode: Encoder) -> bytes:
-        frames = [frame for prompt, delta in deltas for frame in self.reply.frames(prompt, delta)]
+        frames = [frame for pair in deltas for frame in self.reply.frames(*pair)]
         return self._as_events(frames, encode)
 
     def _as_events(self, frames: list[Json], encode: Encoder) -> bytes:
@@ -102,12 +102,12 @@ class RunningRequest:
     def _estimate_writing_cost(self, deltas: Deltas) -> int:
         params = self.reply.params
         text_bytes = tokens = logprobs = 0
-        for prompt, delta in deltas:
+        for prompt_index, delta in deltas:
             for choice in delta.outputs:
-                text_bytes += len(choice.text) if self._jobs[prompt].markup.calls else 0
+                text_bytes += len(choice.text) if self._jobs[prompt_index].markup.calls else 0
                 tokens += len(choice.token_ids)
                 logprobs += len(choice.logprobs or ()) * (1 + (params.logprobs or 0))
-                if self.reply.will_repeat_prompt(prompt, choice):
+                if self.reply.will_repeat_prompt(prompt_index, choice):
                     tokens += len(delta.prompt_token_ids)
                     if params.prompt_logprobs is not None:
                         logprobs += len(delta.prompt_token_ids) * (1 + params.prompt_logprobs)
@@ -125,15 +125,16 @@ class RunningRequest:
 
     def _take_deltas(self) -> Deltas:
         self._woken.clear()
-        prompts = self._to_poll
+        to_poll = self._to_poll
         self._to_poll = {}
         deltas = []
-        for prompt in prompts:
-            if delta := self._streams[prompt].take_or_register(partial(self._wake, prompt)):
-                deltas.append((prompt, delta))
-                self._to_poll[prompt] = None  # it hasn't registered `_wake`, so look again
+        for prompt_index in to_poll:
+            wake = partial(self._wake, prompt_index)
+            if delta := self._streams[prompt_index].take_or_register(wake):
+                deltas.append((prompt_index, delta))
+                self._to_poll[prompt_index] = None  # it hasn't registered `_wake`, so look again
         return deltas
 
-    def _wake(self, prompt: int) -> None:
-        self._to_poll[prompt] = None
+    def _wake(self, prompt_index: int) -> None:
+        self._to_poll[prompt_index] = None
         self._woken.set()

@@ -1,7 +1,8 @@
 """A SQLite file that holds a batch file's requests and results until the output is written.
 
-Lines finish in any order, and each result is saved here when it arrives. Each row has a checksum,
-because SQLite notices damage only to its own structure. Either kind raises `DatabaseError`.
+Lines finish in any order. `run-batch` saves here each result that is ahead of its turn, and a
+stored batch saves all of its results, several at a time. Each row has a checksum, because SQLite
+notices damage only to its own structure. Either kind of damage raises `DatabaseError`.
 """
 
 import sqlite3

@@ -58,7 +58,7 @@ class ContentBlockReply(Reply):
         self._read_delta(result)
         return self._body(result)
 
-    def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
+    def frames(self, prompt_index: int, delta: RequestOutput) -> list[Json]:
         self._cached_tokens = delta.num_cached_tokens
         frames = self._start_once() + self._read_delta(delta)
         return frames + self._end_frames(delta) if delta.finished else frames

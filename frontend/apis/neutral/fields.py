@@ -10,6 +10,7 @@ from camshaft.frontend.apis.bodies import Json, without_nulls
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
 from camshaft.frontend.sampling_params import SamplingParams
+from camshaft.vllm_names import SAMPLING_PARAMETERS, by_name
 
 # Fields that aren't implemented, and can't be ignored because they would change the answer. Each
 # maps to the values that are accepted all the same, because they change nothing.
@@ -29,15 +30,18 @@ _CONSTRAINT_FIELDS = {
     **dict.fromkeys(("regex", "regex_pattern", "guided_regex"), "regex"),
     "guided_choice": "choice",
 }
-_UNSUPPORTED_CONSTRAINTS: Unsupported = {  # from other engines' APIs
-    "allowed_token_ids": (),
+_UNSUPPORTED_SAMPLING: Unsupported = {
+    **{  # whatever `SamplingParams` refuses
+        name: missing.harmless
+        for name, missing in by_name(SAMPLING_PARAMETERS).items()
+        if missing.harmless is not None
+    },
+    # Constraints from other engines' APIs
     "banned_strings": ([], ""),
     "banned_tokens": ([], ""),
     "custom_logit_processor": (),
     "grammar_lazy": (False,),
-    "guided_decoding": (),
     "guided_whitespace_pattern": ("",),
-    "logits_processors": ([],),
     "stop_regex": ([], ""),
     "structural_tag": (),
 }
@@ -97,7 +101,7 @@ def _int_if_whole(value: Any) -> Any:
 
 def sampling(body: Json) -> Json:
     """Return the keywords for `SamplingParams` that the body gives."""
-    _refuse_unsupported(body, _UNSUPPORTED_CONSTRAINTS)
+    _refuse_unsupported(body, _UNSUPPORTED_SAMPLING)
     given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
     if (constraint := _only_constraint(body)) is not None:
         given["structured_outputs"] = constraint

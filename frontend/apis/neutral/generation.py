@@ -26,7 +26,7 @@ from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name,
 from camshaft.frontend.text.answers.strict import strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON
 
-if TYPE_CHECKING:  # it is slow to import, and the clients of a daemon have no need of it
+if TYPE_CHECKING:  # so that a command which only talks to a daemon doesn't load the engine
     from camshaft.frontend.engine.local_engine import LocalEngine
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
@@ -185,7 +185,7 @@ class Reply(ABC):
         """Return the body of a reply that isn't streamed, given each prompt's final result."""
 
     @abstractmethod
-    def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
+    def frames(self, prompt_index: int, delta: RequestOutput) -> list[Json]:
         """Return the frames for new output of the prompt with that index."""
 
     @abstractmethod
@@ -196,7 +196,7 @@ class Reply(ABC):
         """Return frames that keep an idle stream alive. With none, an SSE comment is sent."""
         return []
 
-    def will_repeat_prompt(self, prompt: int, choice: CompletionOutput) -> bool:
+    def will_repeat_prompt(self, prompt_index: int, choice: CompletionOutput) -> bool:
         """Say whether the next thing written for this choice may hold the whole prompt."""
         return False
 

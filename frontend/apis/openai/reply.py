@@ -75,18 +75,18 @@ class ChoicesReply(Reply):
 
     def whole(self, results: list[RequestOutput]) -> Json:
         choices = [
-            self._choice(prompt, result, choice)
-            for prompt, result in enumerate(results)
+            self._choice(prompt_index, result, choice)
+            for prompt_index, result in enumerate(results)
             for choice in result.outputs
         ]
         totals = self._totals(results)
         return self._head | self._opening_fields(results[0]) | {"choices": choices} | totals
 
-    def frames(self, prompt: int, delta: RequestOutput) -> list[Json]:
+    def frames(self, prompt_index: int, delta: RequestOutput) -> list[Json]:
         chunks = []
         for choice in delta.outputs:
             chunk = self._head | ({} if self._started_choices else self._opening_fields(delta))
-            chunk["choices"] = [self._choice(prompt, delta, choice)]
+            chunk["choices"] = [self._choice(prompt_index, delta, choice)]
             if self._has_continuous_usage:
                 chunk["usage"] = self._usage()
             chunks.append(chunk)
@@ -99,10 +99,10 @@ class ChoicesReply(Reply):
     def failure(self, error: Exception) -> list[Json]:
         return [describe_error(error)[1]]
 
-    def will_repeat_prompt(self, prompt: int, choice: CompletionOutput) -> bool:
+    def will_repeat_prompt(self, prompt_index: int, choice: CompletionOutput) -> bool:
         if not (self._echoes_prompt or self._returns_token_ids or self._returns_prompt_logprobs):
             return False
-        return prompt * self.params.n + choice.index not in self._started_choices
+        return prompt_index * self.params.n + choice.index not in self._started_choices
 
     def _opening_fields(self, first: RequestOutput) -> Json:
         """Return the top-level fields that a stream sends only in its first chunk."""
@@ -115,10 +115,10 @@ class ChoicesReply(Reply):
         `first` is the prompt's first delta if the choice has sent nothing yet, and otherwise None.
         """
 
-    def _choice(self, prompt: int, delta: RequestOutput, choice: CompletionOutput) -> Json:
-        index = prompt * self.params.n + choice.index
-        first = self._first_deltas.setdefault(prompt, delta)
-        self._latest_deltas[prompt] = delta
+    def _choice(self, prompt_index: int, delta: RequestOutput, choice: CompletionOutput) -> Json:
+        index = prompt_index * self.params.n + choice.index
+        first = self._first_deltas.setdefault(prompt_index, delta)
+        self._latest_deltas[prompt_index] = delta
         written = {
             "index": index,
             "finish_reason": choice.finish_reason,

@@ -19,7 +19,6 @@ from camshaft.frontend.requests.prompts import Prompt, TextPrompt, TokenPrompt
 
 _UNSUPPORTED: fields.Unsupported = {
     "audio": (),
-    "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
     "function_call": ("none",),
@@ -30,8 +29,6 @@ _UNSUPPORTED: fields.Unsupported = {
     "prompt_embeds": (),
     "return_tokens_as_token_ids": (False,),
     "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
     "web_search_options": (),
 }
 

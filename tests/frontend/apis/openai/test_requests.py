@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from camshaft.vllm_names import SAMPLING_PARAMETERS, by_name
 from tests.support.models import EOS, SECOND_EOS, TINY_SHAPE
 from tests.support.servers import read_answer
 
@@ -200,3 +201,12 @@ def test_a_huge_body_or_head_is_refused(server):
     with socket.create_connection(server.address) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 66_000)
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_http_refuses_the_sampling_parameters_that_python_refuses(server):
+    table = by_name(SAMPLING_PARAMETERS)
+    for name in (name for name in table if table[name].harmless is not None):
+        reply = server.complete(prompt="a", **{name: [2]})
+        assert (reply.status, reply.json()["error"]["param"]) == (400, name)
+    harmless = {"best_of": 1, "logprob_token_ids": [], "detokenize": True}
+    assert server.complete(prompt="a", max_tokens=1, **harmless).status == 200
