@@ -37,7 +37,7 @@ from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import (
     MAX_REQUEST_ID_LENGTH,
-    Task,
+    ModelTask,
     Urgency,
     prepare_all,
     require_task,
@@ -184,7 +184,7 @@ class Api:
         )
 
     async def _decode(
-        self, data: bytes, caller: Caller, dialect: dialects.Dialect, task: Task | None = None
+        self, data: bytes, caller: Caller, dialect: dialects.Dialect, task: ModelTask | None = None
     ) -> tuple[Json, Context]:
         """Decode a body, and find its engine and its urgency. `task` is what the model must do."""
         urgency = self._choose_urgency({}, caller, None)  # as far as is known without the body
