@@ -15,7 +15,7 @@ from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import parse_inputs, parse_texts
 from camshaft.frontend.service.interface import Pooled, PoolingJob
-from camshaft.frontend.text.frames import Frame
+from camshaft.frontend.text.special_tokens import SpecialTokens
 
 # The job to run, and the function that turns its results into the reply's body
 PoolingRequest = tuple[PoolingJob, Callable[[list[Pooled]], Json | list[Json]]]
@@ -61,7 +61,7 @@ def read_embeddings(body: Json, context: Context) -> PoolingRequest:
     job = _make_job(body, f"embd-{context.request_id}", inputs, None)
     job.add_special_tokens = fields.flag(body, "add_special_tokens", default=True)
     if job.add_special_tokens:
-        _refuse_foreign_tokens(inputs, context.engine.pooling_rules.frame)
+        _refuse_foreign_tokens(inputs, context.engine.pooling_rules.special_tokens)
     encoding = body.get("encoding_format", "float")
     checks.one_of("encoding_format", encoding, ("float", "base64"))
     full_size = context.engine.info.vector_size
@@ -74,13 +74,13 @@ def read_embeddings(body: Json, context: Context) -> PoolingRequest:
     return job, partial(_write_list, job.id, context.model, "embedding", encode)
 
 
-def _refuse_foreign_tokens(inputs: list[str | list[int]], frame: Frame) -> None:
+def _refuse_foreign_tokens(inputs: list[str | list[int]], special: SpecialTokens) -> None:
     """Refuse token ids that lack this model's special tokens around them.
 
     By default LangChain sends ids from OpenAI's vocabulary, whose vectors would be nonsense.
     """
     for tokens in inputs:
-        if isinstance(tokens, list) and not (frame.closing and frame.is_around(tokens)):
+        if isinstance(tokens, list) and not (special.closing and special.is_around(tokens)):
             raise InvalidRequestError(
                 "input has token ids that may not be this model's. Send text: in LangChain, set "
                 "check_embedding_ctx_length=False. If they are this model's, and complete, send "

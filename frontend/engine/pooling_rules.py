@@ -16,7 +16,7 @@ from camshaft.frontend.engine.pooling_template import cut_before_ending, open_te
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import EngineInfo, Pooled, PoolingJob
-from camshaft.frontend.text.frames import Frame, Truncation, common_prefix
+from camshaft.frontend.text.special_tokens import SpecialTokens, Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Pooling
 
@@ -28,7 +28,7 @@ class Input(NamedTuple):
 
 Reader = Callable[[int, str | list[int]], Input]  # takes an input's index and the input
 
-_NO_FRAME = Frame([], [])
+_NO_SPECIAL_TOKENS = SpecialTokens([], [])
 # Other APIs' words for the two prompts that every model has. A model's own names come first.
 _USUAL_NAME = {"passage": "document", "search_document": "document", "search_query": "query"}
 _MOST_CHARACTERS_PER_TOKEN = 8  # prose has about 4
@@ -47,7 +47,7 @@ class PoolingRules:
         self._settings = settings
         self._info = info
         self._tokenizer = tokenizer
-        self.frame, self._pair_frame = tokenizer.find_frames()
+        self.special_tokens, self._pair_special_tokens = tokenizer.find_special_tokens()
         self._has_segments = tokenizer.uses_token_type_ids and segments > 1
         roles = ("query", "document") if settings.task == "score" else ("user",)
         self._template = settings.template and open_template(
@@ -124,21 +124,25 @@ class PoolingRules:
         self, job: PoolingJob, prompt_name: str | None, max_text: int | None = 0
     ) -> Reader:
         """Make the reader of single texts. `max_text` limits their tokens, prompt apart."""
-        frame = self.frame if job.add_special_tokens else _NO_FRAME
+        special = self.special_tokens if job.add_special_tokens else _NO_SPECIAL_TOKENS
         template = self._template if job.add_special_tokens else None
         prompt = self._prompt(prompt_name)
         task = _task_of(prompt_name)
         ending = template.find_ending(prompt, task) if template else []
-        cut = self._find_cut(job, len(ending) if template else frame.size)
+        cut = self._find_cut(job, len(ending) if template else special.size)
         pooling = self._choose_pooling(job)
 
         def read(index: int, given: str | list[int]) -> Input:
             if not isinstance(given, str):
-                its_frame = self.frame if self.frame.is_around(given) else _NO_FRAME
-                return Input(its_frame.around(its_frame.inside(given), cut), pooling)
+                its_special = (
+                    self.special_tokens
+                    if self.special_tokens.is_around(given)
+                    else _NO_SPECIAL_TOKENS
+                )
+                return Input(its_special.around(its_special.inside(given), cut), pooling)
             if not template:
                 return Input(
-                    frame.around(self._encode_start(prompt, given, max_text, cut), cut), pooling
+                    special.around(self._encode_start(prompt, given, max_text, cut), cut), pooling
                 )
             text = template.render([self._shorten(given, max_text)], prompt, task)
             return Input(cut_before_ending(self._encode(text, cut), ending, cut), pooling)
@@ -147,14 +151,14 @@ class PoolingRules:
 
     def _pair_reader(self, job: PoolingJob, queries: list[str]) -> Reader:
         params = job.params
-        cut = self._find_cut(job, self._pair_frame.size)
+        cut = self._find_cut(job, self._pair_special_tokens.size)
         prompt = self._prompt(params.prompt_name)
         encode_query = lru_cache(1)(self._encode_start)
 
         def read(index: int, given: str | list[int]) -> Input:
             query = queries[index % len(queries)]
             document = checks.text("documents", given)
-            tokens, second_segment = self._pair_frame.around(
+            tokens, second_segment = self._pair_special_tokens.around(
                 encode_query(prompt, query, params.max_tokens_per_query, cut),
                 self._encode_start("", document, params.max_tokens_per_doc, cut),
                 cut,

@@ -8,7 +8,7 @@ from typing import Any
 
 from camshaft.errors import InvalidRequestError, ModelError
 from camshaft.frontend.model.sentence_modules import TemplateSettings
-from camshaft.frontend.text.frames import Truncation, common_prefix
+from camshaft.frontend.text.special_tokens import Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 
 

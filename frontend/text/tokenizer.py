@@ -16,7 +16,7 @@ from camshaft.frontend.requests.prompts import (
     TokenPrompt,
 )
 from camshaft.frontend.text.answers.syntaxes import markers_of
-from camshaft.frontend.text.frames import Frame, PairFrame
+from camshaft.frontend.text.special_tokens import PairSpecialTokens, SpecialTokens
 from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
 from camshaft.frontend.text.templates.messages import MARK, read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, load_tokenizer
@@ -95,12 +95,12 @@ class Tokenizer:
         """Tokenizes text without adding special tokens. `limit` is as in `encode`."""
         return self._encode_text(TextPrompt(text, add_special_tokens=False), limit)
 
-    def find_frames(self) -> tuple[Frame, PairFrame]:
+    def find_special_tokens(self) -> tuple[SpecialTokens, PairSpecialTokens]:
         """Finds the special tokens that the tokenizer puts around one text, and around a pair."""
         first, second = (encode_text(self._inner, text, False) for text in ("a", "b"))
         [pair] = self._inner.encode_batch([("a", "b")], add_special_tokens=True)
-        frame = Frame.of(encode_text(self._inner, "a", True), first)
-        return frame, PairFrame.of(pair.ids, pair.type_ids, first, second)
+        single = SpecialTokens.of(encode_text(self._inner, "a", True), first)
+        return single, PairSpecialTokens.of(pair.ids, pair.type_ids, first, second)
 
     def encode_piece(self, text: str) -> list[int]:
         """Tokenizes a short text as it would appear in mid-answer, with no space put before it."""

@@ -1,7 +1,7 @@
 """Puts a tokenizer's special tokens around a text or a pair, and truncates to fit.
 
-A *frame* is those tokens, such as [CLS] and [SEP]. Texts are tokenized bare and framed here, so
-truncation never takes the closing token, and a query is tokenized once for all its documents.
+Texts are tokenized bare, and tokens such as [CLS] and [SEP] are added here. So truncation never
+takes the closing token, and a query is tokenized once for all its documents.
 """
 
 from itertools import takewhile
@@ -16,14 +16,15 @@ class Truncation(NamedTuple):
         return tokens[max(len(tokens) - count, 0) :] if self.from_left else tokens[:count]
 
 
-class Frame(NamedTuple):
+class SpecialTokens(NamedTuple):
     opening: list[int]
     closing: list[int]
 
     @classmethod
-    def of(cls, framed: list[int], bare: list[int]) -> "Frame":
-        """Finds the frame from one text's tokens with and without it."""
-        return cls(*_split(framed, bare))
+    def of(cls, tokens: list[int], bare: list[int]) -> "SpecialTokens":
+        """Finds them from one text's tokens with and without them."""
+        start = next(n for n in range(len(tokens) + 1) if tokens[n : n + len(bare)] == bare)
+        return cls(tokens[:start], tokens[start + len(bare) :])
 
     @property
     def size(self) -> int:
@@ -43,7 +44,7 @@ class Frame(NamedTuple):
         return tokens[len(self.opening) : len(tokens) - len(self.closing)]
 
 
-class PairFrame(NamedTuple):
+class PairSpecialTokens(NamedTuple):
     opening: list[int]
     middle: list[int]
     closing: list[int]
@@ -52,10 +53,10 @@ class PairFrame(NamedTuple):
     @classmethod
     def of(
         cls, tokens: list[int], token_types: list[int], first: list[int], second: list[int]
-    ) -> "PairFrame":
-        """Finds the frame from a pair's tokens and token types, and each text's bare tokens."""
-        opening, rest = _split(tokens, first)
-        middle, closing = _split(rest, second)
+    ) -> "PairSpecialTokens":
+        """Finds them from a pair's tokens and token types, and each text's bare tokens."""
+        opening, rest = SpecialTokens.of(tokens, first)
+        middle, closing = SpecialTokens.of(rest, second)
         after_query = token_types[len(tokens) - len(rest) :]
         return cls(opening, middle, closing, after_query.index(1) if 1 in after_query else None)
 
@@ -66,7 +67,7 @@ class PairFrame(NamedTuple):
     def around(
         self, query: list[int], document: list[int], truncation: Truncation
     ) -> tuple[list[int], int | None]:
-        """Returns the framed tokens, and the index at which token type 1 begins.
+        """Returns the pair's tokens, and the index at which token type 1 begins.
 
         As in transformers, the longer text is truncated first.
         """
@@ -85,9 +86,3 @@ class PairFrame(NamedTuple):
 def common_prefix(first: list[int], second: list[int]) -> list[int]:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     return [token for token, _ in pairs]
-
-
-def _split(tokens: list[int], text: list[int]) -> tuple[list[int], list[int]]:
-    """Returns the tokens before `text`, and those after it."""
-    start = next(n for n in range(len(tokens) + 1) if tokens[n : n + len(text)] == text)
-    return tokens[:start], tokens[start + len(text) :]
