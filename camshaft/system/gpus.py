@@ -118,9 +118,7 @@ def _probe(visible: str | None) -> list[Gpu] | str:
     """Returns the GPUs, or what went wrong. `visible` is only the key of the cache."""
     command = [sys.executable, "-P", "-c", _PROBE]
     try:
-        done = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=PROBE_SECONDS, check=False
-        )
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return f"it gave no answer in {PROBE_SECONDS:g} s."
     if done.returncode:

@@ -16,7 +16,7 @@ from camshaft.frontend.engine.pooling_template import cut_before_ending, open_te
 from camshaft.frontend.model.tasks import PoolingSettings
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.interface import EngineInfo, Pooled, PoolingJob
-from camshaft.frontend.text.special_tokens import SpecialTokens, Truncation, common_prefix
+from camshaft.frontend.text.special_tokens import NO_SPECIAL_TOKENS, Truncation, common_prefix
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Pooling
 
@@ -28,7 +28,6 @@ class Input(NamedTuple):
 
 Reader = Callable[[int, str | list[int]], Input]  # takes an input's index and the input
 
-_NO_SPECIAL_TOKENS = SpecialTokens([], [])
 # Other APIs' words for the two prompts that every model has. A model's own names come first.
 _USUAL_NAME = {"passage": "document", "search_document": "document", "search_query": "query"}
 _MOST_CHARACTERS_PER_TOKEN = 8  # prose has about 4
@@ -124,7 +123,7 @@ class PoolingRules:
         self, job: PoolingJob, prompt_name: str | None, max_text: int | None = 0
     ) -> Reader:
         """Make the reader of single texts. `max_text` limits their tokens, prompt apart."""
-        special = self.special_tokens if job.add_special_tokens else _NO_SPECIAL_TOKENS
+        special = self.special_tokens if job.add_special_tokens else NO_SPECIAL_TOKENS
         template = self._template if job.add_special_tokens else None
         prompt = self._prompt(prompt_name)
         task = _task_of(prompt_name)
@@ -134,12 +133,7 @@ class PoolingRules:
 
         def read(index: int, given: str | list[int]) -> Input:
             if not isinstance(given, str):
-                its_special = (
-                    self.special_tokens
-                    if self.special_tokens.is_around(given)
-                    else _NO_SPECIAL_TOKENS
-                )
-                return Input(its_special.around(its_special.inside(given), cut), pooling)
+                return Input(self.special_tokens.truncate(given, cut), pooling)
             if not template:
                 return Input(
                     special.around(self._encode_start(prompt, given, max_text, cut), cut), pooling

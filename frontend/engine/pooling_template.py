@@ -22,7 +22,7 @@ class PoolingTemplate:
 
     def render(self, texts: Sequence[str], prompt: str = "", task: str | None = None) -> str:
         """Write one text for each role. Control tokens that the texts spell stay text."""
-        texts = self._tokenizer.control_tokens.escape(texts)
+        texts = self._tokenizer.chat_template.control_tokens.escape(texts)
         turns = [("system", prompt)] if prompt else []
         messages = [
             self._message(*turn) for turn in (*turns, *zip(self._roles, texts, strict=True))

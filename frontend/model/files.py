@@ -120,11 +120,8 @@ class ModelFiles:
         names = sorted(set(shards.values())) or ["model.safetensors"]
         projections = shape.pooler.projections if shape.pooler else ()
         folders = [each.name.rpartition("/")[0] for each in projections if "/" in each.name]
-        modules = self.fetch([f"{folder}/model.safetensors" for folder in folders])
-        prefixes = [f"{folder}/" for folder in folders]
-        return ModelSource(
-            shape, self.fetch(names), None, dict(zip(prefixes, modules, strict=True))
-        )
+        modules = {f"{each}/": self.fetch([f"{each}/model.safetensors"])[0] for each in folders}
+        return ModelSource(shape, self.fetch(names), None, modules)
 
     def _check_partial_cache(self, unknown: list[str]) -> None:
         """Refuses or warns, given the files that aren't cached while the hub can't be reached."""

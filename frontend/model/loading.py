@@ -1,6 +1,5 @@
 """Reads and checks everything about a model that the frontend needs before workers load it."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -41,8 +40,7 @@ class FoundModel(NamedTuple):
 
 def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     """Checks the model, and downloads what is missing. Weights come last, so a refusal is quick."""
-    open_files = partial(_open_files, config)
-    files = open_files(config.model, config.revision, is_gguf=config.load_format == "gguf")
+    files = _open_files(config, config.model, config.revision, is_gguf=config.load_format == "gguf")
     shape, pooling = add_pooler(read_model_shape(files, config.hf_overrides), files, config)
     settings = ModelSettings(shape, *read_generation_config(files, config, shape), pooling)
     longest = shape.max_position_embeddings
@@ -57,21 +55,27 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
     tokenizer_files = files
     if config.tokenizer or config.tokenizer_revision:
         name = config.tokenizer or config.model
-        tokenizer_files = open_files(name, config.tokenizer_revision, needs=None)
+        tokenizer_files = _open_files(config, name, config.tokenizer_revision, needs=None)
     if not is_dummy:
         tokenizer_files.require("tokenizer.json")
 
     models = [(shape, files)]
     if (speculation := config.speculative_config) and speculation.model:
-        draft_files = open_files(speculation.model, speculation.revision)
+        draft_files = _open_files(config, speculation.model, speculation.revision)
         draft = read_model_shape(draft_files)
         if draft.is_encoder:
             raise ConfigError(f"The draft model {draft_files.name} is an encoder. Use a decoder.")
         _refuse_other_vocabulary(draft_files, tokenizer_files, draft.vocab_size, shape.vocab_size)
         models.append((draft, draft_files))
+    # Only CUDA computes in float16. The other back ends compute in float32.
+    uses_float16 = config.backend == "cuda" and config.dtype in ("float16", "half")
     for shape, its_files in models:
         shape.check_ranks(config.tensor_parallel_size)
-        _refuse_overflow(config, shape, its_files.name)
+        if uses_float16 and shape.overflows_float16:
+            raise ConfigError(
+                f"{its_files.name} can't run in float16, because its activations overflow. Leave "
+                "dtype out, or use bfloat16."
+            )
 
     def describe(sources: list[ModelSource]) -> Start:
         draft = sources[1] if len(sources) > 1 else None
@@ -103,15 +107,6 @@ def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
         theta = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
         config = config | dict.fromkeys(spellings) | {"rope_theta": theta}
     return config | overrides
-
-
-def _refuse_overflow(config: EngineConfig, shape: ModelConfig, name: str) -> None:
-    """Refuses float16 on CUDA if the model overflows it. Other back ends compute in float32."""
-    if shape.overflows_float16 and config.backend == "cuda" and config.dtype in ("float16", "half"):
-        raise ConfigError(
-            f"{name} can't run in float16, because its activations overflow. Leave dtype out, or "
-            "use bfloat16."
-        )
 
 
 def _fit_to_pooling(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-from camshaft.frontend.model.families.options import Fields, Unsupported, refuse_unless
+from camshaft.frontend.model.families.options import Fields, Unsupported, check_value, refuse_unless
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.protocol.model_config import ProjectionConfig, Size
 
@@ -191,7 +191,7 @@ def stated_type(files: ModelFiles) -> Any:
 def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
     """Reads the saved pipeline, or returns None if there is none of that type."""
     saved_type = stated_type(files) or "SentenceTransformer"
-    refuse_unless({"model_type": saved_type}, model_type=tuple(_PIPELINES))
+    check_value("model_type", saved_type, _PIPELINES)
     if not has_modules(files) or saved_type != model_type:
         return None
     modules = _convert("modules.json", files.read_any_json("modules.json", "[]"), list[_Module])
@@ -226,9 +226,8 @@ def read_modules(files: ModelFiles, model_type: str) -> SentenceModules | None:
 
 def asks_for_lower_case(files: ModelFiles) -> bool:
     """Checks whether the Transformer module lower-cases text before it is tokenized."""
-    return has_modules(files) and bool(
-        files.read_json(_transformer_file(files)).get("do_lower_case")
-    )
+    settings = files.read_json(_transformer_file(files)) if has_modules(files) else {}
+    return bool(settings.get("do_lower_case"))
 
 
 def torch_class(path: str) -> str:
@@ -243,24 +242,22 @@ def _transformer_file(files: ModelFiles) -> str:
 
 def _read_transformer(files: ModelFiles) -> _Transformer:
     transformer = _read(files, _transformer_file(files), _Transformer)
-    task, modalities = transformer.transformer_task, transformer.modality_config
-    refuse_unless({"transformer_task": task}, transformer_task=tuple(_OUTPUTS))
-    if modalities is not None:
+    task = transformer.transformer_task
+    check_value("transformer_task", task, _OUTPUTS)
+    if (modalities := transformer.modality_config) is not None:
         if not (used := modalities.get("message") or modalities.get("text")):
             raise Unsupported("its modality_config has no text. Use a model that reads text.")
-        refuse_unless(
-            msgspec.structs.asdict(used) | {"module_output_name": transformer.module_output_name},
-            method=("forward",),
-            method_output_name=_OUTPUTS[task][:1],
-            module_output_name=_OUTPUTS[task][1:],
-        )
+        taken, given = _OUTPUTS[task]
+        check_value("method", used.method, ("forward",))
+        check_value("method_output_name", used.method_output_name, (taken,))
+        check_value("module_output_name", transformer.module_output_name, (given,))
     return transformer
 
 
 def _check_pipeline(transformer: _Transformer, others: list[_Module], model_type: str) -> None:
     task = transformer.transformer_task
     kinds = " ".join(module.kind for module in others)
-    refuse_unless({"transformer_task": task}, transformer_task=tuple(_PIPELINES[model_type]))
+    check_value("transformer_task", task, _PIPELINES[model_type])
     if not re.fullmatch(_PIPELINES[model_type][task], kinds):
         wanted = ", then ".join(re.findall(r"\w+", _PIPELINES[model_type][task])) or "none"
         raise Unsupported(
@@ -283,7 +280,7 @@ def _read_mode(files: ModelFiles, name: str, found: SentenceModules) -> str:
     pooling = _convert(name, config, _Pooling)
     modes = pooling.pooling_mode or flagged or "mean"
     mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
-    refuse_unless({"pooling_mode": mode}, pooling_mode=tuple(_OUR_MODES))
+    check_value("pooling_mode", mode, _OUR_MODES)
     # sentence-transformers leaves out only a prompt that is put directly before the text.
     if any(found.settings.prompts.values()) and not found.template and mode != "lasttoken":
         refuse_unless(config, include_prompt=(True,))
@@ -308,20 +305,18 @@ def _read_projections(
             names = _read(files, module.config_file, _Normalize)
         else:
             names = _Normalize()
-        refuse_unless({"module_input_name": names.module_input_name}, module_input_name=(value,))
+        check_value("module_input_name", names.module_input_name, (value,))
         value = names.module_output_name or value
-    refuse_unless({"module_output_name": value}, module_output_name=(result,))
+    check_value("module_output_name", value, (result,))
     return tuple(projections)
 
 
 def _describe_dense(folder: str, dense: _Dense) -> ProjectionConfig:
     activation = torch_class(dense.activation_function)
-    given = {"activation_function": activation, "use_residual": dense.use_residual}
-    refuse_unless(given, activation_function=("Tanh", "Identity"), use_residual=(False,))
-    # The slash tells `ModelFiles` that its tensors are in a file of that folder.
-    return ProjectionConfig(
-        f"{folder}/linear", dense.out_features, dense.bias, activation == "Tanh"
-    )
+    check_value("activation_function", activation, ("Tanh", "Identity"))
+    check_value("use_residual", dense.use_residual, (False,))
+    name = f"{folder}/linear"  # the slash tells `ModelFiles` that its tensors are in that folder
+    return ProjectionConfig(name, dense.out_features, dense.bias, activation == "Tanh")
 
 
 def _read(files: ModelFiles, name: str, kind: type[Content]) -> Content:

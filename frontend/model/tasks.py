@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from camshaft.config import EngineConfig, PoolerSettings
 from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.model.families import CLASSIFIER_SUFFIX, describe_classifier
-from camshaft.frontend.model.families.options import Fields, Unsupported, refuse_unless
+from camshaft.frontend.model.families.options import Fields, Unsupported, check_value, refuse_unless
 from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
 from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.sentence_modules import (
@@ -61,7 +61,7 @@ def add_pooler(
             raise Unsupported("GGUF files only generate. For embeddings, use the original model.")
         files.require_certainty(SENTENCE_FILES)
         modules = read_modules(files, _MODEL_TYPES[task]) or _default_modules(task, shape)
-        pooler = _describe_pooler(task, shape, given, modules, config.pooler_config)
+        pooler = _describe_pooler(task, shape, given, modules, config)
         settings = _describe_settings(task, shape, given, modules, files, config)
     except Unsupported as error:
         raise ModelError(f"{files.name} is not supported: {error}") from None
@@ -71,16 +71,16 @@ def add_pooler(
 def _find_task(
     shape: ModelConfig, given: Fields, files: ModelFiles, config: EngineConfig
 ) -> ModelTask:
-    if config.runner == "generate":
-        if config.convert in ("embed", "classify"):
+    if config.convert in ("embed", "classify"):
+        if config.runner == "generate":
             raise ConfigError(f'convert="{config.convert}" needs runner="pooling", or no runner.')
+        return "embed" if config.convert == "embed" else "score"
+    if config.runner == "generate":
         if shape.is_encoder:
             raise ConfigError(
                 f"{files.name} is an encoder, so it can't generate. Leave runner out."
             )
         return "generate"
-    if config.convert in ("embed", "classify"):
-        return "embed" if config.convert == "embed" else "score"
     for task, model_type in _MODEL_TYPES.items():
         if stated_type(files) == model_type:
             return task
@@ -105,30 +105,27 @@ def _describe_pooler(
     shape: ModelConfig,
     given: Fields,
     modules: SentenceModules,
-    chosen: PoolerSettings | None,
+    config: EngineConfig,
 ) -> PoolerConfig:
+    chosen = config.pooler_config
     mode = chosen.pooling_type.lower() if chosen and chosen.pooling_type else modules.mode
     mode = mode or ("cls" if shape.is_encoder else "last")
     projections = modules.projections
     if not shape.is_encoder:  # the other modes need all of a prompt's rows in one step
-        refuse_unless({"pooling mode": mode}, **{"pooling mode": ("last",)})
-    if modules.answer_tokens:
-        _check_answer_tokens(shape, modules.answer_tokens)
+        check_value("pooling mode", mode, ("last",))
+    if tokens := modules.answer_tokens:
+        if shape.is_encoder or shape.final_logit_softcapping:
+            raise Unsupported("LogitScore needs a decoder that has no final_logit_softcapping.")
+        if max(tokens) >= shape.vocab_size:
+            raise Unsupported(f"its LogitScore names token {max(tokens)}, which the model lacks.")
     elif task == "score":
         labels = given.get("id2label")
         count = len(labels) if isinstance(labels, dict) else given.get("num_labels", 1)
         count = projections[-1].outputs if projections else count
-        refuse_unless({"number of labels": count}, **{"number of labels": (1,)})
+        check_value("number of labels", count, (1,))
         projections = projections or describe_classifier(shape)
     pooler = msgspec.convert({"mode": mode}, PoolerConfig)
-    return replace(pooler, projections=projections, answer_tokens=modules.answer_tokens)
-
-
-def _check_answer_tokens(shape: ModelConfig, tokens: tuple[int, ...]) -> None:
-    if shape.is_encoder or shape.final_logit_softcapping:
-        raise Unsupported("LogitScore needs a decoder that has no final_logit_softcapping.")
-    if max(tokens) >= shape.vocab_size:
-        raise Unsupported(f"its LogitScore names token {max(tokens)}, which the model lacks.")
+    return replace(pooler, projections=projections, answer_tokens=tokens)
 
 
 def _describe_settings(
@@ -150,18 +147,17 @@ def _describe_settings(
     # sentence-transformers gives every embedding model these two.
     prompts = {"query": "", "document": ""}
     prompts |= {name: text or "" for name, text in saved.prompts.items()}
-    default = {"default_prompt_name": saved.default_prompt_name}
-    refuse_unless(Fields(default), default_prompt_name=tuple(prompts))
+    if saved.default_prompt_name is not None:
+        check_value("default_prompt_name", saved.default_prompt_name, prompts)
     template = modules.template
     if task == "score" and config.chat_template:  # as in vLLM, it then writes each pair
         template = (template or TemplateSettings())._replace(is_required=True)
     has_classifier = task == "score" and not (modules.mode or modules.answer_tokens)
+    activation = chosen.normalize if chosen.use_activation is None else chosen.use_activation
     return PoolingSettings(
         task,
         has_activation=_has_sigmoid(given, saved) if task == "score" else modules.normalizes,
-        chosen_activation=(
-            chosen.normalize if chosen.use_activation is None else chosen.use_activation
-        ),
+        chosen_activation=activation,
         max_length=min(limit, shape.max_position_embeddings),
         truncates=config.auto_truncate,
         dimensions=saved.truncate_dim,
@@ -184,5 +180,5 @@ def _has_sigmoid(given: Fields, saved: SentenceSettings) -> bool:
         or given.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid")
     )
     name = torch_class(str(path))
-    refuse_unless({"activation_fn": name}, activation_fn=("Sigmoid", "Identity"))
+    check_value("activation_fn", name, ("Sigmoid", "Identity"))
     return name == "Sigmoid"

@@ -152,16 +152,18 @@ class StopStringsAfterThought(StopStrings):
     def __init__(self, stops: Sequence[StopString], include: bool, thoughts: ThoughtParser) -> None:
         super().__init__(stops, include)
         self._thoughts = thoughts
+        self._undecided = ""  # the text so far, while it may still turn out to open a thought
 
     def add(self, new: str, may_stop: bool = True) -> str:
         if self._thoughts.is_over:
             return super().add(new, may_stop)
-        text = self._thoughts.undecided + new
+        text = self._undecided + new
         _, answer = self._thoughts.feed(new, is_last=False)
-        thought_length = len(text) - len(answer or self._thoughts.undecided)
+        self._undecided = "" if self._thoughts.has_begun or self._thoughts.is_over else text
+        thought_length = len(text) - len(answer or self._undecided)
         return text[:thought_length] + super().add(answer, may_stop)
 
     def flush(self) -> str:
-        undecided = self._thoughts.undecided
-        self._thoughts.undecided = ""
+        undecided = self._undecided
+        self._undecided = ""
         return super().add(undecided) + super().flush()

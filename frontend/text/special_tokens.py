@@ -40,8 +40,13 @@ class SpecialTokens(NamedTuple):
         ends = tokens[len(tokens) - len(self.closing) :] == self.closing
         return begins and ends and len(tokens) >= self.size
 
-    def inside(self, tokens: list[int]) -> list[int]:
-        return tokens[len(self.opening) : len(tokens) - len(self.closing)]
+    def truncate(self, tokens: list[int], truncation: Truncation) -> list[int]:
+        """Truncates a caller's token ids, and keeps these special tokens if they are there."""
+        kept = self if self.is_around(tokens) else NO_SPECIAL_TOKENS
+        return kept.around(tokens[len(kept.opening) : len(tokens) - len(kept.closing)], truncation)
+
+
+NO_SPECIAL_TOKENS = SpecialTokens([], [])
 
 
 class PairSpecialTokens(NamedTuple):

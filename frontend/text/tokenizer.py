@@ -45,7 +45,6 @@ class Tokenizer:
         self.chat_template = ChatTemplate(
             files, chat_template, template_variables, added, chosen_syntaxes
         )
-        self.control_tokens = self.chat_template.control_tokens
         bos_token = self.chat_template.special_tokens.get("bos_token")
         bos = [self.token_id(bos_token)] if bos_token else None
         # The BOS that the tokenizer puts before every text, as a list, or else None
@@ -54,7 +53,7 @@ class Tokenizer:
         self.eos_token_id = self.token_id(eos_token) if eos_token else None
         # Some decoders drop the space at the start of a text. So `token_text` decodes a token
         # behind this lead-in, and then cuts the lead-in off.
-        self._lead_in = encode_text(self._inner, "a", add_special_tokens=False)[-1:]
+        self._lead_in = encode_text(self._inner, "a")[-1:]
         self._token_texts: dict[int, str] = {}  # logprobs ask for the same tokens over and over
         self._lead_in_length = len(self.decode(self._lead_in))
 
@@ -71,7 +70,7 @@ class Tokenizer:
 
     def _encode_chat(self, chat: ChatPrompt, limit: int | None) -> TokenPrompt:
         marked = self.chat_template.render(chat)  # the template writes the special tokens
-        token_ids = self._encode_text(TextPrompt(marked, add_special_tokens=False), limit)
+        token_ids = self.encode_bare(marked, limit)
         text = marked.replace(MARK, "")
         begun = ""
         if chat.continue_final_message:
@@ -97,17 +96,17 @@ class Tokenizer:
 
     def find_special_tokens(self) -> tuple[SpecialTokens, PairSpecialTokens]:
         """Finds the special tokens that the tokenizer puts around one text, and around a pair."""
-        first, second = (encode_text(self._inner, text, False) for text in ("a", "b"))
+        first, second = (encode_text(self._inner, text) for text in ("a", "b"))
         [pair] = self._inner.encode_batch([("a", "b")], add_special_tokens=True)
         single = SpecialTokens.of(encode_text(self._inner, "a", True), first)
         return single, PairSpecialTokens.of(pair.ids, pair.type_ids, first, second)
 
     def encode_piece(self, text: str) -> list[int]:
         """Tokenizes a short text as it would appear in mid-answer, with no space put before it."""
-        lead_in, both = (encode_text(self._inner, each, False) for each in ("\n", "\n" + text))
+        lead_in, both = (encode_text(self._inner, each) for each in ("\n", "\n" + text))
         if both[: len(lead_in)] == lead_in:
             return both[len(lead_in) :]
-        return encode_text(self._inner, text, False)
+        return encode_text(self._inner, text)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return cast(str, self._inner.decode(token_ids, False))  # special tokens are kept
@@ -153,12 +152,12 @@ class Tokenizer:
         at_least = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
-            at_least += len(encode_text(self._inner, piece, False)) - _TOKENS_ADDED_BY_A_CUT
+            at_least += len(encode_text(self._inner, piece)) - _TOKENS_ADDED_BY_A_CUT
             if at_least >= limit:
                 checks.refuse_long_prompt(at_least, limit, is_exact=False)
 
 
-def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+def encode_text(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
     """Tokenizes with the GIL released, which in tokenizers 0.x only the batch methods do."""
     encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)

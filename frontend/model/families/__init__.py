@@ -22,7 +22,7 @@ from camshaft.frontend.model.families import (
     roberta,
     smollm3,
 )
-from camshaft.frontend.model.families.options import Fields, refuse_unless
+from camshaft.frontend.model.families.options import Fields, check_value, refuse_unless
 from camshaft.protocol.model_config import ModelConfig, ProjectionConfig
 
 _FAMILIES = {
@@ -62,12 +62,12 @@ def read_shape(config: dict[str, Any]) -> ModelConfig:
     Raises `Unsupported` for an option that would change the result and isn't implemented.
     """
     given = Fields(config)
-    refuse_unless({"model_type": given.get("model_type", "missing")}, model_type=tuple(_FAMILIES))
+    check_value("model_type", given.get("model_type", "missing"), _FAMILIES)
     family = _FAMILIES[given["model_type"]]
     # Any family's model may be saved without a head, or with a classifier as its head.
     stems = dict.fromkeys(re.split("For|LMHead|Model", name)[0] for name in family.ARCHITECTURES)
     pooled = [stem + suffix for stem in stems for suffix in ("Model", CLASSIFIER_SUFFIX)]
-    architectures = tuple([name] for name in dict.fromkeys([*family.ARCHITECTURES, *pooled]))
+    architectures = [[name] for name in dict.fromkeys([*family.ARCHITECTURES, *pooled])]
     refuse_unless(given, architectures=architectures, quantization_config=(), is_causal=(True,))
     dtype = given.get("dtype", given.get("torch_dtype", "bfloat16"))
     return msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)

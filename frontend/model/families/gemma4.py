@@ -9,6 +9,7 @@ from camshaft.frontend.model.families.options import (
     Fields,
     Unsupported,
     all_but_every,
+    check_value,
     read_layer_types,
     read_rotary,
     refuse_unless,
@@ -73,8 +74,7 @@ def _attention(given: Fields, layer: int, slides: bool) -> Description:
         if values_from_keys and "num_global_key_value_heads" in given:
             sizes["num_key_value_heads"] = given["num_global_key_value_heads"]
     for option in sizes:
-        known = "head_dim", "num_key_value_heads"
-        refuse_unless({"per_layer_config": option}, per_layer_config=known)
+        check_value("per_layer_config", option, ("head_dim", "num_key_value_heads"))
     return {
         **llama.attention(given, read_rotary(given, options, 1e4 if slides else 1e6)),
         **sizes,

@@ -1,7 +1,7 @@
 """Reads the options of config.json that families share, in their older and newer spellings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -31,17 +31,24 @@ class Fields(dict[str, Any]):
         return {name: self[name] for name in names if name in self}
 
 
-def refuse_unless(given: Mapping[str, Any], **implemented: tuple[Any, ...]) -> None:
-    """Raise `Unsupported` if an option is given with a value other than those listed for it."""
+def check_value(option: str, value: Any, implemented: Collection[Any]) -> None:
+    """Raises `Unsupported` if an option's value isn't among those that are implemented."""
+    if value not in tuple(implemented):  # a tuple, because the value may be unhashable
+        remedy = " or ".join(map(repr, implemented)) or "none"
+        raise Unsupported(f"its {option} is {value!r}. Use a model with {remedy}.")
+
+
+def refuse_unless(given: Mapping[str, Any], **implemented: Collection[Any]) -> None:
+    """Checks the value of each listed option that is given."""
     for option, values in implemented.items():
-        if option in given and given[option] not in values:
-            remedy = " or ".join(map(repr, values)) or "none"
-            raise Unsupported(f"its {option} is {given[option]!r}. Use a model with {remedy}.")
+        if option in given:
+            check_value(option, given[option], values)
 
 
 def read_activation(given: Fields, option: str, default: str) -> str:
-    refuse_unless(given, **{option: tuple(_ACTIVATIONS)})
-    return _ACTIVATIONS[given.get(option, default)]
+    name = given.get(option, default)
+    check_value(option, name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]
 
 
 def read_rotary(
@@ -91,7 +98,7 @@ def read_layer_types(given: Fields, special: str, default: list[bool]) -> list[b
     """A flag for each layer: true if its type is `special`, false for full attention."""
     kinds = given.get("layer_types", [])
     for kind in kinds:
-        refuse_unless({"layer_types": kind}, layer_types=("full_attention", special))
+        check_value("layer_types", kind, ("full_attention", special))
     if not kinds:
         return default
     return [kind == special for kind in read_per_layer(given, "layer_types", [])]

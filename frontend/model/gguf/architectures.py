@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from camshaft.frontend.model.families.options import (
     Fields,
     Unsupported,
+    check_value,
     layer_numbers,
     refuse_unless,
 )
@@ -247,7 +248,7 @@ def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     It renames Ollama's tensors, marks those with interleaved rows, and splits fused ones.
     """
     name = metadata.get("general.architecture", "missing")
-    refuse_unless({"architecture": name}, architecture=tuple(_ARCHITECTURES))
+    check_value("architecture", name, _ARCHITECTURES)
     architecture = _ARCHITECTURES[name]
     prefix = f"{name}."
     # Some options show only in which tensors there are, so their names are included.

@@ -27,6 +27,10 @@ _MAX_AXES = 8
 _UNREAD_PREFIXES = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 
 
+class _DamagedError(Exception):
+    """The file is truncated or damaged. The message says what shows that."""
+
+
 class Container(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
@@ -58,7 +62,10 @@ def _read_part(index: int, path: Path) -> Container:
     except OSError as error:
         raise ModelError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise _damaged(path, "its header has text that isn't UTF-8") from None
+        sign = "its header has text that isn't UTF-8"
+    except _DamagedError as error:
+        sign = str(error)
+    raise ModelError(f"{path} is truncated or damaged: {sign}. Delete it and fetch it again.")
 
 
 class _HeaderReader:
@@ -73,7 +80,7 @@ class _HeaderReader:
         if (version := self._number("I")) in [each << 24 for each in _VERSIONS]:
             raise ModelError(f"{self._path} is for machines of the other byte order.")
         if version not in _VERSIONS:
-            raise _damaged(self._path, f"its version is {version}, not 2 or 3")
+            raise _DamagedError(f"its version is {version}, not 2 or 3")
         tensor_count = self._count()
         key_count = self._count()
         header = Container({}, {})
@@ -86,9 +93,7 @@ class _HeaderReader:
         end = self._locate_tensors(header.tensors, header.metadata.get("general.alignment", 32))
         # Extra data may follow the tensors. If a name follows the header too, the count is too low.
         if end < self._file_size and 0 < int.from_bytes(self._file.read(8), "little") < 256:
-            raise _damaged(
-                self._path, f"it has more tensors than the {tensor_count} that it counts"
-            )
+            raise _DamagedError(f"it has more tensors than the {tensor_count} that it counts")
         return header
 
     def _locate_tensors(self, tensors: dict[str, GgufTensor], alignment: Any) -> int:
@@ -98,15 +103,15 @@ class _HeaderReader:
         offset.
         """
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise _damaged(self._path, "its general.alignment isn't a power of two")
+            raise _DamagedError("its general.alignment isn't a power of two")
         end = self._file.tell()
         data_start = end + -end % alignment
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
             tensor.offset += data_start
             if tensor.offset != end + -end % alignment:
-                raise _damaged(self._path, f"{name!r:.80} doesn't follow the tensor before it")
+                raise _DamagedError(f"{name!r:.80} doesn't follow the tensor before it")
             if (end := tensor.offset + tensor.size) > self._file_size:
-                raise _damaged(self._path, f"it ends before {name!r:.80} does")
+                raise _DamagedError(f"it ends before {name!r:.80} does")
         return end + -end % alignment
 
     def _tensor(self) -> GgufTensor:
@@ -118,7 +123,7 @@ class _HeaderReader:
         kind = GGMLQuantizationType(number)
         block_size, block_bytes = GGML_QUANT_SIZES[kind]
         if shape[-1] % block_size:
-            raise _damaged(self._path, f"a row of {shape[-1]} values can't be {kind.name}")
+            raise _DamagedError(f"a row of {shape[-1]} values can't be {kind.name}")
         size = math.prod(shape) // block_size * block_bytes
         return GgufTensor(self._part, self._number("Q"), size, kind.name, shape)
 
@@ -131,12 +136,12 @@ class _HeaderReader:
         if kind == _STRING:
             return [self._string() for _ in range(count)]
         if kind not in _NUMBERS:
-            raise _damaged(self._path, f"its header has a value of type {kind}")
+            raise _DamagedError(f"its header has a value of type {kind}")
         return list(self._numbers(_NUMBERS[kind], count))
 
     def _new_name(self, seen: dict[str, Any]) -> str:
         if (name := self._string()) in seen:
-            raise _damaged(self._path, f"its header has {name!r:.80} twice")
+            raise _DamagedError(f"its header has {name!r:.80} twice")
         return name
 
     def _string(self) -> str:
@@ -144,9 +149,7 @@ class _HeaderReader:
 
     def _count(self, code: str = "Q", limit: int = _MAX_COUNT) -> int:
         if (count := self._number(code)) > limit:
-            raise _damaged(
-                self._path, f"its header has a count of {count}, and {limit} is the most"
-            )
+            raise _DamagedError(f"its header has a count of {count}, and {limit} is the most")
         return count
 
     def _number(self, code: str) -> int:
@@ -160,12 +163,8 @@ class _HeaderReader:
         self._bytes_left -= size
         if self._bytes_left < 0 or len(data := self._file.read(size)) < size:
             limit = f"{_MAX_HEADER_BYTES >> 20} MiB"
-            raise _damaged(self._path, f"its header runs past the file's end, or past {limit}")
+            raise _DamagedError(f"its header runs past the file's end, or past {limit}")
         return data
-
-
-def _damaged(path: Path, sign: str) -> ModelError:
-    return ModelError(f"{path} is truncated or damaged: {sign}. Delete it and fetch it again.")
 
 
 def _unknown_type(path: Path, which: str) -> ModelError:

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from camshaft.errors import ModelError
-from camshaft.frontend.model.families.options import Unsupported, refuse_unless
+from camshaft.frontend.model.families.options import Unsupported, check_value
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf import architectures
 from camshaft.frontend.model.gguf.container import read_container
@@ -131,8 +131,7 @@ def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
 def _read_floats(parts: list[Path], tensor: GgufTensor | None) -> list[float]:
     if tensor is None:
         return []
-    option = "type of rope_freqs.weight"
-    refuse_unless({option: tensor.type_name}, **{option: ("F32",)})
+    check_value("type of rope_freqs.weight", tensor.type_name, ("F32",))
     with parts[tensor.file].open("rb") as file:
         file.seek(tensor.offset)
         return array("f", file.read(tensor.size)).tolist()

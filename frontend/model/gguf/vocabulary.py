@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from camshaft.frontend.model.families.options import Fields, refuse_unless
+from camshaft.frontend.model.families.options import Fields, check_value
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # the types of token
 SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
@@ -88,7 +88,7 @@ class Vocabulary:
     def tokenizer(self) -> dict[str, Any]:
         """Returns tokenizer.json's content. Raises `Unsupported` if its kind can't be rebuilt."""
         kind = self._given.get("model", "missing")
-        refuse_unless({"tokenizer": kind}, tokenizer=("gpt2", "llama", "gemma4"))
+        check_value("tokenizer", kind, ("gpt2", "llama", "gemma4"))
         numbered = list(enumerate(zip(self._tokens, self._types, strict=True)))
         # Backwards, so that of two tokens with one spelling the first wins.
         vocab = {token: index for index, (token, kind) in numbered[::-1] if kind != _UNUSED}
@@ -131,7 +131,7 @@ class Vocabulary:
 
     def _byte_level(self) -> tuple[dict[str, Any], bool]:
         name = self._given.get("pre", "missing")
-        refuse_unless({"pre-tokenizer": name}, **{"pre-tokenizer": tuple(_SPLITTINGS)})
+        check_value("pre-tokenizer", name, _SPLITTINGS)
         patterns, is_like_llama3 = _SPLITTINGS[name]
         steps = [
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}

@@ -112,14 +112,12 @@ class CallParser:
         """Checks whether the grammar of strict tools saw a call begin where this first one did."""
         if not (self._is_bare and isinstance(spelling, JsonCalls)):
             return True
-        return bool(
-            re.match(BEFORE_BARE_NAME + re.escape(to_json(name)), self._cursor.since_mark())
-        )
+        trigger = BEFORE_BARE_NAME + re.escape(to_json(name))
+        return bool(re.match(trigger, self._cursor.since_mark()))
 
     def _emit_call(self, name: str, arguments: str) -> None:
-        self._events.append(
-            Call(name, arguments, "".join(self._spaces) + self._cursor.since_mark())
-        )
+        as_written = "".join(self._spaces) + self._cursor.since_mark()
+        self._events.append(Call(name, arguments, as_written))
         self._spaces = []
         self._is_in_arguments = False
         self._cursor.mark()
@@ -155,13 +153,13 @@ class CallParser:
                 yield from self._begin_arguments("{")
                 return name, (yield from self._values.members("}"))
             case XmlCall():
-                name = yield from self._read_name(spelling.start)
+                name = yield from self._read_name(XmlCall.START)
                 yield from self._begin_arguments(">")
-                reader = XmlArguments(cursor, self._syntax, spelling, self._schemas.get(name))
+                reader = XmlArguments(cursor, self._syntax, self._schemas.get(name))
                 return name, (yield from reader.read())
             case PythonCalls():
                 if is_first:
-                    yield from cursor.expect(spelling.brackets[0])
+                    yield from cursor.expect("[")
                     yield from cursor.space()
                 name = yield from self._read_name()
                 yield from self._begin_arguments("(")
@@ -241,20 +239,20 @@ class CallParser:
         skipped = yield from cursor.run(_AFTER_CALL)
         if "}" in skipped and "{" in arguments[1:]:  # the spare one may have closed an inner object
             raise MismatchError
-        is_closed = isinstance(spelling, PythonCalls) and spelling.brackets[1] in skipped
+        is_closed = isinstance(spelling, PythonCalls) and "]" in skipped
         if not is_closed and (yield from cursor.looks_like(self._read_start_of_next(spelling))):
             return True
         if not (yield from cursor.is_next(*syntax.closers, *syntax.openers, or_end=True)):
             if isinstance(spelling, XmlCall):
                 # An XML value may hold anything, so what looks like prose may be the rest of one.
-                is_early = not self._is_bare or (yield from cursor.is_next(*spelling.inner_tags))
+                is_early = not self._is_bare or (yield from cursor.is_next(*XmlCall.INNER_TAGS))
             else:
                 is_early = "," in skipped or (yield from cursor.is_next(*":\"'", syntax.quote))
             if is_early:
                 raise MismatchError
         while (yield from cursor.accept(*syntax.closers)):
             yield from cursor.space()
-        if isinstance(spelling, XmlCall) and (yield from cursor.is_next(*spelling.inner_tags)):
+        if isinstance(spelling, XmlCall) and (yield from cursor.is_next(*XmlCall.INNER_TAGS)):
             raise MismatchError
         return False
 
@@ -263,7 +261,7 @@ class CallParser:
             case JsonCalls():
                 yield from self._cursor.expect("{")
             case XmlCall():
-                yield from self._cursor.expect(spelling.start)
+                yield from self._cursor.expect(XmlCall.START)
             case PythonCalls():
                 yield from self._cursor.run(NAME)
                 yield from self._cursor.expect("(")

@@ -88,7 +88,8 @@ class Cursor:
 
     def looks_like(self, parser: Parsing[None]) -> Parsing[bool]:
         """Checks whether the parser can read what follows. It takes nothing."""
-        place, fits = self.place, True
+        place = self.place
+        fits = True
         try:
             yield from parser
         except MismatchError:

@@ -26,49 +26,34 @@ class ThoughtParser:
 
     def __init__(self, syntax: ThoughtSyntax, state: ThoughtState) -> None:
         self._syntax = syntax
-        self._cursor: Cursor | None = None  # None until a thought has begun
+        self._cursor = Cursor()
         self._thought: list[str] = []
-        self.undecided = ""  # the text so far, while it may still turn out to open a thought
+        self.has_begun = state == "open"
         self.was_left_open = False  # the answer has ended inside the thought
         self.is_over = state == "over"  # all further text is the answer
-        if state == "open":
-            self._begin(label="")
+        self._parsing = self._read_thought()
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """Returns the new text of the thought, and the new text of the answer."""
         if self.is_over:
             return "", text
-        if not (cursor := self._cursor):
-            return self._look_for_start(self.undecided + text, is_last)
-        cursor.extend(text, is_last)
+        self._cursor.extend(text, is_last)
         next(self._parsing, None)
         thought = "".join(self._thought)
         self._thought.clear()
-        return thought, cursor.take(cursor.unread) if self.is_over else ""
+        return thought, self._cursor.take(self._cursor.unread) if self.is_over else ""
 
-    def _look_for_start(self, text: str, is_last: bool) -> tuple[str, str]:
-        start = self._syntax.start
-        visible = text.lstrip()
-        self.undecided = ""
-        if visible.startswith(start):
-            self._begin(self._syntax.label)
-            return self.feed(visible.removeprefix(start), is_last)
-        if start.startswith(visible) and not is_last:
-            self.undecided = text
-            return "", ""
-        self.is_over = True
-        return "", text
-
-    def _begin(self, label: str) -> None:
-        self._cursor = Cursor()
-        self._parsing = self._read_thought(self._cursor, label)
-
-    def _read_thought(self, cursor: Cursor, label: str) -> Parsing[None]:
-        yield from cursor.accept(label)
-        ends = self._syntax.padding + self._syntax.end, self._syntax.end
-        end = yield from cursor.pass_until(ends, self._thought.append)
-        self.was_left_open = not cursor.take(len(end))
-        yield from cursor.run(_LINE_BREAKS)
+    def _read_thought(self) -> Parsing[None]:
+        cursor, syntax = self._cursor, self._syntax
+        if not self.has_begun and (yield from cursor.is_next(syntax.start)):
+            self.has_begun = True
+            yield from cursor.space()
+            yield from cursor.expect(syntax.start + syntax.label, syntax.start)
+        if self.has_begun:
+            ends = syntax.padding + syntax.end, syntax.end
+            end = yield from cursor.pass_until(ends, self._thought.append)
+            self.was_left_open = not cursor.take(len(end))
+            yield from cursor.run(_LINE_BREAKS)
         self.is_over = True
 
 
@@ -95,9 +80,8 @@ class AnswerReader:
         if markup.calls:
             syntax = CALL_SYNTAXES[markup.calls]
             self._calls = CallParser(syntax, schemas, forbidden, strict)
-            self._calls_in_thought = CallParser(
-                syntax._replace(may_be_bare=False), schemas, forbidden
-            )
+            with_opener = syntax._replace(may_be_bare=False)
+            self._calls_in_thought = CallParser(with_opener, schemas, forbidden)
         self._trailing_calls: list[Call] = []  # the calls with which the thought ends so far
         self._allows_several_calls = allows_several_calls
         self.has_called = False
@@ -132,10 +116,8 @@ class AnswerReader:
             if isinstance(event, Call):
                 self._trailing_calls.append(event)
             else:
-                events += [
-                    *(Thought(call.text) for call in self._trailing_calls),
-                    Thought(event.text),
-                ]
+                events += (Thought(call.text) for call in self._trailing_calls)
+                events.append(Thought(event.text))
                 self._trailing_calls = []
         if thoughts.is_over:
             is_meant = thoughts.was_left_open and not is_cut

@@ -18,7 +18,6 @@ from camshaft.frontend.text.answers.syntaxes import (
     JsonCalls,
     NamedCall,
     PythonCalls,
-    Spelling,
     XmlCall,
 )
 from camshaft.frontend.text.answers.value_rules import (
@@ -55,10 +54,9 @@ def explain_error(grammar: str, error: str) -> InvalidRequestError:
     return _refusal("", error)
 
 
-def _refusal(quoted_name: str, problem: str) -> InvalidRequestError:
-    what = (
-        f"schema of the strict tool {quoted_name}" if quoted_name else "schemas of the strict tools"
-    )
+def _refusal(name: str, problem: str) -> InvalidRequestError:
+    """`name` is the tool's, in quotes, or "" if the tool at fault isn't known."""
+    what = f"schema of the strict tool {name}" if name else "schemas of the strict tools"
     advice = "Simplify that, or set `strict` to false."
     return InvalidRequestError(f"The {what} can't be enforced: {problem} {advice}", "tools")
 
@@ -80,25 +78,27 @@ class _Grammar:
 
     def write(self) -> str:
         rules, syntax = self._rules, self._syntax
+        bare = ""  # the rule for calls that begin an answer without an opener
+        opened = ""  # and for calls after one
         match syntax.spellings:
             case [JsonCalls()]:
-                bare, opened = self._json_calls()
-            case [PythonCalls() as spelling]:
-                bare, opened = self._python_calls(spelling)
-            case [XmlCall() as tags]:
-                bare = ""
-                opened = self._xml_call(tags)
+                bare, chain = self._json_chain()
+                if self._opener:
+                    start = rules.shortest(rf"{ANY_TEXT} {self._opener} /\s*(\[\s*)?\{{/")
+                    opened = f"{start} {chain}"
+            case [PythonCalls()]:
+                bare, opened = self._python_calls()
+            case [XmlCall()]:
+                opened = self._xml_call()
             case [NamedCall() as spelling]:
                 start = rules.shortest(
                     rf"{ANY_TEXT} {self._opener} /\s*/ {literal(spelling.before_name)}"
                 )
-                bare = ""
                 opened = f"{start} {self._named_call(spelling)}"
             case [JsonCalls(), NamedCall() as spelling]:  # only the opener shows that a call begins
                 brace = rules.terminal(f'{_GAP} ("[" {_GAP})? "{{"')
                 listed = f"{brace} {self._json_chain()[1]}"
                 start = rules.shortest(f"{ANY_TEXT} {self._opener}")
-                bare = ""
                 opened = f"{start} ({listed} | {self._named_call(spelling)})"
             case _:
                 raise NotImplementedError(syntax)
@@ -106,14 +106,6 @@ class _Grammar:
         # Without forcing, the model may spell the fixed parts with whichever tokens it prefers.
         head = ['%llguidance {"no_forcing": true}', f"start: {' '.join(parts)}"]
         return "\n".join(head + rules.lines)
-
-    def _json_calls(self) -> tuple[str, str]:
-        """Returns the rules for calls that begin an answer bare, and for calls after an opener."""
-        bare, chain = self._json_chain()
-        if not self._opener:
-            return bare, ""
-        start = self._rules.shortest(rf"{ANY_TEXT} {self._opener} /\s*(\[\s*)?\{{/")
-        return bare, f"{start} {chain}"
 
     def _json_chain(self) -> tuple[str, str]:
         """Returns rules for a series of calls: from an answer's start, and from a first brace."""
@@ -124,7 +116,7 @@ class _Grammar:
         before_name = rules.terminal(f'{_GAP} /("type": ?"function", ?)?"name": ?/')
         calls, bare_calls = [], []
         for name in self._schemas:
-            rest = rules.rule(f"{before_arguments} {self._arguments(name, JsonCalls())} {end}")
+            rest = rules.rule(f"{before_arguments} {self._arguments(name)} {end}")
             calls.append(f"{literal(to_json(name))} {rest}")
             if self._syntax.may_be_bare:
                 start = rules.shortest(f"/{BEFORE_BARE_NAME}/ {literal(to_json(name))}")
@@ -139,29 +131,28 @@ class _Grammar:
         further = f"({next_brace} {call})*"
         return f"{either(bare_calls)} {further}" if bare_calls else "", f"{call} {further} {closer}"
 
-    def _python_calls(self, spelling: PythonCalls) -> tuple[str, str]:
+    def _python_calls(self) -> tuple[str, str]:
         rules = self._rules
-        (opening, closing) = map(literal, spelling.brackets)
         calls, bare_calls = [], []
         for name in self._schemas:
             start = literal(f"{name}(")
-            rest = f'{self._arguments(name, spelling)} ")"'
+            rest = f'{self._arguments(name)} ")"'
             calls.append(f"{start} {rest}")
-            bare_calls.append(rules.shortest(rf"/\s*/ {opening} /\s*/ {start}") + f" {rest}")
+            bare_calls.append(rules.shortest(rf'/\s*/ "[" /\s*/ {start}') + f" {rest}")
         call = rules.rule(either(calls))
-        further = f"(/, ?/ {call})* {closing}"
-        start = rules.shortest(rf"{ANY_TEXT} {self._opener} /\s*/ {opening}")
+        further = f'(/, ?/ {call})* "]"'
+        start = rules.shortest(rf'{ANY_TEXT} {self._opener} /\s*/ "["')
         return f"{either(bare_calls)} {further}", f"{start} {call} {further} {self._closer}"
 
-    def _xml_call(self, tags: XmlCall) -> str:
+    def _xml_call(self) -> str:
         """Returns the rule for an XML call. Only a strict tool is constrained past its name."""
-        end = literal(f"\n{tags.end}") + " " + self._closer
+        end = literal(f"\n{XmlCall.END}") + " " + self._closer
         calls = (
             literal(f"{name}>")
-            + (f" {self._arguments(name, tags)} {end}" if name in self._strict else "")
+            + (f" {self._arguments(name)} {end}" if name in self._strict else "")
             for name in self._schemas
         )
-        return f"{self._rules.shortest(f'{ANY_TEXT} {literal(tags.start)}')} {either(calls)}"
+        return f"{self._rules.shortest(f'{ANY_TEXT} {literal(XmlCall.START)}')} {either(calls)}"
 
     def _named_call(self, spelling: NamedCall) -> str:
         """Returns the rule for a named call. Only a strict tool is constrained past its name."""
@@ -172,29 +163,29 @@ class _Grammar:
         for name in self._schemas:
             head = f"{literal(name)} {call_id} {literal(spelling.before_arguments)}"
             if name in self._strict:
-                arguments = self._arguments(name, spelling)
+                arguments = self._arguments(name)
                 calls.append(f"{self._rules.terminal(head)} {arguments} {self._closer}")
             else:
                 calls.append(self._rules.terminal(f'{head} "{{"'))
         return either(calls)
 
-    def _arguments(self, name: str, spelling: Spelling) -> str:
+    def _arguments(self, name: str) -> str:
         if name in self._strict:
-            return self._rule_for(name, self._schemas[name], spelling)
-        self._any_arguments = self._any_arguments or self._rule_for(name, _ANY_OBJECT, spelling)
+            return self._rule_for(name, self._schemas[name])
+        self._any_arguments = self._any_arguments or self._rule_for(name, _ANY_OBJECT)
         return self._any_arguments
 
-    def _rule_for(self, name: str, schema: Any, spelling: Spelling) -> str:
+    def _rule_for(self, name: str, schema: Any) -> str:
         rules = self._rules
         quote = self._syntax.quote
-        first_line = len(self._rules.lines)
+        first_line = len(rules.lines)
         rules.comment = _TOOL_COMMENT + json.dumps(name)
         try:
             values = ValueRules(rules, schema, quote)
-            match spelling:
-                case XmlCall():
-                    arguments = rules.rule(values.in_tags(spelling))
-                case PythonCalls():
+            match self._syntax.spellings:
+                case [XmlCall()]:
+                    arguments = rules.rule(values.in_tags())
+                case [PythonCalls()]:
                     arguments = rules.rule(values.as_keywords())
                 case _:
                     arguments = rules.rule(values.in_braces() if quote else values.in_json())

@@ -48,37 +48,18 @@ class NamedCall(NamedTuple):
     before_arguments: str = ""
 
 
-class XmlCall(NamedTuple):
+class XmlCall:
     """A call like `<function=f><parameter=a>1</parameter></function>`, with untyped values."""
 
-    function: str = "function"
-    parameter: str = "parameter"
-
-    @property
-    def start(self) -> str:
-        return f"<{self.function}="
-
-    @property
-    def end(self) -> str:
-        return f"</{self.function}>"
-
-    @property
-    def parameter_start(self) -> str:
-        return f"<{self.parameter}="
-
-    @property
-    def parameter_end(self) -> str:
-        return f"</{self.parameter}>"
-
-    @property
-    def inner_tags(self) -> tuple[str, ...]:
-        return self.parameter_start, self.parameter_end
+    START = "<function="
+    END = "</function>"
+    PARAMETER_START = "<parameter="
+    PARAMETER_END = "</parameter>"
+    INNER_TAGS = PARAMETER_START, PARAMETER_END
 
 
-class PythonCalls(NamedTuple):
+class PythonCalls:
     """Calls like `[f(a=1), g()]`."""
-
-    brackets: tuple[str, str] = "[", "]"
 
 
 Spelling = JsonCalls | NamedCall | XmlCall | PythonCalls
@@ -103,18 +84,15 @@ class CallSyntax(NamedTuple):
     @property
     def bare_starts(self) -> tuple[str, ...]:
         """The strings that begin a call even without an opener, anywhere in an answer."""
-        return tuple(each.start for each in self.spellings if isinstance(each, XmlCall))
+        return tuple(each.START for each in self.spellings if isinstance(each, XmlCall))
 
     def openings(self, tool_names: Iterable[str]) -> list[str]:
         """Returns the prefixes that commit an answer to being a call."""
-        openings = list(self.openers)
-        for name in tool_names if self.may_be_bare else ():
-            match self.spellings[0]:
-                case PythonCalls(brackets):
-                    openings.append(brackets[0] + name)
-                case _:  # with the comma, since a quote and a comma are often one token
-                    openings.append(f'{{"name": {json.dumps(name)},')
-        return openings
+        names = tool_names if self.may_be_bare else ()
+        if isinstance(self.spellings[0], PythonCalls):
+            return [*self.openers, *(f"[{name}" for name in names)]
+        # With the comma, since a quote and a comma are often one token.
+        return [*self.openers, *(f'{{"name": {json.dumps(name)},' for name in names)]
 
 
 _THINK = ThoughtSyntax("<think>", "</think>")

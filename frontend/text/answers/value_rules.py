@@ -140,9 +140,7 @@ class ValueRules:
         self._rules = rules
         self._quote = raw_quote
         self._given = without_idle_keywords(parameters or {"additionalProperties": False})
-        self._new_references: dict[
-            str, str
-        ] = {}  # each original `$ref`, and its new target in `_root`
+        self._new_references: dict[str, str] = {}  # each `$ref`, and its new target in `_root`
         self._root: dict[str, Any] = {"$defs": {}}
         self._rule_of: dict[str, str] = {}  # by `$ref`
         self._arguments = self._normalize(self._given)
@@ -155,25 +153,24 @@ class ValueRules:
 
     def as_keywords(self) -> str:
         """Returns the rule for Python's keyword arguments: `a=1, b=2`."""
-        return either(
-            self._members(self._require_translatable(each), "=") for each in self._objects()
-        )
+        objects = map(_require_translatable, self._objects())
+        return either(self._members(each, "=") for each in objects)
 
-    def in_tags(self, tags: XmlCall) -> str:
+    def in_tags(self) -> str:
         def parameter(key: str, schema: Any) -> str:
             if not KEY.fullmatch(key) or key != key.strip():
                 raise UnenforceableError(f"the model's syntax can't spell the key {key!r}")
-            start = literal(f"\n{tags.parameter_start}{key}>\n")
-            return self._rules.rule(f"{start} {self._tagged_value(schema, tags)}")
+            start = literal(f"\n{XmlCall.PARAMETER_START}{key}>\n")
+            return self._rules.rule(f"{start} {self._tagged_value(schema)}")
 
         choices = []
-        for arguments in map(self._require_translatable, self._objects()):
+        for arguments in map(_require_translatable, self._objects()):
             listed, required, others = _properties(arguments)
             parts = [parameter(k, each) + "?" * (k not in required) for k, each in listed.items()]
             if others is not False:
                 key = self._other_key(r"[^<>\s]([^<>\n]*[^<>\s])?", listed)
-                start = f"{literal(chr(10) + tags.parameter_start)} {key} />\\n/"
-                parts.append(f"({self._rules.terminal(start)} {self._tagged_value(others, tags)})*")
+                start = f"{literal(chr(10) + XmlCall.PARAMETER_START)} {key} />\\n/"
+                parts.append(f"({self._rules.terminal(start)} {self._tagged_value(others)})*")
             choices.append(" ".join(parts) or '""')
         return either(choices)
 
@@ -247,12 +244,6 @@ class ValueRules:
                 branches.append({"type": kind, **branch})
         return branches
 
-    def _require_translatable(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """Refuses a schema that only llguidance could enforce, where JSON can't be written."""
-        if keywords := _untranslated_keywords(schema):
-            raise UnenforceableError(f"the model's syntax has no way to enforce {keywords} there")
-        return schema
-
     def _value(self, schema: Any) -> str:
         # A schema may refer to itself, as the empty one does by its items, so it is named first.
         if schema is not False and schema.keys() <= {"$ref"}:
@@ -310,9 +301,8 @@ class ValueRules:
         # `some` is one or more of the members so far, with commas between them.
         some, may_be_empty = "", True
         for index, (key, value, is_required) in enumerate(members):
-            member = rules.rule(
-                f"{rules.terminal(f'{key} {literal(equals)} / ?/')} {self._value(value)}"
-            )
+            start = rules.terminal(f"{key} {literal(equals)} / ?/")
+            member = rules.rule(f"{start} {self._value(value)}")
             if index == len(keys):
                 member = rules.rule(f"{member} ({_COMMA} {member})*")
             choices = [f"{some} ({_COMMA} {member})" + "?" * (not is_required)] if some else []
@@ -329,9 +319,8 @@ class ValueRules:
 
     def _key_among_others(self, listed: Iterable[str], equals: str) -> str:
         if self._quote:
-            return self._other_key(
-                r"""[^:=,{}\[\]<>"'\s]([^:=,{}\[\]<>"\n]*[^:=,{}\[\]<>"\s])?""", listed
-            )
+            pattern = r"""[^:=,{}\[\]<>"'\s]([^:=,{}\[\]<>"\n]*[^:=,{}\[\]<>"\s])?"""
+            return self._other_key(pattern, listed)
         if equals == "=":
             return self._other_key(r"\w+", listed)
         key = self._other_key(r"""[^"'\\]*""", listed)
@@ -341,16 +330,16 @@ class ValueRules:
         taken = " | ".join(map(literal, listed))
         return self._rules.terminal(regex(pattern) + (f" & ~({taken})" if taken else ""))
 
-    def _tagged_value(self, schema: Any, tags: XmlCall) -> str:
+    def _tagged_value(self, schema: Any) -> str:
         """Returns the rule for an XML value and its end tag, since only that ends a string."""
         branches = self._branches(schema)
-        end = literal(tags.parameter_end)
+        end = literal(XmlCall.PARAMETER_END)
         choices = []
         is_no_other = _unlike_other_types(branches)
         for branch in branches:
             if "string" in (allowed_types(branch, self._root) or {"string"}):
-                markers = [tags.start, tags.end, *tags.inner_tags]
-                text = self._raw(self._require_translatable(branch), markers, is_no_other)
+                markers = [XmlCall.START, XmlCall.END, *XmlCall.INNER_TAGS]
+                text = self._raw(_require_translatable(branch), markers, is_no_other)
                 body = rf"({text} /\n/ | ({text} & ~/(?s:.*)\n/)) {end}"
                 choices.append(self._rules.terminal(body))
             elif not _untranslated_keywords(branch) and branch["type"] in ("boolean", "null"):
@@ -362,11 +351,8 @@ class ValueRules:
 
     def _raw(self, schema: dict[str, Any], markers: list[str], *conditions: str) -> str:
         """Returns a terminal for a string without escapes, which therefore can't hold `markers`."""
-        parts = [
-            *filter(None, conditions),
-            f"~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})",
-        ]
-        parts.append(f"/(?s:.{_lengths(schema)})/")
+        no_marker = f"~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})"
+        parts = [*filter(None, conditions), no_marker, f"/(?s:.{_lengths(schema)})/"]
         if "enum" in schema:
             parts.append(either(map(literal, schema["enum"])))
         if "format" in schema:
@@ -376,6 +362,13 @@ class ValueRules:
             before, after = ("" if anchor in anchors else ANY_TEXT for anchor in "^$")
             parts.append(f"({before} {regex(pattern)} {after})")
         return self._rules.terminal(" & ".join(parts))
+
+
+def _require_translatable(schema: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a schema that only llguidance could enforce, where JSON can't be written."""
+    if keywords := _untranslated_keywords(schema):
+        raise UnenforceableError(f"the model's syntax has no way to enforce {keywords} there")
+    return schema
 
 
 def _untranslated_keywords(branch: dict[str, Any]) -> list[str]:

@@ -23,12 +23,11 @@ JSON_TYPES |= {int: "integer", float: "number"}
 
 
 class XmlArguments:
-    def __init__(self, cursor: Cursor, syntax: CallSyntax, tags: XmlCall, schema: Any) -> None:
+    def __init__(self, cursor: Cursor, syntax: CallSyntax, schema: Any) -> None:
         self._cursor = cursor
-        self._tags = tags
         self._schema = schema
         self._closers = syntax.closers
-        self._after_call = *syntax.closers, *syntax.openers, tags.start
+        self._after_call = *syntax.closers, *syntax.openers, XmlCall.START
         self._properties = properties_of(schema)
         self._keys: set[str] = set()  # the parameters read so far
 
@@ -38,7 +37,7 @@ class XmlArguments:
         members = dict[str, str]()
         while True:
             yield from cursor.space()
-            if (yield from cursor.accept(self._tags.end)):
+            if (yield from cursor.accept(XmlCall.END)):
                 return to_object(members)
             if members and (yield from cursor.is_next(*self._closers)):  # the end tag is left out
                 return to_object(members)
@@ -47,18 +46,16 @@ class XmlArguments:
             add_member(members, key, _to_typed_json((yield from self._read_text()), types))
 
     def _read_key(self) -> Parsing[str]:
-        yield from self._cursor.expect(self._tags.parameter_start)
+        yield from self._cursor.expect(XmlCall.PARAMETER_START)
         key = yield from self._cursor.run(KEY)
         yield from self._cursor.expect(">")
         return key.strip()
 
     def _read_text(self) -> Parsing[str]:
         """Reads a parameter's value. One line break at each end belongs to the tags."""
-        cursor, tags = self._cursor, self._tags
+        cursor = self._cursor
         has_own_lines = yield from cursor.accept("\n")
-        function = f"<{tags.function}"
-        parameter = f"<{tags.parameter}"
-        stops = function, parameter, tags.end, tags.parameter_end
+        stops = "<function", "<parameter", XmlCall.END, XmlCall.PARAMETER_END
         # The value may be XML itself. These count the elements that it has opened and not closed.
         functions = parameters = 0
         text: list[str] = []
@@ -69,16 +66,16 @@ class XmlArguments:
             before = "".join(pieces).rstrip(" \t")
             is_in_place = not has_own_lines or before.endswith("\n") or not (text or before)
             text += pieces
-            if tag == function:
+            if tag == "<function":
                 if (yield from cursor.looks_like(self._read_start_of_call())):
                     text.append((yield from self._read_quoted_call()))
                     continue
                 functions += 1
-            elif tag == parameter:
+            elif tag == "<parameter":
                 if (yield from self._is_next_parameter(is_in_place)):
                     return self._unclosed_value("".join(text))
                 parameters += 1
-            elif tag == tags.end:
+            elif tag == XmlCall.END:
                 if not functions and (yield from cursor.looks_like(self._read_end_of_call())):
                     return self._unclosed_value("".join(text))
                 functions = max(functions - 1, 0)
@@ -91,10 +88,10 @@ class XmlArguments:
 
     def _is_next_parameter(self, is_in_place: bool) -> Parsing[bool]:
         """Checks whether a tag inside a value begins another parameter, and so ends this one."""
-        cursor, place = self._cursor, self._cursor.place
-        if not (yield from cursor.is_at(self._tags.parameter_start)):
+        cursor = self._cursor
+        place = cursor.place
+        if not (yield from cursor.accept(XmlCall.PARAMETER_START)):
             return False
-        cursor.take(len(self._tags.parameter_start))
         key = (yield from cursor.run(KEY)).strip()
         cursor.rewind(place)
         is_awaited = key not in self._keys and (
@@ -107,15 +104,14 @@ class XmlArguments:
     def _ends_value(self, is_in_place: bool, has_open_element: bool) -> Parsing[bool]:
         """Checks whether the end tag here closes the parameter, or is part of the value's text."""
         cursor = self._cursor
-        tags = self._tags
-        place = self._cursor.place
-        cursor.take(len(tags.parameter_end))
+        place = cursor.place
+        cursor.take(len(XmlCall.PARAMETER_END))
         yield from cursor.space()
-        if (yield from cursor.is_next(tags.parameter_start)):
+        if (yield from cursor.is_next(XmlCall.PARAMETER_START)):
             if has_open_element and not is_in_place:
                 raise MismatchError
             is_end = True
-        elif (yield from cursor.is_next(tags.end)):
+        elif (yield from cursor.is_next(XmlCall.END)):
             is_end = not has_open_element or (
                 yield from cursor.looks_like(self._read_end_of_call())
             )
@@ -128,7 +124,7 @@ class XmlArguments:
 
     def _unclosed_value(self, text: str) -> str:
         """Accepts a value that has no end tag, unless it ends with a misspelt one."""
-        end = self._tags.parameter_end
+        end = XmlCall.PARAMETER_END
         tail = text.rstrip().rpartition("\n")[2][-len(end) - 2 :]
         is_unmatched = (tag := _END_TAG.search(text.rstrip())) and f"<{tag[1]}" not in text
         if is_unmatched or (set(tail) & set("<>") and get_close_matches(tail, [end], cutoff=0.7)):
@@ -136,22 +132,22 @@ class XmlArguments:
         return text.removesuffix("\n")
 
     def _read_start_of_call(self) -> Parsing[None]:
-        cursor, tags = self._cursor, self._tags
-        yield from cursor.expect(tags.start)
+        cursor = self._cursor
+        yield from cursor.expect(XmlCall.START)
         yield from cursor.run(NAME)
         yield from cursor.expect(">")
         yield from cursor.space()
-        yield from cursor.expect(tags.parameter_start, tags.end)
+        yield from cursor.expect(XmlCall.PARAMETER_START, XmlCall.END)
 
     def _read_quoted_call(self) -> Parsing[str]:
         """Reads a whole call inside a value as text, so that its tags end nothing."""
         pieces: list[str] = []
-        yield from self._cursor.pass_until((self._tags.end,), pieces.append)
-        return "".join(pieces) + (yield from self._cursor.expect(self._tags.end))
+        yield from self._cursor.pass_until((XmlCall.END,), pieces.append)
+        return "".join(pieces) + (yield from self._cursor.expect(XmlCall.END))
 
     def _read_end_of_call(self) -> Parsing[None]:
         cursor = self._cursor
-        yield from cursor.expect(self._tags.end)
+        yield from cursor.expect(XmlCall.END)
         yield from cursor.space()
         if (yield from cursor.peek()) or cursor.is_cut:
             yield from cursor.expect(*self._after_call)

@@ -60,7 +60,6 @@ class ChatTemplate:
 
         `chosen` has the syntaxes that the settings name. The others are detected from the template.
         """
-        self._default_variables = variables or {}
         settings = files.read_json("special_tokens_map.json")
         settings |= files.read_json("tokenizer_config.json")
         self.special_tokens = {
@@ -68,6 +67,8 @@ class ChatTemplate:
             for name in _SPECIAL_TOKENS
             if (token := settings.get(name))
         }
+        unset = {"tools": None, "documents": None, "add_generation_prompt": False}
+        self._defaults = self.special_tokens | (variables or {}) | unset
         source = files.read_text("chat_template.jinja")
         if source is None:
             source = settings.get("chat_template") or None
@@ -81,20 +82,18 @@ class ChatTemplate:
             named = {each["name"]: each["template"] for each in source}
             source = named.get("default")
             self._tool_source = named.get("tool_use")
-        self._source: str | None = source if override is None else _read_override(override)
+        self._source: str | None = source
         if override is not None:
+            self._source = _read_override(override)
             self._tool_source = None
             try:
-                _compile(self._source or "")
+                _compile(self._source)
             except ModelError as error:
                 raise ConfigError(str(error)) from None
+        self.exists = self._source is not None
         added_tokens = added_tokens or {}
         self.control_tokens = ControlTokens(filter(added_tokens.get, added_tokens))
         self._find_syntaxes(added_tokens, chosen or Markup())
-
-    @property
-    def exists(self) -> bool:
-        return self._source is not None
 
     def render(self, chat: ChatPrompt) -> str:
         """Returns the prompt's text. Control tokens that a message spells have `MARK` in them."""
@@ -122,13 +121,11 @@ class ChatTemplate:
 
     def render_verbatim(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Renders messages with no fitting, escaping or checks. Pooling models do their own."""
-        unset = {"tools": None, "documents": None, "add_generation_prompt": False}
-        return self._render(self._source or "", unset | variables, messages)
+        return self._render(self._source or "", variables, messages)
 
     def _render(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
-        defaults = self.special_tokens | self._default_variables
         _rendering.steps = 0
-        pieces = _compile(source).generate(defaults | variables | {"messages": messages})
+        pieces = _compile(source).generate(self._defaults | variables | {"messages": messages})
         return _join_within_limit(pieces)
 
     def _escape(self, message: Message) -> Message:
@@ -142,11 +139,7 @@ class ChatTemplate:
 
     def _find_syntaxes(self, added_tokens: Container[str], chosen: Markup) -> None:
         def traits_of(source: str) -> Traits:
-            def render(messages: list[Message], tools: list[Any] | None) -> str:
-                variables = {"tools": tools, "documents": None, "add_generation_prompt": True}
-                return self._render(source, variables, messages)
-
-            found = find_traits(source, render, added_tokens)
+            found = find_traits(source, partial(self._render, source), added_tokens)
             return found._replace(call_syntax=chosen.calls or found.call_syntax)
 
         self._traits = {each: traits_of(each) for each in (self._source, self._tool_source) if each}
@@ -234,7 +227,7 @@ def _check_variables(chat: ChatPrompt) -> dict[str, Any]:
             problem = f"chat_template_kwargs may not set {name}."
             raise InvalidRequestError(problem, "chat_template_kwargs")
     tools = None if chat.tools is None else checks.items("tools", chat.tools)
-    return {"tools": tools, "documents": None, **variables, "add_generation_prompt": add_prompt}
+    return {"tools": tools, **variables, "add_generation_prompt": add_prompt}
 
 
 @lru_cache(8)

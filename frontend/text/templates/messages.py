@@ -187,10 +187,10 @@ def _write_call(call: Mapping[str, Any], syntax: CallSyntax) -> str:
             body = f"\n{body}\n" if closer else f"[{body}]" if opener else body
         case NamedCall(before_name, _, before_arguments):
             body = f"{before_name}{name}{before_arguments}{to_json(arguments)}"
-        case XmlCall(function_tag, tag):
+        case XmlCall():
             texts = {k: v if isinstance(v, str) else to_json(v) for k, v in arguments.items()}
-            body = "".join(f"<{tag}={key}>\n{text}\n</{tag}>\n" for key, text in texts.items())
-            body = f"\n<{function_tag}={name}>\n{body}</{function_tag}>\n"
+            body = "".join(f"<parameter={k}>\n{text}\n</parameter>\n" for k, text in texts.items())
+            body = f"\n<function={name}>\n{body}</function>\n"
         case PythonCalls():
             listed = ", ".join(f"{key}={to_json(value)}" for key, value in arguments.items())
             body = f"[{name}({listed})]"

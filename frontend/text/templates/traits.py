@@ -9,17 +9,16 @@ from camshaft.frontend.text.answers.events import Call
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from camshaft.frontend.text.templates.messages import Message, Traits
 
-Render = Callable[[list[Message], list[Any] | None], str]  # takes messages and tools
+Render = Callable[[dict[str, Any], list[Message]], str]  # takes variables and messages
 
 _NAME = "probe_tool"
-_DESCRIPTION = "probe description"
 _ARGUMENTS = {"probe_key": "probe value"}
 _SCHEMA = {
     "type": "object",
     "properties": {"probe_key": {"type": "string", "description": "any"}},
     "required": ["probe_key"],
 }
-_TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
+_TOOL = {"name": _NAME, "description": "probe description", "parameters": _SCHEMA}
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _QUESTION = {"role": "user", "content": "probe question"}
 _ANSWER = {"role": "assistant", "content": "probe answer"}
@@ -32,7 +31,7 @@ _SHORT_ID = "012345678"
 def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Traits:
     def text_of(*messages: Message, tools: list[Any] | None = None) -> str:
         try:
-            return render([dict(message) for message in messages], tools)
+            return render({"tools": tools, "add_generation_prompt": True}, list(messages))
         except Exception:  # a template refuses what it can't show by raising
             return ""
 
