@@ -122,6 +122,11 @@ def attend(
     first_head = kv_head * queries_per_kv_head
     scratch = _lay_out(memory, width)
     count = end - first
+    for query in range(first, end):  # each is in another row, which the hardware doesn't foresee
+        row, head = divmod(query, queries_per_kv_head)
+        for i in range(0, dim, tile.LINE_WORDS):
+            prefetch(source_row(op, row) + (first_head + head) * dim + i)
+            prefetch(target_row(op, row) + (first_head + head) * dim + i)
     for index in range(count):
         row, head = divmod(first + index, queries_per_kv_head)
         query = source_row(op, row) + (first_head + head) * dim
@@ -152,6 +157,8 @@ def attend(
             if seen > 0:
                 _score(op, scratch, tile_first, tile_end, seen)
                 for query in range(tile_first, tile_end):
+                    _update_peak(op, scratch, query, (query - tile_first) * _SPAN, start)
+                for query in range(tile_first, tile_end):  # apart, so that queries overlap
                     _weigh(op, scratch, query, (query - tile_first) * _SPAN, start)
                 _add_values(op, scratch, tile_first, tile_end, start, seen)
 
@@ -234,8 +241,8 @@ def _score(op: Record, scratch: _Scratch, first: int, end: int, seen: int) -> No
 
 
 @kernel
-def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
-    """Turn a query's scores for the span into weights, and rescale its sums at a new peak."""
+def _update_peak(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
+    """Mask a query's scores for the span, and rescale its sums if they hold a new peak."""
     scores = scratch.scores + offset
     visible = scratch.positions[query] + 1 - start
     for token in range(min(visible - op.window, _SPAN) if op.window else 0):
@@ -244,7 +251,6 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
     for token in range(end, end + -end % LANES):
         scores[token] = -np.inf
     peak = splat(scratch.peaks[query])
-    totals = load(scratch.totals + query * LANES)
     highest = peak
     for token in range(0, end, LANES):
         highest = maximum(highest, load(scores + token))
@@ -253,11 +259,18 @@ def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -
     elif any_greater(highest, peak):
         scratch.peaks[query] = max_lane(highest)
         shrink = exp(peak - splat(scratch.peaks[query]))
-        totals = totals * shrink
+        scale_vectors(scratch.totals + query * LANES, LANES, shrink)
         width = _padded(op.head_dim)
         scale_vectors(scratch.sums + query * width, width, shrink)
+
+
+@kernel
+def _weigh(op: Record, scratch: _Scratch, query: int, offset: int, start: int) -> None:
+    """Turn a query's scores for the span into weights."""
+    scores = scratch.scores + offset
     peak = splat(scratch.peaks[query])
-    for token in range(0, end, LANES):
+    totals = load(scratch.totals + query * LANES)
+    for token in range(0, min(scratch.positions[query] + 1 - start, _SPAN), LANES):
         weights = exp(load(scores + token) - peak)
         store(scores + token, weights)
         totals = totals + weights
