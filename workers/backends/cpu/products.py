@@ -2,7 +2,7 @@
 
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, TILE_WIDTH
-from camshaft.workers.backends.cpu.kernels import operation
+from camshaft.workers.backends.cpu.kernels import amx_int16, operation
 from camshaft.workers.backends.cpu.kernels.experts import (
     RANGE_WORDS,
     ROUTE_WORDS,
@@ -43,11 +43,13 @@ def multiply(
 ) -> Buffer:
     first_output = 0
     for part in matrix.parts:  # each overwrites the padding that the last one wrote
-        source = _round(table, x, part)  # before scattering, so that each row is rounded only once
+        described = describe_matrix(part)._replace(amx=_describe_for_amx(part, kind, epilogue))
+        # Rounding comes before scattering, so that each row is rounded only once.
+        source = _round(table, x, part, described)
         if source.rows_per_token < target.rows_per_token:
             copies = table.like(target, source.width)
             source = table.record(operation.SCATTER, source, copies, ExpertArguments(routing))
-        arguments = LinearArguments(describe_matrix(part), epilogue, routing)
+        arguments = LinearArguments(described, epilogue, routing)
         table.record(kind, source, target, arguments, target_column=first_output)
         first_output += part.outputs
     return target
@@ -85,9 +87,8 @@ def mix_experts(table: Table, x: Buffer, router_logits: Buffer, experts: Experts
     return table.record(operation.COMBINE, results, mixed, ExpertArguments(routing))
 
 
-def _round(table: Table, x: Buffer, part: Panels) -> Buffer:
+def _round(table: Table, x: Buffer, part: Panels, matrix: Matrix) -> Buffer:
     """The activations in the form that these weights multiply."""
-    matrix = describe_matrix(part)
     if part.layout:
         words = part.blocks * part.layout.activation_words
     elif part.weight_format == operation.INT16_PAIRS:
@@ -116,7 +117,6 @@ def describe_matrix(part: Panels) -> Matrix:
         plane_stride=part.planes.strides[0] // 4,
         weight_scales=address(part.scales),
         bias=address(part.bias),
-        amx=_describe_for_amx(part),
     )
     if not (layout := part.layout):
         return matrix
@@ -131,22 +131,22 @@ def describe_matrix(part: Panels) -> Matrix:
     return matrix._replace(tile_rows=tile_rows(layout), quantized=quantized)
 
 
-def _describe_for_amx(part: Panels) -> AmxMatrix:
+def _describe_for_amx(part: Panels, kind: int, epilogue: Epilogue) -> AmxMatrix:
     if HAS_AMX and (layout := part.layout):
         return AmxMatrix(
             min_rows=AMX_MIN_ROWS,
             inputs_per_dot=layout.group,
-            unpacked_bytes=2 * layout.unpacked().strip_bytes(part.blocks),
+            scratch_bytes=2 * layout.unpacked().strip_bytes(part.blocks),
             kernels=amx_kernels_for(layout),
         )
     if HAS_AMX and part.weight_format == operation.INT16_PAIRS:
         pairs = part.planes[:, 0].nbytes // (4 * TILE_WIDTH)
-        split_words = pairs + -pairs % amx.CHUNK_WORDS
+        split_words = pairs + -pairs % amx_int16.CHUNK_WORDS
         return AmxMatrix(
             min_rows=AMX_MIN_ROWS,
             inputs_per_dot=amx.ROW_BYTES,
-            unpacked_bytes=4 * split_words * TILE_WIDTH,
+            scratch_bytes=4 * split_words * TILE_WIDTH + 2 * amx_int16.SUMS_BYTES,
             split_words=split_words,
-            kernels=amx.int16_kernels(),
+            kernels=amx_int16.kernels_for(kind, epilogue, part.bias is not None),
         )
     return AmxMatrix()

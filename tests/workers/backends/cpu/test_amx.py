@@ -12,7 +12,8 @@ from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import Arithmetic
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX
-from camshaft.workers.backends.cpu.kernels import operation
+from camshaft.workers.backends.cpu.codegen.native import Function, compile_functions
+from camshaft.workers.backends.cpu.kernels import amx_int16, operation
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.packing import Packer
 from camshaft.workers.backends.cpu.program import Interpreter, StepArrays
@@ -123,15 +124,15 @@ def test_every_quantized_type(assert_same_bits, type_name):
 
 def test_amx_runs_from_its_minimum_of_rows_on(monkeypatch):
     """Without this, the other tests could pass by never using AMX."""
-    does_nothing = amx.compile_functions("nothing", [amx.Function(lambda builder: None, (), 0)])
-    monkeypatch.setattr(amx, "int16_kernels", lambda: amx.AmxKernels(*does_nothing * 2))
+    [nothing] = compile_functions("nothing", [Function(lambda builder: None, (), 0)])
+    monkeypatch.setattr(amx_int16, "kernels_for", lambda *_: amx.AmxKernels(nothing, nothing))
     matrix = pack(random_matrix("F32", 32, 64))
     assert multiply(np.ones((products.AMX_MIN_ROWS - 1, 64)), matrix).all()
     assert not multiply(np.ones((products.AMX_MIN_ROWS, 64)), matrix).any()
 
 
-def scores(model, **settings):
-    found = score_in_one_step(start_runner(str(model), **SMALL, **settings), PROMPT, 2)
+def scores(model, prompt=PROMPT, **settings):
+    found = score_in_one_step(start_runner(str(model), **SMALL | settings), prompt, 2)
     return [[score.logprob, *score.top_logprobs] for score in found]
 
 
@@ -147,12 +148,26 @@ def test_a_whole_gguf_model(assert_same_bits, tmp_path):
     assert_same_bits(lambda: scores(model))
 
 
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3_text"])
+def test_chains_in_a_decoder(assert_same_bits, tmp_path, family):
+    """A step needs this many rows for two threads to make chains."""
+    model = save_random_model(tmp_path, family, **FAMILIES[family], mlp_bias=family == "llama")
+    sizes = {"max_model_len": 1024, "max_num_batched_tokens": 1024, "num_threads": 2}
+    expected = scores(model, PROMPT, **sizes)  # in a step that makes none
+    assert scores(model, PROMPT * 6, **sizes)[: len(expected)] == expected
+    assert_same_bits(lambda: scores(model, PROMPT * 6, **sizes))
+
+
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_whole_encoder(assert_same_bits, tmp_path, quantization):
+@pytest.mark.parametrize("threads", [1, 2, 3], ids=["chains", "chains on two threads", "no chains"])
+def test_a_whole_encoder(assert_same_bits, tmp_path, quantization, threads):
     shape = ENCODER_SHAPE | {"architectures": ["BertModel"], "type_vocab_size": 2}
     model = str(save_random_model(tmp_path, "bert", **shape))
-    settings = {"dtype": "auto", "max_num_seqs": 2, "quantization": quantization}
-    inputs = [PROMPT[:40], PROMPT[40:49]]
+    settings = {"dtype": "auto", "quantization": quantization, "num_threads": threads}
+    inputs = [PROMPT[length : 2 * length] for length in range(1, 42)]
+    runner = start_runner(model, **settings)
+    alone = [pool_in_one_step(runner, [each])[0] for each in inputs]
+    assert np.array_equal(pool_in_one_step(runner, inputs), alone)
     assert_same_bits(lambda: pool_in_one_step(start_runner(model, **settings), inputs))
 
 

@@ -3,7 +3,7 @@
 A tile uses nearly every register and every load that a core has, so one spilled value slows it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,6 +36,20 @@ def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
     hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
     branch.set_metadata("llvm.loop", hints)
     builder.position_at_end(after)
+
+
+def interleave(builder: Any, emitters: list[Callable[[], None]]) -> None:
+    """Call functions that emit independent code with no branches, and mix their code evenly."""
+    instructions = builder.block.instructions
+    start = len(instructions)
+    progress = []
+    for emit in emitters:
+        before = len(instructions)
+        emit()
+        count = len(instructions) - before
+        progress += [index / count for index in range(count)]
+    order = sorted(range(len(progress)), key=progress.__getitem__)
+    instructions[start:] = [instructions[start + index] for index in order]
 
 
 def in_order(builder: Any, vector: Any) -> Any:

@@ -100,6 +100,10 @@ def call_x86(builder: Any, name: str, returns: Any, *values: Any) -> Any:
     return call_llvm(builder, f"llvm.x86.{whole_name}", returns, *values)
 
 
+def constant(value: float) -> Any:
+    return FLOATS([value] * LANES)
+
+
 def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
 
@@ -303,13 +307,8 @@ def max_lane(builder: Any, vector: Any) -> Any:
     return _emit_fold(builder, vector, lambda left, right: _emit_maximum(builder, left, right))
 
 
-@instruction(VECTOR(VECTOR))
-def exp(builder: Any, x: Any) -> Any:
+def emit_exp(builder: Any, x: Any) -> Any:
     """e**x to within two units in the last place. Exactly 0 below -87; capped at e**88."""
-
-    def constant(value: float) -> Any:
-        return FLOATS([value] * LANES)
-
     underflows = builder.fcmp_ordered("<", x, constant(-87.0))
     x = builder.select(underflows, constant(0.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
@@ -324,3 +323,6 @@ def exp(builder: Any, x: Any) -> Any:
     exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
     two_to_the_n = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
     return builder.select(underflows, constant(0.0), builder.fmul(series, two_to_the_n))
+
+
+exp = instruction(VECTOR(VECTOR))(emit_exp)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from camshaft.workers.backends.cpu.codegen import amx, tile
+from camshaft.workers.backends.cpu.codegen.activation_functions import gelu, soft_cap, swish
 from camshaft.workers.backends.cpu.codegen.host import (
     HAS_AMX,
     LANES,
@@ -18,11 +19,9 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     Vector,
     as_int16,
     as_int32,
-    exp,
     floats,
     kernel,
     load,
-    multiply_add,
     splat,
     store,
 )
@@ -51,14 +50,10 @@ PRODUCT_FLOATS = max(TILE_ROWS, amx.ROWS) * TILE_WIDTH
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
 _AMX_BLOCK_FLOATS = 256 * 1024  # likewise, in the 2 MB that cores with AMX have
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
+_AMX_TASK_PRODUCTS = 1 << 28  # more, because nothing prefetches a task's first panel
 _PREFETCH_WORDS = 256
 _MIN_TILES = 4  # in a row block
 _MIN_QUANTIZED_TILES = 24
-# GELU is x * sigmoid(x * P(x**2)) to within 7e-8. These are P's coefficients, from the highest.
-_GELU_SERIES = (
-    *(3.61872828e-09, -2.6729381e-07, 7.94622759e-06, -1.10555892e-04),
-    *(-6.59094938e-05, 7.26678227e-02, 1.59576899),
-)
 
 
 class QuantizedMatrix(NamedTuple):
@@ -77,7 +72,7 @@ class AmxMatrix(NamedTuple):
 
     min_rows: int = 0  # with fewer, the vector kernels are faster
     inputs_per_dot: int = 0  # that one instruction takes
-    unpacked_bytes: int = 0  # for a panel
+    scratch_bytes: int = 0  # for an unpacked panel, and any sums that wait to be written
     # A row of int16 activations begins with this many words, which hold it split into bytes.
     split_words: int = 0
     kernels: amx.AmxKernels = amx.AmxKernels(0, 0)
@@ -99,7 +94,7 @@ class Matrix(NamedTuple):
     @property
     def scratch_floats(self) -> int:
         """Room for a tile's products, and for an unpacked panel."""
-        unpacked_bytes = max(2 * self.quantized.unpacked_strip_bytes, self.amx.unpacked_bytes)
+        unpacked_bytes = max(2 * self.quantized.unpacked_strip_bytes, self.amx.scratch_bytes)
         return PRODUCT_FLOATS + unpacked_bytes // 4
 
 
@@ -189,7 +184,8 @@ def count_linear_tasks(op: Record, threads: int) -> int:
     row_blocks = _count_row_blocks(op)
     # With less than a tile of rows, the time goes on reading the weights, whatever the rows.
     products = max(op.rows // row_blocks, TILE_ROWS) * products_per_row
-    runs = 2 * threads * divide_up(products, threads * _TASK_PRODUCTS)
+    task_products = _AMX_TASK_PRODUCTS if uses_amx(op.matrix, op.rows) else _TASK_PRODUCTS
+    runs = 2 * threads * divide_up(products, threads * task_products)
     return row_blocks * int(min(runs, panels))
 
 
@@ -259,19 +255,16 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
 
 @kernel
 def _activate(epilogue: Record, x: Vector) -> Vector:
-    if epilogue.is_exact_gelu:
-        square, series = x * x, splat(-_GELU_SERIES[0])
-        for index in range(1, len(_GELU_SERIES)):
-            series = multiply_add(series, square, splat(-_GELU_SERIES[index]))
-        return x / (splat(1) + exp(x * series))
-    return x / (splat(1) + exp(x * (splat(-epilogue.slope) - splat(epilogue.cubic) * x * x)))
+    return (
+        gelu(x)
+        if epilogue.is_exact_gelu
+        else swish(x, splat(epilogue.slope), splat(epilogue.cubic))
+    )
 
 
 @kernel
 def _cap(cap: float, x: Vector) -> Vector:
-    """cap * tanh(x / cap). An infinity becomes NaN, so that the sampler still notices it."""
-    grown = exp(x * splat(2 / cap))
-    return splat(cap) * ((grown - splat(1)) / (grown + splat(1))) + (x - x)
+    return soft_cap(x, splat(cap), splat(2 / cap))
 
 
 @kernel
@@ -316,6 +309,9 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
         elif kind == CAPPED_LINEAR:
             low = _cap(op.epilogue.cap, low)
             high = _cap(op.epilogue.cap, high)
+        elif kind == ACTIVATED_LINEAR and op.epilogue.is_exact_gelu:
+            low = gelu(low)  # with no branch between the two, their instructions interleave
+            high = gelu(high)
         elif kind == ACTIVATED_LINEAR:
             low = _activate(op.epilogue, low)
             high = _activate(op.epilogue, high)
