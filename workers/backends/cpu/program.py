@@ -3,6 +3,10 @@
 Each operation is cut into tasks, which are numbered through the whole table. A thread takes the
 next number, waits until all tasks of earlier operations are finished, and runs its task. How the
 work is cut never changes a result, because no sum is split between tasks.
+
+With AMX, a narrow model waits more for its activations to leave and enter the L2 cache than for
+arithmetic. So in a step of many rows, consecutive operations that treat each row alone form a
+*chain*, and a task takes some rows through all of them.
 """
 
 from itertools import accumulate
@@ -15,6 +19,7 @@ from numpy.typing import NDArray
 
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED
 from camshaft.workers.backends.batch import Batch, Ints
+from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.atomics import fetch_add
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, MULTIPLIES_BFLOAT16
 from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
@@ -40,11 +45,14 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     is_interrupted,
     share,
     take_ticket,
+    tapering_share,
     wait_until_finished,
 )
 from camshaft.workers.slots import SlotTables
 
 _ROWS_PER_TASK = 8  # for the kinds that treat each row alone
+_CHAIN_TASKS_PER_THREAD = 3
+_CHAIN_ROWS = 128  # the least mean for a chain's tasks, each of which reads all its weights
 _NEVER_INTERRUPTED = 2**62  # a step id that the core's signal never reaches
 
 
@@ -113,10 +121,18 @@ def _number_tasks(
 ) -> int:
     """Write each operation's rows and tasks for this step into its header. Return the total."""
     total = 0
-    for op in program:
+    chain_tasks = max(_CHAIN_TASKS_PER_THREAD * threads, 3 * rows // (4 * _CHAIN_ROWS))
+    makes_chains = HAS_AMX and rows >= chain_tasks * _CHAIN_ROWS
+    chain = 0  # its length so far
+    for index, op in enumerate(program):
         tokens = output_rows if op.only_output_rows else rows
         op.rows = min(tokens * op.rows_per_token, op.max_rows)
-        if op.rows == 0:
+        chain = chain + 1 if makes_chains and _can_chain(op) else 0
+        op.chain = 0
+        if chain:
+            program[index + 1 - chain].chain = chain
+            op.tasks = chain_tasks if chain == 1 else 0
+        elif op.rows == 0:
             op.tasks = 0
         elif op.kind >= operation.LINEAR:
             op.tasks = linear.count_linear_tasks(view(op, linear.LinearArguments), threads)
@@ -131,6 +147,15 @@ def _number_tasks(
         op.first_task = total
         total += op.tasks
     return total
+
+
+@kernel
+def _can_chain(op: Record) -> bool:
+    if op.only_output_rows or op.rows_per_token > 1:
+        return False
+    if op.kind >= operation.LINEAR:
+        return linear.can_chain(view(op, linear.LinearArguments))
+    return op.kind in (operation.NORMALIZE, operation.ROUND, operation.STORE_KV)
 
 
 def _run_tasks(
@@ -169,8 +194,14 @@ def _run_tasks(
             fetch_add(signals + 8 * HEARTBEAT, 1)
         if is_interrupted(interrupt):
             pass  # with their work skipped, the remaining tasks drain in microseconds
+        elif HAS_AMX and op.chain:
+            first, end = tapering_share(divide_up(op.rows, amx.ROWS), op.tasks, task)
+            rows = first * amx.ROWS, min(end * amx.ROWS, op.rows)
+            for link in range(index, index + op.chain):
+                _run_link(program[link], rows, slots, positions, blocks, scratch, interrupt)
         elif op.kind >= operation.LINEAR:
-            _multiply(view(op, linear.LinearArguments), task, scratch, interrupt)
+            product = view(op, linear.LinearArguments)
+            _multiply(product, linear.find_task(product, task), scratch, interrupt)
         elif op.kind == operation.ATTEND:
             layer = view(op, attention.AttentionArguments)
             kv_head, first, end = attention.find_task(layer, task, query_bounds, split_starts)
@@ -214,8 +245,33 @@ def _run_tasks(
 
 
 @kernel
-def _multiply(op: Record, number: int, scratch: Pointer, interrupt: tuple[int, int]) -> None:
-    task = linear.find_task(op, number)
+def _run_link(
+    op: Record,
+    rows: tuple[int, int],
+    slots: Ints,
+    positions: Ints,
+    blocks: Ints,
+    scratch: Pointer,
+    interrupt: tuple[int, int],
+) -> None:
+    """Run one operation of a chain, on the rows within these bounds."""
+    first, end = rows
+    if op.kind >= operation.LINEAR and first < end:
+        product = view(op, linear.LinearArguments)
+        _multiply(product, linear.task_for_rows(product, first, end), scratch, interrupt)
+        return
+    for row in range(first, end):
+        if is_interrupted(interrupt):
+            return
+        if op.kind == operation.STORE_KV:
+            storing = view(op, kv_cache.StoreArguments)
+            kv_cache.rotate_and_store(storing, row, positions[row], blocks[slots[row]])
+        else:
+            _transform_row(op, row, scratch)
+
+
+@kernel
+def _multiply(op: Record, task: linear.Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
     if HAS_AMX and linear.uses_amx(op.matrix, task.rows):
         amx_linear.run_task(op, task, scratch, interrupt)
     elif op.matrix.weight_format == QUANTIZED:

@@ -208,6 +208,21 @@ def find_task(op: Record, number: int) -> Task:
 
 
 @kernel
+def can_chain(op: Record) -> bool:
+    """Check that AMX multiplies the matrix, and that 256 rows of its inputs stay in the cache."""
+    words = op.matrix.amx.split_words or op.source_width
+    is_narrow = 256 * words <= _AMX_BLOCK_FLOATS
+    return bool(uses_amx(op.matrix, op.rows) and is_narrow and not op.routing.experts)
+
+
+@kernel
+def task_for_rows(op: Record, first: int, end: int) -> Task:
+    """Return the task that multiplies these rows by the whole matrix."""
+    tiles = _count_tiles(op.matrix, end - first)
+    return Task(0, op.matrix.panels, 0, tiles, tiles, first, end - first, 0)
+
+
+@kernel
 def tile_bounds(task: Task, index: int) -> tuple[int, int]:
     first, end = share(task.rows, task.all_tiles, task.first_tile + index)
     return task.first_row + first, task.first_row + end
@@ -255,11 +270,9 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
 
 @kernel
 def _activate(epilogue: Record, x: Vector) -> Vector:
-    return (
-        gelu(x)
-        if epilogue.is_exact_gelu
-        else swish(x, splat(epilogue.slope), splat(epilogue.cubic))
-    )
+    if epilogue.is_exact_gelu:
+        return gelu(x)
+    return swish(x, splat(epilogue.slope), splat(epilogue.cubic))
 
 
 @kernel

@@ -37,7 +37,7 @@ PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
 
 Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple, or () for none
 
-_ARGUMENT_FIELDS = 35  # the most that a kind may have. With the header, a row is six cache lines
+_ARGUMENT_FIELDS = 34  # the most that a kind may have. With the header, a row is six cache lines
 
 
 class Header(NamedTuple):
@@ -55,6 +55,7 @@ class Header(NamedTuple):
     rows: int = 0
     first_task: int = 0
     tasks: int = 0
+    chain: int = 0  # the length of the chain that begins here, if one does: see `program`
 
 
 def _fields(declaration: type) -> list[tuple[str, Any]]:
@@ -83,7 +84,9 @@ def encode(header: Header, arguments: Arguments) -> bytes:
 @intrinsic  # type: ignore[untyped-decorator]
 def view(typing_context: Any, op: Any, declaration: Any) -> Any:
     """In a kernel, `view(op, SomeArguments)` casts `op` to a record with those fields too."""
-    record = numba.from_dtype(_record_type(declaration.instance_class))
+    kind = declaration.instance_class
+    # Without the last field, numba would warn wherever one kind's fields begin another's.
+    record = numba.from_dtype(np.dtype([*_record_type(kind).descr, (kind.__name__, np.int8)]))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.bitcast(values[0], context.get_value_type(record))
