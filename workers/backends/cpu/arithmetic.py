@@ -1,4 +1,4 @@
-"""Which numbers the kernels compute with, given the settings and this CPU."""
+"""Chooses the number formats that the kernels compute with, from the settings and the CPU."""
 
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ _CACHE_NAMES = {FLOAT32: "float32", FLOAT16: "float16", BFLOAT16_PAIRS: "bfloat1
 
 
 class Arithmetic(NamedTuple):
-    """Sums are float32, or exact integers, in every case."""
+    """The formats of weights and of the KV cache. Sums are always float32 or exact integers."""
 
     linear: Literal["float32", "bfloat16", "int16", "int8"]  # for matrices stored as floats
     cache_format: int
@@ -22,7 +22,7 @@ class Arithmetic(NamedTuple):
 
 
 def choose_arithmetic(config: EngineConfig) -> Arithmetic:
-    """`auto` is the fastest that keeps perplexity within 0.1%: see docs/performance.md.
+    """Resolve the settings. `auto` is the fastest choice that keeps perplexity within 0.1%.
 
     x86 multiplies int16 twice as fast as float32, and as fast as bfloat16, which is less exact.
     """

@@ -88,7 +88,7 @@ def mix_experts(table: Table, x: Buffer, router_logits: Buffer, experts: Experts
 
 
 def _round(table: Table, x: Buffer, part: Panels, matrix: Matrix) -> Buffer:
-    """The activations in the form that these weights multiply."""
+    """Return `x` in the format that the matrix multiplies, recording its rounding only once."""
     if part.layout:
         words = part.blocks * part.layout.activation_words
     elif part.weight_format == operation.INT16_PAIRS:
@@ -124,7 +124,7 @@ def describe_matrix(part: Panels) -> Matrix:
         blocks=part.blocks,
         first_input=part.first_input,
         strip_bytes=layout.strip_bytes(part.blocks),
-        numbers_offset=layout.numbers_offset(part.blocks),
+        codes_start=layout.codes_start(part.blocks),
         unpacked_strip_bytes=layout.unpacked().strip_bytes(part.blocks),
         kernels=kernels_for(layout),
     )
@@ -135,7 +135,7 @@ def _describe_for_amx(part: Panels, kind: int, epilogue: Epilogue) -> AmxMatrix:
     if HAS_AMX and (layout := part.layout):
         return AmxMatrix(
             min_rows=AMX_MIN_ROWS,
-            inputs_per_dot=layout.group,
+            inputs_per_dot=layout.group_size,
             scratch_bytes=2 * layout.unpacked().strip_bytes(part.blocks),
             kernels=amx_kernels_for(layout),
         )

@@ -22,7 +22,7 @@ _FLOAT_ROWS = types.float32[:, ::1]
 
 
 def to_int16(weight: Weight) -> tuple[NDArray[np.int16], NDArray[np.float32]]:
-    """The numbers, padded to whole blocks, and each output's scale."""
+    """Return the integers, padded to a multiple of 32 inputs, and each output's scale."""
     round_rows = compile_entry(_round_rows, _FLOAT_ROWS, types.int16[:, ::1], types.float32[::1])
     rounded = np.empty((len(weight), _padded_inputs(weight)), np.int16)
     scales = np.empty(len(weight), np.float32)
@@ -32,7 +32,7 @@ def to_int16(weight: Weight) -> tuple[NDArray[np.int16], NDArray[np.float32]]:
 
 
 def to_int8(weight: Weight) -> Quantized:
-    """In blocks like Q8_0's: a bfloat16 scale, and then the bytes."""
+    """Quantize to GGUF blocks like those of Q8_0: a bfloat16 scale, and then 32 bytes."""
     round_blocks = compile_entry(_round_blocks, _FLOAT_ROWS, types.uint8[:, ::1])
     blocks = np.empty((len(weight), _padded_inputs(weight) // BLOCK, 2 + BLOCK), np.uint8)
     for rows, values in _in_float32(weight):
@@ -55,14 +55,15 @@ def _in_float32(weight: Weight) -> Iterator[tuple[slice, NDArray[np.float32]]]:
 
 def _round_rows(values: Any, rounded: Any, scales: Any) -> None:
     for row in range(len(values)):
-        source, target = floats(values[row].ctypes.data), floats(rounded[row].ctypes.data)
+        source = floats(values[row].ctypes.data)
+        target = floats(rounded[row].ctypes.data)
         scales[row] = round_to_int16(source, values.shape[1], target)
 
 
 def _round_blocks(values: Any, blocks: Any) -> None:
     bits = values.view(np.int32)
     for index in range(len(values)):
-        peak = np.int32(1 << 27)  # tiny. Sizes are compared as integers, so that a NaN wins
+        peak = np.int32(1 << 27)  # tiny. Magnitudes are compared as integers, so a NaN wins
         for k in range(BLOCK):
             peak = max(peak, np.int32(bits[index, k] & 0x7FFFFFFF))
         exact = np.float32(np.int32(peak).view(np.float32) / np.float32(127))

@@ -1,4 +1,4 @@
-"""Counters that threads share, by address, and ways to wait for them, for numba kernels."""
+"""Atomic counters and spin-waiting for numba kernels. A counter is given by its address."""
 
 import platform
 from typing import Any

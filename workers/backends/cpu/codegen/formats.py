@@ -1,4 +1,4 @@
-"""How the tile computes with each type of number that it can find on its right side."""
+"""The number formats that `tile` can take as its right operand."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,14 +17,15 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     emit_from_float16,
     emit_load,
     emit_multiply_add,
+    int_constant,
 )
 
 
 class Format(NamedTuple):
-    """Its functions write LLVM IR. Sums are typed as floats, whatever their bits hold."""
+    """The functions that emit one format's LLVM IR. Sums are typed as floats, even integer ones."""
 
-    row_words: int  # the 4-byte words in one row of the right side
-    widen: Callable[[Any, Any, Any], list[Any]]  # pointers to a row's two halves, to two vectors
+    row_words: int  # the 4-byte words in one row of the right operand
+    widen: Callable[[Any, Any, Any], list[Any]]  # loads a row's two halves as two vectors
     multiply_add: Callable[[Any, Any, Any, Any], Any] = emit_multiply_add
     to_floats: Callable[[Any, Any], Any] = lambda builder, sums: sums
 
@@ -41,7 +42,7 @@ def _widen_float16(builder: Any, low: Any, high: Any) -> list[Any]:
 def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
     # The halves are interleaved, and a bfloat16 is the top of a float32: one shift, one mask.
     pairs = emit_load(builder, low, INTS)
-    halves = [builder.shl(pairs, INTS([16] * LANES)), builder.and_(pairs, INTS([-65536] * LANES))]
+    halves = [builder.shl(pairs, int_constant(16)), builder.and_(pairs, int_constant(-65536))]
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
@@ -70,6 +71,6 @@ def _ints_to_floats(builder: Any, sums: Any) -> Any:
 FLOAT32 = Format(TILE_WIDTH, _widen_float32)
 FLOAT16 = Format(LANES, _widen_float16)
 BFLOAT16 = Format(LANES, _widen_bfloat16)
-# In these two, a row holds two inputs.
+# In the next two, each row holds two inputs side by side.
 INT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_int16_pairs, _ints_to_floats)
 BFLOAT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs)

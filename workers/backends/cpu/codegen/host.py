@@ -1,4 +1,4 @@
-"""The sizes that kernels take from the CPU that they are compiled for."""
+"""Detects the CPU's features, and derives the kernels' sizes and instructions from them."""
 
 import ctypes
 import platform
@@ -13,7 +13,7 @@ _XFEATURE_XTILEDATA = 18
 
 
 def _find_features() -> str:
-    """The CPU's features, as LLVM's code generator takes them.
+    """Return the CPU's features, in the form that LLVM's code generator takes.
 
     NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
     """
@@ -24,7 +24,7 @@ def _find_features() -> str:
 
 
 def _has_arm_dot_product() -> bool:
-    """On Linux, LLVM leaves this feature out of those that it detects."""
+    """Read /proc/cpuinfo, because on Linux LLVM doesn't detect this feature."""
     if platform.machine() != "aarch64":
         return False
     try:
@@ -60,7 +60,7 @@ MULTIPLIES_BFLOAT16 = {"avx512bf16", "sse4a"} <= _HAS
 
 
 def _choose_byte_dot() -> str:
-    """The instruction that multiplies bytes: see `quantized.dot`."""
+    """Choose the instruction that multiplies bytes: see `quantized.dot`."""
     if ("avx512vnni" if _HAS_AVX512 else "avxvnni") in _HAS:
         return "vnni"
     if ("avx512bw" if _HAS_AVX512 else "avx2") in _HAS:
@@ -77,11 +77,11 @@ HAS_AMX = {"amx-int8", "avx512vnni"} <= _HAS
 LANES = 16 if _HAS_AVX512 else 8
 TILE_ROWS = 12 if _HAS_AVX512 else 6
 TILE_WIDTH = 2 * LANES
-# A turn of a tile's loop reads this many rows of its right side, which may lie far apart. A core
-# reads memory about a quarter faster from four places at once than from one.
+# One iteration of a tile's loop, a *turn*, reads this many rows of its right operand, which may lie
+# far apart. A core reads memory about a quarter faster from four places at once than from one.
 STREAMS = 4  # the tuples of places to prefetch, in linear.py and attention.py, are this long
 
 
 def padded(width: int) -> int:
-    """Rows are padded to whole tiles, so that no kernel needs a loop for leftover columns."""
+    """Round a width up to whole tiles, so that no kernel needs a loop for leftover columns."""
     return -(-width // TILE_WIDTH) * TILE_WIDTH

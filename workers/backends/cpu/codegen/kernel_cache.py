@@ -1,7 +1,7 @@
-"""Keeps compiled kernels on disk, in a folder named for all that went into them.
+"""Caches compiled kernels on disk, in a folder named by a hash of their source and the CPU.
 
-numba's own check sees an edit only to the file of the outermost function, and it can't cope with
-a missing home folder or a damaged entry.
+numba's own cache notices edits only to the outermost function's file, and it can't cope with a
+missing home folder or a damaged file.
 """
 
 import contextlib
@@ -28,14 +28,14 @@ _HASH_BYTES = 32
 
 @cache
 def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
-    """Compile a kernel that Python calls, for these types only: nothing compiles in mid-request."""
+    """Compile a kernel that Python calls, for these types only, so that no request compiles."""
     entry = numba.njit(**KERNEL_OPTIONS)(function)
     if folder := _cache_folder():
         numba.config.CACHE_DIR = str(folder)
         entry.enable_caching()
     try:
         entry.compile(argument_types)
-    except Exception:  # a damaged entry can fail in any way, and so can saving to a full disk
+    except Exception:  # a damaged file can fail in any way, and so can saving to a full disk
         if folder is None:
             raise
         logger.warning("Clearing %s from the kernel cache in %s.", function.__name__, folder)
@@ -48,7 +48,7 @@ def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callabl
 
 
 def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
-    """The file holds their hash too: damaged machine code must never be run."""
+    """Return `make()`, cached on disk with its hash so that damaged machine code never runs."""
     if (folder := _cache_folder()) is None:
         return make()
     with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
 """Compiles functions that are written wholly in LLVM IR, for kernels to call by address.
 
-numba compiles one kernel for everything that a table may hold. What comes in many variants, of
-which a model needs few, is compiled here instead. Every argument is a 64-bit integer.
+numba compiles one kernel for all that any program may hold. Code that has many variants, of which
+a model needs few, is compiled here instead. Every argument is a 64-bit integer.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ class Function(NamedTuple):
 
 
 def compile_functions(key: str, functions: list[Function]) -> list[int]:
-    """Their addresses. `key` tells them from any other list of functions."""
+    """Compile the functions and return their addresses. `key` identifies the list in the cache."""
     name = "native-" + hashlib.sha256(key.encode()).hexdigest()[:16]
     code = cached_bytes(name, lambda: emit_object(functions, _host_machine()))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
@@ -66,7 +66,7 @@ def _host_machine() -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def call_native(typing_context: Any, *kinds: Any) -> Any:
-    """`call_native(address, *arguments)`, in a kernel."""
+    """In a kernel, `call_native(address, *arguments)` calls a function that was compiled here."""
 
     def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, packed[0]), call.args[0], strict=True)
@@ -84,7 +84,7 @@ def call_native(typing_context: Any, *kinds: Any) -> Any:
 
 
 def at(builder: Any, start: Any, *offsets: int | tuple[Any, int]) -> Any:
-    """A pointer to `start`, an address or a pointer, plus offsets: bytes, or (count, size)."""
+    """Return a pointer to `start` plus the offsets, each of which is bytes or (count, size)."""
     convert = builder.inttoptr if start.type == I64 else builder.bitcast
     place = convert(start, cgutils.voidptr_t)
     for offset in offsets:

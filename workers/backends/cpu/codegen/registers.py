@@ -19,9 +19,10 @@ _ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
 
 @contextmanager
 def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
-    """A loop from 0 to `stop` that LLVM must not unroll, because row pointers would spill."""
+    """Emit a loop from 0 to `stop` that LLVM must not unroll, because pointers would spill."""
     before = builder.block
-    body, after = builder.append_basic_block("turn"), builder.append_basic_block("after")
+    body = builder.append_basic_block("turn")
+    after = builder.append_basic_block("after")
     builder.cbranch(builder.icmp_signed("<", I64(0), stop), body, after)
     builder.position_at_end(body)
     index = builder.phi(I64)
@@ -36,6 +37,19 @@ def rolled_loop(builder: Any, stop: Any) -> Iterator[Any]:
     hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
     branch.set_metadata("llvm.loop", hints)
     builder.position_at_end(after)
+
+
+def each_row_count(builder: Any, rows: Any, most: int) -> Iterator[int]:
+    """Emit a switch on `rows`. It yields 1 to `most`, each with the builder placed in that case."""
+    done = builder.append_basic_block("tile_done")
+    switch = builder.switch(rows, done)
+    for count in range(1, most + 1):
+        case = builder.append_basic_block(f"tile_of_{count}")
+        switch.add_case(I64(count), case)
+        builder.position_at_end(case)
+        yield count
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def interleave(builder: Any, emitters: list[Callable[[], None]]) -> None:
@@ -72,7 +86,7 @@ def opaque(builder: Any, value: Any) -> Any:
 
 
 class RowWalker:
-    """Goes along several rows of floats at once, with one pointer for every six."""
+    """Walks along several rows of 4-byte words at once, with one pointer for every six rows."""
 
     def __init__(self, builder: Any, start: Any, stride: Any, rows: int) -> None:
         self._builder = builder
@@ -83,7 +97,8 @@ class RowWalker:
         ]
 
     def at(self, row: int, column: int = 0) -> Any:
-        builder, (cursor, place) = self._builder, divmod(row, len(_ROW_OFFSETS))
+        builder = self._builder
+        cursor, place = divmod(row, len(_ROW_OFFSETS))
         strides, times = _ROW_OFFSETS[place]
         base = builder.bitcast(builder.load(self._cursors[cursor]), cgutils.voidptr_t)
         start = builder.gep(base, [builder.mul(self._bytes[strides], I64(times))])

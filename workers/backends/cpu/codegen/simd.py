@@ -95,13 +95,17 @@ def call_llvm(builder: Any, name: str, returns: Any, *values: Any) -> Any:
 
 
 def call_x86(builder: Any, name: str, returns: Any, *values: Any) -> Any:
-    """One of AVX2's intrinsics, or its twin in AVX-512."""
+    """Call one of AVX2's intrinsics, or its counterpart in AVX-512."""
     whole_name = f"avx512.{_AVX512_NAMES[name]}.512" if LANES == 16 else f"avx2.{name}"
     return call_llvm(builder, f"llvm.x86.{whole_name}", returns, *values)
 
 
 def constant(value: float) -> Any:
     return FLOATS([value] * LANES)
+
+
+def int_constant(value: int) -> Any:
+    return INTS([value] * LANES)
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
@@ -119,7 +123,7 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+    return builder.shuffle_vector(first, first, int_constant(0))
 
 
 def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
@@ -131,14 +135,14 @@ def emit_from_float16(builder: Any, stored: Any) -> Any:
     if CONVERTS_FLOAT16:
         return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
     bits = builder.zext(stored, INTS)
-    size = builder.and_(bits, _ints(0x7FFF))
-    sign = builder.shl(builder.xor(bits, size), _ints(16))
+    size = builder.and_(bits, int_constant(0x7FFF))
+    sign = builder.shl(builder.xor(bits, size), int_constant(16))
     # The exponent gets float32's bias, but that of infinity and NaN stays all ones.
-    is_finite = builder.icmp_signed("<", size, _ints(0x7C00))
-    bias = builder.select(is_finite, _ints((127 - 15) << 23), _ints((255 - 31) << 23))
-    normal = builder.add(builder.shl(size, _ints(13)), bias)
-    subnormal = builder.fmul(builder.sitofp(size, FLOATS), FLOATS([2.0**-24] * LANES))
-    is_subnormal = builder.icmp_signed("<", size, _ints(0x400))
+    is_finite = builder.icmp_signed("<", size, int_constant(0x7C00))
+    bias = builder.select(is_finite, int_constant((127 - 15) << 23), int_constant((255 - 31) << 23))
+    normal = builder.add(builder.shl(size, int_constant(13)), bias)
+    subnormal = builder.fmul(builder.sitofp(size, FLOATS), constant(2.0**-24))
+    is_subnormal = builder.icmp_signed("<", size, int_constant(0x400))
     size = builder.select(is_subnormal, builder.bitcast(subnormal, INTS), normal)
     return builder.bitcast(builder.or_(sign, size), FLOATS)
 
@@ -148,24 +152,20 @@ def _emit_to_float16(builder: Any, vector: Any) -> Any:
     if CONVERTS_FLOAT16:
         return builder.bitcast(builder.fptrunc(vector, _HALVES), FLOAT16_BITS)
     bits = builder.bitcast(vector, INTS)
-    size = builder.and_(bits, _ints(0x7FFFFFFF))
-    sign = builder.lshr(builder.xor(bits, size), _ints(16))
+    size = builder.and_(bits, int_constant(0x7FFFFFFF))
+    sign = builder.lshr(builder.xor(bits, size), int_constant(16))
     # 13 bits are dropped. Adding just under half of their range, and the last bit kept, rounds.
-    is_odd = builder.and_(builder.lshr(size, _ints(13)), _ints(1))
-    normal = builder.add(builder.add(size, is_odd), _ints(0xFFF - ((127 - 15) << 23)))
-    normal = builder.lshr(normal, _ints(13))
+    is_odd = builder.and_(builder.lshr(size, int_constant(13)), int_constant(1))
+    normal = builder.add(builder.add(size, is_odd), int_constant(0xFFF - ((127 - 15) << 23)))
+    normal = builder.lshr(normal, int_constant(13))
     # The last place of 0.5 is worth 2**-24, as a subnormal's is, so this sum does the rounding.
-    subnormal = builder.fadd(builder.bitcast(size, FLOATS), FLOATS([0.5] * LANES))
-    subnormal = builder.and_(builder.bitcast(subnormal, INTS), _ints(0x7FF))
+    subnormal = builder.fadd(builder.bitcast(size, FLOATS), constant(0.5))
+    subnormal = builder.and_(builder.bitcast(subnormal, INTS), int_constant(0x7FF))
     size = builder.select(
-        builder.icmp_signed("<", size, _ints((127 - 14) << 23)), subnormal, normal
+        builder.icmp_signed("<", size, int_constant((127 - 14) << 23)), subnormal, normal
     )
-    size = builder.select(builder.fcmp_unordered("uno", vector, vector), _ints(0x7E00), size)
+    size = builder.select(builder.fcmp_unordered("uno", vector, vector), int_constant(0x7E00), size)
     return builder.trunc(builder.or_(sign, size), FLOAT16_BITS)
-
-
-def _ints(value: int) -> Any:
-    return INTS([value] * LANES)
 
 
 def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
@@ -212,14 +212,14 @@ def _add_to_pointer(pointer: Any, count: Any) -> Any:
 
 
 def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
-    """An instruction that stores a vector's first lanes, `stride` apart from an index on.
+    """Make an instruction that stores a vector's first lanes as float16, `stride` apart.
 
-    What is too large becomes the largest float16, not infinity. A NaN stays one.
+    A value that is too large becomes the largest float16, not infinity. A NaN stays a NaN.
     """
 
     @instruction(types.none(FLOAT_POINTER, types.int64, VECTOR))
     def store_float16(builder: Any, memory: Any, index: Any, vector: Any) -> None:
-        for beyond, limit in ((">", FLOATS([65504.0] * LANES)), ("<", FLOATS([-65504.0] * LANES))):
+        for beyond, limit in ((">", constant(65504.0)), ("<", constant(-65504.0))):
             vector = builder.select(builder.fcmp_ordered(beyond, vector, limit), limit, vector)
         shorts = _emit_to_float16(builder, vector)
         first = builder.gep(builder.bitcast(memory, ir.IntType(16).as_pointer()), [index])
@@ -266,29 +266,29 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @instruction(types.none(FLOAT_POINTER, VECTOR))
 def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
-    """Each lane, rounded to the nearest whole number."""
-    rounded = builder.bitcast(builder.fadd(vector, FLOATS([ROUNDER] * LANES)), INTS)
+    """Round each lane to the nearest integer, and store it."""
+    rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
     shorts = ir.VectorType(ir.IntType(16), LANES)
     builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
 
 
 @instruction(types.none(FLOAT_POINTER, VECTOR))
 def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
-    """Each lane, rounded to the nearest."""
+    """Round each lane to the nearest bfloat16, and store it."""
     narrow = ir.VectorType(BF16, LANES)
     builder.store(builder.fptrunc(vector, narrow), builder.bitcast(pointer, narrow.as_pointer()), 4)
 
 
 @instruction(VECTOR(VECTOR))
 def first_of_pairs(builder: Any, pairs: Any) -> Any:
-    """Each lane holds two bfloat16 values."""
-    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), INTS([16] * LANES)), FLOATS)
+    """Widen the first of the two bfloat16 values that each lane holds."""
+    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), int_constant(16)), FLOATS)
 
 
 @instruction(VECTOR(VECTOR, VECTOR, VECTOR))
 def where_at_most(builder: Any, values: Any, limit: Any, kept: Any) -> Any:
-    """`kept` in the lanes where `values <= limit`, and zero in the others."""
-    return builder.select(builder.fcmp_ordered("<=", values, limit), kept, FLOATS([0.0] * LANES))
+    """Return `kept` in the lanes where `values <= limit`, and zero in the others."""
+    return builder.select(builder.fcmp_ordered("<=", values, limit), kept, constant(0.0))
 
 
 @instruction(types.boolean(VECTOR, VECTOR))
@@ -308,7 +308,7 @@ def max_lane(builder: Any, vector: Any) -> Any:
 
 
 def emit_exp(builder: Any, x: Any) -> Any:
-    """e**x to within two units in the last place. Exactly 0 below -87; capped at e**88."""
+    """Emit e**x, to within two ulps. It is exactly 0 for x below -87, and capped at e**88."""
     underflows = builder.fcmp_ordered("<", x, constant(-87.0))
     x = builder.select(underflows, constant(0.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
@@ -320,8 +320,8 @@ def emit_exp(builder: Any, x: Any) -> Any:
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = emit_multiply_add(builder, series, r, constant(1 / factorial))
-    exponent = builder.add(builder.bitcast(shifted, INTS), INTS([127] * LANES))
-    two_to_the_n = builder.bitcast(builder.shl(exponent, INTS([23] * LANES)), FLOATS)
+    exponent = builder.add(builder.bitcast(shifted, INTS), int_constant(127))
+    two_to_the_n = builder.bitcast(builder.shl(exponent, int_constant(23)), FLOATS)
     return builder.select(underflows, constant(0.0), builder.fmul(series, two_to_the_n))
 
 

@@ -2,9 +2,9 @@
 
     target[r, :] = sum over k of source[r, k] * right[k, :]     r < rows <= TILE_ROWS
 
-The right side is two vectors wide. Each output has its own accumulator, which takes one
+The right operand is two vectors wide. Each output has its own accumulator, which takes one
 multiply-add for each k, in order. So an output's bits don't depend on how many rows share the tile,
-and that is what makes results independent of the batch.
+which makes results independent of the batch. A *turn* of the loop takes STREAMS values of k.
 
 Strides and offsets count 4-byte words. The arguments of every `multiply_*` are:
 
@@ -16,7 +16,7 @@ Strides and offsets count 4-byte words. The arguments of every `multiply_*` are:
     (pointers, stride, skip)     STREAMS places to prefetch from, and how far each moves in a turn.
                                  Only turns with `turn & skip == 0` prefetch
 
-In `accumulate_*` the right side is (table, offset), with right[k] at table[k] + offset, and the
+In `accumulate_*` the right operand is (table, offset), with right[k] at table[k] + offset, and the
 sums go on from what the target holds.
 """
 
@@ -28,7 +28,13 @@ from numba.core import cgutils
 
 from camshaft.workers.backends.cpu.codegen import formats
 from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_ROWS
-from camshaft.workers.backends.cpu.codegen.registers import RowWalker, in_order, opaque, rolled_loop
+from camshaft.workers.backends.cpu.codegen.registers import (
+    RowWalker,
+    each_row_count,
+    in_order,
+    opaque,
+    rolled_loop,
+)
 from camshaft.workers.backends.cpu.codegen.simd import (
     FLOAT_POINTER,
     FLOATS,
@@ -49,7 +55,7 @@ _AHEAD = types.Tuple([types.UniTuple(FLOAT_POINTER, STREAMS), types.int64, types
 
 
 class _InStreams:
-    """The right side of a `multiply_*`."""
+    """Walks the right operand of a `multiply_*`, whose rows are spread over STREAMS places."""
 
     def __init__(self, builder: Any, numbers: formats.Format, right: list[Any]) -> None:
         low, high, self._apart, self._stride = right
@@ -59,27 +65,29 @@ class _InStreams:
         return [half.at(stream) for half in self._halves]
 
     def advance(self, inputs: int) -> None:
-        """By a whole turn, or by one input within the last."""
+        """Move on by a whole turn, or by one input within the last, partial turn."""
         for half in self._halves:
             half.advance(self._stride if inputs == STREAMS else self._apart)
 
 
 class _InTable:
-    """The right side of an `accumulate_*`."""
+    """Walks the right operand of an `accumulate_*`, whose rows are found in a table."""
 
     def __init__(self, builder: Any, numbers: formats.Format, right: list[Any]) -> None:
-        self._builder, self._offset, self._half = builder, right[1], numbers.row_words // 2
-        self._entry = cgutils.alloca_once_value(builder, right[0])
+        self._builder = builder
+        self._offset = right[1]
+        self._half = numbers.row_words // 2
+        self._cursor = cgutils.alloca_once_value(builder, right[0])
 
     def halves(self, stream: int) -> list[Any]:
         builder = self._builder
-        row = builder.load(builder.gep(builder.load(self._entry), [I64(stream)]))
+        row = builder.load(builder.gep(builder.load(self._cursor), [I64(stream)]))
         low = builder.gep(row, [self._offset])
         return [low, builder.gep(low, [I64(self._half)])]
 
     def advance(self, inputs: int) -> None:
         builder = self._builder
-        builder.store(builder.gep(builder.load(self._entry), [I64(inputs)]), self._entry)
+        builder.store(builder.gep(builder.load(self._cursor), [I64(inputs)]), self._cursor)
 
 
 def _emit_prefetches(builder: Any, numbers: formats.Format, ahead: list[Any], turn: Any) -> None:
@@ -93,17 +101,13 @@ def _emit_prefetches(builder: Any, numbers: formats.Format, ahead: list[Any], tu
 
 
 def _emit_tile(
-    builder: Any, numbers: formats.Format, from_table: bool, rows: int, depth: Any, groups: Any
+    builder: Any, numbers: formats.Format, from_table: bool, rows: int, depth: Any, tuples: Any
 ) -> None:
-    source, right, target, ahead = (cgutils.unpack_tuple(builder, group) for group in groups)
+    source, right, target, ahead = (cgutils.unpack_tuple(builder, each) for each in tuples)
     sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(rows)]
+    row_starts = [builder.gep(target[0], [builder.mul(target[1], I64(n))]) for n in range(rows)]
     cells = [
-        (
-            total,
-            builder.gep(
-                target[0], [builder.add(builder.mul(target[1], I64(row)), I64(half * LANES))]
-            ),
-        )
+        (total, builder.gep(row_starts[row], [I64(half * LANES)]))
         for row, pair in enumerate(sums)
         for half, total in enumerate(pair)
     ]
@@ -136,16 +140,9 @@ def _tile_of(numbers: formats.Format, from_table: bool = False) -> Callable[...,
     right_side = _IN_TABLE if from_table else _IN_STREAMS
 
     @instruction(types.none(types.int64, types.int64, _STRIDED, right_side, _STRIDED, _AHEAD))
-    def multiply(builder: Any, rows: Any, depth: Any, *groups: Any) -> None:
-        done = builder.append_basic_block("tile_done")
-        switch = builder.switch(rows, done)
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block(f"tile_of_{count}")
-            switch.add_case(I64(count), block)
-            builder.position_at_end(block)
-            _emit_tile(builder, numbers, from_table, count, depth, groups)
-            builder.branch(done)
-        builder.position_at_end(done)
+    def multiply(builder: Any, rows: Any, depth: Any, *tuples: Any) -> None:
+        for count in each_row_count(builder, rows, TILE_ROWS):
+            _emit_tile(builder, numbers, from_table, count, depth, tuples)
 
     return multiply
 

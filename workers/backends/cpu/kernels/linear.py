@@ -1,4 +1,4 @@
-"""Linear layers and the embedding, over panels of floats or int16."""
+"""Cuts linear layers into tasks, and runs those whose weights are floats or int16."""
 
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     GATED_LINEAR,
     INT16_PAIRS,
     QUANTIZED,
+    source_row,
+    target_row,
 )
 from camshaft.workers.backends.cpu.kernels.threads import (
     divide_up,
@@ -47,9 +49,9 @@ from camshaft.workers.backends.cpu.quantized.kernels import Kernels
 
 # A tile's products are at the start of the scratch memory.
 PRODUCT_FLOATS = max(TILE_ROWS, amx.ROWS) * TILE_WIDTH
-_BLOCK_FLOATS = 96 * 1024  # a block of input rows stays in the L2 cache while panels stream by
+_BLOCK_FLOATS = 96 * 1024  # in a row block, which stays in the L2 cache while panels stream by
 _AMX_BLOCK_FLOATS = 256 * 1024  # likewise, in the 2 MB that cores with AMX have
-_TASK_PRODUCTS = 1 << 25  # multiplications in a task, where there are enough to go round
+_TASK_PRODUCTS = 1 << 25  # multiplications in a task, if there are enough for all threads
 _AMX_TASK_PRODUCTS = 1 << 28  # more, because nothing prefetches a task's first panel
 _PREFETCH_WORDS = 256
 _MIN_TILES = 4  # in a row block
@@ -59,10 +61,10 @@ _MIN_QUANTIZED_TILES = 24
 class QuantizedMatrix(NamedTuple):
     """The part of a `Matrix` that only quantized weights have."""
 
-    blocks: int = 0
-    first_input: int = 0  # the place of the source's first column in the blocks
+    blocks: int = 0  # of 32 inputs
+    first_input: int = 0  # the matrix's input that the source's first column is
     strip_bytes: int = 0
-    numbers_offset: int = 0
+    codes_start: int = 0
     unpacked_strip_bytes: int = 0
     kernels: Kernels = Kernels(0, 0, 0, 0, 0)
 
@@ -128,7 +130,7 @@ class GateArguments(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Some panels, times some of the tiles into which a run of rows is cut."""
+    """A run of panels times a run of tiles. The tiles cut `rows` rows into `all_tiles` parts."""
 
     first_panel: int
     end_panel: int
@@ -142,7 +144,7 @@ class Task(NamedTuple):
 
 @kernel
 def _row_words(matrix: Record) -> int:
-    """The 4-byte words in a row of a panel."""
+    """Return the 4-byte words in a row of a panel."""
     return LANES if matrix.weight_format in (FLOAT16, BFLOAT16) else TILE_WIDTH
 
 
@@ -237,7 +239,8 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
     depth = op.source_width - op.matrix.amx.split_words
     if op.matrix.weight_format == INT16_PAIRS:
         depth -= 1  # the row's last word is its scale
-    turns, step = divide_up(depth, STREAMS), divide_up(words, tiles)
+    turns = divide_up(depth, STREAMS)
+    step = divide_up(words, tiles)  # the words that a tile prefetches in each turn
     skip = 0  # a mask of the turns that don't prefetch: see `tile`
     while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
         skip = 2 * skip + 1
@@ -247,7 +250,8 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
             return
         weights = floats(op.matrix.weights) + panel * turns * words
         narrow = weights, weights + LANES // 2, apart, LANES
-        wide, products = (weights, weights + LANES, apart, TILE_WIDTH), (scratch, TILE_WIDTH)
+        wide = weights, weights + LANES, apart, TILE_WIDTH
+        products = scratch, TILE_WIDTH
         for index in range(tiles):
             # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
             part = turns * (words + min(index * step, words - step))
@@ -284,7 +288,7 @@ def _cap(cap: float, x: Vector) -> Vector:
 def find_target(op: Record, task: Task, panel: int, row: int) -> Pointer:
     """Return the place of a row's first output from a panel."""
     outputs = LANES if op.kind == GATED_LINEAR else TILE_WIDTH
-    return floats(op.target) + row * op.target_stride + (panel - task.left_panel) * outputs
+    return target_row(op, row) + (panel - task.left_panel) * outputs
 
 
 @kernel
@@ -334,17 +338,19 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
 
 @kernel
 def gate_row(op: Record, row: int) -> None:
-    """For a gate and an up that are stored in different types, and so can't share panels."""
-    gates = floats(op.source) + row * op.source_stride
-    ups, target = gates + op.target_width, floats(op.target) + row * op.target_stride
+    """Compute activation(gate) * up, for matrices of two types, which can't share panels."""
+    gates = source_row(op, row)
+    ups = gates + op.target_width
+    target = target_row(op, row)
     for column in range(0, op.target_width, LANES):
         store(target + column, _activate(op.epilogue, load(gates + column)) * load(ups + column))
 
 
 @kernel
 def read_output(matrix: Record, output: int, width: int, target: Pointer, scratch: Pointer) -> None:
-    """One output's weights. So the embedding of a tied head needs no second copy."""
-    words, column = _row_words(matrix), output % TILE_WIDTH
+    """Widen one output's weights, so that a tied LM head serves as the embedding table too."""
+    words = _row_words(matrix)
+    column = output % TILE_WIDTH
     inputs_in_row = 2 if matrix.weight_format in (INT16_PAIRS, BFLOAT16_PAIRS) else 1
     turns = divide_up(width, inputs_in_row * STREAMS)
     panel = floats(matrix.weights) + output // TILE_WIDTH * turns * words

@@ -1,4 +1,4 @@
-"""Linear layers and the embedding over quantized matrices, whose functions are in `quantized`."""
+"""Runs linear layers and lookups on quantized matrices, with the functions of `quantized`."""
 
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.native import call_native
@@ -9,6 +9,8 @@ from camshaft.workers.backends.cpu.kernels.linear import (
     tile_bounds,
     write_tile,
 )
+from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
+from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, fill_vectors
 from camshaft.workers.backends.cpu.kernels.threads import is_interrupted
 from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
@@ -20,6 +22,7 @@ _PREFETCH_BYTES = 1024
 def run_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
     matrix = op.matrix
     quantized = matrix.quantized
+    kernels = quantized.kernels
     tiles = task.end_tile - task.first_tile
     size = quantized.strip_bytes
     apart = 4 * matrix.plane_stride
@@ -30,19 +33,19 @@ def run_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int
         if is_interrupted(interrupt):
             return
         start = matrix.weights + panel * size
-        multiply, strips = quantized.kernels.multiply, (floats(start), floats(start + apart))
+        multiply = kernels.multiply
+        strips = floats(start), floats(start + apart)
         if tiles >= TILES_TO_UNPACK:
             for half in range(2):
-                call_native(
-                    quantized.kernels.unpack, quantized.blocks, strips[half], unpacked[half]
-                )
-            multiply, strips = quantized.kernels.multiply_unpacked, unpacked
+                call_native(kernels.unpack, quantized.blocks, strips[half], unpacked[half])
+            multiply = kernels.multiply_unpacked
+            strips = unpacked
         for index in range(tiles):
             # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
-            near = quantized.numbers_offset + _PREFETCH_BYTES
+            near = quantized.codes_start + _PREFETCH_BYTES
             coming = start + (size + index * size // tiles if tiles > 1 else near)
             first, end = tile_bounds(task, index)
-            source = floats(op.source) + first * op.source_stride, op.source_stride
+            source = source_row(op, first), op.source_stride
             ahead = coming, coming + apart, step
             call_native(multiply, end - first, quantized.blocks, *source, *strips, scratch, *ahead)
             write_tile(op, task, panel, first, end, scratch)
@@ -51,30 +54,21 @@ def run_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int
 @kernel
 def quantize_row(op: Record, row: int, scratch: Pointer) -> None:
     quantized = op.matrix.quantized
-    source = floats(op.source) + row * op.source_stride
-    if (
-        op.source_width < quantized.blocks * BLOCK
-    ):  # the matrix's other inputs are multiplied by zero
-        for column in range(quantized.blocks * BLOCK):
-            scratch[column] = 0
-        for column in range(op.source_width):
-            scratch[quantized.first_input + column] = source[column]
+    source = source_row(op, row)
+    inputs = quantized.blocks * BLOCK
+    if op.source_width < inputs:  # the matrix's other inputs are multiplied by zero
+        fill_vectors(scratch, inputs, 0.0)
+        copy_exactly(source, scratch + quantized.first_input, op.source_width)
         source = scratch
-    call_native(
-        quantized.kernels.quantize,
-        quantized.blocks,
-        source,
-        floats(op.target) + row * op.target_stride,
-    )
+    call_native(quantized.kernels.quantize, quantized.blocks, source, target_row(op, row))
 
 
 @kernel
 def read_output(matrix: Record, output: int, width: int, target: Pointer, scratch: Pointer) -> None:
+    """Dequantize one output's weights, which for a tied LM head are a token's embedding."""
     quantized = matrix.quantized
     panel, column = divmod(output, TILE_WIDTH)
-    strip = (
-        matrix.weights + column // LANES * 4 * matrix.plane_stride + panel * quantized.strip_bytes
-    )
-    call_native(quantized.kernels.read_output, quantized.blocks, strip, column % LANES, scratch)
-    for k in range(width):
-        target[k] = scratch[k]
+    plane, lane = divmod(column, LANES)
+    strip = matrix.weights + plane * 4 * matrix.plane_stride + panel * quantized.strip_bytes
+    call_native(quantized.kernels.read_output, quantized.blocks, strip, lane, scratch)
+    copy_exactly(scratch, target, width)

@@ -1,4 +1,4 @@
-"""IR that quantizes a row of activations to bytes, each block with a scale of its own."""
+"""Emits IR that quantizes a row of activations to bytes, with a scale for every 32."""
 
 from typing import Any
 
@@ -25,23 +25,23 @@ def emit_quantize(builder: Any, layout: Layout, blocks: Any, source: Any, target
             numbers = builder.sext(as_bytes, _INTS)
         store_at(builder, start, as_bytes)
         store_at(builder, at(builder, start, BLOCK), scale)
-        for group in range(layout.groups_in_block):
-            first = group * layout.group
+        for group in range(layout.groups_per_block):
+            first = group * layout.group_size
             halves = _sum_halves(
-                builder, pick(builder, numbers, range(first, first + layout.group))
+                builder, pick(builder, numbers, range(first, first + layout.group_size))
             )
-            if layout.zero:
+            if layout.zero_point:
                 place = at(builder, start, 4 * layout.zero_word(group))
                 store_at(builder, place, _zero_term(builder, layout, halves))
-            if layout.has_minimum:
+            if layout.has_offset:
                 total = builder.sitofp(builder.neg(builder.add(*halves)), F32)
-                place = at(builder, start, 4 * layout.minimum_word(group))
+                place = at(builder, start, 4 * layout.offset_word(group))
                 store_at(builder, place, builder.fmul(total, scale))
 
 
 def _round(builder: Any, values: Any) -> tuple[Any, Any]:
-    """The scale, and the numbers from -127 to 127."""
-    # Sizes are compared as integers. A NaN is then the largest, and lives on in the scale.
+    """Return the scale, and the values rounded to integers from -127 to 127."""
+    # Magnitudes are compared as integers. A NaN is then the largest, and ends up in the scale.
     sizes = builder.and_(builder.bitcast(values, _INTS), _INTS([0x7FFFFFFF] * BLOCK))
     peak = call_llvm(builder, f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, sizes)
     peak = builder.bitcast(call_llvm(builder, "llvm.smax.i32", I32, peak, I32(_SMALLEST_PEAK)), F32)
@@ -53,7 +53,7 @@ def _round(builder: Any, values: Any) -> tuple[Any, Any]:
 
 
 def _sum_halves(builder: Any, numbers: Any) -> list[Any]:
-    """The sum of every quad's first two numbers, and of its last two."""
+    """Return the sum of every quad's first two numbers, and that of its last two."""
     while (count := numbers.type.count) > 4:
         parts = range(count // 2), range(count // 2, count)
         numbers = builder.add(*(pick(builder, numbers, part) for part in parts))
@@ -62,7 +62,7 @@ def _sum_halves(builder: Any, numbers: Any) -> list[Any]:
 
 
 def _zero_term(builder: Any, layout: Layout, halves: list[Any]) -> Any:
-    first, second = (builder.mul(half, I32(-layout.zero)) for half in halves)
+    first, second = (builder.mul(half, I32(-layout.zero_point)) for half in halves)
     if not choose_dot(layout).sums_are_pairs:
         return builder.add(first, second)
     return builder.or_(builder.and_(first, I32(0xFFFF)), builder.shl(second, I32(16)))

@@ -63,12 +63,15 @@ def _emit_multiply(builder: Any, layout: Layout, *values: Any) -> None:
     def start_dot(block: Any, group: int, half: int) -> None:
         if half == 0:
             quads = at(
-                builder, given.source, (block, 4 * layout.activation_words), group * layout.group
+                builder,
+                given.source,
+                (block, 4 * layout.activation_words),
+                group * layout.group_size,
             )
             amx.emit_load_left(builder, amx.LEFT[0], quads, stride)
-        numbers = strips[half].number_place(block, group * layout.group // 4)
+        codes = strips[half].code_place(block, group * layout.group_size // 4)
         amx.emit_zero(builder, amx.SUMS[half])
-        amx.emit_load_right(builder, amx.RIGHT[half], numbers)
+        amx.emit_load_right(builder, amx.RIGHT[half], codes)
         amx.emit_dot(builder, "ss", amx.SUMS[half], amx.LEFT[0], amx.RIGHT[half])
 
     def store_sums(half: int) -> None:
@@ -92,7 +95,7 @@ def _emit_multiply(builder: Any, layout: Layout, *values: Any) -> None:
         add_sums(block, group, 1)
 
     def finish_block(block: Any, following: tuple[Any, int] | None) -> None:
-        last_group = layout.groups_in_block - 1
+        last_group = layout.groups_per_block - 1
         for group in range(last_group):
             finish_group(block, group, (block, group + 1))
         finish_group(block, last_group, following)

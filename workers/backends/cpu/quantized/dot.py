@@ -1,4 +1,4 @@
-"""The dot product of a group's weights with its activations, in each CPU's own instructions.
+"""The dot product of quantized weights and activations, in each CPU's own instructions.
 
 Every variant gives the exact integer, so results are the same on all of them. Each takes a vector
 of weights, with a quad in each lane, and one quad of activations repeated in every lane.
@@ -18,13 +18,14 @@ def pick(builder: Any, vector: Any, places: range, second: Any = None) -> Any:
     return builder.shuffle_vector(vector, vector if second is None else second, indices)
 
 
-def look_up(builder: Any, table: tuple[int, ...], indices: Any) -> Any:
-    """Replace each byte, which is below 16, with that entry of the table."""
-    indices, entries = builder.bitcast(indices, BYTES), [entry & 255 for entry in table]
+def look_up(builder: Any, codebook: tuple[int, ...], indices: Any) -> Any:
+    """Replace each byte, which is below 16, with the value that it indexes in the codebook."""
+    indices = builder.bitcast(indices, BYTES)
+    values = [value & 255 for value in codebook]
     if BYTE_DOT in ("vnni", "pairs"):
-        found = call_x86(builder, "pshuf.b", BYTES, BYTES(entries * (LANES // 4)), indices)
+        found = call_x86(builder, "pshuf.b", BYTES, BYTES(values * (LANES // 4)), indices)
     else:  # halve the choices with each bit
-        choices = [BYTES([entry] * BYTES.count) for entry in entries]
+        choices = [BYTES([value] * BYTES.count) for value in values]
         for bit in (1, 2, 4, 8):
             masked = builder.and_(indices, BYTES([bit] * BYTES.count))
             is_set = builder.icmp_unsigned("!=", masked, BYTES(None))
@@ -35,7 +36,7 @@ def look_up(builder: Any, table: tuple[int, ...], indices: Any) -> Any:
 
 
 class Dot:
-    """In plain IR, for any CPU. Vectors are typed as `INTS`, whatever their bits hold."""
+    """The dot product in plain IR, for any CPU. Vectors are typed `INTS`, whatever they hold."""
 
     sums_are_pairs = False  # a lane holds two 16-bit sums, of a quad's first and second half
     spare_registers = 0  # that `add` needs
@@ -44,11 +45,12 @@ class Dot:
         self.builder = builder
 
     def prepare(self, weights: Any) -> Any:
-        """What `add` needs of a vector of weights, made once for all rows."""
+        """Convert a vector of weights to the form that `add` takes, once for all rows."""
         return weights
 
     def add(self, sums: Any, weights: Any, quad: Any) -> Any:
-        builder, wide = self.builder, ir.VectorType(ir.IntType(32), 4 * LANES)
+        builder = self.builder
+        wide = ir.VectorType(ir.IntType(32), 4 * LANES)
         products = builder.mul(
             builder.zext(builder.bitcast(weights, BYTES), wide),
             builder.sext(builder.bitcast(quad, BYTES), wide),
@@ -69,7 +71,8 @@ class VnniDot(Dot):
 
 class ArmDot(Dot):
     def add(self, sums: Any, weights: Any, quad: Any) -> Any:
-        builder, halves = self.builder, []
+        builder = self.builder
+        halves = []
         operands = [builder.bitcast(vector, BYTES) for vector in (weights, quad)]
         for first in (0, 4):  # a vector is two registers
             total = pick(builder, sums, range(first, first + 4))
@@ -82,8 +85,8 @@ class ArmDot(Dot):
 class PairwiseDot(Dot):
     """AVX2 multiplies bytes into 16-bit sums of pairs, and they stay 16 bits for a whole group.
 
-    They may wrap around on the way. The end result fits, because the sum starts at the zero's term:
-    16 products of at most 16 * 127, or with groups of 16, 8 products of at most 32 * 127.
+    They may wrap around on the way. The end result fits, because it includes the zero point's
+    term: 16 products of at most 16 * 127, or with groups of 16, 8 products of at most 32 * 127.
     """
 
     sums_are_pairs = True
@@ -102,27 +105,29 @@ class PairwiseDot(Dot):
 
 
 class SignedPairwiseDot(PairwiseDot):
-    """For 8-bit weights on AVX2, where a pair of unsigned ones would saturate 16 bits.
+    """Multiplies 8-bit weights on AVX2, where a pair of unsigned ones would saturate 16 bits.
 
-    So each weight's sign moves to its activation, and every pair is widened at once.
+    Each weight's sign moves to its activation, and every pair is widened at once.
     """
 
     sums_are_pairs = False
     spare_registers = 3
 
     def prepare(self, weights: Any) -> Any:
-        signed, name = self.builder.bitcast(weights, BYTES), f"llvm.abs.v{BYTES.count}i8"
+        signed = self.builder.bitcast(weights, BYTES)
+        name = f"llvm.abs.v{BYTES.count}i8"
         return signed, call_llvm(self.builder, name, BYTES, signed, ir.IntType(1)(0))
 
     def add(self, sums: Any, weights: Any, quad: Any) -> Any:
-        builder, (signed, sizes) = self.builder, weights
+        builder = self.builder
+        signed, magnitudes = weights
         quad = builder.bitcast(quad, BYTES)
         if LANES == 8:
             quad = call_llvm(builder, "llvm.x86.avx2.psign.b", BYTES, quad, signed)
         else:  # AVX-512 has masks instead
             is_negative = builder.icmp_signed("<", signed, BYTES(None))
             quad = builder.select(is_negative, builder.sub(BYTES(None), quad), quad)
-        return builder.add(sums, super().finish(self._multiply(sizes, quad)))
+        return builder.add(sums, super().finish(self._multiply(magnitudes, quad)))
 
     def finish(self, sums: Any) -> Any:
         return sums

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from camshaft.workers.backends.cpu.codegen.native import Function, compile_functions
 from camshaft.workers.backends.cpu.quantized import activations, strips, tile
-from camshaft.workers.backends.cpu.quantized.layout import LINE_BYTES, LONG_SPAN, Layout
+from camshaft.workers.backends.cpu.quantized.layout import LINE_BYTES, SUPER_GROUP_SIZE, Layout
 
 # With this many tiles of rows, it pays to decode a panel once for all of them.
 TILES_TO_UNPACK = 3
 
 
 class Kernels(NamedTuple):
-    """Addresses of native functions."""
+    """The addresses of one layout's native functions."""
 
     quantize: int
     multiply: int
@@ -23,7 +23,8 @@ class Kernels(NamedTuple):
 
 @cache
 def kernels_for(layout: Layout) -> Kernels:
-    blocks, count = LONG_SPAN, len(tile.Arguments._fields)
+    count = len(tile.Arguments._fields)
+    blocks = SUPER_GROUP_SIZE  # so many that the strip's alignment makes no difference
     lines = -(-layout.strip_bytes(blocks) // (blocks * LINE_BYTES))
     shared_lines = -(-lines // TILES_TO_UNPACK)  # the tiles each prefetch a part of the next panel
     functions = [

@@ -7,8 +7,8 @@ from camshaft.protocol.quantization import Scheme
 from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
-    LONG_SPAN,
     QUADS_IN_BLOCK,
+    SUPER_GROUP_SIZE,
     ZERO_OF_BYTES,
     Layout,
 )
@@ -32,17 +32,20 @@ def layout_for(scheme: Scheme) -> Layout:
         zero = -lowest
 
     # The kernels would misread any other scheme.
-    assert scheme.group_size in (BLOCK // 2, BLOCK) and scheme.super_group_size in (None, LONG_SPAN)
+    assert scheme.group_size in (BLOCK // 2, BLOCK) and scheme.super_group_size in (
+        None,
+        SUPER_GROUP_SIZE,
+    )
     assert not is_full_range or scheme.codebook or scheme.zero_point == 128
     assert not scheme.has_offset or lowest == 0
     return Layout(
         bits=scheme.bits,
-        zero=zero,
-        group=scheme.group_size,
-        has_minimum=scheme.has_offset,
+        zero_point=zero,
+        group_size=scheme.group_size,
+        has_offset=scheme.has_offset,
         has_sub_scales=scheme.super_group_size is not None,
         scale_type=scheme.scale_type,
-        table=tuple(value + zero for value in scheme.codebook),
+        codebook=tuple(value + zero for value in scheme.codebook),
         is_full_range=is_full_range,
     )
 
@@ -69,7 +72,9 @@ def _pack_codes(layout: Layout, quads: Array) -> Array:
     """Pack codes of [quads, ...] into bit fields, as [runs of BLOCK inputs, bits, ...]."""
     runs = quads.reshape(-1, QUADS_IN_BLOCK, *quads.shape[1:])
     if layout.bits == 8:
-        return runs if layout.zero else runs ^ np.uint32(128 * EVERY_BYTE)  # else as signed bytes
+        return (
+            runs if layout.zero_point else runs ^ np.uint32(128 * EVERY_BYTE)
+        )  # else as signed bytes
     vectors = np.zeros((len(runs), layout.bits, *quads.shape[1:]), np.uint32)
     for field in layout.bit_fields:
         bits = runs >> field.lowest_bit & np.uint32(((1 << field.width) - 1) * EVERY_BYTE)

@@ -1,4 +1,4 @@
-"""IR that decodes a strip: for a tile, into the unpacked layout, or into one output's floats."""
+"""Emits IR that decodes a strip: for a tile, into the unpacked layout, or into floats."""
 
 from typing import Any
 
@@ -15,15 +15,17 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     I32,
     I64,
     INTS,
+    constant,
     emit_from_float16,
     emit_multiply_add,
+    int_constant,
 )
 from camshaft.workers.backends.cpu.quantized.dot import look_up
 from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
     LINE_BYTES,
-    LONG_SPAN,
     QUADS_IN_BLOCK,
+    SUPER_GROUP_SIZE,
     VECTOR_BYTES,
     Layout,
 )
@@ -34,54 +36,56 @@ def _lanes_of(element: Any) -> Any:
     return ir.VectorType(element, LANES)
 
 
-def _in_every_lane(value: int) -> Any:
-    return INTS([value] * LANES)
-
-
 class Strip:
-    """The strip at `start`, which is `blocks` long."""
+    """Emits the addresses and the decoding of the strip at `start`, which is `blocks` long."""
 
     def __init__(self, builder: Any, layout: Layout, start: Any, blocks: Any) -> None:
-        self._builder, self._layout, self._scales = builder, layout, start
-        self._sub_scales = at(builder, start, (blocks, layout.scale_bytes_for_block))
-        before = layout.scale_bytes_for_block + layout.sub_scale_bytes_for_block
+        self._builder = builder
+        self._layout = layout
+        self._scales = start
+        self._sub_scales = at(builder, start, (blocks, layout.scale_bytes_per_block))
+        before = layout.scale_bytes_per_block + layout.sub_scale_bytes_per_block
         size = builder.add(builder.mul(blocks, I64(before)), I64(LINE_BYTES - 1))
-        self._numbers = at(builder, start, (builder.and_(size, I64(-LINE_BYTES)), 1))
+        self._codes = at(builder, start, (builder.and_(size, I64(-LINE_BYTES)), 1))
 
-    def number_place(self, block: Any, vector: int) -> Any:
-        step = self._layout.number_bytes_for_block
-        return at(self._builder, self._numbers, (block, step), vector * VECTOR_BYTES)
+    def code_place(self, block: Any, vector: int) -> Any:
+        step = self._layout.code_bytes_per_block
+        return at(self._builder, self._codes, (block, step), vector * VECTOR_BYTES)
 
     def scale_place(self, block: Any, group: int, factor: int) -> Any:
-        builder, layout = self._builder, self._layout
-        size, step = layout.scale_vector_bytes, layout.scale_bytes_for_block
-        if not layout.has_sub_scales:
-            return at(
-                builder, self._scales, (block, step), (group * layout.factors + factor) * size
+        layout = self._layout
+        size = layout.scale_vector_bytes
+        if layout.has_sub_scales:
+            super_group = self._builder.udiv(block, I64(SUPER_GROUP_SIZE // BLOCK))
+            offsets = (super_group, layout.factors * size), factor * size
+        else:
+            offsets = (
+                (block, layout.scale_bytes_per_block),
+                (group * layout.factors + factor) * size,
             )
-        span = builder.udiv(block, I64(LONG_SPAN // BLOCK))
-        return at(builder, self._scales, (span, layout.factors * size), factor * size)
+        return at(self._builder, self._scales, *offsets)
 
-    def numbers(self, block: Any, quad: int) -> Any:
-        """A byte for each number."""
-        builder, layout, parts = self._builder, self._layout, []
+    def codes(self, block: Any, quad: int) -> Any:
+        """Decode a quad of every output, to one byte for each code."""
+        builder, layout = self._builder, self._layout
+        parts = []
         for field in layout.bit_fields:
             vector, shift = field.place_of(quad)
-            bits = load_at(builder, self.number_place(block, vector), INTS)
+            bits = load_at(builder, self.code_place(block, vector), INTS)
             move = builder.lshr if shift > field.lowest_bit else builder.shl
-            bits = move(bits, _in_every_lane(abs(shift - field.lowest_bit)))
+            bits = move(bits, int_constant(abs(shift - field.lowest_bit)))
             mask = ((1 << field.width) - 1 << field.lowest_bit) * EVERY_BYTE
-            parts.append(builder.and_(bits, _in_every_lane(mask)))
-        numbers = builder.or_(*parts) if len(parts) == 2 else parts[0]
-        return look_up(builder, layout.table, numbers) if layout.table else numbers
+            parts.append(builder.and_(bits, int_constant(mask)))
+        codes = builder.or_(*parts) if len(parts) == 2 else parts[0]
+        return look_up(builder, layout.codebook, codes) if layout.codebook else codes
 
     def factors(self, block: Any, group: int) -> list[Any]:
-        """A group's scale, and its minimum if it has one."""
+        """Decode a group's scale, and its offset if it has one."""
         builder, layout = self._builder, self._layout
         factors = [self._factor(block, group, factor) for factor in range(layout.factors)]
-        # The file's minimum goes with a zero of 0. An unpacked one has been adjusted already.
-        if layout.has_minimum and layout.zero and layout != layout.unpacked():
-            zero = FLOATS([-float(layout.zero)] * LANES)
+        # A stored offset assumes a zero point of 0. An unpacked one has been adjusted already.
+        if layout.has_offset and layout.zero_point and layout != layout.unpacked():
+            zero = constant(-layout.zero_point)
             factors[1] = emit_multiply_add(builder, factors[0], zero, factors[1])
         return factors
 
@@ -94,11 +98,11 @@ class Strip:
             value = emit_from_float16(builder, load_at(builder, place, FLOAT16_BITS))
         else:
             bits = builder.zext(load_at(builder, place, _lanes_of(ir.IntType(16))), INTS)
-            value = builder.bitcast(builder.shl(bits, _in_every_lane(16)), FLOATS)
+            value = builder.bitcast(builder.shl(bits, int_constant(16)), FLOATS)
         if not layout.has_sub_scales:
             return value
         offset = (group * layout.factors + factor) * LANES
-        place = at(builder, self._sub_scales, (block, layout.sub_scale_bytes_for_block), offset)
+        place = at(builder, self._sub_scales, (block, layout.sub_scale_bytes_per_block), offset)
         sub_scale = builder.sitofp(load_at(builder, place, _lanes_of(ir.IntType(8))), FLOATS)
         return builder.fmul(value, sub_scale)  # exact: 11 bits times 8
 
@@ -108,18 +112,18 @@ def emit_unpack(
 ) -> None:
     """Write the strip at `target` in `layout.unpacked()`.
 
-    With `subtracts_zero`, the numbers become signed bytes whose zero point is 0.
+    With `subtracts_zero`, the codes become signed bytes whose zero point is 0.
     """
     packed = Strip(builder, layout, strip, blocks)
     unpacked = Strip(builder, layout.unpacked(), target, blocks)
     with rolled_loop(builder, blocks) as block:
-        numbers = [packed.numbers(block, quad) for quad in range(QUADS_IN_BLOCK)]
-        for quad, vector in enumerate(numbers):
+        codes = [packed.codes(block, quad) for quad in range(QUADS_IN_BLOCK)]
+        for quad, vector in enumerate(codes):
             if subtracts_zero:
-                zeros = BYTES([layout.zero] * BYTES.count)
+                zeros = BYTES([layout.zero_point] * BYTES.count)
                 vector = builder.sub(builder.bitcast(vector, BYTES), zeros)
-            store_at(builder, unpacked.number_place(block, quad), vector)
-        for group in range(layout.groups_in_block):
+            store_at(builder, unpacked.code_place(block, quad), vector)
+        for group in range(layout.groups_per_block):
             for factor, vector in enumerate(packed.factors(block, group)):
                 store_at(builder, unpacked.scale_place(block, group, factor), vector)
 
@@ -128,24 +132,21 @@ def emit_read_output(
     builder: Any, layout: Layout, blocks: Any, strip: Any, lane: Any, target: Any
 ) -> None:
     """Write one output's weights at `target`, as floats."""
-    packed, quad_of_floats = Strip(builder, layout, strip, blocks), ir.VectorType(F32, 4)
-    is_signed = layout.is_full_range and not layout.zero
+    packed = Strip(builder, layout, strip, blocks)
+    quad_of_floats = ir.VectorType(F32, 4)
+    is_signed = layout.is_full_range and not layout.zero_point
 
     def of_this_lane(vector: Any) -> Any:
-        return builder.shuffle_vector(vector, vector, ir.VectorType(I32, 4)([0] * 4))
+        first = builder.insert_element(vector, builder.extract_element(vector, lane), I32(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(I32, 4)([0] * 4))
 
     with rolled_loop(builder, blocks) as block:
         for quad in range(QUADS_IN_BLOCK):
-            scale, *minimum = (
-                of_this_lane(
-                    builder.insert_element(each, builder.extract_element(each, lane), I32(0))
-                )
-                for each in packed.factors(block, 4 * quad // layout.group)
-            )
-            word = builder.extract_element(packed.numbers(block, quad), lane)
-            numbers = builder.bitcast(word, ir.VectorType(ir.IntType(8), 4))
-            values = (builder.sitofp if is_signed else builder.uitofp)(numbers, quad_of_floats)
-            values = builder.fsub(values, quad_of_floats([float(layout.zero)] * 4))
+            scale, *offset = map(of_this_lane, packed.factors(block, 4 * quad // layout.group_size))
+            word = builder.extract_element(packed.codes(block, quad), lane)
+            codes = builder.bitcast(word, ir.VectorType(ir.IntType(8), 4))
+            values = (builder.sitofp if is_signed else builder.uitofp)(codes, quad_of_floats)
+            values = builder.fsub(values, quad_of_floats([float(layout.zero_point)] * 4))
             values = builder.fmul(values, scale)
-            values = builder.fsub(values, minimum[0]) if minimum else values
+            values = builder.fsub(values, offset[0]) if offset else values
             store_at(builder, at(builder, target, (block, 4 * BLOCK), 16 * quad), values)

@@ -1,7 +1,7 @@
-"""IR that multiplies a few rows of quantized activations by a panel.
+"""Emits IR that multiplies a few rows of quantized activations by a panel.
 
-A group's dot product is an exact integer. It is scaled and added to a float, group after group in
-one order. So an output's bits depend neither on the other rows, nor on whether the panel was
+A quantization group's dot product is an exact integer. These are scaled and added to a float in one
+fixed order. So an output's bits depend neither on the other rows, nor on whether the panel was
 unpacked first.
 """
 
@@ -11,7 +11,12 @@ from numba.core import cgutils
 
 from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS, VECTOR_REGISTERS
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
-from camshaft.workers.backends.cpu.codegen.registers import RowWalker, in_order, rolled_loop
+from camshaft.workers.backends.cpu.codegen.registers import (
+    RowWalker,
+    each_row_count,
+    in_order,
+    rolled_loop,
+)
 from camshaft.workers.backends.cpu.codegen.simd import (
     F32,
     FLOATS,
@@ -26,7 +31,7 @@ from camshaft.workers.backends.cpu.quantized.strips import Strip
 
 
 class Arguments(NamedTuple):
-    """Addresses, and distances in bytes."""
+    """The arguments of the function that `emit_multiply` writes. Distances are in bytes."""
 
     rows: Any
     blocks: Any
@@ -45,20 +50,18 @@ def tile_rows(layout: Layout) -> int:
 
 
 def emit_multiply(builder: Any, layout: Layout, lines: int, *values: Any) -> None:
-    """With each block, it prefetches `lines` cache lines from each of the two places."""
-    given, done = Arguments(*values), builder.append_basic_block("tile_done")
-    switch = builder.switch(given.rows, done)
-    for rows in range(1, tile_rows(layout) + 1):
-        switch.add_case(I64(rows), block := builder.append_basic_block(f"tile_of_{rows}"))
-        builder.position_at_end(block)
+    """Emit a function that also prefetches `lines` cache lines per block from two places."""
+    given = Arguments(*values)
+    for rows in each_row_count(builder, given.rows, tile_rows(layout)):
         _Tile(builder, layout, rows, given).emit(lines)
-        builder.branch(done)
-    builder.position_at_end(done)
 
 
 class _Tile:
     def __init__(self, builder: Any, layout: Layout, rows: int, given: Arguments) -> None:
-        self._builder, self._layout, self._rows, self._given = builder, layout, rows, given
+        self._builder = builder
+        self._layout = layout
+        self._rows = rows
+        self._given = given
         self._dot = choose_dot(layout)(builder)
         starts = given.first_strip, given.second_strip
         self._strips = [Strip(builder, layout, start, given.blocks) for start in starts]
@@ -84,7 +87,7 @@ class _Tile:
             for coming in (self._given.first_coming, self._given.second_coming):
                 for line in range(lines):
                     emit_prefetch(builder, at(builder, coming, (offset, 1), (apart, line)))
-            for group in range(layout.groups_in_block):
+            for group in range(layout.groups_per_block):
                 self._scale_and_add(block, group, self._dot_products(block, group))
             self._left.advance(I64(layout.activation_words))
         for cell, total in self._totals.items():
@@ -95,14 +98,15 @@ class _Tile:
         return self._builder.bitcast(self._left.broadcast(row, word), INTS)
 
     def _dot_products(self, block: Any, group: int) -> dict[tuple[int, int], Any]:
-        layout, dot, sums = self._layout, self._dot, dict[tuple[int, int], Any]()
-        quads = range(group * layout.group // 4, (group + 1) * layout.group // 4)
+        layout, dot = self._layout, self._dot
+        sums: dict[tuple[int, int], Any] = {}
+        quads = range(group * layout.group_size // 4, (group + 1) * layout.group_size // 4)
         for quad in quads:
-            weights = [dot.prepare(strip.numbers(block, quad)) for strip in self._strips]
+            weights = [dot.prepare(strip.codes(block, quad)) for strip in self._strips]
             for row in range(self._rows):
                 if quad == quads[0]:
                     start = INTS(None)
-                    if layout.zero:
+                    if layout.zero_point:
                         start = self._word(row, layout.zero_word(group))
                     sums[row, 0] = sums[row, 1] = start
                 activations = self._word(row, quad)
@@ -133,11 +137,11 @@ def emit_add_scaled(
     total: Any,
 ) -> None:
     """Scale one row's integer dot products with a quantization group, and add them to `*total`."""
-    scale, *minimum = factors
+    scale, *offset = factors
     scaled = builder.fmul(builder.sitofp(dots, FLOATS), scale)
     row_scale = activations.broadcast(row, QUADS_IN_BLOCK)
     result = emit_multiply_add(builder, scaled, row_scale, load_at(builder, total, FLOATS))
-    if minimum:
-        row_sum = activations.broadcast(row, layout.minimum_word(group))
-        result = emit_multiply_add(builder, minimum[0], row_sum, result)
+    if offset:
+        row_sum = activations.broadcast(row, layout.offset_word(group))
+        result = emit_multiply_add(builder, offset[0], row_sum, result)
     store_at(builder, total, in_order(builder, result))
