@@ -132,7 +132,8 @@ def describe_matrix(part: Panels) -> Matrix:
 
 
 def _describe_for_amx(part: Panels, kind: int, epilogue: Epilogue) -> AmxMatrix:
-    if HAS_AMX and (layout := part.layout):
+    # With groups of 16, scaling the sums takes so long that AMX gains nothing.
+    if HAS_AMX and (layout := part.layout) and layout.groups_per_block == 1:
         return AmxMatrix(
             min_rows=AMX_MIN_ROWS,
             inputs_per_dot=layout.group_size,

@@ -1,8 +1,8 @@
 """Emits the multiplication of quantized matrices on AMX, with the same bits as `tile`.
 
-AMX makes each quantization group's integer dot products. The vector units then scale them and add
-them up, exactly as `tile` does. They can read a tile register only through memory, so they work one
-group behind.
+AMX makes each block's integer dot products. The vector units then scale them and add them up,
+exactly as `tile` does. They can read a tile register only through memory, so they work one block
+behind. A layout's groups must be whole blocks.
 """
 
 from functools import cache
@@ -60,55 +60,42 @@ def _emit_multiply(builder: Any, layout: Layout, *values: Any) -> None:
         [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(amx.ROWS)] for _ in strips
     ]
 
-    def start_dot(block: Any, group: int, half: int) -> None:
+    def start_dot(block: Any, half: int) -> None:
         if half == 0:
-            quads = at(
-                builder,
-                given.source,
-                (block, 4 * layout.activation_words),
-                group * layout.group_size,
-            )
+            quads = at(builder, given.source, (block, 4 * layout.activation_words))
             amx.emit_load_left(builder, amx.LEFT[0], quads, stride)
-        codes = strips[half].code_place(block, group * layout.group_size // 4)
         amx.emit_zero(builder, amx.SUMS[half])
-        amx.emit_load_right(builder, amx.RIGHT[half], codes)
+        amx.emit_load_right(builder, amx.RIGHT[half], strips[half].code_place(block, 0))
         amx.emit_dot(builder, "ss", amx.SUMS[half], amx.LEFT[0], amx.RIGHT[half])
 
     def store_sums(half: int) -> None:
         amx.emit_store_sums(builder, amx.SUMS[half], stored[half])
 
-    def add_sums(block: Any, group: int, half: int) -> None:
-        factors = strips[half].factors(block, group)
+    def add_sums(block: Any, half: int) -> None:
+        factors = strips[half].factors(block, 0)
         for row, total in enumerate(totals[half]):
             sums = load_at(builder, at(builder, stored[half], row * VECTOR_BYTES), INTS)
-            emit_add_scaled(builder, layout, activations, row, group, sums, factors, total)
+            emit_add_scaled(builder, layout, activations, row, 0, sums, factors, total)
 
-    def finish_group(block: Any, group: int, following: tuple[Any, int] | None) -> None:
-        """On entry, the group's first sums are in memory and its second in their register."""
-        if following:
-            start_dot(*following, 0)
-        store_sums(1)
-        add_sums(block, group, 0)
-        if following:
-            start_dot(*following, 1)
-            store_sums(0)
-        add_sums(block, group, 1)
-
-    def finish_block(block: Any, following: tuple[Any, int] | None) -> None:
-        last_group = layout.groups_per_block - 1
-        for group in range(last_group):
-            finish_group(block, group, (block, group + 1))
-        finish_group(block, last_group, following)
-        prefetcher.emit_part()
-        activations.advance(I64(layout.activation_words))
-
-    start_dot(I64(0), 0, 0)
-    start_dot(I64(0), 0, 1)
+    # As each iteration begins, its block's first sums are in memory and its second in a register.
+    start_dot(I64(0), 0)
+    start_dot(I64(0), 1)
     store_sums(0)
     last_block = builder.sub(blocks, I64(1))
     with rolled_loop(builder, last_block) as block:
-        finish_block(block, (builder.add(block, I64(1)), 0))
-    finish_block(last_block, None)
+        following = builder.add(block, I64(1))
+        start_dot(following, 0)
+        store_sums(1)
+        add_sums(block, 0)
+        start_dot(following, 1)
+        store_sums(0)
+        add_sums(block, 1)
+        prefetcher.emit_part()
+        activations.advance(I64(layout.activation_words))
+    store_sums(1)
+    add_sums(last_block, 0)
+    add_sums(last_block, 1)
+    prefetcher.emit_part()
     for half, column in enumerate(totals):
         for row, total in enumerate(column):
             place = at(builder, given.target, (2 * row + half) * VECTOR_BYTES)
