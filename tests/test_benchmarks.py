@@ -14,6 +14,7 @@ from tests.support.processes import CHECKOUT, run
 BENCHMARKS = CHECKOUT / "benchmarks"
 # Each command, and a pattern for a line near the end of what it prints
 RUNS = {
+    "amx.py --rounds 1": r"256 rows \| AMX \d",
     "bulk_rate.py --rounds 1 --cases slots one-priority": r"one-priority \| \d",
     "chaos.py": r"after each wave",
     "contention.py --rounds 1 --cases slots --chart chart.svg": r"slots \| \d",
