@@ -50,9 +50,9 @@ class CallerThread:
 class LoopThread:
     """Does the job of `asyncio.run_coroutine_threadsafe`, without ever losing a Ctrl-C.
 
-    That function leaves the caller holding the task. Freeing a task runs a weak reference's
-    callback, and Python discards a `KeyboardInterrupt` that is raised inside one. Here, only the
-    loop's thread ever holds a task.
+    Freeing a task runs the callback of asyncio's weak reference to it, and Python discards a
+    `KeyboardInterrupt` that is raised inside one. That function leaves the caller holding the task,
+    and the garbage collector may free one on any thread. Here, finished tasks lose that reference.
     """
 
     def __init__(self) -> None:
@@ -60,6 +60,7 @@ class LoopThread:
 
         self.end_tasks: Callable[[], Awaitable[None]] = self._cancel_all  # `close` calls it
         self._loop = uvloop.new_event_loop()
+        self._loop.set_task_factory(_new_task)
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
@@ -144,6 +145,12 @@ class LoopThread:
     async def _cancel_all(self) -> None:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
+
+
+def _new_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    task = asyncio.Task(work, loop=loop, **options)
+    task.add_done_callback(asyncio._unregister_task)  # despite its name, asyncio documents it
+    return task
 
 
 def _new_future() -> Future[Any]:
