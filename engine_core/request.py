@@ -29,6 +29,7 @@ class Request:
     arrival_time: float
     last_served: float
     block_size: int
+    is_streamed: bool
     cache_salt: bytes = b""
     block_hashes: list[bytes] = field(default_factory=list)
     # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.

@@ -141,6 +141,7 @@ class AddRequest(Struct, tag=True):
     tenant: Tenant = Tenant()
     grammar_cost: GrammarCost | None = None
     cache_salt: bytes = b""
+    is_streamed: bool = False  # the caller takes its tokens as they come
     is_sibling: bool = False  # see `shrink_to_sibling`
     # The rest is for a request that is sent again after a restart.
     has_started: bool = False  # it had been admitted, so a full queue must not refuse it now

@@ -83,7 +83,9 @@ class Plan:
     def room_for_prompts(self, computed: int) -> int:
         """About how many more prompt tokens the step can take, by its budget and its pace."""
         tokens = self.budget.room()
-        return self.pace.count_fitting(computed, tokens) if self.pace and tokens > 0 else tokens
+        if self.pace and tokens > 0:
+            return max(self.pace.count_fitting(computed, tokens), min(self.pace.min_tokens, tokens))
+        return tokens
 
     def offer(self, lease: Lease, limit: int | None = None) -> int:
         """The number of further tokens that the budget and the pace allow a lease. May be <= 0."""

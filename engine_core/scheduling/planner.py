@@ -64,15 +64,26 @@ class Planner:
         if level.start == level.stop or not plan.has_room():
             plan.cursor = level.stop
             return
+        if plan.has_riders or not self.pacer.protects_streams(plan.tokens, plan.order[level]):
+            self._share_among_prompts(plan, priority, level)
+            return
+        plan.pace = self.pacer.beside_streams(plan.work(), plan.pace)
+        if plan.has_room():  # a rest must not use up a tenant's turn
+            self._share_among_prompts(plan, priority, level)
+            self.pacer.schedule_rests(plan.pace)
+
+    def _share_among_prompts(self, plan: Plan, priority: int, level: slice) -> None:
         plan.order[level] = in_turn = take_turn(plan.order[level])
         writers = PrefixWriters(self.holdings, plan.order[: level.stop], plan.tokens)
         if plan.chunk_limit is None:  # first, or short inputs could keep a long one out for ever
             self._prefill(plan, in_turn[0], writers)
         if self.favours_short_prompts and (shortest := shortest_first(in_turn)):
-            half = plan.room_for_prompts(in_turn[0].planned) // 2
+            half = plan.room_for_prompts(shortest[0].planned) // 2
             for lease in shortest:
                 if half > 0 and lease.request.lease is lease:  # it may just have been evicted
                     half -= self._prefill(plan, lease, writers, half) + plan.budget.extra_rows
+            if plan.pace and plan.pace.min_tokens:  # the first in turn must get its tokens too
+                plan.pace.spent = False
         while (prefill := plan.at_cursor(priority)) is not None:
             plan.cursor += 1
             self._prefill(plan, prefill, writers)

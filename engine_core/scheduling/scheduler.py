@@ -96,6 +96,7 @@ class Scheduler:
             arrival_time=now,
             last_served=now,
             block_size=self.config.block_size,
+            is_streamed=message.is_streamed,
             cache_salt=message.cache_salt,
         )
         if isinstance(task, Sampling):
@@ -187,7 +188,7 @@ class Scheduler:
         assert result.id == plan.step.id
         if not self.in_flight:
             self._interrupting = False
-        self._pacer.observe(plan.priority, result.interrupted)
+        self._pacer.observe(plan.priority, result)
         if result.interrupted:
             plan.undo()
             for lease in plan.tokens:

@@ -186,6 +186,7 @@ class LiveGeneration(LiveRequest["Choice"]):
     def to_message(self, id: int) -> AddRequest:
         message = super().to_message(id)
         message.scored = len(self._prompt_logprobs or self.prompt.token_ids)
+        message.is_streamed = not self._stream.final_only
         return message
 
     def on_output(self, output: Output) -> None:

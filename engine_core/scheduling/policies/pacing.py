@@ -1,16 +1,19 @@
-"""Limits how much less urgent work may slow a step.
+"""Limits how much one request's work may slow another's step.
 
 A step's most urgent requests are its *leaders*, and any others are *riders*. Riders may lengthen
-the step only by `max_slowdown`, or while the leaders keep their target rate. Leaders have no limit,
-unless more urgent work has run recently and may return. Then their prefills are cut into short
-steps.
+the step only by `max_slowdown`, or while the leaders keep their target rate. The leaders' own prompts
+are cut short in two cases: more urgent work has run recently and may return, or another leader is
+streaming its answer.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from camshaft.config import EngineConfig
+from camshaft.engine_core.request import Lease
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
+from camshaft.protocol.steps import StepResult
 
 _URGENT_WORK_MEMORY_SECONDS = 30.0
 # The length of a short step, in multiples of a one-token step. An urgent arrival has to wait for a
@@ -18,13 +21,19 @@ _URGENT_WORK_MEMORY_SECONDS = 30.0
 _SHORT_STEP = 10
 _SHORT_INTERRUPTIBLE_STEP = 24
 _MAX_HALVINGS = 4  # how often a short step is halved if it keeps being interrupted
-_MIN_PROMPT_TOKENS = 16  # a short step gets this many, even if they are predicted not to fit
+# A leader's prompt gets this many, even if they are predicted not to fit. Each chunk reads all of
+# the prompt's KV, and fewer rows would leave the kernels' tiles half empty.
+_MIN_PROMPT_TOKENS = 16
 # A step may take this fraction of the time between two tokens at the target rate. The rest covers
 # messages and prediction errors.
 _SHARE_OF_TARGET = 0.9
 # New leaders have just waited for a less urgent step to end or be dropped. That counts against
 # `max_slowdown`, or their first token would pay twice.
 _SLOWDOWN_OF_ARRIVING = 0.1
+_STREAM_SLOWDOWN = 3.5  # the factor by which its equals' prompts may slow a stream
+_SHORT_PROMPT_TOKENS = 256
+_MAX_RESTS = 32  # in a row, so that a wrong prediction can't starve a prompt
+_STEPS_BETWEEN_RESTS = 32  # at most: only a rest shows the cost model what the decodes take alone
 
 
 @dataclass(slots=True)
@@ -33,7 +42,8 @@ class Pace:
 
     _cost: StepCost
     _work: Work
-    _seconds: float
+    seconds: float
+    min_tokens: int = 0  # for the request that it cuts short
     only_prompts: bool = False  # decodes are neither limited nor counted
     spent: bool = False
 
@@ -45,24 +55,23 @@ class Pace:
             return 0
         fitting = self.count_fitting(computed, tokens)
         self.spent = fitting < tokens
-        return fitting
+        return max(fitting, min(self.min_tokens, tokens))
 
     def count_fitting(self, computed: int, tokens: int) -> int:
-        """The same as `fit`, without spending the pace."""
-
         def seconds_with(rows: int) -> float:
             return self._cost.predict(self._work.plus(computed, rows))
 
-        if seconds_with(tokens) <= self._seconds:
+        if seconds_with(tokens) <= self.seconds:
             return tokens
-        fitting = bisect_right(range(1, tokens), self._seconds, key=seconds_with)
-        if self.only_prompts and not self._work.rows:
-            return min(max(fitting, _MIN_PROMPT_TOKENS), tokens)
-        return fitting
+        return bisect_right(range(1, tokens), self.seconds, key=seconds_with)
+
+    def overrun(self) -> float:
+        """The predicted time beyond the limit, as a fraction of the limit."""
+        return max(self._cost.predict(self._work) / self.seconds - 1, 0)
 
     def set_aside(self, seconds: float) -> None:
         """Reserve time for work that the cost model doesn't know of, such as a grammar's masks."""
-        self._seconds -= seconds
+        self.seconds -= seconds
 
     def charge(self, computed: int, tokens: int) -> None:
         if tokens > 1 or not self.only_prompts:
@@ -80,10 +89,13 @@ class Pacer:
         self._most_urgent: tuple[int, float] | None = None  # a priority, and when it last ran
         self._interrupted_priority = 0
         self._interruptions = 0  # recent ones: each step that finishes cancels one
+        self._drafts = 0  # in the last step
+        self._rests_due = 1.0  # a *rest* is a step in which the prompts beside a stream get nothing
 
-    def observe(self, priority: int, was_interrupted: bool) -> None:
+    def observe(self, priority: int, result: StepResult) -> None:
         """Note how a step ended. `priority` is that of its leaders."""
-        if was_interrupted:
+        self._drafts = sum(result.num_drafts)
+        if result.interrupted:
             self._interrupted_priority = priority
             self._interruptions = min(self._interruptions + 1, _MAX_HALVINGS + 1)
         elif self._interruptions and priority >= self._interrupted_priority:
@@ -104,7 +116,42 @@ class Pacer:
         seconds = self._short_step * self._cost.predict(Work().plus(0, 1))
         # If steps outlast the gaps between urgent requests, none ever ends. So they shrink to fit.
         seconds /= 2 ** max(self._interruptions - 1, 0)
-        return Pace(self._cost, Work(), seconds, only_prompts=True)
+        return Pace(self._cost, Work(), seconds, _MIN_PROMPT_TOKENS, only_prompts=True)
+
+    def protects_streams(self, decodes: Iterable[Lease], prompts: list[Lease]) -> bool:
+        """Whether a step's leading `decodes` hold back the `prompts` of their own priority.
+
+        They don't if all of those are short and streamed too. Such prompts soon join the decodes,
+        and cutting them up would cost a burst of chats its throughput.
+        """
+        return (
+            self.protects(prompts[0].request.priority)
+            and any(lease.request.is_streamed for lease in decodes)
+            and not all(
+                lease.request.is_streamed and len(lease.request.tokens) <= _SHORT_PROMPT_TOKENS
+                for lease in prompts
+            )
+        )
+
+    def beside_streams(self, decodes: Work, leaders_pace: Pace | None) -> Pace:
+        """The pace for prompts beside `decodes`. Pass it to `schedule_rests` once it is used."""
+        assert self._max_slowdown
+        # Drafts are granted after prompts, so the last step's stand in for them.
+        decodes = decodes.plus_drafts(self._drafts, decodes.context // decodes.outputs)
+        alone = self._cost.predict(decodes)
+        # Equals may always have what less urgent work could.
+        seconds = max(max(_STREAM_SLOWDOWN, self._max_slowdown) * alone, self._target_seconds)
+        if leaders_pace:
+            seconds = min(seconds, alone + leaders_pace.seconds)
+        if self._rests_due >= 1 or not alone:
+            self._rests_due = max(self._rests_due - 1, 0)
+            return Pace(self._cost, decodes, seconds, spent=True)
+        return Pace(self._cost, decodes, seconds, _MIN_PROMPT_TOKENS)
+
+    def schedule_rests(self, pace: Pace) -> None:
+        """Make up for a step that its smallest chunk made too long, so streams keep their rate."""
+        rests = pace.overrun() / (1 - 1 / _STREAM_SLOWDOWN)  # a rest saves this much of a limit
+        self._rests_due += min(max(rests, 1 / _STEPS_BETWEEN_RESTS), _MAX_RESTS)
 
     def protects(self, leaders_priority: int) -> bool:
         """Whether leaders of this priority hold back less urgent work. Bulk leaders don't."""
