@@ -73,6 +73,7 @@ def measure(model: str, case: str, against: str | None) -> float:
     bulk_shape, flags = CASES.get(case, (None, []))
     command = model, "--max-num-seqs", SLOTS, *flags
     plain = [] if bulk_shape or against else ["--scheduling-policy", "fcfs"]
+    plain += ["--max-slowdown", 1000] if bulk_shape else []  # or its streams would pace its prompts
     with (
         camshaft_server(*command) as first,
         camshaft_server(*command, *plain, checkout=against) as second,

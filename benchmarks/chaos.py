@@ -19,7 +19,15 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from workloads import DEFAULT_MODEL, describe_machine, exactly, random_prompt, sized, summary
+from workloads import (
+    DEFAULT_MODEL,
+    NO_LOOKUP,
+    describe_machine,
+    exactly,
+    random_prompt,
+    sized,
+    summary,
+)
 
 from camshaft import LLM, AsyncLLM, OverloadedError, RequestOutputKind, SamplingParams
 from camshaft.frontend.outputs import accumulate
@@ -133,7 +141,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print(describe_machine())
-    with LLM(DEFAULT_MODEL) as llm:
+    with LLM(DEFAULT_MODEL, speculative_config=NO_LOOKUP) as llm:
         pauses = [pause_after_a_kill(llm) for _ in range(sized(5, 1))]
     print(
         f"| {DEFAULT_MODEL}: a stream's pause after a kill, s | {summary(pauses, 2)} |", flush=True

@@ -9,6 +9,7 @@ from serving import camshaft_server
 from side_by_side import output_rate
 from workloads import (
     DEFAULT_MODEL,
+    NO_LOOKUP,
     SLOTS,
     describe_machine,
     exactly,
@@ -43,7 +44,7 @@ def main() -> None:
     model, rounds = arguments.model, range(arguments.rounds)
     with (
         camshaft_server(model, "--max-num-seqs", SLOTS) as client,
-        LLM(model, max_num_seqs=SLOTS) as llm,
+        LLM(model, max_num_seqs=SLOTS, speculative_config=NO_LOOKUP) as llm,
     ):
         pairs = [(output_rate(client, throughput_shapes(), 1), in_process(llm)) for _ in rounds]
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in rounds]

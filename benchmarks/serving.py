@@ -18,19 +18,20 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import psutil
-from workloads import Shape, random_prompt, sized
+from workloads import NO_LOOKUP, Shape, random_prompt, sized
 
 KEYS = "first", "second"  # for benchmarks that start the server with API keys
 
 
 @contextlib.contextmanager
 def camshaft_server(
-    model: str, *flags: object, checkout: str | None = None
+    model: str, *flags: object, checkout: str | None = None, allows_lookup: bool = False
 ) -> Iterator["OwnServer"]:
     """`checkout` is another version of Camshaft to run, in place of the installed one."""
     environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
     name = f"benchmark-{uuid.uuid4().hex[:8]}"
     command = [sys.executable, "-P", "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
+    command += [] if allows_lookup else ["--speculative-config", json.dumps(NO_LOOKUP)]
     command += flags
     with subprocess.Popen(
         list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment

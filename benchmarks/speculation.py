@@ -5,7 +5,7 @@ import statistics
 import time
 
 from prompts import PROMPTS
-from workloads import SLOTS, describe_machine, sized, summary
+from workloads import NO_LOOKUP, SLOTS, describe_machine, sized, summary
 
 from camshaft import LLM, RequestOutput, SamplingParams
 
@@ -34,13 +34,15 @@ def main() -> None:
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only-copying", action="store_true", help="Skips the prose, for ngram.")
+    parser.add_argument("--only-prose", action="store_true", help="Skips the copying, for ngram.")
     arguments = parser.parse_args()
     model = arguments.model
     if arguments.method == "ngram":
-        speculation = {"method": "ngram", "num_speculative_tokens": 11}
+        speculation = None  # the default
         everyday = PROMPTS["prose"] + PROMPTS["chat"]
         batch = [f"{everyday[i % 4]} Keep it to {100 + 10 * i} words." for i in range(SLOTS)]
-        cases = [(prompt[:40], [prompt], 0.0, False) for prompt in PROMPTS["copying"]]
+        copying = [] if arguments.only_prose else PROMPTS["copying"]
+        cases = [(prompt[:40], [prompt], 0.0, False) for prompt in copying]
         if not arguments.only_copying:
             cases.append(("prose", PROMPTS["prose"], 0.0, False))
             cases.append(("a full batch of prose", batch, 0.7, True))
@@ -52,7 +54,7 @@ def main() -> None:
     print("| work | temperature | off, tok/s | speed-up | drafts accepted |")
     settings = {"max_num_seqs": SLOTS, "max_model_len": 1024}
     with (
-        LLM(model, **settings) as off,
+        LLM(model, speculative_config=NO_LOOKUP, **settings) as off,
         LLM(model, speculative_config=speculation, **settings) as on,
     ):
         for name, *case in sized(cases, cases[-1:]):

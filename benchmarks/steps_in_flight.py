@@ -5,6 +5,7 @@ import time
 
 from workloads import (
     DEFAULT_MODEL,
+    NO_LOOKUP,
     SINGLE,
     SLOTS,
     describe_machine,
@@ -28,7 +29,10 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
     print(f"{model} on {describe_machine()}\n| streams | rate with 2 in flight, against 1 |")
-    with LLM(model, steps_in_flight=1) as one, LLM(model, steps_in_flight=2) as two:
+    with (
+        LLM(model, steps_in_flight=1, speculative_config=NO_LOOKUP) as one,
+        LLM(model, steps_in_flight=2, speculative_config=NO_LOOKUP) as two,
+    ):
         for streams, rounds in ((1, sized(31, 1)), (SLOTS, sized(7, 1))):
             ratios = [seconds(one, streams) / seconds(two, streams) for _ in range(rounds)]
             print(f"| {streams} | {summary(ratios, 3)} |")

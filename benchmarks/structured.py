@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 import jsonschema
-from workloads import DEFAULT_MODEL, SLOTS, describe_machine, sized, summary
+from workloads import DEFAULT_MODEL, NO_LOOKUP, SLOTS, describe_machine, sized, summary
 
 from camshaft import LLM, SamplingParams
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
     print(f"{model} on {describe_machine()}")
-    with LLM(model, max_num_seqs=SLOTS) as llm:
+    with LLM(model, max_num_seqs=SLOTS, speculative_config=NO_LOOKUP) as llm:
         endings = dict(validate(llm, ANSWERS))
         print(f"| {ANSWERS} answers under {len(SCHEMAS)} schemas | {endings} |")
         for streams, rounds in ((1, sized(15, 1)), (SLOTS, sized(5, 1))):

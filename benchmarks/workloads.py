@@ -25,6 +25,8 @@ def sized(measuring: Size, rehearsing: Size) -> Size:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = sized(32, 4)
+# Greedy answers to random prompts repeat themselves, so prompt lookup would flatter them.
+NO_LOOKUP = {"num_speculative_tokens": 0}
 Shape = tuple[int, int]  # tokens in, tokens out
 SINGLE, LONG = sized((128, 128), (8, 8)), sized((4096, 64), (32, 8))
 PROMPT_TOKENS = sized(512, 16)

@@ -39,12 +39,12 @@ class SpeculativeConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknow
     method: Literal["ngram", "draft_model"] | None = None
     model: str | None = None
     revision: str | None = None
-    num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 5
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=64)] = 5
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=16)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] | None = None
 
     def __post_init__(self) -> None:
-        if (self.method == "ngram") == bool(self.model):
+        if self.method == ("ngram" if self.model else "draft_model"):
             raise ValueError('Give either "method": "ngram", or a draft "model"')
         if not self.ngram_sizes:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
@@ -213,7 +213,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     max_slowdown: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
         _timing(
-            "The factor by which less urgent work may slow a step. `None` in Python: no limit."
+            "The factor by which less urgent work may slow a step. `None` in Python: no limit, "
+            "nor any on prompts beside a stream."
         ),
     ] = 1.1
     target_tokens_per_second: Annotated[
@@ -234,7 +235,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     speculative_config: Annotated[
         SpeculativeConfig | None,
-        _timing('Speculative decoding, such as `{"method": "ngram"}`. See docs/speculation.md.'),
+        _timing(
+            "Speculative decoding: see docs/speculation.md. Default: prompt lookup on the CPU. "
+            '`{"num_speculative_tokens": 0}` turns it off.'
+        ),
     ] = None
     steps_in_flight: Annotated[
         Annotated[int, Meta(ge=1, le=8)] | None,
@@ -294,6 +298,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     def token_budget(self) -> int:
         return self.max_num_scheduled_tokens or self.max_num_batched_tokens
 
+    @property
+    def max_drafts(self) -> int:
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
 
 def effect_of(setting: msgspec.structs.FieldInfo) -> str:
     """Returns what a setting changes: "answers", unless it is declared as "timing" or "files"."""
@@ -320,7 +328,7 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
             f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "
             f"({config.max_num_batched_tokens}). Lower the first or raise the second."
         )
-    if config.speculative_config and config.token_budget < 2:
+    if config.max_drafts and config.token_budget < 2:
         raise ConfigError(
             "speculative_config needs max_num_batched_tokens and max_num_scheduled_tokens of at "
             "least 2. Raise them."

@@ -122,6 +122,7 @@ class Lease:
     logical_indexed: int  # leading logical blocks already offered to the prefix cache
     has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
     blocks_sent: int = 0  # leading blocks that the workers know of
+    offered_drafts: int = 0  # by its latest result, if the drafter makes offers
     snapshots: list[list[Snapshot]] = field(default_factory=list)  # for each step in flight
     # Both follow from the fields above. They are stored because every step reads them.
     is_prefilling: bool = field(init=False)

@@ -37,6 +37,7 @@ RUNS = {
     "step_cost.py --rounds 1": r"16x1 \| \d",
     "steps_in_flight.py": r"\| 4 \| \d",
     "stored_batches.py --tiny --count 1 --rounds 1": r"Speed-up: \d",
+    "streams.py --rounds 1": r"64 short streamed requests \| \d",
     "structured.py": r"streams: 4 \| \d",
     "trace_replay.py trace.csv trace.csv --seconds 2 --chart chart.svg": r"slowdown 2 \| 6 \| \d",
     "window_memory.py --tokens 40": r"given back: \d",

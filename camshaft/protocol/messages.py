@@ -211,6 +211,9 @@ class Drafting(Struct, frozen=True):
 
     max_drafts: int = 0  # for one request in one step
     extra_rows: int = 0  # input rows that the drafter adds for each request
+    # Each result says how many drafts a request could have next, and it is granted no more. So
+    # text with nothing to copy takes no budget, and no time to plan.
+    makes_offers: bool = False
 
 
 class Ready(Struct, tag=True):

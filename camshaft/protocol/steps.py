@@ -94,6 +94,7 @@ class StepResult(Struct, tag=True):
     seconds: float = 0.0  # the step's time, without draft_seconds
     draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
     vectors: dict[int, bytes] = {}  # by index in the step, where a `Pooling` task has finished
+    offered_drafts: dict[int, int] = {}  # by index in the step: see `Drafting.makes_offers`
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 

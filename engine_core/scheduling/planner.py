@@ -13,6 +13,7 @@ from camshaft.engine_core.scheduling.policies.pacing import Pacer
 from camshaft.engine_core.scheduling.policies.prefill_order import shortest_first, take_turn
 from camshaft.engine_core.scheduling.policies.shared_prefixes import PrefixWriters
 from camshaft.engine_core.scheduling.waiting import WaitingQueue
+from camshaft.protocol.messages import Drafting
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Planner:
     waiting: WaitingQueue
     pacer: Pacer
     draft_lengths: DraftLengths
-    max_drafts: int
+    drafting: Drafting
     favours_short_prompts: bool
 
     def fill(self, plan: Plan) -> None:
@@ -32,7 +33,7 @@ class Planner:
             self._advance_decodes(plan, priority)
             self._admit_waiting(plan, priority)
             self._advance_prefills(plan, priority)
-            if self.max_drafts and not plan.has_riders:
+            if self.drafting.max_drafts and not plan.has_riders:
                 self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
 
     def _next_priority(self, plan: Plan) -> int | None:
@@ -207,12 +208,14 @@ class Planner:
 
     def _grant_drafts(self, plan: Plan, leases: list[Lease]) -> None:
         """Grant drafts from the budget that real tokens have left, using only spare blocks."""
-        ends = {lease: lease.planned + plan.tokens[lease] for lease in leases}
-        limits = {
-            lease: min(self.max_drafts, lease.request.max_length - 1 - end)
-            for lease, end in ends.items()
-            if end >= len(lease.request.tokens)  # not in mid-prompt
-        }
+        ends = {}
+        limits = {}
+        most = self.drafting.max_drafts
+        for lease in leases:
+            offered = lease.offered_drafts if self.drafting.makes_offers else most
+            end = ends[lease] = lease.planned + plan.tokens[lease]
+            if offered and end >= len(lease.request.tokens):  # not in mid-prompt
+                limits[lease] = min(most, offered, lease.request.max_length - 1 - end)
         if not limits:
             return
         chosen = self.draft_lengths.choose(limits, plan.work(), plan.budget.room_for_more())

@@ -57,7 +57,7 @@ class Scheduler:
             self.waiting,
             self._pacer,
             self._draft_lengths,
-            ready.drafting.max_drafts,
+            ready.drafting,
             favours_short_prompts=self._by_priority,
         )
         self._deadlines = Alarms(self.requests)
@@ -219,6 +219,7 @@ class Scheduler:
                 request.last_served = served
             confirmed_before = lease.confirmed
             lease.confirmed += tokens
+            lease.offered_drafts = result.offered_drafts.get(index, 0)
             if drafts:
                 lease.confirmed += (accepted := len(sampled) - 1)
                 lease.planned -= drafts - accepted

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from camshaft.config import CPU_STEP_ROWS, EngineConfig
+from camshaft.config import CPU_STEP_ROWS, EngineConfig, SpeculativeConfig
 from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
@@ -15,11 +15,13 @@ from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
 from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.tasks import PoolingSettings, add_pooler
 from camshaft.protocol.messages import ModelSource, Start
-from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.model_config import DeltaRuleConfig, ModelConfig
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
 # An encoder's step size. Inputs aren't chunked, so a quarter of `CPU_STEP_ROWS` would go unused.
 _ENCODER_ROWS = 1024
+# With the request's own token, its drafts fill the 12 rows of the CPU's tile.
+_DEFAULT_LOOKUP = SpeculativeConfig(method="ngram", num_speculative_tokens=11)
 
 
 class ModelSettings(NamedTuple):
@@ -51,6 +53,8 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         )
     if pooling:
         config = _fit_to_pooling(config, shape, pooling)
+    elif not config.speculative_config and _is_lookup_free(config, shape):
+        config = replace(config, speculative_config=_DEFAULT_LOOKUP)
     is_dummy = config.load_format == "dummy"
     tokenizer_files = files
     if config.tokenizer or config.tokenizer_revision:
@@ -60,7 +64,7 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         tokenizer_files.require("tokenizer.json")
 
     models = [(shape, files)]
-    if (speculation := config.speculative_config) and speculation.model:
+    if (speculation := config.speculative_config) and speculation.model and config.max_drafts:
         draft_files = _open_files(config, speculation.model, speculation.revision)
         draft = read_model_shape(draft_files)
         if draft.is_encoder:
@@ -107,6 +111,15 @@ def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, An
         theta = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta"))
         config = config | dict.fromkeys(spellings) | {"rope_theta": theta}
     return config | overrides
+
+
+def _is_lookup_free(config: EngineConfig, shape: ModelConfig) -> bool:
+    """Whether prompt lookup changes no bit of an answer, and costs nothing while it finds nothing.
+
+    A recurrent state has room for every possible draft, and each step copies all of that.
+    """
+    is_recurrent = any(isinstance(layer.mixer, DeltaRuleConfig) for layer in shape.layers)
+    return config.backend == "cpu" and not is_recurrent
 
 
 def _fit_to_pooling(

@@ -54,7 +54,7 @@ def add_pooler(
             if getattr(config, name):
                 raise ConfigError(f'{name} needs a model that pools. Add runner="pooling".')
         return shape, None
-    if config.speculative_config:
+    if config.max_drafts:
         raise ConfigError(f"{files.name} generates nothing. Leave speculative_config out.")
     try:
         if isinstance(files, GgufFiles):

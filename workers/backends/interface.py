@@ -109,8 +109,7 @@ class Ops(ABC):
         parts = [Shard(rank, ranks).part(self.shape.vocab_size) for rank in range(ranks)]
         self.vocabulary = parts[self.shard.rank]
         self.vocabulary_widths = list(map(len, parts))
-        speculation = self.config.speculative_config
-        self.max_drafts = speculation.num_speculative_tokens if speculation else 0
+        self.max_drafts = self.config.max_drafts
 
     @cached_property
     def layout(self) -> CacheLayout:

@@ -12,4 +12,4 @@ def create_drafter(start: Start, communicator: Communicator) -> Drafter:
     if start.draft_model:
         return DraftModel(load_backend(start, start.draft_model, communicator))
     settings = start.config.speculative_config
-    return NgramDrafter(settings) if settings else Drafter()
+    return NgramDrafter(settings) if settings and start.config.max_drafts else Drafter()

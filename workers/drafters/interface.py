@@ -12,6 +12,7 @@ class Drafter:
     """Drafts nothing. It serves when speculative decoding is off."""
 
     extra_rows = 0  # input rows that it adds for each request
+    makes_offers = False  # it can't always draft, so `offer` says when it can
     backends: Sequence[Backend] = ()  # its own, whose caches the runner sizes with the model's
 
     def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> float:
@@ -21,3 +22,7 @@ class Drafter:
         Returns the seconds spent on drafts beyond each request's first.
         """
         return 0.0
+
+    def offer(self, slot: int, tables: SlotTables) -> int:
+        """The most drafts that it could make after a request's newest token."""
+        return 0

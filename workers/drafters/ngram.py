@@ -1,7 +1,5 @@
 """Prompt lookup: finds an earlier match of the last few tokens, and drafts what followed it."""
 
-from dataclasses import dataclass, field
-
 from camshaft.config import SpeculativeConfig
 from camshaft.protocol.steps import Step
 from camshaft.workers.drafters.interface import Drafter
@@ -12,60 +10,56 @@ _MAX_MATCH = 16  # matches are compared only up to this length
 _DRAFTS_PER_MATCHED_TOKEN = 2
 
 
-@dataclass(slots=True)
-class _History:
-    tokens: list[int] = field(default_factory=list)
-    # Where each n-gram last ended, by hash. A collision only costs a wrong guess.
-    ends: dict[int, int] = field(default_factory=dict)
-    distance: int = 0  # back to the passage that was last copied
-
-
 class NgramDrafter(Drafter):
-    """Indexes each token once, as it is computed, so a step's cost doesn't grow with context."""
+    """Searches a request's tokens afresh in each step.
+
+    That takes far less time than attention spends on them. An index would delay the first token
+    of a long prompt that comes from the prefix cache.
+    """
+
+    makes_offers = True
 
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._sizes = settings.ngram_sizes
-        self._histories: dict[int, _History] = {}
+        self._distances: dict[int, int] = {}  # by slot, back to the passage that was last copied
 
     def propose(self, step: Step, tables: SlotTables, interruptions: Interruptions) -> float:
-        self._histories |= {admission.slot: _History() for admission in step.admissions}
-        counts = []
-        for slot, count, granted in zip(step.slots, step.num_tokens, step.num_drafts, strict=True):
-            history = self._histories[slot]
+        self._distances |= {admission.slot: 0 for admission in step.admissions}
+        for index, granted in enumerate(step.num_drafts):
+            if not granted:
+                continue
+            slot = step.slots[index]
             table = tables.tokens[slot]
-            end = tables.states[slot].computed + count
-            self._extend(history, table[len(history.tokens) : end].tolist())
-            drafts = self._guess(history, granted) if granted else []
-            if drafts:
-                table[end : end + len(drafts)] = drafts
-            counts.append(len(drafts))
-        step.num_drafts = counts
+            end = tables.states[slot].computed + step.num_tokens[index]
+            step.num_drafts[index] = min(granted, self._search(slot, table[:end].data))
+            for position in range(end, end + step.num_drafts[index]):
+                table[position] = table[position - self._distances[slot]]
         return 0.0
 
-    def _extend(self, history: _History, new_tokens: list[int]) -> None:
-        """Index new tokens. An n-gram waits for a next token, so the end can't match itself."""
-        tokens = history.tokens
-        for token in new_tokens:
-            for size in self._sizes:
-                history.ends[hash(tuple(tokens[-size:]))] = len(tokens)
-            tokens.append(token)
+    def offer(self, slot: int, tables: SlotTables) -> int:
+        return self._search(slot, tables.tokens[slot, : tables.states[slot].length].data)
 
-    def _guess(self, history: _History, limit: int) -> list[int]:
-        tokens = history.tokens
-        ends = (history.ends.get(hash(tuple(tokens[-size:]))) for size in self._sizes)
+    def _search(self, slot: int, tokens: memoryview) -> int:
+        """Choose the passage to copy from, and return how many drafts its match is good for."""
         # In repetitive text, the passage being copied is a better source than the latest match.
-        distances = [history.distance, *(len(tokens) - end for end in ends if end)]
+        distances = [self._distances[slot]]
+        text = tokens.tobytes()
+        width = tokens.itemsize
+        for size in self._sizes:
+            ngram = text[-size * width :]
+            # A find that straddles tokens is rare, and `_match_length` rejects it.
+            if (start := text.rfind(ngram, 0, -width)) < 0:
+                break
+            distances.append((len(text) - len(ngram) - start) // width)
         distance = max(distances, key=lambda distance: _match_length(tokens, distance))
         matched = _match_length(tokens, distance)
         if matched < self._sizes[0]:
-            return []
-        history.distance = distance
-        source = len(tokens) - distance
-        count = min(limit, _DRAFTS_PER_MATCHED_TOKEN * matched)
-        return [tokens[source + index % distance] for index in range(count)]
+            return 0
+        self._distances[slot] = distance
+        return _DRAFTS_PER_MATCHED_TOKEN * matched
 
 
-def _match_length(tokens: list[int], distance: int) -> int:
+def _match_length(tokens: memoryview, distance: int) -> int:
     length = 0
     limit = min(_MAX_MATCH, len(tokens) - distance) if distance else 0
     while length < limit and tokens[-1 - length] == tokens[-1 - length - distance]:

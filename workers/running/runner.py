@@ -62,7 +62,9 @@ class Runner(ABC):
             num_blocks=size.blocks,
             max_model_len=size.max_model_len,
             steps_in_flight=steps_in_flight,
-            drafting=Drafting(self.backend.max_drafts, self._drafter.extra_rows),
+            drafting=Drafting(
+                config.max_drafts, self._drafter.extra_rows, self._drafter.makes_offers
+            ),
             num_host_blocks=size.host_blocks,
             is_interruptible=self.backend.is_interruptible,
             numbers=self.backend.describe_numbers(),
@@ -116,6 +118,9 @@ class Runner(ABC):
         result = self._record(running, outputs)
         result.num_drafts = running.step.num_drafts
         result.draft_seconds = running.draft_seconds
+        for index, slot in enumerate(running.step.slots if self._drafter.makes_offers else ()):
+            if result.token_ids[index] and (drafts := self._drafter.offer(slot, self.tables)):
+                result.offered_drafts[index] = drafts
         began = max(running.started, self._last_finish)
         self._last_finish = time.perf_counter()
         result.seconds = self._last_finish - began - running.draft_seconds

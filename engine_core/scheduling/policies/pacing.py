@@ -1,9 +1,9 @@
 """Limits how much one request's work may slow another's step.
 
 A step's most urgent requests are its *leaders*, and any others are *riders*. Riders may lengthen
-the step only by `max_slowdown`, or while the leaders keep their target rate. The leaders' own prompts
-are cut short in two cases: more urgent work has run recently and may return, or another leader is
-streaming its answer.
+the step only by `max_slowdown`, or while the leaders keep their target rate. The leaders' own
+prompts are cut short in two cases: more urgent work has run recently and may return, or another
+leader is streaming its answer.
 """
 
 from bisect import bisect_right

@@ -16,7 +16,7 @@ _BENDS = (1, 4, 6, 12, 32, 128, 512)  # the numbers of rows at which the curve m
 _MEMORY = 8  # steps that a bucket's mean remembers
 _HALF_LIFE = 500  # in steps: old buckets count for less, since the machine's speed drifts
 _MIN_WEIGHT = 0.05
-_STEPS_BETWEEN_FITS = 16
+_STEPS_BETWEEN_FITS = 64  # a fit takes about a millisecond. A new shape of step gets one at once
 _RIDGE = 1e-5
 
 

@@ -236,9 +236,9 @@ def test_step_costs_are_learned_through_noise_and_follow_the_machine():
     for slowness in (1, 2):
         for _ in range(3000):
             work, noise = random_work(), rng.choice([rng.uniform(0.9, 1.1)] * 99 + [30])
-            cost.observe(work, slowness * noise * step_seconds(work.rows, work.context))
+            cost.observe(work, slowness * noise * step_seconds(work))
         for work in (random_work() for _ in range(100)):
-            true = slowness * step_seconds(work.rows, work.context)
+            true = slowness * step_seconds(work)
             assert cost.predict(work) == pytest.approx(true, rel=0.15)
 
 
@@ -263,7 +263,7 @@ def test_bulk_steps_shrink_to_fit_the_gaps_between_urgent_requests():
     for number in range(60):
         gap_ends = rig.now + gap
         while rig.dispatch():
-            if rig.now + step_seconds(sum(rig.in_flight[0].rows), 0) > gap_ends:
+            if rig.now + step_seconds(Work(sum(rig.in_flight[0].rows))) > gap_ends:
                 break
             rig.complete()
         rig.add(number, 8, max_tokens=1)

@@ -8,6 +8,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.plan import Plan
@@ -26,6 +27,8 @@ RARE_BRANCHES = {
     "a victim that was not the worst sufficed",
     "a later tenant or user went first",
     "a short prompt went ahead",
+    "a prompt rested beside a stream",
+    "a prompt was cut short beside a stream",
     "admitted without tokens",
     "aged",
     "bulk beside bulk",
@@ -77,6 +80,7 @@ def random_groups(rng, blocks_in_flight, depth):
 def random_rig(rng, depth):
     block_size, max_model_len = rng.choice([1, 2, 4, 16]), rng.randint(8, 64)
     drafting = rng.choice([Drafting(), Drafting(rng.randint(1, 5), rng.randint(0, 3))])
+    drafting = replace(drafting, makes_offers=not drafting.extra_rows)
     rows = drafting.extra_rows + rng.choice([1, 4, 8, 16, 64])
     groups = random_groups(rng, -(-rows * depth // block_size), depth)
     fewest_blocks = groups.peak_blocks(-(-max_model_len // block_size))
@@ -116,6 +120,7 @@ def add_random_request(rig, rng, stems, priorities, tenants, pools):
         queue_timeout=rng.choice([None] * 9 + [0.1]),
         tenant=rng.choice(tenants),
         pools=pools,
+        streams=not pools and len(rig.ids) % 3 == 1,
         stop_token_ids=rng.choice([[], [0]]),
         logprobs=rng.choice([-1, 0]),
         prompt_logprobs=rng.choice([-1, -1, 0]),
@@ -167,6 +172,8 @@ def simulate(seed, seen, pooling_rate=0):
     depth, to_add = rng.randint(1, 3), rng.randint(2, 25)
     rig = random_rig(rng, depth)
     rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
+    if seed % 4 == 0:  # so that even a short prompt is too much beside a stream
+        rig.worker.clock = lambda work: 0.002 + 0.004 * work.rows
     stems = [[rng.randrange(VOCAB) for _ in range(64)] for _ in range(2)]
     priorities = rng.choice([[0], [0, 10], [-3, 0, 1, 7], [0, 10, 11]])
     tenants = rng.choice([[()], [("a",), ("b",)], [("a", "x"), ("a", "y"), ("b", "x")]])

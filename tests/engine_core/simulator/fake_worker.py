@@ -4,9 +4,11 @@ A wrong, stale or unwritten block or state changes its output or trips an assert
 """
 
 import random
+from operator import add
 
 import msgspec
 
+from camshaft.engine_core.scheduling.policies.step_cost import Work
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.messages import NO_LOGPROBS, Pooling, TokenScore
 from camshaft.protocol.steps import Step, StepResult
@@ -46,9 +48,9 @@ def generate_alone(request, max_model_len):
     return tokens, "length"
 
 
-def step_seconds(rows, context):
+def step_seconds(work):
     """Like a small model on a CPU: six rows cost no more than one."""
-    return 0.010 + 0.001 * max(rows - 6, 0) + 2e-6 * context
+    return 0.010 + 0.001 * max(work.rows - 6, 0) + 2e-6 * work.context
 
 
 class FakeWorker:
@@ -61,6 +63,8 @@ class FakeWorker:
         self.dropped_through = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
         self.draft_turn_seconds = 0.0
+        self.clock = step_seconds
+        self.offers = [0, 2, 64]  # what it may say that it could draft next
         self.random = random.Random(0)
 
     def run(self, step):
@@ -78,13 +82,15 @@ class FakeWorker:
         if step.id <= self.dropped_through:
             self._leave_junk(step)
             return StepResult(step.id, [], interrupted=True)
-        context = sum(self.slots[slot].computed for slot in step.slots) + sum(step.num_tokens)
+        computed = [self.slots[slot].computed for slot in step.slots]
         made = [self.random.randint(0, most) if self.patchy else most for most in step.num_drafts]
-        seconds = step_seconds(sum(step.num_tokens) + sum(made), context)
+        seconds = self.clock(Work.of(computed, list(map(add, step.num_tokens, made)), sum(made)))
         result = StepResult(step.id, [], num_drafts=made, seconds=seconds)
         result.draft_seconds = self.draft_turn_seconds * max(max(made) - 1, 0)
         for row, drafts in enumerate(made):
             result.token_ids.append(self._run_row(step, row, drafts, result))
+            if result.token_ids[-1]:
+                result.offered_drafts[row] = self.offers[(step.id + row) % len(self.offers)]
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
 
     def _copy(self, copy):

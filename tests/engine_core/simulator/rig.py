@@ -96,6 +96,7 @@ class Rig:
         queue_timeout=None,
         tenant=(),
         pools=False,
+        streams=False,
         **sampling,
     ):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
@@ -104,6 +105,7 @@ class Rig:
             prompt = [VOCAB + 1 + number] * prompt
         task = Pooling() if pools else Sampling(number, max_tokens, **sampling)
         message = AddRequest(number, prompt, task, priority, queue_timeout, Tenant(*tenant))
+        message.is_streamed = streams
         self.added[number] = message
         self.priorities_used.add(priority)
         self.receive(self.scheduler.add(message, self.now))

@@ -276,8 +276,28 @@ class StepCheck:
             assert seconds(list(self.granted)) <= 1.0001 * max(limit, 1 / target if target else 0)
             self.seen["rode along"] += 1
         self.seen["held back by the pace"] += self.paced
-        if len(self.rig.priorities_used) == 1:
-            assert not self.paced
+        decodes = [lease for lease in leaders if lease in self.decoding]
+        is_bulk = most_urgent >= self.rig.config.bulk_priority
+        if not is_bulk and any(lease.request.is_streamed for lease in decodes):
+            self.check_streams(decodes, [x for x in leaders if x not in self.decoding])
+        elif len(self.rig.priorities_used) == 1:
+            assert not self.paced or self.evicted_anybody  # the stream may have been evicted
+
+    def check_streams(self, decodes, prompts):
+        """All prompts here are short, so only the unstreamed ones are sure to be paced."""
+        self.seen["a prompt rested beside a stream"] += self.paced and not prompts
+        if all(lease.request.is_streamed for lease in prompts) or self.evicted_anybody:
+            return
+        self.seen["a prompt was cut short beside a stream"] += self.paced
+        work = Work.of(list(map(self.computed_before, decodes)), [1] * len(decodes))
+        most_drafts = self.rig.drafting.max_drafts * self.rig.config.max_num_seqs
+        predict = self.scheduler.cost.predict
+        limit = 4 * predict(work.plus_drafts(most_drafts, work.context))
+        rows = [self.granted[lease] for lease in prompts]
+        for lease, count in zip(prompts, rows, strict=True):
+            work = work.plus(self.computed_before(lease), count)
+        target = self.rig.config.target_tokens_per_second
+        assert predict(work) <= max(limit, 1 / target if target else 0) or min(rows) <= 16
 
     def check_aging(self):
         period = self.rig.config.priority_aging_seconds
@@ -293,6 +313,8 @@ class StepCheck:
     def check_drafts(self):
         for drafting in self.drafts:
             assert drafting.planned < drafting.request.max_length
+            if self.rig.drafting.makes_offers:
+                assert self.drafts[drafting] <= drafting.offered_drafts
             for lease in self.survivors:
                 if lease.request.priority <= drafting.request.priority and self.wanted[lease]:
                     full = self.granted.get(lease) == min(self.wanted[lease], self.chunk)

@@ -58,6 +58,19 @@ def test_drafts_never_evict():
     rig.finish()
 
 
+def test_a_drafter_that_makes_offers_is_granted_no_more():
+    rig = Rig(drafting=Drafting(5, makes_offers=True))
+    rig.worker.acceptance = 1
+    rig.scheduler.cost.predict = lambda work: 0.01  # every draft is worthwhile
+    rig.add("A", 4, max_tokens=40)
+    granted = []
+    for offer in (0, 2, 64, 0, 0):
+        rig.worker.offers = [offer]
+        granted += drafts_in_next_step(rig)
+    assert granted == [0, 0, 2, 5, 0]
+    rig.finish()
+
+
 def mean_drafts(requests, acceptance, draft_turn_seconds=0.0):
     rig = Rig(drafting=Drafting(8))
     rig.worker.acceptance, rig.worker.draft_turn_seconds = acceptance, draft_turn_seconds

@@ -46,6 +46,34 @@ def restarts(server):
     return server.metric("camshaft:engine_restarts_total")
 
 
+@pytest.mark.long
+@pytest.mark.usefixtures("steady_clock")
+def test_a_stream_paces_an_equals_prompt_also_after_a_crash(slow_model, tmp_path):
+    log = tmp_path / "steps"
+    environment = os.environ | {"ROW_SECONDS": "0.001", "STEP_LOG": str(log)}
+
+    def largest_chunk_beside_a_decode():
+        log.write_text("")
+        assert server.complete(prompt=[5] * 1000, max_tokens=1).status == 200
+        steps = [line.split() for line in log.read_text().split("\n")[:-1]]
+        return max(int(step[1]) for step in steps if len(step) == 2 and step[0] == "1")
+
+    flags = "--no-enable-prefix-caching", "--spec-tokens", 0
+    with Server(slow_model, *flags, env=environment) as server:
+        with server.begin(**ENDLESS):
+            server.wait_for_load(1)
+            assert largest_chunk_beside_a_decode() == 255
+        server.wait_until_idle()
+        with server.begin(**ENDLESS, stream=True):
+            server.wait_for_load(1)
+            assert largest_chunk_beside_a_decode() < 64
+            psutil.Process(server.process.pid).children(recursive=True)[-1].kill()
+            until(lambda: restarts(server) == 1)
+            tokens = server.metric("vllm:generation_tokens_total")
+            until(lambda: server.metric("vllm:generation_tokens_total") > tokens + 1)
+            assert largest_chunk_beside_a_decode() < 64
+
+
 def test_kills_when_idle_in_prefill_and_in_decode_change_nothing_and_leak_nothing(slow_model):
     me, known = psutil.Process(), psutil.Process().children()
     params = SamplingParams(n=2, max_tokens=600, min_tokens=500, prompt_logprobs=1, **STYLE)
