@@ -41,7 +41,7 @@ def case(request, tiny_model):
     """A model, a workload, and its answers when each sequence runs alone and nothing is cached."""
     model, requests = (tiny_model, 30) if request.param == "tiny" else (REAL_MODEL, 6)
     prompts, params = workload(requests)
-    with LLM(model, max_num_seqs=1, enable_prefix_caching=False) as llm:
+    with LLM(model, max_num_seqs=1, enable_prefix_caching=False, spec_tokens=0) as llm:
         return model, prompts, params, answers(llm.generate(prompts, params))
 
 

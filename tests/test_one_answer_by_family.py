@@ -40,7 +40,7 @@ def case(request, tmp_path_factory):
     family = {"family": request.param, **FAMILIES[request.param]}
     model = save_tiny_model(tmp_path_factory.mktemp("model"), **family)
     draft = save_tiny_model(tmp_path_factory.mktemp("draft"), edit=blur, **family)
-    with LLM(model, max_num_seqs=1, enable_prefix_caching=False) as llm:
+    with LLM(model, max_num_seqs=1, enable_prefix_caching=False, spec_tokens=0) as llm:
         return model, draft, answers(llm.generate(PROMPTS, PARAMS))
 
 

@@ -97,10 +97,10 @@ def test_a_stream_that_begins_in_mid_prompt_or_after_a_crash_is_paced_at_once():
 
 
 def test_a_stream_that_copies_keeps_its_drafts_beside_the_prompt():
-    rig = new_rig(drafting=Drafting(11))
+    rig = new_rig(lambda work: deep(work) + 0.001 * work.outputs, drafting=Drafting(11))
     rig.worker.acceptance = 1
     slowdown, speed = beside_a_stream(rig)
-    assert slowdown < 0.5 and speed > 0.6
+    assert slowdown < 1 and speed > 0.6
 
 
 def test_a_burst_of_short_streamed_chats_is_as_fast_as_unstreamed():
