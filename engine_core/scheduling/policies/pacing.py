@@ -30,7 +30,7 @@ _SHARE_OF_TARGET = 0.9
 # New leaders have just waited for a less urgent step to end or be dropped. That counts against
 # `max_slowdown`, or their first token would pay twice.
 _SLOWDOWN_OF_ARRIVING = 0.1
-_STREAM_SLOWDOWN = 3.5  # the factor by which its equals' prompts may slow a stream
+_STREAM_SLOWDOWN = 3.75  # the factor by which its equals' prompts may slow a stream
 _SHORT_PROMPT_TOKENS = 256
 _MAX_RESTS = 32  # in a row, so that a wrong prediction can't starve a prompt
 _STEPS_BETWEEN_RESTS = 32  # at most: only a rest shows the cost model what the decodes take alone
