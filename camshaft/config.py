@@ -16,6 +16,7 @@ CallSyntaxName = Literal[
 ]
 BULK_PRIORITY = 10
 CPU_STEP_ROWS = 256
+DAEMON_KV_DISK_BYTES = 16 << 30
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -293,6 +294,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         Annotated[float, Meta(ge=0, le=2**20)] | None,
         _timing("GiB of host memory for the KV of requests evicted from a GPU. Default: up to 4."),
     ] = None
+    kv_disk_bytes: Annotated[
+        int,
+        Meta(ge=0, le=2**50),
+        _timing("The size of the [KV cache on the disk](disk.md). 0: none. A daemon: 16 GiB."),
+    ] = 0
 
     @property
     def token_budget(self) -> int:

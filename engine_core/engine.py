@@ -26,6 +26,7 @@ from camshaft.protocol.messages import (
     WorkerLost,
 )
 from camshaft.protocol.steps import FromWorker
+from camshaft.protocol.transfers import Transferred
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Engine:
         self._replies: list[ToFrontend] = []
         self._outputs: list[Output] = []
         self._last_added: AddRequest | None = None
+        self._transferred: list[Transferred] = []
         self._steps_done = 0
         self._unread_steps = 0  # steps whose outputs the frontend has not acknowledged
 
@@ -103,23 +105,31 @@ class Engine:
                 if self._unread_steps % _STEPS_PER_RECEIPT == 0:
                     self._replies.append(Receipt())
 
+    def on_transferred(self, answers: list[Transferred]) -> None:
+        self._transferred += answers  # the first ones come before `Ready`
+        while self._scheduler and self._transferred:
+            self._scheduler.disk.commit(self._transferred.pop(0), time.monotonic())
+
     def worker_lost(self, cause: CamshaftError) -> WorkerLost:
         in_flight = self._scheduler.ids_in_flight() if self._scheduler else []
         return WorkerLost(type(cause).__name__, str(cause), in_flight)
 
     def dispatch(self) -> None:
-        """Interrupt the steps in flight if need be, and send new steps while there is room."""
+        """Interrupt the steps in flight if need be, and send new steps and a transfer if due."""
         if not (scheduler := self._scheduler):
             return
+        scheduler.disk.end_waits(time.monotonic())
         if step_id := scheduler.interrupt():
             self._executor.interrupt(step_id)
         depth = min(scheduler.ready.steps_in_flight, MAX_UNREAD_STEPS - self._unread_steps)
         while len(scheduler.in_flight) < depth:
             plan = scheduler.plan(now := time.monotonic())
             if plan is None:
-                return
+                break
             self._executor.send(plan.step)
             self._outputs += scheduler.expire(now)
+        if transfer := scheduler.plan_transfer(time.monotonic()):
+            self._executor.send_transfer(transfer)
 
     def take_replies(self) -> list[ToFrontend]:
         replies = self._replies
@@ -134,6 +144,11 @@ class Engine:
         """How long the loop should poll before it sleeps. Only worth it while a step is running."""
         scheduler = self._scheduler
         return scheduler.config.spin_seconds if scheduler and scheduler.in_flight else 0.0
+
+    @property
+    def wake_at(self) -> float | None:
+        """When to call `dispatch` again, even if no message has come."""
+        return self._scheduler.disk.wake_at if self._scheduler else None
 
     def _measure_load(self, scheduler: Scheduler) -> Load:
         pool = scheduler.pool

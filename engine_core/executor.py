@@ -1,4 +1,4 @@
-"""Starts the workers and talks to them: one ring to them, one ring back, and a lifeline each."""
+"""Starts the workers and talks to them: rings for steps and for transfers, and a lifeline each."""
 
 import os
 from collections.abc import Container
@@ -9,6 +9,7 @@ from camshaft.errors import CamshaftError
 from camshaft.protocol.ring import RingReader, RingWriter, create_ring
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED, create_signals, map_signals
 from camshaft.protocol.steps import FromWorker, ToWorker, WorkerLinks
+from camshaft.protocol.transfers import Transfer, Transferred
 from camshaft.system.children import Child
 from camshaft.system.syscalls import memfd_create
 
@@ -19,6 +20,10 @@ class Executor:
         results = create_ring(readers=1)
         self._writer = RingWriter(steps)
         self._reader = RingReader(results.for_reader(0))
+        transfers = create_ring(readers=size, num_slots=4)
+        transferred = [create_ring(readers=1, num_slots=4) for _ in range(size)]
+        self._disk_writer = RingWriter(transfers)
+        self._disk_readers = [RingReader(ring) for ring in transferred]
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromWorker)
         signals = create_signals()
@@ -32,6 +37,8 @@ class Executor:
                 rank=rank,
                 steps=steps.for_reader(rank),
                 results=None if rank else results,
+                transfers=transfers.for_reader(rank),
+                transferred=transferred[rank],
                 signals=signals,
                 rendezvous=rendezvous,
                 pipes=pipe_ends,
@@ -43,6 +50,10 @@ class Executor:
     def send(self, message: ToWorker) -> None:
         self._writer.send(self._encoder.encode(message))
 
+    def send_transfer(self, transfer: Transfer) -> None:
+        """This never has to wait for room: a transfer fits one slot, and one is out at a time."""
+        self._disk_writer.send(self._encoder.encode(transfer))
+
     def interrupt(self, step_id: int) -> None:
         """Have the workers drop this step and all before it."""
         self._signals[INTERRUPTED] = step_id
@@ -50,7 +61,8 @@ class Executor:
     def descriptors(self) -> list[int]:
         """The file descriptors to wait on before calling `receive`."""
         lifelines = [worker.lifeline.fileno() for worker in self._workers]
-        return [self._reader.doorbell, *lifelines, *self._writer.blocked_on()]
+        doorbells = [reader.doorbell for reader in (self._reader, *self._disk_readers)]
+        return [*doorbells, *lifelines, *self._writer.blocked_on()]
 
     def find_death(self, readable: Container[object]) -> CamshaftError | None:
         dead = (worker for worker in self._workers if worker.lifeline.fileno() in readable)
@@ -66,6 +78,11 @@ class Executor:
     def receive(self) -> list[FromWorker]:
         self._writer.flush()
         return [self._decoder.decode(message) for message in self._reader.receive()]
+
+    def receive_transferred(self, readable: Container[object]) -> list[Transferred]:
+        readers = [reader for reader in self._disk_readers if reader.doorbell in readable]
+        messages = [message for reader in readers for message in reader.receive()]
+        return [msgspec.msgpack.decode(message, type=Transferred) for message in messages]
 
     def stop(self) -> None:
         for worker in self._workers:

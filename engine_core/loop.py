@@ -1,6 +1,7 @@
 """The busy loop: drain the input, commit results, dispatch steps, reply, and sleep when idle."""
 
 import logging
+import math
 import signal
 import time
 from collections.abc import Iterator
@@ -33,13 +34,14 @@ def _run(frontend: zmq.Socket[bytes], executor: Executor) -> None:
     encode = msgspec.msgpack.Encoder().encode
     frontend.send(encode(Hello(PROTOCOL_VERSION)))
     while True:
-        readable = _wait([frontend, *executor.descriptors()], engine.spin_seconds)
+        readable = _wait([frontend, *executor.descriptors()], engine.spin_seconds, engine.wake_at)
         for request in _drain(frontend) if frontend in readable else ():
             if isinstance(request, Shutdown):
                 return
             engine.on_frontend_message(request)
         for result in executor.receive():
             engine.on_worker_message(result)
+        engine.on_transferred(executor.receive_transferred(readable))
         if cause := executor.find_death(readable):
             executor.stop()
             for reply in [*engine.take_replies(), engine.worker_lost(cause)]:
@@ -50,11 +52,15 @@ def _run(frontend: zmq.Socket[bytes], executor: Executor) -> None:
             frontend.send(encode(reply))
 
 
-def _wait(sources: list[zmq.Socket[bytes] | int], spin_seconds: float) -> set[object]:
+def _wait(sources: list[zmq.Socket[bytes] | int], spin_seconds: float, wake_at: float | None) -> set[object]:
     watched = [(source, zmq.POLLIN) for source in sources]
     spin_until = time.monotonic() + spin_seconds
-    while not (events := zmq.zmq_poll(watched, 0 if time.monotonic() < spin_until else -1)):
-        pass
+    events = []
+    while not events and time.monotonic() < spin_until:
+        events = zmq.zmq_poll(watched, 0)
+    if not events:
+        timeout = -1 if wake_at is None else max(math.ceil(1000 * (wake_at - time.monotonic())), 0)
+        events = zmq.zmq_poll(watched, timeout)
     return {source for source, _ in events}
 
 

@@ -35,6 +35,8 @@ class Request:
     # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.
     resume_points: set[int] = field(default_factory=set)
     latest_snapshots: list[int] = field(default_factory=list)
+    logical_offered: int = 0  # leading logical blocks already offered to the disk
+    has_waited_for_disk: bool = False
     acceptance: Acceptance = field(default_factory=Acceptance)
     lease: "Lease | None" = None
     stats: RequestStats | None = None  # None until its first step
@@ -60,6 +62,11 @@ class Request:
     def note_eviction_of(self, victim: "Request") -> None:
         if self.priority < victim.priority and self.first_priority >= victim.first_priority:
             self.has_evicted_out_of_order = True
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its wait in the queue is over, as `queue_timeout` counts it."""
+        return self.stats is not None or self.has_waited_for_disk
 
     @property
     def has_output(self) -> bool:
@@ -121,6 +128,7 @@ class Lease:
     planned: int  # what that will be after the steps in flight, if all their drafts are accepted
     logical_indexed: int  # leading logical blocks already offered to the prefix cache
     has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
+    waits_for_disk: bool = False  # it wants no tokens, and `confirmed` may not be true yet
     blocks_sent: int = 0  # leading blocks that the workers know of
     offered_drafts: int = 0  # by its latest result, if the drafter makes offers
     snapshots: list[list[Snapshot]] = field(default_factory=list)  # for each step in flight
@@ -151,13 +159,15 @@ class Lease:
 
     def can_take_cached_block(self) -> bool:
         """Whether the next block could come from the prefix cache. Valid only before it starts."""
-        is_aligned = self.confirmed == self.capacity
+        is_aligned = self.confirmed == self.capacity and not self.waits_for_disk
         return (
             is_aligned and self.confirmed + self.request.block_size <= self.request.reusable_tokens
         )
 
     def wanted_tokens(self) -> int:
         """The number of tokens that are known but not yet planned. As in vLLM, a decode is 1."""
+        if self.waits_for_disk:
+            return 0
         behind = len(self.request.tokens) - self.planned
         if behind > 0:
             return behind

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import uuid
 
 import pytest
 
@@ -43,9 +44,18 @@ def runtime_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAMSHAFT_RUNTIME_DIR", str(folder))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("CAMSHAFT_KV_DIR", str(tmp_path_factory.mktemp("kv")))
         for name in ("CAMSHAFT_API_KEY", "VLLM_API_KEY"):
             patch.delenv(name, raising=False)
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def kv_folder(tmp_path_factory, monkeypatch):
+    """An engine that a test starts finds no KV of another test's. The folder isn't made yet."""
+    folder = tmp_path_factory.getbasetemp() / f"kv-{uuid.uuid4().hex}"
+    monkeypatch.setenv("CAMSHAFT_KV_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,9 @@ def serve(argument: str) -> None:
             "max_model_len, max_num_seqs, max_num_batched_tokens or kv_cache_memory_bytes, or "
             "raise the process's limit (ulimit -v)."
         ) from None
+    if runner.disk:
+        runner.disk.start(links)
+        runner.backend.communicator.minimum(0)  # a barrier: the first requests need all ranks' keys
     gc.freeze()  # a full collection of all imported objects would stall the streams
     sys.setswitchinterval(0.0005)  # a step must not wait long for a thread that reads a grammar
     answer(runner.ready)

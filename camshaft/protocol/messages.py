@@ -216,6 +216,13 @@ class Drafting(Struct, frozen=True):
     makes_offers: bool = False
 
 
+class DiskCache(Struct, frozen=True):
+    """The bytes that one rank writes to the disk for a block and for a snapshot. 0 if it is off."""
+
+    block_bytes: int = 0
+    state_bytes: int = 0
+
+
 class Ready(Struct, tag=True):
     """Reports that the model is loaded. Rank 0 sends it to the core, which passes it on."""
 
@@ -228,6 +235,7 @@ class Ready(Struct, tag=True):
     numbers: str = ""  # the arithmetic that the back end chose, for the log
     groups: CacheGroups = CacheGroups()
     expert_share: float = 0.0  # the fraction of a layer's experts that one token uses, or 0
+    disk: DiskCache = DiskCache()
 
 
 Ending = Literal[

@@ -27,13 +27,16 @@ class WorkerLinks(Struct):
     rank: int
     steps: RingEnd
     results: RingEnd | None  # only rank 0 answers
+    transfers: RingEnd  # these two are for the disk thread: see `transfers.py`
+    transferred: RingEnd
     signals: int  # the shared memory of `signals.py`
     rendezvous: int  # an empty file, through which the ranks set up torch.distributed
     pipes: list[int]  # from rank 0 to each other rank. Rank 0 has the write ends
 
     def descriptors(self) -> list[int]:
-        results = self.results.descriptors() if self.results else []
-        return [*self.steps.descriptors(), *results, self.signals, self.rendezvous, *self.pipes]
+        rings = filter(None, [self.steps, self.results, self.transfers, self.transferred])
+        descriptors = [each for ring in rings for each in ring.descriptors()]
+        return [*descriptors, self.signals, self.rendezvous, *self.pipes]
 
 
 class BlockCopy(Struct, array_like=True):
@@ -82,6 +85,7 @@ class Step(Struct, tag=True):
     source_states: list[int] = []
     target_states: list[int] = []
     snapshots: list[Snapshot] = []
+    cancelled_transfer: int = 0  # a transfer that must leave the caches alone from now on
 
 
 class StepResult(Struct, tag=True):

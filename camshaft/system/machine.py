@@ -47,6 +47,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "camshaft"
 
 
+def kv_folder() -> Path:
+    """Returns the folder for KV on the disk. Raises `RuntimeError` without a home."""
+    return Path(os.environ.get("CAMSHAFT_KV_DIR") or cache_folder() / "kv").absolute()
+
+
 def state_folder() -> Path:
     """Returns the folder for files that must be kept. Raises `RuntimeError` without a home."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "camshaft"

@@ -35,10 +35,11 @@ class BlockPool:
         protected = self.free_cached.count_protected_from(priority)
         return self.num_free - (protected if total_blocks + protected <= self.num_blocks else 0)
 
-    def allocate(self, count: int) -> list[int]:
+    def allocate(self, count: int, saves_to_host: bool = True) -> list[int]:
         self.num_free -= count
         blocks = [
-            self._empty.pop() if self._empty else self._reclaim_cached_block() for _ in range(count)
+            self._empty.pop() if self._empty else self._reclaim_cached_block(saves_to_host)
+            for _ in range(count)
         ]
         for block in blocks:
             self.ref_counts[block] = 1
@@ -100,12 +101,13 @@ class BlockPool:
                 self.num_free -= 1
             self.ref_counts[block] += 1
 
-    def _reclaim_cached_block(self) -> int:
+    def _reclaim_cached_block(self, saves_to_host: bool) -> int:
         block = self.free_cached.pop()
         del self._block_of[key := self._key_of.pop(block)]
         if block in self._to_save_on_host:
             self._to_save_on_host.remove(block)
-            self.host.save(key, block)
+            if saves_to_host:
+                self.host.save(key, block)
         return block
 
 

@@ -66,12 +66,13 @@ class Holdings:
     def find_computed_prefix(self, request: Request) -> Prefix:
         """What a waiting request would start from: its own blocks if paused, else cache hits."""
         if kept := self.paused.get(request):
-            return Prefix(kept.confirmed, kept.blocks, kept.states[0], on_host={})
+            return Prefix(kept.confirmed, kept.blocks, kept.states[0], {}, {})
         return self.prefixes.find(request, uses_host=True)
 
     def start(self, request: Request, prefix: Prefix) -> Lease:
         """Admit a request: give it a slot, and the blocks and state of its computed prefix."""
         blocks = prefix.blocks
+        state = prefix.state
         groups = self.groups
         if kept := self.paused.pop(request, None):
             indexed = kept.logical_indexed
@@ -79,9 +80,13 @@ class Holdings:
             indexed = groups.count_logical(min(prefix.on_host, default=len(blocks)))
             self.pool.share(blocks)
             self.states.pool.share([prefix.state])
-            restored = self.pool.host.load(list(prefix.on_host.values()), self.pool.allocate)
-            for index, block in zip(prefix.on_host, restored, strict=True):
+            # A read may fill its blocks before the next step could save what they hold.
+            restored = self.pool.allocate(len(prefix.on_disk), saves_to_host=False)
+            restored += self.pool.host.load(list(prefix.on_host.values()), self.pool.allocate)
+            for index, block in zip([*prefix.on_disk, *prefix.on_host], restored, strict=True):
                 blocks[index] = block
+            if prefix.state_on_disk:
+                [state] = self.states.pool.allocate(1)
             if self.prefixes.is_on and (groups.windowed or groups.num_states):
                 mark_resume_points(request, prefix, self.running.values())
         lease = Lease(
@@ -89,7 +94,7 @@ class Holdings:
             slot=self.free_slots.pop(),
             blocks=blocks,
             capacity=groups.count_logical(len(blocks)) * self.block_size,
-            states=[prefix.state],
+            states=[state],
             confirmed=prefix.tokens,
             planned=prefix.tokens,
             logical_indexed=indexed,

@@ -21,6 +21,10 @@ class HostTier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_of
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def save(self, key: bytes, block: int) -> None:
         if key not in self._block_of and (self._free or self._block_of):
             host_block = self._free.pop() if self._free else self._block_of.popitem(last=False)[1]

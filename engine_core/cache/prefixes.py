@@ -9,7 +9,7 @@ points*: the positions, counted in logical blocks, where later requests are like
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from camshaft.config import EngineConfig
@@ -17,6 +17,7 @@ from camshaft.engine_core.cache.blocks import BlockPool
 from camshaft.engine_core.cache.states import RecurrentStates
 from camshaft.engine_core.request import Lease, Request
 from camshaft.protocol.cache_groups import NO_BLOCK, CacheGroups
+from camshaft.protocol.transfers import STATE_SUFFIX
 
 
 class Prefix(NamedTuple):
@@ -26,6 +27,8 @@ class Prefix(NamedTuple):
     blocks: list[int]  # its block table, from the logical block at which the search began
     state: int
     on_host: dict[int, bytes]  # keys to load from the host tier, by index in `blocks`
+    on_disk: dict[int, bytes]  # likewise, keys to read from the disk
+    state_on_disk: bytes = b""  # the key of a snapshot to read, in place of `state`
     branch_point: int = 0  # logical blocks that the full groups hold, even if not all are usable
 
 
@@ -41,7 +44,7 @@ class PrefixCache:
         # A block's key is the hash of its logical block, followed by its group.
         self._suffixes = [group.to_bytes(2) for group in range(groups.count)]
 
-    def find(self, request: Request, first: int = 0, uses_host: bool = False) -> Prefix:
+    def find(self, request: Request, first: int = 0, uses_host: bool = False, on_disk: Container[bytes] = ()) -> Prefix:
         """Find the longest prefix to resume from. The request has `first` logical blocks."""
         groups = self._groups
         pool = self._pool
@@ -49,9 +52,14 @@ class PrefixCache:
         def holds(logical: int, suffixes: list[bytes]) -> bool:
             for suffix in suffixes:
                 key = request.block_hash(logical) + suffix
-                if pool.find(key) == NO_BLOCK and not (uses_host and key in pool.host):
+                is_in_memory = pool.find(key) != NO_BLOCK or (uses_host and key in pool.host)
+                if not is_in_memory and key not in on_disk:
                     return False
             return True
+
+        def holds_snapshot(point: int) -> bool:
+            is_in_memory = self._states.find(request, point) != NO_BLOCK
+            return is_in_memory or request.block_hash(point - 1) + STATE_SUFFIX in on_disk
 
         full = self._suffixes[: groups.full]
         windowed = self._suffixes[groups.full :]
@@ -61,7 +69,7 @@ class PrefixCache:
             end += 1
         branch_point = end if full else 0
         while end > first:
-            if groups.num_states and self._states.find(request, end) == NO_BLOCK:
+            if groups.num_states and not holds_snapshot(end):
                 end -= 1
                 continue
             window = range(max(groups.window_start(end), first), end) if windowed else range(0)
@@ -73,27 +81,34 @@ class PrefixCache:
             end = gap
         return self._gather(request, first, end)._replace(branch_point=branch_point)
 
+    def keys_of(self, request: Request, logical: int) -> list[bytes]:
+        """The keys of a logical block, one for each group."""
+        digest = request.block_hash(logical)
+        return [digest + suffix for suffix in self._suffixes]
+
     def add(self, request: Request, table: list[int], logical_blocks: range) -> None:
         for logical in logical_blocks if self.is_on else ():
-            digest = request.block_hash(logical)
-            for index, suffix in enumerate(self._suffixes, logical * len(self._suffixes)):
-                self._pool.index(digest + suffix, table[index])
+            for index, key in enumerate(self.keys_of(request, logical), logical * self._groups.count):
+                self._pool.index(key, table[index])
 
     def _gather(self, request: Request, first: int, end: int) -> Prefix:
         groups = self._groups
         blocks = list[int]()
-        on_host = {}
+        on_host = dict[int, bytes]()
+        on_disk = dict[int, bytes]()
         window_start = groups.window_start(end)
         for logical in range(first, end):
             needed = self._suffixes if logical >= window_start else self._suffixes[: groups.full]
             for suffix in needed:
                 key = request.block_hash(logical) + suffix
                 if (block := self._pool.find(key)) == NO_BLOCK:
-                    on_host[len(blocks)] = key
+                    (on_host if key in self._pool.host else on_disk)[len(blocks)] = key
                 blocks.append(block)
             blocks += [NO_BLOCK] * (groups.count - len(needed))
         state = self._states.find(request, end) if end > first else NO_BLOCK
-        return Prefix(end * self._block_size, blocks, state, on_host)
+        lacks_state = groups.num_states and end > first and state == NO_BLOCK
+        state_on_disk = request.block_hash(end - 1) + STATE_SUFFIX if lacks_state else b""
+        return Prefix(end * self._block_size, blocks, state, on_host, on_disk, state_on_disk)
 
 
 def mark_resume_points(request: Request, prefix: Prefix, running: Iterable[Lease]) -> None:

@@ -6,6 +6,7 @@ from itertools import islice
 from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.cache.prefixes import Prefix
 from camshaft.engine_core.request import Lease, Request
+from camshaft.engine_core.scheduling.disk.reads import DiskReads
 from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.displacement import choose_victims
 from camshaft.engine_core.scheduling.policies.draft_lengths import DraftLengths
@@ -20,6 +21,7 @@ from camshaft.protocol.messages import Drafting
 class Planner:
     holdings: Holdings
     waiting: WaitingQueue
+    reads: DiskReads
     pacer: Pacer
     draft_lengths: DraftLengths
     drafting: Drafting
@@ -146,12 +148,13 @@ class Planner:
                 plan.admitting = False
                 return
             promised = holdings.promised_blocks(priority) if promised is None else promised
-            prefix = holdings.find_computed_prefix(request)
+            prefix = self.reads.find_prefix(request, plan.now)
             plan.admitting = self._make_room(plan, request, prefix, promised)
             if plan.admitting:
                 self.waiting.remove(request)
                 request.charge_prompt(prefix.tokens)
                 lease = holdings.start(request, prefix)
+                self.reads.begin(lease, prefix)
                 plan.order.insert(plan.end_of(priority), lease)
                 promised += holdings.blocks_to_come(request, lease.blocks, lease.confirmed)
 
@@ -175,7 +178,7 @@ class Planner:
         total = holdings.peak_blocks(len(request.tokens))
         blocks = prefix.blocks
         needed = holdings.blocks_to_come(request, blocks, prefix.tokens)
-        needed += pool.count_free(blocks) + len(prefix.on_host)
+        needed += pool.count_free(blocks) + len(prefix.on_host) + len(prefix.on_disk)
         missing = min(needed, needed + promised - pool.free_for(priority, total))
         if missing > 0:
             # Paused requests are behind this one in the queue. If they couldn't be evicted, it
@@ -188,7 +191,8 @@ class Planner:
                 self._preempt(plan, victim, request, keep_blocks=False)
         if not holdings.free_slots:
             victim = max(displaceable, key=lambda other: other.request.sort_key)
-            self._preempt(plan, victim, request, keep_blocks=holdings.can_pause())
+            can_pause = holdings.can_pause() and not victim.waits_for_disk
+            self._preempt(plan, victim, request, keep_blocks=can_pause)
         return True
 
     def _preempt(self, plan: Plan, victim: Lease, asker: Request, keep_blocks: bool) -> None:

@@ -14,6 +14,7 @@ from operator import add
 from camshaft.config import EngineConfig
 from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.request import Request
+from camshaft.engine_core.scheduling.disk.tier import DiskTier
 from camshaft.engine_core.scheduling.plan import Budget, Plan
 from camshaft.engine_core.scheduling.planner import Planner
 from camshaft.engine_core.scheduling.policies.alarms import Aging, Alarms
@@ -32,6 +33,7 @@ from camshaft.protocol.messages import (
     Tenant,
 )
 from camshaft.protocol.steps import NOT_FINITE, StepResult
+from camshaft.protocol.transfers import Transfer
 
 # Nearly all requests stop at the same tokens, and one shared set stays in the CPU's cache.
 _shared_set: Callable[[tuple[int, ...]], frozenset[int]] = lru_cache(16)(frozenset)
@@ -52,9 +54,12 @@ class Scheduler:
         self.cost = StepCost(ready.expert_share)
         self._draft_lengths = DraftLengths(self.cost)
         self._pacer = Pacer(self.cost, config, ready.is_interruptible)
+        self.disk = DiskTier(config, ready.disk, self.holdings, self.waiting, self.cost)
+        self._writes_to_disk = bool(ready.disk.block_bytes)
         self.planner = Planner(
             self.holdings,
             self.waiting,
+            self.disk.reads,
             self._pacer,
             self._draft_lengths,
             ready.drafting,
@@ -128,15 +133,19 @@ class Scheduler:
 
     def expire(self, now: float) -> list[Output]:
         """Fail requests past their `queue_timeout`. Call `plan` first: it may admit them."""
-        late = [request for request in self._deadlines.due(now) if request.stats is None]
+        late = [request for request in self._deadlines.due(now) if not request.has_begun]
         return [self._fail(request, "queue_timeout") for request in late]
 
     def interrupt(self) -> int | None:
         """Decide whether to drop the steps in flight. If so, returns the id of the last one.
 
-        They are dropped when a waiting request is more urgent than everything in them. A worker may
-        finish a step before it sees the signal, so nothing is planned until all have returned.
+        They are dropped when a request that waits, or has just been read from the disk, is more
+        urgent than everything in them. A worker may finish a step before it sees the signal, so
+        nothing is planned until all have returned.
         """
+        for request in self.disk.reads.unblocked:
+            if request.lease and (step_id := self.interrupt_for(request.priority)):
+                return step_id
         first = self.waiting.first()
         # If it was already first in line when the last step was planned, it didn't get in. Planning
         # that step again would most likely only waste it.
@@ -179,8 +188,13 @@ class Scheduler:
         if self._states:
             self._states.assign(plan.step, plan.tokens, plan.rows)
         plan.step.copies = self.pool.host.take_copies()
+        self.disk.note_step(plan.step)
         self.in_flight.append(plan)
         return plan
+
+    def plan_transfer(self, now: float) -> Transfer | None:
+        """Plan the next read or write of the disk. Its answers go to `disk.commit`."""
+        return self.disk.plan(now, len(self.in_flight))
 
     def commit(self, result: StepResult) -> list[Output]:
         """Apply the result of the oldest step in flight, and return the requests' outputs."""
@@ -229,10 +243,12 @@ class Scheduler:
                 kept = sampled
                 ending = "stop" if index in result.vectors else None
             request.share.charge(len(kept))
-            if lease.confirmed // block_size > lease.logical_indexed:
+            if has_new_blocks := lease.confirmed // block_size > lease.logical_indexed:
                 self.holdings.settle_full_blocks(lease)
             if states:
                 states.commit(lease, confirmed_before)
+            if has_new_blocks and self._writes_to_disk:
+                self.disk.writes.offer(lease)
             if ending:
                 self._remove(request)
             if not (sampled or ending or index in result.prompt_scores):
@@ -275,5 +291,7 @@ class Scheduler:
         del self.requests[request.id]
         if not request.lease:
             self.waiting.remove(request)
+        elif self._writes_to_disk:
+            self.disk.writes.offer(request.lease, has_ended=True)
         self.holdings.release(request)
         request.share.leave()

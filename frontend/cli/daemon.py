@@ -12,7 +12,7 @@ from typing import Any
 import click
 import msgspec
 
-from camshaft.config import build_config
+from camshaft.config import DAEMON_KV_DISK_BYTES, build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.keys import SERVICE_TIERS, read_keys
@@ -140,9 +140,8 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     if (model := flags["model"] or flags["model_flag"]) is None:
         raise click.UsageError("Missing argument 'MODEL'.")
     tiers = SERVICE_TIERS | dict(flags["service_tiers"])
-    engine = build_config(
-        {"model": model, "bulk_priority": tiers["flex"], **take_given(flags, ENGINE_OPTIONS)}
-    )
+    defaults = {"bulk_priority": tiers["flex"], "kv_disk_bytes": DAEMON_KV_DISK_BYTES}
+    engine = build_config({"model": model, **defaults, **take_given(flags, ENGINE_OPTIONS)})
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers
     given["api_keys"] = read_keys(flags["api_keys"], flags["api_key_file"])

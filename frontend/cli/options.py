@@ -18,6 +18,7 @@ _SIZES = (
     "max_num_batched_tokens",
     "max_num_scheduled_tokens",
     "kv_cache_memory_bytes",
+    "kv_disk_bytes",
 )
 _OTHER_SPELLINGS = {
     "tensor_parallel_size": ["-tp"],

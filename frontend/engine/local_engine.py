@@ -30,6 +30,7 @@ from camshaft.frontend.service.slow_work import SlowWork, estimate_cost, estimat
 from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
+from camshaft.system.machine import kv_folder
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,13 @@ class LocalEngine:
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
         ready = await self.supervisor.start(start)
         logger.info("Computing with %s (dtype=%s).", ready.numbers, config.dtype)
+        if ready.disk.block_bytes:
+            logger.info(
+                "Keeping up to %.3g GiB of KV, which encodes prompts and answers, in %s. "
+                "--kv-disk-bytes 0 turns that off.",
+                config.kv_disk_bytes / 2**30,
+                kv_folder(),
+            )
         self.info = EngineInfo(
             model=config.model,
             max_model_len=ready.max_model_len,

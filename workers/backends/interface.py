@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
@@ -17,6 +20,8 @@ from camshaft.workers.capacity import CacheSize, Memory, host_memory
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight
+
+Bytes = NDArray[np.uint8]
 
 # Opaque to models: each back end has its own types for these.
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
@@ -262,6 +267,26 @@ class Backend(Ops):
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Copy blocks to or from the host tier. A back end without one is asked for no copies."""
         assert not copies
+
+    @abstractmethod
+    def describe_device(self) -> str:
+        """Name the hardware and the libraries, as far as they can change a bit of the KV."""
+
+    def block_bytes(self, is_state: bool) -> int:
+        """The size of a KV block, or of a recurrent state."""
+        if is_state:
+            return 4 * self.layout.state_size
+        return self.config.block_size * self.layout.token_size * self.kv_unit_bytes
+
+    @abstractmethod
+    def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
+        """Copy out a full block or a snapshot.
+
+        The disk's thread calls this and `import_block`, while steps run that use other blocks.
+        """
+
+    @abstractmethod
+    def import_block(self, block: int, is_state: bool, source: Bytes) -> None: ...
 
     @abstractmethod
     def launch(self, batch: Batch) -> Launched[Samples]:

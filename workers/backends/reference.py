@@ -1,5 +1,6 @@
 """The back end that the others are tested against: plain torch in float32, written to be read."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -8,17 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from camshaft.protocol.cache_groups import NO_BLOCK
+from camshaft.protocol.model_config import StateSpec
 from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.batch import SNAPSHOT, Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,
     Backend,
+    Bytes,
     DeltaRule,
     Experts,
     Norm,
 )
-from camshaft.workers.backends.reference_delta_rule import State, run_request
+from camshaft.workers.backends.reference_delta_rule import State, pack_snapshot, run_request, unpack_snapshot
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros
@@ -58,6 +61,29 @@ class ReferenceBackend(Backend):
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
         self.batch = batch
         return Finished(self.model.forward().numpy())
+
+    def describe_device(self) -> str:
+        return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
+
+    def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
+        floats = torch.from_numpy(target.view(np.float32))
+        if not is_state:
+            floats[:] = self.cache.view(-1, len(floats))[block]
+        for layer, spec, part in self._state_parts(floats) if is_state else ():
+            pack_snapshot(spec, self._states[layer, block], part)
+
+    def import_block(self, block: int, is_state: bool, source: Bytes) -> None:
+        floats = torch.from_numpy(source.view(np.float32))
+        if not is_state:
+            self.cache.view(-1, len(floats))[block] = floats
+        for layer, spec, part in self._state_parts(floats) if is_state else ():
+            self._states[layer, block] = unpack_snapshot(spec, part)
+
+    def _state_parts(self, floats: Tensor) -> Iterator[tuple[int, StateSpec, Tensor]]:
+        for layer, offset in self.layout.state_offsets.items():
+            spec = self.shape.layers[layer].mixer.cache_spec(self.shard)
+            assert isinstance(spec, StateSpec)
+            yield layer, spec, floats[offset:]
 
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32))

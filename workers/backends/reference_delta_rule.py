@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from camshaft.protocol.model_config import StateSpec
 from camshaft.workers.backends.interface import DeltaRule
 
 _INPUTS_KEPT = 128  # more than a convolution and a step's drafts together
@@ -35,6 +36,30 @@ def run_request(
         outputs.append(output)
         states.append(state)
     return torch.stack(outputs), states
+
+
+def pack_snapshot(spec: StateSpec, state: State, floats: Tensor) -> None:
+    """Lay out a state's position, its matrices, and the inputs that its convolution still needs."""
+    matrices, inputs = _divide(spec, floats)
+    floats[0] = state.tokens
+    matrices[:] = state.matrices
+    inputs.zero_()
+    for position, row in enumerate(inputs, state.tokens - len(inputs)):
+        channels = state.inputs[position][: len(row)]
+        row[: len(channels)] = channels
+
+
+def unpack_snapshot(spec: StateSpec, floats: Tensor) -> State:
+    matrices, inputs = _divide(spec, floats)
+    tokens = int(floats[0])
+    return State(tokens, matrices.clone(), dict(enumerate(inputs.clone(), tokens - len(inputs))))
+
+
+def _divide(spec: StateSpec, floats: Tensor) -> tuple[Tensor, Tensor]:
+    end = 1 + spec.heads * spec.key_dim * spec.value_dim
+    width = spec.heads * (2 * spec.key_dim + spec.value_dim)  # at least the convolution's channels
+    inputs = floats[end : end + (spec.taps - 1) * width]
+    return floats[1:end].view(spec.heads, spec.key_dim, -1), inputs.view(-1, width)
 
 
 def _advance(rule: DeltaRule, state: State) -> tuple[Tensor, State]:

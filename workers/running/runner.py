@@ -1,21 +1,27 @@
 """The part of running a step that generation and pooling share."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from camshaft.protocol.messages import Drafting, Ready, Start
+from camshaft.protocol.messages import DiskCache, Drafting, Ready, Start
 from camshaft.protocol.steps import Step, StepResult
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
+from camshaft.system.machine import kv_folder
 from camshaft.workers import capacity
 from camshaft.workers.backends.batch import Finished, Launched
 from camshaft.workers.backends.batch_builder import BatchBuilder
+from camshaft.workers.disk.identity import Stamp, identify, stamp_weights
+from camshaft.workers.disk.thread import DiskThread
 from camshaft.workers.drafters import create_drafter
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, SlotState, SlotTables
+
+logger = logging.getLogger(__name__)
 
 
 class RunningStep(NamedTuple):
@@ -42,6 +48,7 @@ class Runner(ABC):
         if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
             check_weights_fit(config, weight_bytes_by_rank(start))
         communicator.minimum(0)  # a barrier: no rank loads until all have checked the free memory
+        weights = stamp_weights(start) if config.kv_disk_bytes else []
         self.backend = load_backend(start, start.model, communicator)
         self._drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *self._drafter.backends]
@@ -57,6 +64,7 @@ class Runner(ABC):
         )
         for backend in self._backends:
             backend.prepare(self.tables, size)
+        self.disk = self._open_disk(weights)
 
         self.ready = Ready(
             num_blocks=size.blocks,
@@ -70,7 +78,20 @@ class Runner(ABC):
             numbers=self.backend.describe_numbers(),
             groups=size.groups,
             expert_share=start.model.shape.expert_share,
+            disk=self.disk.sizes if self.disk else DiskCache(),
         )
+
+    def _open_disk(self, weights: list[Stamp]) -> DiskThread | None:
+        """Returns None if the disk is off, the weights are dummies, or nothing would be reused."""
+        start = self._start
+        if not weights or not start.config.enable_prefix_caching or start.model.shape.is_encoder:
+            return None
+        try:
+            folder = kv_folder()
+        except RuntimeError:
+            logger.warning("There is no home folder, so no KV is kept. Set CAMSHAFT_KV_DIR.")
+            return None
+        return DiskThread(folder, identify(start, weights, self._backends), self._backends)
 
     def _size_caches(self, steps_in_flight: int) -> capacity.CacheSize:
         """Size the caches alike on all ranks, by the least memory and the largest need."""
@@ -95,6 +116,8 @@ class Runner(ABC):
 
     def launch(self, step: Step) -> RunningStep:
         started = time.perf_counter()
+        if self.disk and step.cancelled_transfer:
+            self.disk.cancel(step.cancelled_transfer)
         self.tables.apply(step)
         for backend in self._backends:
             backend.copy_blocks(step.copies)

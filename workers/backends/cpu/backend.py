@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
+import numba
 import numpy as np
 
 from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.batch import Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.cpu import products
-from camshaft.workers.backends.cpu.codegen.host import padded
+from camshaft.workers.backends.cpu.codegen.host import FEATURES, padded
 from camshaft.workers.backends.cpu.kernels import kv_cache, operation, sampler
 from camshaft.workers.backends.cpu.kernels.linear import Epilogue, LinearArguments
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.program import Interpreter, StepArrays
 from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
-from camshaft.workers.backends.interface import Backend
+from camshaft.workers.backends.interface import Backend, Bytes
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.slots import SlotTables
@@ -77,6 +78,19 @@ class CpuBackend(Recorder, Backend):
         }
         used = " and ".join(sorted({names.get(each, "float32") for each in formats}))
         return f"{used} arithmetic and a {self.arithmetic.cache_name} KV cache"
+
+    def describe_device(self) -> str:
+        return f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {np.__version__}"
+
+    def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
+        target[:] = self._bytes_of(block, is_state)
+
+    def import_block(self, block: int, is_state: bool, source: Bytes) -> None:
+        self._bytes_of(block, is_state)[:] = source
+
+    def _bytes_of(self, block: int, is_state: bool) -> Bytes:
+        memory = self.states if is_state else self.cache
+        return memory.view(np.uint8).reshape(-1, self.block_bytes(is_state))[block]
 
     def _record_head(self, hidden: Buffer) -> Buffer:
         cap = self.shape.final_logit_softcapping

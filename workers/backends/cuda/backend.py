@@ -3,6 +3,7 @@
 Sampled tokens stay in a table on the device, so the next step can be launched before they arrive.
 """
 
+import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from camshaft.protocol.cache_groups import NO_BLOCK
@@ -26,12 +28,13 @@ from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import (
     Arrays,
     Download,
+    Event,
     Tensors,
     allocate_host_tier,
     record_event,
     upload,
 )
-from camshaft.workers.backends.interface import Backend
+from camshaft.workers.backends.interface import Backend, Bytes
 from camshaft.workers.capacity import CacheSize, Memory
 from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.slots import SlotTables
@@ -49,6 +52,8 @@ class CudaBackend(CudaOps, Backend):
     is_asynchronous = is_interruptible = True
     steps_in_flight = 2
     _gate: LayerGate | None = None  # set only while a step that can be interrupted is launched
+    # Follows work that may still use a block although its step has returned, as an interrupted one.
+    _unreported: Event | None = None
 
     def describe_numbers(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} arithmetic"
@@ -101,6 +106,8 @@ class CudaBackend(CudaOps, Backend):
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         with making_room_for("the KV cache and the graphs", "lower gpu_memory_utilization"):
             self._allocate(tables, size)
+            self._unreported = record_event(self.device)  # the caches are still being zeroed
+            self._disk_stream = torch.cuda.Stream(self.device) if self.on_gpu else None
             if not self.config.enforce_eager and not self.shape.pooler:
                 most_rows = min(self.config.max_num_seqs, self.config.token_budget)
                 self._graphs = Graphs(most_rows, self._make_graph)
@@ -114,6 +121,29 @@ class CudaBackend(CudaOps, Backend):
                 on_host.copy_(on_device, non_blocking=True)
             else:
                 on_device.copy_(on_host, non_blocking=True)
+        if copies:
+            self._unreported = record_event(self.device)
+
+    def describe_device(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.on_gpu else "interpreter"
+        return f"{name} {self.dtype} {torch.__version__} {triton.__version__}"
+
+    def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
+        self._copy_beside_steps(torch.from_numpy(target), self._bytes_of(block, is_state))
+
+    def import_block(self, block: int, is_state: bool, source: Bytes) -> None:
+        if self._unreported:
+            self._unreported.synchronize()
+        self._copy_beside_steps(self._bytes_of(block, is_state), torch.from_numpy(source))
+
+    def _bytes_of(self, block: int, is_state: bool) -> Tensor:
+        return (self.states if is_state else self.cache)[block].view(-1).view(torch.uint8)
+
+    @torch.inference_mode()
+    def _copy_beside_steps(self, target: Tensor, source: Tensor) -> None:
+        """Copy and wait, on a stream of its own, where it doesn't queue behind the steps."""
+        with torch.cuda.stream(self._disk_stream) if self.on_gpu else contextlib.nullcontext():
+            target.copy_(source)
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Launched[Samples]:
@@ -214,6 +244,7 @@ class CudaBackend(CudaOps, Backend):
         try:
             return self._forward(batch, inputs)
         except Interrupted:
+            self._unreported = record_event(self.device)
             return None
         finally:
             self._gate = None
