@@ -52,10 +52,12 @@ def _run(frontend: zmq.Socket[bytes], executor: Executor) -> None:
             frontend.send(encode(reply))
 
 
-def _wait(sources: list[zmq.Socket[bytes] | int], spin_seconds: float, wake_at: float | None) -> set[object]:
+def _wait(
+    sources: list[zmq.Socket[bytes] | int], spin_seconds: float, wake_at: float | None
+) -> set[object]:
     watched = [(source, zmq.POLLIN) for source in sources]
     spin_until = time.monotonic() + spin_seconds
-    events = []
+    events: list[tuple[object, int]] = []
     while not events and time.monotonic() < spin_until:
         events = zmq.zmq_poll(watched, 0)
     if not events:

@@ -44,7 +44,13 @@ class PrefixCache:
         # A block's key is the hash of its logical block, followed by its group.
         self._suffixes = [group.to_bytes(2) for group in range(groups.count)]
 
-    def find(self, request: Request, first: int = 0, uses_host: bool = False, on_disk: Container[bytes] = ()) -> Prefix:
+    def find(
+        self,
+        request: Request,
+        first: int = 0,
+        uses_host: bool = False,
+        on_disk: Container[bytes] = (),
+    ) -> Prefix:
         """Find the longest prefix to resume from. The request has `first` logical blocks."""
         groups = self._groups
         pool = self._pool
@@ -88,7 +94,9 @@ class PrefixCache:
 
     def add(self, request: Request, table: list[int], logical_blocks: range) -> None:
         for logical in logical_blocks if self.is_on else ():
-            for index, key in enumerate(self.keys_of(request, logical), logical * self._groups.count):
+            for index, key in enumerate(
+                self.keys_of(request, logical), logical * self._groups.count
+            ):
                 self._pool.index(key, table[index])
 
     def _gather(self, request: Request, first: int, end: int) -> Prefix:

@@ -21,7 +21,12 @@ from camshaft.workers.backends.interface import (
     Experts,
     Norm,
 )
-from camshaft.workers.backends.reference_delta_rule import State, pack_snapshot, run_request, unpack_snapshot
+from camshaft.workers.backends.reference_delta_rule import (
+    State,
+    pack_snapshot,
+    run_request,
+    unpack_snapshot,
+)
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros

@@ -40,7 +40,8 @@ def identify(start: Start, weights: list[Stamp], backends: Sequence[Backend]) ->
         (each.shape, each.shard, each.cache_groups, each.layout.state_size, each.describe_device())
         for each in backends
     ]
-    facts = __version__, weights, settings, config.block_size, models
+    tensors = [each and each.gguf_tensors for each in (start.model, start.draft_model)]
+    facts = __version__, weights, tensors, settings, config.block_size, models
     digest = hashlib.sha256(msgspec.json.encode(facts))
     for package in (protocol, workers):  # a checkout changes without a new version
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):

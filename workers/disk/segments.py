@@ -1,8 +1,8 @@
 """Keeps one rank's blocks, or its snapshots, in a few large files.
 
 A *segment* is a table of keys and checksums, followed by records of one size. A record is written
-before its entry, and neither is ever changed. Nothing is synced: the checksum covers the record, its
-key and the engine's identity, so whatever a crash or anybody else leaves behind is noticed.
+before its entry, and neither is ever changed. Nothing is synced: the checksum covers the record,
+its key and the engine's identity, so whatever a crash or anybody else leaves behind is noticed.
 """
 
 import contextlib

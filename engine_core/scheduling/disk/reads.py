@@ -1,8 +1,8 @@
 """Requests that wait for their prefixes to come from the disk.
 
-Such a request is admitted as if its prefix were cached, and gets no tokens until it is. Blocks enter
-the prefix cache as they arrive. So whenever a read can't go on, the request simply returns to the
-queue, and its next admission finds all that there is by then.
+Such a request is admitted as if its prefix were cached, and gets no tokens until it is. Blocks
+enter the prefix cache as they arrive. So whenever a read can't go on, the request simply returns to
+the queue, and its next admission finds all that there is by then.
 """
 
 from collections import deque

@@ -1,8 +1,8 @@
 """Orders transfers to and from the disk: one small one at a time, reads first, and by priority.
 
 A transfer runs beside the steps, and holds no block. If the scheduler takes one of its blocks back,
-the next step cancels the transfer, and workers obey that before they run the step. So neither a step
-nor an allocation ever waits for the disk.
+the next step cancels the transfer, and workers obey that before they run the step. So neither a
+step nor an allocation ever waits for the disk.
 """
 
 from collections.abc import Iterable, Iterator
@@ -58,7 +58,7 @@ class DiskTier:
         self._rest_until = 0.0
 
     def end_waits(self, now: float) -> None:
-        """Return requests to the queue that should wait no longer. Call it before planning steps."""
+        """Requeue the requests that should wait no longer. Call it before planning steps."""
         self.reads.end_waits(now - self._in_flight.sent if self._in_flight else 0.0, now)
 
     def plan(self, now: float, steps_in_flight: int) -> Transfer | None:
@@ -88,7 +88,8 @@ class DiskTier:
 
     def commit(self, answer: Transferred, now: float) -> None:
         """Take one rank's answer. The transfer has ended once all have answered."""
-        assert (flight := self._in_flight)
+        flight = self._in_flight
+        assert flight
         flight.answers.append(answer)
         if len(flight.answers) < self._config.tensor_parallel_size:
             return

@@ -106,7 +106,7 @@ class DiskWrites:
         points = [point for point in sorted(request.resume_points) if first < point <= end]
         interval = max(POINT_INTERVAL // size, 1)
         if has_ended or (request.has_output and first // interval < end // interval):
-            # Not at the very end, since the next turn may differ in its last tokens.
-            candidates = request.latest_snapshots if groups.num_states else [end - 1]
-            points += [point for point in candidates if point < end][-1:]
+            # The next turn may differ in the last tokens, so the very end alone won't do.
+            earlier = [point for point in request.latest_snapshots if point < end]
+            points += earlier[-1:] if groups.num_states else [end - 1, end]
         return [point for point in points if point * size >= MIN_TOKENS]

@@ -11,10 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 from camshaft.engine_core.request import Request
+from camshaft.engine_core.scheduling.disk import reads, writes
+from camshaft.engine_core.scheduling.disk.tier import DiskTier
 from camshaft.engine_core.scheduling.plan import Plan
 from camshaft.engine_core.scheduling.policies.alarms import Aging
 from camshaft.protocol.cache_groups import CacheGroups
-from camshaft.protocol.messages import Drafting, Pooling
+from camshaft.protocol.messages import DiskCache, Drafting, Pooling
 from tests.engine_core.simulator.fake_worker import VOCAB
 from tests.engine_core.simulator.rig import Rig
 from tests.engine_core.simulator.rules import StepCheck
@@ -69,6 +71,16 @@ RARE_BRANCHES = {
     "stop",
     "victim before the cursor",
 }
+DISK_BRANCHES = {
+    "a read was cancelled",
+    "a record was lost",
+    "a transfer was held back",
+    "a write was cancelled",
+    "read a block",
+    "read a snapshot",
+    "the disk was too slow",
+    "waited for another's read",
+}
 
 
 def random_groups(rng, blocks_in_flight, depth):
@@ -77,7 +89,7 @@ def random_groups(rng, blocks_in_flight, depth):
     return CacheGroups(full, windowed, rng.choice([1, 2, 5]), blocks_in_flight, states)
 
 
-def random_rig(rng, depth):
+def random_rig(rng, depth, disk):
     block_size, max_model_len = rng.choice([1, 2, 4, 16]), rng.randint(8, 64)
     drafting = rng.choice([Drafting(), Drafting(rng.randint(1, 5), rng.randint(0, 3))])
     drafting = replace(drafting, makes_offers=not drafting.extra_rows)
@@ -88,6 +100,7 @@ def random_rig(rng, depth):
         blocks=int(fewest_blocks * rng.choice([1, 1.2, 1.5, 2, 8])),
         groups=groups,
         depth=depth,
+        disk=disk,
         max_model_len=max_model_len,
         drafting=drafting,
         host_blocks=rng.choice([0, 2, 100]),
@@ -149,7 +162,8 @@ def check_shedding(rig, before, left, newcomer):
 def interrupt_at_random(rig, rng, seen):
     """Workers may see it at any of the steps in flight, or at none."""
     if last := rig.scheduler.interrupt():
-        first = rig.scheduler.waiting.first()
+        heads = [rig.scheduler.waiting.first(), *rig.scheduler.disk.reads.unblocked]
+        first = min(filter(None, heads), key=lambda request: request.priority)
         assert rig.ready.is_interruptible and first.priority < rig.config.bulk_priority
         assert all(first.priority < plan.priority for plan in rig.in_flight)
         while rig.in_flight:
@@ -167,10 +181,26 @@ def abort_at_random(rig, rng, seen):
     rig.abort(name)
 
 
-def simulate(seed, seen, pooling_rate=0):
+def use_disk_at_random(rig, rng, seen):
+    disk = rig.disk
+    if rng.random() < (0.02 if disk.is_stuck else 0.01):
+        disk.is_stuck = not disk.is_stuck
+    if disk.records and rng.random() < 0.05:
+        del disk.records[rng.choice(list(disk.records))]
+    if rng.random() < 0.01:
+        rig.crash()
+    for _ in range(rng.choice([1, 1, 3, 30])):
+        rig.move_record()
+    tier = rig.scheduler.disk
+    seen["waited for another's read"] += bool(tier.reads._followers)
+    seen["the disk was too slow"] += tier.reads._too_slow_until > rig.now
+    seen["a transfer was held back"] += bool(tier.wake_at and not disk.transfer)
+
+
+def simulate(seed, seen, pooling_rate=0, disk=None):
     rng = random.Random(seed)
     depth, to_add = rng.randint(1, 3), rng.randint(2, 25)
-    rig = random_rig(rng, depth)
+    rig = random_rig(rng, depth, disk)
     rig.worker.patchy, rig.worker.acceptance = rng.random() < 0.5, rng.choice([0.3, 0.6, 0.95])
     if seed % 4 == 0:  # so that even a short prompt is too much beside a stream
         rig.worker.clock = lambda work: 0.002 + 0.004 * work.rows
@@ -195,6 +225,8 @@ def simulate(seed, seen, pooling_rate=0):
         if rng.random() < 0.002:
             rig.crash()
             seen["crash"] += 1
+        if disk:
+            use_disk_at_random(rig, rng, seen)
         interrupt_at_random(rig, rng, seen)
         dispatched = False
         if len(rig.in_flight) < depth:
@@ -210,6 +242,7 @@ def simulate(seed, seen, pooling_rate=0):
     rig.finish()
     # For each run alone, since a total over many would hide one that went round in circles.
     assert rig.rows_spent() <= (MOST_TIMES_COMPUTED + rig.crashes) * rig.rows_once(), "waste"
+    seen.update(rig.disk.counts if disk else ())
     seen["copied back from the host"] += rig.worker.blocks_loaded
     for number, ending in rig.endings.items():
         if ending == "stop" and isinstance(rig.added[number].task, Pooling):
@@ -241,6 +274,51 @@ def test_every_schedule_gives_the_sequential_answer():
     # These settings are harsh on purpose, and many leave no room for snapshots.
     for cache in ("plain", "windowed", "recurrent"):
         assert seen[cache, "spent"] < 1.2 * seen[cache, "needed"]
+
+
+@pytest.fixture
+def eager_disk(monkeypatch):
+    """Lowers the disk's thresholds to suit these short prompts."""
+    monkeypatch.setattr(reads, "MIN_TOKENS", 2)
+    monkeypatch.setattr(reads, "MIN_SHARED_BLOCKS", 2)
+    monkeypatch.setattr(reads, "_SLOW_DISK_SECONDS", 0.5)
+    monkeypatch.setattr(writes, "MIN_TOKENS", 2)
+    monkeypatch.setattr(writes, "POINT_INTERVAL", 8)
+
+
+def simulate_with_disks(seeds):
+    seen = Counter()
+    for seed in range(seeds):
+        try:
+            simulate(seed, seen, (0, 0, 0, 0.2)[seed % 4], DiskCache(1 << 18, 1 << 18))
+        except Exception as error:
+            error.add_note(f"seed {seed}, with a disk")
+            raise
+    return seen
+
+
+@pytest.mark.usefixtures("eager_disk")
+def test_a_disk_that_sticks_and_loses_records_changes_no_answer():
+    seen = simulate_with_disks(SEEDS // 5)
+    assert {branch: seen[branch] for branch in DISK_BRANCHES if seen[branch] < 5} == {}
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("eager_disk")
+@pytest.mark.parametrize("fault", ["no cancelling", "reading beside earlier steps"])
+def test_the_simulator_notices_a_transfer_that_races_a_step(monkeypatch, fault):
+    note_step, choose = DiskTier.note_step, reads.DiskReads.choose
+
+    def note_without_cancelling(tier, step):
+        note_step(tier, step)
+        step.cancelled_transfer = 0
+
+    if fault == "no cancelling":
+        monkeypatch.setattr(DiskTier, "note_step", note_without_cancelling)
+    else:
+        monkeypatch.setattr(reads.DiskReads, "choose", lambda self, _: choose(self, 0))
+    with pytest.raises(AssertionError):
+        simulate_with_disks(1000)
 
 
 def test_the_simulator_notices_an_uncorrected_cursor(monkeypatch):

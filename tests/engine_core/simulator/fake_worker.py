@@ -60,7 +60,7 @@ class FakeWorker:
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
         self.rows_computed = self.rows_spent = self.blocks_loaded = 0
-        self.dropped_through = 0
+        self.dropped_through = self.cancelled_transfer = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
         self.draft_turn_seconds = 0.0
         self.clock = step_seconds
@@ -76,6 +76,7 @@ class FakeWorker:
             step.block_slots, step.block_indexes, step.block_ids, strict=True
         ):
             self.tables[slot][index] = block
+        self.cancelled_transfer = step.cancelled_transfer or self.cancelled_transfer
         for copy in step.copies:
             self._copy(copy)
         self.rows_spent += sum(step.num_tokens)

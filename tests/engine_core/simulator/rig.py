@@ -10,12 +10,14 @@ from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.messages import (
     NO_LOGPROBS,
     AddRequest,
+    DiskCache,
     Drafting,
     Pooling,
     Ready,
     Sampling,
     Tenant,
 )
+from tests.engine_core.simulator.fake_disk import FakeDisk
 from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of, pool
 
 
@@ -29,6 +31,7 @@ class Rig:
         is_interruptible=False,
         groups=None,
         depth=1,
+        disk=None,
         **settings,
     ):
         self.config = EngineConfig(model="fake", **{"max_slowdown": None} | settings)
@@ -37,8 +40,10 @@ class Rig:
         self.ready = Ready(
             *(blocks, self.max_model_len, depth, self.drafting, host_blocks, is_interruptible),
             groups=groups or CacheGroups(),
+            disk=disk or DiskCache(),
         )
         self.worker = FakeWorker(self.config.block_size, self.max_model_len, self.ready.groups)
+        self.disk = FakeDisk(self.worker) if disk else None
         self.now, self.crashes = 0.0, 0
         self._start_scheduler()
         self.added, self.ids, self.aborted = {}, {}, set()
@@ -48,6 +53,8 @@ class Rig:
     def _start_scheduler(self):
         self.scheduler = Scheduler(self.config, self.ready)
         self.in_flight = self.scheduler.in_flight
+        if self.disk:
+            self.scheduler.disk.commit(self.disk.restart(), self.now)
 
     def crash(self):
         """Lose the scheduler and all KV, and send each live request again as the journal does."""
@@ -138,10 +145,40 @@ class Rig:
         return result
 
     def step(self):
-        granted = self.dispatch()
-        if granted:
-            self.complete()
+        """Run the next step, if need be after waiting for the disk, which also works beside it."""
+        while not (granted := self.dispatch()):
+            if not self.disk or not self.wait_for_disk():
+                return granted
+        began = self.now
+        result = self.complete()
+        if self.disk:
+            self.now = began
+            while self.now < began + result.seconds and self.move_record():
+                pass
+            self.now = began + result.seconds
         return granted
+
+    def move_record(self):
+        """Let the disk move one record, as the core's loop would. Returns whether it had one."""
+        scheduler, disk = self.scheduler, self.disk
+        scheduler.disk.end_waits(self.now)
+        if transfer := scheduler.plan_transfer(self.now):
+            disk.begin(transfer)
+        if not disk.transfer or disk.is_stuck:
+            return False
+        self.now += disk.record_seconds
+        if answer := disk.move_one():
+            scheduler.disk.commit(answer, self.now)
+        return True
+
+    def wait_for_disk(self):
+        """Returns False if nothing would ever wake the core's loop."""
+        waiting = len(self.scheduler.waiting)
+        if self.move_record() or len(self.scheduler.waiting) > waiting:
+            return True
+        if (wake_at := self.scheduler.disk.wake_at) is not None:
+            self.now = wake_at + 1e-6
+        return wake_at is not None
 
     def receive(self, outputs):
         for output in outputs:

@@ -349,7 +349,7 @@ class StepCheck:
         written += [each.state for lease in leases for each in chain(*lease.snapshots)]
         assert len(read) + len(written) == len({*read, *written}) == pool.num_blocks - pool.num_free
         for lease in self.admitted:
-            if lease.confirmed:
+            if lease.confirmed and not lease.waits_for_disk:
                 source = "its own state" if lease.request in self.was_paused else "a snapshot"
                 self.seen[f"resumed from {source}"] += 1
         self.seen["a snapshot among drafts"] += any(

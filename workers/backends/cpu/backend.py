@@ -90,7 +90,7 @@ class CpuBackend(Recorder, Backend):
 
     def _bytes_of(self, block: int, is_state: bool) -> Bytes:
         memory = self.states if is_state else self.cache
-        return memory.view(np.uint8).reshape(-1, self.block_bytes(is_state))[block]
+        return memory.view(np.uint8).reshape(-1, self.block_bytes(is_state))[block, :]
 
     def _record_head(self, hidden: Buffer) -> Buffer:
         cap = self.shape.final_logit_softcapping

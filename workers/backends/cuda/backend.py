@@ -107,7 +107,8 @@ class CudaBackend(CudaOps, Backend):
         with making_room_for("the KV cache and the graphs", "lower gpu_memory_utilization"):
             self._allocate(tables, size)
             self._unreported = record_event(self.device)  # the caches are still being zeroed
-            self._disk_stream = torch.cuda.Stream(self.device) if self.on_gpu else None
+            if self.on_gpu:
+                self._disk_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             if not self.config.enforce_eager and not self.shape.pooler:
                 most_rows = min(self.config.max_num_seqs, self.config.token_budget)
                 self._graphs = Graphs(most_rows, self._make_graph)
