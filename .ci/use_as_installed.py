@@ -80,6 +80,7 @@ def use_gguf(file: str) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAMSHAFT_RUNTIME_DIR"] = scratch  # away from the user's own daemons
+        os.environ["CAMSHAFT_KV_DIR"] = f"{scratch}/kv"
         show_versions()
         follow_the_readme()
         use_the_daemon(Path(scratch))

@@ -10,10 +10,12 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
@@ -25,15 +27,24 @@ KEYS = "first", "second"  # for benchmarks that start the server with API keys
 
 @contextlib.contextmanager
 def camshaft_server(
-    model: str, *flags: object, checkout: str | None = None, allows_lookup: bool = False
+    model: str,
+    *flags: object,
+    checkout: str | None = None,
+    allows_lookup: bool = False,
+    kv_folder: Path | None = None,
 ) -> Iterator["OwnServer"]:
-    """`checkout` is another version of Camshaft to run, in place of the installed one."""
+    """`checkout` is another version of Camshaft to run, in place of the installed one.
+
+    KV on the disk goes to `kv_folder`, or else to a temporary folder.
+    """
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
+    environment["CAMSHAFT_KV_DIR"] = str(kv_folder or scratch.name)
     name = f"benchmark-{uuid.uuid4().hex[:8]}"
     command = [sys.executable, "-P", "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
     command += [] if allows_lookup else ["--speculative-config", json.dumps(NO_LOOKUP)]
     command += flags
-    with subprocess.Popen(
+    with scratch, subprocess.Popen(
         list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
     ) as server:
         try:

@@ -56,7 +56,7 @@ class Daemon:
         self._log = folder / "log"
         self.url, self.state = f"http://127.0.0.1:{port}", folder / "state"
         self._command = [sys.executable, "-m", "camshaft", "serve", model, "--port", port, *flags]
-        self._command += ["--name", folder.name, "--state-dir", self.state]
+        self._command += ["--name", folder.name, "--state-dir", self.state, "--kv-disk-bytes", 0]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.start()
 

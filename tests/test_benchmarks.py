@@ -19,6 +19,8 @@ RUNS = {
     "chaos.py": r"after each wave",
     "contention.py --rounds 1 --cases slots --chart chart.svg": r"slots \| \d",
     "costly_requests.py --model {tiny} --samples 1": r"\| `echo`.*400",
+    "disk.py --rounds 1 --computations 1": r"token while KV is written.* \| \d",
+    "disk.py --mooncake trace.jsonl": r"with the disk \| [1-9]",
     "embeddings.py throughput --rounds 1 --peers sentence-transformers": r"cosine >= (0.99|1)",
     "embeddings.py queries --rounds 1": r"indexing: \d",
     "everyday.py --rounds 1": r"1,000-token opening \| \d",
@@ -56,6 +58,9 @@ def test_a_tiny_run(command, tiny_model, tmp_path):
     times = (datetime(2023, 11, 16) + timedelta(seconds=n / 2) for n in range(24))
     rows = "".join(f"{time},300,20\n" for time in times)
     (tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")
+    conversations = (list(range(first, first + 20)) for first in (0, 20, 40, 0, 20))
+    lines = "".join(f'{{"hash_ids": {ids}}}\n' for ids in conversations)
+    (tmp_path / "trace.jsonl").write_text(lines)
     program, *arguments = shlex.split(command.format(tiny=tiny_model))
     environment = os.environ | {"REHEARSE": "1"}
     done = run(sys.executable, BENCHMARKS / program, *arguments, cwd=tmp_path, env=environment)
