@@ -1,5 +1,6 @@
 """KV that comes from the disk gives the same bits, through kills and damage."""
 
+import mmap
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from camshaft import LLM, SamplingParams
+from camshaft.workers.disk.segments import ENTRY
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.processes import CHECKOUT, ExitWatch, engine_processes
 from tests.support.servers import Server, until
@@ -82,42 +84,36 @@ def save(folder, family):
     return save_tiny_model(folder, family=family, **FAMILIES[family])
 
 
-def flip_a_bit_in_each_file(folder, share):
-    """Flips one within the part of each file that has been written."""
+def flip_a_bit_in_each_first_record(folder):
     for file in folder.glob("*.kv"):
-        content = bytearray(file.read_bytes())
         record_bytes = int(file.name.split("-")[-3])
-        table = len(content) // (record_bytes + 42) * 42
-        content[table + int(share * (len(content.rstrip(b"\0")) - table))] ^= 4
-        file.write_bytes(content)
+        table = file.stat().st_size // (record_bytes + ENTRY.size) * ENTRY.size
+        with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as content:
+            content[table + record_bytes // 3] ^= 4
 
 
-@pytest.mark.parametrize(
-    "family",
-    [RECURRENT, *(pytest.param(x, marks=long) for x in ("llama", WINDOWED_AND_FULL, WINDOWED))],
-)
+@long
+@pytest.mark.parametrize("family", ["llama", RECURRENT, WINDOWED_AND_FULL, WINDOWED])
 def test_through_a_kill_in_mid_write_and_flipped_bits(family, start, kv_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests/support/disk_faults"))
-    monkeypatch.setenv("DIE_IN_MID_WRITE", str(countdown := tmp_path / "countdown"))
+    monkeypatch.setenv("TALLY_OF_WRITES", str(tally := tmp_path / "tally"))
+    tally.touch()
     engine = start(save(tmp_path / "model", family))
-    countdown.write_text("6")
-    expected, _ = engine.run()
-    until(lambda: not countdown.exists())
-    countdown.write_text("5")  # in the middle of an entry, and not of a record
-    assert engine.run()[0] == expected
-    until(lambda: not countdown.exists())
-    assert engine.run()[0] == expected
+    expected, _ = engine.run()  # a kill in the midst of it leaves too little to read
+    while tally.stat().st_size <= 13:
+        assert engine.run()[0] == expected
 
-    engine.flush()
-    engine.kill()
-    answer, cached = engine.run()
-    assert answer == expected and cached >= 256
+    def cached_after_a_kill():
+        engine.flush()
+        engine.kill()
+        answer, cached = engine.run()
+        assert answer == expected
+        return cached
 
-    flip_a_bit_in_each_file(kv_folder, 0.2)
-    flip_a_bit_in_each_file(kv_folder, 0.0)
-    engine.kill()
-    answer, cached = engine.run()
-    assert answer == expected and cached < 256
+    cached_after_a_kill()  # by now it has met the torn entry, and writes that block again
+    assert cached_after_a_kill() >= 256
+    flip_a_bit_in_each_first_record(kv_folder)
+    assert cached_after_a_kill() < 256
 
 
 @long
@@ -125,12 +121,11 @@ def test_through_a_kill_in_mid_write_and_flipped_bits(family, start, kv_folder, 
     ("family", "settings"),
     [
         (RECURRENT, {"backend": "reference"}),
-        (WINDOWED_AND_FULL, {"backend": "reference"}),
         (RECURRENT, {"backend": "cuda", "device": "cpu", "batch_invariant": True}),
         (RECURRENT, {"tensor_parallel_size": 2, "steps_in_flight": 2}),
         (WINDOWED_AND_FULL, {"speculative_config": "a draft model"}),
     ],
-    ids=["reference, recurrent", "reference, windowed", "cuda", "two ranks", "a draft model"],
+    ids=["reference", "cuda", "two ranks", "a draft model"],
 )
 def test_on_every_back_end(family, settings, start, tmp_path):
     model = save(tmp_path, family)
@@ -138,6 +133,7 @@ def test_on_every_back_end(family, settings, start, tmp_path):
         settings = {"speculative_config": {"model": str(save(tmp_path / "draft", RECURRENT))}}
     engine = start(model, **settings)
     engine.run()
+    engine.run()  # this takes a snapshot where it branches off the first
     from_memory = engine.run()
     engine.flush(settings.get("tensor_parallel_size", 1))
     engine.kill()

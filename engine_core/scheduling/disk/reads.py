@@ -14,6 +14,7 @@ from camshaft.engine_core.cache.prefixes import Prefix
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.scheduling.policies.step_cost import StepCost, Work
 from camshaft.engine_core.scheduling.waiting import WaitingQueue
+from camshaft.protocol.messages import DiskCache
 from camshaft.protocol.transfers import STATE_SUFFIX
 
 MIN_TOKENS = 64  # a read must save this many
@@ -22,7 +23,7 @@ MIN_SHARED_BLOCKS = 16  # a request waits for another's read if it wants this ma
 _PATIENCE_SHARE = 0.1
 _MIN_PATIENCE_SECONDS = 0.5
 _MAX_PATIENCE_SECONDS = 3.0
-_UNMEASURED_TOKEN_SECONDS = 0.001
+_UNMEASURED_BYTES_PER_SECOND = 25e6  # KV that a few cores compute, until a step has been timed
 _SLOW_DISK_SECONDS = 60.0  # no read begins for this long after one was too slow
 
 
@@ -48,12 +49,18 @@ class Read:
 
 class DiskReads:
     def __init__(
-        self, on_disk: set[bytes], holdings: Holdings, waiting: WaitingQueue, cost: StepCost
+        self,
+        on_disk: set[bytes],
+        holdings: Holdings,
+        waiting: WaitingQueue,
+        cost: StepCost,
+        sizes: DiskCache,
     ) -> None:
         self._on_disk = on_disk
         self._holdings = holdings
         self._waiting = waiting
         self._cost = cost
+        self._sizes = sizes
         self._reads: list[Read] = []
         self._followers: list[Lease] = []  # they wait for blocks that another is reading
         self._too_slow_until = 0.0
@@ -84,9 +91,8 @@ class DiskReads:
             unread.append(Unread(prefix.state_on_disk, lease.states[0], prefix.tokens // size - 1))
         if unread:
             first = unread[0].logical * size
-            tokens = prefix.tokens - first
-            saved = self._cost.predict(Work().plus(first, tokens))
-            saved = saved or tokens * _UNMEASURED_TOKEN_SECONDS
+            saved = self._cost.predict(Work().plus(first, prefix.tokens - first))
+            saved = saved or len(unread) * self._sizes.block_bytes / _UNMEASURED_BYTES_PER_SECOND
             patience = max(_PATIENCE_SHARE * saved, _MIN_PATIENCE_SECONDS)
             patience = min(patience, _MAX_PATIENCE_SECONDS)
             self._reads.append(Read(lease, unread, self.last_step, saved / len(unread), patience))

@@ -46,7 +46,7 @@ class DiskTier:
         cost: StepCost,
     ) -> None:
         self.keys: set[bytes] = set()  # those that every rank has on the disk
-        self.reads = DiskReads(self.keys, holdings, waiting, cost)
+        self.reads = DiskReads(self.keys, holdings, waiting, cost, sizes)
         self.writes = DiskWrites(self.keys, holdings, cost, sizes, config.bulk_priority)
         self.wake_at: float | None = None  # when to call `end_waits` and `plan` at the latest
         self._config = config

@@ -9,16 +9,15 @@ from pathlib import Path
 runpy.run_path(str(Path(__file__).parents[1] / "steady_clock" / "sitecustomize.py"))
 
 if "camshaft.workers" in sys.orig_argv:
-    countdown = Path(os.environ["DIE_IN_MID_WRITE"])  # holds the number of writes to let through
+    tally = Path(os.environ["TALLY_OF_WRITES"])  # it grows by a byte for each, through restarts
     pwrite = os.pwrite
 
     def pwrite_or_die(file, data, offset):
-        if countdown.exists():
-            if not (left := int(countdown.read_text())):
-                pwrite(file, data[: len(data) * 9 // 10], offset)
-                countdown.unlink()
-                os.kill(os.getpid(), signal.SIGKILL)
-            countdown.write_text(str(left - 1))
+        with tally.open("ab") as marks:
+            marks.write(b".")
+        if tally.stat().st_size in (7, 13):  # a record, and then an entry of the table
+            pwrite(file, data[: len(data) * 9 // 10], offset)
+            os.kill(os.getpid(), signal.SIGKILL)
         return pwrite(file, data, offset)
 
     os.pwrite = pwrite_or_die
