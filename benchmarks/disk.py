@@ -12,7 +12,6 @@ import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -45,9 +44,9 @@ def empty_the_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def kill_worker(server: OwnServer) -> None:
+def find_worker(server: OwnServer) -> psutil.Process:
     [core] = server.processes[0].children()
-    core.children()[0].kill()
+    return core.children()[0]
 
 
 async def first_token_seconds(server: OwnServer, prompt: list[int], **fields: object) -> float:
@@ -59,29 +58,33 @@ async def pause_seconds(server: OwnServer, prompt: list[int]) -> float:
     stream = asyncio.create_task(server.complete(0, 64, timing, prompt=prompt))
     while len(timing.chunks) < 8 and not stream.done():  # noqa: ASYNC110
         await asyncio.sleep(0.01)
-    kill_worker(server)
+    find_worker(server).kill()
     await stream
     return max(later - earlier for earlier, later in pairwise(timing.chunks))
 
 
-async def chats_while(server: OwnServer, goes_on: Callable[[], bool]) -> list[Timing]:
-    """The first chat, and further ones that ended while the condition held."""
-    chats = [await server.complete(*CHAT)]
-    while goes_on():
+async def chats_during(server: OwnServer, counter: str) -> list[Timing]:
+    """Chat until one of the worker's I/O counters stands still. Returns the chats it overlapped."""
+    worker = find_worker(server)
+    chats = []
+    while True:
+        before = getattr(worker.io_counters(), counter)
         chats.append(await server.complete(*CHAT))
-    return chats[:-1] or chats
+        if getattr(worker.io_counters(), counter) < before + 1e6:
+            return chats[:-2] or chats  # the transfers ended within the last but one
 
 
 async def time_chats(server: OwnServer, prompt: list[int], folder: Path) -> dict[str, list[Timing]]:
     async def idle_chats() -> list[Timing]:
         return [await server.complete(*CHAT) for _ in range(sized(6, 1))]
 
-    kill_worker(server)  # so that the prompt is only on the disk
+    find_worker(server).kill()  # so that the prompt is only on the disk
     await server.complete(*CHAT)
     chats = {"idle": await idle_chats()}
     reading = asyncio.create_task(first_token_seconds(server, prompt, priority=BULK))
-    await asyncio.sleep(0.03)
-    chats["read"] = await chats_while(server, lambda: not reading.done())
+    await asyncio.sleep(0.02)  # for it to be admitted
+    chats["read"] = await chats_during(server, "read_chars")
+    await reading
     chats["idle"] += await idle_chats()
 
     # The next write shows the engine that all is gone. The prompt's next use writes it all again.
@@ -89,13 +92,7 @@ async def time_chats(server: OwnServer, prompt: list[int], folder: Path) -> dict
     await server.complete(WORTH_WRITING, 1)
     wait_until_written(folder)
     await first_token_seconds(server, prompt)
-    sizes = [-1]
-
-    def is_growing() -> bool:
-        sizes.append(bytes_in(folder))
-        return sizes[-1] > sizes[-2]
-
-    chats["written"] = await chats_while(server, is_growing)
+    chats["written"] = await chats_during(server, "write_chars")
     wait_until_written(folder)
     return chats
 
@@ -109,7 +106,9 @@ async def measure(model: str, rounds: int, computations: int, folder: Path) -> N
     computing = []
     with camshaft_server(model, kv_folder=folder) as server:
         for _ in range(computations):
-            computing.append(await first_token_seconds(server, prompt := random_prompt(CONVERSATION)))
+            computing.append(
+                await first_token_seconds(server, prompt := random_prompt(CONVERSATION))
+            )
         crash(server)
     size = bytes_in(folder) / computations / 1e6
     print(f"| {CONVERSATION:,} tokens ({size:.0f} MB), computed, s | {summary(computing, 2)} | |")

@@ -44,9 +44,12 @@ def camshaft_server(
     command = [sys.executable, "-P", "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
     command += [] if allows_lookup else ["--speculative-config", json.dumps(NO_LOOKUP)]
     command += flags
-    with scratch, subprocess.Popen(
-        list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
-    ) as server:
+    with (
+        scratch,
+        subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
+        ) as server,
+    ):
         try:
             log = ""
             while not (url := re.search(r"http://[\d.:]+", log)):

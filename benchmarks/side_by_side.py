@@ -140,7 +140,9 @@ def main() -> None:
     with contextlib.ExitStack() as servers:
         ours = {
             f"Camshaft {flags}".strip(): servers.enter_context(
-                camshaft_server(model, "--max-num-seqs", SLOTS, "--kv-disk-bytes", 0, *shlex.split(flags))
+                camshaft_server(
+                    model, "--max-num-seqs", SLOTS, "--kv-disk-bytes", 0, *shlex.split(flags)
+                )
             )
             for flags in arguments.camshaft or [""]
         }

@@ -94,7 +94,9 @@ def flip_a_bit_in_each_first_record(folder):
 
 @long
 @pytest.mark.parametrize("family", ["llama", RECURRENT, WINDOWED_AND_FULL, WINDOWED])
-def test_through_a_kill_in_mid_write_and_flipped_bits(family, start, kv_folder, tmp_path, monkeypatch):
+def test_through_a_kill_in_mid_write_and_flipped_bits(
+    family, start, kv_folder, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests/support/disk_faults"))
     monkeypatch.setenv("TALLY_OF_WRITES", str(tally := tmp_path / "tally"))
     tally.touch()
@@ -141,15 +143,12 @@ def test_on_every_back_end(family, settings, start, tmp_path):
 
 
 @long
-def test_other_weights_settings_and_salts_share_nothing(start, model_copy):
+def test_other_weights_and_settings_share_nothing(start, model_copy):
     engine = start(model_copy)
     engine.run()
     engine.flush()
     assert start(model_copy, dtype="float32").run()[1] == 0
-    same = start(model_copy, max_num_seqs=3, max_model_len=300)
-    salted = {"prompt_token_ids": PROMPT, "cache_salt": "mine"}
-    assert same.llm.generate([salted], PARAMS)[0].num_cached_tokens == 0
-    assert same.run()[1] == 272
+    assert start(model_copy, max_num_seqs=3, max_model_len=300).run()[1] == 272
 
     before = (weights := model_copy / "model.safetensors").stat()
     with weights.open("r+b") as file:
@@ -185,6 +184,8 @@ def test_a_daemon_keeps_kv_by_default(tiny_model, kv_folder):
         wait_until_written(kv_folder, PROMPT)
         server.process.kill()
     with Server(tiny_model) as server:
+        salted = server.complete(**body, cache_salt="mine").json()
         second = server.complete(**body).json()
+    assert salted["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
     assert second["choices"] == first["choices"]

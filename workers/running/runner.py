@@ -48,7 +48,9 @@ class Runner(ABC):
         if start.is_restart and config.device == "cpu":  # or the kernel may kill other programs
             check_weights_fit(config, weight_bytes_by_rank(start))
         communicator.minimum(0)  # a barrier: no rank loads until all have checked the free memory
-        weights = stamp_weights(start) if config.kv_disk_bytes and config.load_format != "dummy" else []
+        weights = (
+            stamp_weights(start) if config.kv_disk_bytes and config.load_format != "dummy" else []
+        )
         self.backend = load_backend(start, start.model, communicator)
         self._drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *self._drafter.backends]

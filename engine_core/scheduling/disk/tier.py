@@ -21,7 +21,10 @@ from camshaft.protocol.transfers import STATE_SUFFIX, Transfer, Transferred
 # A transfer ends once it has this much. That bounds how long an urgent request can be disturbed.
 TRANSFER_BYTES = 4 << 20
 _MAX_KEYS = 256
-_MIN_DUTY = 0.02  # the share of one core that transfers get even if `max_slowdown` is 1
+# Beside more urgent work, transfers rest so as to use only this part of what `max_slowdown` allows.
+# Riders may use all of it as well.
+_SHARE_OF_SLOWDOWN = 0.25
+_MIN_DUTY = 0.02  # the share of one core that they get even if `max_slowdown` is 1
 
 
 @dataclass
@@ -102,9 +105,10 @@ class DiskTier:
                 self.writes.add(flight.transfer.keys, flight.priority)
         elif flight.read.is_live:
             self.reads.receive(flight.read, len(flight.transfer.keys), done, now - flight.sent)
-        # Riders already use up `max_slowdown`, so transfers get only half as much.
-        duty = max(((self._config.max_slowdown or 3) - 1) / 2, _MIN_DUTY)
-        self._rest_until = now + max(each.cpu_seconds for each in flight.answers) * (1 / duty - 1)
+        if slowdown := self._config.max_slowdown:
+            duty = max(_SHARE_OF_SLOWDOWN * (slowdown - 1), _MIN_DUTY)
+            cpu_seconds = max(each.cpu_seconds for each in flight.answers)
+            self._rest_until = now + cpu_seconds * (1 / duty - 1)
 
     def _would_disturb(self, read: Read | None) -> bool:
         """Whether work is running that isn't bulk, and is more urgent than this read or a write."""

@@ -139,12 +139,12 @@ def test_an_urgent_read_goes_first_and_then_interrupts_bulk_work():
 def test_transfers_beside_an_urgent_stream_take_a_small_share_of_its_time():
     rig = restarted_with_the_prompt_on_disk()
     rig.disk.record_seconds = 0.001
-    rig.add("stream", 10, max_tokens=200)
+    rig.add("stream", 10, max_tokens=300)
     rig.add("bulk", PROMPT, priority=10)
     began = rig.now
     while rig.request("bulk").lease is None or rig.request("bulk").lease.waits_for_disk:
         rig.step()
-    assert 0.04 < 62 * 0.001 / (rig.now - began) < 0.07
+    assert 0.02 < 62 * 0.001 / (rig.now - began) < 0.03
     rig.finish()
 
 

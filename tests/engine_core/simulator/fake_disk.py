@@ -35,7 +35,9 @@ class FakeDisk:
         places = [("state", block)] if key.endswith(STATE_SUFFIX) else places
         kind = "snapshot" if key.endswith(STATE_SUFFIX) else "block"
         if self.worker.cancelled_transfer >= self.transfer.id:
-            self.counts["a write was cancelled" if self.transfer.is_write else "a read was cancelled"] += 1
+            self.counts[
+                "a write was cancelled" if self.transfer.is_write else "a read was cancelled"
+            ] += 1
         elif self.transfer.is_write:
             self.records[key] = [memory[place] for place in places]
             self.answer.done.append(key)
