@@ -123,13 +123,12 @@ def test_through_a_kill_in_mid_write_and_flipped_bits(
     ("family", "settings"),
     [
         (RECURRENT, {"backend": "reference"}),
-        (RECURRENT, {"backend": "cuda", "device": "cpu", "batch_invariant": True}),
         (RECURRENT, {"tensor_parallel_size": 2, "steps_in_flight": 2}),
         (WINDOWED_AND_FULL, {"speculative_config": "a draft model"}),
     ],
-    ids=["reference", "cuda", "two ranks", "a draft model"],
+    ids=["reference", "two ranks", "a draft model"],
 )
-def test_on_every_back_end(family, settings, start, tmp_path):
+def test_with_other_workers(family, settings, start, tmp_path):
     model = save(tmp_path, family)
     if "speculative_config" in settings:
         settings = {"speculative_config": {"model": str(save(tmp_path / "draft", RECURRENT))}}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from camshaft import LLM, ConfigError, SamplingParams
+from camshaft.engine_core.scheduling.disk import reads, writes
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Sampling
 from tests.support.gguf_models import save_quantized_model
@@ -106,6 +107,30 @@ def test_running_ahead_and_copying_back_from_the_host(device, model):
     assert found == [result.outputs[0].token_ids for result in expected]
     assert [copy.to_host for copy in copies] == [True, False]
     assert rows < 20 + 40 + 2 * 6 + 8  # the block that went to the host wasn't computed again
+
+
+@pytest.mark.long
+def test_blocks_and_a_snapshot_come_back_from_the_disk(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(reads, "MIN_TOKENS", 16)
+    monkeypatch.setattr(writes.DiskWrites, "_is_costly", lambda self, tokens: True)
+    monkeypatch.setattr(writes, "MIN_TOKENS", 16)
+    layers = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    model = save_random_model(tmp_path, family="qwen3_5_text", **FAMILIES["qwen3_5_text"] | layers)
+    settings = SMALL | {"batch_invariant": True, "enforce_eager": True, "kv_disk_bytes": 1 << 30}
+    task = Sampling(max_tokens=1, logprobs=2)
+    outputs = []
+    for _ in range(2):
+        runner = start_runner(model, device=device, **settings)
+        scheduler = Scheduler(runner.backend.config, runner.ready)
+        scheduler.disk.commit(runner.disk.list_keys(), now=0)
+        scheduler.add(AddRequest(0, prompts(34)[0], task), now=0)
+        while scheduler.requests or scheduler.disk.writes:
+            if plan := scheduler.plan(now=0):
+                outputs += scheduler.commit(runner.collect(runner.launch(plan.step)))
+            if transfer := scheduler.plan_transfer(now=0):
+                scheduler.disk.commit(runner.disk.run(transfer), now=0)
+    assert [output.stats.cached_tokens for output in outputs] == [0, 16]
+    assert outputs[0].scores == outputs[1].scores
 
 
 def test_dummy_weights_need_only_a_config(device, tmp_path):

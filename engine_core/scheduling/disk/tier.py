@@ -1,4 +1,4 @@
-"""Orders transfers to and from the disk: one small one at a time, reads first, and by priority.
+"""Orders transfers to and from the disk: one small one at a time, and by priority.
 
 A transfer runs beside the steps, and holds no block. If the scheduler takes one of its blocks back,
 the next step cancels the transfer, and workers obey that before they run the step. So neither a
@@ -67,7 +67,7 @@ class DiskTier:
     def plan(self, now: float, steps_in_flight: int) -> Transfer | None:
         """Choose the next transfer, if one should begin now, and set `wake_at`."""
         self.wake_at = transfer = None
-        if not self._in_flight and ((read := self.reads.choose(steps_in_flight)) or self.writes):
+        if not self._in_flight and ((read := self._choose_read(steps_in_flight)) or self.writes):
             if now < self._rest_until and self._would_disturb(read):
                 self.wake_at = self._rest_until
             else:
@@ -109,6 +109,13 @@ class DiskTier:
             duty = max(_SHARE_OF_SLOWDOWN * (slowdown - 1), _MIN_DUTY)
             cpu_seconds = max(each.cpu_seconds for each in flight.answers)
             self._rest_until = now + cpu_seconds * (1 / duty - 1)
+
+    def _choose_read(self, steps_in_flight: int) -> Read | None:
+        """Reads go first, but one that must rest would keep more urgent writes waiting for long."""
+        read = self.reads.choose(steps_in_flight)
+        if read and self.writes and self.writes.first_priority < read.lease.request.priority:
+            return None if self._would_disturb(read) else read
+        return read
 
     def _would_disturb(self, read: Read | None) -> bool:
         """Whether work is running that isn't bulk, and is more urgent than this read or a write."""

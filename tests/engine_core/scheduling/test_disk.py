@@ -65,7 +65,7 @@ def test_the_next_turn_comes_from_the_disk(groups, history, loss):
 
 def test_only_windows_at_resume_points_are_written():
     rig = restarted_with_the_prompt_on_disk(groups=WINDOWED)
-    assert len(rig.disk.records) == 62 + 5 * 4
+    assert len(rig.disk.records) == 62 + 5 * 5  # the windows at the last two blocks
 
 
 @pytest.mark.parametrize(
