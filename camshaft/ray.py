@@ -107,7 +107,9 @@ class _SharedStore:
     async def put(self, owner: str, stored: StoredResponse) -> None:
         await self._handle.put.remote(owner, stored)
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
+    async def get(
+        self, owner: str, ids: Collection[str], in_full: str = ""
+    ) -> dict[str, StoredResponse]:
         return dict(await self._handle.get.remote(owner, ids))
 
     async def delete(self, owner: str, id: str) -> bool:

@@ -1,7 +1,7 @@
 """What each route does, with no HTTP in it.
 
 A request that runs the model goes one way down: its body is *read* into jobs, the engine *prepares*
-them, they *run*, and their results are *written* as a reply. `Api.generate` shows all four.
+them, they *run*, and their results are *written* as a reply: see `Api.prepare` and `Api.start`.
 """
 
 import re
@@ -81,10 +81,10 @@ class Api:
         self._store = store or MemoryStore()
         self._created = int(time.time())
 
-    async def generate(
+    async def prepare(
         self, route: str, data: bytes, caller: Caller, fixed_fields: Json | None = None
-    ) -> RunningRequest:
-        """Read, prepare and start a request. The returned object writes its reply."""
+    ) -> Reply:
+        """Read a request to generate, and prepare its jobs. A bad one is refused by now."""
         dialect = GENERATING_ROUTES[route]
         body, context = await self._decode(data, caller, dialect, "generate")
         body.update(fixed_fields or {})
@@ -92,7 +92,10 @@ class Api:
 
         await prepare_all(context.engine, reply.jobs)
         _refuse_a_huge_reply(reply)
+        return reply
 
+    async def start(self, reply: Reply, caller: Caller) -> RunningRequest:
+        """Start a prepared request. The returned object writes its reply."""
         store = partial(self._store.put, caller.allowance.owner)
         running = RunningRequest(reply, self._slow_work, store)
         await running.start()
@@ -125,7 +128,8 @@ class Api:
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
             if route in POOLING_ROUTES:
                 return 200, await self.pool(route, body, caller)
-            running = await self.generate(route, body, caller, {"stream": False, "store": False})
+            prepared = await self.prepare(route, body, caller, {"stream": False, "store": False})
+            running = await self.start(prepared, caller)
             try:
                 return 200, await running.whole()
             finally:
@@ -203,7 +207,8 @@ class Api:
         self, body: Json, size: int, context: Context, caller: Caller, dialect: dialects.Dialect
     ) -> Reply:
         if referenced := dialect.referenced_responses(body):
-            stored = await self._store.get(caller.allowance.owner, referenced)
+            previous = fields.text(body, "previous_response_id", "")
+            stored = await self._store.get(caller.allowance.owner, referenced, previous)
             context = context._replace(stored=stored)
             size += sum(each.size for each in stored.values())
         if dialect.tokenizes_while_reading(body):

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -74,6 +74,11 @@ def encode(value: object) -> bytes:
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return data
+
+
+def encode_event(frame: Json, encode: Callable[[object], bytes] = encode) -> bytes:
+    """Encode a server-sent event that is named after its type."""
+    return b"event: %s\ndata: %s\n\n" % (frame["type"].encode(), encode(frame))
 
 
 def encode_in_slices(value: object) -> bytes:

@@ -1,7 +1,7 @@
 """Keeps finished responses in memory, for `previous_response_id` and for retrieval."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 MAX_STORED_BYTES = 256 << 20
@@ -12,22 +12,27 @@ class StoredResponse(NamedTuple):
     id: str
     response: bytes  # JSON
     history: bytes  # a JSON list of all items up to its end, so it needs no earlier response
+    previous: str = ""  # the id of the response that it continues
+    events: Sequence[bytes] = ()  # server-sent events, which only a background response keeps
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.history) + _BYTES_OF_BOOKKEEPING
+        events = sum(map(len, self.events))
+        return len(self.response) + len(self.history) + events + _BYTES_OF_BOOKKEEPING
 
 
 class ResponseStore(Protocol):
-    """`MemoryStore` is the usual one, and Ray's replicas share one through a handle.
+    """A daemon's is in its state folder. Ray's replicas share a `MemoryStore` through a handle.
 
     An owner stands for an API key. No owner sees another's responses.
     """
 
     async def put(self, owner: str, stored: StoredResponse) -> None: ...
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
-        """Return the responses that exist, by id."""
+    async def get(
+        self, owner: str, ids: Collection[str], in_full: str = ""
+    ) -> dict[str, StoredResponse]:
+        """Return those that exist, by id. Any but the id `in_full` may lack history and events."""
 
     async def delete(self, owner: str, id: str) -> bool: ...
 
@@ -41,13 +46,16 @@ class MemoryStore:
         self._bytes = Counter[str]()
 
     async def put(self, owner: str, stored: StoredResponse) -> None:
+        await self.delete(owner, stored.id)
         self._owned.setdefault(owner, OrderedDict())[stored.id] = stored
         self._bytes[owner] += stored.size
         while self._bytes.total() > self._max_bytes:
             [(largest, _)] = self._bytes.most_common(1)
             await self.delete(largest, next(iter(self._owned[largest])))
 
-    async def get(self, owner: str, ids: Collection[str]) -> dict[str, StoredResponse]:
+    async def get(
+        self, owner: str, ids: Collection[str], in_full: str = ""
+    ) -> dict[str, StoredResponse]:
         owned = self._owned.get(owner, OrderedDict())
         found = {id: owned[id] for id in ids if id in owned}
         for id in found:
@@ -61,3 +69,8 @@ class MemoryStore:
         if not self._owned[owner]:
             del self._owned[owner], self._bytes[owner]
         return True
+
+    async def change_owner(self, old: str, new: str) -> None:
+        for stored in list(self._owned.get(old, {}).values()):
+            await self.delete(old, stored.id)
+            await self.put(new, stored)

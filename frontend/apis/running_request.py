@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from camshaft.frontend.apis.bodies import Json, encode, encode_in_slices
+from camshaft.frontend.apis.bodies import Json, encode, encode_event, encode_in_slices
 from camshaft.frontend.apis.neutral.generation import Reply
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.outputs import RequestOutput
@@ -80,12 +80,9 @@ class RunningRequest:
         return self._as_events(frames, encode)
 
     def _as_events(self, frames: list[Json], encode: Encoder) -> bytes:
-        pieces = []
-        for frame in frames:
-            if self.reply.names_events:
-                pieces.append(f"event: {frame['type']}\n".encode())
-            pieces += b"data: ", encode(frame), b"\n\n"
-        return b"".join(pieces)
+        if self.reply.names_events:
+            return b"".join(encode_event(frame, encode) for frame in frames)
+        return b"".join(b"data: %s\n\n" % encode(frame) for frame in frames)
 
     async def _write(self, deltas: Deltas, write: Callable[[Encoder], bytes]) -> bytes:
         cost = self._estimate_writing_cost(deltas)

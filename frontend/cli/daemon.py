@@ -92,7 +92,7 @@ SERVING: list[click.Parameter] = [
     _option(
         "--state-dir",
         type=click.Path(file_okay=False, resolve_path=True),
-        help="Where uploaded files and batches are kept. Default: $XDG_STATE_HOME/camshaft/NAME.",
+        help="Where files, batches and responses are kept. Default: $XDG_STATE_HOME/camshaft/NAME.",
     ),
     _option(
         "--max-file-bytes",
@@ -106,7 +106,7 @@ SERVING: list[click.Parameter] = [
         type=_read_limit,
         default="32G",
         metavar="SIZE",
-        help="The most that files and batches may take in all.",
+        help="The most that files, batches and responses may take in all.",
     ),
     _option(
         "--shutdown-timeout",

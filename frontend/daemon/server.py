@@ -17,7 +17,6 @@ from camshaft import __version__
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import read_keys
-from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
@@ -29,6 +28,7 @@ from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
 from camshaft.frontend.remote.runtime import Record, RuntimeFiles
 from camshaft.frontend.service.status import Status
+from camshaft.frontend.storage import Storage
 from camshaft.protocol.messages import PROTOCOL_VERSION
 from camshaft.system.machine import state_folder
 
@@ -99,7 +99,7 @@ class Daemon:
             return
 
         engine = loading.result()
-        api = Api(self._engines, settings.service_tiers)
+        api = Api(self._engines, settings.service_tiers, self._storage.responses)
         calls.api.set_result(api)
         app = build_http_app(
             api,

@@ -16,7 +16,7 @@ class Engines:
     """
 
     default: LocalEngine  # serves the requests that name no model
-    batch_feeder: Feeder  # limits what all stored batches together have in the engine
+    feeder: Feeder  # limits what stored batches and background responses have in the engine
 
     def __init__(self, config: EngineConfig, served_names: Sequence[str]) -> None:
         self.names = list(served_names) or [config.model]
@@ -29,7 +29,7 @@ class Engines:
         observer = self.metrics if keeps_metrics else None
         self.default = await LocalEngine.open(self._config, self.slow_work, observer)
         self.by_name = dict.fromkeys(self.names, self.default)
-        self.batch_feeder = Feeder(window_size(self.default.info))
+        self.feeder = Feeder(window_size(self.default.info))
         return self.default
 
     async def export_metrics(self) -> bytes:

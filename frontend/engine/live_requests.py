@@ -120,7 +120,8 @@ class LiveRequest(ABC, Generic[AnySequence]):
             self._observer.on_preempted(self.job, preemptions)
         if self.metrics.queue_seconds is None:
             self.metrics.queue_seconds = stats.queue_seconds
-            self.cached_tokens = stats.cached_tokens
+            # A resumed sequence may have found its earlier output in the cache too.
+            self.cached_tokens = min(stats.cached_tokens, len(self.prompt.token_ids))
             self._observer.on_admitted(self.job, len(self.prompt.token_ids), stats)
 
 
@@ -288,6 +289,20 @@ class LiveGeneration(LiveRequest["Choice"]):
         self._stream.put(delta)
 
 
+class ResumedGeneration(LiveGeneration):
+    """A generation of one choice, which goes on after tokens that the journal has never seen."""
+
+    def catch_up(self, task: Task, tokens: list[int]) -> list[str]:
+        """Take the earlier tokens, and return the choice's `texts`. This may run in a thread."""
+        self._choice = Choice(self, 0, task)
+        texts = self._choice.texts = []
+        self._choice.advance(Output(0, tokens))
+        return texts
+
+    def new_sequence(self, index: int, task: Task) -> "Choice":
+        return self._choice
+
+
 class Choice(LiveSequence):
     """One of a request's n sequences."""
 
@@ -295,6 +310,7 @@ class Choice(LiveSequence):
         super().__init__(task)
         params = request.job.params
         self.last_token_time: float | None = None
+        self.texts: list[str] | None = None  # if set, it collects the text that each token adds
         self._request = request
         self._index = index
         self._params = params
@@ -315,7 +331,9 @@ class Choice(LiveSequence):
                 delta.stop_reason = token if token in (params.stop_token_ids or ()) else None
                 if not params.include_stop_str_in_output:
                     break
-            delta.text += self._filter_stops(self._detokenizer.add(token))
+            delta.text += (text := self._filter_stops(self._detokenizer.add(token)))
+            if self.texts is not None:
+                self.texts.append(text)
             if self._stops.matched:
                 break
 

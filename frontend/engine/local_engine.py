@@ -8,7 +8,7 @@ from typing import Self
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
-from camshaft.frontend.engine.live_requests import LiveGeneration, Observer
+from camshaft.frontend.engine.live_requests import LiveGeneration, Observer, ResumedGeneration
 from camshaft.frontend.engine.pooling_rules import PoolingRules
 from camshaft.frontend.engine.pooling_run import PoolingJobRunner
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
@@ -143,6 +143,24 @@ class LocalEngine:
         refuse_duplicate_id(job, self._journal.requests)
         request = LiveGeneration(job, stream, self.tokenizer, self.observer)
         self._journal.add(request, self._rules.make_tasks(job, request.prompt))
+
+    async def resume(self, job: Job, stream: ResultStream, tokens: list[int]) -> list[str]:
+        """Start a prepared job of one choice, after `tokens` that an earlier run of it generated.
+
+        The stream gets only what is new. The returned list has the text that each token adds, old
+        ones included, and it grows with the answer.
+        """
+        request = ResumedGeneration(job, stream, self.tokenizer, self.observer)
+        [task] = self._rules.make_tasks(job, request.prompt)
+        cost = estimate_cost(events=len(tokens))
+        texts = await self._slow_work.run(job.urgency, cost, request.catch_up, task, tokens)
+        self._check_open(job.priority)
+        self._journal.add(request, [task])
+        return texts
+
+    def new_seed(self) -> int:
+        """Draw the seed that a job without one would get."""
+        return self._rules.new_seed()
 
     async def pool(
         self, job: PoolingJob, on_progress: Callable[[int], None] | None = None

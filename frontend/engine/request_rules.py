@@ -63,11 +63,14 @@ class RequestRules:
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         return list(filter(None, map(self._tokenizer.encode_piece, texts)))
 
+    def new_seed(self) -> int:
+        return self._seeds.getrandbits(64)
+
     def make_tasks(self, job: Job, prompt: TokenPrompt) -> list[Sampling]:
         """Make each choice's task. Its seed is fixed here, so nothing later changes the answer."""
         params = job.params
         thinking = self._thinking(job, prompt)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = self.new_seed() if params.seed is None else params.seed
         eos = [] if params.ignore_eos else self._eos_token_ids + self._end_of_turn(job)
         grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
         call_grammar = Grammar("calls", job.call_grammar) if job.call_grammar else None

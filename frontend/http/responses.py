@@ -1,7 +1,8 @@
 """Sends results and errors, and notices a client that has gone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,7 +17,7 @@ from camshaft.frontend.apis.running_request import RunningRequest
 # The first heartbeat waits a little. Sending it commits us to status 200, and until then
 # a refusal can still be a 503, which clients know to retry.
 _FIRST_HEARTBEAT_SECONDS = 1.0
-_HEARTBEAT_SECONDS = 10.0
+HEARTBEAT_SECONDS = 10.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -67,6 +68,23 @@ async def unless_disconnected(receive: Receive, work: Awaitable[Result]) -> Resu
         raise ClientDisconnect from None
 
 
+class EventStream(Response):
+    """Sends server-sent events until they end, or the client leaves."""
+
+    def __init__(self, events: AsyncIterator[bytes]) -> None:
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stream() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            async for data in self._events:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+            await send({"type": "http.response.body"})
+
+        with contextlib.suppress(ClientDisconnect):
+            await unless_disconnected(receive, stream())
+
+
 class GenerationResponse(Response):
     """Sends a running request's reply, whole or streamed, and aborts it if the client leaves."""
 
@@ -102,7 +120,7 @@ class GenerationResponse(Response):
 
     def _beat(self) -> None:
         """Send a heartbeat, so that clients and proxies don't give up on a request that waits."""
-        self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
         self._running.request_heartbeat()
 
     async def _send(self, send: Send, data: bytes, more: bool = True) -> None:

@@ -18,8 +18,9 @@ from camshaft.frontend.apis.api import TOKENIZER_ROUTES, Api, Caller
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
-from camshaft.frontend.batches.stored.storage import Storage
+from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.http.gate import Gate, OriginGuard
+from camshaft.frontend.http.response_routes import ResponseRoutes
 from camshaft.frontend.http.responses import (
     GenerationResponse,
     error_response,
@@ -27,6 +28,7 @@ from camshaft.frontend.http.responses import (
     unless_disconnected,
 )
 from camshaft.frontend.http.storage_routes import storage_routes
+from camshaft.frontend.storage import Storage
 
 Result = TypeVar("Result")
 
@@ -39,6 +41,7 @@ def build_http_app(
     storage: Storage | None = None,
 ) -> ASGIApp:
     read_body = partial(_read_body, max_body_bytes)
+    responses = ResponseRoutes(api, storage.responses if storage else None)
 
     async def post(
         handle: Callable[[str, bytes, Caller], Awaitable[Result]], path: str, request: Request
@@ -46,16 +49,11 @@ def build_http_app(
         work = handle(path, await read_body(request), request.scope["caller"])
         return await unless_disconnected(request.receive, work)
 
-    async def generate(path: str, request: Request) -> Response:
-        return GenerationResponse(await post(api.generate, path, request))
-
-    async def stored_response(request: Request) -> object:
-        id = request.path_params["id"]
-        if request.method == "DELETE":
-            return await api.delete_response(id, request.scope["caller"])
-        if request.query_params.get("stream") == "true":
-            raise StatusError("A stored response can't be streamed. Leave stream out.", "stream")
-        return await api.retrieve_response(id, request.scope["caller"])
+    async def generate(path: str, data: bytes, caller: Caller) -> Response:
+        reply = await api.prepare(path, data, caller)
+        if isinstance(reply, ResponseReply) and reply.is_background:
+            return await responses.create_in_background(caller.allowance.owner, reply)
+        return GenerationResponse(await api.start(reply, caller))
 
     async def models(request: Request) -> object:
         name = request.path_params.get("name")
@@ -72,11 +70,14 @@ def build_http_app(
         return {"version": __version__}
 
     routes = [
-        *(Route(path, partial(generate, path), methods=["POST"]) for path in GENERATING_ROUTES),
+        *(
+            Route(path, partial(post, generate, path), methods=["POST"])
+            for path in GENERATING_ROUTES
+        ),
         *(json_route("POST", path, partial(post, api.pool, path)) for path in POOLING_ROUTES),
         *(json_route("POST", path, partial(post, api.tokenize, path)) for path in TOKENIZER_ROUTES),
         *(storage_routes(storage, read_body) if storage else ()),
-        json_route("GET DELETE", "/v1/responses/{id}", stored_response),
+        *responses.routes,
         json_route("GET", "/v1/models", models),
         json_route("GET", "/v1/models/{name:path}", models),
         Route("/health", health),

@@ -15,8 +15,8 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json, decode_object
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import Page
-from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.http.responses import json_route
+from camshaft.frontend.storage import Storage
 
 _BYTES_IN_READ = 1 << 18
 _BYTES_IN_WRITE = 1 << 20

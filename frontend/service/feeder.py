@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from camshaft.frontend.service.interface import EngineInfo
+from camshaft.frontend.service.interface import EngineInfo, Urgency
 
 
 def window_size(info: EngineInfo) -> int:
@@ -45,6 +45,18 @@ class Feeder:
                 del self._windows[priority]
             if not self._windows:
                 self.is_idle.set()
+
+    @asynccontextmanager
+    async def place(self, urgency: Urgency) -> AsyncIterator[None]:
+        """Wait for room for a lone job, and hold it. A tenant's lone jobs count as one feed."""
+        async with self.feed(urgency.priority) as new_feed:
+            window = self._windows[urgency.priority]
+            feed = window.feeds_of_tenants.setdefault(urgency.tenant.name, new_feed)
+            await window.wait_and_take(feed, 1)
+            try:
+                yield
+            finally:
+                window.give_back(feed, 1)
 
 
 class Feed:
@@ -81,6 +93,7 @@ class _Window:
     feeds: int = 0
     open_weight: int = 0
     waiters: list[_Waiter] = field(default_factory=list)  # in order of arrival, which breaks ties
+    feeds_of_tenants: dict[str, Feed] = field(default_factory=dict)  # for `Feeder.place`
 
     async def wait_and_take(self, feed: Feed, weight: int) -> None:
         waiter = _Waiter(feed, weight, asyncio.Future())

@@ -38,9 +38,10 @@ def estimate_cost(
     logprobs: int = 0,  # to encode as JSON
     results: int = 0,  # embeddings or scores to encode as JSON, apart from their floats
     floats: int = 0,  # to encode as JSON, or to multiply
+    events: int = 0,  # tokens to detokenize or to write as events, one by one
 ) -> int:
     light_items = (json_bytes + tokens) // 8 + floats // 4
-    return 128 * texts + 16 * results + text_bytes + logprobs + light_items
+    return 128 * texts + 32 * events + 16 * results + text_bytes + logprobs + light_items
 
 
 def estimate_prompt_cost(prompt: Prompt) -> int:

@@ -89,7 +89,7 @@ class MessageReply(ContentBlockReply):
         [choice] = result.outputs
         reason = "end_turn"
         if choice.finish_reason != "stop":
-            length = self._count_prompt_tokens() + len(self._tokens)
+            length = self.count_prompt_tokens() + len(self._tokens)
             is_full = length >= self.engine.info.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif any(block.kind == "call" for block in self._blocks):
@@ -101,7 +101,7 @@ class MessageReply(ContentBlockReply):
     def _usage(self) -> Json:
         """Count tokens. `input_tokens` omits cached ones, since clients sum the input counts."""
         return {
-            "input_tokens": self._count_prompt_tokens() - self._cached_tokens,
+            "input_tokens": self.count_prompt_tokens() - self._cached_tokens,
             "cache_read_input_tokens": self._cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": len(self._tokens),

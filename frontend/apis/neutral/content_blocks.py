@@ -43,7 +43,7 @@ class ContentBlockReply(Reply):
         super().__init__([conversation.to_job(context)], conversation.body, context)
         if self.params.n != 1:
             checks.refuse("n", self.params.n, "1 in this API")
-        self._conversation = conversation
+        self.conversation = conversation
         self._reader: AnswerReader | None = None
         self._blocks: list[ContentBlock] = []
         self._open_block: ContentBlock | None = None
@@ -91,11 +91,14 @@ class ContentBlockReply(Reply):
     def _body(self, result: RequestOutput) -> Json:
         """Return the whole reply, once its last content block is closed."""
 
+    def _new_call_id(self) -> str:
+        return new_call_id(self.call_id_prefix)
+
     def _call_input(self, arguments: str, call: ContentBlock) -> str:
         """Convert a tool call's JSON arguments into the text that the client gets."""
         return arguments
 
-    def _count_prompt_tokens(self) -> int:
+    def count_prompt_tokens(self) -> int:
         assert isinstance(self.jobs[0].prompt, TokenPrompt)
         return len(self.jobs[0].prompt.token_ids)
 
@@ -117,7 +120,7 @@ class ContentBlockReply(Reply):
         return self._start_frames()
 
     def _read_delta(self, delta: RequestOutput) -> list[Json]:
-        self._reader = self._reader or self._conversation.new_reader(self.jobs[0])
+        self._reader = self._reader or self.conversation.new_reader(self.jobs[0])
         frames = []
         for choice in delta.outputs:
             self._tokens += choice.token_ids
@@ -134,7 +137,7 @@ class ContentBlockReply(Reply):
             case Text(text):
                 return self._write_text("text", text)
             case Call(name, arguments):
-                frames = self._open("call", name, new_call_id(self.call_id_prefix))
+                frames = self._open("call", name, self._new_call_id())
                 assert self._open_block
                 piece = self._call_input(arguments, self._open_block)
                 return frames + self._append(piece) + self._close()

@@ -78,6 +78,9 @@ def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]
     if previous := fields.text(body, "previous_response_id", ""):
         if previous not in stored:
             raise not_stored(previous, "previous_response_id")
+        if not stored[previous].history:
+            problem = f"{previous!r} has not finished, so it can't be continued."
+            raise InvalidRequestError(problem, "previous_response_id")
         items = recall(stored[previous].history)
     given = body.get("input", []) if previous else fields.required(body, "input")
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -101,7 +104,7 @@ def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]
 def not_stored(id: str, field: str | None = None) -> StatusError:
     problem = (
         f"{reprlib.repr(id)} was not found. It may have been made with store=false or another key, "
-        "deleted, or dropped for room or by a restart. Send the whole conversation as input."
+        "deleted, or dropped for room or for its age. Send the whole conversation as input."
     )
     return StatusError(problem, field, status=404)
 

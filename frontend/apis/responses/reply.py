@@ -3,6 +3,8 @@
 import json
 import time
 import uuid
+from collections.abc import Iterator
+from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from camshaft.frontend.outputs import RequestOutput
 
 # Fields of the request that a response repeats, with their defaults
 _ECHOED_FIELDS: Json = {
+    "background": False,
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -61,6 +64,16 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     return status, body
 
 
+def failure_frames(response: Json, error: Exception, numbers: Iterator[int]) -> list[Json]:
+    """Report the error twice: Codex reads `response.failed`, and the SDK raises on `error`."""
+    cause = describe_error(error)[1]["error"]
+    failed = response | {"status": "failed", "error": cause}
+    return [
+        {"type": "response.failed", "sequence_number": next(numbers), "response": failed},
+        cause | {"type": "error", "sequence_number": next(numbers), "error": cause},
+    ]
+
+
 class ResponseReply(ContentBlockReply):
     def __init__(
         self, chat: Conversation, context: Context, toolbox: Toolbox, history: list[Json] | None
@@ -68,8 +81,9 @@ class ResponseReply(ContentBlockReply):
         """`history` holds the input items to store with the response, or is None to store none."""
         super().__init__(chat, context)
         self.id = f"resp_{uuid.uuid4().hex}"  # never the client's own, which may not be unique
+        self.is_background = chat.body.get("background", False)
         self._toolbox = toolbox
-        self._history = history
+        self.history = history
         self._stored: StoredResponse | None = None
         self._sequence_numbers = count()
         self._response: Json = {
@@ -92,16 +106,21 @@ class ResponseReply(ContentBlockReply):
         return stored
 
     def failure(self, error: Exception) -> list[Json]:
-        """Report the error twice: Codex reads `response.failed`, and the SDK raises on `error`."""
-        cause = describe_error(error)[1]["error"]
-        failed = self._response | {"status": "failed", "error": cause}
-        return [
-            *self._start_once(),
-            self._event("response.failed", response=failed),
-            self._event("error", **cause | {"type": "error", "error": cause}),
-        ]
+        return self._start_once() + failure_frames(self._response, error, self._sequence_numbers)
+
+    def queued_frames(self) -> list[Json]:
+        """Return the frames that begin a background response's stream, before it runs."""
+        queued = self._response | {"status": "queued"}
+        return [self._event(f"response.{name}", response=queued) for name in ("created", "queued")]
+
+    def take_over(self, queued: Json) -> None:
+        """Become the response that another reply to the same request has announced."""
+        self.id = queued["id"]
+        self._response = queued | {"status": "in_progress"}
 
     def _start_frames(self) -> list[Json]:
+        if self.is_background:
+            return [self._ping_frame()]
         return [self._event("response.created", response=self._response), self._ping_frame()]
 
     def _ping_frame(self) -> Json:
@@ -141,9 +160,15 @@ class ResponseReply(ContentBlockReply):
         if result.outputs[0].finish_reason != "stop":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        if self._history is not None:
-            self._stored = StoredResponse(self.id, encode(response), encode(self._history + output))
+        if self.history is not None:
+            history = encode(self.history + output)
+            previous = response["previous_response_id"] or ""
+            self._stored = StoredResponse(self.id, encode(response), history, previous)
         return response
+
+    def _new_call_id(self) -> str:
+        """Derive it from the response's id, so that a resumed response has the same."""
+        return "call_" + sha256(f"{self.id} {len(self._blocks)}".encode()).hexdigest()[:24]
 
     def _call_input(self, arguments: str, call: ContentBlock) -> str:
         """Unwrap a custom tool's raw text: its one argument, whatever name the model gave it."""
@@ -195,7 +220,7 @@ class ResponseReply(ContentBlockReply):
         return {"type": kind, "sequence_number": next(self._sequence_numbers), **more}
 
     def _usage(self) -> Json:
-        prompt = self._count_prompt_tokens()
+        prompt = self.count_prompt_tokens()
         output = len(self._tokens)
         return {
             "input_tokens": prompt,

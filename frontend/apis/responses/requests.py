@@ -20,7 +20,6 @@ from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS
 from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
 _UNSUPPORTED: fields.Unsupported = {
-    "background": (False,),
     "conversation": (),
     "messages": (),
     "moderation": (),
@@ -35,7 +34,18 @@ def read_response(body: Json, context: Context) -> ResponseReply:
     body = fields.normalize(body, _UNSUPPORTED)
     checks.one_of("truncation", body.get("truncation", "disabled"), ("auto", "disabled"))
     fields.section(body, "text")  # the response repeats it, so it must be an object
-    items = gather_items(body, context.stored)
+    if fields.flag(body, "background"):
+        if not fields.flag(body, "store", default=True):
+            checks.refuse("background", True, "false in a batch, and with store=false")
+        if "queue_timeout" in body:
+            checks.refuse("queue_timeout", body["queue_timeout"], "left out with background=true")
+    return make_reply(body, gather_items(body, context.stored), context, may_truncate(body))
+
+
+def make_reply(
+    body: Json, items: list[Json], context: Context, truncates: bool = False
+) -> ResponseReply:
+    """Read the rest of a body, given the whole conversation as `items`."""
     toolbox = Toolbox(body, items)
     sampling = fields.sampling(body)
     if "max_output_tokens" in body:  # the response repeats it, and must do so as an integer
@@ -53,7 +63,7 @@ def read_response(body: Json, context: Context) -> ResponseReply:
             reasoning_effort=fields.section(body, "reasoning").get("effort"),
         )
 
-    if may_truncate(body):
+    if truncates:
         items = _truncate(items, lambda kept: _fits(conversation_of(kept), context))
     is_stored = fields.flag(body, "store", default=True)
     return ResponseReply(conversation_of(items), context, toolbox, items if is_stored else None)

@@ -24,7 +24,7 @@ from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.batches.lines import full_route, read_line_number
-from camshaft.frontend.batches.stored.batch import COLUMNS, Problem, StoredBatch
+from camshaft.frontend.batches.stored.batch import COLUMNS, ModelIdentity, Problem, StoredBatch
 from camshaft.frontend.batches.stored.files import StoredFiles, read_lifetime
 from camshaft.frontend.batches.stored.folder import (
     WORK_GLOB,
@@ -36,7 +36,7 @@ from camshaft.frontend.batches.stored.folder import (
     new_id,
     sync_folder,
 )
-from camshaft.frontend.batches.stored.identity import find_difference, identify
+from camshaft.frontend.batches.stored.identity import find_difference
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
 from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
 from camshaft.frontend.requests import checks
@@ -96,10 +96,10 @@ class StoredBatches:
         for run in self._runs.values():
             run.reserve_expected()
 
-    async def start(self, api: Api) -> None:
+    def start(self, api: Api, model: ModelIdentity) -> None:
         """Resume the recovered batches. Call this once the model is loaded."""
         self._api = api
-        self._model = await asyncio.to_thread(identify, api.engines)
+        self._model = model
         for run in list(self._runs.values()):
             self._begin(run)
 
@@ -314,7 +314,7 @@ class StoredBatches:
         try:
             allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
             answer = partial(self._api.answer, allowance=allowance)
-            await run.feed(answer, self._api.engines.batch_feeder)
+            await run.feed(answer, self._api.engines.feeder)
         finally:
             self._tenants.remove(tenant)
             turn.release()

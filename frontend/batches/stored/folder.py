@@ -4,6 +4,8 @@
     files/ID          a file's content
     work/ID           an unfinished batch's `WorkFile`
     work/ID.input     a link to its input, until that has been read
+    work/resp_*       an unfinished background response's log: see `conversations/`
+    responses/        the finished responses, which have no rows
 
 Content is always on the disk before the row that names it. So whatever has no row was left by a
 crash, and is removed at the next start. Files, batches' rows and the rows of work files have
@@ -130,7 +132,8 @@ class Room:
 
     A batch reserves room for its work file and its output files before it is accepted, so that
     nothing that comes later can keep it from finishing. The size of its answers is only an estimate
-    at first, so it adjusts the reservation as they come in.
+    at first, so it adjusts the reservation as they come in. An unfinished background
+    response has a reservation too. Finished responses use what is `free`, until it is taken.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -138,6 +141,7 @@ class Room:
         self.file_bytes = 0  # including uploads in progress
         self.reserved: dict[str, int] = {}  # bytes, by batch id
         self.stalled: set[str] = set()  # ids of batches that are waiting, and so won't free room
+        self.was_taken = asyncio.Event()  # set whenever `free` may have shrunk
 
     @property
     def free(self) -> int:
@@ -149,8 +153,13 @@ class Room:
 
     def reserve(self, batch_id: str, wanted: int) -> int:
         """Set a batch's reservation to `wanted`, or to as much as is free, and return it."""
-        self.reserved[batch_id] = min(wanted, self.reserved.get(batch_id, 0) + self.free)
+        self.take(batch_id, min(wanted, self.reserved.get(batch_id, 0) + self.free))
         return self.reserved[batch_id]
+
+    def take(self, id: str, size: int) -> None:
+        """Set a reservation, even if that goes over the limit."""
+        self.reserved[id] = size
+        self.was_taken.set()
 
     def release(self, batch_id: str) -> None:
         self.reserved.pop(batch_id, None)
@@ -158,6 +167,7 @@ class Room:
     def check(self, what: str, needed: int) -> None:
         if needed > self.free:
             raise OutOfRoomError(self.explain(what, needed))
+        self.was_taken.set()  # the caller is about to
 
     def explain(self, what: str, needed: int, batch_id: str | None = None) -> str:
         """Write the message for a lack of room, with only the remedies that would help."""
@@ -197,7 +207,8 @@ class StateFolder:
 
     async def open(self, may_exist: bool = False) -> None:
         """Lock the folder and open its database, creating both if need be."""
-        await self._in_thread(self._open, may_exist)
+        if not self._database:  # or it would wait behind the database's other calls
+            await self._in_thread(self._open, may_exist)
 
     async def close(self) -> None:
         if self._database:

@@ -1,4 +1,4 @@
-"""Tells whether a restarted daemon still has the model and settings that a batch began with."""
+"""Tells whether a restarted daemon still has the model and settings that some work began with."""
 
 import contextlib
 import hashlib
@@ -41,12 +41,12 @@ def identify(engines: Engines) -> ModelIdentity:
 
 
 def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfig) -> str | None:
-    """Say why a batch must wait, if it must. Whatever an older release didn't record is ignored."""
+    """Say why a batch or a response must wait, if it must. What wasn't recorded is ignored."""
     if then.weights != now.weights:
         return f"It began with other weights, served as {then.names[0]!r}. {_REMEDY}"
     for name in then.names:
         if name not in now.names:
-            return f"Its lines may name the model {name!r}, which is no longer served. {_REMEDY}"
+            return f"It may name the model {name!r}, which is no longer served. {_REMEDY}"
     for name, checksum in then.files.items():
         if now.files.get(name, checksum) != checksum:
             return f"It began with another {name}. {_REMEDY}"

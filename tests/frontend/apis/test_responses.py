@@ -235,7 +235,8 @@ def test_overflow_has_the_code_that_clients_match(agent_server):
         ({"input": "a", "text": "json"}, "text must be an object"),
         ({"input": "a", "truncation": "left"}, "truncation"),
         ({"input": "a", "moderation": {"model": "m"}}, "moderation"),
-        ({"input": "a", "background": True}, "background"),
+        ({"input": "a", "background": True, "store": False}, "store=false"),
+        ({"input": "a", "background": True, "extra_body": {"queue_timeout": 1}}, "queue_timeout"),
         ({"input": "a", "tool_choice": {"type": "function", "name": "other"}}, "other"),
     ],
 )

@@ -17,9 +17,9 @@ from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance, read_key_file
 from camshaft.frontend.batches.stored.folder import Page
-from camshaft.frontend.batches.stored.storage import Storage
 from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.library.session import Session
+from camshaft.frontend.storage import Storage
 from tests.support.batches import ENDED, line
 
 EVERYTHING = Page(None, 100, is_ascending=True)

@@ -1,7 +1,7 @@
-"""Opens and closes the daemon's state folder, with the files and stored batches in it.
+"""Opens and closes the daemon's state folder, with the files, batches and responses in it.
 
 Each of those has an *owner*, which stands for an API key, or for the key's name if it has one. No
-owner sees another's files or batches.
+owner sees another's.
 """
 
 import asyncio
@@ -16,6 +16,8 @@ from camshaft.frontend.apis.keys import Allowance, owner_of_key
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import FolderInUseError, StateFolder, StorageError
+from camshaft.frontend.batches.stored.identity import identify
+from camshaft.frontend.conversations.responses import StoredResponses
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Storage:
         self._folder = StateFolder(path, max_bytes)
         self.files = StoredFiles(self._folder, max_file_bytes)
         self.batches = StoredBatches(self._folder, self.files)
+        self.responses = StoredResponses(self._folder)
         self._sweeping: asyncio.Task[None] | None = None
         self._new_owners: dict[str, str] = {}
 
@@ -36,9 +39,10 @@ class Storage:
             if self._folder.exists():
                 await self._folder.open(may_exist=True)
                 await self.files.recover()
+                await self.responses.recover()
                 await self.batches.recover()
         except FolderInUseError as error:
-            logger.warning("Files and batches are turned off. %s", error)
+            logger.warning("Files, batches and responses on the disk are turned off. %s", error)
         except StorageError as error:
             raise ConfigError(
                 f"{error} The folder is {self._folder.path}, and is left alone."
@@ -54,17 +58,22 @@ class Storage:
         await self._change_owners()
 
     async def start(self, api: Api) -> None:
-        await self.batches.start(api)
+        model = await asyncio.to_thread(identify, api.engines)
+        self.batches.start(api, model)
+        self.responses.start(api.engines, model)
         self._sweeping = asyncio.create_task(self._sweep())
 
     async def close(self) -> None:
         if self._sweeping:
             self._sweeping.cancel()
         await self.batches.stop()
+        await self.responses.close()
         await self._folder.close()
 
     async def _change_owners(self) -> None:
         with contextlib.suppress(StorageError):  # the next sweep tries again
+            for old_owner, new_owner in self._new_owners.items():
+                await self.responses.change_owner(old_owner, new_owner)
             query = "SELECT owner FROM files UNION SELECT owner FROM batches"
             for (old,) in await self._folder.read(query):
                 if new := self._new_owners.get(old):
