@@ -163,12 +163,11 @@ class BackgroundRun:
             self._set_wait_reason("model_changed", difference)
             with self._folder.room.stalling(self.id):
                 await asyncio.Future()  # until it is cancelled, or the daemon stops
-        while True:
-            try:
-                async with engines.feeder.place(self.request.urgency):
+        async with engines.feeder.place(self.request.urgency):
+            while True:
+                with contextlib.suppress(OverloadedError):
                     return await self._generate_the_rest(engines)
-            except OverloadedError as error:
-                await asyncio.sleep(error.retry_after)
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def _generate_the_rest(self, engines: Engines) -> StoredResponse:
         response = self._response = ResumableResponse(self.request, engines)

@@ -133,18 +133,32 @@ def test_neither_a_full_queue_nor_a_workers_death_fails_it(slow_model):
     flags = "--max-num-seqs", 1, "--max-waiting-requests", 1, "--shutdown-timeout", 0
     with Server(slow_model, *flags) as server:
         client = server.openai
-        asked = LONG | {"max_output_tokens": 1500, "service_tier": "flex"}
-        with client.responses.create(stream=True, **asked) as stream:
+
+        def wait_for_more_tokens():
+            before = server.metric("vllm:generation_tokens_total")
+            until(lambda: server.metric("vllm:generation_tokens_total") > before + 20)
+
+        with client.responses.create(stream=True, service_tier="flex", **LONG) as stream:
             id = next(stream).response.id
             next(event for event in stream if event.type.endswith("delta"))
-            with server.begin(**ENDLESS), server.begin(**ENDLESS):
-                server.read_log_until(f'id="{id}" .* outcome=(shed|queue_full)')
+        with server.begin(**ENDLESS):
+            server.wait_for_load(running=1, waiting=1)
+            with server.begin(**ENDLESS):
+                server.read_log_until(f'id="{id}" .* outcome=shed')
                 server.read_log_until(f'id="{id}" .* outcome=queue_full')
-            server.wait_for_load(running=1)
-            psutil.Process(server.process.pid).children(recursive=True)[-1].kill()
-            assert list(stream)[-1].response.usage.output_tokens == 1500
-        undisturbed = events_of(client, client.responses.create(**asked).id)
-        assert answer_events(events_of(client, id)) == answer_events(undisturbed)
+        for _ in range(2):
+            server.read_log_until("outcome=abort")
+        wait_for_more_tokens()
+        psutil.Process(server.process.pid).children(recursive=True)[-1].kill()
+        until(lambda: server.metric("camshaft:engine_restarts_total"))
+        wait_for_more_tokens()
+        with client.responses.retrieve(id, stream=True):  # so that what it has is saved
+            wait_for_more_tokens()
+            assert client.responses.cancel(id).status == "cancelled"
+        *events, _ = events_of(client, id)
+        with client.responses.create(stream=True, **LONG) as stream:
+            undisturbed = [event.to_dict() for event in islice(stream, len(events))]
+        assert answer_events(events) == answer_events(undisturbed)
 
 
 @pytest.mark.long

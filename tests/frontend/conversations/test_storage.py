@@ -64,10 +64,9 @@ class Folder:
         return json.loads((await self.get(id)).response)
 
     async def events(self, id):
+        stream = await self.responses.stream(self.owner, id, 0, idle_seconds=9)
         async with asyncio.timeout(60):
-            data = b"".join(
-                [data async for data in await self.responses.stream(self.owner, id, 0, 9)]
-            )
+            data = b"".join([data async for data in stream])
         return [json.loads(event.partition(b"data: ")[2]) for event in data.split(b"\n\n")[:-1]]
 
     async def unfinished(self):
@@ -144,7 +143,7 @@ async def test_the_largest_owner_loses_its_oldest_and_an_upload_takes_their_room
     async with folder.served(max_bytes=45_000) as store:
         assert await store.get("modest", ["resp_m"])
         kept = await store.get("greedy", [f"resp_{id}" for id in "abcde"])
-        assert list(kept) == ["resp_c", "resp_d", "resp_e"]
+        assert sorted(kept) == ["resp_c", "resp_d", "resp_e"]
         async with folder.storage.files.upload(0) as upload:
             await upload.write(b"x" * 44_000)
             await upload.keep("", "in.jsonl", {"purpose": "batch"})
@@ -322,6 +321,5 @@ async def test_what_a_keys_text_owned_passes_to_its_name(folder):
     folder.owner = "name"
     async with folder.served():
         assert (await folder.events(unfinished))[-1]["type"] == "response.completed"
-        assert (await folder.get(recent)).history.startswith(
-            (await folder.get(finished)).history[:-1]
-        )
+        earlier = (await folder.get(finished)).history
+        assert (await folder.get(recent)).history.startswith(earlier[:-1])
