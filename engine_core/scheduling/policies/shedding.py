@@ -46,11 +46,12 @@ class Shedding:
 
         A client can retry a request that has had no output, but not a broken stream. So a stream is
         shed only if nothing else is less urgent than the newcomer, which is already in the queue.
+        A newcomer that resumes after some output can try again, so it gives way to its equals.
         """
         priority = max(self._tenants, default=newcomer.priority)
         if priority <= newcomer.priority and self._streaming:
             stream = max(self._streaming, key=lambda request: request.sort_key)
-            if stream.priority > newcomer.priority or not self._tenants:
+            if stream.priority > newcomer.priority or newcomer.has_output:
                 return stream
         tenant = _largest(self._tenants[priority], newcomer.share.parent)
         requests = self._requests[_largest(self._users[tenant], newcomer.share)]
