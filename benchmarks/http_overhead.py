@@ -5,7 +5,6 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from urllib.request import urlopen
 
@@ -60,8 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model, rounds = arguments.model, range(arguments.rounds)
     with (
-        tempfile.TemporaryDirectory() as state,
-        camshaft_server(model, "--max-num-seqs", SLOTS, "--state-dir", state) as client,
+        camshaft_server(model, "--max-num-seqs", SLOTS) as client,
         LLM(model, max_num_seqs=SLOTS, speculative_config=NO_LOOKUP) as llm,
     ):
         pairs = [(output_rate(client, throughput_shapes(), 1), in_process(llm)) for _ in rounds]

@@ -35,11 +35,12 @@ def camshaft_server(
 ) -> Iterator["OwnServer"]:
     """`checkout` is another version of Camshaft to run, in place of the installed one.
 
-    KV on the disk goes to `kv_folder`, or else to a temporary folder.
+    What it stores goes to a temporary folder, and so does its KV unless `kv_folder` is given.
     """
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
-    environment["CAMSHAFT_KV_DIR"] = str(kv_folder or scratch.name)
+    environment["CAMSHAFT_KV_DIR"] = str(kv_folder or Path(scratch.name, "kv"))
+    environment["XDG_STATE_HOME"] = scratch.name
     name = f"benchmark-{uuid.uuid4().hex[:8]}"
     command = [sys.executable, "-P", "-m", "camshaft", "serve", model, "--name", name, "--port", 0]
     command += [] if allows_lookup else ["--speculative-config", json.dumps(NO_LOOKUP)]
