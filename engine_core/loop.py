@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import zmq
@@ -57,7 +57,7 @@ def _wait(
 ) -> set[object]:
     watched = [(source, zmq.POLLIN) for source in sources]
     spin_until = time.monotonic() + spin_seconds
-    events: list[tuple[object, int]] = []
+    events: Sequence[tuple[object, int]] = []
     while not events and time.monotonic() < spin_until:
         events = zmq.zmq_poll(watched, 0)
     if not events:
