@@ -15,6 +15,7 @@ from tests.support.models import FAMILIES, save_tiny_model
 def generate(model, fill_free_blocks_with):
     """The real scheduler and worker in one process, so that the test can reach the KV cache."""
     settings = {"enable_prefix_caching": False, "max_num_batched_tokens": 29, "max_model_len": 400}
+    settings["speculative_config"] = {"num_speculative_tokens": 0}  # to stop at every position
     config = build_config({"model": model, "num_gpu_blocks_override": 60, **settings})
     runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     scheduler, outputs = Scheduler(config, runner.ready), []

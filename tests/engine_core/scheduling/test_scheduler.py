@@ -297,9 +297,10 @@ def simulate_with_disks(seeds):
     return seen
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("eager_disk")
 def test_a_disk_that_sticks_and_loses_records_changes_no_answer():
-    seen = simulate_with_disks(SEEDS // 5)
+    seen = simulate_with_disks(SEEDS)
     assert {branch: seen[branch] for branch in DISK_BRANCHES if seen[branch] < 5} == {}
 
 

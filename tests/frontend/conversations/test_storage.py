@@ -6,7 +6,9 @@ import errno
 import json
 import os
 import random
+import shutil
 import threading
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -323,3 +325,24 @@ async def test_what_a_keys_text_owned_passes_to_its_name(folder):
         assert (await folder.events(unfinished))[-1]["type"] == "response.completed"
         earlier = (await folder.get(finished)).history
         assert (await folder.get(recent)).history.startswith(earlier[:-1])
+
+
+@on_the_engines_loop
+async def test_the_sample_of_format_2_opens_whole(folder):
+    """It has a deleted turn, a background one that continues it, and one that hasn't begun."""
+    folder.owner = "key"
+    _, scratch_log = await folder.unfinished()
+    model = background_run.read_log(scratch_log)[0].model
+    shutil.rmtree(folder.path)
+    sample = Path(__file__).with_name("data") / "state_format_2"
+    shutil.copytree(sample, folder.path, copy_function=shutil.copyfile)  # or they would be too old
+    [finished] = (path.name.split(".")[0] for path in folder.path.glob("responses/*.whole"))
+    [log] = folder.path.glob("work/*")
+    start = background_run.read_log(log)[0]
+    start.model = model  # its weights were made anew for this run
+    rewrite(log, [pack_part(start)])
+    async with folder.served():
+        assert b"first turn" in (await folder.get(finished)).history
+        for id in (finished, log.name.split(".")[0]):
+            last = (await folder.events(id))[-1]["response"]
+            assert last["status"] == "completed" and last["output"][-1]["name"] == "look"
