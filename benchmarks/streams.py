@@ -9,6 +9,7 @@ import asyncio
 import json
 import statistics
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from urllib.request import Request, urlopen
@@ -79,6 +80,8 @@ async def seconds_in_turns(
     servers: list[OwnServer], load: Callable[[Client], list[Awaitable]]
 ) -> list[float]:
     work = {}
+    # With too few threads, the last server would get its requests late.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     for server in servers:
         server.suspend()
         server.turns.clear()
