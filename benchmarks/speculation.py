@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 
 from prompts import PROMPTS
 from workloads import NO_LOOKUP, SLOTS, describe_machine, sized, summary
@@ -12,18 +11,12 @@ from camshaft import LLM, RequestOutput, SamplingParams
 TOKENS = sized(128, 4)
 
 
-def run(
-    llm: LLM, prompts: list[str], temperature: float, together: bool
-) -> tuple[float, list[RequestOutput]]:
-    """Tokens a second: for one stream, after its first token; for a batch, from start to end."""
+def run(llm: LLM, prompts: list[str], temperature: float) -> tuple[float, list[RequestOutput]]:
+    """Tokens a second for one stream, after its first token."""
     params = SamplingParams(max_tokens=TOKENS, temperature=temperature, seed=1, logprobs=0)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    if together:
-        start, results = time.perf_counter(), llm.chat(chats, params, use_tqdm=False)
-        seconds = time.perf_counter() - start
-    else:
-        results = [llm.chat(chat, params, use_tqdm=False)[0] for chat in chats]
-        seconds = sum(r.metrics.total_seconds - r.metrics.first_token_seconds for r in results)
+    results = [llm.chat(chat, params, use_tqdm=False)[0] for chat in chats]
+    seconds = sum(r.metrics.total_seconds - r.metrics.first_token_seconds for r in results)
     return sum(len(result.outputs[0].token_ids) - 1 for result in results) / seconds, results
 
 
@@ -33,22 +26,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only-copying", action="store_true", help="Skips the prose, for ngram.")
-    parser.add_argument("--only-prose", action="store_true", help="Skips the copying, for ngram.")
     arguments = parser.parse_args()
     model = arguments.model
     if arguments.method == "ngram":
         speculation = None  # the default
-        everyday = PROMPTS["prose"] + PROMPTS["chat"]
-        batch = [f"{everyday[i % 4]} Keep it to {100 + 10 * i} words." for i in range(SLOTS)]
-        copying = [] if arguments.only_prose else PROMPTS["copying"]
-        cases = [(prompt[:40], [prompt], 0.0, False) for prompt in copying]
-        if not arguments.only_copying:
-            cases.append(("prose", PROMPTS["prose"], 0.0, False))
-            cases.append(("a full batch of prose", batch, 0.7, True))
+        cases = [(prompt[:40], [prompt], 0.0) for prompt in PROMPTS["copying"]]
     else:
         speculation = {"model": arguments.draft_model}
-        cases = [(name, PROMPTS[name], t, False) for t in (0.0, 0.7) for name in ("chat", "code")]
+        cases = [(name, PROMPTS[name], t) for t in (0.0, 0.7) for name in ("chat", "code")]
 
     print(f"{model} on {describe_machine()}: median (range) of {arguments.rounds} rounds")
     print("| work | temperature | off, tok/s | speed-up | drafts accepted |")

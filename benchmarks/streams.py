@@ -1,6 +1,6 @@
-"""A stream beside an equal's long prompt, and what pacing that prompt costs other work.
+"""A stream beside an equal's long prompt, and what pacing and prompt lookup cost other work.
 
-Servers have default settings. Answers are sampled at random, so prompt lookup finds nothing.
+Servers have default settings. Answers are prose or random, so prompt lookup finds little.
 Throughput is against a server with neither pacing nor lookup, and the two take turns.
 """
 
@@ -14,6 +14,7 @@ from functools import partial
 from itertools import pairwise
 from urllib.request import Request, urlopen
 
+from prompts import PROMPTS
 from serving import Client, OwnServer, Timing, camshaft_server
 from workloads import (
     DEFAULT_MODEL,
@@ -29,6 +30,7 @@ LONG_PROMPT = sized(7800, 300)
 STREAM_PROMPT = 32
 IDLE_TOKENS = sized(200, 8)
 LONG_SHAPES = sized([(1500, 64)] * 4, [(40, 4)] * 2)
+PROSE_TOKENS = sized(96, 4)
 RANDOM = {"temperature": 2}
 TURN_SECONDS = 0.25
 
@@ -76,6 +78,24 @@ def chats(client: Client) -> list[Awaitable]:
     return [client.complete(*shape, **RANDOM) for shape in throughput_shapes()]
 
 
+def post_chat(client: Client, prompt: str, temperature: float) -> None:
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": PROSE_TOKENS}
+    data = json.dumps(body | {"temperature": temperature, "seed": 1}).encode()
+    urlopen(Request(f"{client.url}/v1/chat/completions", data))
+
+
+def prose(client: Client) -> list[Awaitable]:
+    """prose, one request at a time"""
+    return [asyncio.to_thread(lambda: [post_chat(client, each, 0) for each in PROMPTS["prose"]])]
+
+
+def prose_batch(client: Client) -> list[Awaitable]:
+    """a full batch of prose"""
+    everyday = PROMPTS["prose"] + PROMPTS["chat"]
+    batch = [f"{everyday[n % 4]} Keep it to {100 + 10 * n} words." for n in range(SLOTS)]
+    return [asyncio.to_thread(post_chat, client, each, 0.7) for each in batch]
+
+
 async def seconds_in_turns(
     servers: list[OwnServer], load: Callable[[Client], list[Awaitable]]
 ) -> list[float]:
@@ -107,7 +127,7 @@ def print_stream(server: OwnServer, rounds: int) -> None:
 
 
 def main() -> None:
-    loads = {load.__name__: load for load in (unstreamed, bulk, chats)}
+    loads = {load.__name__: load for load in (unstreamed, bulk, prose, prose_batch, chats)}
     cases = ["stream", *loads]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)

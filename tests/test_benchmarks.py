@@ -35,7 +35,7 @@ RUNS = {
     "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
     "side_by_side.py --rounds 1 --transformers --save figures.json "
     "--workloads single prompt batch throughput long burst": r"burst.* \| \d",
-    f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"a full batch.* \| \d",
+    f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"CSV file.* \| \d",
     "step_cost.py --rounds 1": r"16x1 \| \d",
     "steps_in_flight.py": r"\| 4 \| \d",
     "stored_batches.py --tiny --count 1 --rounds 1": r"Speed-up: \d",
