@@ -16,9 +16,13 @@ from camshaft.protocol.messages import (
     Load,
     Output,
     Outputs,
+    Pause,
+    Paused,
     Ready,
     Receipt,
     ReportLoad,
+    ResizeCache,
+    Resume,
     SetPriority,
     Start,
     ToCore,
@@ -56,6 +60,7 @@ class Engine:
         self._transferred: list[Transferred] = []
         self._steps_done = 0
         self._unread_steps = 0  # steps whose outputs the frontend has not acknowledged
+        self._owes_paused = False
 
     def on_frontend_message(self, message: ToCore) -> None:
         scheduler = self._scheduler
@@ -79,6 +84,15 @@ class Engine:
                 # Workers read their messages only between steps.
                 if step_id := scheduler.interrupt_for(message.priority):
                     self._executor.interrupt(step_id)
+            case Pause() if scheduler:
+                scheduler.pause = message
+                self._owes_paused = True
+            case Resume() if scheduler:
+                scheduler.resume(time.monotonic())
+                self._owes_paused = False
+            case ResizeCache() if scheduler:
+                if plan := scheduler.resize_cache(message.size, time.monotonic()):
+                    self._executor.send(plan.step)
             case Receipt():
                 self._unread_steps -= _STEPS_PER_RECEIPT
             case ReportLoad():
@@ -128,6 +142,11 @@ class Engine:
                 break
             self._executor.send(plan.step)
             self._outputs += scheduler.expire(now)
+        if scheduler.pause:
+            self._outputs += scheduler.expire(time.monotonic())
+        if self._owes_paused and not scheduler.in_flight:
+            self._owes_paused = False
+            self._replies.append(Paused())
         if transfer := scheduler.plan_transfer(time.monotonic()):
             self._executor.send_transfer(transfer)
 
@@ -148,15 +167,17 @@ class Engine:
     @property
     def wake_at(self) -> float | None:
         """When to call `dispatch` again, even if no message has come."""
-        return self._scheduler.disk.wake_at if self._scheduler else None
+        return self._scheduler.wake_at if self._scheduler else None
 
     def _measure_load(self, scheduler: Scheduler) -> Load:
         pool = scheduler.pool
         running = scheduler.holdings.running.values()
+        held = pool.num_blocks - pool.num_free + scheduler.holdings.promised_blocks()
         return Load(
             running=Counter(lease.request.given_priority for lease in running),
             waiting=Counter(request.given_priority for request in scheduler.waiting),
             kv_cache_usage=1 - pool.num_free / pool.num_blocks if pool.num_blocks else 0.0,
+            kv_bytes_held=held * scheduler.ready.block_bytes,
             progress=self._steps_done + self._executor.heartbeat(),
             in_flight=scheduler.ids_in_flight(),
         )

@@ -141,9 +141,9 @@ def _count_blocks(start: Start, needs: Needs, memory: Memory) -> tuple[int, int]
     if start.is_restart:
         # Refusing now would lose every live request. Shrink instead, down to one request of full
         # length. On the CPU even that may exceed what is free: memory is committed only on use.
-        if blocks * block_bytes > free or blocks < blocks_for_one_request:
-            blocks = max(allowed_blocks, blocks_for_one_request)
-        return blocks, wanted_length
+        if blocks * block_bytes > free:
+            blocks = allowed_blocks
+        return max(blocks, blocks_for_one_request), wanted_length
 
     if blocks * block_bytes > free:
         raise ConfigError(

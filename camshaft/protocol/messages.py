@@ -110,7 +110,9 @@ class Start(Struct, tag=True):
     draft_model: ModelSource | None = None
     tokenizer_file: str = ""  # grammars need this and `eos_token_ids`
     eos_token_ids: list[int] = []
-    is_restart: bool = False  # live requests rely on `config.max_model_len`, so it can't be lowered
+    # Live requests rely on `config.max_model_len`, so it can't be lowered. A model that is loaded
+    # on demand has such requests from its first start.
+    is_restart: bool = False
     suppressed_token_ids: list[int] = []  # no request samples these
 
 
@@ -196,7 +198,36 @@ class Receipt(Struct, tag=True):
     """
 
 
-ToCore = Start | AddRequest | Abort | SetPriority | CompileGrammar | ReportLoad | Shutdown | Receipt
+class Pause(Struct, tag=True, frozen=True):
+    """Gives the device to another model until `Resume`. The core answers with `Paused`."""
+
+    # The priority of the work that takes over, if steps in flight should be dropped for it
+    interrupted_by: int | None = None
+
+
+class Resume(Struct, tag=True, frozen=True):
+    pass
+
+
+class ResizeCache(Struct, tag=True):
+    """Limits the KV cache's bytes on all ranks together. One full-length request always fits."""
+
+    size: int
+
+
+ToCore = (
+    Start
+    | AddRequest
+    | Abort
+    | SetPriority
+    | CompileGrammar
+    | ReportLoad
+    | Shutdown
+    | Receipt
+    | Pause
+    | Resume
+    | ResizeCache
+)
 
 
 # Engine core to frontend
@@ -236,6 +267,7 @@ class Ready(Struct, tag=True):
     groups: CacheGroups = CacheGroups()
     expert_share: float = 0.0  # the fraction of a layer's experts that one token uses, or 0
     disk: DiskCache = DiskCache()
+    block_bytes: int = 1  # the memory of one KV block, on all ranks together
 
 
 Ending = Literal[
@@ -270,6 +302,7 @@ class Load(Struct, tag=True):
     running: dict[int, int] = {}  # sequences, by priority
     waiting: dict[int, int] = {}
     kv_cache_usage: float = 0.0
+    kv_bytes_held: int = 0  # by live requests, or promised to their prompts
     progress: int = 0  # a counter that keeps growing while the workers compute, for the watchdog
     in_flight: list[int] = []  # ids of the requests in steps that haven't returned
 
@@ -280,6 +313,10 @@ class GrammarCompiled(Struct, tag=True):
     cost: GrammarCost = GrammarCost()
 
 
+class Paused(Struct, tag=True):
+    """Reports that the last step before a `Pause` has returned."""
+
+
 class WorkerLost(Struct, tag=True):
     """Reports that a worker has died. It is the core's last message."""
 
@@ -288,4 +325,4 @@ class WorkerLost(Struct, tag=True):
     in_flight: list[int]
 
 
-ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost | Receipt
+ToFrontend = Hello | Ready | Outputs | Load | GrammarCompiled | WorkerLost | Receipt | Paused

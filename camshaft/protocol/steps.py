@@ -86,6 +86,7 @@ class Step(Struct, tag=True):
     target_states: list[int] = []
     snapshots: list[Snapshot] = []
     cancelled_transfer: int = 0  # a transfer that must leave the caches alone from now on
+    retired_blocks: list[int] = []  # their memory goes back to the system. Such a step has no rows
 
 
 class StepResult(Struct, tag=True):

@@ -2,6 +2,7 @@
 
 A block is *held* by one or more requests, or it is free. A free block is either empty or *cached*:
 it still has its key, so a request with the same prefix can take it back, until it is reclaimed.
+While other models need the memory, some blocks are *retired*, and don't count as part of the pool.
 """
 
 from collections.abc import Iterable
@@ -25,6 +26,8 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._to_save_on_host: set[int] = set()
+        self._retired: list[int] = []  # a stack, like `_empty`
+        self._last_used = NO_BLOCK  # no block above this one has ever been allocated
 
     def free_for(self, priority: int, total_blocks: int = 0) -> int:
         """The number of free blocks that a request of this priority may take.
@@ -43,7 +46,26 @@ class BlockPool:
         ]
         for block in blocks:
             self.ref_counts[block] = 1
+            self._last_used = max(self._last_used, block)
         return blocks
+
+    def resize(self, num_blocks: int) -> list[int]:
+        """Retire free blocks, or bring some back. Returns those newly retired that hold memory."""
+        surplus = self.num_blocks - num_blocks
+        assert -len(self._retired) <= surplus <= self.num_free
+        retired = []
+        if surplus > 0:
+            retired = self._empty[:surplus]
+            del self._empty[:surplus]
+            retired += [self._reclaim_cached_block(False) for _ in range(surplus - len(retired))]
+            self._retired += retired
+        elif surplus < 0:
+            self._empty[:0] = self._retired[surplus:]
+            del self._retired[surplus:]
+        self.num_blocks = num_blocks
+        self.num_free -= surplus
+        self.free_cached.resize(num_blocks)
+        return [block for block in retired if block <= self._last_used]
 
     def release(self, blocks: list[int], priority: int | None) -> None:
         """Drop one reference to each block.

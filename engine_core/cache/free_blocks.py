@@ -24,6 +24,11 @@ class FreeCachedBlocks:
         # By block: the priority of its most urgent user, and when that claim expires
         self._claims: dict[int, tuple[int, float]] = {}
 
+    def resize(self, num_blocks: int) -> None:
+        self._max_protected = num_blocks // 2
+        while self._num_protected > self._max_protected:
+            self._unprotect_oldest(max(self._protected))
+
     def advance_clock(self, now: float) -> None:
         self._now = now
         for priority, blocks in list(self._protected.items()):

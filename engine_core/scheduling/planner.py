@@ -38,6 +38,14 @@ class Planner:
             if self.drafting.max_drafts and not plan.has_riders:
                 self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
 
+    def requeue(self, victim: Lease) -> None:
+        """Put a request that is about to be paused or evicted back in the waiting queue."""
+        request = victim.request
+        if request.lease is victim:  # a paused one is there already
+            if request.stats and victim.has_started:
+                request.stats.preemptions += 1
+            self.waiting.add(request, was_preempted=True)
+
     def _next_priority(self, plan: Plan) -> int | None:
         heads = [lease.request for lease in plan.order[plan.cursor : plan.cursor + 1]]
         if plan.admitting and (first := self.waiting.first()):
@@ -198,11 +206,9 @@ class Planner:
     def _preempt(self, plan: Plan, victim: Lease, asker: Request, keep_blocks: bool) -> None:
         """Make room for `asker`. The victim keeps its tokens and its place in the waiting queue."""
         request = victim.request
-        if request.lease is victim:  # not paused already
-            if request.stats and victim.has_started:
-                request.stats.preemptions += 1
+        if request.lease is victim:
             plan.withdraw(victim)
-            self.waiting.add(request, was_preempted=True)
+        self.requeue(victim)
         if keep_blocks:
             self.holdings.pause(victim)
         else:

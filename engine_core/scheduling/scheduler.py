@@ -28,6 +28,7 @@ from camshaft.protocol.messages import (
     AddRequest,
     Ending,
     Output,
+    Pause,
     Ready,
     Sampling,
     Tenant,
@@ -71,6 +72,7 @@ class Scheduler:
         self._arrivals = count()
         self._step_ids = count(1)
         self._interrupting = False
+        self.pause: Pause | None = None  # set while another model has the device
         # A request that could never fit would block the queue for ever.
         assert self.holdings.peak_blocks(ready.max_model_len) <= ready.num_blocks
         assert ready.groups.keeps_tokens or ready.max_model_len <= config.token_budget
@@ -139,10 +141,12 @@ class Scheduler:
     def interrupt(self) -> int | None:
         """Decide whether to drop the steps in flight. If so, returns the id of the last one.
 
-        They are dropped when a request that waits, or has just been read from the disk, is more
-        urgent than everything in them. A worker may finish a step before it sees the signal, so
-        nothing is planned until all have returned.
+        They are dropped for work that is more urgent than everything in them: another model's, or a
+        request that waits or has just been read from the disk. A worker may finish a step before it
+        sees the signal, so nothing is planned until all have returned.
         """
+        if self.pause and (priority := self.pause.interrupted_by) is not None:
+            return self.interrupt_for(priority)
         for request in self.disk.reads.unblocked:
             if request.lease and (step_id := self.interrupt_for(request.priority)):
                 return step_id
@@ -165,7 +169,7 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan | None:
         """Plan the next step and count it as in flight. Returns None if nothing can run now."""
-        if self._interrupting:
+        if self._interrupting or self.pause:
             return None
         if self._aging and self.requests:
             most_urgent = min(self._shares.members, key=int)
@@ -192,9 +196,45 @@ class Scheduler:
         self.in_flight.append(plan)
         return plan
 
+    def resume(self, now: float) -> None:
+        if self.pause and self.pause.interrupted_by is not None:
+            self._pacer.note_work(self.pause.interrupted_by, now)  # it may come back
+        self.pause = None
+
+    @property
+    def wake_at(self) -> float | None:
+        """When there is something to do although no step returns."""
+        times = self.disk.wake_at, self._deadlines.next_due if self.pause else None
+        return min((each for each in times if each is not None), default=None)
+
+    def resize_cache(self, size: int, now: float) -> Plan | None:
+        """Fit the KV cache into `size` bytes, if need be by evicting the least urgent requests.
+
+        Workers give memory back in a step of its own, which this returns. So that is in order with
+        the steps and the disk's transfers that use the same blocks.
+        """
+        holdings = self.holdings
+        blocks = min(size // self.ready.block_bytes, self.ready.num_blocks)
+        blocks = max(blocks, holdings.peak_blocks(self.ready.max_model_len))
+        victims = sorted(holdings.leases(), key=lambda lease: lease.request.sort_key)
+        while self.pool.num_blocks - self.pool.num_free > blocks:
+            victim = victims.pop()
+            self.planner.requeue(victim)
+            holdings.release(victim.request)
+        if not (retired := self.pool.resize(blocks)):
+            return None
+        plan = Plan([], Budget(0, 0, 0), None, now)
+        plan.priority = self.config.bulk_priority
+        plan.seal(next(self._step_ids))
+        plan.step.retired_blocks = retired
+        self.disk.note_step(plan.step)
+        self.in_flight.append(plan)
+        return plan
+
     def plan_transfer(self, now: float) -> Transfer | None:
         """Plan the next read or write of the disk. Its answers go to `disk.commit`."""
-        return self.disk.plan(now, len(self.in_flight))
+        other_model = self.pause.interrupted_by if self.pause else None
+        return self.disk.plan(now, len(self.in_flight), other_model)
 
     def commit(self, result: StepResult) -> list[Output]:
         """Apply the result of the oldest step in flight, and return the requests' outputs."""
@@ -202,6 +242,8 @@ class Scheduler:
         assert result.id == plan.step.id
         if not self.in_flight:
             self._interrupting = False
+        if not plan.tokens:  # it only retired blocks
+            return []
         self._pacer.observe(plan.priority, result)
         if result.interrupted:
             plan.undo()

@@ -268,6 +268,10 @@ class Backend(Ops):
         """Copy blocks to or from the host tier. A back end without one is asked for no copies."""
         assert not copies
 
+    def retire_blocks(self, blocks: list[int]) -> None:
+        """Free blocks' memory until they are written again. Only the CPU's cache is resized."""
+        raise NotImplementedError
+
     @abstractmethod
     def describe_device(self) -> str:
         """Name the hardware and the libraries, as far as they can change a bit of the KV."""

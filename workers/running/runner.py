@@ -81,6 +81,8 @@ class Runner(ABC):
             groups=size.groups,
             expert_share=start.model.shape.expert_share,
             disk=self.disk.sizes if self.disk else DiskCache(),
+            block_bytes=config.tensor_parallel_size
+            * sum(each.block_bytes(is_state=False) for each in self._backends),
         )
 
     def _open_disk(self, weights: list[Stamp]) -> DiskThread | None:
@@ -120,6 +122,10 @@ class Runner(ABC):
         started = time.perf_counter()
         if self.disk and step.cancelled_transfer:
             self.disk.cancel(step.cancelled_transfer)
+        if step.retired_blocks:
+            for backend in self._backends:
+                backend.retire_blocks(step.retired_blocks)
+            return RunningStep(step, [], [], 0.0, Finished(None), started, has_masks=False)
         self.tables.apply(step)
         for backend in self._backends:
             backend.copy_blocks(step.copies)

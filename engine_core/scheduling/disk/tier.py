@@ -59,13 +59,18 @@ class DiskTier:
         # Workers begin by listing what they found, as the answer to this.
         self._in_flight: _InFlight | None = _InFlight(Transfer(0, True, [], []), 0.0)
         self._rest_until = 0.0
+        self._other_model: int | None = None
 
     def end_waits(self, now: float) -> None:
         """Requeue the requests that should wait no longer. Call it before planning steps."""
         self.reads.end_waits(now - self._in_flight.sent if self._in_flight else 0.0, now)
 
-    def plan(self, now: float, steps_in_flight: int) -> Transfer | None:
-        """Choose the next transfer, if one should begin now, and set `wake_at`."""
+    def plan(self, now: float, steps_in_flight: int, other_model: int | None) -> Transfer | None:
+        """Choose the next transfer, if one should begin now, and set `wake_at`.
+
+        `other_model` is the priority of more urgent work that has taken the device, if any has.
+        """
+        self._other_model = other_model
         self.wake_at = transfer = None
         if not self._in_flight and ((read := self._choose_read(steps_in_flight)) or self.writes):
             if now < self._rest_until and self._would_disturb(read):
@@ -122,6 +127,8 @@ class DiskTier:
         priority = self._config.bulk_priority
         if read:
             priority = min(priority, read.lease.request.priority)
+        if self._other_model is not None and self._other_model < priority:
+            return True
         return any(lease.request.priority < priority for lease in self._holdings.running.values())
 
     def _plan_read(self, read: Read, now: float) -> _InFlight:

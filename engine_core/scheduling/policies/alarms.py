@@ -17,6 +17,10 @@ class Alarms:
             self._heap = sorted(alarm for alarm in self._heap if alarm[1] in self._live)
         heapq.heappush(self._heap, (when, request.id))
 
+    @property
+    def next_due(self) -> float | None:
+        return self._heap[0][0] if self._heap else None
+
     def due(self, now: float) -> Iterator[Request]:
         while self._heap and self._heap[0][0] <= now:
             if request := self._live.get(heapq.heappop(self._heap)[1]):

@@ -101,17 +101,21 @@ class Pacer:
         elif self._interruptions and priority >= self._interrupted_priority:
             self._interruptions -= 1
 
+    def note_work(self, priority: int, now: float) -> bool:
+        """Note that work runs, of any model. Returns whether it is the most urgent of late."""
+        recent = self._most_urgent
+        priority = min(priority, self._bulk_priority)
+        if recent and priority > recent[0] and now - recent[1] <= _URGENT_WORK_MEMORY_SECONDS:
+            return False
+        self._most_urgent = priority, now
+        return True
+
     def for_leaders(self, priority: int, now: float) -> Pace | None:
         """The pace for a step's most urgent work: none, unless work more urgent still may return.
 
         Then prompts go in short chunks, so that an arrival waits for little, or wastes little.
         """
-        if not self._max_slowdown:
-            return None
-        recent = self._most_urgent
-        priority = min(priority, self._bulk_priority)
-        if not recent or priority <= recent[0] or now - recent[1] > _URGENT_WORK_MEMORY_SECONDS:
-            self._most_urgent = priority, now
+        if not self._max_slowdown or self.note_work(priority, now):
             return None
         seconds = self._short_step * self._cost.predict(Work().plus(0, 1))
         # If steps outlast the gaps between urgent requests, none ever ends. So they shrink to fit.

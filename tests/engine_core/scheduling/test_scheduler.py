@@ -197,7 +197,7 @@ def use_disk_at_random(rig, rng, seen):
     seen["a transfer was held back"] += bool(tier.wake_at and not disk.transfer)
 
 
-def simulate(seed, seen, pooling_rate=0, disk=None):
+def simulate(seed, seen, pooling_rate=0, disk=None, resizing_rate=0):
     rng = random.Random(seed)
     depth, to_add = rng.randint(1, 3), rng.randint(2, 25)
     rig = random_rig(rng, depth, disk)
@@ -227,6 +227,11 @@ def simulate(seed, seen, pooling_rate=0, disk=None):
             seen["crash"] += 1
         if disk:
             use_disk_at_random(rig, rng, seen)
+        if resizing_rate and rng.random() < resizing_rate:
+            running = len(rig.scheduler.holdings.running)
+            retiring = rig.scheduler.resize_cache(rng.randint(0, rig.ready.num_blocks), rig.now)
+            seen["blocks retired"] += bool(retiring)
+            seen["evicted by a resize"] += len(rig.scheduler.holdings.running) < running
         interrupt_at_random(rig, rng, seen)
         dispatched = False
         if len(rig.in_flight) < depth:
@@ -302,6 +307,14 @@ def simulate_with_disks(seeds):
 def test_a_disk_that_sticks_and_loses_records_changes_no_answer():
     seen = simulate_with_disks(SEEDS)
     assert {branch: seen[branch] for branch in DISK_BRANCHES if seen[branch] < 5} == {}
+
+
+@pytest.mark.usefixtures("eager_disk")
+def test_a_cache_that_shrinks_and_grows_beside_steps_and_transfers_changes_no_answer():
+    seen = Counter()
+    for seed in range(SEEDS // 5):
+        simulate(seed, seen, disk=DiskCache(1 << 18, 1 << 18), resizing_rate=0.03)
+    assert min(seen["blocks retired"], seen["evicted by a resize"]) >= 5
 
 
 @pytest.mark.long

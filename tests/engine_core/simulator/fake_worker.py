@@ -70,13 +70,16 @@ class FakeWorker:
     def run(self, step):
         """Both ways through the real codec."""
         step = msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step)
+        self.cancelled_transfer = step.cancelled_transfer or self.cancelled_transfer
+        if retired := set(step.retired_blocks):
+            self.memory = {at: kv for at, kv in self.memory.items() if at[0] not in retired}
+            return StepResult(step.id, [], interrupted=True)
         for admission in step.admissions:
             self.slots[admission.slot], self.tables[admission.slot] = admission, {}
         for slot, index, block in zip(
             step.block_slots, step.block_indexes, step.block_ids, strict=True
         ):
             self.tables[slot][index] = block
-        self.cancelled_transfer = step.cancelled_transfer or self.cancelled_transfer
         for copy in step.copies:
             self._copy(copy)
         self.rows_spent += sum(step.num_tokens)

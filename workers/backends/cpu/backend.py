@@ -17,7 +17,7 @@ from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
 from camshaft.workers.backends.interface import Backend, Bytes
 from camshaft.workers.capacity import CacheSize
-from camshaft.workers.memory import lazy_zeros
+from camshaft.workers.memory import give_back, lazy_zeros
 from camshaft.workers.slots import SlotTables
 
 # A row of logits is as long as the vocabulary, so only this many are computed at a time.
@@ -78,6 +78,9 @@ class CpuBackend(Recorder, Backend):
         }
         used = " and ".join(sorted({names.get(each, "float32") for each in formats}))
         return f"{used} arithmetic and a {self.arithmetic.cache_name} KV cache"
+
+    def retire_blocks(self, blocks: list[int]) -> None:
+        give_back(self.cache, blocks, self.block_bytes(is_state=False))
 
     def describe_device(self) -> str:
         return f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {np.__version__}"
