@@ -1,4 +1,4 @@
-"""Camshaft: an LLM inference engine for interactive and bulk work on one model.
+"""Camshaft: an LLM inference engine for interactive and bulk work on the same hardware.
 
 The names in `__all__` are the public interface. So is `camshaft.ray`; the rest is internal.
 """

@@ -66,7 +66,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     model: Annotated[
         str,
         _files(
-            "A Hugging Face name, a folder, a GGUF file, or `owner/repo:Q4_K_M` for one on the hub."
+            "A Hugging Face name, a folder, a GGUF file, `owner/repo:Q4_K_M` for one on the hub, "
+            "or a name in `camshaft list`."
         ),
     ]
     tokenizer: Annotated[
@@ -118,6 +119,9 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     chat_template: Annotated[
         str | None, _files("A Jinja chat template, or a file that holds one. Default: the model's.")
+    ] = None
+    default_system_prompt: Annotated[
+        str | None, _answers("A system message for chats that don't begin with one.")
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None,

@@ -16,7 +16,7 @@ from camshaft.frontend.apis.keys import Allowance, owner_of_key
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.batches.stored.files import StoredFiles
 from camshaft.frontend.batches.stored.folder import FolderInUseError, StateFolder, StorageError
-from camshaft.frontend.batches.stored.identity import identify
+from camshaft.frontend.batches.stored.identity import Identities
 from camshaft.frontend.conversations.responses import StoredResponses
 
 logger = logging.getLogger(__name__)
@@ -58,9 +58,12 @@ class Storage:
         await self._change_owners()
 
     async def start(self, api: Api) -> None:
-        model = await asyncio.to_thread(identify, api.engines)
-        self.batches.start(api, model)
-        self.responses.start(api.engines, model)
+        identities = Identities(api.engines)
+        for model in api.engines.models:
+            if model.engine:  # now, while its files are sure to be those that were loaded
+                await identities.of(model)
+        self.batches.start(api, identities)
+        self.responses.start(api.engines, identities)
         self._sweeping = asyncio.create_task(self._sweep())
 
     async def close(self) -> None:

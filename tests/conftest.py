@@ -45,6 +45,8 @@ def runtime_folder(tmp_path_factory):
         patch.setenv("CAMSHAFT_RUNTIME_DIR", str(folder))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("CAMSHAFT_KV_DIR", str(tmp_path_factory.mktemp("kv")))
+        patch.setenv("CAMSHAFT_MODELS_DIR", str(tmp_path_factory.mktemp("models")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         for name in ("CAMSHAFT_API_KEY", "VLLM_API_KEY"):
             patch.delenv(name, raising=False)
         yield folder

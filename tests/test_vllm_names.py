@@ -124,8 +124,9 @@ def test_flags_without_effect_get_one_line_each(caplog):
         ("m --max-model-len 1.5K", "not a size"),
         ("m --max-model-lem 1", "No such option.*max-model-lem"),
         ("m --port", "requires an argument"),
-        ("m n", "unexpected extra argument"),
-        ("--port 1", "Missing argument 'MODEL'"),
+        ("m n --tokenizer t", "--tokenizer describes one model"),
+        ("m m", "Two models have the name m"),
+        ("m --allow-pull", "without a MODEL"),
         ("m --hf-overrides 3 --hf-overrides.a 1", "isn't an object"),
     ],
 )

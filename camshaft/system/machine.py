@@ -24,6 +24,15 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *_memory_headrooms()])
 
 
+def resident_memory(pid: int) -> int | None:
+    """Returns the bytes that a process and its children have in memory, unless one has died."""
+    try:
+        parent = psutil.Process(pid)
+        return sum(each.memory_info().rss for each in (parent, *parent.children()))
+    except psutil.Error:
+        return None
+
+
 def mappable_memory() -> int:
     """Returns the bytes that `ulimit -v` and `-d` still let this process reserve, used or not."""
     held = psutil.Process().memory_info()
@@ -50,6 +59,14 @@ def cache_folder() -> Path:
 def kv_folder() -> Path:
     """Returns the folder for KV on the disk. Raises `RuntimeError` without a home."""
     return Path(os.environ.get("CAMSHAFT_KV_DIR") or cache_folder() / "kv").absolute()
+
+
+def models_folder() -> Path:
+    """Returns the folder that lists the pulled models. Raises `RuntimeError` without a home."""
+    if chosen := os.environ.get("CAMSHAFT_MODELS_DIR"):
+        return Path(chosen)
+    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+    return Path(data) / "camshaft" / "models"
 
 
 def state_folder() -> Path:

@@ -8,9 +8,10 @@ import re
 import reprlib
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from camshaft.errors import (
     EngineDeadError,
@@ -30,7 +31,7 @@ from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.response_store import MemoryStore, ResponseStore
 from camshaft.frontend.apis.responses.items import not_stored
 from camshaft.frontend.apis.running_request import RunningRequest
-from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.engine.engines import Engines, ServedModel
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.requests import checks
@@ -61,6 +62,20 @@ class Caller:
     has_given_id: bool = False  # in a header, which beats the body
 
 
+class Decoded(NamedTuple):
+    """A request whose body has been decoded, and whose model has been found."""
+
+    route: str
+    body: Json
+    size: int  # in bytes
+    model: ServedModel
+    context: Context
+
+
+# Is told of a batch line's model before the line runs, and whether the line named it.
+OnModel = Callable[[ServedModel, bool], Awaitable[None]]
+
+
 def check_request_id(name: str, given: object) -> str:
     """Accept only an id that is safe in a header and in the log."""
     if not isinstance(given, str) or not re.fullmatch(f"[ -~]{{1,{MAX_REQUEST_ID_LENGTH}}}", given):
@@ -81,14 +96,15 @@ class Api:
         self._store = store or MemoryStore()
         self._created = int(time.time())
 
-    async def prepare(
-        self, route: str, data: bytes, caller: Caller, fixed_fields: Json | None = None
-    ) -> Reply:
+    async def prepare(self, route: str, data: bytes, caller: Caller) -> Reply:
         """Read a request to generate, and prepare its jobs. A bad one is refused by now."""
-        dialect = GENERATING_ROUTES[route]
-        body, context = await self._decode(data, caller, dialect, "generate")
-        body.update(fixed_fields or {})
-        reply = await self._read_generation(body, len(data), context, caller, dialect)
+        return await self.prepare_decoded(await self.decode(route, data, caller), caller)
+
+    async def prepare_decoded(self, request: Decoded, caller: Caller) -> Reply:
+        context = request.context
+        require_task(context.engine.info, "generate")
+        dialect = GENERATING_ROUTES[request.route]
+        reply = await self._read_generation(request.body, request.size, context, caller, dialect)
 
         await prepare_all(context.engine, reply.jobs)
         _refuse_a_huge_reply(reply)
@@ -103,22 +119,28 @@ class Api:
 
     async def pool(self, route: str, data: bytes, caller: Caller) -> bytes:
         """Answer a request for embeddings or scores."""
+        return await self.pool_decoded(await self.decode(route, data, caller))
+
+    async def pool_decoded(self, request: Decoded) -> bytes:
+        route, body, size, _, context = request
         task, read = POOLING_ROUTES[route]
-        body, context = await self._decode(data, caller, dialects.CHAT, task)
+        require_task(context.engine.info, task)
         urgency = context.urgency
-        cost = estimate_cost(json_bytes=len(data))
+        cost = estimate_cost(json_bytes=size)
         job, write = await self._slow_work.run(urgency, cost, read, body, context)
         job.priority, job.tenant = urgency
 
         results = await context.engine.pool(job)
 
         floats = sum(len(each.vector) for each in results) // 4
-        cost = estimate_cost(json_bytes=len(data), results=len(results), floats=floats)
+        cost = estimate_cost(json_bytes=size, results=len(results), floats=floats)
         return await self._slow_work.run(
             urgency, cost, lambda: encode_in_slices(write(results)), never_shed=True
         )
 
-    async def answer(self, route: str, body: bytes, allowance: Allowance) -> tuple[int, bytes]:
+    async def answer(
+        self, route: str, body: bytes, allowance: Allowance, on_model: OnModel | None = None
+    ) -> tuple[int, bytes]:
         """Answer one line of a batch file with a status and a body. It is never streamed.
 
         An error is raised only if it isn't the line's own fault, so that the line may be retried.
@@ -126,9 +148,13 @@ class Api:
         try:
             dialects.check_batch_route(route)
             caller = Caller(uuid.uuid4().hex, allowance=allowance)
+            request = await self.decode(route, body, caller)
+            if on_model:
+                await on_model(request.model, bool(request.body.get("model")))
             if route in POOLING_ROUTES:
-                return 200, await self.pool(route, body, caller)
-            prepared = await self.prepare(route, body, caller, {"stream": False, "store": False})
+                return 200, await self.pool_decoded(request)
+            request.body.update(stream=False, store=False)
+            prepared = await self.prepare_decoded(request, caller)
             running = await self.start(prepared, caller)
             try:
                 return 200, await running.whole()
@@ -141,31 +167,45 @@ class Api:
             status, reply = dialects.describe_error(error, route if route in OPENAI_ROUTES else "")
             return status, encode(reply)
 
-    def list_models(self) -> Json:
-        names = self.engines.names
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return {"object": "list", "data": list(map(self.describe_model, names)), **page}
+    async def list_models(self) -> Json:
+        await self.engines.refresh()
+        models = [model for model in self.engines.models if model.card]
+        data = [self._describe(name, model) for model in models for name in model.named.names]
+        ids = [each["id"] for each in data] or [None]
+        page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+        return {"object": "list", "data": data, **page}
 
-    def describe_model(self, name: str) -> Json:
-        """Give the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route."""
-        body = anthropic.with_common_names({"model": name}, self.engines.names)
-        id, engine, _ = self._find_model(body)
-        info = engine.info
+    async def describe_model(self, name: str) -> Json:
+        body = anthropic.with_common_names({"model": name}, self.engines.list_names("generate"))
+        id, model, _ = await self.find_model(body["model"], None)
+        await self.engines.open(model)
+        return self._describe(id, model)
+
+    def _describe(self, id: str, model: ServedModel) -> Json:
+        """Give the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route.
+
+        A pulled model's context limit isn't known until it has been asked for.
+        """
+        config = model.named.config
+        length = longest_answer = None
+        if model.engine:
+            length = model.engine.info.max_model_len
+            longest_answer = min(model.engine.info.max_tokens_cap or length, length)
         return {
             "id": id,
             "object": "model",
             "created": self._created,
             "owned_by": "camshaft",
-            "root": info.model,
+            "root": config.model,
             "parent": None,
-            "max_model_len": info.max_model_len,
-            "max_num_seqs": info.max_num_seqs,
+            "max_model_len": length,
+            "max_num_seqs": config.max_num_seqs,
             "type": "model",
             "display_name": id,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
             "lifecycle": "active",
-            "max_input_tokens": info.max_model_len,
-            "max_tokens": min(info.max_tokens_cap or info.max_model_len, info.max_model_len),
+            "max_input_tokens": length,
+            "max_tokens": longest_answer,
         }
 
     async def retrieve_response(self, id: str, caller: Caller) -> bytes:
@@ -180,28 +220,26 @@ class Api:
 
     async def tokenize(self, route: str, data: bytes, caller: Caller) -> bytes:
         """Answer a request that needs only the tokenizer."""
-        dialect, answer = TOKENIZER_ROUTES[route]
-        body, context = await self._decode(data, caller, dialect)
+        answer = TOKENIZER_ROUTES[route]
+        _, body, _, _, context = await self.decode(route, data, caller)
         cost = estimate_cost(text_bytes=len(data))
         return await self._slow_work.run(
             context.urgency, cost, lambda: encode_in_slices(answer(body, context.engine))
         )
 
-    async def _decode(
-        self, data: bytes, caller: Caller, dialect: dialects.Dialect, task: ModelTask | None = None
-    ) -> tuple[Json, Context]:
-        """Decode a body, and find its engine and its urgency. `task` is what the model must do."""
+    async def decode(self, route: str, data: bytes, caller: Caller) -> Decoded:
+        """Decode a body, and find its engine and its urgency."""
+        task = dialects.task_of(route)
         urgency = self._choose_urgency({}, caller, None)  # as far as is known without the body
         cost = estimate_cost(json_bytes=len(data))
         body = await self._slow_work.run(urgency, cost, decode_object, data)
-        body = dialect.with_common_names(body, self.engines.names)
-        model, engine, tier = self._find_model(body)
+        body = dialects.dialect_of(route).with_common_names(body, self.engines.list_names(task))
+        name, model, tier = await self.find_model(checks.text("model", body.get("model", "")), task)
         urgency = self._choose_urgency(body, caller, tier)
-        if task:
-            require_task(engine.info, task)
-            if not caller.has_given_id and "request_id" in body:
-                caller.request_id = check_request_id("request_id", body["request_id"])
-        return body, Context(engine, model, caller.request_id, urgency)
+        if task and not caller.has_given_id and "request_id" in body:
+            caller.request_id = check_request_id("request_id", body["request_id"])
+        context = Context(await self.engines.open(model), name, caller.request_id, urgency)
+        return Decoded(route, body, len(data), model, context)
 
     async def _read_generation(
         self, body: Json, size: int, context: Context, caller: Caller, dialect: dialects.Dialect
@@ -235,21 +273,30 @@ class Api:
         tenant = Tenant(allowance.tenant, fields.end_user(body))
         return Urgency(max(priority, allowance.most_urgent), tenant)
 
-    def _find_model(self, body: Json) -> tuple[str, LocalEngine, str | None]:
-        """Return the name to answer with, its engine, and the tier that `MODEL:TIER` selects."""
-        engines = self.engines.by_name
-        default_name = self.engines.names[0]
-        name = checks.text("model", body.get("model", "")) or default_name
-        if name in engines:
-            return name, engines[name], None
-        for served, engine in engines.items():
-            if name.startswith(f"{served}:") and (tier := name[len(served) + 1 :]) in self.tiers:
-                return name, engine, tier
-        problem = (
-            f"The model {reprlib.repr(name)} is not served here. Use {default_name!r}, "
-            "or add the name with --served-model-name."
-        )
-        raise StatusError(problem, "model", status=404)
+    async def find_model(
+        self, name: str, task: ModelTask | None
+    ) -> tuple[str, ServedModel, str | None]:
+        """Return the name to answer with, its model, and the tier that `MODEL:TIER` selects."""
+        if not (found := self._look_up(name, task)):
+            await self.engines.refresh()  # it may have been pulled just now
+        if found := found or self._look_up(name, task):
+            return found
+        remedy = "Pull it with `camshaft pull`, or see `camshaft list`."
+        if not self.engines.uses_catalog:
+            names = " or ".join(repr(model.name) for model in self.engines.models)
+            remedy = f"Use {names}, or add the name with --served-model-name."
+        problem = f"The model {reprlib.repr(name)} is not served here. {remedy}"
+        raise StatusError(problem if name else f"There is no model. {remedy}", "model", status=404)
+
+    def _look_up(
+        self, name: str, task: ModelTask | None
+    ) -> tuple[str, ServedModel, str | None] | None:
+        if model := self.engines.find(name) if name else self.engines.find_default(task):
+            return name or model.name, model, None
+        served, _, tier = name.rpartition(":")
+        if tier in self.tiers and (model := self.engines.find(served)):
+            return name, model, tier
+        return None
 
 
 def _refuse_a_huge_reply(reply: Reply) -> None:
@@ -294,7 +341,7 @@ def _detokenize(body: Json, engine: LocalEngine) -> Json:
 
 
 TOKENIZER_ROUTES = {
-    "/v1/messages/count_tokens": (dialects.MESSAGES, _count_message_tokens),
-    "/tokenize": (dialects.CHAT, _tokenize),
-    "/detokenize": (dialects.CHAT, _detokenize),
+    "/v1/messages/count_tokens": _count_message_tokens,
+    "/tokenize": _tokenize,
+    "/detokenize": _detokenize,
 }

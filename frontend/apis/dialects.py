@@ -7,6 +7,8 @@ from camshaft.frontend.apis.anthropic import reply as anthropic_reply
 from camshaft.frontend.apis.anthropic import requests as anthropic
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral.generation import Context, Reply
+from camshaft.frontend.apis.ollama import reply as ollama_reply
+from camshaft.frontend.apis.ollama import requests as ollama
 from camshaft.frontend.apis.openai import reply as openai_reply
 from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.pooling import PoolingRequest, read_embeddings, read_rerank, read_score
@@ -42,11 +44,20 @@ OPENAI_ROUTES = {
         tokenizes_while_reading=responses.may_truncate,
     ),
 }
-GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES}
-POOLING_ROUTES: dict[str, tuple[ModelTask, Callable[[Json, Context], PoolingRequest]]] = {
+OLLAMA = Dialect(ollama.read_chat, ollama_reply.describe_error, ollama.with_common_names)
+OLLAMA_ROUTES = {"/api/chat": OLLAMA, "/api/generate": OLLAMA._replace(read=ollama.read_generate)}
+GENERATING_ROUTES = OPENAI_ROUTES | {"/v1/messages": MESSAGES} | OLLAMA_ROUTES
+
+PoolingRoutes = dict[str, tuple[ModelTask, Callable[[Json, Context], PoolingRequest]]]
+OLLAMA_POOLING_ROUTES: PoolingRoutes = {
+    "/api/embed": ("embed", ollama.read_embed),
+    "/api/embeddings": ("embed", ollama.read_one_embedding),
+}
+POOLING_ROUTES: PoolingRoutes = {
     "/v1/embeddings": ("embed", read_embeddings),
     **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], ("score", read_rerank)),
     **dict.fromkeys(["/v1/score", "/score"], ("score", read_score)),
+    **OLLAMA_POOLING_ROUTES,
 }
 _BATCH_ROUTES = [*OPENAI_ROUTES, *(route for route in POOLING_ROUTES if route.startswith("/v"))]
 
@@ -56,7 +67,18 @@ def check_batch_route(route: str, field: str = "url") -> None:
         checks.refuse(field, route, " or ".join(_BATCH_ROUTES))
 
 
-def describe_error(error: Exception, path: str) -> tuple[int, Json]:
-    """Return an error's status and body, in the dialect of the route that the path is under."""
+def dialect_of(path: str) -> Dialect:
+    """Return the dialect of the route that a path is under."""
     owners = (each for route, each in GENERATING_ROUTES.items() if f"{route}/" in f"{path}/")
-    return next(owners, CHAT).describe_error(error)
+    return next(owners, OLLAMA if path.startswith("/api/") else CHAT)
+
+
+def task_of(route: str) -> ModelTask | None:
+    """Return what a route needs its model to do, if anything."""
+    if route in POOLING_ROUTES:
+        return POOLING_ROUTES[route][0]
+    return "generate" if route in GENERATING_ROUTES else None
+
+
+def describe_error(error: Exception, path: str) -> tuple[int, Json]:
+    return dialect_of(path).describe_error(error)

@@ -80,7 +80,9 @@ class RunningRequest:
         return self._as_events(frames, encode)
 
     def _as_events(self, frames: list[Json], encode: Encoder) -> bytes:
-        if self.reply.names_events:
+        if self.reply.framing == "lines":
+            return b"".join(encode(frame) + b"\n" for frame in frames)
+        if self.reply.framing == "named events":
             return b"".join(encode_event(frame, encode) for frame in frames)
         return b"".join(b"data: %s\n\n" % encode(frame) for frame in frames)
 

@@ -10,6 +10,7 @@ from camshaft.errors import CamshaftError
 from camshaft.frontend.cli.batches import batches
 from camshaft.frontend.cli.daemon import logs, serve, start, status, stop, top
 from camshaft.frontend.cli.launch import launch
+from camshaft.frontend.cli.models import list_models, load, ps, pull, rm, unload
 from camshaft.frontend.cli.run_batch import run_batch
 from camshaft.frontend.cli.talk import chat, generate
 from camshaft.frontend.cli.terminal import printable
@@ -30,7 +31,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, serve, start, stop, status, logs, top, run_batch, batches, launch],
+    commands=[
+        *(generate, chat, serve, start, stop, status, logs, top, run_batch, batches, launch),
+        *(pull, list_models, rm, ps, load, unload),
+    ],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
@@ -40,5 +44,5 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="camshaft")
 def main() -> None:
-    """An LLM inference engine for interactive and bulk work on one model."""
+    """An LLM inference engine for interactive and bulk work on the same hardware."""
     logging.basicConfig(format="%(message)s")

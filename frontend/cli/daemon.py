@@ -1,6 +1,7 @@
 """`camshaft serve`, `start`, `stop`, `status`, `logs` and `top`."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ import click
 import msgspec
 
 from camshaft.config import DAEMON_KV_DISK_BYTES, build_config
-from camshaft.errors import ConfigError
+from camshaft.errors import CamshaftError, ConfigError
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
 from camshaft.frontend.apis.keys import SERVICE_TIERS, read_keys
 from camshaft.frontend.cli.options import (
@@ -23,9 +24,10 @@ from camshaft.frontend.cli.options import (
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
-    read_size,
+    read_limit,
     take_given,
 )
+from camshaft.frontend.cli.several_models import HOSTING_OPTIONS, read_hosting
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand, missing_options
 from camshaft.frontend.daemon import control
@@ -42,14 +44,8 @@ def _option(*names: str, **more: Any) -> click.Option:
     return click.Option(names, show_default="default" in more, **more)
 
 
-def _read_limit(text: str) -> int:
-    if not 0 <= (size := read_size(text)) < 2**63:
-        raise ValueError(f"{text!r} is not a size such as 500M or 2G.")
-    return size
-
-
 SERVING: list[click.Parameter] = [
-    click.Argument(["model"], required=False, metavar="MODEL"),
+    click.Argument(["model"], nargs=-1, metavar="[MODEL]..."),
     MODEL_FLAG,
     CONFIG_FILE,
     NAME,
@@ -96,14 +92,14 @@ SERVING: list[click.Parameter] = [
     ),
     _option(
         "--max-file-bytes",
-        type=_read_limit,
+        type=read_limit,
         default="1G",
         metavar="SIZE",
         help="The largest uploaded file.",
     ),
     _option(
         "--max-state-bytes",
-        type=_read_limit,
+        type=read_limit,
         default="32G",
         metavar="SIZE",
         help="The most that files, batches and responses may take in all.",
@@ -127,6 +123,7 @@ SERVING: list[click.Parameter] = [
         default="warning",
         help="The level of the HTTP server's own messages.",
     ),
+    *HOSTING_OPTIONS,
     AUTO_TOOL_CHOICE,
     *ENGINE_OPTIONS,
     *missing_options(SERVER_FLAGS),
@@ -137,11 +134,12 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     """Build a daemon's settings from the values of the `SERVING` flags."""
     if not all(key.strip() for key in flags["api_keys"]):
         raise click.UsageError("--api-key is empty.")
-    if (model := flags["model"] or flags["model_flag"]) is None:
-        raise click.UsageError("Missing argument 'MODEL'.")
+    models = list(flags["model"]) or [flags["model_flag"]] * (flags["model_flag"] is not None)
     tiers = SERVICE_TIERS | dict(flags["service_tiers"])
     defaults = {"bulk_priority": tiers["flex"], "kv_disk_bytes": DAEMON_KV_DISK_BYTES}
-    engine = build_config({"model": model, **defaults, **take_given(flags, ENGINE_OPTIONS)})
+    for_engines = take_given(flags, ENGINE_OPTIONS)
+    hosting = read_hosting(models, flags, defaults, for_engines)
+    engine = build_config({"model": models[0] if models else "", **defaults, **for_engines})
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers
     given["api_keys"] = read_keys(flags["api_keys"], flags["api_key_file"])
@@ -149,7 +147,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     given["api_key_file"] = flags["api_key_file"] and str(flags["api_key_file"].absolute())
     given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
-    settings = DaemonSettings(engine=engine, **given)
+    settings = DaemonSettings(engine=engine, hosting=hosting, **given)
     if settings.http and not settings.api_keys:
         settings.empty_key_variable = _find_empty_key_variable(settings.host)
     return settings
@@ -171,7 +169,10 @@ def _find_empty_key_variable(host: str) -> str | None:
 
 @click.command(cls=VllmCommand, params=list(SERVING))
 def serve(**flags: Any) -> None:
-    """Serve MODEL in the foreground, to Python clients and over HTTP."""
+    """Serve each MODEL in the foreground, to Python clients and over HTTP.
+
+    With no MODEL, serve whatever has been pulled, and load it when it is asked for.
+    """
     from camshaft.frontend.daemon.log import flush_log, log_to_standard_error
     from camshaft.frontend.daemon.server import Daemon
 
@@ -188,14 +189,19 @@ def serve(**flags: Any) -> None:
 
 @click.command(cls=VllmCommand, params=list(SERVING))
 def start(**flags: Any) -> None:
-    """Serve MODEL in the background. Returns once it is ready."""
+    """Do as `serve` does, in the background. Returns once the daemon is ready."""
     from camshaft.frontend.model.loading import find_model
 
     settings = read_settings(flags)
     files = RuntimeFiles(settings.name)
     if files.holder() is not None:
         raise files.already_running()
-    find_model(settings.engine)  # download here, where the user can see the progress
+    # Download here, where the user can see the progress.
+    if not settings.hosting:
+        find_model(settings.engine)
+    for each in settings.hosting.models if settings.hosting else ():
+        with contextlib.suppress(CamshaftError):  # the daemon says so, and serves the others
+            find_model(each.config, checks_memory=False, shared=each.shared)
     control.start_detached(settings, files)
     click.echo(printable(files.log.read_text(errors="replace")), nl=False)
 
@@ -223,6 +229,11 @@ def status(name: str, as_json: bool) -> None:
             facts["context"] = f"{found.max_model_len} tokens"
             facts["requests"] = f"{found.running} running, {found.waiting} waiting"
             facts["KV cache"] = f"{found.kv_cache_usage:.0%} in use"
+        if found.memory_budget_bytes:  # each model has its own
+            facts["context"] = facts["KV cache"] = None
+            facts["model"] = (
+                ", ".join(f"{each.name} ({each.state})" for each in found.models) or None
+            )
         click.echo(f"{name}: {found.state}")
         for label, value in facts.items():
             if value is not None:

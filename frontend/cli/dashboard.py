@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from camshaft.frontend.cli.batches import describe_batches
+from camshaft.frontend.cli.models import MODEL_COLUMNS, describe_model
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon.control import read_status
 from camshaft.frontend.remote.runtime import RuntimeFiles
@@ -41,15 +42,17 @@ def watch(files: RuntimeFiles, interval: float, once: bool) -> None:
 
 
 def _draw(before: Status, now: Status) -> Group:
-    earlier = {row.priority: row for row in before.priorities}
-    table = _table(_COLUMNS)
+    has_several = bool(now.memory_budget_bytes)
+    earlier = {(row.model, row.priority): row for row in before.priorities}
+    table = _table(("model", *_COLUMNS) if has_several else _COLUMNS)
     seconds = now.uptime_seconds - before.uptime_seconds
     for row in now.priorities:
         table.add_row(
+            *[Text(printable(row.model.rpartition("/")[2]))] * has_several,
             row.priority,
             str(row.running),
             str(row.waiting),
-            *_rates(earlier.get(row.priority), row, seconds),
+            *_rates(earlier.get((row.model, row.priority)), row, seconds),
             _milliseconds(row.first_token),
             _milliseconds(row.inter_token),
             str(row.preemptions),
@@ -65,7 +68,17 @@ def _draw(before: Status, now: Status) -> Group:
     tenants = _draw_tenants(before.tenants, now.tenants, seconds)
     batches = ["", *describe_batches(now.batches[:_MAX_BATCHES])] if now.batches else []
     head = Text(printable(title), style="bold"), Text(cache), Text()
-    return Group(*head, table, Text(), tenants, *map(Text, batches))
+    models = _table(MODEL_COLUMNS)
+    for model in now.models:
+        models.add_row(*(Text(printable(cell)) for cell in describe_model(model)))
+    return Group(
+        *head,
+        *((models, Text()) if has_several else ()),
+        table,
+        Text(),
+        tenants,
+        *map(Text, batches),
+    )
 
 
 def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: float) -> Table:
@@ -85,7 +98,7 @@ def _draw_tenants(before: list[TenantStatus], now: list[TenantStatus], seconds: 
 
 
 def _table(titles: tuple[str, ...]) -> Table:
-    columns = [Column(title, justify="right") for title in titles]
+    columns = [Column(title, justify="right", overflow="fold") for title in titles]
     return Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
 
 

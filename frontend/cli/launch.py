@@ -30,6 +30,8 @@ def launch(
     if devices is not None:
         _choose_gpus(devices, flags)
     config = read_settings(flags).engine
+    if not config.model or len(flags["model"]) > 1 or flags["models"]:
+        raise click.UsageError("Give one MODEL. `serve` and `start` take several.")
     found = find_model(config, with_weights=False).start
     weights = weight_bytes_by_rank(found)
     device_names = _describe_devices(config)

@@ -13,7 +13,7 @@ from camshaft.frontend.cli.vllm_syntax import flag_of, missing_options
 from camshaft.vllm_names import ENGINE_SETTINGS, SPECULATION_SHORTHANDS
 
 _TYPES = {"string": click.STRING, "integer": click.INT, "number": click.FLOAT}
-_SIZES = (
+SIZES = (
     "max_model_len",
     "max_num_batched_tokens",
     "max_num_scheduled_tokens",
@@ -60,7 +60,7 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
     if any("$ref" in kind or kind.get("type") == "object" for kind in kinds):
         return click.Option(spellings, type=json.loads, metavar="JSON", help=text)
-    if name in _SIZES:
+    if name in SIZES:
         return click.Option(spellings, type=read_size, metavar="SIZE", help=text)
     value_type = click.Choice(kinds[0]["enum"]) if "enum" in kinds[0] else _TYPES[kinds[0]["type"]]
     return click.Option(spellings, type=value_type, help=text)
@@ -78,6 +78,12 @@ def read_size(text: str) -> int:
         return int(text)
     except ValueError:
         raise ValueError(f"{text!r} is not a size such as 4096, 25.6k or 200M.") from None
+
+
+def read_limit(text: str) -> int:
+    if not 0 <= (size := read_size(text)) < 2**63:
+        raise ValueError(f"{text!r} is not a size such as 500M or 2G.")
+    return size
 
 
 _SCHEMA = msgspec.json.schema(EngineConfig)["$defs"]["EngineConfig"]["properties"]

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import click
@@ -41,6 +42,9 @@ _SHARED: list[click.Parameter] = [
     click.Option(["--system"], help="A system message."),
     click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
     NAME,
+    click.Option(
+        ["--use"], metavar="MODEL", help="One of the daemon's models. Default: the first."
+    ),
     *_SAMPLING,
     *ENGINE_OPTIONS,
 ]
@@ -104,8 +108,11 @@ def _open_llm(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, S
     SamplingParams(**sampling)  # a bad value shouldn't wait for the model to load
     if model is None:
         refuse_engine_flags(take_given(flags | {"seed": None}, ENGINE_OPTIONS))
+    elif flags["use"]:
+        raise click.UsageError("Give either MODEL, or --use for one of the daemon's.")
     settings = take_given(flags, ENGINE_OPTIONS)
-    with LLM.connect(flags["name"]) if model is None else LLM(model, **settings) as llm:
+    connect = partial(LLM.connect, flags["name"], model=flags["use"])
+    with connect() if model is None else LLM(model, **settings) as llm:
         info = llm._session.service.info
         defaults: dict[str, Any] = {"max_tokens": None, **info.sampling_defaults}
         yield llm, SamplingParams(**defaults | sampling)

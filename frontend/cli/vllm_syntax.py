@@ -53,7 +53,7 @@ def _missing_option(name: str, missing: Missing) -> click.Option:
 
     def check(context: click.Context, option: click.Parameter, value: Any) -> None:
         for each in value if isinstance(value, tuple) else [value]:
-            accept_or_refuse(flag, _json_or_text(each), missing, ConfigError)
+            accept_or_refuse(flag, json_or_text(each), missing, ConfigError)
 
     spellings = [f"{flag}/--no-{flag[2:]}" if missing.are_switches else flag]
     spellings += [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
@@ -178,12 +178,12 @@ def _join_dotted(flags: list[_Flag]) -> list[_Flag]:
             continue
         if name not in latest:
             joined.append(latest.setdefault(name, _Flag(name, ["{}"])))
-        whole = place = _json_or_text(latest[name].values[0])
+        whole = place = json_or_text(latest[name].values[0])
         for key in keys[:-1]:
             place = place.setdefault(key, {}) if isinstance(place, dict) else None
         if not isinstance(place, dict):
             raise click.UsageError(f"{flag.name} sets a part of something that isn't an object.")
-        place[keys[-1]] = _json_or_text(flag.values[0])
+        place[keys[-1]] = json_or_text(flag.values[0])
         latest[name].values = [json.dumps(whole)]
         latest[name].following += flag.following
     return joined
@@ -198,7 +198,7 @@ def _as_word(value: Any) -> str:
     return str(value) if is_plain else json.dumps(value, default=str)
 
 
-def _json_or_text(word: Any) -> Any:
+def json_or_text(word: Any) -> Any:
     if isinstance(word, str):
         with contextlib.suppress(ValueError):
             return json.loads(word)

@@ -22,11 +22,12 @@ from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.resumable import Progress, ResumableResponse, SavedRequest
 from camshaft.frontend.batches.stored.batch import ModelIdentity
 from camshaft.frontend.batches.stored.folder import StateFolder, StorageError, sync_folder
-from camshaft.frontend.batches.stored.identity import find_difference
+from camshaft.frontend.batches.stored.identity import Identities
 from camshaft.frontend.conversations.disk_store import DiskStore
 from camshaft.frontend.conversations.parts import pack_part, read_part
 from camshaft.frontend.engine.engines import Engines
-from camshaft.frontend.service.slow_work import estimate_cost
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.service.slow_work import SlowWork, estimate_cost
 
 logger = logging.getLogger(__name__)
 
@@ -110,9 +111,9 @@ class BackgroundRun:
             await asyncio.to_thread(self._path.unlink, missing_ok=True)
             await asyncio.to_thread(sync_folder, self._folder.work)
 
-    def begin(self, engines: Engines, model: ModelIdentity) -> asyncio.Task[None]:
+    def begin(self, engines: Engines, identities: Identities) -> asyncio.Task[None]:
         """Return a task that lasts until the response has ended, or the engine has closed."""
-        self._generating = asyncio.create_task(self._generate(engines, model))
+        self._generating = asyncio.create_task(self._generate(engines, identities))
         return asyncio.create_task(self._end(self._generating, engines))
 
     async def cancel(self) -> StoredResponse:
@@ -158,19 +159,20 @@ class BackgroundRun:
         finally:
             self._watchers -= 1
 
-    async def _generate(self, engines: Engines, model: ModelIdentity) -> StoredResponse:
-        if difference := find_difference(self._model, model, engines.default.config):
-            self._set_wait_reason("model_changed", difference)
+    async def _generate(self, engines: Engines, identities: Identities) -> StoredResponse:
+        engine = await identities.find_again(self._model, self._model.names[0], "generate")
+        if isinstance(engine, str):
+            self._set_wait_reason("model_changed", engine)
             with self._folder.room.stalling(self.id):
-                await asyncio.Future()  # until it is cancelled, or the daemon stops
+                return await asyncio.Future()  # until it is cancelled, or the daemon stops
         async with engines.feeder.place(self.request.urgency):
             while True:
                 with contextlib.suppress(OverloadedError):
-                    return await self._generate_the_rest(engines)
+                    return await self._generate_the_rest(engine, engines.slow_work)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _generate_the_rest(self, engines: Engines) -> StoredResponse:
-        response = self._response = ResumableResponse(self.request, engines)
+    async def _generate_the_rest(self, engine: LocalEngine, slow_work: SlowWork) -> StoredResponse:
+        response = self._response = ResumableResponse(self.request, engine, slow_work)
         await response.start(self.saved)
         try:
             while True:

@@ -6,15 +6,15 @@ import logging
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
-from camshaft.errors import EngineDeadError
+from camshaft.errors import EngineDeadError, ModelError
 from camshaft.frontend.apis.bodies import encode
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.items import not_stored
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.apis.responses.resumable import save_request
-from camshaft.frontend.batches.stored.batch import ModelIdentity
 from camshaft.frontend.batches.stored.folder import DamageError, StateFolder, StorageError
+from camshaft.frontend.batches.stored.identity import Identities
 from camshaft.frontend.conversations.background_run import (
     ROOM_FOR_ANSWER,
     BackgroundRun,
@@ -52,10 +52,10 @@ class StoredResponses:
             for path in logs:
                 await self._recover_log(path)
 
-    def start(self, engines: Engines, model: ModelIdentity) -> None:
-        """Resume the recovered responses. Call this once the model is loaded."""
+    def start(self, engines: Engines, identities: Identities) -> None:
+        """Resume the recovered responses. Call this once the daemon takes requests."""
         self._engines = engines
-        self._model = model
+        self._identities = identities
         self._sweeping = asyncio.create_task(self._store.sweep())
         for run in self._runs.values():
             self._begin(run)
@@ -97,9 +97,12 @@ class StoredResponses:
         request, opening = await self._engines.slow_work.run(
             job.urgency, cost, save_request, reply, reply.engine.new_seed()
         )
+        model = next((each for each in self._engines.models if each.engine is reply.engine), None)
+        if not model:
+            raise ModelError(f"{reply.engine.name} has been removed.")
+        start = LogStart(request, await self._identities.of(model), opening)
         if reply.engine.failure:
             raise EngineDeadError(*reply.engine.failure.args)
-        start = LogStart(request, self._model, opening)
         run = BackgroundRun(reply.id, owner, start, self._folder, self._store)
         self._check_limits(run)
         self._runs[run.id] = run
@@ -172,7 +175,7 @@ class StoredResponses:
             if run.ended:
                 del self._runs[run.id]
 
-        self._tasks.add(task := run.begin(self._engines, self._model))
+        self._tasks.add(task := run.begin(self._engines, self._identities))
         task.add_done_callback(forget)
 
     async def _recover_log(self, path: Path) -> None:

@@ -7,16 +7,18 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
+from camshaft.errors import InvalidRequestError, ModelError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.daemon.gateway import Aborted, CallState
+from camshaft.frontend.engine.engines import Engines, ServedModel
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput, split_delta
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
-from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, ModelTask, Urgency
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import Tenant
@@ -24,6 +26,7 @@ from camshaft.protocol.messages import Tenant
 _MOST_LOGPROBS_IN_MESSAGE = 1024  # positions. Encoding more would hold up the loop
 
 Replies = AsyncGenerator[protocol.ToClient, None]
+_ForModel = protocol.Join | protocol.SetLoaded | protocol.Prepare | protocol.Submit | protocol.Pool
 
 
 class Calls:
@@ -52,8 +55,20 @@ class Calls:
                     await state.unless_aborted(asyncio.sleep(0))  # the client may have left
             yield protocol.BatchRecords(call, b"")
             return
-        api = await asyncio.shield(self.api)  # the other calls wait for the model
-        engine = api.engines.default
+        api = await asyncio.shield(self.api)  # the other calls wait until the daemon is ready
+        if isinstance(message, protocol.AskApi):
+            allowance = Allowance(message.default_priority, tenant=state.tenant)
+            answer = api.answer(message.route, message.body, allowance)
+            yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
+            return
+        model = await _find_model(api, message)
+        if isinstance(message, protocol.SetLoaded):
+            await state.unless_aborted(_set_loaded(api.engines, model, message))
+            status = await self._measure_status()
+            status.models = [each for each in status.models if each.name == model.name]
+            yield protocol.StatusReport(call, status)
+            return
+        engine = await api.engines.open(model)
         if isinstance(message, protocol.Join):
             yield protocol.Joined(call, engine.info)
         elif isinstance(message, protocol.Prepare):
@@ -66,13 +81,31 @@ class Calls:
             job.tenant = Tenant(state.tenant)
             checks.queue_timeout(job.queue_timeout)
             yield protocol.PoolResults(call, await state.unless_aborted(engine.pool(job)))
-        elif isinstance(message, protocol.AskApi):
-            allowance = Allowance(message.default_priority, tenant=state.tenant)
-            answer = api.answer(message.route, message.body, allowance)
-            yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
         else:
             async for reply in _run_job(engine, message, state):
                 yield reply
+
+
+async def _find_model(api: Api, message: _ForModel) -> ServedModel:
+    task: ModelTask = "generate"
+    if isinstance(message, protocol.Pool):
+        task = "embed" if message.job.queries is None else "score"
+    try:
+        _, model, tier = await api.find_model(message.model, task)
+    except InvalidRequestError as error:
+        raise ModelError(str(error)) from None
+    if tier:
+        raise ModelError(f"{message.model} names a tier. Leave that out, and pass a priority.")
+    return model
+
+
+async def _set_loaded(engines: Engines, model: ServedModel, message: protocol.SetLoaded) -> None:
+    if not message.is_loaded:
+        await engines.unload(model)
+        return
+    engine = await engines.open(model, retries=True)
+    await engine.load(Urgency())
+    engines.set_keep_alive(model, message.keep_alive)
 
 
 async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallState) -> Replies:

@@ -16,7 +16,7 @@ from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
 from camshaft.frontend.remote.runtime import RuntimeFiles
-from camshaft.frontend.service.status import BatchStatus, Status
+from camshaft.frontend.service.status import BatchStatus, ModelStatus, Status
 from camshaft.protocol.messages import PROTOCOL_VERSION
 from camshaft.system.children import child_environment
 from camshaft.system.syscalls import pidfd_open, pidfd_send_signal
@@ -88,6 +88,20 @@ async def read_status(files: RuntimeFiles) -> Status:
             status = Status(files.name, "incompatible", None, record.version, record.model)
     status.pid = files.holder()
     return Status(files.name, "stopped") if status.pid is None else status
+
+
+async def read_all_statuses() -> list[Status]:
+    found = await asyncio.gather(*map(read_status, RuntimeFiles.find_all()))
+    return [status for status in found if status.state != "stopped"]
+
+
+async def set_loaded(
+    files: RuntimeFiles, model: str, is_loaded: bool, keep_alive: float | None
+) -> ModelStatus:
+    with contextlib.closing(await Connection.open(files)) as connection:
+        fields = model, is_loaded, keep_alive
+        report = await connection.ask(protocol.SetLoaded, *fields, answer=protocol.StatusReport)
+    return next(iter(report.status.models), ModelStatus(model, "unloaded"))
 
 
 async def ask_batches(files: RuntimeFiles, cancel: list[str], most_ended: int) -> list[BatchStatus]:

@@ -22,7 +22,6 @@ from camshaft.frontend.daemon.gateway import Gateway
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.live_requests import request_logger
-from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.http.addresses import is_loopback
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
@@ -47,8 +46,8 @@ class Daemon:
         self._files = files
         self._state = "loading"
         self._started = time.monotonic()
-        self._engines = Engines(settings.engine, settings.served_model_names)
-        self._model_name = self._engines.names[0]
+        self._engines = Engines(settings.engine, settings.served_model_names, settings.hosting)
+        self._model_name = ", ".join(model.name for model in self._engines.models)
         self._url: str | None = None
         self._stop = asyncio.Event()  # the first signal: drain, and then exit
         self._hurry = asyncio.Event()  # the second: exit at once
@@ -89,16 +88,19 @@ class Daemon:
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
         self._files.publish(record)
 
-        loading = asyncio.create_task(self._engines.load())
+        loading = asyncio.create_task(self._engines.start())
         await _until_first(asyncio.shield(loading), self._stop.wait())
         if not loading.done() or loading.exception():
             loading.cancel()
             await asyncio.gather(http.stop(_LAST_REPLIES_SECONDS), gateway.close(grace_seconds=0))
-            with contextlib.suppress(asyncio.CancelledError):
-                await loading
+            try:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await loading
+            finally:
+                await self._engines.close()
             return
 
-        engine = loading.result()
+        lone = self._engines.lone_engine  # the daemon ends if that gives up
         api = Api(self._engines, settings.service_tiers, self._storage.responses)
         calls.api.set_result(api)
         app = build_http_app(
@@ -113,10 +115,10 @@ class Daemon:
         try:
             self._announce()
             on_ready()
-            await self._serve_until_stopped(engine)
+            await self._serve_until_stopped(lone.gave_up if lone else asyncio.Event())
         finally:
-            crash = engine.failure if engine.gave_up.is_set() else None
-            await engine.close()
+            crash = lone.failure if lone and lone.gave_up.is_set() else None
+            await self._engines.close()
             grace = 0 if self._hurry.is_set() else _LAST_REPLIES_SECONDS
             await asyncio.gather(http.stop(grace), gateway.close(grace))
         if crash:
@@ -128,21 +130,22 @@ class Daemon:
         sys.setswitchinterval(_GIL_TURN_SECONDS)
         self._state = "ready"
         where = f" at {self._url}" if self._url else ""
-        logger.info("Serving %s%s, as the daemon %r.", self._model_name, where, self._files.name)
+        what = self._model_name or f"{len(self._engines.models)} pulled models on demand"
+        logger.info("Serving %s%s, as the daemon %r.", what, where, self._files.name)
         if variable := self._settings.empty_key_variable:
             logger.warning("%s is set but empty, so requests need no API key.", variable)
         if self._url and not self._settings.api_keys and not is_loopback(self._settings.host):
             logger.warning("Anybody who can reach this port can use it. Consider --api-key.")
 
-    async def _serve_until_stopped(self, engine: LocalEngine) -> None:
-        await _until_first(self._stop.wait(), engine.gave_up.wait())
-        if engine.gave_up.is_set():
+    async def _serve_until_stopped(self, gave_up: asyncio.Event) -> None:
+        await _until_first(self._stop.wait(), gave_up.wait())
+        if gave_up.is_set():
             return
         self._state = "draining"
         seconds = self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)
         await self._storage.batches.stop()
-        await _until_first(engine.drain(), self._hurry.wait(), asyncio.sleep(seconds))
+        await _until_first(self._engines.drain(), self._hurry.wait(), asyncio.sleep(seconds))
 
     async def _reread_keys_on_hangup(self) -> None:
         settings = self._settings
@@ -167,17 +170,14 @@ class Daemon:
         (self._hurry if self._stop.is_set() else self._stop).set()
 
     async def _measure_status(self) -> Status:
-        status = Status(self._files.name, self._state, None, __version__, self._model_name)
+        status = Status(self._files.name, self._state, None, __version__, self._model_name or None)
         status.url = self._url
         status.uptime_seconds = time.monotonic() - self._started
         status.batches = list(self._storage.batches.unfinished())
-        if self._engines.by_name:
-            engine = self._engines.default
-            self._engines.metrics.fill_in(status, await engine.measure_load())
-            status.restarts = engine.supervisor.restarts
-            status.max_model_len = engine.info.max_model_len
-            if self._state == "ready":
-                status.state = engine.supervisor.state
+        await self._engines.fill_in(status)
+        lone = self._engines.lone_engine
+        if lone and self._state == "ready" and lone.health_problem():
+            status.state = lone.supervisor.state
         return status
 
 

@@ -4,10 +4,12 @@ from msgspec import Struct
 
 from camshaft.config import EngineConfig
 from camshaft.frontend.apis.keys import Allowance
+from camshaft.frontend.service.hosting import Hosting
 
 
 class DaemonSettings(Struct, kw_only=True):
     engine: EngineConfig
+    hosting: Hosting | None = None  # None for one plain MODEL
     name: str
     http: bool
     host: str

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from camshaft.config import EngineConfig
-from camshaft.errors import EngineDeadError, InvalidRequestError
+from camshaft.errors import InvalidRequestError
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.service.interface import Job, Urgency
 from camshaft.frontend.service.slow_work import FairQueue
@@ -18,8 +19,11 @@ _MAX_OVERDUE = 2
 
 
 class GrammarChecks:
-    def __init__(self, config: EngineConfig, supervisor: Supervisor) -> None:
+    def __init__(
+        self, config: EngineConfig, supervisor: Supervisor, explain_stop: Callable[[], Exception]
+    ) -> None:
         self._supervisor = supervisor
+        self._explain_stop = explain_stop
         # Two queues, so that an everyday schema doesn't wait for a huge one of its own priority.
         self._moderate = FairQueue("schemas and grammars", config)
         self._large = FairQueue("schemas and grammars", config)
@@ -58,13 +62,13 @@ class GrammarChecks:
         # The worker can't stop compiling, so the turn goes on even if this request is given up.
         turn = asyncio.create_task(self._compile(grammar, urgency, queue))
         if (compiled := await asyncio.shield(turn)) is None:
-            raise EngineDeadError("The engine has stopped.")
+            raise self._explain_stop()
         return compiled
 
     async def _compile(
         self, grammar: Grammar, urgency: Urgency, queue: FairQueue
     ) -> GrammarCompiled | None:
-        compiling = asyncio.create_task(self._supervisor.compile_grammar(grammar, urgency.priority))
+        compiling = asyncio.create_task(self._supervisor.compile_grammar(grammar, urgency))
         if await self._ends_in_time(compiling):
             queue.leave(urgency)
             compiled = compiling.result()
@@ -79,13 +83,14 @@ class GrammarChecks:
         return self._remember(grammar, too_slow)
 
     async def _ends_in_time(self, compiling: asyncio.Task[Any]) -> bool:
-        """Wait for the compilation, not counting the time in which the worker is restarted."""
+        """Wait for the compilation, not counting the time in which the model is loaded."""
+        supervisor = self._supervisor
         while True:
-            restarts = self._supervisor.restarts
+            loads = supervisor.loads if supervisor.is_up else None
             await asyncio.wait([compiling], timeout=MAX_COMPILE_SECONDS)
             if compiling.done():
                 return True
-            if self._supervisor.state == "ready" and self._supervisor.restarts == restarts:
+            if supervisor.state == "ready" and supervisor.loads == loads:
                 return False
 
     def _remember(self, grammar: Grammar, compiled: GrammarCompiled) -> GrammarCompiled:

@@ -40,6 +40,8 @@ request_logger = logging.getLogger("camshaft.requests")
 class Observer:
     """Hears what happens to requests. This base class ignores it all, and `Metrics` counts it."""
 
+    name_in_log = ""  # the model's, where a daemon has several
+
     def on_admitted(self, job: Job, prompt_tokens: int, stats: RequestStats) -> None:
         """Note a request's start. The other methods are called for each of its sequences."""
 
@@ -77,7 +79,7 @@ class LiveRequest(ABC, Generic[AnySequence]):
         self.metrics = RequestMetrics()
         self.cached_tokens = 0
         self._observer = observer
-        self._submitted = time.monotonic()
+        self._submitted = self._sent = time.monotonic()
 
     @abstractmethod
     def new_sequence(self, index: int, task: Task) -> AnySequence: ...
@@ -97,8 +99,8 @@ class LiveRequest(ABC, Generic[AnySequence]):
         job = self.job
         sequence = self.unfinished[id]
         sequence.preemptions = 0
-        has_started = self.metrics.queue_seconds is not None
-        message = AddRequest(
+        self._sent = time.monotonic()
+        return AddRequest(
             id,
             self.prompt.token_ids,
             sequence.task,
@@ -107,11 +109,15 @@ class LiveRequest(ABC, Generic[AnySequence]):
             tenant=job.tenant,
             grammar_cost=job.grammar_cost,
             cache_salt=job.cache_salt,
-            has_started=has_started,
+            has_started=self.metrics.queue_seconds is not None,
+            queue_timeout=self.seconds_to_start(),
         )
-        if job.queue_timeout is not None and not has_started:
-            message.queue_timeout = job.queue_timeout - (time.monotonic() - self._submitted)
-        return message
+
+    def seconds_to_start(self) -> float | None:
+        """What is left of its `queue_timeout`, if it has one and hasn't started."""
+        if self.job.queue_timeout is None or self.metrics.queue_seconds is not None:
+            return None
+        return self.job.queue_timeout - (time.monotonic() - self._submitted)
 
     def _note_stats(self, sequence: LiveSequence, stats: RequestStats) -> None:
         if preemptions := stats.preemptions - sequence.preemptions:
@@ -119,6 +125,7 @@ class LiveRequest(ABC, Generic[AnySequence]):
             self.metrics.preemptions += preemptions
             self._observer.on_preempted(self.job, preemptions)
         if self.metrics.queue_seconds is None:
+            stats.queue_seconds += self._sent - self._submitted  # while the model wasn't loaded
             self.metrics.queue_seconds = stats.queue_seconds
             # A resumed sequence may have found its earlier output in the cache too.
             self.cached_tokens = min(stats.cached_tokens, len(self.prompt.token_ids))
@@ -264,6 +271,7 @@ class LiveGeneration(LiveRequest["Choice"]):
                 cached_tokens=self.cached_tokens,
                 output_tokens=self._output_tokens,
                 metrics=self.metrics,
+                model=self._observer.name_in_log,
             )
 
     def _deliver(self, choices: list[CompletionOutput]) -> None:
@@ -367,13 +375,14 @@ def log_request(
     cached_tokens: int,
     output_tokens: int,
     metrics: RequestMetrics,
+    model: str,
 ) -> None:
     """Write the log's one line for a finished request. It holds no prompt and no answer."""
     if not request_logger.isEnabledFor(logging.INFO):
         return
     request_logger.info(
         "request id=%s priority=%d outcome=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d "
-        "queue_seconds=%s first_token_seconds=%s total_seconds=%s preemptions=%d",
+        "queue_seconds=%s first_token_seconds=%s total_seconds=%s preemptions=%d%s",
         json.dumps(request_id),  # clients choose it, so it must not be able to forge a line
         priority,
         outcome,
@@ -384,6 +393,7 @@ def log_request(
         _seconds(metrics.first_token_seconds),
         _seconds(metrics.total_seconds),
         metrics.preemptions,
+        model and f" model={json.dumps(model)}",
     )
 
 

@@ -1,20 +1,27 @@
 """The `Service` that runs one model in child processes of this one."""
 
 import asyncio
+import copy
 import logging
-from collections.abc import Callable
-from typing import Self
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple, Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import ConfigError, EngineDeadError
+from camshaft.errors import CamshaftError, ConfigError, EngineDeadError, ModelError
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
 from camshaft.frontend.engine.live_requests import LiveGeneration, Observer, ResumedGeneration
 from camshaft.frontend.engine.pooling_rules import PoolingRules
 from camshaft.frontend.engine.pooling_run import PoolingJobRunner
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.request_rules import RequestRules
+from camshaft.frontend.engine.sharing.footprint import Footprint, fit_into_budget
+from camshaft.frontend.engine.sharing.turns import TurnTaker
+from camshaft.frontend.model.catalog import Card, Entry
 from camshaft.frontend.model.files import ModelFiles
-from camshaft.frontend.model.loading import find_model
+from camshaft.frontend.model.loading import describe_model, find_model
 from camshaft.frontend.requests.prompts import Markup
 from camshaft.frontend.service.feeder import window_size
 from camshaft.frontend.service.interface import (
@@ -22,6 +29,7 @@ from camshaft.frontend.service.interface import (
     Job,
     Pooled,
     PoolingJob,
+    Urgency,
     refuse_duplicate_id,
     require_task,
 )
@@ -30,30 +38,49 @@ from camshaft.frontend.service.slow_work import SlowWork, estimate_cost, estimat
 from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
-from camshaft.system.machine import kv_folder
 
 logger = logging.getLogger(__name__)
+
+
+RETRY_SECONDS = 10.0  # one of several models that has failed refuses requests for this long
+
+
+class Sharing(NamedTuple):
+    """What an engine needs to know if it is one of several, which a `Loader` loads and unloads."""
+
+    name: str
+    budget: int  # bytes, for all models on its device
+    shared_settings: Collection[str] = ()
+    entry: Entry | None = None  # with one, only its files are read, and nothing is downloaded
 
 
 class LocalEngine:
     """Make one with `open`, which sets the attributes below."""
 
     info: EngineInfo
+    card: Card
     tokenizer: Tokenizer
     model_files: ModelFiles
     tokenizer_files: ModelFiles
     weight_files: list[str]
     pooling_rules: PoolingRules  # set only if the model pools
 
-    def __init__(self, config: EngineConfig, slow_work: SlowWork, observer: Observer) -> None:
+    def __init__(
+        self, config: EngineConfig, slow_work: SlowWork, observer: Observer, sharing: Sharing | None
+    ) -> None:
         self.config = config
+        self.name = sharing.name if sharing else config.model
         self.observer = observer
-        self.failure: EngineDeadError | None = None  # why it takes no more requests
-        self.gave_up = asyncio.Event()  # set when the supervisor stops restarting the processes
-        self.supervisor = Supervisor(config, self._on_give_up)
+        self.footprint = Footprint()
+        self.failure: CamshaftError | None = None  # why it takes no more requests
+        self.gave_up = asyncio.Event()  # set when a lone engine's supervisor stops restarting it
+        self.supervisor = Supervisor(config, self._on_give_up, sharing.name if sharing else "")
+        self._sharing = sharing
+        self._failed_at = 0.0
         self._journal = self.supervisor.journal
         self._slow_work = slow_work
-        self._grammars = GrammarChecks(config, self.supervisor)
+        self._turns = TurnTaker(config, self.supervisor)
+        self._grammars = GrammarChecks(config, self.supervisor, self._explain_stop)
         self._warned_of_priority = False
 
     @classmethod
@@ -62,11 +89,15 @@ class LocalEngine:
         config: EngineConfig,
         slow_work: SlowWork | None = None,
         observer: Observer | None = None,
+        sharing: Sharing | None = None,
     ) -> Self:
-        """Load the model. A server passes the queue and the metrics that its engines share."""
-        engine = cls(config, slow_work or SlowWork(config), observer or Observer())
+        """Read the model's files, and unless it is one of several, load it.
+
+        A server passes the queue that its engines share, and this one's metrics.
+        """
+        engine = cls(config, slow_work or SlowWork(config), observer or Observer(), sharing)
         try:
-            await engine._load()
+            await engine._open()
         except BaseException as error:
             await engine.close()
             if isinstance(error, MemoryError):
@@ -75,9 +106,18 @@ class LocalEngine:
             raise
         return engine
 
-    async def _load(self) -> None:
-        config = self.config
-        start, settings, tokenizer_files, self.model_files = await in_background(find_model, config)
+    async def _open(self) -> None:
+        find = partial(find_model, self.config)
+        if sharing := self._sharing:
+            shared = sharing.shared_settings
+            find = partial(find, checks_memory=False, shared=shared, entry=sharing.entry)
+        else:
+            self.supervisor.spawn()
+        found = await in_background(find)
+        start, settings, tokenizer_files, self.model_files, config = found
+        given_name = self.config.model
+        self.config = config
+        self.card = describe_model(found)
         self.tokenizer_files = tokenizer_files
         # Reading the tokenizer first delays nothing: the worker is still importing its libraries.
         self.tokenizer = await in_background(
@@ -86,6 +126,7 @@ class LocalEngine:
             config.chat_template,
             config.default_chat_template_kwargs,
             Markup(config.reasoning_parser, config.tool_call_parser),
+            config.default_system_prompt,
         )
         eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
         start.eos_token_ids = sorted(
@@ -93,18 +134,15 @@ class LocalEngine:
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
-        ready = await self.supervisor.start(start)
-        logger.info("Computing with %s (dtype=%s).", ready.numbers, config.dtype)
-        if ready.disk.block_bytes:
-            logger.info(
-                "Keeping up to %.3g GiB of KV, which encodes prompts and answers, in %s. "
-                "--kv-disk-bytes 0 turns that off.",
-                config.kv_disk_bytes / 2**30,
-                kv_folder(),
-            )
+        if sharing:
+            self.footprint = fit_into_budget(start, sharing.budget, sharing.name)
+            self.supervisor.start_unloaded(start)
+        else:
+            await self.supervisor.start(start)
+        assert start.config.max_model_len
         self.info = EngineInfo(
-            model=config.model,
-            max_model_len=ready.max_model_len,
+            model=given_name,
+            max_model_len=start.config.max_model_len,
             max_num_seqs=config.max_num_seqs,
             max_waiting_requests=config.max_waiting_requests,
             vocab_size=settings.shape.vocab_size,
@@ -132,6 +170,7 @@ class LocalEngine:
         cost += estimate_cost(texts=len(words), text_bytes=sum(map(len, words)))
         await self._slow_work.run(job.urgency, cost, self._rules.tokenize_and_check, job)
         if job.params.structured_outputs or job.call_grammar:
+            self._refuse_after_load_failure()
             job.grammar_cost = await self._grammars.check_job(job)
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
@@ -184,16 +223,34 @@ class LocalEngine:
     def set_priority(self, request_id: str, priority: int) -> None:
         self._journal.set_priority(request_id, priority)
 
+    async def load(self, urgency: Urgency) -> None:
+        """Have the model loaded, as a request of this urgency would, and wait until it is."""
+        self._check_open(0)
+        supervisor = self.supervisor
+        with supervisor.demand.claim(urgency):
+            await supervisor.wait_until(lambda: supervisor.is_up or self._stop_cause())
+        if cause := self._stop_cause():
+            raise cause
+
     async def measure_load(self) -> Load:
         """Ask the engine core for its load. While it is down, all requests count as waiting."""
-        load = await self.supervisor.measure_load()
+        if load := await self.supervisor.measure_load():
+            load.waiting = Counter(load.waiting) + self._journal.count_held()
         return load or Load(waiting=self._journal.count_by_priority())
 
-    def health_problem(self) -> EngineDeadError | None:
+    def health_problem(self) -> CamshaftError | None:
         """Say why the engine can't generate now. During a restart, requests wait all the same."""
-        if self.failure or self.supervisor.state == "ready":
-            return self.failure
-        return EngineDeadError(f"The engine is {self.supervisor.state}. Requests wait for it.")
+        state = self.supervisor.state
+        if self.failure or state not in ("stalled", "restarting"):
+            return self._stop_cause()
+        return EngineDeadError(f"The engine is {state}. Requests wait for it.")
+
+    def load_failure(self) -> ModelError | None:
+        """Say why one of several models has just failed. After a while, a request tries again."""
+        cause = self.supervisor.failure
+        if self._sharing and cause and time.monotonic() - self._failed_at < RETRY_SECONDS:
+            return ModelError(f"{self.name} has failed. {cause}")
+        return None
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the live ones."""
@@ -201,19 +258,36 @@ class LocalEngine:
         await self._pooling.feeder.is_idle.wait()
         await self._journal.is_empty.wait()
 
-    async def close(self) -> None:
-        self.failure = self.failure or EngineDeadError("The engine is closed. Start a new one.")
+    async def close(self, cause: CamshaftError | None = None) -> None:
+        closed = EngineDeadError("The engine is closed. Start a new one.")
+        self.failure = self.failure or cause or closed
         self.supervisor.stop()
-        self._journal.fail_all(self.failure)
+        self._journal.close(self.failure)
+
+    def _stop_cause(self) -> CamshaftError | None:
+        return copy.copy(self.failure) or self.load_failure()
+
+    def _explain_stop(self) -> CamshaftError:
+        return self._stop_cause() or EngineDeadError("The engine has stopped.")
+
+    def _refuse_after_load_failure(self) -> None:
+        if failure := self.load_failure():
+            raise failure
 
     def _check_open(self, priority: int) -> None:
-        if self.failure:
-            raise EngineDeadError(*self.failure.args)
+        if cause := self._stop_cause():
+            raise cause
         if priority and self.config.scheduling_policy == "fcfs" and not self._warned_of_priority:
             self._warned_of_priority = True
             logger.warning('Priorities are ignored, because scheduling_policy is "fcfs".')
 
-    def _on_give_up(self, failure: EngineDeadError) -> None:
+    def _on_give_up(self, failure: CamshaftError) -> None:
+        self._failed_at = time.monotonic()
+        if load_failure := self.load_failure():
+            logger.error("%s", load_failure)
+            self._journal.fail_all(load_failure)
+            return
         self.failure = failure
-        self._journal.fail_all(failure)
+        self.supervisor.stop()
+        self._journal.close(failure)
         self.gave_up.set()

@@ -3,11 +3,11 @@
 import time
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, Metric
 
 from camshaft.frontend.engine.live_requests import Observer
 from camshaft.frontend.service.interface import Job
@@ -47,7 +47,7 @@ class Metrics(Observer):
         self._bulk_priority = bulk_priority
         self._labels_used = Tally[bool]()  # by whether the priority is bulk
         self._model = model_name
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._series = {
             name: self._family(f"vllm:{name}", *how).labels(model_name)
             for name, how in (_BY_PRIORITY | _TOTALS).items()
@@ -66,14 +66,18 @@ class Metrics(Observer):
         restarts = self._family(
             "camshaft:engine_restarts", Counter, "Times that the engine was replaced."
         )
+        loaded = self._family("camshaft:model_loaded", Gauge, "1 while the model is loaded.")
+        loads = self._family("camshaft:model_loads", Counter, "Times that it has been loaded.")
+        self._loaded = loaded.labels(model_name)
+        self._loads = loads.labels(model_name)
         self._up = up.labels(model_name)
         self._restarts = restarts.labels(model_name)
         for reason in _FINISH_REASONS:
             self._successes.labels(model_name, reason)
-        self._tenants = _TenantCollector(model_name)
-        self._registry.register(self._tenants)
+        self.tenants = _TenantCollector(model_name)
+        self.registry.register(self.tenants)
         self._levels: dict[str, _Level] = {}
-        self._totals = Tally[str]()
+        self.totals = Tally[str]()
         self._level(0)
 
     def on_admitted(self, job: Job, prompt_tokens: int, stats: RequestStats) -> None:
@@ -82,7 +86,7 @@ class Metrics(Observer):
         self._count("prefix_cache_queries", prompt_tokens)
         self._count("prefix_cache_hits", stats.cached_tokens)
         self._time("request_queue_time_seconds", stats.queue_seconds, level)
-        self._tenants.find(job.tenant.name).prompt_tokens += prompt_tokens
+        self.tenants.find(job.tenant.name).prompt_tokens += prompt_tokens
 
     def on_preempted(self, job: Job, times: int) -> None:
         self._count("num_preemptions", times, self._level(job.priority))
@@ -92,7 +96,7 @@ class Metrics(Observer):
         latency = "time_to_first_token_seconds" if are_first else "inter_token_latency_seconds"
         self._count("generation_tokens", count, level)
         self._time(latency, seconds, level)
-        self._tenants.find(job.tenant.name).generated_tokens += count
+        self.tenants.find(job.tenant.name).generated_tokens += count
 
     def on_drafts(self, verified: int, accepted: int) -> None:
         self._count("spec_decode_num_draft_tokens", verified)
@@ -105,10 +109,14 @@ class Metrics(Observer):
             self._successes.labels(self._model, outcome).inc()
             self._time("e2e_request_latency_seconds", seconds, level)
 
-    def export(self, load: Load, is_up: bool, restarts: int) -> bytes:
+    def update(self, load: Load, is_up: bool, is_loaded: bool, restarts: int, loads: int) -> None:
+        """Set the series that no event changes. Call it before `export_all`."""
         self._up.set(is_up)
-        self._restarts.inc(restarts - self._totals["restarts"])
-        self._totals["restarts"] = restarts
+        self._loaded.set(is_loaded)
+        self._restarts.inc(restarts - self.totals["restarts"])
+        self._loads.inc(loads - self.totals["loads"])
+        self.totals["restarts"] = restarts
+        self.totals["loads"] = loads
         self._series["kv_cache_usage_perc"].set(load.kv_cache_usage)
         for state, by_priority in (("running", load.running), ("waiting", load.waiting)):
             name = f"num_requests_{state}"
@@ -116,21 +124,11 @@ class Metrics(Observer):
             self._series[name].set(counts.total())
             for label, level in self._levels.items():
                 level.series[name].set(counts[label])
-        return generate_latest(self._registry)
 
-    def fill_in(self, status: Status, load: Load) -> None:
-        """Add the figures that `camshaft status` and `camshaft top` show."""
+    def describe_priorities(self, load: Load) -> list[PriorityStatus]:
         running = self._by_label(load.running)
         waiting = self._by_label(load.waiting)
-        status.running = running.total()
-        status.waiting = waiting.total()
-        status.kv_cache_usage = load.kv_cache_usage
-        status.tenants = list(self._tenants.by_label.values())
-        if queries := self._totals["prefix_cache_queries"]:
-            status.prefix_cache_hit_rate = self._totals["prefix_cache_hits"] / queries
-        if drafts := self._totals["spec_decode_num_draft_tokens"]:
-            status.draft_acceptance_rate = self._totals["spec_decode_num_accepted_tokens"] / drafts
-        status.priorities = [
+        return [
             PriorityStatus(
                 priority=level.label,
                 running=running[level.label],
@@ -140,13 +138,14 @@ class Metrics(Observer):
                 preemptions=level.totals["num_preemptions"],
                 first_token=level.recent_latency("time_to_first_token_seconds"),
                 inter_token=level.recent_latency("inter_token_latency_seconds"),
+                model=self._model,
             )
             for level in sorted(self._levels.values(), key=_Level.order)
         ]
 
     def _family(self, name: str, kind: Any, text: str, *labels: str) -> Any:
         options = {"buckets": _BUCKETS} if kind is Histogram else {}
-        return kind(name, text, ["model_name", *labels], registry=self._registry, **options)
+        return kind(name, text, ["model_name", *labels], registry=self.registry, **options)
 
     def _level(self, priority: int) -> "_Level":
         """Find a priority's series. The first few seen get a label each, and the rest share one.
@@ -173,7 +172,7 @@ class Metrics(Observer):
 
     def _count(self, name: str, amount: int, level: "_Level | None" = None) -> None:
         self._series[name].inc(amount)
-        self._totals[name] += amount
+        self.totals[name] += amount
         if level:
             level.series[name].inc(amount)
             level.totals[name] += amount
@@ -182,6 +181,37 @@ class Metrics(Observer):
         self._series[name].observe(seconds)
         level.series[name].observe(seconds)
         level.recent[name].append((time.monotonic(), seconds))
+
+
+def export_all(models: list[Metrics]) -> bytes:
+    """Write each family of series once, with the samples of all models."""
+    families: dict[str, Metric] = {}
+    for family in (family for model in models for family in model.registry.collect()):
+        if (first := families.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return generate_latest(_Collected(families.values()))
+
+
+def fill_in_totals(status: Status, models: list[Metrics]) -> None:
+    totals = sum((each.totals for each in models), Tally[str]())
+    if queries := totals["prefix_cache_queries"]:
+        status.prefix_cache_hit_rate = totals["prefix_cache_hits"] / queries
+    if drafts := totals["spec_decode_num_draft_tokens"]:
+        status.draft_acceptance_rate = totals["spec_decode_num_accepted_tokens"] / drafts
+    tenants: dict[str, TenantStatus] = {}
+    for row in (row for each in models for row in each.tenants.by_label.values()):
+        total = tenants.setdefault(row.tenant, TenantStatus(row.tenant))
+        total.prompt_tokens += row.prompt_tokens
+        total.generated_tokens += row.generated_tokens
+    status.tenants = list(tenants.values())
+
+
+class _Collected(CollectorRegistry):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
 
 
 class _Level:

@@ -79,6 +79,7 @@ class PoolingJobRunner:
                 cached_tokens=sum(each.cached_tokens for each in results),
                 output_tokens=0,
                 metrics=metrics,
+                model=observer.name_in_log,
             )
 
 

@@ -20,6 +20,7 @@ from camshaft.protocol.messages import (
 )
 
 _GREEDY_BELOW = 1e-5
+_MOST_OTHER_ENDS = 16  # tokens that end a turn of calls, or an infill
 
 
 class RequestRules:
@@ -32,7 +33,7 @@ class RequestRules:
         start, end = map(tokenizer.token_id, tokenizer.chat_template.thought_syntax[:2])
         self._thought_tokens = None if start is None or end is None else (start, end)
         self._max_logprobs = min(config.max_logprobs, info.vocab_size)
-        self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - 1]
+        self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - _MOST_OTHER_ENDS]
         self._seeds = random.Random(config.seed)
 
     def tokenize_and_check(self, job: Job) -> None:
@@ -71,7 +72,8 @@ class RequestRules:
         params = job.params
         thinking = self._thinking(job, prompt)
         seed = self.new_seed() if params.seed is None else params.seed
-        eos = [] if params.ignore_eos else self._eos_token_ids + self._end_of_turn(job)
+        ends = self._eos_token_ids + self._end_of_turn(job) + prompt.end_tokens
+        eos = [] if params.ignore_eos else ends
         grammar = params.structured_outputs.to_grammar() if params.structured_outputs else None
         call_grammar = Grammar("calls", job.call_grammar) if job.call_grammar else None
         call_markers = self._call_markers(job) if call_grammar else {}

@@ -8,21 +8,17 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from camshaft.frontend.apis.bodies import encode
 from camshaft.frontend.apis.dialects import describe_error
+from camshaft.frontend.apis.neutral.generation import Framing
 from camshaft.frontend.apis.running_request import RunningRequest
 
 # The first heartbeat waits a little. Sending it commits us to status 200, and until then
 # a refusal can still be a 503, which clients know to retry.
 _FIRST_HEARTBEAT_SECONDS = 1.0
 HEARTBEAT_SECONDS = 10.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 Result = TypeVar("Result")
 
@@ -68,15 +64,26 @@ async def unless_disconnected(receive: Receive, work: Awaitable[Result]) -> Resu
         raise ClientDisconnect from None
 
 
-class EventStream(Response):
-    """Sends server-sent events until they end, or the client leaves."""
+def _start_of_stream(framing: Framing) -> Message:
+    kind = b"application/x-ndjson" if framing == "lines" else b"text/event-stream; charset=utf-8"
+    headers = [
+        (b"content-type", kind),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
-    def __init__(self, events: AsyncIterator[bytes]) -> None:
+
+class EventStream(Response):
+    """Sends events until they end, or the client leaves."""
+
+    def __init__(self, events: AsyncIterator[bytes], framing: Framing = "events") -> None:
         self._events = events
+        self._framing = framing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def stream() -> None:
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send(_start_of_stream(self._framing))
             async for data in self._events:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
             await send({"type": "http.response.body"})
@@ -126,5 +133,5 @@ class GenerationResponse(Response):
     async def _send(self, send: Send, data: bytes, more: bool = True) -> None:
         if not self._started:
             self._started = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send(_start_of_stream(self._running.reply.framing))
         await send({"type": "http.response.body", "body": data, "more_body": more})

@@ -13,13 +13,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from camshaft import __version__
-from camshaft.errors import CamshaftError
+from camshaft.errors import CamshaftError, EngineDeadError
 from camshaft.frontend.apis.api import TOKENIZER_ROUTES, Api, Caller
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.http.gate import Gate, OriginGuard
+from camshaft.frontend.http.ollama_routes import OllamaRoutes
 from camshaft.frontend.http.response_routes import ResponseRoutes
 from camshaft.frontend.http.responses import (
     GenerationResponse,
@@ -57,11 +58,17 @@ def build_http_app(
 
     async def models(request: Request) -> object:
         name = request.path_params.get("name")
-        return api.list_models() if name is None else api.describe_model(name)
+        return await (api.list_models() if name is None else api.describe_model(name))
 
     async def health(request: Request) -> Response:
-        failure = api.engines.default.health_problem()
-        return error_response(failure, request.scope) if failure else Response()
+        failure = api.engines.health_problem()
+        if name := request.query_params.get("model"):
+            if not (model := api.engines.find(name)):  # this route needs no key, so it lists none
+                raise StatusError("That model is not served here.", "model", status=404)
+            failure = model.problem()
+        if failure:
+            raise EngineDeadError(str(failure))
+        return Response()
 
     async def metrics(request: Request) -> Response:
         return Response(await api.engines.export_metrics(), media_type=CONTENT_TYPE_LATEST)
@@ -69,15 +76,23 @@ def build_http_app(
     async def version(request: Request) -> object:
         return {"version": __version__}
 
+    ollama_routes = OllamaRoutes(api, post).routes
+    taken = {route.path for route in ollama_routes}
     routes = [
         *(
             Route(path, partial(post, generate, path), methods=["POST"])
             for path in GENERATING_ROUTES
+            if path not in taken
         ),
-        *(json_route("POST", path, partial(post, api.pool, path)) for path in POOLING_ROUTES),
+        *(
+            json_route("POST", path, partial(post, api.pool, path))
+            for path in POOLING_ROUTES
+            if path not in taken
+        ),
         *(json_route("POST", path, partial(post, api.tokenize, path)) for path in TOKENIZER_ROUTES),
         *(storage_routes(storage, read_body) if storage else ()),
         *responses.routes,
+        *ollama_routes,
         json_route("GET", "/v1/models", models),
         json_route("GET", "/v1/models/{name:path}", models),
         Route("/health", health),

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from camshaft.config import build_config
 from camshaft.frontend.library.session import Session
+from camshaft.frontend.requests import checks
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import CONNECT_SECONDS, Service
 
@@ -23,12 +24,18 @@ class EngineHandle:
         self._open(start_engine)
 
     @classmethod
-    def connect(cls, name: str = "default", *, timeout: float = CONNECT_SECONDS) -> Self:
-        """Use the running daemon of this name. If it is loading, wait up to `timeout` seconds."""
+    def connect(
+        cls, name: str = "default", *, timeout: float = CONNECT_SECONDS, model: str | None = None
+    ) -> Self:
+        """Use the running daemon of this name. If it is starting, wait up to `timeout` seconds.
+
+        Without a `model`, each call goes to the daemon's first model that can do its task.
+        """
         from camshaft.frontend.remote.remote_engine import RemoteEngine
 
+        model = checks.text("model", "" if model is None else model)
         handle = cls.__new__(cls)
-        handle._open(lambda: RemoteEngine.connect(name, timeout))
+        handle._open(lambda: RemoteEngine.connect(name, timeout, model))
         return handle
 
     def _open(self, open_service: Callable[[], Awaitable[Service]]) -> None:

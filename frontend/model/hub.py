@@ -11,6 +11,16 @@ _FIRST_LISTING_SECONDS = 60.0
 _LISTING_SECONDS = 5.0  # short, because there is a cached copy to fall back on
 
 
+def is_in_cache(name: str, cache_dir: str | None) -> bool:
+    """Whether the cache has the config.json of a repository with this name."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    folder = Path(cache_dir).expanduser() if cache_dir else None
+    with contextlib.suppress(errors.HFValidationError):
+        return isinstance(try_to_load_from_cache(name, "config.json", folder), str)
+    return False
+
+
 class HubRepository:
     """One commit of a model. The cached commit is preferred, so a model never updates by itself.
 

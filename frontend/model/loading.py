@@ -1,5 +1,9 @@
 """Reads and checks everything about a model that the frontend needs before workers load it."""
 
+import hashlib
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -7,15 +11,18 @@ from msgspec.structs import replace
 
 from camshaft.config import CPU_STEP_ROWS, EngineConfig, SpeculativeConfig
 from camshaft.errors import ConfigError, ModelError
+from camshaft.frontend.model.catalog import Card, Entry, canonical_name, find_entry
 from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.generation_config import read_generation_config
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
 from camshaft.frontend.model.gguf.files import GgufFiles
-from camshaft.frontend.model.tasks import PoolingSettings, add_pooler
+from camshaft.frontend.model.hub import is_in_cache
+from camshaft.frontend.model.tasks import PoolingSettings, add_pooler, find_task
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import DeltaRuleConfig, ModelConfig
+from camshaft.protocol.sharding import WHOLE_MODEL
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 
 # An encoder's step size. Inputs aren't chunked, so a quarter of `CPU_STEP_ROWS` would go unused.
@@ -38,12 +45,31 @@ class FoundModel(NamedTuple):
     settings: ModelSettings
     tokenizer_files: ModelFiles
     model_files: ModelFiles
+    config: EngineConfig  # the user's settings, with those of the model's entry in the catalog
 
 
-def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
-    """Checks the model, and downloads what is missing. Weights come last, so a refusal is quick."""
+def find_model(
+    config: EngineConfig,
+    with_weights: bool = True,
+    *,
+    checks_memory: bool = True,
+    uses_catalog: bool = True,
+    entry: Entry | None = None,
+    shared: Collection[str] = (),
+) -> FoundModel:
+    """Checks the model, and downloads what is missing. Weights come last, so a refusal is quick.
+
+    `shared` names settings that were given for several models. Those that don't fit are dropped.
+    """
+    if entry := entry or (_find_in_catalog(config) if uses_catalog else None):
+        config = _apply_entry(config, entry)
+    elif not Path(config.model).expanduser().exists():
+        config = replace(config, model=canonical_name(config.model))
     files = _open_files(config, config.model, config.revision, is_gguf=config.load_format == "gguf")
-    shape, pooling = add_pooler(read_model_shape(files, config.hf_overrides), files, config)
+    files.name = entry.name if entry else files.name
+    shape = read_model_shape(files, config.hf_overrides)
+    given = config = _drop_unfitting(config, shared, shape, files)
+    shape, pooling = add_pooler(shape, files, config)
     settings = ModelSettings(shape, *read_generation_config(files, config, shape), pooling)
     longest = shape.max_position_embeddings
     if (config.max_model_len or 0) > longest:
@@ -86,11 +112,77 @@ def find_model(config: EngineConfig, with_weights: bool = True) -> FoundModel:
         return Start(config, sources[0], draft, suppressed_token_ids=settings.suppressed_token_ids)
 
     start = describe([its_files.describe_weights(shape) for shape, its_files in models])
-    if with_weights:
+    if with_weights and checks_memory:
         check_weights_fit(config, weight_bytes_by_rank(start))
     if with_weights and not is_dummy:
         start = describe([its_files.fetch_weights(shape) for shape, its_files in models])
-    return FoundModel(start, settings, tokenizer_files, files)
+    return FoundModel(start, settings, tokenizer_files, files, given)
+
+
+def describe_model(found: FoundModel) -> Card:
+    source = found.start.model
+    pooling = found.settings.pooling
+    statuses = [Path(name).stat() for name in source.weight_files]
+    stamps = [(each.st_ino, each.st_size, each.st_mtime_ns) for each in statuses]
+    weights = source.shape.count_weights(WHOLE_MODEL)
+    bytes_by_type = Counter[str]()
+    for tensor in (source.gguf_tensors or {}).values():
+        bytes_by_type[tensor.type_name] += tensor.size
+    size = sum(each.st_size for each in statuses)
+    as_saved = "F16" if source.shape.dtype == "float16" else "BF16"
+    as_saved = "F32" if size > 3 * weights else as_saved  # many a config.json names no dtype
+    return Card(
+        task=pooling.task if pooling else "generate",
+        family=source.shape.model_type,
+        format="gguf" if source.gguf_tensors else "safetensors",
+        parameters=f"{weights / 1e9:.1f}B" if weights >= 1e9 else f"{weights / 1e6:.3g}M",
+        quantization=max(bytes_by_type, key=bytes_by_type.__getitem__, default=as_saved),
+        size=size,
+        digest=hashlib.sha256(ascii(stamps).encode()).hexdigest(),
+        modified_at=max((each.st_mtime for each in statuses), default=0.0),
+    )
+
+
+def _find_in_catalog(config: EngineConfig) -> Entry | None:
+    """Finds a model by a name that only the catalog knows. Paths and the hub's names go first."""
+    name = config.model
+    if not name or config.revision or Path(name).expanduser().exists():
+        return None
+    entry = find_entry(name)
+    return entry if entry and not is_in_cache(name, config.download_dir) else None
+
+
+def _apply_entry(config: EngineConfig, entry: Entry) -> EngineConfig:
+    """Points `config` at an entry's files. The user's settings win over the entry's."""
+    if entry.problem:
+        raise ModelError(f"{entry.name} is not supported. {entry.problem}")
+    if not Path(entry.path).exists():
+        raise ModelError(f"The files of {entry.name} are gone. Pull it again.")
+    defaults = entry.settings.get("override_generation_config", {})
+    system_prompt = config.default_system_prompt
+    return replace(
+        config,
+        model=entry.path,
+        override_generation_config=defaults | (config.override_generation_config or {}) or None,
+        default_system_prompt=system_prompt or entry.settings.get("default_system_prompt"),
+    )
+
+
+def _drop_unfitting(
+    config: EngineConfig, shared: Collection[str], shape: ModelConfig, files: ModelFiles
+) -> EngineConfig:
+    if not shared:
+        return config
+    generates = find_task(shape, files, config) == "generate"
+    fits = {
+        "max_model_len": (config.max_model_len or 0) < shape.max_position_embeddings,
+        "speculative_config": generates,
+        "auto_truncate": not generates,
+        "pooler_config": not generates,
+    }
+    defaults = EngineConfig(model="")
+    unfitting = [name for name in shared if not fits.get(name, True)]
+    return replace(config, **{name: getattr(defaults, name) for name in unfitting})
 
 
 def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:

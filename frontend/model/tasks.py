@@ -48,8 +48,8 @@ def add_pooler(
     shape: ModelConfig, files: ModelFiles, config: EngineConfig
 ) -> tuple[ModelConfig, PoolingSettings | None]:
     """Adds a pooling model's pooler to its config. A model that generates is returned unchanged."""
-    given = Fields(files.read_json("config.json") | (config.hf_overrides or {}))
-    if (task := _find_task(shape, given, files, config)) == "generate":
+    given = _read_config(files, config)
+    if (task := find_task(shape, files, config)) == "generate":
         for name in ("pooler_config", "auto_truncate"):
             if getattr(config, name):
                 raise ConfigError(f'{name} needs a model that pools. Add runner="pooling".')
@@ -68,9 +68,11 @@ def add_pooler(
     return replace(shape, pooler=pooler), settings
 
 
-def _find_task(
-    shape: ModelConfig, given: Fields, files: ModelFiles, config: EngineConfig
-) -> ModelTask:
+def _read_config(files: ModelFiles, config: EngineConfig) -> Fields:
+    return Fields(files.read_json("config.json") | (config.hf_overrides or {}))
+
+
+def find_task(shape: ModelConfig, files: ModelFiles, config: EngineConfig) -> ModelTask:
     if config.convert in ("embed", "classify"):
         if config.runner == "generate":
             raise ConfigError(f'convert="{config.convert}" needs runner="pooling", or no runner.')
@@ -84,7 +86,7 @@ def _find_task(
     for task, model_type in _MODEL_TYPES.items():
         if stated_type(files) == model_type:
             return task
-    [architecture] = given.get("architectures", [""])
+    [architecture] = _read_config(files, config).get("architectures", [""])
     if architecture.endswith(CLASSIFIER_SUFFIX):
         return "score"
     has_no_head = architecture.endswith("Model") and "LMHead" not in architecture

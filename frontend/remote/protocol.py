@@ -22,7 +22,17 @@ class Numbered(Struct, tag=True):
 
 
 class Join(Numbered):
-    """Answered by `Joined` once the model is ready."""
+    """Answered by `Joined` once the daemon takes requests."""
+
+    model: str = ""  # here and below, none means the first that can do the task
+
+
+class SetLoaded(Numbered):
+    """Answered by `StatusReport`, with only that model, once it is loaded or unloaded."""
+
+    model: str
+    is_loaded: bool
+    keep_alive: float | None
 
 
 class AskStatus(Numbered):
@@ -46,6 +56,7 @@ class Prepare(Numbered):
     """Answered by `Accepted`."""
 
     job: Job
+    model: str = ""
 
 
 class Submit(Numbered):
@@ -53,12 +64,14 @@ class Submit(Numbered):
 
     job: Job
     final_only: bool
+    model: str = ""
 
 
 class Pool(Numbered):
     """Answered by `PoolResults`."""
 
     job: PoolingJob
+    model: str = ""
 
 
 class AskApi(Numbered):
@@ -77,7 +90,7 @@ class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | AskStatus | AskBatches | ExportBatch | Prepare | Submit | Pool | AskApi
+Call = Join | SetLoaded | AskStatus | AskBatches | ExportBatch | Prepare | Submit | Pool | AskApi
 ToDaemon = Call | AbortCall | SetCallPriority
 
 

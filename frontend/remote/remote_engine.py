@@ -26,28 +26,33 @@ _CHARACTERS_IN_MESSAGE = 1 << 20
 
 
 class RemoteEngine:
-    def __init__(self, connection: Connection, info: EngineInfo) -> None:
+    def __init__(self, connection: Connection, info: EngineInfo, model: str) -> None:
         self.connection = connection
+        self._model = model
         self.info = info
         self._calls: dict[str, int] = {}  # by request id, which only this client need keep unique
 
     @classmethod
-    async def connect(cls, name: str, timeout_seconds: float = CONNECT_SECONDS) -> Self:
+    async def connect(
+        cls, name: str, timeout_seconds: float = CONNECT_SECONDS, model: str = ""
+    ) -> Self:
         try:
             async with asyncio.timeout(timeout_seconds):
                 connection = await Connection.open(RuntimeFiles(name))
                 try:
-                    joined = await connection.ask(protocol.Join, answer=protocol.Joined)
+                    joined = await connection.ask(protocol.Join, model, answer=protocol.Joined)
                 except BaseException:
                     connection.close()
                     raise
         except TimeoutError:
             problem = f"The daemon {name!r} was not ready within {timeout_seconds:g} s."
             raise DaemonError(f"{problem} See `camshaft status`.") from None
-        return cls(connection, joined.info)
+        return cls(connection, joined.info, model)
 
     async def prepare(self, job: Job) -> None:
-        accepted = await self.connection.ask(protocol.Prepare, job, answer=protocol.Accepted)
+        accepted = await self.connection.ask(
+            protocol.Prepare, job, self._model, answer=protocol.Accepted
+        )
         job.prompt = accepted.prompt
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
@@ -74,7 +79,9 @@ class RemoteEngine:
             elif isinstance(reply, CamshaftError):
                 stream.fail(reply)
 
-        call = self.connection.begin(protocol.Submit, job, stream.final_only, listener=on_reply)
+        call = self.connection.begin(
+            protocol.Submit, job, stream.final_only, self._model, listener=on_reply
+        )
         self._calls[job.request_id] = call
 
     async def pool(
@@ -82,7 +89,9 @@ class RemoteEngine:
     ) -> list[Pooled]:
         results = []
         for part in _cut_into_messages(job):
-            reply = await self.connection.ask(protocol.Pool, part, answer=protocol.PoolResults)
+            reply = await self.connection.ask(
+                protocol.Pool, part, self._model, answer=protocol.PoolResults
+            )
             results += reply.results
             if on_progress:
                 for each in reply.results:

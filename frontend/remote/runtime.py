@@ -14,6 +14,7 @@ import msgspec
 from camshaft.errors import ConfigError, DaemonError
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
 class Record(msgspec.Struct):
@@ -27,7 +28,7 @@ class Record(msgspec.Struct):
 
 class RuntimeFiles:
     def __init__(self, name: str) -> None:
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise ConfigError(
                 f"{name!r} can't name a daemon. Use up to 64 letters, digits, dots and dashes."
             )
@@ -40,6 +41,12 @@ class RuntimeFiles:
         weakref.finalize(self, os.close, self._folder_fd)
         # The path goes through the folder's descriptor, because it may be only 107 bytes long.
         self.endpoint = f"ipc:///proc/self/fd/{self._folder_fd}/{self._socket.name}"
+
+    @classmethod
+    def find_all(cls) -> list["RuntimeFiles"]:
+        """Find this user's daemons, and any that were killed before they could clean up."""
+        names = sorted(path.stem for path in _runtime_folder().glob("*.lock"))
+        return [cls(name) for name in names if _NAME.fullmatch(name)]
 
     def claim(self) -> None:
         """Become the daemon of this name.

@@ -27,6 +27,7 @@ class Markup(Struct, frozen=True):
 class TextPrompt(Struct, tag=True):
     text: str
     add_special_tokens: bool = True
+    suffix: str = ""  # with one, the model fills in what lies between the text and this
 
 
 class ChatPrompt(Struct, tag=True):
@@ -41,6 +42,7 @@ class TokenPrompt(Struct, tag=True):
     token_ids: list[int]
     text: str | None = None  # the text that was tokenized, if known
     thought_state: ThoughtState | None = None  # known for chats
+    end_tokens: list[int] = []  # besides EOS, for an answer that fills in the middle
 
 
 Prompt: TypeAlias = TextPrompt | ChatPrompt | TokenPrompt

@@ -12,10 +12,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from camshaft.config import EngineConfig
 from camshaft.frontend.service.interface import EngineInfo, Urgency
 
 
-def window_size(info: EngineInfo) -> int:
+def window_size(info: EngineInfo | EngineConfig) -> int:
     """Count the sequences that refill every slot at once, yet leave half of the queue to others."""
     return max(min(2 * info.max_num_seqs, info.max_waiting_requests // 2), 1)
 

@@ -46,7 +46,7 @@ def estimate_cost(
 
 def estimate_prompt_cost(prompt: Prompt) -> int:
     if isinstance(prompt, TextPrompt):
-        return estimate_cost(text_bytes=len(prompt.text))
+        return estimate_cost(text_bytes=len(prompt.text) + len(prompt.suffix))
     if isinstance(prompt, TokenPrompt):
         return estimate_cost(tokens=len(prompt.token_ids))
     try:

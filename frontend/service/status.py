@@ -1,4 +1,4 @@
-"""A daemon's state and load, as `camshaft status` and `camshaft top` show them."""
+"""A daemon's state and load, as `camshaft status`, `ps` and `top` show them."""
 
 from msgspec import Struct
 
@@ -17,6 +17,23 @@ class PriorityStatus(Struct):
     preemptions: int
     first_token: Latency | None
     inter_token: Latency | None
+    model: str = ""
+
+
+class ModelStatus(Struct):
+    name: str
+    state: str  # "unloaded", "loading", "ready", "stalled", "restarting", "dead" or "failed"
+    task: str | None = None
+    problem: str | None = None
+    max_model_len: int | None = None
+    memory_bytes: int | None = None  # what its processes have resident on the host
+    allowed_bytes: int | None = None  # its part of the budget, which its cache may not have filled
+    unloads_in_seconds: float | None = None  # if it gets no more requests
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    restarts: int = 0
+    loads: int = 0
 
 
 class TenantStatus(Struct):
@@ -58,3 +75,5 @@ class Status(Struct):
     priorities: list[PriorityStatus] = []
     tenants: list[TenantStatus] = []
     batches: list[BatchStatus] = []  # the unfinished ones
+    models: list[ModelStatus] = []  # of those loaded on demand, only the ones that have been used
+    memory_budget_bytes: int | None = None

@@ -18,7 +18,8 @@ from camshaft.frontend.requests.prompts import (
 from camshaft.frontend.text.answers.syntaxes import markers_of
 from camshaft.frontend.text.special_tokens import PairSpecialTokens, SpecialTokens
 from camshaft.frontend.text.templates.chat_template import MAX_PROMPT_CHARACTERS, ChatTemplate
-from camshaft.frontend.text.templates.messages import MARK, read_message
+from camshaft.frontend.text.templates.infill import find_infill_format
+from camshaft.frontend.text.templates.messages import MARK, ControlTokens, read_message
 from camshaft.frontend.text.tokenizer_file import BYTE_OF_CHARACTER, load_tokenizer
 
 _TAIL_TOKENS = 24  # enough to hold the start of a thought, even spelt byte by byte
@@ -37,14 +38,19 @@ class Tokenizer:
         chat_template: str | None,
         template_variables: dict[str, Any] | None = None,
         chosen_syntaxes: Markup | None = None,
+        system_prompt: str | None = None,
     ) -> None:
         self._inner, added, self.truncates_left, self.uses_token_type_ids = load_tokenizer(files)
         self.control_token_ids: frozenset[int] = frozenset(
             map(self._inner.token_to_id, filter(added.get, added))
         )
         self.chat_template = ChatTemplate(
-            files, chat_template, template_variables, added, chosen_syntaxes
+            files, chat_template, template_variables, added, chosen_syntaxes, system_prompt
         )
+        self.infill = find_infill_format(added)
+        # Qwen's markers are added tokens, but aren't listed as control tokens.
+        markers = [*self.infill[:3], *self.infill.ends] if self.infill else []
+        self._infill_tokens = ControlTokens([*filter(added.get, added), *markers])
         bos_token = self.chat_template.special_tokens.get("bos_token")
         bos = [self.token_id(bos_token)] if bos_token else None
         # The BOS that the tokenizer puts before every text, as a list, or else None
@@ -63,6 +69,8 @@ class Tokenizer:
             return prompt
         if isinstance(prompt, ChatPrompt):
             return self._encode_chat(prompt, limit)
+        if prompt.suffix:
+            return self._encode_infill(prompt, limit)
         token_ids = self._encode_text(prompt, limit)
         if prompt.add_special_tokens and token_ids[1:2] == self._added_bos:
             del token_ids[0]  # the text began with a BOS of its own
@@ -77,6 +85,17 @@ class Tokenizer:
             begun = read_message(chat.messages[-1])["content"]
         thought_state = self.chat_template.thought_syntax.state_after(text, begun)
         return TokenPrompt(token_ids, text, thought_state)
+
+    def _encode_infill(self, prompt: TextPrompt, limit: int | None) -> TokenPrompt:
+        if not self.infill:
+            problem = "This model has no tokens for filling in the middle. Leave suffix out."
+            raise InvalidRequestError(problem, "suffix")
+        escape = self._infill_tokens.escape
+        marked = self.infill.write(escape(prompt.text), escape(prompt.suffix))
+        bos = self._added_bos if prompt.add_special_tokens and self._added_bos else []
+        token_ids = [*cast(list[int], bos), *self.encode_bare(marked, limit)]
+        ends = [token for token in map(self.token_id, self.infill.ends) if token is not None]
+        return TokenPrompt(token_ids, prompt.text, "over", ends)
 
     def _encode_text(self, prompt: TextPrompt, limit: int | None) -> list[int]:
         if len(prompt.text) > MAX_PROMPT_CHARACTERS:

@@ -33,7 +33,7 @@ def with_common_names(body: Json, served_names: list[str]) -> Json:
     body = dict(body)
     model = body.get("model")
     if isinstance(model, str) and model.startswith("claude-") and model not in served_names:
-        body["model"] = served_names[0] + "".join(model.partition(":")[1:])
+        body["model"] = "".join(served_names[:1]) + "".join(model.partition(":")[1:])
     if body.get("service_tier") == "standard_only":
         body["service_tier"] = "auto"
     return {"user": fields.section(body, "metadata").get("user_id")} | body

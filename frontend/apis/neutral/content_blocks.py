@@ -1,4 +1,4 @@
-"""The base of replies that are a list of content blocks: Anthropic's messages, and responses.
+"""The base of replies that are a list of content blocks: Anthropic's, OpenAI's and Ollama's.
 
 Each thought, run of text and tool call is one content block. A stream opens it, sends its text in
 deltas and closes it, and only one is open at a time. A subclass supplies the frames for each stage.
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.neutral.generation import Context, Conversation, Reply
+from camshaft.frontend.apis.neutral.generation import Context, Conversation, Framing, Reply
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
@@ -36,7 +36,7 @@ class ContentBlock:
 class ContentBlockReply(Reply):
     """Builds the content blocks in one way, streamed or not. A whole reply discards the frames."""
 
-    names_events = True
+    framing: Framing = "named events"
     call_id_prefix = "call"
 
     def __init__(self, conversation: Conversation, context: Context) -> None:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.bodies import Json
@@ -32,6 +32,9 @@ if TYPE_CHECKING:  # so that a command which only talks to a daemon doesn't load
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_REPEATED_BYTES = 32 << 20  # in all the copies that a request's sequences get of one part of it
 _BYTES_PER_BAD_WORD = 256
+
+# A stream is server-sent events, the same with an `event: TYPE` line before each, or JSON lines.
+Framing = Literal["events", "named events", "lines"]
 
 
 class Context(NamedTuple):
@@ -167,10 +170,10 @@ def _bytes_per_sequence(params: SamplingParams) -> int:
 
 
 class Reply(ABC):
-    """Writes a request's results as a whole body, or as frames (the data of server-sent events)."""
+    """Writes a request's results as a whole body, or as the frames of a stream."""
 
     id: str
-    names_events = False  # True puts an `event: TYPE` line before each frame
+    framing: Framing = "events"
     end_of_stream = b""  # sent after the last frame
     has_prompt_in_each_choice = False  # its text, ids or logprobs, when the request wants them
 

@@ -28,7 +28,6 @@ _UNSUPPORTED: fields.Unsupported = {
     "moderation": (),
     "prompt_embeds": (),
     "return_tokens_as_token_ids": (False,),
-    "suffix": ("",),
     "web_search_options": (),
 }
 
@@ -50,7 +49,7 @@ def read_completion(body: Json, context: Context) -> CompletionReply:
 
 
 def read_chat(body: Json, context: Context) -> ChatReply:
-    body = fields.normalize(body, _UNSUPPORTED)
+    body = fields.normalize(body, _UNSUPPORTED | {"suffix": ("",)})
     chat = read_conversation(body)
     chat.sampling = fields.sampling(body)
     if "max_completion_tokens" in body:
@@ -85,7 +84,9 @@ def read_conversation(body: Json) -> Conversation:
 
 def text_prompt(body: Json, text: Any) -> TextPrompt:
     adds_special_tokens = fields.flag(body, "add_special_tokens", default=True)
-    return TextPrompt(checks.text("prompt", text), adds_special_tokens)
+    return TextPrompt(
+        checks.text("prompt", text), adds_special_tokens, fields.text(body, "suffix", "")
+    )
 
 
 def _tool_choice(body: Json) -> ToolChoice:
@@ -108,10 +109,15 @@ def _completion_prompts(body: Json) -> list[Prompt]:
     given = fields.required(body, "prompt")
     is_many = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
     prompts: list[Prompt] = []
+    if (suffix := fields.text(body, "suffix", "")) and fields.flag(body, "echo"):
+        checks.refuse("echo", True, "false with a suffix")
+    refuse_repetition("the suffix", len(suffix), len(given) if is_many else 1)
     for each in checks.items("prompt", given, MAX_SEQUENCES) if is_many else [given]:
         if not isinstance(each, str | list):
             checks.refuse("prompt", each, "a string, a list of token ids, or a list of either")
-        if not each:
+        if isinstance(each, list) and suffix:
+            checks.refuse("suffix", suffix, "left out when the prompt is token ids")
+        if not each and not suffix:
             checks.refuse_empty_prompt()
         prompts.append(TokenPrompt(each) if isinstance(each, list) else text_prompt(body, each))
     return prompts

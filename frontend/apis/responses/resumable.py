@@ -17,12 +17,12 @@ from camshaft.frontend.apis.neutral.generation import Context
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.reply import ResponseReply, failure_frames
 from camshaft.frontend.apis.responses.requests import make_reply
-from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import Urgency
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.service.slow_work import estimate_cost
+from camshaft.frontend.service.slow_work import SlowWork, estimate_cost
 
 
 class Progress(msgspec.Struct):
@@ -82,10 +82,10 @@ def save_request(reply: ResponseReply, new_seed: int) -> tuple[SavedRequest, Pro
 class ResumableResponse:
     """Whoever starts one must call `abort` when done with it, however it ended."""
 
-    def __init__(self, saved: SavedRequest, engines: Engines) -> None:
+    def __init__(self, saved: SavedRequest, engine: LocalEngine, slow_work: SlowWork) -> None:
         self._saved = saved
-        self._engine = engines.default
-        self._slow_work = engines.slow_work
+        self._engine = engine
+        self._slow_work = slow_work
         self._stream = ResultStream()
         self._reply: ResponseReply
         self._texts: list[str]  # what each token adds to the answer's text

@@ -66,11 +66,13 @@ class StoredBatch(msgspec.Struct, kw_only=True):
     metadata: dict[str, str] | None
     output_life_seconds: int | None
     priority: int
-    model: ModelIdentity
+    model: ModelIdentity  # in a daemon with several models it has no weights, and only a seed
     created_at: int
     input_bytes: int | None = None  # format 1 lacks these three
     input_checksum: int | None = None
     first_reservation: int = 0  # the bytes of room that it reserved when it was created
+    # The other models that its lines have used so far, by name. "" is for lines that name none.
+    models: dict[str, ModelIdentity] = {}
     status: Phase = "validating"
     times: dict[str, int] = {}  # when it reached each later status
     total: int = 0  # 0 until its input has been read into its work file
@@ -105,6 +107,10 @@ class StoredBatch(msgspec.Struct, kw_only=True):
     def has_ended(self) -> bool:
         return self.status in ("completed", "failed", "cancelled")
 
+    @property
+    def all_models(self) -> dict[str, ModelIdentity]:
+        return ({"": self.model} if self.model.weights else {}) | self.models
+
     def moved_to(self, status: Phase, **changes: object) -> "StoredBatch":
         times = {status: int(time.time())} | self.times
         return msgspec.structs.replace(self, status=status, times=times, **changes)
@@ -122,7 +128,7 @@ class StoredBatch(msgspec.Struct, kw_only=True):
             "id": self.id,
             "object": "batch",
             "endpoint": self.endpoint,
-            "model": self.model.names[0],
+            "model": next(iter(self.all_models.values()), self.model).names[0],
             "status": self.status,
             "errors": {"object": "list", "data": problems} if problems else None,
             "input_file_id": self.input_file_id,

@@ -16,10 +16,10 @@ from typing import Any
 
 import msgspec
 
-from camshaft.errors import EngineDeadError, InvalidRequestError
-from camshaft.frontend.apis.api import Api
+from camshaft.errors import ConfigError, EngineDeadError, InvalidRequestError, ModelError
+from camshaft.frontend.apis.api import Api, OnModel
 from camshaft.frontend.apis.bodies import Json
-from camshaft.frontend.apis.dialects import check_batch_route
+from camshaft.frontend.apis.dialects import check_batch_route, task_of
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.apis.neutral import fields
@@ -36,9 +36,10 @@ from camshaft.frontend.batches.stored.folder import (
     new_id,
     sync_folder,
 )
-from camshaft.frontend.batches.stored.identity import find_difference
+from camshaft.frontend.batches.stored.identity import Identities
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
 from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
+from camshaft.frontend.engine.engines import ServedModel
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.status import BatchStatus
 
@@ -96,10 +97,10 @@ class StoredBatches:
         for run in self._runs.values():
             run.reserve_expected()
 
-    def start(self, api: Api, model: ModelIdentity) -> None:
-        """Resume the recovered batches. Call this once the model is loaded."""
+    def start(self, api: Api, identities: Identities) -> None:
+        """Resume the recovered batches. Call this once the daemon takes requests."""
         self._api = api
-        self._model = model
+        self._identities = identities
         for run in list(self._runs.values()):
             self._begin(run)
 
@@ -119,13 +120,13 @@ class StoredBatches:
 
     async def create(self, allowance: Allowance, body: Json) -> Json:
         folder = self._folder
-        batch = self._read_request(allowance, body)
+        batch = self._read_request(allowance, body, await self._first_identity())
         file = await self._files.find(batch.owner, batch.input_file_id)
         if file.purpose != "batch":
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
         with await self._files.open(batch.owner, file.id) as content, folder.translating_errors():
             lines = await asyncio.to_thread(estimate_lines, content)
-            vector_size = self._api.engines.default.info.vector_size
+            vector_size = await self._vector_size(batch.endpoint)
             record_bytes = await asyncio.to_thread(estimate_record_bytes, content, vector_size)
         batch.input_bytes = file.bytes
         batch.input_checksum = file.checksum
@@ -206,7 +207,24 @@ class StoredBatches:
             if batch.id not in self._runs
         )
 
-    def _read_request(self, allowance: Allowance, body: Json) -> StoredBatch:
+    async def _first_identity(self) -> ModelIdentity:
+        """With several models, each is recorded only once a line uses it."""
+        engines = self._api.engines
+        if engines.lone_engine:
+            return await self._identities.of(engines.models[0])
+        configs = [each.named.config for each in engines.models] or [engines.config]
+        seed = next((each.seed for each in configs if each.seed is not None), None)
+        return ModelIdentity([""], "", {"seed": seed})
+
+    async def _vector_size(self, endpoint: str) -> int:
+        """Guess the size of a batch's embeddings, from the first model that makes any."""
+        engines = self._api.engines
+        if task_of(endpoint) == "embed" and (model := engines.find_default("embed")):
+            with contextlib.suppress(ModelError, ConfigError):
+                return (await engines.open(model)).info.vector_size
+        return 0
+
+    def _read_request(self, allowance: Allowance, body: Json, model: ModelIdentity) -> StoredBatch:
         endpoint = full_route(fields.text(body, "endpoint"))
         check_batch_route(endpoint, "endpoint")
         window = body.get("completion_window", "24h")
@@ -224,7 +242,7 @@ class StoredBatches:
                 "output_expires_after", expiry.get("anchor"), expiry.get("seconds")
             ),
             priority=max(self._api.tiers["flex"], allowance.most_urgent),
-            model=self._model,
+            model=model,
             created_at=int(time.time()),
         )
 
@@ -299,25 +317,50 @@ class StoredBatches:
             return
         turn = self._turns[batch.owner, batch.priority]
         with self._folder.room.stalling(batch.id):
-            config = self._api.engines.default.config
-            if difference := find_difference(batch.model, self._model, config):
-                run.set_wait_reason("model_changed", difference)
-                await asyncio.Future()  # until it is cancelled, or the daemon stops
-            if batch.model.max_model_len is None:  # complete the identity that format 1 recorded
-                model = msgspec.structs.replace(self._model, names=batch.model.names)
+            for name in batch.all_models:
+                await self._wait_if_changed(run, name)
+            default = self._api.engines.find_default(task_of(batch.endpoint))
+            if default and batch.model.weights and batch.model.max_model_len is None:
+                # Complete the identity that format 1 recorded.
+                model = await self._identities.of(default)
                 with contextlib.suppress(StorageError):
-                    await run.update(model=model)
+                    await run.update(model=msgspec.structs.replace(model, names=batch.model.names))
             await turn.acquire()
         # Numbers are reused, so that metrics need only a few labels.
         tenant = next(name for n in count(1) if (name := f"stored-batch:{n}") not in self._tenants)
         self._tenants.add(tenant)
         try:
             allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
-            answer = partial(self._api.answer, allowance=allowance)
+            on_model = None if self._api.engines.lone_engine else self._watch_models(run)
+            answer = partial(self._api.answer, allowance=allowance, on_model=on_model)
             await run.feed(answer, self._api.engines.feeder)
         finally:
             self._tenants.remove(tenant)
             turn.release()
+
+    def _watch_models(self, run: BatchRun) -> OnModel:
+        """Record each model before its first line runs. A model may be replaced at any time."""
+        checked: dict[str, ServedModel] = {}
+        recording = asyncio.Lock()
+
+        async def on_model(model: ServedModel, is_named: bool) -> None:
+            name = model.name if is_named else ""
+            async with recording:
+                if checked.get(name) is not model:
+                    if name not in run.batch.all_models:
+                        await run.record_model(name, await self._identities.of(model))
+                    await self._wait_if_changed(run, name)
+                    checked[name] = model
+
+        return on_model
+
+    async def _wait_if_changed(self, run: BatchRun, name: str) -> None:
+        batch = run.batch
+        task = task_of(batch.endpoint)
+        found = await self._identities.find_again(batch.all_models[name], name, task)
+        if isinstance(found, str):
+            run.set_wait_reason("model_changed", found)
+            await asyncio.Future()  # until it is cancelled, or the daemon stops
 
 
 def _first_error(error: BaseException) -> BaseException:

@@ -1,18 +1,22 @@
 """Tells whether a restarted daemon still has the model and settings that some work began with."""
 
+import asyncio
 import contextlib
 import hashlib
 import zlib
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from camshaft.config import EngineConfig, effect_of
+from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.batches.stored.batch import ModelIdentity
-from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.engine.engines import Engines, ServedModel
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.model.gguf.files import GgufFiles
+from camshaft.frontend.service.interface import ModelTask
 
 _SAMPLES = 64  # hashed from each weight file, since reading all of it would take minutes
 _SAMPLE_BYTES = 4096
@@ -20,8 +24,43 @@ _GGUF_HEADER_BYTES = 32 << 20  # enough for the settings, the template and the l
 _REMEDY = "It goes on when the daemon is started as it was. Or cancel it."
 
 
-def identify(engines: Engines) -> ModelIdentity:
-    engine = engines.default
+class Identities:
+    """The identities of a daemon's models. Each is worked out once, when it is first needed."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+        self._known = WeakKeyDictionary[ServedModel, ModelIdentity]()
+
+    async def of(self, model: ServedModel) -> ModelIdentity:
+        if model not in self._known:
+            engine = await self._engines.open(model)
+            try:
+                found = await asyncio.to_thread(identify, engine, model.named.names)
+            except OSError as error:
+                raise ModelError(f"The files of {model.name} can't be read: {error}") from None
+            self._known.setdefault(model, found)
+        return self._known[model]
+
+    async def find_again(
+        self, then: ModelIdentity, name: str, task: ModelTask | None
+    ) -> LocalEngine | str:
+        """Return the engine that work which began with a model goes on with, or why it must wait.
+
+        An empty `name` stands for the first model for `task`.
+        """
+        engines = self._engines
+        await engines.refresh()
+        model = engines.find(name) if name and engines.hosting else engines.find_default(task)
+        if not model:
+            return _describe_lost_name(then.names[0])
+        try:
+            engine = await engines.open(model)
+            return find_difference(then, await self.of(model), engine.config) or engine
+        except (ModelError, ConfigError) as error:
+            return f"{error} {_REMEDY}"
+
+
+def identify(engine: LocalEngine, names: list[str]) -> ModelIdentity:
     digest = hashlib.sha256()
     for path in map(Path, engine.weight_files):
         digest.update((size := path.stat().st_size).to_bytes(8))
@@ -35,9 +74,7 @@ def identify(engines: Engines) -> ModelIdentity:
         if effect_of(field) == "answers"
     }
     files = _checksum_files(engine)
-    return ModelIdentity(
-        engines.names, digest.hexdigest(), settings, files, engine.info.max_model_len
-    )
+    return ModelIdentity(names, digest.hexdigest(), settings, files, engine.info.max_model_len)
 
 
 def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfig) -> str | None:
@@ -46,7 +83,7 @@ def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfi
         return f"It began with other weights, served as {then.names[0]!r}. {_REMEDY}"
     for name in then.names:
         if name not in now.names:
-            return f"It may name the model {name!r}, which is no longer served. {_REMEDY}"
+            return _describe_lost_name(name)
     for name, checksum in then.files.items():
         if now.files.get(name, checksum) != checksum:
             return f"It began with another {name}. {_REMEDY}"
@@ -60,6 +97,10 @@ def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfi
             return f"It began with a max_model_len of {lengths}. {_REMEDY}"
         changed = [name for name in changed if name != "max_model_len"]
     return f"It began with another {changed[0]}. {_REMEDY}" if changed else None
+
+
+def _describe_lost_name(name: str) -> str:
+    return f"It may name the model {name!r}, which is no longer served. {_REMEDY}"
 
 
 def _changed_settings(then: ModelIdentity, config: EngineConfig) -> list[str]:

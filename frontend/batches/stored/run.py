@@ -193,6 +193,12 @@ class BatchRun:
     async def update(self, **changes: str | ModelIdentity) -> None:
         await self._change(partial(replace, **changes))
 
+    async def record_model(self, name: str, model: ModelIdentity) -> None:
+        def with_model(batch: StoredBatch) -> StoredBatch:
+            return replace(batch, models={name: model} | batch.models)
+
+        await self._retry(self._change, with_model)
+
     async def begin_cancelling(self) -> None:
         def move(batch: StoredBatch) -> StoredBatch:
             if batch.status not in ("validating", "in_progress", "cancelling", "cancelled"):

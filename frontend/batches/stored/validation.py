@@ -1,6 +1,7 @@
 """Validates a stored batch's input, estimates its size, and reads it into the work file.
 
-Lines are sorted so that those with a common prefix run together, and hit the prefix cache.
+Lines are sorted by model, so that each is loaded once, and then so that those with a common prefix
+run together and hit the prefix cache.
 """
 
 import hashlib
@@ -129,7 +130,7 @@ def prefix_sort_key(body: Json) -> bytes:
     prompt = memoryview(
         msgspec.json.encode([body.get(name) for name in _PROMPT_FIELDS], order="sorted")
     )
-    key = b""
+    key = zlib.crc32(msgspec.json.encode(body.get("model"))).to_bytes(4)
     start = 0
     end = _FIRST_PIECE_BYTES
     while start < len(prompt):

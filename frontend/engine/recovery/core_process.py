@@ -25,6 +25,7 @@ from camshaft.protocol.messages import (
     Hello,
     Load,
     Outputs,
+    Paused,
     Pooling,
     Ready,
     Receipt,
@@ -40,16 +41,19 @@ from camshaft.system.children import Child
 
 _LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 107 bytes
 _SHUTDOWN_SECONDS = 2.0
-_REPORT_SECONDS = 2.0
+REPORT_SECONDS = 2.0
 
 
 class CoreProcess:
     """Starts the process at once, so that it loads its code while the frontend reads files."""
 
-    def __init__(self, workers: int, on_outputs: Callable[[Outputs], None]) -> None:
+    def __init__(
+        self, workers: int, on_outputs: Callable[[Outputs], None], on_paused: Callable[[], None]
+    ) -> None:
         # Why the engine died, and the ids of the requests that were being computed just then
         self.death = asyncio.Future[tuple[CamshaftError, list[int]]]()
         self._on_outputs = on_outputs
+        self._on_paused = on_paused
         self._forward_outputs = True
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder()
@@ -68,6 +72,7 @@ class CoreProcess:
         self._socket.bind(endpoint)
 
         self._child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
+        self.pid = self._child.pid
         self._loop.add_reader(self._child.lifeline, self._notice_death)
         self._reader = self._loop.create_task(self._read())
 
@@ -101,7 +106,7 @@ class CoreProcess:
     def unanswered_grammars(self) -> list[Grammar]:
         return [grammar for grammar, _ in self._compiling.values()]
 
-    async def measure_load(self, seconds: float = _REPORT_SECONDS) -> Load | None:
+    async def measure_load(self, seconds: float = REPORT_SECONDS) -> Load | None:
         """Ask the core for its load. Return None if it doesn't answer within `seconds`."""
         if not self._socket.closed:
             report = asyncio.Future[Load]()
@@ -115,6 +120,16 @@ class CoreProcess:
         """Send without waiting. If the core is gone the message is lost, and `death` says so."""
         with contextlib.suppress(zmq.ZMQError):
             send_now(self._socket, self._encoder.encode(message))
+
+    async def shut_down(self) -> None:
+        """Like `stop`, without blocking the loop while the workers give back their memory."""
+        self._forward_outputs = False
+        try:
+            if self._has_connected and not self._socket.closed:
+                self.send(Shutdown())
+                await asyncio.wait([self.death], timeout=_SHUTDOWN_SECONDS)
+        finally:
+            self.stop(grace_seconds=0)
 
     def stop(self, grace_seconds: float = _SHUTDOWN_SECONDS) -> None:
         if self._socket.closed:
@@ -150,6 +165,8 @@ class CoreProcess:
                     self._on_outputs(message)
                 elif isinstance(message, Receipt):
                     self.send(message)
+                elif isinstance(message, Paused):
+                    self._on_paused()
                 elif isinstance(message, WorkerLost):
                     self.kill(rebuild_error(message.error_class, message.cause), message.in_flight)
                     return

@@ -15,6 +15,7 @@ from typing import Any
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
+from camshaft.frontend.engine.demand import Demand
 from camshaft.frontend.engine.live_requests import LiveRequest
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 from camshaft.protocol.messages import Abort, Outputs, SetPriority, Task, ToCore
@@ -48,8 +49,10 @@ _FAILURES: dict[str, CamshaftError] = {
 
 
 class Journal:
-    def __init__(self, config: EngineConfig, send: Callable[[ToCore], None]) -> None:
-        """`send` drops messages while the engine is down. `replay` then sends everything again."""
+    def __init__(
+        self, config: EngineConfig, send: Callable[[ToCore], bool], demand: Demand
+    ) -> None:
+        """`send` drops messages and returns False while the engine is down. See `replay`."""
         self.requests: dict[str, AnyRequest] = {}
         self.has_work = asyncio.Event()
         self.is_empty = asyncio.Event()
@@ -58,6 +61,10 @@ class Journal:
         self._uses_priority = config.scheduling_policy == "priority"
         self._sequences: dict[int, AnyRequest] = {}  # by the id that the engine core knows
         self._withheld: set[int] = set()  # the sequences that the quarantine keeps out
+        self._demand = demand  # counts the requests that aren't held
+        self._held: dict[str, AnyRequest] = {}  # see `hold_from`
+        self._holds_from: int | None = None
+        self._deadlines: dict[str, asyncio.TimerHandle] = {}  # of requests that no core has seen
         self._ids = count()  # never reused, so a late output can't reach another request
         self._closed_by: CamshaftError | None = None
         self._quarantine = Quarantine()
@@ -79,7 +86,11 @@ class Journal:
             id = next(self._ids)
             request.unfinished[id] = request.new_sequence(index, task)
             self._sequences[id] = request
-        self._send_unless_quarantined(list(request.unfinished))
+        if self._must_hold(request):
+            self._held[request.job.request_id] = request
+        else:
+            self._demand.change(added=request.job.urgency)
+        self._send_unless_kept_out(list(request.unfinished))
         while len(self._sequences) > self._max_sequences:
             worst = self._choose_to_shed()
             self._fail(worst, "queue_full" if worst is request else "shed")
@@ -91,8 +102,19 @@ class Journal:
 
     def set_priority(self, request_id: str, priority: int) -> None:
         if request := self.requests.get(request_id):
+            before = request.job.urgency
             request.job.priority = priority
-            self._send(SetPriority(list(request.unfinished), priority))
+            if request_id in self._held:
+                self._release_held()
+            else:
+                self._send(SetPriority(list(request.unfinished), priority))
+                self._demand.change(before, request.job.urgency)
+
+    def hold_from(self, priority: int | None) -> None:
+        """Keep new requests of this priority and beyond from the core, so that it becomes idle."""
+        if priority != self._holds_from:
+            self._holds_from = priority
+            self._release_held()
 
     def on_outputs(self, message: Outputs) -> None:
         for output in message.outputs:
@@ -122,14 +144,23 @@ class Journal:
     def replay(self) -> None:
         """Send everything to a new engine core, most urgent first."""
         self._withheld.clear()
-        self._send_unless_quarantined(sorted(self._sequences, key=self._sort_key))
+        self._send_unless_kept_out(sorted(self._sequences, key=self._sort_key))
 
     def count_by_priority(self) -> dict[int, int]:
         return Counter(request.job.priority for request in self._sequences.values())
 
-    def fail_all(self, error: CamshaftError) -> None:
+    def count_held(self) -> Counter[int]:
+        counts = Counter[int]()
+        for request in self._held.values():
+            counts[request.job.priority] += len(request.unfinished)
+        return counts
+
+    def close(self, error: CamshaftError) -> None:
         """Fail every live request, and refuse all later ones with the same error."""
         self._closed_by = error
+        self.fail_all(error)
+
+    def fail_all(self, error: CamshaftError) -> None:
         for request in list(self.requests.values()):
             self._withdraw(request)
             request.fail(copy.copy(error), "engine_dead")
@@ -151,20 +182,46 @@ class Journal:
     def _release_from_quarantine(self, ids: list[int]) -> None:
         self._quarantine.clear(ids)
         withheld, self._withheld = self._withheld & self._sequences.keys(), set()
-        self._send_unless_quarantined(sorted(withheld, key=self._sort_key))
+        self._send_unless_kept_out(sorted(withheld, key=self._sort_key))
 
-    def _send_unless_quarantined(self, ids: list[int]) -> None:
+    def _send_unless_kept_out(self, ids: list[int]) -> None:
         previous = None
         for id in ids:
-            if self._quarantine.strikes and not self._quarantine.allows(id):
-                self._withheld.add(id)
-                continue
             request = self._sequences[id]
-            message = request.to_message(id)
-            if request is previous:
-                message.shrink_to_sibling()
-            self._send(message)
-            previous = request
+            if request.job.request_id in self._held:
+                self._watch_deadline(request)
+            elif self._quarantine.strikes and not self._quarantine.allows(id):
+                self._withheld.add(id)
+            else:
+                message = request.to_message(id)
+                if request is previous:
+                    message.shrink_to_sibling()
+                if self._send(message):
+                    self._drop_deadline(request)
+                else:
+                    self._watch_deadline(request)
+                previous = request
+
+    def _must_hold(self, request: AnyRequest) -> bool:
+        priority = request.job.priority if self._uses_priority else 0
+        return self._holds_from is not None and priority >= self._holds_from
+
+    def _release_held(self) -> None:
+        for request in [each for each in self._held.values() if not self._must_hold(each)]:
+            del self._held[request.job.request_id]
+            self._demand.change(added=request.job.urgency)
+            self._send_unless_kept_out(list(request.unfinished))
+
+    def _watch_deadline(self, request: AnyRequest) -> None:
+        """Enforce a `queue_timeout` here, since the wait for a model to be loaded may be long."""
+        id = request.job.request_id
+        if id not in self._deadlines and (seconds := request.seconds_to_start()) is not None:
+            loop = asyncio.get_running_loop()
+            self._deadlines[id] = loop.call_later(seconds, self._fail, request, "queue_timeout")
+
+    def _drop_deadline(self, request: AnyRequest) -> None:
+        if timer := self._deadlines.pop(request.job.request_id, None):
+            timer.cancel()
 
     def _fail(self, request: AnyRequest, outcome: str) -> None:
         self._withdraw(request)
@@ -185,6 +242,9 @@ class Journal:
 
     def _forget(self, request: AnyRequest) -> None:
         del self.requests[request.job.request_id]
+        self._drop_deadline(request)
+        if not self._held.pop(request.job.request_id, None):
+            self._demand.change(removed=request.job.urgency)
         if not self.requests:
             self.is_empty.set()
             self.has_work.clear()

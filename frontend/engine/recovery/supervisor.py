@@ -1,19 +1,25 @@
-"""Keeps an engine running. When a process dies or hangs, it replaces them all."""
+"""Keeps an engine running. When a process dies or hangs, it replaces them all.
+
+Unloading a model is the same as a crash from which it recovers later, when it is told to.
+"""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Literal
 
 import msgspec
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, EngineDeadError
-from camshaft.frontend.engine.recovery.core_process import CoreProcess
+from camshaft.frontend.engine.demand import Demand
+from camshaft.frontend.engine.recovery.core_process import REPORT_SECONDS, CoreProcess
 from camshaft.frontend.engine.recovery.journal import Journal
+from camshaft.frontend.service.interface import Urgency
 from camshaft.protocol.messages import (
     MAX_COMPILE_SECONDS,
     Grammar,
@@ -21,13 +27,15 @@ from camshaft.protocol.messages import (
     Load,
     Outputs,
     Ready,
+    ResizeCache,
     Start,
     ToCore,
 )
+from camshaft.system.machine import kv_folder, resident_memory
 
 logger = logging.getLogger(__name__)
 
-State = Literal["loading", "ready", "stalled", "restarting", "dead"]
+State = Literal["unloaded", "loading", "ready", "stalled", "restarting", "dead"]
 
 _CHECKS_IN_DEADLINE = 8
 _LONGEST_CHECK_SECONDS = 1.0
@@ -37,71 +45,190 @@ _LONGEST_PAUSE_SECONDS = 15.0
 _HEALTHY_SECONDS = 60.0  # an engine that has lived this long is not in a crash loop
 _NOTABLY_SMALLER = 0.9  # a KV cache above this share of its first size gets no warning
 _RELOAD_ALLOWANCE = 5  # a reload may take this many times as long as the first load
+_UNKNOWN_LOAD_SECONDS = 300.0
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, on_give_up: Callable[[EngineDeadError], None]) -> None:
-        self.journal = Journal(config, self._send)
-        self.state: State = "loading"
+    """Begin with `start`, which loads the model, or with `start_unloaded`."""
+
+    def __init__(
+        self, config: EngineConfig, on_give_up: Callable[[CamshaftError], None], name: str = ""
+    ) -> None:
+        """`name` is the model's, for the log of a daemon that has several."""
+        self.state_listeners: list[Callable[[], None]] = []
+        self.demand_listeners: list[Callable[[], None]] = []
+        self.on_paused: Callable[[], None] = lambda: None
+        on_demand = partial(self._tell, self.demand_listeners)
+        self.demand = Demand(config.scheduling_policy == "priority", on_demand)
+        self.journal = Journal(config, self.send, self.demand)
+        self.state: State = "unloaded"
+        self.failure: CamshaftError | None = None  # why it gave up, until it is loaded again
         self.restarts = 0
+        self.loads = 0
         self._config = config
         self._on_give_up = on_give_up
+        self._log_prefix = name and f"{name}: "
         self._restarts_in_a_row = 0  # since the engine last gave any output
-        self._has_new_outputs = False
+        self._outputs_seen = 0
+        self._progress = 0  # as last reported
+        self._cache_bytes: int | None = None
+        self._first_num_blocks = 0
+        self._load_seconds = _UNKNOWN_LOAD_SECONDS
         self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
+        self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._core = self._spawn()
-
-    async def start(self, start: Start) -> Ready:
-        began = time.monotonic()
-        ready = await self._core.load_model(start)
-        # Requests are checked against this limit, so every later engine must have it too.
-        start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
-        start.is_restart = True
-        self._first_num_blocks = ready.num_blocks
-        load_seconds = time.monotonic() - began
-        reload_seconds = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * load_seconds
-        self.state = "ready"
-        self._task = asyncio.create_task(self._supervise(start, reload_seconds))
-        self._task.add_done_callback(self._give_up_after_a_bug)
-        return ready
-
-    async def measure_load(self) -> Load | None:
-        return await self._core.measure_load() if self._is_up else None
-
-    async def compile_grammar(self, grammar: Grammar, priority: int) -> GrammarCompiled | None:
-        """Compile, waiting through restarts. Return None if the engine stops for good."""
-        while grammar not in self._fatal_grammars:
-            if self.state == "dead":
-                return None
-            if self._is_up and (compiled := await self._core.compile_grammar(grammar, priority)):
-                return compiled
-            await asyncio.sleep(0.05)  # polling will do: this is rare, and a restart takes seconds
-        return GrammarCompiled(0, "compiling it crashed the engine.")
-
-    def stop(self) -> None:
-        self.state = "dead"
-        if self._task:
-            self._task.cancel()
-        self._core.stop()
+        self._core: CoreProcess
 
     @property
-    def _is_up(self) -> bool:
+    def is_up(self) -> bool:
         return self.state in ("ready", "stalled")
 
-    def _spawn(self) -> CoreProcess:
-        return CoreProcess(self._config.tensor_parallel_size, self._on_outputs)
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it has processes, or is about to."""
+        return self.state not in ("unloaded", "dead")
 
-    def _send(self, message: ToCore) -> None:
-        if self._is_up:
+    def spawn(self) -> None:
+        """Start the processes ahead of `start`, so that they import their code meanwhile."""
+        workers = self._config.tensor_parallel_size
+        self._core = CoreProcess(workers, self._on_outputs, lambda: self.on_paused())
+        if not self.is_loaded:
+            self._set_state("loading")
+
+    async def start(self, start: Start) -> Ready:
+        """Load the model for the first time, and let the worker choose its context limit."""
+        ready = await self._load_model(start)
+        # Requests are checked against this limit, so every later engine must have it too.
+        start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
+        self.start_unloaded(start)
+        self._come_up()
+        self._run(self._supervise())
+        return ready
+
+    def start_unloaded(self, start: Start) -> None:
+        """Take requests without any process, until `load`. `start` must have a context limit."""
+        start.is_restart = True
+        self._start = start
+
+    def load(self) -> None:
+        self.failure = None
+        self._restarts_in_a_row = 0
+        self._set_state("loading")
+        self._run(self._load_and_supervise())
+
+    def unload(self) -> Awaitable[None]:
+        """End the processes. Live requests stay in the journal, and go on after the next `load`."""
+        if self._task:
+            self._task.cancel()
+        self._set_state("unloaded")
+        return self._core.shut_down() if hasattr(self, "_core") else asyncio.sleep(0)
+
+    def stop(self) -> None:
+        self._set_state("dead")
+        if self._task:
+            self._task.cancel()
+        if hasattr(self, "_core"):
+            self._core.stop()
+
+    def send(self, message: ToCore) -> bool:
+        """Returns False if the message is dropped, because the engine is down."""
+        if self.is_up:
             self._core.send(message)
+        return self.is_up
+
+    def resize_cache(self, size: int) -> None:
+        if size != self._cache_bytes:
+            self._cache_bytes = size
+            self.send(ResizeCache(size))
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on `state` or `demand`."""
+        while not condition():
+            await self._changed.wait()
+
+    async def measure_load(self, seconds: float = REPORT_SECONDS) -> Load | None:
+        return await self._core.measure_load(seconds) if self.is_up else None
+
+    def measure_memory(self) -> int | None:
+        return resident_memory(self._core.pid) if self.is_up else None
+
+    async def measure_progress(self, seconds: float) -> tuple[int, int]:
+        """Return a value that keeps changing while the engine computes."""
+        if load := await self.measure_load(seconds):
+            self._progress = load.progress
+        return self._progress, self._outputs_seen  # a report may be queued behind outputs
+
+    async def compile_grammar(self, grammar: Grammar, urgency: Urgency) -> GrammarCompiled | None:
+        """Compile, waiting through loads and restarts. Return None if the engine gives up."""
+        earlier_failure = self.failure
+        with self.demand.claim(urgency):
+            while grammar not in self._fatal_grammars:
+                if self.state == "dead" or self.failure not in (None, earlier_failure):
+                    return None
+                if self.is_up and (
+                    compiled := await self._core.compile_grammar(grammar, urgency.priority)
+                ):
+                    return compiled
+                await asyncio.sleep(0.05)  # polling will do: this is rare, and a load takes seconds
+        return GrammarCompiled(0, "compiling it crashed the engine.")
+
+    def _set_state(self, state: State) -> None:
+        if state != self.state:
+            self.state = state
+            self._tell(self.state_listeners)
+
+    def _tell(self, listeners: list[Callable[[], None]]) -> None:
+        for listener in listeners:
+            listener()
+        self._changed.set()
+        self._changed.clear()
+
+    def _run(self, work: Coroutine[None, None, None]) -> None:
+        self._task = asyncio.create_task(work)
+        self._task.add_done_callback(self._give_up_after_a_bug)
 
     def _on_outputs(self, message: Outputs) -> None:
         self._restarts_in_a_row = 0
-        self._has_new_outputs = True
+        self._outputs_seen += 1
         self.journal.on_outputs(message)
 
-    async def _supervise(self, start: Start, load_seconds: float) -> None:
+    async def _load_model(self, start: Start) -> Ready:
+        began = time.monotonic()
+        ready = await self._core.load_model(start)
+        self.loads += 1
+        if not self._first_num_blocks:
+            self._first_num_blocks = ready.num_blocks
+            self._load_seconds = time.monotonic() - began
+            logger.info(
+                "%sComputing with %s (dtype=%s).",
+                *(self._log_prefix, ready.numbers, self._config.dtype),
+            )
+            if ready.disk.block_bytes:
+                logger.info(
+                    "%sKeeping up to %.3g GiB of KV, which encodes prompts and answers, in %s. "
+                    "--kv-disk-bytes 0 turns that off.",
+                    *(self._log_prefix, self._config.kv_disk_bytes / 2**30, kv_folder()),
+                )
+        return ready
+
+    async def _load_and_supervise(self) -> None:
+        cause = await self._try_to_start(is_restart=False)
+        if isinstance(cause, EngineDeadError) and self._config.max_restarts:
+            cause = await self._restart(
+                cause
+            )  # a process was killed, so it isn't the model's fault
+        if cause:
+            return self._give_up(str(cause))
+        self._come_up()
+        return await self._supervise()
+
+    def _come_up(self) -> None:
+        if self._cache_bytes is not None:
+            self._core.send(ResizeCache(self._cache_bytes))
+        self._set_state("ready")
+        self.journal.replay()
+
+    async def _supervise(self) -> None:
         while True:
             since = time.monotonic()
             watchdog = asyncio.create_task(self._watch_progress())
@@ -109,7 +236,7 @@ class Supervisor:
                 cause, in_flight = await asyncio.shield(self._core.death)
             finally:
                 watchdog.cancel()
-            self.state = "restarting"
+            self._set_state("restarting")
             if not self._config.max_restarts:
                 return self._give_up(str(cause))
             grammars = self._core.unanswered_grammars()
@@ -117,24 +244,22 @@ class Supervisor:
             # the engine for everybody. An engine that is broken fails its trial in `_restart`.
             if in_flight or grammars or time.monotonic() - since > _HEALTHY_SECONDS:
                 self._restarts_in_a_row = 0
-            last_cause = await self._restart(start, load_seconds, cause)
+            last_cause = await self._restart(cause)
             for grammar in grammars:
                 if not last_cause and await self._crashes_an_idle_engine(grammar):
                     self._fatal_grammars.append(grammar)
                     self._restarts_in_a_row = 0
                     in_flight = []  # the requests were bystanders
-                    last_cause = await self._restart(
-                        start, load_seconds, self._core.death.result()[0]
-                    )
+                    last_cause = await self._restart(self._core.death.result()[0])
             if last_cause:
                 return self._give_up(
                     f"Gave up after {self._restarts_in_a_row} restarts. {last_cause}"
                 )
             self.journal.on_crash(in_flight)
-            self.state = "ready"
-            self.journal.replay()
+            self._come_up()
             logger.warning(
-                "The engine is back. Requests carried on: %d.", len(self.journal.requests)
+                "%sThe engine is back. Requests carried on: %d.",
+                *(self._log_prefix, len(self.journal.requests)),
             )
 
     async def _crashes_an_idle_engine(self, grammar: Grammar) -> bool:
@@ -143,36 +268,44 @@ class Supervisor:
                 return not await self._core.compile_grammar(grammar, priority=0)
         return False
 
-    async def _restart(self, start: Start, seconds: float, cause: Exception) -> Exception | None:
+    async def _restart(self, cause: Exception) -> Exception | None:
         """Start new processes, with growing pauses. Return the last failure if none came up."""
         while self._restarts_in_a_row < self._config.max_restarts:
             pause = _FIRST_PAUSE_SECONDS * (2 ** min(self._restarts_in_a_row, 10) - 1)
             pause = min(pause, _LONGEST_PAUSE_SECONDS)
-            logger.warning(
-                "%s Restarting the engine%s.", cause, f" in {pause:g} s" if pause else ""
-            )
+            when = f" in {pause:g} s" if pause else ""
+            logger.warning("%s%s Restarting the engine%s.", self._log_prefix, cause, when)
             self._restarts_in_a_row += 1
             self.restarts += 1
             await asyncio.sleep(pause)
-            try:
-                self._core = self._spawn()
-                async with asyncio.timeout(seconds):
-                    ready = await self._core.load_model(start)
-                    # An engine that can't generate at all must not get requests blamed for it.
-                    await self._core.run_probe(start)
-            except TimeoutError:
-                cause = EngineDeadError(f"The model didn't load within {seconds:.0f} s.")
-                self._core.kill(cause)
-            except (CamshaftError, OSError) as error:
-                cause = error
-            else:
-                if ready.num_blocks < _NOTABLY_SMALLER * self._first_num_blocks:
-                    logger.warning(
-                        "Less memory is free now, so the KV cache has %.0f%% of its first size.",
-                        100 * ready.num_blocks / self._first_num_blocks,
-                    )
+            if not (failure := await self._try_to_start(is_restart=True)):
                 return None
+            cause = failure
         return cause
+
+    async def _try_to_start(self, is_restart: bool) -> Exception | None:
+        seconds = self._config.step_timeout_seconds + _RELOAD_ALLOWANCE * self._load_seconds
+        try:
+            self.spawn()
+            async with asyncio.timeout(seconds):
+                ready = await self._load_model(self._start)
+                if is_restart:  # an engine that can't generate must not get requests blamed for it
+                    await self._core.run_probe(self._start)
+        except TimeoutError:
+            cause = EngineDeadError(f"The model didn't load within {seconds:.0f} s.")
+            self._core.kill(cause)
+            return cause
+        except (CamshaftError, OSError) as error:
+            return error
+        if (
+            self._cache_bytes is None
+            and ready.num_blocks < _NOTABLY_SMALLER * self._first_num_blocks
+        ):
+            logger.warning(
+                "%sLess memory is free now, so the KV cache has %.0f%% of its first size.",
+                *(self._log_prefix, 100 * ready.num_blocks / self._first_num_blocks),
+            )
+        return None
 
     async def _watch_progress(self) -> None:
         """Kill an engine that has work and shows no progress.
@@ -185,12 +318,15 @@ class Supervisor:
         last = Load()
         silence = 0.0
         while silence < deadline:
-            self.state = "stalled" if silence >= min(_STALLED_SECONDS, deadline / 2) else "ready"
+            if not self.is_up:  # it was unloaded, and this task is about to be cancelled
+                return
+            is_stalled = silence >= min(_STALLED_SECONDS, deadline / 2)
+            self._set_state("stalled" if is_stalled else "ready")
             if not silence:
                 await self.journal.has_work.wait()
-            self._has_new_outputs = False
+            outputs_before = self._outputs_seen
             load, _ = await asyncio.gather(self._core.measure_load(period), asyncio.sleep(period))
-            is_live = self._has_new_outputs  # a missing report may only be queued behind them
+            is_live = self._outputs_seen > outputs_before  # a report may be queued behind them
             if load:
                 is_live = load.progress != last.progress or not load.in_flight
             last = load or last
@@ -206,5 +342,7 @@ class Supervisor:
             self._give_up(f"The supervisor crashed: {error!r}")
 
     def _give_up(self, reason: str) -> None:
-        self.state = "dead"
-        self._on_give_up(EngineDeadError(reason))
+        self.failure = EngineDeadError(reason)
+        self._on_give_up(self.failure)
+        if self.state != "dead":
+            self._set_state("unloaded")

@@ -55,6 +55,7 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         added_tokens: Mapping[str, bool] | None = None,
         chosen: Markup | None = None,
+        system_prompt: str | None = None,
     ) -> None:
         """`added_tokens` maps each token's text to whether it is a control token.
 
@@ -91,6 +92,8 @@ class ChatTemplate:
             except ModelError as error:
                 raise ConfigError(str(error)) from None
         self.exists = self._source is not None
+        self.source = self._source or ""
+        self._system_prompt = system_prompt
         added_tokens = added_tokens or {}
         self.control_tokens = ControlTokens(filter(added_tokens.get, added_tokens))
         self._find_syntaxes(added_tokens, chosen or Markup())
@@ -98,6 +101,8 @@ class ChatTemplate:
     def render(self, chat: ChatPrompt) -> str:
         """Returns the prompt's text. Control tokens that a message spells have `MARK` in them."""
         messages = read_messages(chat.messages)
+        if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
         variables = _check_variables(chat)
         if not (source := (self._tool_source if chat.tools else None) or self._source):
             raise InvalidRequestError(

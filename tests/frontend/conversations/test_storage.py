@@ -216,7 +216,7 @@ async def test_from_every_point_of_a_log_it_goes_on_to_the_same_events(folder):
     parts = [pack_part(start)]
     async with folder.served():
         events = await folder.events(id)
-    tokenizer = folder.engines.default.tokenizer
+    tokenizer = folder.engines.lone_engine.tokenizer
     script = "<think>", "An Observation", " helps", "</think>", "Sure. ", "<tool_call>"
     tokens = list(map(tokenizer.token_id, script))
     # The last number that is out after each token. A space waits for what follows it.

@@ -32,7 +32,7 @@ class Hub(BaseHTTPRequestHandler):
         elif name not in hub.files:
             status = 404
             headers = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
-        body = json.dumps(content).encode()
+        body = hub.contents.get(name) or json.dumps(content).encode()
         self.send_response(status)
         headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": str(len(body))}
         for header in headers.items():
@@ -47,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = []
+        server.asked, server.contents = [], {}
         server.files = ["config.json", "tokenizer.json", "model.safetensors"]
         server.commit = FIRST_COMMIT
         server.is_mirror = False

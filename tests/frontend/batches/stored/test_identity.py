@@ -27,7 +27,7 @@ def load(model, tokens_that_fit=4096, **settings):
         model_files=found.model_files,
         tokenizer_files=found.tokenizer_files,
     )
-    identity = identify(SimpleNamespace(default=engine, names=["tiny"]))
+    identity = identify(engine, ["tiny"])
     return msgspec.json.decode(msgspec.json.encode(identity), type=ModelIdentity), config
 
 
