@@ -57,7 +57,7 @@ def camshaft_server(
                 if not (line := server.stderr.readline()):
                     raise SystemExit(log)
                 log += line
-            with contextlib.closing(OwnServer(url[0], server.pid)) as client:
+            with contextlib.closing(OwnServer(url[0], server.pid, name)) as client:
                 yield client
         finally:
             server.terminate()
@@ -144,8 +144,9 @@ class Client:
 class OwnServer(Client):
     """One that can be suspended. Two that take short turns meet the same drift in speed."""
 
-    def __init__(self, url: str, pid: int) -> None:
+    def __init__(self, url: str, pid: int, name: str = "") -> None:
         super().__init__(url)
+        self.name = name  # the daemon's
         self.processes = [frontend := psutil.Process(pid), *frontend.children(recursive=True)]
         self.turns: list[tuple[float, float]] = []
 

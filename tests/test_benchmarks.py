@@ -28,11 +28,13 @@ RUNS = {
     "gpu.py --rehearse": r"against transformers \| \d",
     "http_overhead.py --rounds 1": r"connect.* \| \d",
     "limits.py": r"\d GB/s",
+    "model_chaos.py": r"bit-identical.* \| 24 of 24",
     "overlap.py": r"\| 3 \| \d",
     "perplexity.py --pieces 1 --settings default": r"default \| \d",
     f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
     "request_paths.py": r"embedding \| \d",
     "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
+    "several_models.py --rounds 1": r"generating, generating \| \d",
     "side_by_side.py --rounds 1 --transformers --save figures.json "
     "--workloads single prompt batch throughput long burst": r"burst.* \| \d",
     f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"CSV file.* \| \d",
