@@ -125,6 +125,7 @@ def test_flags_without_effect_get_one_line_each(caplog):
         ("m --max-model-lem 1", "No such option.*max-model-lem"),
         ("m --port", "requires an argument"),
         ("m n --tokenizer t", "--tokenizer describes one model"),
+        ("--max-memory-bytes 0", "above 0"),
         ("m m", "Two models have the name m"),
         ("m --allow-pull", "without a MODEL"),
         ("m --hf-overrides 3 --hf-overrides.a 1", "isn't an object"),

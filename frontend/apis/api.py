@@ -291,12 +291,13 @@ class Api:
     def _look_up(
         self, name: str, task: ModelTask | None
     ) -> tuple[str, ServedModel, str | None] | None:
-        if model := self.engines.find(name) if name else self.engines.find_default(task):
-            return name or model.name, model, None
+        engines = self.engines
         served, _, tier = name.rpartition(":")
-        if tier in self.tiers and (model := self.engines.find(served)):
+        has_tier = tier in self.tiers and name not in engines.list_names(None)
+        if has_tier and (model := engines.find(served)):
             return name, model, tier
-        return None
+        model = engines.find(name) if name else engines.find_default(task)
+        return (name or model.name, model, None) if model else None
 
 
 def _refuse_a_huge_reply(reply: Reply) -> None:

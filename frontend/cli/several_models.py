@@ -35,7 +35,7 @@ HOSTING_OPTIONS = [
     ),
     click.Option(
         ["--keep-alive"],
-        type=float,
+        type=click.FloatRange(max=1e9),
         help="The idle seconds before a model is unloaded. -1: never, which is the default for a "
         f"MODEL. Pulled models: {DEFAULT_KEEP_ALIVE:g}.",
     ),
@@ -52,6 +52,8 @@ def read_hosting(
 ) -> Hosting | None:
     """Returns None for one plain MODEL. `given` has the engine's settings that flags have set."""
     limits = {name: flags[name] for name in ("max_memory_bytes", "max_loaded_models", "keep_alive")}
+    if limits["max_memory_bytes"] == 0:
+        raise click.UsageError("--max-memory-bytes must be above 0. For the default, leave it out.")
     entries = [{"model": model} for model in models] + list(flags["models"])
     if flags["allow_pull"] and entries:
         raise click.UsageError("--allow-pull is for a daemon without a MODEL.")

@@ -101,7 +101,7 @@ class Gate:
     def _take_tier(self, scope: Scope) -> str | None:
         """Turn /flex/v1/... into /v1/..., for clients that can set nothing but their base URL."""
         tier, slash, rest = scope["path"][1:].partition("/")
-        if not slash or tier in ("v1", "api") or tier not in self._tiers:
+        if not slash or tier == "v1" or tier not in self._tiers:
             return None
         scope["path"] = slash + rest
         return str(tier)

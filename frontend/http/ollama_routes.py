@@ -68,6 +68,7 @@ class OllamaRoutes:
         context = request.context
         if requests.is_empty(request.body):
             if keep_alive == 0:
+                _check_may_manage(caller)
                 await self._engines.unload(model)
                 return json_response(reply.describe_load(route, context.model, "unload"))
             await context.engine.load(context.urgency)
@@ -77,7 +78,8 @@ class OllamaRoutes:
             response = GenerationResponse(await self._api.start(prepared, caller))
         else:
             response = json_response(await self._api.pool_decoded(request))
-        if self._engines.uses_catalog:  # the operator has said how long named models stay
+        # The operator has said how long named models stay.
+        if self._engines.uses_catalog and _may_manage(caller):
             self._engines.set_keep_alive(model, keep_alive)
         return response
 
@@ -107,7 +109,7 @@ class OllamaRoutes:
         await self._engines.refresh()
         if self._engines.find(name):  # clients pull a model just to make sure of it
             return json_response({"status": "success"})
-        self._check_allowed("pull")
+        self._check_allowed("pull", caller)
         if not _is_on_the_hub(name):
             checks.refuse("model", name, "a name on the hub, such as hf.co/owner/repo:Q4_K_M")
         if self._pulling and not self._pulling.done():
@@ -131,7 +133,7 @@ class OllamaRoutes:
             yield encode(reply.describe_error(error)[1]) + b"\n"
 
     async def _delete(self, route: str, data: bytes, caller: Caller) -> Response:
-        self._check_allowed("rm")
+        self._check_allowed("rm", caller)
         name = fields.text(requests.with_common_names(decode_object(data), []), "model")
         try:
             await in_background(remove, name)
@@ -140,13 +142,25 @@ class OllamaRoutes:
         await self._engines.refresh()
         return Response()
 
-    def _check_allowed(self, command: str) -> None:
+    def _check_allowed(self, command: str, caller: Caller) -> None:
+        _check_may_manage(caller)
         if not (self._engines.hosting and self._engines.hosting.allow_pull):
             raise StatusError(
                 f"Requests may not change this server's models. Run `camshaft {command} MODEL` on "
                 "it, or start it with no MODEL and --allow-pull.",
                 status=403,
             )
+
+
+def _may_manage(caller: Caller) -> bool:
+    """A key that is kept from ordinary priority must not make such requests wait for a load."""
+    return caller.allowance.most_urgent <= 0
+
+
+def _check_may_manage(caller: Caller) -> None:
+    if not _may_manage(caller):
+        problem = "This key is limited to priorities above 0, so it may not manage models."
+        raise StatusError(problem, status=403)
 
 
 def _is_on_the_hub(name: str) -> bool:

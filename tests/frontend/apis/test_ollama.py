@@ -106,8 +106,13 @@ def test_keep_alive():
         read_keep_alive({"keep_alive": True})
 
 
-def test_embeddings_need_a_key_and_an_empty_request_loads_or_unloads(embedder):
-    with Server(embedder, "--served-model-name", "e", "--api-key", "none") as server:
+def test_embeddings_need_a_key_and_an_empty_request_loads_or_unloads(embedder, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text('[jobs]\nkey = "bulk"\ndefault_priority = 10')
+    flags = "--served-model-name", "e", "--api-key", "none", "--api-key-file", keys
+    with Server(embedder, *flags) as server:
+        limited = ollama.Client(server.url, headers={"Authorization": "Bearer bulk"})
+        with pytest.raises(ollama.ResponseError, match="may not manage"):
+            limited.generate("e", keep_alive=0)
         with pytest.raises(ollama.ResponseError, match="API key"):
             ollama.Client(server.url).list()
         client = ollama.Client(server.url, headers={"Authorization": "Bearer none"})
