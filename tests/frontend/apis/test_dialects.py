@@ -49,7 +49,8 @@ def test_each_turn_of_a_tool_loop_finds_all_earlier_ones_cached(agent_server, ro
         body = body_for(route, history, tools=TOOLS[route], temperature=0)
         reply = agent_server.request(route, body).json()
         if computed:  # the last prompt and its answer, in whole blocks
-            assert reply["metrics"]["cached_tokens"] == computed // 16 * 16
+            # The very last token has been computed too, if it was a draft.
+            assert reply["metrics"]["cached_tokens"] // 16 in (computed // 16, (computed + 1) // 16)
         usage = reply["usage"]
         computed = usage.get("total_tokens") or sum(usage.values())
         computed -= 1  # an answer's last token is never an input
