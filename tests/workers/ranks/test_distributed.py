@@ -41,6 +41,7 @@ def workers_of(known):
 def test_ranks_give_one_ranks_logprobs_under_preemption(one_rank, rough_copy, ranks, drafter):
     (model, expected), known = one_rank, psutil.Process().children()
     settings = {"tensor_parallel_size": ranks, "num_gpu_blocks_override": 12, "dtype": "float32"}
+    settings["speculative_config"] = {"num_speculative_tokens": 0}
     if drafter:
         extra = {"model": rough_copy} if drafter == "draft_model" else {"prompt_lookup_min": 1}
         settings["speculative_config"] = {"method": drafter, **extra}
