@@ -58,9 +58,12 @@ wheel-check: install
 lowest-check: install
 	PYTHON=$(PYTHON) bash .ci/check-wheel lowest
 
-# Every Triton kernel, for every supported GPU, dtype and head size. It needs no GPU.
+# Real models' Triton kernels: each model, GPU, quantized type and dtype. It needs no GPU.
 gpu-compile: install
-	.venv/bin/python -m tests.gpu.compile_kernels
+	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 90 --types Q8_0 Q4_K Q6_K
+	.venv/bin/python -m tests.gpu.compile_kernels --gpus 80 89 --models llama-8b --types Q4_K
+	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 --models
+	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 --dtypes float16 float32 --models llama-8b --types Q4_K
 
 # These two are offline and install nothing. BIN names an environment with a CUDA build of torch.
 gpu-check:

@@ -283,7 +283,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         _timing(
-            "On a GPU, the share of its memory to fill: 0.9. On the CPU, the share of what is "
+            "On a GPU, this engine's share of its memory: 0.9. On the CPU, the share of what is "
             "free after loading that the KV cache may use: 0.5."
         ),
     ] = None

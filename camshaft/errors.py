@@ -51,6 +51,10 @@ class EngineDeadError(CamshaftError, RuntimeError):
     """The engine is closed, or one of its processes has died."""
 
 
+class KernelFaultError(EngineDeadError):
+    """A kernel has cost a starting worker its GPU. The next worker will avoid that kernel."""
+
+
 class DaemonError(EngineDeadError):
     """The daemon isn't running, can't be started, or has gone away."""
 

@@ -26,6 +26,7 @@ RUNS = {
     "everyday.py --rounds 1": r"1,000-token opening \| \d",
     "footprint.py": r"when idle.* \| \d",
     "gpu.py --rehearse": r"against transformers \| \d",
+    "gpu_steps.py": r"qwen3.5-9b \| urgent streams: 1 \| \d",
     "http_overhead.py --rounds 1": r"connect.* \| \d",
     "limits.py": r"\d GB/s",
     "model_chaos.py": r"bit-identical.* \| 24 of 24",

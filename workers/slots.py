@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from camshaft.protocol.messages import MAX_TOKEN_LIST, Sampling, Task
 from camshaft.protocol.steps import Admission, Step
@@ -77,6 +78,7 @@ class SlotTables:
         suppressed_tokens: Sequence[int] = (),
     ) -> None:
         self._block_size = block_size
+        self.groups = groups
         # Every request gets these biases, in place of any that it has for the same tokens.
         self._bans = dict.fromkeys(suppressed_tokens, -math.inf)
         max_biases = MAX_TOKEN_LIST + len(self._bans)
@@ -117,6 +119,12 @@ class SlotTables:
         )
         for changes in self._watchers:
             changes.admitted.append(slot)
+
+    def kv_places(self, slots: Any, positions: NDArray[Any], group: int) -> NDArray[np.int32]:
+        """Each position's block times the block size, plus its offset: vLLM's slot mapping."""
+        logical, offsets = np.divmod(positions, self._block_size)
+        blocks = self.blocks[slots, logical * self.groups + group]
+        return np.asarray(blocks * self._block_size + offsets, np.int32)
 
     def assign_scratch_blocks(self, slots: list[int], num_tokens: list[int]) -> None:
         """Give each slot blocks for one step, counting from block 0 again every time.

@@ -254,6 +254,13 @@ class DiskCache(Struct, frozen=True):
     state_bytes: int = 0
 
 
+class GraphCosts(Struct, frozen=True):
+    """Which steps a GPU can replay as CUDA graphs, and what it costs to launch any other."""
+
+    most_rows: int = 0
+    launch_seconds: float = 0.0  # the host's time for one eager step, however small
+
+
 class Ready(Struct, tag=True):
     """Reports that the model is loaded. Rank 0 sends it to the core, which passes it on."""
 
@@ -268,6 +275,7 @@ class Ready(Struct, tag=True):
     expert_share: float = 0.0  # the fraction of a layer's experts that one token uses, or 0
     disk: DiskCache = DiskCache()
     block_bytes: int = 1  # the memory of one KV block, on all ranks together
+    graphs: GraphCosts = GraphCosts()
 
 
 Ending = Literal[

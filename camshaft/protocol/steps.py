@@ -87,6 +87,7 @@ class Step(Struct, tag=True):
     snapshots: list[Snapshot] = []
     cancelled_transfer: int = 0  # a transfer that must leave the caches alone from now on
     retired_blocks: list[int] = []  # their memory goes back to the system. Such a step has no rows
+    is_eager: bool = False  # it is long: use no CUDA graph, so that it can be interrupted
 
 
 class StepResult(Struct, tag=True):

@@ -86,6 +86,13 @@ def free_bytes(gpus: list[Gpu]) -> list[int]:
     return [free.get(gpu.uuid, gpu.total_bytes) for gpu in gpus]
 
 
+def describe_driver() -> str:
+    version = Path("/proc/driver/nvidia/version")
+    return (
+        " ".join(version.read_text().partition("\n")[0].split()) if version.exists() else "unknown"
+    )
+
+
 def check_triton_can_build() -> None:
     """Checks for the C compiler and headers with which Triton builds its launcher at first use."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -18,6 +20,11 @@ def usable_cores() -> int:
     """Counts physical cores, because two threads on one core would share its vector units."""
     cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
     return min([cores, *map(math.ceil, _cpu_quotas())])
+
+
+def describe_cpu() -> str:
+    name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return name[1] if name else platform.machine()
 
 
 def available_memory() -> int:

@@ -52,7 +52,7 @@ class Scheduler:
         self.pool = self.holdings.pool
         self._states = self.holdings.states if ready.groups.num_states else None
         self.in_flight: deque[Plan] = deque()
-        self.cost = StepCost(ready.expert_share)
+        self.cost = StepCost(ready.expert_share, ready.graphs)
         self._draft_lengths = DraftLengths(self.cost)
         self._pacer = Pacer(self.cost, config, ready.is_interruptible)
         self.disk = DiskTier(config, ready.disk, self.holdings, self.waiting, self.cost)
@@ -189,6 +189,9 @@ class Scheduler:
         if first := self.waiting.first():
             plan.passed_over = first.sort_key
         plan.seal(next(self._step_ids))
+        # Decodes keep their graph: while one runs, the host is free to prepare the next step.
+        if self.ready.graphs.most_rows and max(plan.step.num_tokens) > 1:
+            plan.step.is_eager = self.cost.hides_launches(Work.of(plan.computed, plan.rows))
         if self._states:
             self._states.assign(plan.step, plan.tokens, plan.rows)
         plan.step.copies = self.pool.host.take_copies()

@@ -11,6 +11,7 @@ from camshaft import LLM, ConfigError, SamplingParams
 from camshaft.engine_core.scheduling.disk import reads, writes
 from camshaft.engine_core.scheduling.scheduler import Scheduler
 from camshaft.protocol.messages import AddRequest, Sampling
+from tests.gpu.compile_kernels import innermost_loops
 from tests.support.gguf_models import save_quantized_model
 from tests.support.models import CHECKPOINTS, FAMILIES, TINY_SHAPE
 from tests.support.processes import CHECKOUT, run
@@ -135,7 +136,7 @@ def test_blocks_and_a_snapshot_come_back_from_the_disk(device, tmp_path, monkeyp
 
 def test_dummy_weights_need_only_a_config(device, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_SHAPE | {"model_type": "llama"}))
-    settings = SMALL | {"dtype": "float16" if device == "cpu" else "auto"}
+    settings = SMALL | {"dtype": "auto"}
     with LLM(tmp_path, device=device, load_format="dummy", **settings) as llm:
         [result] = llm.generate("Hi", SamplingParams(max_tokens=3, logprobs=0))
     assert len(result.outputs[0].token_ids) == 3 and result.outputs[0].cumulative_logprob < 0
@@ -166,9 +167,23 @@ def test_a_gguf_file_of_mixed_types(device, tmp_path):
 def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(monkeypatch):
     """A sample, with heads of 256 and the largest tiles. `make gpu-compile` does all."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    sample = "--gpus 86 --dtypes bfloat16 --head-sizes --types Q4_K --families qwen3_5_moe_text"
+    sample = "--gpus 86 --dtypes bfloat16 --types Q4_K --models qwen3.5-35b-a3b"
     done = run(sys.executable, "-m", "tests.gpu.compile_kernels", *sample.split(), cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
-    kernels = "activate add_choices attend look_up merge_splits multiply multiply_by_sigmoid "
-    kernels += "normalize race rotate_and_store run_heads"
-    assert [line.split()[0] for line in done.stdout.splitlines()] == kernels.split()
+    kernels = "activate add_choices add_slices attend find_floors look_up merge_splits multiply "
+    kernels += "multiply_by_sigmoid normalize normalize_and_gate prepare race recur "
+    kernels += "rotate_and_store route save_inputs"
+    assert [line.split()[1] for line in done.stdout.splitlines()[2:]] == kernels.split()
+
+
+def test_only_spills_in_an_innermost_loop_count():
+    def code(*names):
+        return "".join(f"  /*00a0*/ {name} ;\n" for name in names)
+
+    def loop(number, body):
+        return f".L_x_{number}:\n{body}{code(f'@P0 BRA `(.L_x_{number})')}"
+
+    waiting = loop(3, code("SYNCS"))
+    inner = loop(2, code("LDL R1, [R2]", *["FADD"] * 9) + waiting)
+    [found] = innermost_loops(code("STL") + loop(1, code("STL") + inner))
+    assert len(found) == 13 and "LDL" in found[0]

@@ -35,6 +35,7 @@ class Batch:
     step_id: int
     interruptions: Interruptions
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
+    is_eager: bool = False  # see `Step.is_eager`
 
     def split_queries(self, queries_per_kv_head: int, tile: int) -> Ints:
         """Cut each request's queries for one KV head into tiles of at most `tile` queries.

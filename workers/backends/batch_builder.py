@@ -19,6 +19,7 @@ class BatchBuilder:
     ) -> None:
         step = step or Step(1)
         self._step_id = step.id
+        self._is_eager = step.is_eager
         pairs = zip(step.source_states, step.target_states, strict=True)
         self._source_and_target = dict(zip(step.slots, pairs, strict=False))  # or there are none
         self._snapshots = {(step.slots[s.request], s.tokens): s.state for s in step.snapshots}
@@ -82,4 +83,5 @@ class BatchBuilder:
             step_id=self._step_id,
             interruptions=self._interruptions,
             masks=self._masks,
+            is_eager=self._is_eager,
         )

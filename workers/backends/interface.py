@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
+from camshaft.protocol.messages import GraphCosts
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import Shard
 from camshaft.protocol.steps import BlockCopy
@@ -83,6 +84,11 @@ class DeltaRule(NamedTuple):
     decay_rates: Parameter
     decay_biases: Parameter
     norm: Norm
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, keys and values, which go through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 class Experts(NamedTuple):
@@ -219,6 +225,11 @@ class Ops(ABC):
     def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts) -> Rows:
         """The weighted sum of each row's chosen experts, added up from the likeliest."""
 
+    def add_experts(
+        self, residual: Rows, x: Rows, router_logits: Rows, experts: Experts, scale: float
+    ) -> Rows:
+        return self.add(residual, self.mix_experts(x, router_logits, experts), scale)
+
     @abstractmethod
     def keep_output_rows(self, x: Rows) -> Rows: ...
 
@@ -249,6 +260,7 @@ class Backend(Ops):
     is_asynchronous = False  # `launch` returns while the device works
     is_interruptible = False  # `launch` gives up in mid-step if the batch is interrupted
     steps_in_flight = 1  # unless the setting of that name is given
+    graphs = GraphCosts()  # valid after `prepare`
     # An asynchronous `launch` calls this whenever it has waited for the device, so that the
     # results of earlier steps aren't held up.
     while_waiting: Callable[[], None] | None = None
@@ -256,6 +268,12 @@ class Backend(Ops):
     def describe_numbers(self) -> str:
         """Describe the arithmetic for the log. Valid after `prepare`."""
         return "float32 arithmetic"
+
+    def warm_up(self, identity: Callable[[], str]) -> None:
+        """Check and compile kernels, before memory is measured.
+
+        `identity` names all that decides their results, so that a check can be remembered.
+        """
 
     def measure_memory(self) -> Memory:
         return host_memory(self.config)

@@ -1,15 +1,20 @@
-"""The back end that the others are tested against: plain torch in float32, written to be read."""
+"""The back end that the others are tested against: plain torch in float32, written to be read.
 
-from collections.abc import Iterator
+A GPU runs these same operations, to check its kernels and in place of any that fail. So they keep
+to `device`, and work in pieces where a large step's temporaries wouldn't fit.
+"""
+
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from camshaft.protocol.cache_groups import NO_BLOCK
-from camshaft.protocol.model_config import StateSpec
 from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.batch import SNAPSHOT, Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.interface import (
@@ -19,14 +24,10 @@ from camshaft.workers.backends.interface import (
     Bytes,
     DeltaRule,
     Experts,
+    Matrix,
     Norm,
 )
-from camshaft.workers.backends.reference_delta_rule import (
-    State,
-    pack_snapshot,
-    run_request,
-    unpack_snapshot,
-)
+from camshaft.workers.backends.reference_delta_rule import State, run_request
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import lazy_zeros
@@ -34,61 +35,70 @@ from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
 Linear = tuple[Tensor, Tensor | None]
+LogitsOf = Callable[[slice], Tensor]  # computes the logits of some of a step's output rows
+
+LOGIT_ROWS = 256  # sampled at a time, which bounds the memory that logits take
+_SCORES_AT_ONCE = 1 << 26  # in attention
 
 
 class ReferenceBackend(Backend):
+    device = torch.device("cpu")
     batch: Batch
+    tables: SlotTables
+    cache: Tensor  # [blocks, block_size, for each layer of a group: keys and values]
+    states: Tensor  # [states, floats]
 
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         torch.set_num_threads(threads_for(self.config))
-        self._tables = tables
-        places = size.blocks * self.config.block_size
-        self.cache = torch.from_numpy(lazy_zeros((places, self.layout.token_size), np.float32))
-        self._states: dict[tuple[int, int], State] = {}  # by layer and state
+        self.tables = tables
+        cache = size.blocks, self.config.block_size, self.layout.token_size
+        states = size.groups.num_states, self.layout.state_size
+        self.cache = torch.from_numpy(lazy_zeros(cache, np.float32))
+        self.states = torch.from_numpy(lazy_zeros(states, np.float32))
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Finished[Samples]:
         self.batch = batch
-        logits = self.linear(self.model.forward(), self.model.head)
-        if cap := self.shape.final_logit_softcapping:
-            logits = cap * torch.tanh(logits / cap)
-        logits = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
-        samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
-        for index, row in enumerate(batch.output_rows):
-            slot = int(batch.slots[row])
-            position = int(batch.positions[row]) + 1
-            sample_row(
-                logits[index], self._tables, slot, position, samples, index, batch.masks.get(index)
-            )
-        return Finished(samples)
+        hidden = self.model.forward()
+        return self.sample(batch, lambda rows: self._logits(hidden[rows]))
 
     @torch.inference_mode()
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
         self.batch = batch
         return Finished(self.model.forward().numpy())
 
+    def sample(self, batch: Batch, logits_of: LogitsOf) -> Finished[Samples]:
+        samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
+        for first in range(0, len(batch.output_rows), LOGIT_ROWS):
+            for index, logits in enumerate(logits_of(slice(first, first + LOGIT_ROWS)), first):
+                row = batch.output_rows[index]
+                slot = int(batch.slots[row])
+                position = int(batch.positions[row]) + 1
+                mask = batch.masks.get(index)
+                sample_row(logits.float(), self.tables, slot, position, samples, index, mask)
+        return Finished(samples)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden, self.model.head)
+        if cap := self.shape.final_logit_softcapping:
+            logits = cap * torch.tanh(logits / cap)
+        whole: Tensor = self.communicator.all_gather_columns(logits, self.vocabulary_widths)
+        return whole
+
     def describe_device(self) -> str:
         return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
 
     def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
-        floats = torch.from_numpy(target.view(np.float32))
-        if not is_state:
-            floats[:] = self.cache.view(-1, len(floats))[block]
-        for layer, spec, part in self._state_parts(floats) if is_state else ():
-            pack_snapshot(spec, self._states[layer, block], part)
+        torch.from_numpy(target).copy_(self.bytes_of(block, is_state))
 
     def import_block(self, block: int, is_state: bool, source: Bytes) -> None:
-        floats = torch.from_numpy(source.view(np.float32))
-        if not is_state:
-            self.cache.view(-1, len(floats))[block] = floats
-        for layer, spec, part in self._state_parts(floats) if is_state else ():
-            self._states[layer, block] = unpack_snapshot(spec, part)
+        self.bytes_of(block, is_state).copy_(torch.from_numpy(source))
 
-    def _state_parts(self, floats: Tensor) -> Iterator[tuple[int, StateSpec, Tensor]]:
-        for layer, offset in self.layout.state_offsets.items():
-            spec = self.shape.layers[layer].mixer.cache_spec(self.shard)
-            assert isinstance(spec, StateSpec)
-            yield layer, spec, floats[offset:]
+    def bytes_of(self, block: int, is_state: bool) -> Tensor:
+        return (self.states if is_state else self.cache)[block].view(-1).view(torch.uint8)
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def load_parameter(self, vector: Weight) -> Tensor:
         return torch.from_numpy(vector.astype(np.float32))
@@ -103,20 +113,27 @@ class ReferenceBackend(Backend):
         ]
         return torch.cat(stacks, dim=1)
 
+    def one_expert(self, matrices: Matrix, expert: int) -> Matrix:
+        return matrices[expert], None
+
+    def look_up(self, indexes: Tensor, table: Matrix) -> Tensor:
+        rows: Tensor = table[0][indexes]
+        return rows
+
     def embed(self, table: Linear, scale: float) -> Tensor:
-        tokens = torch.from_numpy(self._tables.tokens[self.batch.slots, self.batch.positions])
+        tokens = self._tensor(self.tables.tokens[self.batch.slots, self.batch.positions])
         rows = tokens - self.vocabulary.start
-        clamped = rows.clamp(0, len(table[0]) - 1)
-        return table[0][clamped] * scale * (clamped == rows)[:, None]
+        clamped = rows.clamp(0, len(self.vocabulary) - 1)
+        return self.look_up(clamped, table) * scale * (clamped == rows)[:, None]
 
     def embed_positions(self, table: Linear) -> Tensor:
-        return table[0][torch.from_numpy(self.batch.positions)]
+        return self.look_up(self._tensor(self.batch.positions), table)
 
     def embed_segments(self, table: Linear) -> Tensor:
-        return table[0][torch.from_numpy(self.batch.segments)]
+        return self.look_up(self._tensor(self.batch.segments), table)
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = torch.from_numpy(self.batch.positions)[:, None] * frequencies
+        angles = self._tensor(self.batch.positions)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -124,7 +141,7 @@ class ReferenceBackend(Backend):
             return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
         return functional.layer_norm(x, norm.weight.shape, *norm)
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, *matrix)
 
     def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
@@ -142,18 +159,26 @@ class ReferenceBackend(Backend):
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x[:, first : first + count]
 
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        """With `is_gated`, the first half of the columns is activated, and multiplies the rest."""
+        if is_gated:
+            gate, up = x.chunk(2, dim=-1)
+            return self.activate(gate, activation, is_gated=False) * up
+        if activation.is_exact_gelu:
+            return functional.gelu(x)
+        return x * torch.sigmoid(activation.slope * x + activation.cubic * x**3)
+
     def activated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
-        return _activate(self.linear(x, matrix), activation)
+        return self.activate(self.linear(x, matrix), activation, is_gated=False)
 
     def tanh_linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return self.linear(x, matrix).tanh()
 
     def gated_linear(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return _activate(gate, activation) * up
+        return self.activate(self.linear(x, matrix), activation, is_gated=True)
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
-        return x[torch.from_numpy(self.batch.output_rows)]
+        return x[self._tensor(self.batch.output_rows)]
 
     def pool(self, x: Tensor, mode: str) -> Tensor:
         inputs = x.tensor_split(self.batch.request_starts[1:-1])
@@ -170,27 +195,26 @@ class ReferenceBackend(Backend):
         results = x.new_zeros(*chosen.shape, x.shape[1])
         for expert in set(chosen.flatten().tolist()):
             rows, places = torch.where(chosen == expert)
-            inner = self.gated_linear(
-                x[rows], (experts.gate_and_up[expert], None), experts.activation
-            )
-            results[rows, places] = self.linear(inner, (experts.down[expert], None))
+            gate_and_up = self.one_expert(experts.gate_and_up, expert)
+            inner = self.gated_linear(x[rows], gate_and_up, experts.activation)
+            results[rows, places] = self.linear(inner, self.one_expert(experts.down, expert))
         return torch.sum(results * (weights * experts.scales[chosen])[..., None], 1)
 
     def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
         batch = self.batch
+        offset = self.layout.state_offsets[rule.layer]
+
+        def state(index: int) -> State:
+            return State.within(self.states[index, offset:], rule, self.max_drafts)
+
         results = []
         for first, end in pairwise(batch.request_starts):
             position = int(batch.positions[first])
             source, target, first_draft, _ = batch.states[first].tolist()
-            before = self._states.get((rule.layer, source)) if position else None
-            outputs, states = run_request(rule, projected[first:end], position, before)
-            results.append(outputs)
-            kept = states[first_draft - position]._replace(inputs=states[-1].inputs)
-            self._states[rule.layer, target] = kept
-            snapshots = batch.states[first:end, SNAPSHOT].tolist()
-            for snapshot, state in zip(snapshots, states[1:], strict=True):
-                if snapshot != NO_BLOCK:
-                    self._states[rule.layer, snapshot] = state
+            wanted = enumerate(batch.states[first:end, SNAPSHOT].tolist(), position + 1)
+            snapshots = {tokens: state(index) for tokens, index in wanted if index != NO_BLOCK}
+            states = state(max(source, 0)), state(target), snapshots
+            results.append(run_request(rule, projected[first:end], position, first_draft, *states))
         return torch.cat(results)
 
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
@@ -209,41 +233,36 @@ class ReferenceBackend(Backend):
         if angles is not None:
             queries = _rotate(queries, angles)
             keys = _rotate(keys, angles)
+        queries = queries.to(self.cache.dtype).float()  # a GPU rounds them as it does the keys
         group, offset = self.layout.kv[attention.layer]
-        layer_cache = self.cache[:, offset : offset + self.kv_size(attention.kv_heads, dim)]
+        layer_cache = self.cache.flatten(0, 1)[:, offset : offset + 2 * attention.kv_heads * dim]
         key_cache, value_cache = torch.unflatten(layer_cache, 1, (2, -1, dim)).unbind(1)
+        if attention.stores_kv:
+            places = self._tensor(self.tables.kv_places(batch.slots, batch.positions, group))
+            key_cache[places] = keys.to(self.cache.dtype)
+            value_cache[places] = values.to(self.cache.dtype)
+
         attended = []
         for first, end in pairwise(batch.request_starts):
-            positions = torch.from_numpy(batch.positions[first:end])
-            window = attention.window or int(positions[-1]) + 1
-            context = torch.arange(max(int(positions[0]) + 1 - window, 0), int(positions[-1]) + 1)
-            places = self._find_places(batch.slots[first], group, context)
-            if attention.stores_kv:
-                key_cache[places[first - end :]] = keys[first:end]
-                value_cache[places[first - end :]] = values[first:end]
-            distances = torch.from_numpy(batch.horizons[first:end])[:, None] - context
-            by_head = functional.scaled_dot_product_attention(
-                queries[first:end].transpose(0, 1),
-                key_cache[places].transpose(0, 1),
-                value_cache[places].transpose(0, 1),
-                attn_mask=(distances >= 0) & (distances < window),
-                scale=attention.scale,
-                enable_gqa=True,
-            )
-            attended.append(by_head.transpose(0, 1).flatten(1))
+            length = int(batch.horizons[end - 1]) + 1
+            window = attention.window or length
+            context = np.arange(max(int(batch.horizons[first]) + 1 - window, 0), length)
+            places = self._tensor(self.tables.kv_places(batch.slots[first], context, group))
+            kv = key_cache[places].float(), value_cache[places].float()
+            at_once = max(_SCORES_AT_ONCE // (heads * len(context)), 1)
+            for start in range(first, end, at_once):
+                rows = slice(start, min(start + at_once, end))
+                distances = self._tensor(batch.horizons[rows, None]) - self._tensor(context)
+                is_visible = (distances >= 0) & (distances < window)
+                attended.append(_attend(queries[rows] * attention.scale, *kv, is_visible))
         return torch.cat(attended)
 
-    def _find_places(self, slot: int, group: int, positions: Tensor) -> Tensor:
-        size = self.config.block_size
-        groups = self.cache_groups.count
-        blocks = torch.from_numpy(self._tables.blocks[slot])[group::groups]
-        return blocks[positions // size] * size + positions % size
 
-
-def _activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.is_exact_gelu:
-        return functional.gelu(x)
-    return x * torch.sigmoid(activation.slope * x + activation.cubic * x**3)
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor) -> Tensor:
+    """The first three are [rows or tokens, heads, head_dim], and the mask is [rows, tokens]."""
+    queries = torch.unflatten(queries, 1, (keys.shape[1], -1))
+    scores = torch.einsum("rkqd,tkd->kqrt", queries, keys).masked_fill(~is_visible, -torch.inf)
+    return torch.einsum("kqrt,tkd->rkqd", scores.softmax(-1), values).flatten(1)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -6,84 +6,100 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from camshaft.protocol.model_config import StateSpec
 from camshaft.workers.backends.interface import DeltaRule
-
-_INPUTS_KEPT = 128  # more than a convolution and a step's drafts together
 
 
 class State(NamedTuple):
-    tokens: int  # the number of tokens that `matrices` have seen
+    """Views of one layer's part of a recurrent state. The GPU's kernels use this layout too.
+
+    The matrices stop before a step's drafts, whose inputs are in the ring. The next step begins as
+    many tokens later as were accepted, and first applies those again.
+    """
+
     matrices: Tensor  # [value heads, key_dim, value_dim]
-    inputs: dict[int, Tensor]  # recent input rows, by position. From `tokens` on they were drafts
+    ring: Tensor  # the latest inputs, without their gates, by position modulo its length
+    tokens: Tensor  # the number of tokens that the matrices have seen
+
+    @classmethod
+    def within(cls, floats: Tensor, rule: DeltaRule, max_drafts: int) -> "State":
+        matrices = rule.value_heads, rule.key_dim, rule.value_dim
+        ring = rule.taps + max_drafts, rule.channels + 2 * rule.value_heads
+        sizes = [torch.Size(matrices).numel(), torch.Size(ring).numel(), 1]
+        parts = floats[: sum(sizes)].split_with_sizes(sizes)
+        return cls(parts[0].view(matrices), parts[1].view(ring), parts[2])
 
 
 def run_request(
-    rule: DeltaRule, rows: Tensor, position: int, source: State | None
-) -> tuple[Tensor, list[State]]:
-    """Return the rows' outputs, and the states before the first row and after each row."""
-    state = source or State(
-        position, torch.zeros(rule.value_heads, rule.key_dim, rule.value_dim), {}
-    )
-    inputs = {n: row for n, row in state.inputs.items() if position - _INPUTS_KEPT <= n < position}
-    state = state._replace(inputs=inputs | dict(enumerate(rows, position)))
-    while state.tokens < position and state.tokens in inputs:  # drafts that were accepted
-        state = _advance(rule, state)[1]
-    outputs = []
-    states = [state._replace(tokens=position)]
-    for _ in rows:
-        output, state = _advance(rule, states[-1])
-        outputs.append(output)
-        states.append(state)
-    return torch.stack(outputs), states
-
-
-def pack_snapshot(spec: StateSpec, state: State, floats: Tensor) -> None:
-    """Lay out a state's position, its matrices, and the inputs that its convolution still needs."""
-    matrices, inputs = _divide(spec, floats)
-    floats[0] = state.tokens
-    matrices[:] = state.matrices
-    inputs.zero_()
-    for position, row in enumerate(inputs, state.tokens - len(inputs)):
-        channels = state.inputs[position][: len(row)]
-        row[: len(channels)] = channels
-
-
-def unpack_snapshot(spec: StateSpec, floats: Tensor) -> State:
-    matrices, inputs = _divide(spec, floats)
-    tokens = int(floats[0])
-    return State(tokens, matrices.clone(), dict(enumerate(inputs.clone(), tokens - len(inputs))))
-
-
-def _divide(spec: StateSpec, floats: Tensor) -> tuple[Tensor, Tensor]:
-    end = 1 + spec.heads * spec.key_dim * spec.value_dim
-    width = spec.heads * (2 * spec.key_dim + spec.value_dim)  # at least the convolution's channels
-    inputs = floats[end : end + (spec.taps - 1) * width]
-    return floats[1:end].view(spec.heads, spec.key_dim, -1), inputs.view(-1, width)
-
-
-def _advance(rule: DeltaRule, state: State) -> tuple[Tensor, State]:
+    rule: DeltaRule,
+    rows: Tensor,
+    position: int,
+    first_draft: int,
+    source: State,
+    target: State,
+    snapshots: dict[int, State],
+) -> Tensor:
+    """Return the outputs of the rows from `position` on. `snapshots` are by number of tokens."""
     heads = rule.value_heads
-    row = state.inputs[state.tokens]
-    keys = rule.key_heads * rule.key_dim
-    values = heads * rule.value_dim
-    channels = 2 * keys + values
-    seen = range(state.tokens + 1 - rule.taps, state.tokens + 1)
-    window = torch.stack([state.inputs.get(n, torch.zeros_like(row))[:channels] for n in seen])
-    mixed = functional.silu((window * rule.convolution.view(rule.taps, -1)).sum(0))
-    query, key, value = mixed.split_with_sizes([keys, keys, values])
-    query, key = (
-        _unit(x.view(-1, rule.key_dim))[rule.key_head_of.long(), None] for x in (query, key)
+    kept = len(source.ring)
+    end = position + len(rows)
+    channels, gates, scalars = rows.split_with_sizes(
+        [rule.channels, heads * rule.value_dim, 2 * heads], dim=1
     )
-    gate, strength, decay = row[channels:].split_with_sizes([values, heads, heads])
+    # The inputs from position `position - kept` on. Before the first token they are zeros.
+    inputs = torch.cat([source.ring.roll(-position, 0), torch.cat([channels, scalars], dim=1)])
+    inputs[: max(kept - position, 0)] = 0
 
-    kept = torch.exp(rule.decay_rates * functional.softplus(decay + rule.decay_biases))
-    matrices = state.matrices * kept[:, None, None]
-    change = strength.sigmoid()[:, None, None] * (value.view(heads, 1, -1) - key @ matrices)
-    matrices = matrices + key.transpose(1, 2) @ change
-    output = query @ matrices / rule.key_dim**0.5
-    output = functional.rms_norm(output, [rule.value_dim], rule.norm.weight, rule.norm.epsilon)
-    return output.flatten() * functional.silu(gate), State(state.tokens + 1, matrices, state.inputs)
+    def save_ring(state: State, until: int) -> None:
+        state.ring[:] = inputs[until - position : until - position + kept].roll(until, 0)
+
+    # A draft model's state may be out of date, which mustn't lead outside the ring.
+    accepted = min(max(position - int(source.tokens), 0), position, kept - rule.taps)
+    matrices = source.matrices if position else torch.zeros_like(source.matrices)
+    outputs = []
+    prepared = zip(*_prepare(rule, inputs[kept - accepted - rule.taps + 1 :]), strict=True)
+    for tokens, (query, key, value, strength, decay) in enumerate(
+        prepared, position - accepted + 1
+    ):
+        matrices = matrices * decay
+        matrices = matrices + key.mT @ (strength * (value - key @ matrices))
+        outputs.append(query @ matrices)
+        if tokens == first_draft:
+            target.matrices[:] = matrices
+        if snapshot := snapshots.get(tokens):
+            snapshot.matrices[:] = matrices
+            snapshot.tokens.fill_(tokens)
+            save_ring(snapshot, tokens)
+    target.tokens.fill_(first_draft)
+    save_ring(target, end)
+
+    stacked = torch.stack(outputs[accepted:])
+    normed = functional.rms_norm(stacked, [rule.value_dim], rule.norm.weight, rule.norm.epsilon)
+    return normed.flatten(1) * functional.silu(gates)
+
+
+def _prepare(rule: DeltaRule, inputs: Tensor) -> tuple[Tensor, ...]:
+    """Return queries, keys, values, strengths and decays, each as [tokens, value heads, 1, size].
+
+    The first `taps - 1` inputs only serve the convolution.
+    """
+    heads = rule.value_heads
+    keys = rule.key_heads * rule.key_dim
+    windows = inputs[:, : rule.channels].unfold(0, rule.taps, 1)
+    mixed = functional.silu((windows * rule.convolution.view(rule.taps, -1).T).sum(-1))
+    query, key, value = mixed.split_with_sizes([keys, keys, heads * rule.value_dim], dim=1)
+    query, key = (
+        _unit(x.reshape(len(x), -1, 1, rule.key_dim))[:, rule.key_head_of.long()]
+        for x in (query, key)
+    )
+    strength, decay = inputs[rule.taps - 1 :, rule.channels :].chunk(2, dim=1)
+    decay = torch.exp(rule.decay_rates * functional.softplus(decay + rule.decay_biases))
+    return (
+        query / rule.key_dim**0.5,
+        key,
+        value.reshape(len(value), heads, 1, -1),
+        strength.sigmoid()[..., None, None],
+        decay[..., None, None],
+    )
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ def sample_row(
     if position < state.prompt_length:
         token = int(tables.tokens[slot, position])
     else:
-        history = torch.from_numpy(tables.tokens[slot, :position]).long()
+        history = torch.from_numpy(tables.tokens[slot, :position]).to(logits.device).long()
         adjusted = _adjust(logits.double(), state, history)
         if mask is not None:
             bits = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
-            adjusted[torch.from_numpy(bits) == 0] = -math.inf
+            adjusted.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -math.inf)
         token = _choose(adjusted, state, position)
 
     logprobs = logits.log_softmax(-1)  # the model's own, before any adjustment
@@ -43,8 +43,8 @@ def sample_row(
     samples.tokens[index] = token
     samples.logprobs[index] = logprobs[token].item()
     samples.ranks[index] = 1 + int((logits > logits[token]).sum())
-    samples.top_tokens[index, : len(top)] = top.numpy()
-    samples.top_logprobs[index, : len(top)] = logprobs[top].numpy()
+    samples.top_tokens[index, : len(top)] = top.tolist()
+    samples.top_logprobs[index, : len(top)] = logprobs[top].tolist()
 
 
 def _adjust(logits: Tensor, state: SlotState[Sampling], history: Tensor) -> Tensor:
@@ -75,6 +75,6 @@ def _choose(logits: Tensor, state: SlotState[Sampling], position: int) -> int:
         mass = weights[order].cumsum(0)
         last_kept = order[(mass < sampling.top_p * mass[-1]).sum()]
         weights[logits < logits[last_kept]] = 0
-    bits = random_bits(sampling.seed, position, torch.arange(len(logits)))
+    bits = random_bits(sampling.seed, position, torch.arange(len(logits), device=logits.device))
     times = -torch.log1p(-(bits.double() + 0.5) / 2**32)
     return int((weights / times).argmax())

@@ -79,17 +79,19 @@ class ExpertsFeedForward:
         x = self._ops.normalize(hidden, self._norm)
         for_router = ops.normalize(hidden, self._router_norm) if self._router_norm else x
         for_experts = ops.normalize(hidden, self._experts_norm) if self._experts_norm else x
-        routed = ops.mix_experts(for_experts, ops.linear(for_router, self._router), self._experts)
+        routing = for_experts, ops.linear(for_router, self._router), self._experts
         if not self._shared:
-            return self._residual.add(hidden, ops.sum_over_ranks(routed))
+            return self._residual.add_experts(hidden, *routing)
         shared = ops.linear(self._shared.expand(x), self._shared.down)
         if self._shared_gate is not None:
             shared = ops.multiply_by_sigmoid(shared, ops.linear(x, self._shared_gate))
         if self._experts_output_norm and self._shared_output_norm:
-            routed = ops.normalize(ops.sum_over_ranks(routed), self._experts_output_norm)
+            routed = ops.sum_over_ranks(ops.mix_experts(*routing))
+            routed = ops.normalize(routed, self._experts_output_norm)
             shared = ops.normalize(ops.sum_over_ranks(shared), self._shared_output_norm)
             return self._residual.add(hidden, ops.add(routed, shared))
-        return self._residual.add(hidden, ops.sum_over_ranks(ops.add(routed, shared)))
+        both = ops.add_experts(shared, *routing, 1.0)
+        return self._residual.add(hidden, ops.sum_over_ranks(both))
 
 
 # The module that implements each member of `FeedForwardConfig`

@@ -1,6 +1,6 @@
 """Adds the result of a mixer or a feed-forward to the hidden state."""
 
-from camshaft.workers.backends.interface import Matrix, Rows
+from camshaft.workers.backends.interface import Experts, Matrix, Rows
 from camshaft.workers.models.loader import Loader
 
 
@@ -23,3 +23,10 @@ class Residual:
         if self._norm is None and ops.communicator.size == 1:
             return ops.add_linear(hidden, x, matrix, self._scale)
         return self.add(hidden, ops.sum_over_ranks(ops.linear(x, matrix)))
+
+    def add_experts(self, hidden: Rows, x: Rows, router_logits: Rows, experts: Experts) -> Rows:
+        """Add the mixture of experts, likewise fused where possible."""
+        ops = self._ops
+        if self._norm is None and ops.communicator.size == 1:
+            return ops.add_experts(hidden, x, router_logits, experts, self._scale)
+        return self.add(hidden, ops.sum_over_ranks(ops.mix_experts(x, router_logits, experts)))

@@ -1,7 +1,9 @@
 """The communicator of several ranks, over torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
+import logging
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,10 +11,15 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from camshaft.config import EngineConfig
+from camshaft.errors import ConfigError
 from camshaft.protocol.steps import WorkerLinks
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
 
+logger = logging.getLogger(__name__)
+
+CHECK_SECONDS = 120.0  # NCCL connects at first use, which can take a minute among eight GPUs
+_CHECKED_LENGTHS = 4096, 1 << 20  # NCCL sends small and large messages in different ways
 _NUMBER = struct.Struct("q")
 
 
@@ -35,6 +42,35 @@ class DistributedCommunicator(Communicator):
         rendezvous = distributed.FileStore(f"/proc/self/fd/{links.rendezvous}", size)  # type: ignore[attr-defined]
         backend = "nccl" if on_gpus else "gloo"
         distributed.init_process_group(backend, store=rendezvous, rank=rank, world_size=size)
+        self._check_in_time()
+
+    def _check_in_time(self) -> None:
+        """Check the collectives on another thread, since between GPUs they can hang for ever."""
+        advice = " NCCL_P2P_DISABLE=1 often helps." if self._device.type == "cuda" else ""
+        checking = ThreadPoolExecutor(1)
+        try:
+            checking.submit(self._check).result(CHECK_SECONDS)
+        except TimeoutError:
+            raise ConfigError(
+                f"Rank {self.rank} got no answer from the others in {CHECK_SECONDS:g} s.{advice}"
+            ) from None
+        except (ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise ConfigError(f"The ranks can't exchange data: {cause}.{advice}") from None
+        checking.shutdown()
+
+    def _check(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # each thread has its own
+        for length in _CHECKED_LENGTHS:
+            pattern = (torch.arange(length, device=self._device) % 1009).float()
+            parts = self._gather(pattern + self.rank)
+            if not all(torch.equal(part, pattern + rank) for rank, part in enumerate(parts)):
+                raise ValueError("all-gather gives wrong values")
+            self.all_reduce(sums := pattern + self.rank)
+            if self.maximum(not torch.equal(sums, self.size * pattern + sum(range(self.size)))):
+                logger.warning("All-reduce gives wrong sums. All-gather, which is slower, will do.")
+                self._sums_in_order = True
 
     def all_reduce(self, rows: Any) -> None:
         tensor = torch.as_tensor(rows)
@@ -59,7 +95,7 @@ class DistributedCommunicator(Communicator):
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def minimum(self, value: int) -> int:
-        return int(min(self._gather(torch.tensor([value], device=self._device))))
+        return int(min(self._gather(torch.tensor([int(value)], device=self._device))))
 
     def _gather(self, tensor: Tensor) -> list[Tensor]:
         parts = [tensor.new_empty(tensor.shape) for _ in range(self.size)]

@@ -3,6 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 from camshaft.protocol.messages import DiskCache, Drafting, Ready, Start
@@ -54,6 +55,8 @@ class Runner(ABC):
         self.backend = load_backend(start, start.model, communicator)
         self._drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *self._drafter.backends]
+        for backend in self._backends:
+            backend.warm_up(partial(identify, start, [], [backend]))
 
         steps_in_flight = config.steps_in_flight or self.backend.steps_in_flight
         size = self._size_caches(steps_in_flight)
@@ -83,6 +86,7 @@ class Runner(ABC):
             disk=self.disk.sizes if self.disk else DiskCache(),
             block_bytes=config.tensor_parallel_size
             * sum(each.block_bytes(is_state=False) for each in self._backends),
+            graphs=self.backend.graphs,
         )
 
     def _open_disk(self, weights: list[Stamp]) -> DiskThread | None:

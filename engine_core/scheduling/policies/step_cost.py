@@ -6,11 +6,16 @@ which reads each request's context once and multiplies it by each of the request
 
 With experts, a row also brings weights of its own to read. The second row brings nearly as many as
 the first, and the hundredth none. That is one more term: the share of the experts that are read.
+
+On a GPU, a step with too many rows for a CUDA graph is *eager*: the host launches its kernels one
+by one, while the device runs them. So it takes the longer of that sum and the time for launching.
 """
 
 from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
+
+from camshaft.protocol.messages import GraphCosts
 
 _BENDS = (1, 4, 6, 12, 32, 128, 512)  # the numbers of rows at which the curve may steepen
 _MEMORY = 8  # steps that a bucket's mean remembers
@@ -18,6 +23,9 @@ _HALF_LIFE = 500  # in steps: old buckets count for less, since the machine's sp
 _MIN_WEIGHT = 0.05
 _STEPS_BETWEEN_FITS = 64  # a fit takes about a millisecond. A new shape of step gets one at once
 _RIDGE = 1e-5
+_LAUNCH_BOUND = 1.25  # an eager step within this factor of the launching says nothing of the device
+_LAUNCHES_HIDDEN = 2  # a step that takes this many times the launching gains nothing from a graph
+_NO_GRAPHS = GraphCosts()
 
 
 class Work(NamedTuple):
@@ -66,13 +74,16 @@ class _Bucket:
 
 
 class StepCost:
-    def __init__(self, expert_share: float = 0.0) -> None:
+    def __init__(self, expert_share: float = 0.0, graphs: GraphCosts = _NO_GRAPHS) -> None:
+        self._graphs = graphs
         self._expert_share = expert_share
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
         self._weights: list[float] = []
         self._steps = self._next_fit = 0
 
     def observe(self, work: Work, seconds: float) -> None:
+        if seconds < _LAUNCH_BOUND * self._launch_seconds(work):
+            return
         self._steps += 1
         # Buckets are a factor of 1.4 wide in rows, and of 4 in the rest.
         shape = (work.rows**2).bit_length(), *(n.bit_length() // 2 for n in work[1:3])
@@ -99,7 +110,15 @@ class StepCost:
         if self._steps >= self._next_fit:  # fitting waits until somebody asks
             self._weights = self._fit()
             self._next_fit = self._steps + _STEPS_BETWEEN_FITS
-        return float(sum(map(mul, self._weights, work.terms(self._expert_share))))
+        on_device = float(sum(map(mul, self._weights, work.terms(self._expert_share))))
+        return on_device and max(on_device, self._launch_seconds(work))
+
+    def hides_launches(self, work: Work) -> bool:
+        """Whether a step is so long that it would take no longer without a CUDA graph."""
+        return self.predict(work) > _LAUNCHES_HIDDEN * self._graphs.launch_seconds
+
+    def _launch_seconds(self, work: Work) -> float:
+        return self._graphs.launch_seconds if work.rows > self._graphs.most_rows else 0.0
 
     def _fit(self) -> list[float]:
         """Fit the weights by least squares on the relative error, dropping negative terms."""

@@ -15,7 +15,7 @@ from typing import Literal
 import msgspec
 
 from camshaft.config import EngineConfig
-from camshaft.errors import CamshaftError, EngineDeadError
+from camshaft.errors import CamshaftError, EngineDeadError, KernelFaultError
 from camshaft.frontend.engine.demand import Demand
 from camshaft.frontend.engine.recovery.core_process import REPORT_SECONDS, CoreProcess
 from camshaft.frontend.engine.recovery.journal import Journal
@@ -97,7 +97,13 @@ class Supervisor:
 
     async def start(self, start: Start) -> Ready:
         """Load the model for the first time, and let the worker choose its context limit."""
-        ready = await self._load_model(start)
+        while True:
+            try:
+                ready = await self._load_model(start)
+                break
+            except KernelFaultError as fault:  # each names another kernel, so this ends
+                logger.warning("%s%s Starting again without it.", self._log_prefix, fault)
+                self.spawn()
         # Requests are checked against this limit, so every later engine must have it too.
         start.config = msgspec.structs.replace(start.config, max_model_len=ready.max_model_len)
         self.start_unloaded(start)

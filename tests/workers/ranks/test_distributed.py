@@ -1,11 +1,18 @@
 import json
+import os
+import tempfile
+import threading
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from camshaft import LLM, ConfigError, SamplingParams
+from camshaft.config import EngineConfig
 from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.sharding import Shard
+from camshaft.workers.ranks import distributed
 from tests.support.models import TINY_SHAPE, save_tiny_model
 from tests.support.processes import CAMSHAFT, run
 from tests.test_one_answer import answers, workload
@@ -58,6 +65,36 @@ def test_ranks_give_one_ranks_logprobs_under_preemption(one_rank, rough_copy, ra
             assert choice.token_ids == wanted.token_ids
             for token, a, b in zip(choice.token_ids, choice.logprobs, wanted.logprobs, strict=True):
                 assert abs(a[token].logprob - b[token].logprob) < 1e-3
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with tempfile.TemporaryFile() as file:
+        links = mock.Mock(rank=0, rendezvous=file.fileno())
+        yield distributed.DistributedCommunicator(links, EngineConfig(model="none", device="cpu"))
+        torch.distributed.destroy_process_group()
+
+
+def test_an_all_reduce_that_is_wrong_gives_way_to_all_gather(lone_rank, monkeypatch, caplog):
+    lone_rank._sums_in_order = False  # as between GPUs
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor: tensor[-1].add_(1))
+    lone_rank._check_in_time()
+    lone_rank.all_reduce(sums := torch.ones(3))
+    assert "All-reduce gives wrong sums" in caplog.text and sums.tolist() == [1, 1, 1]
+
+
+def test_a_collective_that_is_wrong_or_hangs_ends_the_start(lone_rank, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_gather", lambda parts, tensor: parts[0].zero_())
+    with pytest.raises(ConfigError, match="all-gather gives wrong values"):
+        lone_rank._check_in_time()
+    released = threading.Event()
+    monkeypatch.setattr(torch.distributed, "all_gather", lambda *_: released.wait())
+    monkeypatch.setattr(distributed, "CHECK_SECONDS", 0.01)
+    with pytest.raises(ConfigError, match="Rank 0 got no answer from the others"):
+        lone_rank._check_in_time()
+    monkeypatch.setattr(lone_rank, "_gather", mock.Mock(side_effect=ValueError))
+    released.set()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (8, 1), (6, 6), (14, 2)])

@@ -1,51 +1,59 @@
-"""CUDA graphs for steps in which every request decodes, one for each bucket of batch sizes."""
+"""CUDA graphs of the model, one for each bucket of numbers of rows."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from camshaft.workers.backends.cuda.transfers import Arrays, Tensors, overwrite, upload
+
 _LARGEST = 512
 
 
+def choose_buckets(most_rows: int) -> list[int]:
+    most = min(most_rows, _LARGEST)
+    return [*(size for size in (1, 2, 4, 8, *range(16, _LARGEST, 16)) if size < most), most]
+
+
 class Graphs:
+    """`lay_out` gives a bucket's inputs for a step without rows, and `forward` runs the model."""
+
     def __init__(
-        self, most_rows: int, make: Callable[[int], tuple[Tensor, Callable[[], Tensor]]]
+        self,
+        buckets: Iterable[int],
+        lay_out: Callable[[int], Arrays],
+        forward: Callable[[Tensors], Tensor],
+        device: torch.device,
     ) -> None:
-        """Capture every bucket. `make` gives its input, and a function that runs the model."""
-        most = min(most_rows, _LARGEST)
-        sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
-        self.buckets = [size for size in sizes if size < most]
-        if most:
-            self.buckets.append(most)
-        # By bucket: the static input, into which each step's is copied, and a function to run.
+        self.buckets = sorted(buckets)
+        # By bucket: the buffer that holds its inputs, and a function that runs it.
         self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         pool = None
         for rows in reversed(self.buckets):  # so that the others reuse the largest one's memory
-            columns, forward = make(rows)
-            if not columns.is_cuda:  # the interpreter has no graphs, but still tests the padding
-                self._graphs[rows] = columns, forward
+            buffer, [inputs] = upload([lay_out(rows)], device)
+            if device.type != "cuda":  # the interpreter has no graphs, but still tests the padding
+                self._graphs[rows] = buffer, partial(forward, inputs)
                 continue
-            forward()  # compiles kernels and sets up cuBLAS and NCCL, which a capture can't
+            forward(inputs)  # lets cuBLAS and NCCL set themselves up, which a capture can't
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
-                hidden = forward()
+                hidden = forward(inputs)
             pool = graph.pool()
-            self._graphs[rows] = columns, partial(_replay, graph, hidden, forward)
+            self._graphs[rows] = buffer, partial(_replay, graph, hidden)
 
     def bucket_for(self, rows: int) -> int | None:
         index = bisect_left(self.buckets, rows)
         return self.buckets[index] if index < len(self.buckets) else None
 
-    def run(self, bucket: int, columns: Tensor) -> Tensor:
-        static_input, replay = self._graphs[bucket]
-        static_input.copy_(columns)
+    def run(self, bucket: int, inputs: Arrays) -> Tensor:
+        """The result is valid until the next graph runs, since all share their memory."""
+        buffer, replay = self._graphs[bucket]
+        overwrite(buffer, [inputs])
         return replay()
 
 
-def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor, forward: object) -> Tensor:
-    """Replay the graph. `forward` is held only to keep the graph's input tensors alive."""
+def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor) -> Tensor:
     graph.replay()
     return hidden

@@ -7,17 +7,18 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from triton import cdiv
 
 from camshaft.protocol.quantization import Scheme
 from camshaft.workers.backends.cuda.kernels import linear
 from camshaft.workers.backends.cuda.packing import RUN, pack, padded_inputs
-from camshaft.workers.backends.cuda.tiles import FEW_ROWS
+from camshaft.workers.backends.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiles
+from camshaft.workers.backends.interface import Activation
 from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.weights.matrices import Quantized, Stored, Weight, count_inputs, stack
 
 _OUTPUTS_FOR_WIDE_TILES = 16384  # with fewer, a decode's tiles would be too few to fill a GPU
+_ADDED_COLUMNS = 512
 _UNQUANTIZED = Scheme(bits=0)  # how the kernels are told that a row holds floats
 
 
@@ -64,30 +65,12 @@ class DeviceMatrix(NamedTuple):
         return self.parts[0].rows if is_plain else None
 
 
-class ExpertTiles(NamedTuple):
-    """Tiles of rows that each go to one expert. A *choice* is one row's pick of one expert."""
+class Routing(NamedTuple):
+    """Each expert's list of choices, as `kernels/routing.py` makes them."""
 
-    order: Tensor  # the choices, sorted by expert
-    tile_experts: Tensor
-    tile_starts: Tensor  # indexes into `order`
-    tile_ends: Tensor
-
-
-def tile_by_expert(choices: Tensor, experts: int, tile_rows: int) -> ExpertTiles:
-    """Sort the choices into tiles. There are as many as any routing could need, so some are empty.
-
-    No shape depends on the routing, so the host never waits for it, and a CUDA graph can hold it.
-    """
-    sorted_choices, order = choices.sort(stable=True)
-    bounds = torch.searchsorted(sorted_choices, torch.arange(experts + 1, device=choices.device))
-    tile_counts = (bounds.diff() + tile_rows - 1) // tile_rows
-    end_tiles = tile_counts.cumsum(0)
-    first_tiles = end_tiles - tile_counts
-    most_tiles = len(choices) // tile_rows + min(experts, len(choices))
-    tiles = torch.arange(most_tiles, device=choices.device)
-    tile_experts = torch.searchsorted(end_tiles, tiles, right=True).clamp(max=experts - 1)
-    starts = bounds[tile_experts] + (tiles - first_tiles[tile_experts]) * tile_rows
-    return ExpertTiles(order, tile_experts, starts, bounds[tile_experts + 1])
+    counts: Tensor  # padded to a power of two
+    lists: Tensor  # [experts, rows]
+    choices: int
 
 
 def load_matrix(
@@ -107,41 +90,76 @@ def load_matrix(
 
 
 def multiply(
-    x: Tensor, matrix: DeviceMatrix, tile_rows: int, experts: ExpertTiles | None = None
+    x: Tensor,
+    matrix: DeviceMatrix,
+    tiles: Tiles,
+    routing: Routing | None = None,
+    gate: Activation | None = None,
 ) -> Tensor:
-    """Apply a linear layer with the Triton kernel. With `experts`, each choice gives a row."""
-    rows = len(experts.order) if experts else len(x)
-    tiles = len(experts.tile_starts) if experts else cdiv(rows, tile_rows)
-    target = x.new_empty(rows, sum(part.outputs for part in matrix.parts))
+    """Apply a linear layer with the Triton kernel.
+
+    With `routing`, each choice gives a row. With `gate`, which needs a matrix of one part, the
+    first half of the outputs is activated and multiplies the second.
+    """
+    rows = routing.choices if routing else len(x)
+    target = x.new_empty(rows, sum(part.outputs for part in matrix.parts) // (2 if gate else 1))
     if not rows:
         return target
+    experts = len(routing.lists) if routing else 1
     is_16_bit = x.element_size() == 2
+    tile_rows = tiles.rows(rows, experts) if is_16_bit else FEW_ROWS  # or registers would spill
+    # No shape depends on the routing, so the host never waits for it, and a CUDA graph can hold it.
+    row_tiles = min(experts, rows) + (rows - min(experts, rows)) // tile_rows
+    slope, cubic, is_exact_gelu = gate or (0, 0, False)
     first_output = 0
     for part in matrix.parts:
         columns = 128 if is_16_bit and part.outputs >= _OUTPUTS_FOR_WIDE_TILES else 64
-        linear.multiply[cdiv(part.outputs, columns), tiles](
+        column_tiles = cdiv(part.outputs, columns)
+        slices = 1 if routing else tiles.slices(rows, column_tiles, part.format.stored_inputs)
+        is_split = slices > 1 and rows <= MANY_ROWS
+        sums = x.new_empty(slices, rows, part.outputs, dtype=torch.float32) if is_split else target
+        linear.multiply[column_tiles, row_tiles, slices if is_split else 1](
             x,
-            target,
-            matrix.bias,
+            sums,
+            None if is_split else matrix.bias,
             rows,
-            *(experts or [None] * len(ExpertTiles._fields)),
+            routing.counts if routing else None,
+            routing.lists if routing else None,
+            routing.lists.shape[1] if routing else 0,
+            float(slope),
+            float(cubic),
+            IS_EXACT_GELU=is_exact_gelu,
+            IS_GATED=gate is not None,
+            PADDED_EXPERTS=len(routing.counts) if routing else 0,
             CHOICES_PER_ROW=rows // len(x),
-            TARGET_WIDTH=target.shape[1],
-            FIRST_OUTPUT=first_output,
+            TARGET_WIDTH=sums.shape[-1],
+            FIRST_OUTPUT=0 if is_split else first_output,
             ROWS=tile_rows,
             COLUMNS=columns,
             OUTPUTS=part.outputs,
+            SLICES=slices,
+            IS_SPLIT=is_split,
             **part.kernel_arguments(),
             num_stages=4 if is_16_bit else 2,
+            num_warps=columns // 16 if is_16_bit else 8,
         )
+        if is_split:
+            linear.add_slices[rows, cdiv(part.outputs, _ADDED_COLUMNS)](
+                sums,
+                target,
+                matrix.bias,
+                TARGET_WIDTH=target.shape[1],
+                FIRST_OUTPUT=first_output,
+                OUTPUTS=part.outputs,
+                SLICES=slices,
+                COLUMNS=_ADDED_COLUMNS,
+            )
         first_output += part.outputs
     return target
 
 
 def look_up(indexes: Tensor, table: DeviceMatrix, dtype: torch.dtype) -> Tensor:
-    """Gather rows of an embedding table. A packed one is read in place, so a head can share it."""
-    if (floats := table.floats) is not None:
-        return functional.embedding(indexes, floats)
+    """Gather rows of a packed embedding table. It is read in place, so a head can share it."""
     [part] = table.parts
     target = indexes.new_empty(len(indexes), len(part.format.inputs), dtype=dtype)
     grid = cdiv(len(indexes), FEW_ROWS), part.format.stored_inputs // RUN

@@ -1,7 +1,9 @@
 """Implements the model's operations, each as launches of cuBLAS, torch or Triton kernels."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property, partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -9,50 +11,64 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from camshaft.workers.backends.cuda import matrices
+from camshaft.workers.backends.cuda.attention_plan import MOST_SPLITS, NO_WINDOW, AttentionPlanner
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
-from camshaft.workers.backends.cuda.kernels import delta_rule, rowwise
-from camshaft.workers.backends.cuda.matrices import (
-    DeviceMatrix,
-    load_matrix,
-    look_up,
-    multiply,
-    tile_by_expert,
+from camshaft.workers.backends.cuda.kernels import delta_rule, routing, rowwise
+from camshaft.workers.backends.cuda.matrices import DeviceMatrix, Routing, load_matrix, multiply
+from camshaft.workers.backends.cuda.plain import PlainOps
+from camshaft.workers.backends.cuda.tiles import (
+    FEW_ROWS,
+    Tiles,
+    context_tokens,
+    most_queries,
+    padded_head,
 )
-from camshaft.workers.backends.cuda.tiles import MOST_SPLITS, Tiles, context_tokens, padded_head
+from camshaft.workers.backends.cuda.transfers import Tensors
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
 from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.weights.matrices import Stored, Weight
 
 logger = logging.getLogger(__name__)
 
+Operation = Callable[..., Tensor]
+Method = TypeVar("Method", bound=Operation)
+
+KERNELS: list[str] = []  # the names of the operations that have Triton kernels
 _COLUMNS = 1024  # per program of an elementwise kernel
 _POOLING_COLUMNS = 128
-_NO_WINDOW = 2**30
+_MERGED_COLUMNS = 64
+_RECURRENT_CELLS = 1024  # of a head's matrix, in one warp
+_RECURRENT_VECTORS = 8
 
 
-class StepInputs(NamedTuple):
-    """The current step's `Batch` on the device, with what the kernels derive from it."""
+def kernel(plain: Operation) -> Callable[[Method], Method]:
+    """Mark a method that launches Triton kernels. `plain` does the same without them."""
+    KERNELS.append(plain.__name__)
 
-    tokens: Tensor
-    slots: Tensor
-    positions: Tensor
-    horizons: Tensor
-    segments: Tensor
-    kv_places: list[Tensor]  # for each cache group, where each row's KV goes: vLLM's slot mapping
-    output_rows: Tensor
-    query_bounds: dict[int, Tensor]  # where each attention tile begins, by queries per KV head
-    queries_per_tile: int
-    request_starts: Tensor
-    states: list[Tensor]  # the columns of `Batch.states`
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def run(ops: "CudaOps", *arguments: Any) -> Tensor:
+            if plain.__name__ in ops.failures:
+                return ops.plain.run(plain, *arguments)
+            if ops.compare:
+                return ops.compare(partial(method, ops), plain, arguments)
+            return method(ops, *arguments)
+
+        return cast(Method, run)
+
+    return decorate
 
 
 class CudaOps(Ops):
     """`CudaBackend` allocates the three tensors below, and sets `inputs` before each forward."""
 
-    inputs: StepInputs
+    inputs: Tensors  # as `step_inputs.lay_out` names them
     block_table: Tensor
     cache: Tensor  # [blocks, block_size, for each layer of a group: keys and values]
     states: Tensor  # [states, floats]
+    # The self-check sets this, and is then called in place of each kernel.
+    compare: Callable[[Operation, Operation, tuple[Any, ...]], Tensor] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,26 +76,40 @@ class CudaOps(Ops):
         self.device = torch.device(f"cuda:{self.shard.rank}" if self.on_gpu else "cpu")
         self.dtype = self._choose_dtype()
         self.kv_unit_bytes = self.dtype.itemsize
+        self.failures: dict[str, str] = {}  # what has failed the self-check, and how
+        self.plain = PlainOps(self.config, self.shape, self.communicator, self.cache_groups)
+        self.plain.device = self.device
+        self.plain.layout = self.layout
+        self.expert_counts = torch.empty(0)
         programs_to_fill = 4  # under the interpreter
         if self.on_gpu:
             open_gpu(self.device)
-            programs_to_fill = 2 * torch.cuda.get_device_properties().multi_processor_count
+            programs_to_fill = 4 * torch.cuda.get_device_properties().multi_processor_count
             logger.warning(
-                "The CUDA back end%s has never run on real hardware: only under Triton's "
-                'interpreter. `make gpu-check` tests it; device="cpu" avoids it.',
+                "The CUDA back end%s has never run on its authors' hardware, so it checks itself "
+                'at first use. `camshaft check` tests it further; device="cpu" avoids it.',
                 ", like NCCL across GPUs," if self.shard.ranks > 1 else "",
             )
-        mixers = self.shape.attention_layers
-        widest = max((mixer.head_dim for mixer in mixers), default=1) * self.dtype.itemsize
-        self.tiles = Tiles(self.config.batch_invariant, programs_to_fill, widest)
-        heads = (mixer.heads(self.shard) for mixer in mixers)
-        self.queries_per_kv_head = {len(queries) // len(kv_heads) for queries, kv_heads in heads}
+        self.tiles = Tiles(self.config.batch_invariant, programs_to_fill)
+
+    @cached_property
+    def planners(self) -> list[AttentionPlanner]:
+        """One planner for each shape of attention that the model has."""
+        planners = []
+        for mixer in self.shape.attention_layers:
+            heads, kv_heads = map(len, mixer.heads(self.shard))
+            planners.append(self._planner(heads, kv_heads, mixer.head_dim, mixer.sliding_window))
+        return list(dict.fromkeys(planners))
+
+    def _planner(self, heads: int, kv_heads: int, dim: int, window: int | None) -> AttentionPlanner:
+        queries = most_queries(dim, self.dtype.itemsize)
+        return AttentionPlanner(
+            self.tiles, heads // kv_heads, kv_heads, window or NO_WINDOW, queries
+        )
 
     def _choose_dtype(self) -> torch.dtype:
         if self.config.dtype != "auto":
             return getattr(torch, self.config.dtype)  # type: ignore[no-any-return]
-        if not self.on_gpu:
-            return torch.float32  # the interpreter gets bfloat16 products wrong
         keeps_float16 = self.shape.dtype == "float16" and not self.shape.overflows_float16
         return torch.float16 if keeps_float16 else torch.bfloat16
 
@@ -90,6 +120,9 @@ class CudaOps(Ops):
         return load_matrix(parts, bias, 1, self.dtype, self.device)
 
     def load_experts(self, parts: list[Stored], count: int) -> DeviceMatrix:
+        if count > len(self.expert_counts):
+            size = next_power_of_2(count)
+            self.expert_counts = torch.zeros(size, dtype=torch.int32, device=self.device)
         return load_matrix(parts, None, count, self.dtype, self.device)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
@@ -100,23 +133,33 @@ class CudaOps(Ops):
 
     def embed(self, table: DeviceMatrix, scale: float) -> Tensor:
         if self.communicator.size == 1:
-            rows = look_up(self.inputs.tokens, table, self.dtype)
+            rows = self._look_up(self.inputs["tokens"], table)
         else:
-            tokens = self.inputs.tokens - self.vocabulary.start
+            tokens = self.inputs["tokens"] - self.vocabulary.start
             clamped = tokens.clamp(0, len(self.vocabulary) - 1)
-            rows = look_up(clamped, table, self.dtype) * (clamped == tokens)[:, None]
+            rows = self._look_up(clamped, table) * (clamped == tokens)[:, None]
         return rows if scale == 1 else rows * scale
 
     def embed_positions(self, table: DeviceMatrix) -> Tensor:
-        return look_up(self.inputs.positions, table, self.dtype)
+        return self._look_up(self.inputs["positions"], table)
 
     def embed_segments(self, table: DeviceMatrix) -> Tensor:
-        return look_up(self.inputs.segments, table, self.dtype)
+        return self._look_up(self.inputs["segments"], table)
+
+    def _look_up(self, indexes: Tensor, table: DeviceMatrix) -> Tensor:
+        if (floats := table.floats) is None:
+            return self._look_up_packed(indexes, table)
+        return functional.embedding(indexes, floats)
+
+    @kernel(PlainOps.look_up)
+    def _look_up_packed(self, indexes: Tensor, table: DeviceMatrix) -> Tensor:
+        return matrices.look_up(indexes, table, self.dtype)
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self.inputs.positions[:, None] * frequencies
+        angles = self.inputs["positions"][:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
+    @kernel(PlainOps.normalize)
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         target = torch.empty_like(x)
         padded_width = next_power_of_2(x.shape[1])
@@ -126,8 +169,12 @@ class CudaOps(Ops):
 
     def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         if (weight := self._for_cublas(matrix)) is None:
-            return multiply(x, matrix, self.tiles.rows(len(x)))
+            return self._multiply_by_tiles(x, matrix)
         return functional.linear(x, weight, matrix.bias)
+
+    @kernel(PlainOps.linear)
+    def _multiply_by_tiles(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        return multiply(x, matrix, self.tiles)
 
     def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
         return residual.add_(x if scale == 1 else x * scale)
@@ -145,6 +192,7 @@ class CudaOps(Ops):
     def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
         return x.mul_(factors)
 
+    @kernel(PlainOps.multiply_by_sigmoid)
     def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> Tensor:
         grid = len(x), cdiv(x.shape[1], _COLUMNS)
         rowwise.multiply_by_sigmoid[grid](x, gates, x.shape[1], gates.shape[1], _COLUMNS)
@@ -154,19 +202,20 @@ class CudaOps(Ops):
         return x[:, first : first + count].clone(memory_format=torch.contiguous_format)
 
     def activated_linear(self, x: Tensor, matrix: DeviceMatrix, activation: Activation) -> Tensor:
-        return self._activate(self.linear(x, matrix), activation, gated=0)
+        return self._activate(self.linear(x, matrix), activation, False)
 
     def tanh_linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         return self.linear(x, matrix).tanh_()
 
     def gated_linear(self, x: Tensor, matrix: DeviceMatrix, activation: Activation) -> Tensor:
-        return self._activate(self.linear(x, matrix), activation, gated=1)
+        return self._activate(self.linear(x, matrix), activation, True)
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.inputs.output_rows)
+        return x.index_select(0, self.inputs["output_rows"])
 
+    @kernel(PlainOps.pool)
     def pool(self, x: Tensor, mode: str) -> Tensor:
-        starts = self.inputs.request_starts
+        starts = self.inputs["request_starts"]
         width = x.shape[1]
         target = x.new_empty(len(starts) - 1, width)
         grid = len(target), cdiv(width, _POOLING_COLUMNS)
@@ -174,57 +223,109 @@ class CudaOps(Ops):
         return target
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        target = torch.empty_like(x)
-        if not len(x):
-            return target
-        logits = router_logits.float()
-        chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.chosen]
-        if experts.normalizes:
-            weights = logits.gather(1, chosen).softmax(-1)
-        else:
-            weights = logits.softmax(-1).gather(1, chosen)
+        return self.add_experts(torch.zeros_like(x), x, router_logits, experts, 1.0)
 
-        tile_rows = self.tiles.rows(chosen.numel(), experts.count)
-        tiles = tile_by_expert(chosen.flatten(), experts.count, tile_rows)
-        inner = multiply(x, experts.gate_and_up, tile_rows, tiles)
-        inner = self._activate(inner, experts.activation, gated=1)
-        results = multiply(inner, experts.down, tile_rows, tiles)
-        rowwise.add_choices[len(x), cdiv(x.shape[1], _COLUMNS)](
-            results, weights * experts.scales[chosen], target, experts.chosen, x.shape[1], _COLUMNS
+    @kernel(PlainOps.add_experts)
+    def add_experts(
+        self, residual: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, scale: float
+    ) -> Tensor:
+        rows = len(x)
+        if not rows:
+            return residual
+        counts = self.expert_counts
+        lists = counts.new_empty(experts.count, rows)
+        weights = x.new_empty(rows, experts.chosen, dtype=torch.float32)
+        routing.route[(rows,)](
+            router_logits,
+            experts.scales,
+            self.inputs["real_rows"],
+            weights,
+            counts,
+            lists,
+            rows,
+            EXPERTS=experts.count,
+            CHOSEN=experts.chosen,
+            NORMALIZES=experts.normalizes,
+            PADDED_EXPERTS=len(counts),
+            num_warps=1,
         )
-        return target
+        routed = Routing(counts, lists, rows * experts.chosen)
+        if len(experts.gate_and_up.parts) == 1:
+            inner = multiply(x, experts.gate_and_up, self.tiles, routed, experts.activation)
+        else:  # the gates and the ups are of different types
+            inner = multiply(x, experts.gate_and_up, self.tiles, routed)
+            inner = _activate(inner, experts.activation, is_gated=True)
+        routing.add_choices[rows, cdiv(x.shape[1], _COLUMNS)](
+            multiply(inner, experts.down, self.tiles, routed),
+            weights,
+            residual,
+            float(scale),
+            counts,
+            CHOSEN=experts.chosen,
+            WIDTH=x.shape[1],
+            PADDED_EXPERTS=len(counts),
+            COLUMNS=_COLUMNS,
+        )
+        return residual
 
+    @kernel(PlainOps.delta_rule)
     def delta_rule(self, projected: Tensor, rule: DeltaRule) -> Tensor:
-        inputs = self.inputs
-        target = projected.new_empty(len(projected), rule.value_heads * rule.value_dim)
-        delta_rule.run_heads[len(inputs.request_starts) - 1, rule.value_heads](
-            projected,
-            target,
+        rows = len(projected)
+        heads = rule.value_heads
+        requests = self.inputs["requests"]
+        starts = self.inputs["request_starts"]
+        positions = self.inputs["positions"]
+        states = (
             self.states.view(-1)[self.layout.state_offsets[rule.layer] :],
-            inputs.request_starts,
-            inputs.positions,
-            *inputs.states,
-            rule.key_head_of,
-            rule.convolution,
-            rule.decay_rates,
-            rule.decay_biases,
-            rule.norm.weight,
-            rule.norm.epsilon,
-            KEY_HEADS=rule.key_heads,
-            HEADS=rule.value_heads,
-            KEY_DIM=rule.key_dim,
+            self.inputs["states"],
+        )
+        sizes = {
+            "KEY_HEADS": rule.key_heads,
+            "HEADS": heads,
+            "KEY_DIM": rule.key_dim,
+            "VALUE_DIM": rule.value_dim,
+            "TAPS": rule.taps,
+            "MAX_DRAFTS": self.max_drafts,
+            "STATE_SIZE": self.states.shape[1],
+        }
+        inputs = rule.channels + 2 * heads
+        working_rows = rows + (len(starts) - 1) * self.max_drafts
+        prepared = projected.new_empty(working_rows, inputs, dtype=torch.float32)
+        outputs = prepared.new_empty(working_rows, heads * rule.value_dim)
+        target = projected.new_empty(rows, heads * rule.value_dim)
+        key_dim = next_power_of_2(rule.key_dim)
+        value_dim = next_power_of_2(rule.value_dim)
+        columns = min(max(_RECURRENT_CELLS // key_dim, 1), value_dim)
+
+        delta_rule.prepare[rows, cdiv(2 * rule.key_heads + heads, _RECURRENT_VECTORS)](
+            *(projected, prepared, rule.convolution, rule.decay_rates, rule.decay_biases),
+            *(*states, requests, starts, positions),
+            **sizes,
+            VECTORS=_RECURRENT_VECTORS,
+            PADDED_DIM=max(key_dim, value_dim),
+        )
+        delta_rule.recur[cdiv(rule.value_dim, columns), heads, len(starts) - 1](
+            *(prepared, outputs, rule.key_head_of, *states, starts, positions),
+            **sizes,
+            PADDED_KEY_DIM=key_dim,
+            COLUMNS=columns,
+            num_warps=1,
+        )
+        delta_rule.normalize_and_gate[rows, cdiv(heads, _RECURRENT_VECTORS)](
+            *(projected, outputs, target, requests, rule.norm.weight, rule.norm.epsilon),
+            CHANNELS=rule.channels,
+            HEADS=heads,
             VALUE_DIM=rule.value_dim,
-            TAPS=rule.taps,
             MAX_DRAFTS=self.max_drafts,
-            STATE_SIZE=self.states.shape[1],
-            HEAD_STATE_SIZE=self.head_state_size(rule.key_dim, rule.value_dim, rule.taps),
-            PADDED_KEY_DIM=next_power_of_2(rule.key_dim),
-            PADDED_VALUE_DIM=next_power_of_2(rule.value_dim),
-            PADDED_INPUT=next_power_of_2(2 * rule.key_dim + rule.value_dim + 2),
-            num_warps=8,
+            VECTORS=_RECURRENT_VECTORS,
+            PADDED_DIM=value_dim,
+        )
+        delta_rule.save_inputs[rows, cdiv(inputs, _COLUMNS)](
+            projected, *states, requests, starts, positions, **sizes, COLUMNS=_COLUMNS
         )
         return target
 
+    @kernel(PlainOps.attend)
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         group, offset = self.layout.kv[attention.layer]
         cache = self.cache.view(-1)[offset:]
@@ -237,7 +338,7 @@ class CudaOps(Ops):
             query_norm and query_norm.weight,
             key_norm and key_norm.weight,
             self.shape.rms_norm_eps,
-            self.inputs.kv_places[group],
+            self.inputs[f"kv_places {group}"],
             cache,
             HEADS=attention.heads,
             KV_HEADS=stored_heads,
@@ -253,31 +354,29 @@ class CudaOps(Ops):
     def _attend_to_cache(
         self, qkv: Tensor, cache: Tensor, group: int, attention: Attention
     ) -> Tensor:
-        rows = len(qkv)
         heads = attention.heads
         dim = attention.head_dim
-        bounds = self.inputs.query_bounds[heads // attention.kv_heads]
-        tiles = len(bounds) - 1
-        splits = self.tiles.splits(tiles * attention.kv_heads)
-        parts = target = qkv.new_empty(rows, heads * dim)
-        log_totals = None
-        if splits > 1:
-            parts = qkv.new_empty(rows, heads, splits, dim, dtype=torch.float32)
-            log_totals = parts.new_empty(rows, heads, splits)
-        attention_kernels.attend[tiles, attention.kv_heads, splits](
+        planner = self._planner(heads, attention.kv_heads, dim, attention.window)
+        index = self.planners.index(planner)
+        items = self.inputs[f"items {index}"]
+        split_rows = self.inputs[f"split_rows {index}"]
+        splits = self.inputs[f"splits {index}"], self.inputs[f"first_parts {index}"]
+        target = qkv.new_empty(len(qkv), heads * dim)
+        parts = qkv.new_empty(planner.most_parts(len(qkv)), heads, dim, dtype=torch.float32)
+        results = target, parts, parts.new_empty(len(parts), heads)
+        attention_kernels.attend[(len(items) // 3 * attention.kv_heads,)](
             qkv,
             cache,
             self.block_table,
             self.block_table.shape[1],
             group,
-            self.inputs.slots,
-            self.inputs.horizons,
-            bounds,
-            parts,
-            log_totals,
+            self.inputs["slots"],
+            self.inputs["horizons"],
+            items,
+            *splits,
+            *results,
             attention.scale,
-            attention.window or _NO_WINDOW,
-            splits,
+            planner.window,
             HEADS=heads,
             KV_HEADS=attention.kv_heads,
             DIM=dim,
@@ -286,25 +385,20 @@ class CudaOps(Ops):
             CACHE_GROUPS=self.cache_groups.count,
             TOKEN_SIZE=self.layout.token_size,
             PADDED_DIM=padded_head(dim),
-            QUERIES=self.inputs.queries_per_tile,
             TOKENS=context_tokens(dim, qkv.element_size()),
-            num_stages=2,
+            FEWEST_QUERIES=planner.tile_queries if self.tiles.is_invariant else FEW_ROWS,
+            MOST_QUERIES=planner.tile_queries,
+            num_stages=2 if qkv.element_size() == 2 else 1,
+            num_warps=4 if qkv.element_size() == 2 else 8,
         )
-        if splits > 1:
-            attention_kernels.merge_splits[(rows * heads,)](
-                parts, log_totals, target, splits, dim, padded_head(dim), MOST_SPLITS
-            )
+        attention_kernels.merge_splits[len(split_rows), heads, cdiv(dim, _MERGED_COLUMNS)](
+            split_rows, *splits, *results, heads, dim, MOST_SPLITS, _MERGED_COLUMNS
+        )
         return target
 
-    def _activate(self, x: Tensor, activation: Activation, gated: int) -> Tensor:
-        width = x.shape[1] // (1 + gated)
-        target = x.new_empty(len(x), width)
-        grid = len(x), cdiv(width, _COLUMNS)
-        slope, cubic, is_exact_gelu = activation
-        rowwise.activate[grid](
-            x, target, float(slope), float(cubic), width, gated, is_exact_gelu, _COLUMNS
-        )
-        return target
+    @kernel(PlainOps.activate)
+    def _activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        return _activate(x, activation, is_gated)
 
     def _for_cublas(self, matrix: DeviceMatrix) -> Tensor | None:
         """Return the weights if cuBLAS may multiply them.
@@ -312,6 +406,16 @@ class CudaOps(Ops):
         cuBLAS is the fastest, but it chooses the order of its sums by the number of rows.
         """
         return None if self.config.batch_invariant else matrix.floats
+
+
+def _activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+    width = x.shape[1] // (1 + is_gated)
+    target = x.new_empty(len(x), width)
+    slope, cubic, is_exact_gelu = activation
+    rowwise.activate[len(x), cdiv(width, _COLUMNS)](
+        x, target, float(slope), float(cubic), width, int(is_gated), is_exact_gelu, _COLUMNS
+    )
+    return target
 
 
 def _aligned(values: int) -> int:

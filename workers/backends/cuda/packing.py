@@ -8,13 +8,16 @@ a GPU would have to read byte by byte. Here each output's row holds one kind aft
     factors       float16: all scales, and then any offsets
     sub-factors   int8, only with super-groups: all sub-scales, and then any sub-offsets
 
-Within each *run* of RUN inputs, the first codes fill the lowest bits of the run's bytes, the next
-ones the bits above those, and so on. So a kernel unpacks a run with one broadcast shift.
+Codes fill 32-bit words in their order: the first four take the lowest bits of a word's four bytes,
+the next four the bits above those, and so on. A kernel reads a *run* of RUN inputs at a time.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from camshaft.protocol.quantization import Scheme
 from camshaft.workers.weights.matrices import EVERY_BYTE, Array, Fields, Quantized
 
 RUN = 64
@@ -38,6 +41,35 @@ def pack(matrix: Quantized) -> NDArray[np.uint8]:
     return np.concatenate(packed)
 
 
+def unpack(rows: Tensor, scheme: Scheme, inputs: int) -> Tensor:
+    """Dequantize packed rows with plain torch, to [outputs, inputs] in float32."""
+    kinds = 1 + scheme.has_offset
+    low_bits = 1 << scheme.bits.bit_length() - 1
+    sizes = [
+        inputs * low_bits // 8,
+        inputs * (scheme.bits - low_bits) // 8,
+        2 * kinds * inputs // scheme.inputs_per_scale,
+        kinds * inputs // scheme.group_size if scheme.super_group_size else 0,
+    ]
+    low, high, factors, sub_factors = rows[:, : sum(sizes)].split_with_sizes(sizes, dim=1)
+    codes = _unpack_bits(low, low_bits)
+    if scheme.bits > low_bits:
+        codes |= _unpack_bits(high, scheme.bits - low_bits) << low_bits
+    factors = factors.contiguous().view(torch.float16).float().view(len(rows), kinds, -1, 1)
+    if scheme.super_group_size:
+        factors = factors * sub_factors.view(torch.int8).reshape(*factors.shape[:3], -1)
+    factors = factors.view(len(rows), kinds, -1, 1)
+    weights = codes.view(len(rows), -1, scheme.group_size).float() - scheme.zero_point
+    weights *= factors[:, 0]
+    return (weights - factors[:, 1] if scheme.has_offset else weights).flatten(1)
+
+
+def _unpack_bits(packed: Tensor, width: int) -> Tensor:
+    words = packed.reshape(len(packed), -1, 4)
+    fields = [words >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
+    return torch.cat(fields, dim=2).flatten(1)
+
+
 def _pack_rows(fields: Fields, bits: int) -> NDArray[np.uint8]:
     count = fields.codes.shape[1]
     codes = np.moveaxis(fields.codes, 0, -1).reshape(count, -1, RUN // 4)
@@ -54,6 +86,7 @@ def _pack_rows(fields: Fields, bits: int) -> NDArray[np.uint8]:
 
 def _pack_bits(codes: Array, width: int) -> Array:
     """Pack the lowest `width` bits of each code. `codes` is [..., RUN / 4], four to a word."""
-    parts = np.split(codes & np.uint32(((1 << width) - 1) * EVERY_BYTE), 8 // width, axis=-1)
-    packed: Array = np.bitwise_or.reduce([part << n * width for n, part in enumerate(parts)])
+    bits = codes & np.uint32(((1 << width) - 1) * EVERY_BYTE)
+    shifted = [bits[..., n :: 8 // width] << n * width for n in range(8 // width)]
+    packed: Array = np.bitwise_or.reduce(shifted)
     return packed

@@ -2,7 +2,7 @@
 
 The host knows every row's settings, so it lists the rows that need each costly stage, and the
 device never has to be asked. torch chooses the order of a sum by the shape of the batch, so
-probabilities are added up as integers, for which the order makes no difference.
+logprobs add probabilities up as integers, for which the order makes no difference.
 """
 
 from collections.abc import Callable
@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from camshaft.protocol.messages import NO_LOGPROBS
 from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.batch import Ints
-from camshaft.workers.backends.cuda.kernels.race import race
+from camshaft.workers.backends.cuda.kernels.sampling import find_floors, race
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.transfers import Arrays, Tensors
 from camshaft.workers.sampling.constraint import Mask
 from camshaft.workers.slots import SlotTables
 
 _TOKENS_PER_PROGRAM = 2048
+_TOKENS_AT_ONCE = 4096  # in a program that goes through a whole row
 _FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"
 _MASS_OF_THE_PEAK = 2.0**40  # so a vocabulary of up to 2**23 tokens fits an int64
 _LARGEST = torch.finfo(torch.float32).max
@@ -39,7 +40,6 @@ class SamplingPlan:
         in_prompt = positions < settings["prompt_length"]
         penalties = settings["presence_penalty"], settings["frequency_penalty"]
         is_penalized = np.any([*penalties, settings["repetition_penalty"] != 1], 0) & ~in_prompt
-        is_truncated = (settings["top_k"] > 0) | (settings["top_p"] < 1)
         wanted = np.where(in_prompt, settings["prompt_logprobs"], settings["logprobs"])
         # Inside a prompt, the next token is known, and is only scored.
         prompt_tokens = np.where(in_prompt, tables.tokens[slots, positions], -1)
@@ -54,7 +54,6 @@ class SamplingPlan:
             "masked": np.array(list(masks), np.int64),
             "masks": np.array(list(masks.values()), np.uint32).view(np.int32).ravel(),
             "penalized": np.flatnonzero(is_penalized),
-            "truncated": np.flatnonzero(is_truncated & (settings["temperature"] > 0) & ~in_prompt),
             "repetition_penalty": settings["repetition_penalty"].clip(1e-30).astype(np.float32),
             **{name: settings[name] for name in ("seed", "top_k", "prompt_length")},
             **{name: settings[name].astype(np.float32) for name in _FLOATS},
@@ -133,13 +132,21 @@ def _penalize(logits: Tensor, history: Tensor, setting: Callable[[str], Tensor])
 
 def _choose(logits: Tensor, inputs: Tensors) -> Tensor:
     """Sample each row. min-p, top-k and top-p all become a *floor*: the lowest logit allowed."""
-    peaks = logits.amax(1)
     temperatures = inputs["temperature"]
-    floors = peaks + temperatures * inputs["min_p"].log()
-    if len(rows := inputs["truncated"]):
-        floors[rows] = _top_k_top_p_floors(
-            logits[rows], floors[rows, None], _settings_of(inputs, rows)
-        )
+    peaks = logits.new_empty(len(logits))
+    floors = logits.new_empty(len(logits))
+    find_floors[(len(logits),)](
+        logits,
+        peaks,
+        floors,
+        temperatures,
+        inputs["min_p"],
+        inputs["top_k"],
+        inputs["top_p"],
+        VOCABULARY=logits.shape[1],
+        TOKENS=min(_TOKENS_AT_ONCE, next_power_of_2(logits.shape[1])),
+        num_warps=16,
+    )
     grid = len(logits), cdiv(logits.shape[1], _TOKENS_PER_PROGRAM)
     scores = logits.new_empty(grid)
     tokens = logits.new_empty(grid, dtype=torch.int32)
@@ -156,19 +163,6 @@ def _choose(logits: Tensor, inputs: Tensors) -> Tensor:
         TOKENS=_TOKENS_PER_PROGRAM,
     )
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
-
-
-def _top_k_top_p_floors(logits: Tensor, floors: Tensor, setting: Callable[[str], Tensor]) -> Tensor:
-    """Raise the floors by top-k and then by top-p."""
-    ordered = logits.sort(1, descending=True).values
-    last_in_top_k = (setting("top_k") - 1) % logits.shape[1]  # a top_k of 0 keeps every token
-    floors = floors.maximum(ordered.gather(1, last_in_top_k))
-    masses = _masses((ordered - ordered[:, :1]) / setting("temperature"))
-    mass = masses.mul_(ordered >= floors).cumsum_(1)
-    wanted = (setting("top_p").double() * mass[:, -1:]).ceil().long()
-    last_kept = (mass < wanted).sum(1, keepdim=True)
-    by_mass = floors.maximum(ordered.gather(1, last_kept.clamp(max=logits.shape[1] - 1)))
-    return torch.where(setting("top_p") < 1, by_mass, floors)[:, 0]
 
 
 def _masses(below_peak: Tensor) -> Tensor:

@@ -1,31 +1,31 @@
-"""The device's copies of the token and block tables, updated by patches in each upload."""
+"""The device's copies of the token and block tables, which are patched before each step."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from camshaft.workers.backends.cuda.transfers import Arrays
+from camshaft.workers.backends.cuda.transfers import upload
 from camshaft.workers.slots import SlotTables
 
 
 class DeviceTables:
-    """Mirrors `SlotTables`, with one more slot for the rows that only pad a batch.
+    """Mirrors `SlotTables`. Rows that only pad a batch get a spare slot, and a spare KV place."""
 
-    That slot's block table points at `spare_block`, which no request gets.
-    """
-
-    def __init__(self, host: SlotTables, spare_block: int, device: torch.device) -> None:
+    def __init__(
+        self, host: SlotTables, spare_place: int, has_states: bool, device: torch.device
+    ) -> None:
         self.host = host
-        self._changes = host.watch()
         self.spare_slot = len(host.tokens)
+        self.spare_place = spare_place
+        self.has_states = has_states
+        self._changes = host.watch()
         self.tokens, self.blocks = (
             torch.zeros(len(table) + 1, table.shape[1], dtype=torch.int32, device=device)
             for table in (host.tokens, host.blocks)
         )
-        self.blocks[self.spare_slot] = spare_block
 
-    def take_patches(self) -> Arrays:
-        """Return what has changed on the host since the last call, as flat indexes and values."""
+    def update(self) -> None:
+        """Copy what has changed on the host since the last call."""
         host = self.host
         admitted, slots, indexes = self._changes
         width = host.tokens.shape[1]
@@ -34,18 +34,14 @@ class DeviceTables:
         blocks = np.array(slots, np.int64) * host.blocks.shape[1] + np.array(indexes, np.int64)
         for column in self._changes:
             column.clear()
-        return {
-            "token_places": tokens,
-            "tokens": host.tokens.ravel()[tokens],
-            "block_places": blocks,
-            "blocks": host.blocks.ravel()[blocks],
-        }
-
-    def apply(self, patches: dict[str, Tensor]) -> None:
-        if len(patches["tokens"]):
-            self.tokens.view(-1)[patches["token_places"]] = patches["tokens"]
-        if len(patches["blocks"]):
-            self.blocks.view(-1)[patches["block_places"]] = patches["blocks"]
+        for table, on_host, places in (
+            (self.tokens, host.tokens, tokens),
+            (self.blocks, host.blocks, blocks),
+        ):
+            if len(places):
+                patch = {"places": places, "values": on_host.ravel()[places]}
+                _, [arrived] = upload([patch], table.device)
+                table.view(-1)[arrived["places"]] = arrived["values"]
 
     def resolve_tokens(self, slots: Tensor, positions: Tensor, given: Tensor) -> Tensor:
         """Return and record each row's token: the host's if it knew one, else the sampled one."""

@@ -5,6 +5,7 @@ copy that used it is done. So there are as many as there are steps in flight.
 """
 
 import weakref
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,8 +23,22 @@ _ALIGNMENT = 16  # bytes. Triton would compile again for a pointer with less
 _TYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 
-def upload(bundles: list[Arrays], device: torch.device) -> list[Tensors]:
-    """Send all the arrays to the device in one copy, and return them under the same names."""
+def upload(bundles: list[Arrays], device: torch.device) -> tuple[Tensor, list[Tensors]]:
+    """Send all the arrays in one copy. Returns its buffer, and views of it under the same names."""
+    packed, places = _pack(bundles, device)
+    buffer = packed.to(device, non_blocking=True)
+    return buffer, [
+        {name: buffer[next(places)].view(_TYPES[each.dtype.name]) for name, each in bundle.items()}
+        for bundle in bundles
+    ]
+
+
+def overwrite(buffer: Tensor, bundles: list[Arrays]) -> None:
+    """Replace what `upload` has sent, by arrays of the same sizes."""
+    buffer.copy_(_pack(bundles, buffer.device)[0], non_blocking=True)
+
+
+def _pack(bundles: list[Arrays], device: torch.device) -> tuple[Tensor, Iterator[slice]]:
     arrays = [array for bundle in bundles for array in bundle.values()]
     places = []
     size = 0
@@ -34,12 +49,7 @@ def upload(bundles: list[Arrays], device: torch.device) -> list[Tensors]:
     host = packed.numpy()
     for place, array in zip(places, arrays, strict=True):
         host[place].view(array.dtype)[:] = array
-    arrived = packed.to(device, non_blocking=True)
-    tensors = (
-        arrived[place].view(_TYPES[array.dtype.name])
-        for place, array in zip(places, arrays, strict=True)
-    )
-    return [{name: next(tensors) for name in bundle} for bundle in bundles]
+    return packed, iter(places)
 
 
 def record_event(device: torch.device) -> Event:

@@ -1,23 +1,34 @@
 """Matrix multiplication, of floats or of the quantized rows that `cuda/packing.py` describes.
 
-Each output has one accumulator, which goes through the inputs in order. So for a given shape of
-tile, a row's result doesn't depend on the other rows.
+The inputs are cut into equal *slices*. Each is summed in order, and then the slices are added in
+order: by one program, or by `add_slices` if each has had a program of its own. So for a given shape
+of tile and number of slices, a row's result doesn't depend on the other rows.
 """
 
 import triton
 import triton.language as tl
+
+from camshaft.workers.backends.cuda.kernels.routing import find_tile
+from camshaft.workers.backends.cuda.kernels.rowwise import apply_activation
 
 
 @triton.jit
 def _read_bits(
     rows: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """Unpack a run of fields that are WIDTH bits wide, as [outputs, RUN]."""
-    BYTES: tl.constexpr = RUN * WIDTH // 8
-    packed = tl.load(rows + start // RUN * BYTES + tl.arange(0, BYTES)[None, :]).to(tl.int32)
-    shifts = tl.arange(0, 8 // WIDTH) * WIDTH
-    fields = (packed[:, None, :] >> shifts[None, :, None]) & ((1 << WIDTH) - 1)
-    return tl.reshape(fields, [rows.shape[0], RUN])
+    """Unpack a run of fields that are WIDTH bits wide, as [outputs, RUN].
+
+    `interleave` keeps a word's fields in one thread, which then needs only their one scale. After a
+    broadcast shift, Triton deals them out to several threads.
+    """
+    WORDS: tl.constexpr = RUN * WIDTH // 32
+    words = rows.to(tl.pointer_type(tl.uint32))
+    fields = tl.load(words + start // RUN * WORDS + tl.arange(0, WORDS)[None, :])
+    for halving in tl.static_range(1, 4):
+        if 8 >> halving >= WIDTH:
+            fields = tl.interleave(fields, fields >> (8 >> halving))
+    fields = tl.interleave(fields, fields >> 16)
+    return tl.interleave(fields, fields >> 8) & ((1 << WIDTH) - 1)
 
 
 @triton.jit
@@ -61,8 +72,9 @@ def _read_weights(
             codes |= _read_bits(rows + STORED_INPUTS * LOW // 8, start, BITS - LOW, RUN) << LOW
         scales = rows + STORED_INPUTS * BITS // 8
         sub_scales = scales + STORED_INPUTS // INPUTS_PER_SCALE * (4 if HAS_OFFSET else 2)
-        values = tl.reshape(codes - ZERO_POINT, [rows.shape[0], RUN // GROUP_SIZE, GROUP_SIZE])
-        values = values.to(tl.float32)
+        # These are the bits of the float 2**23 + code. Converting is several times slower.
+        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO_POINT)
+        values = tl.reshape(values, [rows.shape[0], RUN // GROUP_SIZE, GROUP_SIZE])
         values *= _read_factors(scales, sub_scales, start, GROUP_SIZE, INPUTS_PER_SCALE, RUN)
         if HAS_OFFSET:
             offsets = scales + STORED_INPUTS // INPUTS_PER_SCALE * 2
@@ -72,23 +84,30 @@ def _read_weights(
     return weights
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "list_length"])
 def multiply(
     source: tl.tensor,  # [rows, INPUTS]
-    target: tl.tensor,  # [num_rows, TARGET_WIDTH]
+    target: tl.tensor,  # [num_rows, TARGET_WIDTH], and that for each slice if IS_SPLIT
     bias: tl.tensor,
     num_rows: tl.int32,
-    # These four are an `ExpertTiles`, or all None. With experts, the target has a row per choice.
-    order: tl.tensor,
-    tile_experts: tl.tensor,
-    tile_starts: tl.tensor,
-    tile_ends: tl.tensor,
+    # These three are a `Routing`, or None. With experts, the target has a row for each choice.
+    counts: tl.tensor,
+    lists: tl.tensor,
+    list_length: tl.int32,
+    # With an `Activation`, the outputs are gates and then ups, and the target gets their product.
+    slope: tl.float32,
+    cubic: tl.float32,
+    IS_EXACT_GELU: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,  # the target's rows for each of the source's
     TARGET_WIDTH: tl.constexpr,
     FIRST_OUTPUT: tl.constexpr,  # the target's first column to write
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # per expert
+    SLICES: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
     # The rest come from `Part.kernel_arguments`.
     weights: tl.tensor,  # [experts x OUTPUTS, ROW_SIZE]
     ROW_SIZE: tl.constexpr,
@@ -102,42 +121,81 @@ def multiply(
     HAS_OFFSET: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Compute a tile of `source @ weights.T + bias`. Grid: tiles of columns, tiles of rows."""
+    """Compute a tile of `source @ weights.T + bias`. Grid: tiles of columns, of rows, slices."""
+    SLICE: tl.constexpr = (STORED_INPUTS + RUN - 1) // RUN // SLICES * RUN
     # Programs that run together take a square of the target, and so share their inputs in L2.
     row_tile, column_tile = tl.swizzle2d(
         tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8
     )
-    if order is None:
+    if counts is None:
         first = row_tile * ROWS
         end = num_rows
     else:
-        first = tl.load(tile_starts + row_tile)
-        end = tl.load(tile_ends + row_tile)
-    if first < end:  # experts have spare tiles, which are empty
+        expert, first, end = find_tile(counts, row_tile, ROWS, PADDED_EXPERTS)
+    if first < end:
         indexes = first + tl.arange(0, ROWS)
-        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         is_real = (indexes < end)[:, None]
-        is_output = (columns < OUTPUTS)[None, :]
         rows = indexes.to(tl.int64)
+        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         outputs = tl.minimum(columns, OUTPUTS - 1).to(tl.int64)
-        if order is not None:
-            rows = tl.load(order + indexes, indexes < end, 0)
-            outputs += tl.load(tile_experts + row_tile) * OUTPUTS
+        if IS_GATED:  # a gate and its up become neighbours
+            outputs = outputs // 2 + outputs % 2 * (OUTPUTS // 2)
+        if counts is not None:
+            rows = tl.load(lists + expert * list_length + indexes, indexes < end, 0).to(tl.int64)
+            outputs += expert * OUTPUTS
         left = source + (rows // CHOICES_PER_ROW * INPUTS)[:, None]
         right = weights + (outputs * ROW_SIZE)[:, None]
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, STORED_INPUTS, RUN):
-            inputs = start - FIRST_INPUT + tl.arange(0, RUN)[None, :]
-            x = tl.load(left + inputs, is_real & (inputs >= 0) & (inputs < INPUTS), 0.0)
-            read = _read_weights(
-                right, start, STORED_INPUTS,
-                BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
-            )  # fmt: skip
-            sums = tl.dot(x, tl.trans(read.to(x.dtype)), sums, input_precision="ieee")
-        places = FIRST_OUTPUT + columns[None, :]
+        for nth in range(1 if IS_SPLIT else SLICES):
+            slice_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+            for offset in range(0, SLICE, RUN):
+                start = (tl.program_id(2) + nth) * SLICE + offset
+                inputs = start - FIRST_INPUT + tl.arange(0, RUN)[None, :]
+                x = tl.load(left + inputs, is_real & (inputs >= 0) & (inputs < INPUTS), 0.0)
+                read = _read_weights(
+                    right, start, STORED_INPUTS,
+                    BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
+                )  # fmt: skip
+                read = tl.trans(read.to(x.dtype))
+                slice_sums = tl.dot(x, read, slice_sums, input_precision="tf32x3")
+            sums = slice_sums if IS_SPLIT or SLICES == 1 else sums + slice_sums
+
+        if IS_GATED:
+            gates, ups = tl.split(tl.reshape(sums, [ROWS, COLUMNS // 2, 2]))
+            results = apply_activation(gates, slope, cubic, IS_EXACT_GELU) * ups
+            places = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+            is_output = places < OUTPUTS // 2
+        else:
+            results = sums
+            places = FIRST_OUTPUT + columns[None, :]
+            is_output = (columns < OUTPUTS)[None, :]
         if bias is not None:
-            sums += tl.load(bias + places, is_output, 0.0).to(tl.float32)
-        tl.store(target + rows[:, None] * TARGET_WIDTH + places, sums, is_real & is_output)
+            results += tl.load(bias + places, is_output, 0.0).to(tl.float32)
+        rows += tl.program_id(2) * num_rows
+        tl.store(target + rows[:, None] * TARGET_WIDTH + places, results, is_real & is_output)
+
+
+@triton.jit
+def add_slices(
+    slices: tl.tensor,  # [SLICES, rows, OUTPUTS]
+    target: tl.tensor,
+    bias: tl.tensor,
+    TARGET_WIDTH: tl.constexpr,
+    FIRST_OUTPUT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Finish a `multiply` that was split. Grid: rows, tiles of columns."""
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < OUTPUTS
+    sums = tl.zeros([COLUMNS], tl.float32)
+    for nth in tl.static_range(SLICES):
+        sums += tl.load(slices + (nth * tl.num_programs(0) + row) * OUTPUTS + columns, inside, 0.0)
+    if bias is not None:
+        sums += tl.load(bias + FIRST_OUTPUT + columns, inside, 0.0).to(tl.float32)
+    tl.store(target + row * TARGET_WIDTH + FIRST_OUTPUT + columns, sums, inside)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -28,6 +28,17 @@ def normalize(
 
 
 @triton.jit
+def apply_activation(
+    x: tl.tensor, slope: tl.tensor, cubic: tl.tensor, IS_EXACT_GELU: tl.constexpr
+) -> tl.tensor:
+    if IS_EXACT_GELU:
+        x *= (1 + tl.erf(x * 0.5**0.5)) / 2
+    else:
+        x *= tl.sigmoid(x * (slope + cubic * x * x))
+    return x
+
+
+@triton.jit
 def activate(
     source: tl.tensor,
     target: tl.tensor,
@@ -43,11 +54,7 @@ def activate(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     source = source + row * WIDTH * (1 + GATED) + columns
-    x = tl.load(source, inside, 0.0).to(tl.float32)
-    if IS_EXACT_GELU:
-        x *= (1 + tl.erf(x * 0.5**0.5)) / 2
-    else:
-        x *= tl.sigmoid(x * (slope + cubic * x * x))
+    x = apply_activation(tl.load(source, inside, 0.0).to(tl.float32), slope, cubic, IS_EXACT_GELU)
     if GATED:
         x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(target + row * WIDTH + columns, x, inside)
@@ -67,27 +74,6 @@ def multiply_by_sigmoid(
 
 
 @triton.jit
-def add_choices(
-    results: tl.tensor,  # [rows, CHOSEN, WIDTH]
-    weights: tl.tensor,  # [rows, CHOSEN]
-    target: tl.tensor,
-    CHOSEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Add up a row's weighted experts, the likeliest first. Grid: rows, tiles of columns."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    total = tl.zeros([COLUMNS], tl.float32)
-    for nth in tl.static_range(CHOSEN):
-        choice = row * CHOSEN + nth
-        result = tl.load(results + choice * WIDTH + columns, inside, 0.0).to(tl.float32)
-        total += result * tl.load(weights + choice)
-    tl.store(target + row * WIDTH + columns, total, inside)
-
-
-@triton.jit
 def pool(
     source: tl.tensor,
     target: tl.tensor,
@@ -99,8 +85,8 @@ def pool(
     """Reduce each request's rows to one. Grid: requests, tiles of columns."""
     index = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.load(request_starts + index)
     end = tl.load(request_starts + index + 1)
+    first = tl.maximum(tl.minimum(tl.load(request_starts + index), end - 1), 0)  # if it is padding
     inside = columns < WIDTH
     source = source + first.to(tl.int64) * WIDTH + columns
     pooled = tl.load(source, inside, 0.0).to(tl.float32)
