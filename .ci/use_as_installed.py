@@ -85,6 +85,7 @@ if __name__ == "__main__":
         follow_the_readme()
         use_the_daemon(Path(scratch))
         use_torch()
+        assert "a crash loses nothing" in run(CAMSHAFT, "check")
         use_no_tokenizer(Path(scratch))
         for gguf_file in sys.argv[1:]:
             use_gguf(gguf_file)

@@ -2,80 +2,45 @@
 
 import argparse
 import importlib.util
-import json
 import os
 import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+import timeit
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import psutil
+import numpy as np
 import torch
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # Camshaft need not be installed
 
-from workloads import Shape, exactly, random_prompt
+from shapes import SHAPES, shape
 
 from camshaft import LLM
+from camshaft.frontend import checkup
+from camshaft.frontend.checkup import Lengths, Workload, random_prompt, throughput
 from camshaft.frontend.model.families import read_shape
+from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
 from camshaft.protocol.sharding import WHOLE_MODEL
 from camshaft.system.gpus import find_gpus
 
 BASELINE_SECONDS = 120  # after this long, transformers begins no further batch
-_SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
-    num_key_value_heads head_dim"""
-COMMON = {"max_position_embeddings": 4096, "dtype": "bfloat16"}
-
-
-def shape(model_type: str, tied: bool, *sizes: int) -> dict[str, object]:
-    fields = dict(zip(_SIZES.split(), sizes, strict=True))
-    return COMMON | fields | {"model_type": model_type, "tie_word_embeddings": tied}
 
 
 class Setup(NamedTuple):
     device: str
-    config: dict[str, object]
-    shapes: list[Shape]  # of the requests that measure throughput
-    stream: Shape
-    urgent: Shape
+    workload: Workload
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.workload.model
 
-MODELS = {
-    "llama-8b": shape("llama", False, 128256, 4096, 14336, 32, 32, 8, 128),
-    "qwen3-0.6b": shape("qwen3", True, 151936, 1024, 3072, 28, 16, 8, 128),
-}
-
-
-def start(setup: Setup, folder: str, **settings: object) -> LLM:
-    Path(folder, "config.json").write_text(json.dumps(setup.config))
-    llm = LLM(folder, load_format="dummy", backend="cuda", device=setup.device, **settings)
-    throughput(llm, [(n, 2) for n, _ in setup.shapes[:8]])
-    return llm
-
-
-def throughput(llm: LLM, shapes: list[Shape], priority: int = 0) -> float:
-    """In output tokens a second."""
-    prompts, params = [random_prompt(n) for n, _ in shapes], [exactly(n) for _, n in shapes]
-    began = time.perf_counter()
-    llm.generate(prompts, params, priority=priority, use_tqdm=False)
-    return sum(n for _, n in shapes) / (time.perf_counter() - began)
-
-
-def latency(llm: LLM, request: Shape) -> tuple[float, float]:
-    """Seconds to the first token, and for each further one."""
-    times = llm.generate(random_prompt(request[0]), exactly(request[1]), use_tqdm=False)[0].metrics
-    rest = times.total_seconds - times.first_token_seconds
-    return times.first_token_seconds, rest / (request[1] - 1)
-
-
-def one_stream(llm: LLM, setup: Setup) -> float:
-    return 1 / statistics.median(latency(llm, setup.stream)[1] for _ in range(3))
+    @property
+    def shapes(self) -> list[Lengths]:
+        return self.workload.bulk
 
 
 def watched_throughput(llm: LLM, setup: Setup) -> tuple[float, str]:
@@ -94,29 +59,37 @@ def watched_throughput(llm: LLM, setup: Setup) -> tuple[float, str]:
     return rate, f"{100 - statistics.mean(busy):.1f}%" if busy else "not reported"
 
 
-def priority(llm: LLM, setup: Setup, rate_alone: float) -> str:
-    """Urgent requests take a twentieth of the time, beside the requests that measure throughput."""
-    idle, loaded = [latency(llm, setup.urgent) for _ in range(5)], []
-    first, further = map(statistics.median, zip(*idle, strict=True))
-    with ThreadPoolExecutor() as threads:
-        bulk = threads.submit(throughput, llm, setup.shapes, 10)
-        while not loaded or not bulk.done():
-            time.sleep(min(19 * (first + further * setup.urgent[1]), 5))
-            loaded.append(latency(llm, setup.urgent))
-    firsts, furthers = zip(*(loaded[:-1] or loaded), strict=True)  # the last came after the end
-    return (
-        f"first token {statistics.median(firsts) / first:.2f} (worst {max(firsts) / first:.2f}), "
-        f"per token {statistics.median(furthers) / further:.2f}, "
-        f"bulk rate {bulk.result() / rate_alone:.2f}, from {len(firsts)} urgent requests"
-    )
+def q4_k_speed_up(setup: Setup) -> float:
+    """One row through an MLP's matrices as Q4_K, against bfloat16. No cache holds the weights."""
+    import triton.testing
 
+    from camshaft.workers.backends.cuda import backend, matrices, tiles  # noqa: F401
+    from camshaft.workers.weights.gguf_files import DECODERS
+    from camshaft.workers.weights.matrices import Quantized
 
-def pause_after_a_kill(llm: LLM, setup: Setup) -> float:
-    next(stream := llm.stream(random_prompt(setup.stream[0]), exactly(setup.stream[1])))
-    [core] = psutil.Process().children()
-    core.children()[0].kill()
-    times = [time.perf_counter(), *(time.perf_counter() for _ in stream)]
-    return max(later - earlier for earlier, later in pairwise(times))
+    device = torch.device(setup.device)
+    on_gpu = setup.device == "cuda"
+    processors = torch.cuda.get_device_properties().multi_processor_count if on_gpu else 1
+    hidden, inner = setup.config["hidden_size"], setup.config["intermediate_size"]
+    packed, plain = [], []
+    for outputs, inputs in [(2 * inner, hidden), (hidden, inner)] * (8 if on_gpu else 1):
+        records = np.ones((outputs, inputs // 256, 144), np.uint8)
+        stored = Quantized(GGUF_SCHEMES["Q4_K"], records, DECODERS["Q4_K"], range(inputs))
+        x = torch.ones(1, inputs, dtype=torch.bfloat16, device=device)
+        matrix = matrices.load_matrix([stored], None, 1, x.dtype, device)
+        packed.append((matrices.multiply, x, matrix, tiles.Tiles(False, 4 * processors)))
+        plain.append((torch.nn.functional.linear, x, x.repeat(outputs, 1)))
+
+    def seconds(calls: list[tuple[Any, ...]]) -> float:
+        def run() -> None:
+            for function, *arguments in calls:
+                function(*arguments)
+
+        if on_gpu:
+            return triton.testing.do_bench_cudagraph(run)
+        return timeit.timeit(run, number=1)
+
+    return seconds(plain) / seconds(packed)
 
 
 def bandwidth_limit(setup: Setup) -> float:
@@ -140,7 +113,7 @@ def transformers_throughput(setup: Setup) -> tuple[float, int]:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.generation_config.eos_token_id = None
 
-    def generate(shapes: list[Shape]) -> None:
+    def generate(shapes: list[Lengths]) -> None:
         width, tokens = map(max, zip(*shapes, strict=True))
         rows = [[0] * (width - n) + random_prompt(n) for n, _ in shapes]
         ids = torch.tensor(rows, device=setup.device)
@@ -164,40 +137,51 @@ def transformers_throughput(setup: Setup) -> tuple[float, int]:
 
 def read_setup() -> Setup:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=MODELS, default="llama-8b")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes under Triton's interpreter, with no GPU"
     )
     given, rng = parser.parse_args(), random.Random(0)
     if given.rehearse:
         os.environ.update(TRITON_INTERPRET="1", REHEARSE="1")
-        tiny = shape("qwen3", False, 256, 64, 64, 1, 2, 1, 16)
-        return Setup("cpu", tiny, [(4, 2), (6, 3)], (4, 3), (2, 2))
-    shapes = [(rng.randint(100, 1024), rng.randint(100, 1024)) for _ in range(256)]
-    return Setup("cuda", MODELS[given.shape], shapes, (128, 256), (64, 16))
+        tiny = shape("qwen3", 256, 256, 256, 1, 2, 1, 16, max_position_embeddings=64)
+        return Setup("cpu", Workload(tiny, (4, 3), (2, 2), [(4, 2), (6, 3)]))
+    bulk = [(rng.randint(100, 1024), rng.randint(100, 1024)) for _ in range(256)]
+    model = SHAPES[given.shape] | {"max_position_embeddings": 4096}
+    return Setup("cuda", Workload(model, (128, 256), (64, 16), bulk))
 
 
 def report(name: str, figure: str) -> None:
     print(f"| {name} | {figure} |", flush=True)
 
 
-def main(setup: Setup, folder: str) -> None:
+def main(setup: Setup) -> None:
     print(find_gpus(1)[0].name if setup.device == "cuda" else "A rehearsal: these mean nothing.")
-    with start(setup, folder, batch_invariant=False) as llm:
-        stream, (rate, idle) = one_stream(llm, setup), watched_throughput(llm, setup)
+    workload = setup.workload
+    where = {"backend": "cuda", "device": setup.device}
+    warm_up = [(length, 2) for length, _ in setup.shapes[:8]]
+    with checkup.start(setup.config, batch_invariant=False, **where) as llm:
+        throughput(llm, warm_up)
+        stream = checkup.one_stream(llm, workload.stream)
+        rate, idle = watched_throughput(llm, setup)
         report(f"{len(setup.shapes)} requests", f"{rate:,.0f} tok/s; the GPU idle: {idle}")
-        report("priority, against idle", priority(llm, setup, rate))
-        report("a stream's pause after a kill", f"{pause_after_a_kill(llm, setup):.1f} s")
-    with start(setup, folder, batch_invariant=True) as llm:
-        kept = one_stream(llm, setup) / stream, throughput(llm, setup.shapes) / rate
+        report("priority, against idle", str(checkup.priority(llm, workload, rate)))
+        _, pause = checkup.survives_a_kill(llm, workload.stream)
+        report("a stream's pause after a kill", f"{pause:.1f} s")
+    with checkup.start(setup.config, batch_invariant=True, **where) as llm:
+        throughput(llm, warm_up)
+        kept = (
+            checkup.one_stream(llm, workload.stream) / stream,
+            throughput(llm, setup.shapes) / rate,
+        )
     report("batch_invariant", "{:.0%} of one stream's rate, {:.0%} of the throughput".format(*kept))
     # Only now does this process take memory on the GPU.
     report("one stream", f"{stream:.0f} tok/s, {stream / bandwidth_limit(setup):.0%} of the limit")
+    report("one row as Q4_K, against bfloat16", f"{q4_k_speed_up(setup):.2f}x")
     if importlib.util.find_spec("transformers"):
         baseline, requests = transformers_throughput(setup)
         report("throughput against transformers", f"{rate / baseline:.1f}x, on {requests} requests")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(read_setup(), temporary)
+    main(read_setup())

@@ -8,13 +8,12 @@ nothing, but CI can see that it still works.
 """
 
 import os
-import platform
 import random
 import statistics
-from pathlib import Path
 from typing import TypeVar
 
 from camshaft import SamplingParams
+from camshaft.system.machine import describe_cpu
 
 Size = TypeVar("Size")
 
@@ -56,7 +55,5 @@ def summary(values: list[float], digits: int = 1) -> str:
 
 
 def describe_machine() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    machine = f"{len(names)} x {names[0]}" if names else platform.machine()
+    machine = f"{os.cpu_count()} x {describe_cpu()}"
     return sized(machine, f"{machine}, in a rehearsal whose figures mean nothing")

@@ -8,6 +8,7 @@ import click
 from camshaft import __version__
 from camshaft.errors import CamshaftError
 from camshaft.frontend.cli.batches import batches
+from camshaft.frontend.cli.check import check
 from camshaft.frontend.cli.daemon import logs, serve, start, status, stop, top
 from camshaft.frontend.cli.launch import launch
 from camshaft.frontend.cli.models import list_models, load, ps, pull, rm, unload
@@ -33,7 +34,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(generate, chat, serve, start, stop, status, logs, top, run_batch, batches, launch),
-        *(pull, list_models, rm, ps, load, unload),
+        *(pull, list_models, rm, ps, load, unload, check),
     ],
     context_settings={
         "help_option_names": ["-h", "--help"],
