@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from workloads import sized
 
+from camshaft.workers.backends.cpu.codegen import numba_glue  # noqa: F401 (pointers can be added)
 from camshaft.workers.backends.cpu.codegen.simd import floats, load, prefetch, splat, sum_lanes
 from camshaft.workers.memory import lazy_zeros
 

@@ -18,6 +18,7 @@ from camshaft import LLM, SamplingParams
 PIECE_TOKENS = sized(512, 16)
 FIRST_SCORED = PIECE_TOKENS // 2 + 1
 SETTINGS = {
+    "int8-kv": {"kv_cache_dtype": "int8"},
     "float32": {"dtype": "float32"},
     "default": {},
     "int8": {"quantization": "int8"},

@@ -22,12 +22,23 @@ from camshaft.workers.running.runner import Runner
 BLOCK_SIZE = 16
 
 
-def time_step(runner: Runner, requests: int, rows: int, context: int) -> float:
-    """Each request computes `rows` tokens after `context` others, with logits for every one."""
+def time_step(
+    runner: Runner, requests: int, rows: int, context: int, scores_all: bool = True
+) -> float:
+    """Each request computes `rows` tokens after `context` others, with logits for all or one."""
+    vocabulary = runner.backend.shape.vocab_size
+    scored = 1 if scores_all else context + rows
     length, slots = context + rows, list(range(requests))
     blocks = -(-length // BLOCK_SIZE) * runner.ready.groups.count
     admissions = [
-        Admission(slot, random_prompt(length), length, context, 1, Sampling(temperature=0))
+        Admission(
+            slot,
+            [token % vocabulary for token in random_prompt(length)],
+            length,
+            context,
+            scored,
+            Sampling(temperature=0),
+        )
         for slot in slots
     ]
     owners = [slot for slot in slots for _ in range(blocks)]
@@ -45,13 +56,17 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--steps", nargs="+", default=["1x1", "1x6", "6x1", "16x1"], metavar="REQUESTSxROWS"
     )
     arguments = parser.parse_args()
-    settings = {name: getattr(arguments, name) for name in ("model", "dtype", "quantization")}
+    settings = {
+        name: getattr(arguments, name)
+        for name in ("model", "dtype", "quantization", "kv_cache_dtype")
+    }
     config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
     runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     times = defaultdict(list)

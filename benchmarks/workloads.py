@@ -27,7 +27,7 @@ SLOTS = sized(32, 4)
 # Greedy answers to random prompts repeat themselves, so prompt lookup would flatter them.
 NO_LOOKUP = {"num_speculative_tokens": 0}
 Shape = tuple[int, int]  # tokens in, tokens out
-SINGLE, LONG = sized((128, 128), (8, 8)), sized((4096, 64), (32, 8))
+SINGLE, LONG = sized((128, 128), (8, 8)), sized((7800, 64), (32, 8))
 PROMPT_TOKENS = sized(512, 16)
 BATCH = sized([(128, 64)] * 16, [(8, 4)] * 2)
 

@@ -269,8 +269,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         int, Meta(ge=16, le=1024, multiple_of=16), _timing("Tokens in one block of the KV cache.")
     ] = 16
     kv_cache_dtype: Annotated[
-        Literal["auto", "float16"],
-        _answers("`auto` goes by `dtype`. `float16` is for the CPU only."),
+        Literal["auto", "float16", "int8"],
+        _answers("`auto` goes by `dtype`. The others are for the CPU only. `int8` halves the KV."),
     ] = "auto"
     enable_prefix_caching: Annotated[
         bool, _timing("Reuse the KV blocks of earlier requests that began the same way.")

@@ -23,6 +23,7 @@ def serve(endpoint: str, executor: Executor) -> None:
     try:
         frontend = zmq.Context().socket(zmq.DEALER)
         frontend.setsockopt(zmq.SNDHWM, 0)  # the engine bounds what is unread
+        frontend.setsockopt(zmq.RECONNECT_IVL, 10)  # ms. It may have started us before it listens
         frontend.connect(endpoint)
         _run(frontend, executor)
     finally:

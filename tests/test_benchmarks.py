@@ -34,11 +34,13 @@ RUNS = {
     "perplexity.py --pieces 1 --settings default": r"default \| \d",
     f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
     "request_paths.py": r"embedding \| \d",
+    "scaling.py": r"gemma3-1b \| 300 \| decode \| \d",
     "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
     "several_models.py --rounds 1": r"generating, generating \| \d",
     "side_by_side.py --rounds 1 --transformers --save figures.json "
     "--workloads single prompt batch throughput long burst": r"burst.* \| \d",
     f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"CSV file.* \| \d",
+    "start_up.py --rounds 1": r"Camshaft \| \d",
     "step_cost.py --rounds 1": r"16x1 \| \d",
     "steps_in_flight.py": r"\| 4 \| \d",
     "stored_batches.py --tiny --count 1 --rounds 1": r"Speed-up: \d",

@@ -122,7 +122,7 @@ def test_with_speculation_and_overlap_under_preemption(case, rough_copy, method,
 
 
 @pytest.mark.parametrize(
-    "narrow", [{"quantization": "int8", "kv_cache_dtype": "float16"}, {"dtype": "bfloat16"}]
+    "narrow", [{"quantization": "int8", "kv_cache_dtype": "int8"}, {"dtype": "bfloat16"}]
 )
 def test_with_smaller_numbers(tiny_model, narrow):
     prompts, params = workload(30)

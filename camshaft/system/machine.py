@@ -6,20 +6,38 @@ import platform
 import re
 import resource
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
 
+_CPUS = Path("/sys/devices/system/cpu")
+_SLOWEST_USEFUL = 0.45  # of the fastest core's speed. Tasks are sized for a core at half of it
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUP_MOUNTS = Path("/sys/fs/cgroup")
 _CGROUP_V2 = ""  # the unified hierarchy is listed with no controller's name
 
 
 def usable_cores() -> int:
-    """Counts physical cores, because two threads on one core would share its vector units."""
-    cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-    return min([cores, *map(math.ceil, _cpu_quotas())])
+    """Counts the cores that are worth a thread.
+
+    Two threads on one core would share its vector units. A very slow core would hold the others up.
+    Threads spin, so any beyond a quota's whole cores would get all of them throttled.
+    """
+    speeds = {_core_of(cpu): _speed_of(cpu) for cpu in _allowed_cpus()}
+    cores = sum(speed >= _SLOWEST_USEFUL * max(speeds.values()) for speed in speeds.values())
+    return max(min([cores, *map(math.floor, _cpu_quotas())]), 1)
+
+
+def numa_nodes() -> dict[int, set[int]]:
+    """Returns the CPUs that this process may use, by their NUMA node."""
+    nodes = defaultdict(set)
+    for cpu in _allowed_cpus():
+        for link in (_CPUS / f"cpu{cpu}").glob("node[0-9]*"):
+            nodes[int(link.name.removeprefix("node"))].add(cpu)
+    return dict(nodes)
 
 
 def describe_cpu() -> str:
@@ -50,12 +68,21 @@ def mappable_memory() -> int:
     )
 
 
+@cache
+def _allowed_cpus() -> set[int]:
+    """Returns those at the start. A worker may later keep to its own share of them."""
+    return os.sched_getaffinity(0)
+
+
 def _core_of(cpu: int) -> str:
     """Returns a name that logical CPUs share if they are threads of one core."""
-    try:
-        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    except OSError:
-        return str(cpu)
+    return " ".join(_read_words(_CPUS / f"cpu{cpu}/topology/thread_siblings_list")) or str(cpu)
+
+
+def _speed_of(cpu: int) -> int:
+    """Returns the kernel's rating, which it has where there are several kinds of core."""
+    [capacity] = _read_words(_CPUS / f"cpu{cpu}/cpu_capacity") or ["1024"]
+    return int(capacity)
 
 
 def cache_folder() -> Path:

@@ -1,20 +1,40 @@
 """The `camshaft` command."""
 
 import logging
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
-from camshaft.frontend.cli.batches import batches
-from camshaft.frontend.cli.check import check
-from camshaft.frontend.cli.daemon import logs, serve, start, status, stop, top
-from camshaft.frontend.cli.launch import launch
-from camshaft.frontend.cli.models import list_models, load, ps, pull, rm, unload
-from camshaft.frontend.cli.run_batch import run_batch
-from camshaft.frontend.cli.talk import chat, generate
 from camshaft.frontend.cli.terminal import printable
+
+# Each module's commands. A command's function has its name, unless that follows a colon.
+_MODULES = {
+    "talk": "generate chat",
+    "daemon": "serve start stop status logs top",
+    "run_batch": "run-batch:run_batch",
+    "batches": "batches",
+    "launch": "launch",
+    "models": "pull list:list_models rm ps load unload",
+    "check": "check",
+}
+
+
+class _LazyCommands(UserDict[str, Any]):
+    """Imports only the command that is run. All of them would take a third of a second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for module, commands in _MODULES.items():
+            for name, _, function in (each.partition(":") for each in commands.split()):
+                self[name] = module, function or name
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name]
+        return getattr(import_module(f"{__name__}.{module}"), function)
 
 
 class _Commands(click.Group):
@@ -32,10 +52,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *(generate, chat, serve, start, stop, status, logs, top, run_batch, batches, launch),
-        *(pull, list_models, rm, ps, load, unload, check),
-    ],
+    commands=_LazyCommands(),
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -174,11 +174,13 @@ def serve(**flags: Any) -> None:
     With no MODEL, serve whatever has been pulled, and load it when it is asked for.
     """
     from camshaft.frontend.daemon.log import flush_log, log_to_standard_error
-    from camshaft.frontend.daemon.server import Daemon
 
     settings = read_settings(flags)
     files = RuntimeFiles(settings.name)
     files.claim()
+    control.start_engine_early(settings)
+    from camshaft.frontend.daemon.server import Daemon  # a slow import
+
     files.log.unlink(missing_ok=True)  # or `logs` would show an earlier daemon's
     log_to_standard_error()
     try:

@@ -11,6 +11,7 @@ import sys
 import msgspec
 
 from camshaft.errors import CamshaftError, sendable_text
+from camshaft.frontend.daemon.control import start_engine_early
 from camshaft.frontend.daemon.log import flush_log, log_to_file
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.remote.runtime import RuntimeFiles
@@ -29,6 +30,7 @@ def main() -> None:
         files = RuntimeFiles(settings.name)
         files.claim()
         log_to_file(files.log)
+        start_engine_early(settings)
         from camshaft.frontend.daemon.server import Daemon  # not before its errors would be logged
 
         Daemon(settings, files).run(on_ready=report)

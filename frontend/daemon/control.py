@@ -13,6 +13,7 @@ import msgspec
 
 from camshaft.errors import CamshaftError, DaemonError, rebuild_error
 from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.engine.recovery import core_process
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
 from camshaft.frontend.remote.runtime import RuntimeFiles
@@ -23,6 +24,12 @@ from camshaft.system.syscalls import pidfd_open, pidfd_send_signal
 
 _STATUS_SECONDS = 5.0
 _EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain
+
+
+def start_engine_early(settings: DaemonSettings) -> None:
+    """Call this in the daemon's process, before it imports the server."""
+    if not settings.hosting:  # or it isn't known yet which models fit
+        core_process.start_early(settings.engine.tensor_parallel_size)
 
 
 def start_detached(settings: DaemonSettings, files: RuntimeFiles) -> None:

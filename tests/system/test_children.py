@@ -105,12 +105,13 @@ def test_children_die_with_the_script(tiny_model, tmp_path, ending):
 
 
 @pytest.mark.long
-def test_a_damaged_kernel_cache_is_cleared(tmp_path):
+def test_a_damaged_kernel_is_compiled_again(tmp_path):
     program = (
         "from camshaft.workers.backends.cpu.packing import Packer; import numpy as np\n"
         "from camshaft.workers.backends.cpu.arithmetic import *\n"
-        "packer = Packer(Arithmetic('float32', FLOAT32, False))\n"
+        "packer = Packer(Arithmetic('float32', 'float32', False))\n"
         "[panels] = packer.pack([np.ones((1, 1), np.float16)], None, False).parts\n"
+        "import sys; assert 'numba' not in sys.modules\n"
         "print(panels.planes.view(np.float16).max())"
     )
 
@@ -119,10 +120,10 @@ def test_a_damaged_kernel_cache_is_cleared(tmp_path):
         assert done.stdout == "1.0\n", done.stderr
         return done.stderr
 
-    assert "Compiling" in pack(tmp_path) and pack(tmp_path) == ""
-    for file in tmp_path.rglob("*.nb?"):
-        file.write_bytes(file.read_bytes()[:50])
-    assert "Clearing" in pack(tmp_path)
+    assert "Compiled 1 of" in pack(tmp_path) and pack(tmp_path) == ""
+    [file] = tmp_path.rglob("*._gather_plane")
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    assert "Compiled 1 of 1" in pack(tmp_path)
     assert "XDG_CACHE_HOME" in pack("/proc/nowhere")
 
 

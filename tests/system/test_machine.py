@@ -56,3 +56,21 @@ def test_limits_count(lay_out, membership, files):
 def test_no_limit_is_no_limit(lay_out):
     lay_out(V1, {"memory/memory.limit_in_bytes": NO_V1_LIMIT, "cpu/cpu.cfs_quota_us": "-1"})
     assert not list(machine._cpu_quotas()) and 1e8 < machine.available_memory() < 1e14
+
+
+def test_a_fraction_of_a_core_gets_no_thread(lay_out, monkeypatch):
+    monkeypatch.setattr(machine, "_allowed_cpus", lambda: set(range(1000, 1008)))
+    lay_out("0::/\n", {"cpu.max": "250000 100000"})
+    assert machine.usable_cores() == 2
+
+
+def test_threads_of_one_core_and_very_slow_cores_do_not_count(lay_out, tmp_path, monkeypatch):
+    cpus = [("0-1", 1024), ("0-1", 1024), ("2", 620), ("3", 300)]
+    files = {f"cpu{n}/topology/thread_siblings_list": cpu[0] for n, cpu in enumerate(cpus)}
+    lay_out("", files | {f"cpu{n}/cpu_capacity": str(cpu[1]) for n, cpu in enumerate(cpus)})
+    for cpu, node in enumerate([0, 0, 1, 1]):
+        (tmp_path / f"cpu{cpu}" / f"node{node}").mkdir()
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine, "_allowed_cpus", lambda: {0, 1, 2, 3})
+    assert machine.usable_cores() == 2
+    assert machine.numa_nodes() == {0: {0, 1}, 1: {2, 3}}

@@ -1,7 +1,6 @@
 """A back end's input for one step, and its outputs."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -36,15 +35,6 @@ class Batch:
     interruptions: Interruptions
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
     is_eager: bool = False  # see `Step.is_eager`
-
-    def split_queries(self, queries_per_kv_head: int, tile: int) -> Ints:
-        """Cut each request's queries for one KV head into tiles of at most `tile` queries.
-
-        Returns the first query of each tile, and then the total number of queries.
-        """
-        starts = [row * queries_per_kv_head for row in self.request_starts]
-        firsts = [query for first, end in pairwise(starts) for query in range(first, end, tile)]
-        return np.array([*firsts, starts[-1]], np.int32)
 
     def is_interrupted(self) -> bool:
         return self.interruptions.drops(self.step_id)

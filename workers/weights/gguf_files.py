@@ -40,8 +40,8 @@ class GgufCheckpoint(Checkpoint):
         if tensor.scheme is None:
             values: Array = rows.view(_FLOAT_TYPES[tensor.type_name])
             if len(shape) == 1:
-                return values.ravel()
-            return np.ascontiguousarray(values[:, inputs.start : inputs.stop])
+                return values.flatten()
+            return values[:, inputs.start : inputs.stop].copy()  # it may outlive the file
         size = tensor.scheme.inputs_per_scale  # a GGUF block has one scale
         first = inputs.start // size
         end = math.ceil(inputs.stop / size)
@@ -65,9 +65,8 @@ class GgufCheckpoint(Checkpoint):
         row_bytes = tensor.size // all_rows
         start = tensor.offset + rows.start * row_bytes
         try:
-            # A mapped file would count towards resident memory beside the packed copy.
-            data = np.fromfile(path, np.uint8, len(rows) * row_bytes, offset=start)
-            data = data.reshape(len(rows), row_bytes)
+            # Only this tensor is mapped, or the whole file would count towards resident memory.
+            data: Array = np.asarray(np.memmap(path, np.uint8, "c", start, (len(rows), row_bytes)))
         except (OSError, ValueError) as error:
             raise ModelError(f"Can't read {name} from {path}: {error}") from None
         if head_dim := tensor.interleaved_head_dim:  # a rank's rows are whole heads

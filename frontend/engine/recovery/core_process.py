@@ -1,6 +1,7 @@
 """One engine core process, and the socket to it."""
 
 import asyncio
+import atexit
 import contextlib
 import os
 import shutil
@@ -9,6 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import NamedTuple
 
 import msgspec
 import zmq
@@ -44,6 +46,29 @@ _SHUTDOWN_SECONDS = 2.0
 REPORT_SECONDS = 2.0
 
 
+class _Started(NamedTuple):
+    child: Child
+    folder: str
+    endpoint: str
+
+
+_started_early: dict[int, _Started] = {}  # by the number of workers
+
+
+def start_early(workers: int) -> None:
+    """Start the next `CoreProcess`'s processes now, to import their code while the caller does."""
+    _started_early[workers] = started = _start(workers)
+    atexit.register(shutil.rmtree, started.folder, ignore_errors=True)  # in case it is never used
+
+
+def _start(workers: int) -> _Started:
+    fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
+    folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
+    endpoint = f"ipc://{folder}/core"
+    child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
+    return _Started(child, folder, endpoint)
+
+
 class CoreProcess:
     """Starts the process at once, so that it loads its code while the frontend reads files."""
 
@@ -63,15 +88,13 @@ class CoreProcess:
         self._grammar_ids = count()
         self._has_connected = False
 
-        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
-        endpoint = f"ipc://{self._folder}/core"
+        started = _started_early.pop(workers) if workers in _started_early else _start(workers)
+        self._child, self._folder, endpoint = started
         self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # the core drains it, and bounds its own queue
         self._socket.bind(endpoint)
 
-        self._child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
         self.pid = self._child.pid
         self._loop.add_reader(self._child.lifeline, self._notice_death)
         self._reader = self._loop.create_task(self._read())

@@ -24,6 +24,7 @@ _SHARE_FOR_CACHE = 1 / 8  # of the budget: for one request's KV, or for all of a
 _SHORTEST_DEFAULT_CONTEXT = 2048
 _TOKENS_BEYOND_WINDOW = 128
 _STATES_FOR_A_REQUEST = 4
+_SCALE_BYTES = 4  # for each key and each value, in the CPU's integer caches
 
 
 class Footprint(NamedTuple):
@@ -106,11 +107,13 @@ def _estimate_cache(start: Start, tokens: int) -> int:
             widest = spec.window + _TOKENS_BEYOND_WINDOW + 2 * config.token_budget
             kept = min(tokens, widest) if spec.window else tokens
             padded_dim = -(-spec.head_dim // 32) * 32
-            kv += kept * 2 * spec.heads * padded_dim * _bytes_per_value(config)
+            kv += kept * 2 * spec.heads * (padded_dim * _bytes_per_value(config) + _SCALE_BYTES)
     # A worker gives states half of the caches' memory.
     return int(_PADDING * (2 * max(kv, states) if states else kv))
 
 
 def _bytes_per_value(config: EngineConfig) -> int:
+    if config.kv_cache_dtype == "int8":
+        return 1
     is_wide = config.dtype in ("float32", "float") and config.kv_cache_dtype == "auto"
     return 4 if is_wide or config.backend == "reference" else 2

@@ -1,16 +1,15 @@
 """`camshaft check`, with smaller models than its own."""
 
 import re
-from importlib import import_module
 
 import pytest
 from click.testing import CliRunner
 
 from camshaft.frontend import checkup
+from camshaft.frontend.cli import check as command
 from camshaft.frontend.cli import main
 from tests.support.models import TINY_SHAPE
 
-command = import_module("camshaft.frontend.cli.check")  # in the package, the command hides it
 pytestmark = pytest.mark.long
 
 

@@ -3,22 +3,22 @@
 from typing import Literal, NamedTuple
 
 from camshaft.config import EngineConfig
+from camshaft.workers.backends.cpu.codegen.attention_span import PageLayout
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16, MULTIPLIES_INT16
-from camshaft.workers.backends.cpu.kernels.operation import BFLOAT16_PAIRS, FLOAT16, FLOAT32
 
-_CACHE_NAMES = {FLOAT32: "float32", FLOAT16: "float16", BFLOAT16_PAIRS: "bfloat16"}
+CacheName = Literal["float32", "float16", "int16", "int8"]
+_ITEM_BYTES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 
 class Arithmetic(NamedTuple):
     """The formats of weights and of the KV cache. Sums are always float32 or exact integers."""
 
     linear: Literal["float32", "bfloat16", "int16", "int8"]  # for matrices stored as floats
-    cache_format: int
+    cache: CacheName
     expands_quantized: bool  # to float32, rather than multiply them as bytes
 
-    @property
-    def cache_name(self) -> str:
-        return _CACHE_NAMES[self.cache_format]
+    def page_layout(self, head_dim: int) -> PageLayout:
+        return PageLayout(head_dim, _ITEM_BYTES[self.cache], self.cache.startswith("int"))
 
 
 def choose_arithmetic(config: EngineConfig) -> Arithmetic:
@@ -26,14 +26,13 @@ def choose_arithmetic(config: EngineConfig) -> Arithmetic:
 
     x86 multiplies int16 twice as fast as float32, and as fast as bfloat16, which is less exact.
     """
-    chosen = Arithmetic("float32", FLOAT32, config.dtype in ("float32", "float"))
+    chosen = Arithmetic("float32", "float32", config.dtype in ("float32", "float"))
     if config.dtype == "auto" and MULTIPLIES_INT16:
-        cache_format = BFLOAT16_PAIRS if MULTIPLIES_BFLOAT16 else FLOAT16
-        chosen = chosen._replace(linear="int16", cache_format=cache_format)
+        chosen = chosen._replace(linear="int16", cache="int16")
     elif config.dtype == "bfloat16" and MULTIPLIES_BFLOAT16:
-        chosen = chosen._replace(linear="bfloat16", cache_format=BFLOAT16_PAIRS)
+        chosen = chosen._replace(linear="bfloat16", cache="int16")
     if config.quantization == "int8":
         chosen = chosen._replace(linear="int8", expands_quantized=False)
-    if config.kv_cache_dtype == "float16":
-        chosen = chosen._replace(cache_format=FLOAT16)
+    if config.kv_cache_dtype != "auto":
+        chosen = chosen._replace(cache=config.kv_cache_dtype)
     return chosen

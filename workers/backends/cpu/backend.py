@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-import numba
 import numpy as np
 
-from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.batch import Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.cpu import products
-from camshaft.workers.backends.cpu.codegen.host import FEATURES, padded
-from camshaft.workers.backends.cpu.kernels import kv_cache, operation, sampler
+from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS
+from camshaft.workers.backends.cpu.codegen.host import padded
+from camshaft.workers.backends.cpu.codegen.kernel_cache import describe_compiler
+from camshaft.workers.backends.cpu.kernels import operation, sampler
 from camshaft.workers.backends.cpu.kernels.linear import Epilogue, LinearArguments
 from camshaft.workers.backends.cpu.kernels.threads import Threads
-from camshaft.workers.backends.cpu.program import Interpreter, StepArrays
+from camshaft.workers.backends.cpu.program import Interpreter
 from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
 from camshaft.workers.backends.interface import Backend, Bytes
@@ -28,8 +28,8 @@ class CpuBackend(Recorder, Backend):
     is_interruptible = True
 
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
-        pages = size.blocks * self.config.block_size // kv_cache.PAGE_TOKENS
-        cache_shape = pages, kv_cache.PAGE_TOKENS * self.layout.token_size
+        pages = size.blocks * self.config.block_size // PAGE_TOKENS
+        cache_shape = pages, PAGE_TOKENS * self.layout.token_size
         self.cache = lazy_zeros(cache_shape, np.float32, huge_pages=True)
         states_shape = size.groups.num_states, self.layout.state_size
         self.states = lazy_zeros(states_shape, np.float32, huge_pages=True)
@@ -39,29 +39,28 @@ class CpuBackend(Recorder, Backend):
         self._program = self.table.finish()
         vocab_size = self.shape.vocab_size
         scratch_floats = max(sampler.scratch_floats(vocab_size), self.table.scratch_floats())
-        threads = Threads(threads_for(self.config), scratch_floats)
+        threads = Threads(self.thread_count, scratch_floats)
         is_only_rank = self.communicator.size == 1
         self._interpreter = Interpreter(threads, tables, polls_interrupts=is_only_rank)
         if not self.shape.pooler:
             self._sampler = sampler.Sampler(threads, tables, vocab_size)
 
     def launch(self, batch: Batch) -> Finished[Samples]:
-        arrays = StepArrays.from_batch(batch, self.queries_per_kv_head)
-        self._run_program(batch, arrays)
+        self._run_program(batch)
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for first in range(0, len(batch.output_rows), _LOGIT_ROWS):
             part = replace(batch, output_rows=batch.output_rows[first : first + _LOGIT_ROWS])
             if first:  # the program ends with the LM head, so it has made the first part's logits
                 head = self._program[-1:].copy()
                 head["source"] += 4 * first * head["source_stride"]
-                self._interpreter.run(head, part, arrays._replace(output_rows=part.output_rows))
+                self._interpreter.run(head, part)
             if batch.is_interrupted():
                 break
             self._sampler.sample(self._gather_logits(len(part.output_rows)), part, samples, first)
         return Finished(None if batch.is_interrupted() else samples)
 
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
-        self._run_program(batch, StepArrays.from_batch(batch, self.queries_per_kv_head))
+        self._run_program(batch)
         vectors = self._outputs.memory[: len(batch.output_rows), : self._outputs.width]
         return Finished(None if batch.is_interrupted() else vectors.copy())
 
@@ -77,13 +76,13 @@ class CpuBackend(Recorder, Backend):
             operation.QUANTIZED: "int8",
         }
         used = " and ".join(sorted({names.get(each, "float32") for each in formats}))
-        return f"{used} arithmetic and a {self.arithmetic.cache_name} KV cache"
+        return f"{used} arithmetic and a {self.arithmetic.cache} KV cache"
 
     def retire_blocks(self, blocks: list[int]) -> None:
         give_back(self.cache, blocks, self.block_bytes(is_state=False))
 
     def describe_device(self) -> str:
-        return f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {np.__version__}"
+        return f"{describe_compiler()} {np.__version__}"
 
     def export_block(self, block: int, is_state: bool, target: Bytes) -> None:
         target[:] = self._bytes_of(block, is_state)
@@ -102,17 +101,17 @@ class CpuBackend(Recorder, Backend):
         logits = self.table.buffer(head.outputs, only_output_rows=True, max_rows=_LOGIT_ROWS)
         return products.multiply(self.table, kind, hidden, head, logits, Epilogue(cap=cap or 0.0))
 
-    def _run_program(self, batch: Batch, arrays: StepArrays) -> None:
+    def _run_program(self, batch: Batch) -> None:
         """Run the whole program, pausing at each all-reduce."""
         done = 0
         for end, memory, only_output_rows in self.all_reduces:
-            self._interpreter.run(self._program[done:end], batch, arrays)
+            self._interpreter.run(self._program[done:end], batch)
             rows = len(batch.output_rows if only_output_rows else batch.slots)
             self.communicator.all_reduce(memory[:rows])
             done = end
             if batch.is_interrupted():  # with several ranks, all stop here together
                 return
-        self._interpreter.run(self._program[done:], batch, arrays)
+        self._interpreter.run(self._program[done:], batch)
 
     def _gather_logits(self, rows: int) -> Floats:
         """Return padded rows of logits for the whole vocabulary, from all ranks."""

@@ -6,21 +6,21 @@ input, or two side by side where one instruction multiplies both: in int16, and 
 Quantized matrices have two planes instead, one for each strip of a panel (`quantized/layout.py`).
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu import rounding
 from camshaft.workers.backends.cpu.arithmetic import Arithmetic
+from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
 from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
+from camshaft.workers.backends.cpu.codegen.jit import kernel
 from camshaft.workers.backends.cpu.kernels.operation import (
     BFLOAT16,
     BFLOAT16_PAIRS,
@@ -30,9 +30,10 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     QUANTIZED,
 )
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
-from camshaft.workers.backends.cpu.quantized.packing import layout_for, write_strips
+from camshaft.workers.backends.cpu.quantized.packing import layout_for
+from camshaft.workers.backends.cpu.quantized.repacking import strip_writer
 from camshaft.workers.memory import lazy_zeros
-from camshaft.workers.weights.matrices import Quantized, Stored, Weight, count_inputs, join, stack
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight, count_inputs, stack
 
 Columns = NDArray[np.int64]  # [panels, TILE_WIDTH]: the output in each column, or -1 for padding
 
@@ -74,7 +75,9 @@ class PackedMatrix:
 class Packer:
     """Packs matrices one after another into large arenas, which can use huge pages."""
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, threads: int = 1) -> None:
+        self._thread_count = threads
+        self._threads = ThreadPoolExecutor(threads)  # numpy and the kernels release the GIL
         self._arithmetic = arithmetic
         self._arena = np.empty(0, np.uint8)  # what is left of the latest one
 
@@ -90,41 +93,54 @@ class Packer:
         packed = []
         first_output = 0
         for weight in joined:
-            outputs, columns = _choose_columns(len(weight), is_gated and len(joined) == 1, experts)
-            if isinstance(weight, Quantized):
+            rows = sum(map(len, weight)) if isinstance(weight, list) else len(weight)
+            outputs, columns = _choose_columns(rows, is_gated and len(joined) == 1, experts)
+            if isinstance(weight, list):
                 panels = self._pack_quantized(weight, columns, outputs)
             else:
                 panels = self._pack_floats(weight, columns, outputs)
             if bias is not None:
                 panels = replace(panels, bias=_by_column(bias[first_output:], columns))
             packed.append(panels)
-            first_output += len(weight)
+            first_output += rows
         return PackedMatrix(packed, count_inputs(parts[0]))
 
-    def _join_like_types(self, parts: list[Stored]) -> list[Stored]:
+    def _join_like_types(self, parts: list[Stored]) -> list[Weight | list[Quantized]]:
+        """Join neighbouring floats. Quantized parts of one type are only listed, to save a copy."""
+
         def kept_encoding(part: Stored) -> object:
             if isinstance(part, Quantized) and not self._arithmetic.expands_quantized:
                 return part.encoding
             return None
 
-        joined: list[Stored] = []
+        joined: list[Weight | list[Quantized]] = []
         for encoding, alike in groupby(parts, kept_encoding):
             run = list(alike)
             if encoding:
-                joined.append(join(run))
+                joined.append([part for part in run if isinstance(part, Quantized)])
             elif self._arithmetic.linear == "int8":
-                joined.append(rounding.to_int8(stack(run)))
+                joined.append([rounding.to_int8(stack([part]), self._in_parallel) for part in run])
             else:
                 joined.append(stack(run))
         return joined
 
-    def _pack_quantized(self, weight: Quantized, columns: Columns, outputs: int) -> Panels:
-        layout = layout_for(weight.scheme)
-        blocks = weight.stored_inputs // BLOCK
+    def _in_parallel(self, work: Callable[[slice], None], count: int) -> None:
+        """Call `work` with a slice of range(count) on each thread."""
+        size = -(-count // self._thread_count)
+        list(self._threads.map(work, [slice(n, n + size) for n in range(0, count, size)]))
+
+    def _pack_quantized(self, parts: list[Quantized], columns: Columns, outputs: int) -> Panels:
+        layout = layout_for(parts[0].scheme)
+        blocks = parts[0].stored_inputs // BLOCK
         planes = self._allocate(2, len(columns), layout.strip_bytes(blocks))
-        with ThreadPoolExecutor(len(planes)) as threads:  # numpy releases the GIL
-            list(threads.map(partial(write_strips, weight), np.hsplit(columns, 2), planes))
-        first = weight.inputs.start
+        write = strip_writer(parts)
+
+        def fill(panels: slice) -> None:
+            for rows, plane in zip(np.hsplit(columns[panels], 2), planes, strict=True):
+                write(rows, plane[panels])
+
+        self._in_parallel(fill, len(columns))
+        first = parts[0].inputs.start
         return Panels(planes, QUANTIZED, outputs, layout=layout, blocks=blocks, first_input=first)
 
     def _pack_floats(self, weight: Weight, columns: Columns, outputs: int) -> Panels:
@@ -133,7 +149,7 @@ class Packer:
         scales = None
         if self._arithmetic.linear == "int16":
             weight_format = INT16_PAIRS
-            weight, row_scales = rounding.to_int16(weight)
+            weight, row_scales = rounding.to_int16(weight, self._in_parallel)
             scales = _by_column(row_scales, columns)
         elif self._arithmetic.linear == "bfloat16" and weight_format == BFLOAT16:
             weight_format = BFLOAT16_PAIRS
@@ -144,14 +160,13 @@ class Packer:
         order = columns[:, _INTERLEAVED].copy() if weight_format == BFLOAT16 else columns
         turns = -(-depth // STREAMS)  # a panel's rows in each plane
         planes = self._allocate(STREAMS, len(columns), turns * TILE_WIDTH * weight.itemsize)
-        word = f"uint{8 * weight.itemsize}"
-        kind = getattr(types, word)
-        gather = compile_entry(
-            _gather_panels, kind[:, ::1], types.int64[:, ::1], types.int64, kind[:, :, ::1]
-        )
-        for stream, plane in enumerate(planes):
-            panels = plane.view(word).reshape(len(columns), turns, TILE_WIDTH)
-            gather(weight.view(word), order, stream, panels)
+        rows = np.ascontiguousarray(weight).view(np.uint8)
+
+        def fill(panels: slice) -> None:
+            for stream, plane in enumerate(planes):
+                _gather_plane(_Plane(rows, order[panels], plane[panels]), stream, weight.itemsize)
+
+        self._in_parallel(fill, len(columns))
         return Panels(planes, weight_format, outputs, scales=scales)
 
     def _allocate(self, planes: int, panels: int, panel_bytes: int) -> NDArray[np.uint8]:
@@ -180,9 +195,25 @@ def _by_column(values: Weight, columns: Columns) -> NDArray[np.float32]:
     return np.where(columns >= 0, values.astype(np.float32)[columns], np.float32(0))
 
 
+class _Plane(NamedTuple):
+    rows: Annotated[Array, np.uint8, 2]
+    columns: Annotated[Array, np.int64, 2]
+    panels: Annotated[Array, np.uint8, 2]
+
+
+@Entry
+def _gather_plane(plane: _Plane, stream: int, item_bytes: int) -> None:
+    rows, columns, panels = plane
+    if item_bytes == 2:
+        _gather_panels(rows.view(np.uint16), columns, stream, panels.view(np.uint16))
+    else:
+        _gather_panels(rows.view(np.uint32), columns, stream, panels.view(np.uint32))
+
+
+@kernel
 def _gather_panels(words: Any, columns: Any, stream: int, panels: Any) -> None:
-    """Fill one plane with every STREAMS-th input, transposed. numba compiles this."""
-    turns = min(panels.shape[1], (words.shape[1] - stream + STREAMS - 1) // STREAMS)
+    """Fill one plane with every STREAMS-th input, transposed."""
+    turns = min(panels.shape[1] // TILE_WIDTH, (words.shape[1] - stream + STREAMS - 1) // STREAMS)
     for panel in range(len(columns)):
         for first in range(0, turns, 64):  # as much of the panel as stays in the L1 cache
             for column in range(TILE_WIDTH):
@@ -190,6 +221,6 @@ def _gather_panels(words: Any, columns: Any, stream: int, panels: Any) -> None:
                 if row < 0:
                     continue
                 source = words[row, STREAMS * first + stream :: STREAMS]
-                target = panels[panel, first:, column]
+                target = panels[panel, first * TILE_WIDTH + column :: TILE_WIDTH]
                 for turn in range(min(64, turns - first)):
                     target[turn] = source[turn]

@@ -1,6 +1,6 @@
 """Records multiplications by packed matrices, with the rounding that their inputs need."""
 
-from camshaft.workers.backends.cpu.codegen import amx
+from camshaft.workers.backends.cpu.codegen import amx, tile
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, TILE_WIDTH
 from camshaft.workers.backends.cpu.kernels import amx_int16, operation
 from camshaft.workers.backends.cpu.kernels.experts import (
@@ -30,6 +30,13 @@ from camshaft.workers.backends.interface import Activation, Experts
 AMX_MIN_ROWS = 48
 _NO_EPILOGUE = Epilogue()
 _DENSE = Routing()
+_TILE_FORMATS = {
+    operation.FLOAT32: "float32",
+    operation.FLOAT16: "float16",
+    operation.BFLOAT16: "bfloat16",
+    operation.INT16_PAIRS: "int16 pairs",
+    operation.BFLOAT16_PAIRS: "bfloat16 pairs",
+}
 
 
 def multiply(
@@ -41,17 +48,23 @@ def multiply(
     epilogue: Epilogue = _NO_EPILOGUE,
     routing: Routing = _DENSE,
 ) -> Buffer:
-    first_output = 0
-    for part in matrix.parts:  # each overwrites the padding that the last one wrote
+    inputs = []
+    for part in matrix.parts:
         described = describe_matrix(part)._replace(amx=_describe_for_amx(part, kind, epilogue))
         # Rounding comes before scattering, so that each row is rounded only once.
         source = _round(table, x, part, described)
         if source.rows_per_token < target.rows_per_token:
             copies = table.like(target, source.width)
             source = table.record(operation.SCATTER, source, copies, ExpertArguments(routing))
-        arguments = LinearArguments(described, epilogue, routing)
-        table.record(kind, source, target, arguments, target_column=first_output)
+        inputs.append((source, LinearArguments(described, epilogue, routing)))
+    first_output = 0
+    joins_stage = False
+    for part, (source, arguments) in zip(matrix.parts, inputs, strict=True):
+        table.record(kind, source, target, arguments, 0, first_output, joins_stage)
         first_output += part.outputs
+        joins_stage = (
+            part.outputs % TILE_WIDTH == 0
+        )  # or the next must overwrite this one's padding
     return target
 
 
@@ -115,11 +128,12 @@ def describe_matrix(part: Panels) -> Matrix:
         weight_format=part.weight_format,
         panels=part.planes.shape[1],
         plane_stride=part.planes.strides[0] // 4,
+        panel_words=part.planes.shape[2] // 4,
         weight_scales=address(part.scales),
         bias=address(part.bias),
     )
     if not (layout := part.layout):
-        return matrix
+        return matrix._replace(multiply=tile.multiply_for(_TILE_FORMATS[part.weight_format]))
     quantized = QuantizedMatrix(
         blocks=part.blocks,
         first_input=part.first_input,

@@ -7,16 +7,30 @@ import numpy as np
 from camshaft.config import EngineConfig
 from camshaft.protocol.cache_groups import CacheGroups
 from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
+from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS, state_words
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
-from camshaft.workers.backends.cpu.kernels import delta_rule, kv_cache, operation, rowwise
-from camshaft.workers.backends.cpu.kernels.attention import AttentionArguments
+from camshaft.workers.backends.cpu.kernels import (
+    attention_plan,
+    delta_rule,
+    kv_cache,
+    operation,
+    rowwise,
+)
+from camshaft.workers.backends.cpu.kernels.attention import (
+    NO_WINDOW,
+    AttentionArguments,
+    kernels_for,
+)
 from camshaft.workers.backends.cpu.kernels.embedding import EmbedArguments
 from camshaft.workers.backends.cpu.kernels.linear import Epilogue, Matrix
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
+from camshaft.workers.backends.cpu.placement import place_worker
 from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
 from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
+from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.matrices import Stored, Weight, stack
 
@@ -44,16 +58,19 @@ class Recorder(Ops):
         cache_groups: CacheGroups,
     ) -> None:
         super().__init__(config, shape, communicator, cache_groups)
+        self.thread_count = threads_for(config)
+        place_worker(self.shard)
         self.arithmetic = choose_arithmetic(config)
-        self._packer = Packer(self.arithmetic)
+        self._packer = Packer(self.arithmetic, self.thread_count)
         self._exact_packer = Packer(self.arithmetic._replace(linear="float32"))
         self.table = Table(config.max_num_batched_tokens)
         self.all_reduces: list[AllReduce] = []
-        self.queries_per_kv_head: list[int] = []  # the distinct values among the layers
+        # By the shape of a layer's attention, its plan's two lists
+        self._plans: dict[tuple[int, ...], Floats] = {}
+        self._parts = lazy_zeros((attention_plan.PARTS_WORDS,), np.float32)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        page_words = kv_cache.page_words(head_dim, self.arithmetic.cache_format)
-        return kv_heads * page_words // kv_cache.PAGE_TOKENS
+        return kv_heads * self.arithmetic.page_layout(head_dim).size // (4 * PAGE_TOKENS)
 
     def head_state_size(self, key_dim: int, value_dim: int, taps: int) -> int:
         return delta_rule.head_sizes(key_dim, value_dim, taps + self.max_drafts).whole
@@ -136,11 +153,15 @@ class Recorder(Ops):
 
     def attend(self, qkv: Buffer, angles: Buffer | None, attention: Attention) -> Buffer:
         place = self.layout.kv[attention.layer]
+        page = self.arithmetic.page_layout(attention.head_dim)
         cache = kv_cache.LayerCache(
-            start=address(self.cache[0, kv_cache.PAGE_TOKENS * place.offset :]),
+            start=address(self.cache[0, PAGE_TOKENS * place.offset :]),
             page_stride=self.cache.shape[1],
-            head_stride=kv_cache.page_words(attention.head_dim, self.arithmetic.cache_format),
-            format=self.arithmetic.cache_format,
+            head_stride=page.size // 4,
+            item_bytes=page.item_bytes,
+            is_integer=page.is_integer,
+            keys_start=page.keys_start // 4,
+            values_start=page.values_start // 4,
             block_size=self.config.block_size,
             group=place.group,
             groups=self.cache_groups.count,
@@ -158,20 +179,29 @@ class Recorder(Ops):
         )
         self.table.record(operation.STORE_KV, angles or qkv, qkv, store_arguments)
 
-        queries_per_kv_head = attention.heads // attention.kv_heads
-        if queries_per_kv_head not in self.queries_per_kv_head:
-            self.queries_per_kv_head.append(queries_per_kv_head)
+        shape = attention.heads, attention.kv_heads, attention.head_dim, attention.window
+        is_first_with_plan = shape not in self._plans
+        if is_first_with_plan:
+            queries = self.config.max_num_batched_tokens * attention.heads
+            words = attention_plan.list_words(queries, self.thread_count)
+            self._plans[shape] = lazy_zeros((2, words), np.float32)
+        items, merges = self._plans[shape]
         arguments = AttentionArguments(
             cache=cache,
+            kernels=kernels_for(page),
+            plan=attention_plan.Plan(address(items), address(merges), address(self._parts)),
+            is_first_with_plan=is_first_with_plan,
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
+            state_words=state_words(attention.head_dim),
             scale=attention.scale,
-            window=attention.window,
-            query_split=self.queries_per_kv_head.index(queries_per_kv_head),
+            window=attention.window or NO_WINDOW,
+            segment=attention_plan.segment_tokens(attention.window or NO_WINDOW),
         )
         target = self.table.buffer(attention.heads * attention.head_dim)
-        return self.table.record(operation.ATTEND, qkv, target, arguments)
+        self.table.record(operation.ATTEND, qkv, target, arguments)
+        return self.table.record(operation.MERGE_SEGMENTS, target, target, arguments)
 
     def delta_rule(self, projected: Buffer, rule: DeltaRule) -> Buffer:
         arguments = delta_rule.DeltaRuleArguments(

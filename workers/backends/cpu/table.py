@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.kernels.dispatch import kernel_for
 from camshaft.workers.backends.cpu.kernels.operation import OPERATION, Arguments, Header, encode
 from camshaft.workers.memory import lazy_zeros
 
@@ -73,6 +74,7 @@ class Table:
         arguments: Arguments = (),
         source_column: int = 0,
         target_column: int = 0,
+        joins_stage: bool = False,
     ) -> Buffer:
         """Append an operation that reads and writes from the given columns on. Return `target`."""
         header = Header(
@@ -86,6 +88,8 @@ class Table:
             target=address(target.memory[0, target_column:]),
             target_stride=target.memory.shape[1],
             target_width=target.width,
+            kernel=kernel_for(kind).address,
+            joins_stage=joins_stage,
         )
         self.operations.append((header, arguments))
         target.rounded.clear()

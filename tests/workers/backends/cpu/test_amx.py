@@ -2,12 +2,12 @@
 
 import random
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
+from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import Arithmetic
 from camshaft.workers.backends.cpu.codegen import amx
@@ -16,8 +16,9 @@ from camshaft.workers.backends.cpu.codegen.native import Function, compile_funct
 from camshaft.workers.backends.cpu.kernels import amx_int16, operation
 from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.packing import Packer
-from camshaft.workers.backends.cpu.program import Interpreter, StepArrays
+from camshaft.workers.backends.cpu.program import Interpreter
 from camshaft.workers.backends.cpu.table import Table
+from camshaft.workers.slots import SlotTables
 from tests.support.gguf_models import random_matrix, save_quantized_model
 from tests.support.models import FAMILIES
 from tests.support.processes import CHECKOUT, run
@@ -54,7 +55,7 @@ def assert_same_bits(monkeypatch):
 
 
 def pack(weights, linear="int16"):
-    packer = Packer(Arithmetic(linear, operation.FLOAT16, expands_quantized=False))
+    packer = Packer(Arithmetic(linear, "int16", expands_quantized=False))
     return packer.pack([weights], bias=None, is_gated=False)
 
 
@@ -66,13 +67,10 @@ def multiply(values, matrix):
     x.memory[:, :inputs] = values
     result = products.multiply(table, operation.LINEAR, x, matrix, table.buffer(matrix.outputs))
 
-    column = np.zeros(rows, np.int32)
-    grid = np.zeros((1, 1), np.int32)
-    arrays = StepArrays(*[grid if name == "states" else column for name in StepArrays._fields])
-    tables = SimpleNamespace(tokens=grid, blocks=grid)
-    batch = SimpleNamespace(interruptions=SimpleNamespace(signals=np.zeros(16, np.int64)))
-    interpreter = Interpreter(Threads(1, table.scratch_floats()), tables, polls_interrupts=False)
-    interpreter.run(table.finish(), batch, arrays)
+    batch = BatchBuilder()
+    batch.add(0, 0, rows, [])
+    threads = Threads(1, table.scratch_floats())
+    Interpreter(threads, SlotTables(1, 16, 16), False).run(table.finish(), batch.build())
     return result.memory[:, : matrix.outputs].copy()
 
 

@@ -91,13 +91,13 @@ def test_values_beyond_float16_stay_finite(tmp_path):
 @pytest.mark.real_model
 @pytest.mark.parametrize(
     ("settings", "most"),
-    [({}, 0.001), ({"quantization": "int8"}, 0.02)],
+    [({}, 0.001), ({"quantization": "int8"}, 0.02), ({"kv_cache_dtype": "int8"}, 0.005)],
 )
 @pytest.mark.long
 def test_the_cost_to_the_real_models_perplexity(settings, most):
     from pydoc_data.topics import topics
 
-    with LLM(REAL_MODEL, kv_cache_dtype="float16", **settings) as llm:
+    with LLM(REAL_MODEL, **settings) as llm:
         prompt = llm.generate(topics["objects"], SamplingParams(max_tokens=1))[0].prompt_token_ids
         found = scores(llm, prompt)
     exact = reference_logprobs(load_reference(REAL_MODEL), prompt)[range(len(found)), prompt[1:]]

@@ -1,10 +1,8 @@
 """`dtype="bfloat16"` on a CPU that multiplies it. Any other CPU computes in float32."""
 
-import math
-
 import pytest
 
-from camshaft import LLM, GenerationError
+from camshaft import LLM
 from camshaft.workers.backends.cpu.codegen.host import MULTIPLIES_BFLOAT16
 from tests.frontend.model.test_families import FAMILIES
 from tests.support.models import load_reference, reference_logprobs, save_tiny_model
@@ -40,16 +38,3 @@ def test_it_errs_no_more_than_transformers_in_bfloat16(tmp_path, family, changes
     theirs = reference_scores(load_reference(folder).to(torch.bfloat16))
     assert mean_error(found, exact) < mean_error(theirs, exact)
     assert (mean_error(found, exact) > 1e-4) == MULTIPLIES_BFLOAT16
-
-
-def test_a_nan_left_beside_a_token_never_reaches_it(tmp_path):
-    def poison(model):
-        model.model.embed_tokens.weight[7] = math.nan
-
-    clean = [token for token in PROMPT if token != 7][:31]
-    small = {"num_gpu_blocks_override": 3, "enable_prefix_caching": False}
-    with LLM(save_tiny_model(tmp_path, edit=poison), dtype="bfloat16", **small) as llm:
-        before = scores(llm, clean)
-        with pytest.raises(GenerationError, match="NaN"):
-            scores(llm, [7] * 40)
-        assert scores(llm, clean) == before

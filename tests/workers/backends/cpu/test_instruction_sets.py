@@ -154,7 +154,7 @@ def compile_for_arm(first_core, second_core, uses_sdot):
     arm = binding.Target.from_triple("aarch64-unknown-linux-gnu")
     with (
         mock.patch.object(binding.Target, "from_default_triple", lambda: arm),
-        mock.patch.object(binding, "get_host_cpu_name", lambda: "generic"),
+        mock.patch.object(native, "CPU_NAME", "generic"),
     ):
         machine = native._host_machine()
     function = native.Function(

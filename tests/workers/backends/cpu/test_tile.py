@@ -9,16 +9,12 @@ import pytest
 from tests.support.processes import CHECKOUT, run
 
 PROGRAM = """
-import numba
-from camshaft.workers.backends.cpu.codegen import tile
-from camshaft.workers.backends.cpu.codegen.simd import floats
+from camshaft.workers.backends.cpu.codegen import formats, native, tile
 
-@numba.njit((numba.int64,))
-def multiply(n):
-    p = floats(n)
-    tile.multiply_int16_pairs(6, n, (p, n), (p, p, n, n), (p, n), ((p, p, p, p), n, n))
-
-print(*multiply.inspect_asm().values())
+machine = native._host_machine()
+machine.emit_object = lambda module: machine.emit_assembly(module).encode()
+function = native.Function(tile.emit_multiply, (formats.BY_NAME["int16 pairs"],), 10)
+print(native.emit_object([function], machine).decode())
 """
 
 

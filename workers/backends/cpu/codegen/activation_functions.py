@@ -2,13 +2,8 @@
 
 from typing import Any
 
-from camshaft.workers.backends.cpu.codegen.simd import (
-    VECTOR,
-    constant,
-    emit_exp,
-    emit_multiply_add,
-    instruction,
-)
+from camshaft.workers.backends.cpu.codegen.jit import instruction
+from camshaft.workers.backends.cpu.codegen.simd import constant, emit_exp, emit_multiply_add
 
 # GELU is x * sigmoid(x * P(x**2)) to within 7e-8. These are P's coefficients, from the highest.
 _GELU_SERIES = (
@@ -43,6 +38,6 @@ def emit_soft_cap(builder: Any, x: Any, cap: Any, two_over_cap: Any) -> Any:
     return builder.fadd(builder.fmul(cap, tanh), builder.fsub(x, x))
 
 
-gelu = instruction(VECTOR(VECTOR))(emit_gelu)
-swish = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_swish)
-soft_cap = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_soft_cap)
+gelu = instruction("vector(vector)")(emit_gelu)
+swish = instruction("vector(vector, vector, vector)")(emit_swish)
+soft_cap = instruction("vector(vector, vector, vector)")(emit_soft_cap)

@@ -11,20 +11,14 @@ panel into scratch memory in the form that AMX loads, and `multiply` then uses i
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
 
+from camshaft.workers.backends.cpu.codegen.jit import instruction
 from camshaft.workers.backends.cpu.codegen.native import (
     at,
     store_at,
 )
-from camshaft.workers.backends.cpu.codegen.registers import rolled_loop
-from camshaft.workers.backends.cpu.codegen.simd import (
-    I64,
-    INTS,
-    emit_prefetch,
-    instruction,
-)
+from camshaft.workers.backends.cpu.codegen.registers import allocate, rolled_loop, variable
+from camshaft.workers.backends.cpu.codegen.simd import I64, INTS, emit_prefetch
 
 ROWS = 16  # in a tile register
 ROW_BYTES = 64
@@ -63,10 +57,10 @@ def _assemble(builder: Any, text: str, *values: Any) -> None:
     builder.asm(kind, text, ",".join(["r"] * len(values) + ["~{memory}"]), values, True)
 
 
-@instruction(types.none(types.int64))
+@instruction("none(int64)")
 def configure(builder: Any, inputs: Any) -> None:
     """Shape this thread's tile registers for products over `inputs` bytes at a time."""
-    config = cgutils.alloca_once(builder, INTS)
+    config = allocate(builder, INTS)
     store_at(builder, config, INTS([1] + [0] * 15))  # palette 1
     quads = builder.udiv(inputs, I64(4))
     for registers, rows, width in (
@@ -82,7 +76,7 @@ def configure(builder: Any, inputs: Any) -> None:
     _assemble(builder, "ldtilecfg ($0)", config)
 
 
-@instruction(types.none())
+@instruction("none()")
 def release(builder: Any) -> None:
     """Clear the tile registers, so that context switches needn't save their 8 KB."""
     _assemble(builder, "tilerelease")
@@ -137,7 +131,7 @@ class Prefetcher:
         self._lines = builder.add(lines, I64(1))
         spacing = builder.udiv(given.prefetch_bytes, builder.mul(parts, self._lines))
         self._spacing = builder.add(spacing, I64(1))
-        self._offset = cgutils.alloca_once_value(builder, I64(0))
+        self._offset = variable(builder, I64(0))
 
     def emit_part(self) -> None:
         builder = self._builder

@@ -1,25 +1,45 @@
 """Atomic counters and spin-waiting for numba kernels. A counter is given by its address."""
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
-from camshaft.workers.backends.cpu.codegen.simd import I32, I64, call_llvm, instruction
+from camshaft.workers.backends.cpu.codegen.jit import instruction
+from camshaft.workers.backends.cpu.codegen.simd import I32, I64, call_llvm
 
 
-@instruction(types.int64(types.int64, types.int64))
+@instruction("int64(int64, int64)")
 def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
 
 
-@instruction(types.int64(types.int64))
+@instruction("int64(int64)")
 def load_acquire(builder: Any, address: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8, typ=I64)
 
 
-@instruction(types.none())
+@instruction("none(int64, int64)")
+def store_release(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, builder.inttoptr(address, I64.as_pointer()), "release", 8)
+
+
+def _futex(operation: int) -> Callable[..., None]:
+    number = 202 if platform.machine() == "x86_64" else 98
+
+    @instruction("none(int64, int64)")
+    def call(builder: Any, address: Any, value: Any) -> None:
+        call_llvm(builder, "syscall", I64, I64(number), address, I64(operation), value, I64(0))
+
+    return call
+
+
+futex_wait = _futex(128)  # sleeps, unless the 32 bits at the address differ from the value
+futex_wake = _futex(129)  # wakes up to so many threads
+
+
+@instruction("none()")
 def spin_hint(builder: Any) -> None:
     if platform.machine() == "x86_64":
         call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
@@ -27,6 +47,6 @@ def spin_hint(builder: Any) -> None:
         call_llvm(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
 
 
-@instruction(types.none())
+@instruction("none()")
 def yield_core(builder: Any) -> None:
     call_llvm(builder, "sched_yield", I32)

@@ -10,6 +10,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     BF16,
     FLOAT16_BITS,
     FLOATS,
+    I32,
     INTS,
     SHORTS,
     call_llvm,
@@ -46,7 +47,7 @@ def _widen_bfloat16(builder: Any, low: Any, high: Any) -> list[Any]:
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
-def _multiply_add_int16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
+def multiply_add_int16_pairs(builder: Any, words: Any, weights: Any, sums: Any) -> Any:
     if BYTE_DOT == "vnni":
         # In assembly, because on Intel LLVM splits this instruction in two, which halves the rate.
         binding.initialize_native_asmparser()
@@ -54,8 +55,13 @@ def _multiply_add_int16_pairs(builder: Any, words: Any, weights: Any, sums: Any)
         kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
         constraints = "=v,0,v,v" if LANES == 16 else "=x,0,x,x"
         return builder.asm(kind, text, constraints, [sums, words, weights], False)
-    pairs = (builder.bitcast(vector, SHORTS) for vector in (weights, words))
-    products = call_x86(builder, "pmadd.wd", INTS, *pairs)
+    pairs = [builder.bitcast(vector, SHORTS) for vector in (weights, words)]
+    if BYTE_DOT == "pairs":
+        products = call_x86(builder, "pmadd.wd", INTS, *pairs)
+    else:
+        wide = builder.mul(*(builder.sext(each, ir.VectorType(I32, 2 * LANES)) for each in pairs))
+        halves = (INTS(list(range(first, 2 * LANES, 2))) for first in range(2))
+        products = builder.add(*(builder.shuffle_vector(wide, wide, half) for half in halves))
     return builder.bitcast(builder.add(builder.bitcast(sums, INTS), products), FLOATS)
 
 
@@ -68,9 +74,11 @@ def _ints_to_floats(builder: Any, sums: Any) -> Any:
     return builder.sitofp(builder.bitcast(sums, INTS), FLOATS)
 
 
-FLOAT32 = Format(TILE_WIDTH, _widen_float32)
-FLOAT16 = Format(LANES, _widen_float16)
-BFLOAT16 = Format(LANES, _widen_bfloat16)
-# In the next two, each row holds two inputs side by side.
-INT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_int16_pairs, _ints_to_floats)
-BFLOAT16_PAIRS = Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs)
+BY_NAME = {
+    "float32": Format(TILE_WIDTH, _widen_float32),
+    "float16": Format(LANES, _widen_float16),
+    "bfloat16": Format(LANES, _widen_bfloat16),
+    # In these two, each row holds two inputs side by side.
+    "int16 pairs": Format(TILE_WIDTH, _widen_float32, multiply_add_int16_pairs, _ints_to_floats),
+    "bfloat16 pairs": Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs),
+}

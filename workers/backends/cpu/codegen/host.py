@@ -1,11 +1,11 @@
 """Detects the CPU's features, and derives the kernels' sizes and instructions from them."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 
-import numba
-from numba.core.codegen import get_host_cpu_features
+from llvmlite import binding
 
 _ARCH_PRCTL = 158  # the system call's number on x86-64
 _ARCH_REQ_XCOMP_PERM = 0x1023
@@ -17,9 +17,9 @@ def _find_features() -> str:
 
     NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select an older instruction set, for testing.
     """
-    if numba.config.CPU_FEATURES is not None:
-        return str(numba.config.CPU_FEATURES)
-    features: str = get_host_cpu_features()
+    if (chosen := os.environ.get("NUMBA_CPU_FEATURES")) is not None:
+        return chosen
+    features: str = binding.get_host_cpu_features().flatten()
     return f"{features},+dotprod".lstrip(",") if _has_arm_dot_product() else features
 
 
@@ -47,6 +47,7 @@ def _enable_amx(features: str) -> str:
     return features if is_granted else features.replace("+amx", "-amx")
 
 
+CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
 FEATURES = _enable_amx(_find_features())
 _HAS = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _HAS_AVX512 = "avx512f" in _HAS
@@ -79,7 +80,7 @@ TILE_ROWS = 12 if _HAS_AVX512 else 6
 TILE_WIDTH = 2 * LANES
 # One iteration of a tile's loop, a *turn*, reads this many rows of its right operand, which may lie
 # far apart. A core reads memory about a quarter faster from four places at once than from one.
-STREAMS = 4  # the tuples of places to prefetch, in linear.py and attention.py, are this long
+STREAMS = 4
 
 
 def padded(width: int) -> int:

@@ -1,6 +1,6 @@
 """Compiles functions that are written wholly in LLVM IR, for kernels to call by address.
 
-numba compiles one kernel for all that any program may hold. Code that has many variants, of which
+numba compiles each kernel for all that any program may hold. Code that has many variants, of which
 a model needs few, is compiled here instead. Every argument is a 64-bit integer.
 """
 
@@ -8,15 +8,12 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from camshaft.workers.backends.cpu.codegen.host import FEATURES
-from camshaft.workers.backends.cpu.codegen.kernel_cache import cached_bytes
-from camshaft.workers.backends.cpu.codegen.simd import I64
+from camshaft.workers.backends.cpu.codegen import kernel_cache
+from camshaft.workers.backends.cpu.codegen.host import CPU_NAME, FEATURES
+from camshaft.workers.backends.cpu.codegen.jit import intrinsic
+from camshaft.workers.backends.cpu.codegen.simd import BYTE_POINTER, I64
 
 _engines: list[Any] = []  # each owns the memory that its code is in
 
@@ -30,12 +27,34 @@ class Function(NamedTuple):
 def compile_functions(key: str, functions: list[Function]) -> list[int]:
     """Compile the functions and return their addresses. `key` identifies the list in the cache."""
     name = "native-" + hashlib.sha256(key.encode()).hexdigest()[:16]
-    code = cached_bytes(name, lambda: emit_object(functions, _host_machine()))
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
+    if not (code := kernel_cache.read(name)):
+        kernel_cache.write(name, code := emit_object(functions, _host_machine()))
+    return load(code, len(functions))
+
+
+def load(code: bytes, functions: int) -> list[int]:
+    """Load an object file, and return the addresses of its `function_0`, `function_1` and so on."""
+    machine = _host_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return [engine.get_function_address(f"function_{n}") for n in range(len(functions))]
+    return [engine.get_function_address(f"function_{n}") for n in range(functions)]
+
+
+def emit_entry(optimized_ir: str) -> bytes:
+    """Turn what numba has made of an entry into an object file, without what it doesn't call."""
+    module = binding.parse_assembly(optimized_ir)
+    for function in module.functions:
+        if not function.is_declaration and function.name != "function_0":
+            function.linkage = "internal"
+    machine = _host_machine()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(
+        module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(1))
+    )
+    return bytes(machine.emit_object(module))
 
 
 def emit_object(functions: list[Function], machine: Any) -> bytes:
@@ -59,14 +78,15 @@ def _host_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    cpu = numba.config.CPU_NAME or binding.get_host_cpu_name()
     target = binding.Target.from_default_triple()
-    return target.create_target_machine(cpu, FEATURES, opt=3, reloc="pic", codemodel="small")
+    return target.create_target_machine(CPU_NAME, FEATURES, opt=3, reloc="pic", codemodel="small")
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def call_native(typing_context: Any, *kinds: Any) -> Any:
     """In a kernel, `call_native(address, *arguments)` calls a function that was compiled here."""
+    from numba import types
+    from numba.core import cgutils
 
     def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
         given = zip(cgutils.unpack_tuple(builder, packed[0]), call.args[0], strict=True)
@@ -86,7 +106,7 @@ def call_native(typing_context: Any, *kinds: Any) -> Any:
 def at(builder: Any, start: Any, *offsets: int | tuple[Any, int]) -> Any:
     """Return a pointer to `start` plus the offsets, each of which is bytes or (count, size)."""
     convert = builder.inttoptr if start.type == I64 else builder.bitcast
-    place = convert(start, cgutils.voidptr_t)
+    place = convert(start, BYTE_POINTER)
     for offset in offsets:
         size = I64(offset) if isinstance(offset, int) else builder.mul(offset[0], I64(offset[1]))
         place = builder.gep(place, [size])

@@ -8,13 +8,26 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from camshaft.workers.backends.cpu.codegen.host import VECTOR_IS_ONE_REGISTER
-from camshaft.workers.backends.cpu.codegen.simd import F32, I64, emit_splat
+from camshaft.workers.backends.cpu.codegen.simd import BYTE_POINTER, F32, I64, emit_splat
 
 # Rows 0 to 5 as (strides, times). An x86 address can add 1, 2 or 4 times a register for nothing.
 _ROW_OFFSETS = (1, 0), (1, 1), (1, 2), (3, 1), (1, 4), (5, 1)
+
+
+def allocate(builder: Any, kind: Any) -> Any:
+    """Make room on the stack. In the function's first block, LLVM can turn it into a register."""
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    place = builder.alloca(kind)
+    builder.position_at_end(block)
+    return place
+
+
+def variable(builder: Any, value: Any) -> Any:
+    builder.store(value, place := allocate(builder, value.type))
+    return place
 
 
 @contextmanager
@@ -92,7 +105,7 @@ class RowWalker:
         self._builder = builder
         self._bytes = {n: opaque(builder, builder.mul(stride, I64(4 * n))) for n in (1, 3, 5)}
         self._cursors = [
-            cgutils.alloca_once_value(builder, builder.gep(start, [builder.mul(stride, I64(row))]))
+            variable(builder, builder.gep(start, [builder.mul(stride, I64(row))]))
             for row in range(0, rows, len(_ROW_OFFSETS))
         ]
 
@@ -100,7 +113,7 @@ class RowWalker:
         builder = self._builder
         cursor, place = divmod(row, len(_ROW_OFFSETS))
         strides, times = _ROW_OFFSETS[place]
-        base = builder.bitcast(builder.load(self._cursors[cursor]), cgutils.voidptr_t)
+        base = builder.bitcast(builder.load(self._cursors[cursor]), BYTE_POINTER)
         start = builder.gep(base, [builder.mul(self._bytes[strides], I64(times))])
         return builder.gep(builder.bitcast(start, F32.as_pointer()), [I64(column)])
 

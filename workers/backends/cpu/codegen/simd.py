@@ -4,24 +4,13 @@ A vector is an LLVM vector of `LANES` float32 values, so LLVM picks the instruct
 Nothing here allows reassociation: a kernel's sums happen in the order in which it is written.
 """
 
-import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any
 
-import numba
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
 
 from camshaft.workers.backends.cpu.codegen.host import CONVERTS_FLOAT16, LANES
-
-# These exist only in compiled code, where numba infers them. The names are for the reader.
-Vector: TypeAlias = Any
-Pointer: TypeAlias = Any
-Record: TypeAlias = Any
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from camshaft.workers.backends.cpu.codegen.jit import instruction
 
 
 class _Bfloat16Type(ir.Type):  # type: ignore[misc]
@@ -32,6 +21,7 @@ class _Bfloat16Type(ir.Type):  # type: ignore[misc]
 
 
 I32, I64, F32, BF16 = ir.IntType(32), ir.IntType(64), ir.FloatType(), _Bfloat16Type()
+BYTE_POINTER = ir.IntType(8).as_pointer()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
 FLOAT16_BITS, _HALVES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
@@ -40,58 +30,15 @@ _AVX512_NAMES = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d", "pshuf.b":
 # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
 ROUNDER = 12582912.0
 
-# No reference counts, which threads would fight over, and no checks for division by zero.
-KERNEL_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-
-
-def kernel(function: Function) -> Function:
-    """Compile a function that only other kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **KERNEL_OPTIONS)(function))
-
-
-class _VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__("vector")
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
-
-
-VECTOR = _VectorType()
-FLOAT_POINTER = types.CPointer(types.float32)
-
-
-def instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn `emit(builder, *values)`, which writes LLVM IR, into something kernels can call."""
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, call: Any, packed: Any) -> Any:
-            given = zip(cgutils.unpack_tuple(builder, packed[0]), call.args[0], strict=True)
-            values = [
-                context.cast(builder, value, kind, wanted)
-                for (value, kind), wanted in zip(given, signature.args, strict=True)
-            ]
-            result = emit(builder, *values)
-            return context.get_dummy_value() if result is None else result
-
-        def resolve(typing_context: Any, *kinds: Any) -> Any:
-            return signature.return_type(types.StarArgTuple.from_types(kinds)), generate
-
-        resolve.__name__ = emit.__name__
-        return intrinsic(resolve)
-
-    return decorate
-
+LINE_WORDS = 16  # in a cache line
 
 # Pieces of IR
 
 
 def call_llvm(builder: Any, name: str, returns: Any, *values: Any) -> Any:
     kind = ir.FunctionType(returns, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    return builder.call(function, values)
 
 
 def call_x86(builder: Any, name: str, returns: Any, *values: Any) -> Any:
@@ -168,47 +115,38 @@ def _emit_to_float16(builder: Any, vector: Any) -> Any:
     return builder.trunc(builder.or_(sign, size), FLOAT16_BITS)
 
 
-def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+def emit_maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
-def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine all lanes. Every lane gets the result."""
     distance = LANES // 2
     while distance:
         partners = INTS([lane ^ distance for lane in range(LANES)])
         vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
         distance //= 2
-    return builder.extract_element(vector, I32(0))
+    return vector
 
 
 # Pointers: `floats(address)[i]` is a value, and `pointer + n` is n values further on.
 
 
-@instruction(FLOAT_POINTER(types.int64))
+@instruction("pointer(int64)")
 def floats(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, F32.as_pointer())
 
 
-def _view_as(kind: Any, element: Any) -> Callable[..., Any]:
-    return instruction(types.CPointer(kind)(FLOAT_POINTER))(
+def _view_as(kind: str, element: Any) -> Callable[..., Any]:
+    return instruction(f"CPointer({kind})(pointer)")(
         lambda builder, memory: builder.bitcast(memory, element.as_pointer())
     )
 
 
-as_pointers = _view_as(FLOAT_POINTER, F32.as_pointer())
-as_int32, as_int16 = _view_as(types.int32, I32), _view_as(types.int16, ir.IntType(16))
-
-
-@instruction(FLOAT_POINTER(FLOAT_POINTER, types.int64))
-def _advance(builder: Any, pointer: Any, count: Any) -> Any:
-    return builder.gep(pointer, [count])
-
-
-@overload(operator.add, strict=False)  # type: ignore[untyped-decorator]
-def _add_to_pointer(pointer: Any, count: Any) -> Any:
-    if pointer == FLOAT_POINTER and isinstance(count, types.Integer):
-        return lambda pointer, count: _advance(pointer, count)
-    return None
+as_pointers = _view_as("pointer", F32.as_pointer())
+as_int32 = _view_as("int32", I32)
+as_int16 = _view_as("int16", ir.IntType(16))
+as_int8 = _view_as("int8", ir.IntType(8))
 
 
 def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
@@ -217,7 +155,7 @@ def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
     A value that is too large becomes the largest float16, not infinity. A NaN stays a NaN.
     """
 
-    @instruction(types.none(FLOAT_POINTER, types.int64, VECTOR))
+    @instruction("none(pointer, int64, vector)")
     def store_float16(builder: Any, memory: Any, index: Any, vector: Any) -> None:
         for beyond, limit in ((">", constant(65504.0)), ("<", constant(-65504.0))):
             vector = builder.select(builder.fcmp_ordered(beyond, vector, limit), limit, vector)
@@ -233,38 +171,18 @@ def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
     return store_float16
 
 
-@instruction(types.none(FLOAT_POINTER, types.int64, types.float32))
-def store_one_bfloat16(builder: Any, memory: Any, index: Any, value: Any) -> None:
-    halves = builder.bitcast(memory, BF16.as_pointer())
-    builder.store(builder.fptrunc(value, BF16), builder.gep(halves, [index]))
+prefetch = instruction("none(pointer)")(emit_prefetch)
+
+# Vectors. They also take +, -, * and /.
+
+load = instruction("vector(pointer)")(emit_load)
+store = instruction("none(pointer, vector)")(emit_store)
+splat = instruction("vector(float32)")(emit_splat)
+multiply_add = instruction("vector(vector, vector, vector)")(emit_multiply_add)
+maximum = instruction("vector(vector, vector)")(emit_maximum)  # a NaN on the right comes through
 
 
-prefetch = instruction(types.none(FLOAT_POINTER))(emit_prefetch)
-
-# Vectors
-
-load = instruction(VECTOR(FLOAT_POINTER))(emit_load)
-store = instruction(types.none(FLOAT_POINTER, VECTOR))(emit_store)
-splat = instruction(VECTOR(types.float32))(emit_splat)
-multiply_add = instruction(VECTOR(VECTOR, VECTOR, VECTOR))(emit_multiply_add)
-maximum = instruction(VECTOR(VECTOR, VECTOR))(_emit_maximum)  # a NaN on the right comes through
-
-
-def _define_operator(symbol: Any, emit: Callable[..., Any]) -> None:
-    apply = instruction(VECTOR(VECTOR, VECTOR))(emit)
-
-    @overload(symbol, strict=False)  # type: ignore[untyped-decorator]
-    def on_vectors(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if left == right == VECTOR else None
-
-
-_define_operator(operator.add, ir.IRBuilder.fadd)
-_define_operator(operator.sub, ir.IRBuilder.fsub)
-_define_operator(operator.mul, ir.IRBuilder.fmul)
-_define_operator(operator.truediv, ir.IRBuilder.fdiv)
-
-
-@instruction(types.none(FLOAT_POINTER, VECTOR))
+@instruction("none(pointer, vector)")
 def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
     """Round each lane to the nearest integer, and store it."""
     rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
@@ -272,39 +190,34 @@ def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), 4)
 
 
-@instruction(types.none(FLOAT_POINTER, VECTOR))
+@instruction("none(pointer, vector)")
 def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
     """Round each lane to the nearest bfloat16, and store it."""
     narrow = ir.VectorType(BF16, LANES)
     builder.store(builder.fptrunc(vector, narrow), builder.bitcast(pointer, narrow.as_pointer()), 4)
 
 
-@instruction(VECTOR(VECTOR))
-def first_of_pairs(builder: Any, pairs: Any) -> Any:
-    """Widen the first of the two bfloat16 values that each lane holds."""
-    return builder.bitcast(builder.shl(builder.bitcast(pairs, INTS), int_constant(16)), FLOATS)
-
-
-@instruction(VECTOR(VECTOR, VECTOR, VECTOR))
+@instruction("vector(vector, vector, vector)")
 def where_at_most(builder: Any, values: Any, limit: Any, kept: Any) -> Any:
     """Return `kept` in the lanes where `values <= limit`, and zero in the others."""
     return builder.select(builder.fcmp_ordered("<=", values, limit), kept, constant(0.0))
 
 
-@instruction(types.boolean(VECTOR, VECTOR))
+@instruction("boolean(vector, vector)")
 def any_greater(builder: Any, left: Any, right: Any) -> Any:
     mask = builder.bitcast(builder.fcmp_ordered(">", left, right), ir.IntType(LANES))
     return builder.icmp_unsigned("!=", mask, mask.type(0))
 
 
-@instruction(types.float32(VECTOR))
+@instruction("float32(vector)")
 def sum_lanes(builder: Any, vector: Any) -> Any:
-    return _emit_fold(builder, vector, builder.fadd)
+    return builder.extract_element(emit_fold(builder, vector, builder.fadd), I32(0))
 
 
-@instruction(types.float32(VECTOR))
+@instruction("float32(vector)")
 def max_lane(builder: Any, vector: Any) -> Any:
-    return _emit_fold(builder, vector, lambda left, right: _emit_maximum(builder, left, right))
+    folded = emit_fold(builder, vector, lambda left, right: emit_maximum(builder, left, right))
+    return builder.extract_element(folded, I32(0))
 
 
 def emit_exp(builder: Any, x: Any) -> Any:
@@ -325,4 +238,4 @@ def emit_exp(builder: Any, x: Any) -> Any:
     return builder.select(underflows, constant(0.0), builder.fmul(series, two_to_the_n))
 
 
-exp = instruction(VECTOR(VECTOR))(emit_exp)
+exp = instruction("vector(vector)")(emit_exp)

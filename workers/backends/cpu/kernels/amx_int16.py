@@ -15,9 +15,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from numba import types
-from numba.core import cgutils
-
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.activation_functions import (
     emit_gelu,
@@ -26,6 +23,7 @@ from camshaft.workers.backends.cpu.codegen.activation_functions import (
 )
 from camshaft.workers.backends.cpu.codegen.amx import ROW_BYTES
 from camshaft.workers.backends.cpu.codegen.host import STREAMS, TILE_WIDTH
+from camshaft.workers.backends.cpu.codegen.jit import instruction
 from camshaft.workers.backends.cpu.codegen.native import (
     Function,
     at,
@@ -33,10 +31,9 @@ from camshaft.workers.backends.cpu.codegen.native import (
     load_at,
     store_at,
 )
-from camshaft.workers.backends.cpu.codegen.registers import interleave, rolled_loop
+from camshaft.workers.backends.cpu.codegen.registers import interleave, rolled_loop, variable
 from camshaft.workers.backends.cpu.codegen.simd import (
     F32,
-    FLOAT_POINTER,
     FLOATS,
     I64,
     INTS,
@@ -44,7 +41,6 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     constant,
     emit_prefetch,
     emit_splat,
-    instruction,
 )
 from camshaft.workers.backends.cpu.kernels.linear import Epilogue
 from camshaft.workers.backends.cpu.kernels.operation import (
@@ -94,7 +90,7 @@ def _split_bytes(builder: Any, first: Any, second: Any) -> tuple[Any, Any]:
     return high, low
 
 
-@instruction(types.none(FLOAT_POINTER, FLOAT_POINTER))
+@instruction("none(pointer, pointer)")
 def split_chunk(builder: Any, source: Any, target: Any) -> None:
     """Write a chunk of int16 activations as its high bytes and its low bytes."""
     halves = [load_at(builder, at(builder, source, n * ROW_BYTES), SHORTS) for n in range(2)]
@@ -201,7 +197,7 @@ class _Writer:
         self._has_bias = has_bias
         self._tile = tile
         self._source_stride = source_stride
-        self._rows_left = cgutils.alloca_once_value(builder, tile.rows)
+        self._rows_left = variable(builder, tile.rows)
 
     def rows_left(self) -> Any:
         return self._builder.load(self._rows_left)

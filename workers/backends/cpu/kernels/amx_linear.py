@@ -2,8 +2,9 @@
 
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_WIDTH
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.native import call_native
-from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel, prefetch
+from camshaft.workers.backends.cpu.codegen.simd import floats, prefetch
 from camshaft.workers.backends.cpu.kernels.amx_int16 import (
     CHUNK_WORDS,
     SUMS_BYTES,

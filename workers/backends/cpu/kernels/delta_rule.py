@@ -20,14 +20,11 @@ import numpy as np
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.workers.backends.batch import FIRST_DRAFT, SNAPSHOT, SOURCE_STATE, TARGET_STATE, Ints
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, Vector, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
-    Vector,
     as_int32,
     exp,
     floats,
-    kernel,
     load,
     multiply_add,
     splat,

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
+from camshaft.workers.backends.cpu.codegen.simd import floats
 from camshaft.workers.backends.cpu.kernels import linear, quantized_linear
 from camshaft.workers.backends.cpu.kernels.operation import (
     PLAIN_ROWS,

@@ -12,12 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from camshaft.workers.backends.cpu.codegen.host import LANES
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
     as_int32,
     floats,
-    kernel,
     load,
     multiply_add,
     splat,

@@ -1,9 +1,8 @@
 """The layout of the paged KV cache, and the operation that fills it.
 
-The cache is [pages][layers][KV heads][keys, values]. A *page* is 16 tokens of a block, and its
-layers are those of the block's KV cache group. Keys are stored as [head_dim][16] and values as
-[16][padded head_dim], so `tile` can multiply by either in place. In the BFLOAT16_PAIRS format every
-two rows are interleaved: two dimensions of the keys, and two tokens of the values.
+The cache is [pages][layers][KV heads]. A *page* is 16 tokens of a block, and its layers are those
+of the block's KV cache group. `PageLayout` describes one head's part. In an integer cache every key
+and every value has a scale of its own, so no token's numbers depend on another's.
 
 Pages come before layers because memory is committed on first use, 2 MB at a time. With layers
 first, a new block would sometimes commit 2 MB for every layer, and double the time of its step.
@@ -14,36 +13,35 @@ from typing import NamedTuple
 import numpy as np
 
 from camshaft.workers.backends.batch import Ints
-from camshaft.workers.backends.cpu.codegen.host import LANES, MULTIPLIES_BFLOAT16, padded
+from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS
+from camshaft.workers.backends.cpu.codegen.host import LANES, padded
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
+    as_int8,
+    as_int16,
+    as_int32,
     float16_storer,
     floats,
-    kernel,
     load,
     splat,
-    store_one_bfloat16,
+    store,
 )
-from camshaft.workers.backends.cpu.kernels.operation import (
-    BFLOAT16_PAIRS,
-    FLOAT16,
-    FLOAT32,
-    source_row,
-    target_row,
+from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
+from camshaft.workers.backends.cpu.kernels.rowwise import (
+    LARGEST_INT16,
+    copy_exactly,
+    inverse_rms,
+    round_to_int16,
+    round_within,
+    scale_vectors,
 )
-from camshaft.workers.backends.cpu.kernels.rowwise import inverse_rms
 
-PAGE_TOKENS = 16
+_LARGEST_INT8 = 127
+_ANY_NORM = 1 << 40
 _padded = kernel(padded)
 _store_one = float16_storer(1, 1)
 _store_along_a_row = float16_storer(LANES, 1)
 _store_down_a_column = float16_storer(LANES, PAGE_TOKENS)
-
-
-def page_words(head_dim: int, cache_format: int) -> int:
-    """Return the 4-byte words that one KV head of one layer takes in a page."""
-    return PAGE_TOKENS * (head_dim + padded(head_dim)) // (1 if cache_format == FLOAT32 else 2)
 
 
 class LayerCache(NamedTuple):
@@ -51,8 +49,12 @@ class LayerCache(NamedTuple):
 
     start: int  # its address in the first page
     page_stride: int
-    head_stride: int  # see `page_words`
-    format: int
+    head_stride: int
+    # These four are from its `PageLayout`, with distances in words.
+    item_bytes: int
+    is_integer: bool
+    keys_start: int
+    values_start: int
     block_size: int
     group: int  # its KV cache group
     groups: int
@@ -69,11 +71,9 @@ class StoreArguments(NamedTuple):
     normalizes_values: bool
     epsilon: float
 
-
-@kernel
-def words(cache: Record, values: int) -> int:
-    """Return the 4-byte words that this many values take in the cache."""
-    return values if cache.format == FLOAT32 else values >> 1
+    @property
+    def scratch_floats(self) -> int:
+        return 2 * padded(self.head_dim)
 
 
 @kernel
@@ -86,7 +86,7 @@ def find_page(cache: Record, blocks: Ints, position: int, kv_head: int) -> Point
 
 
 @kernel
-def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
+def rotate_and_store(op: Record, row: int, position: int, blocks: Ints, scratch: Pointer) -> None:
     """Apply a row's per-head norms and RoPE in place, and write its keys and values to the cache.
 
     The target holds the row's queries, keys and values, and the source its rotary angles.
@@ -113,22 +113,94 @@ def rotate_and_store(op: Record, row: int, position: int, blocks: Ints) -> None:
         page = find_page(op.cache, blocks, position, kv_head)
         token = position % PAGE_TOKENS
         value = key + op.kv_heads * dim
-        values = page + words(op.cache, dim * PAGE_TOKENS)
+        values = page + op.cache.values_start
         if op.normalizes_values:
             scale = np.float32(inverse_rms(value, dim, op.epsilon))
             for i in range(dim):
                 value[i] *= scale
-        if MULTIPLIES_BFLOAT16 and op.cache.format == BFLOAT16_PAIRS:
-            for i in range(dim):
-                store_one_bfloat16(page + i // 2 * PAGE_TOKENS + token, i % 2, key[i])
-                store_one_bfloat16(values + token // 2 * _padded(dim) + i, token % 2, value[i])
-        elif op.cache.format == FLOAT16:
+        if op.cache.is_integer:
+            _store_integers(op, key, value, page, token, scratch)
+        elif op.cache.item_bytes == 2:
             _store_in_float16(key, value, dim, page, values, token)
         else:
             for i in range(dim):
                 page[i * PAGE_TOKENS + token] = key[i]
             for i in range(dim):
                 values[token * _padded(dim) + i] = value[i]
+
+
+@kernel
+def _store_integers(
+    op: Record, key: Pointer, value: Pointer, page: Pointer, token: int, scratch: Pointer
+) -> None:
+    dim = op.head_dim
+    keys = page + op.cache.keys_start
+    values = page + op.cache.values_start
+    rounded = scratch + _padded(dim)
+    shorts = as_int16(rounded)
+    is_narrow = op.cache.item_bytes == 1
+
+    page[token] = round_for_scores(op.cache, key, dim, scratch, rounded, True)
+    for pair in range(dim // 2):
+        place = pair * PAGE_TOKENS + token
+        if is_narrow:
+            as_int16(keys)[place] = shorts[2 * pair] & 255 | shorts[2 * pair + 1] << 8
+        else:
+            as_int32(keys)[place] = as_int32(rounded)[pair]
+
+    _copy_padded(value, scratch, dim)
+    largest = _LARGEST_INT8 if is_narrow else LARGEST_INT16
+    page[PAGE_TOKENS + token] = round_within(scratch, dim, rounded, largest, _ANY_NORM)
+    first = (token >> 1) * 2 * _padded(dim) + (token & 1)
+    if is_narrow:
+        for i in range(dim):
+            as_int8(values)[first + 2 * i] = shorts[i]
+    else:
+        for i in range(dim):
+            as_int16(values)[first + 2 * i] = shorts[i]
+
+
+@kernel
+def round_for_scores(
+    cache: Record, head: Pointer, dim: int, spare: Pointer, target: Pointer, is_key: bool
+) -> float:
+    """Round a query or a key to int16 values for an integer cache, and return their scale."""
+    _copy_padded(head, spare, dim)
+    if cache.item_bytes == 1:
+        _spread_outliers(spare, dim)
+        if is_key:
+            return round_within(spare, dim, target, _LARGEST_INT8, _ANY_NORM)
+    return round_to_int16(spare, dim, target)
+
+
+@kernel
+def _copy_padded(head: Pointer, target: Pointer, dim: int) -> None:
+    store(target + (dim - 1) // LANES * LANES, splat(0))
+    copy_exactly(head, target, dim)
+
+
+@kernel
+def _spread_outliers(head: Pointer, dim: int) -> None:
+    """Rotate by a Hadamard matrix, which changes no product of a query and a key.
+
+    A few of a key's dimensions are often far larger than the rest, and would take all of 8 bits.
+    """
+    size = dim & -dim  # the largest power of two that divides it
+    half = 1
+    while half < size:
+        for start in range(0, dim, 2 * half):
+            low = head + start
+            high = low + half
+            if half >= LANES:
+                for i in range(0, half, LANES):
+                    first, second = load(low + i), load(high + i)
+                    store(low + i, first + second)
+                    store(high + i, first - second)
+            else:
+                for i in range(half):
+                    low[i], high[i] = low[i] + high[i], low[i] - high[i]
+        half *= 2
+    scale_vectors(head, dim, splat(1 / np.sqrt(np.float32(size))))
 
 
 @kernel

@@ -7,21 +7,19 @@ from camshaft.workers.backends.cpu.codegen.activation_functions import gelu, sof
 from camshaft.workers.backends.cpu.codegen.host import (
     HAS_AMX,
     LANES,
-    MULTIPLIES_BFLOAT16,
-    MULTIPLIES_INT16,
     STREAMS,
     TILE_ROWS,
     TILE_WIDTH,
 )
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, Vector, kernel
+from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
-    Vector,
+    LINE_WORDS,
     as_int16,
     as_int32,
     floats,
-    kernel,
     load,
+    prefetch,
     splat,
     store,
 )
@@ -40,6 +38,8 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     target_row,
 )
 from camshaft.workers.backends.cpu.kernels.threads import (
+    TASKS_PER_THREAD,
+    are_finished,
     divide_up,
     is_interrupted,
     share,
@@ -49,11 +49,14 @@ from camshaft.workers.backends.cpu.quantized.kernels import Kernels
 
 # A tile's products are at the start of the scratch memory.
 PRODUCT_FLOATS = max(TILE_ROWS, amx.ROWS) * TILE_WIDTH
+ALL_PANELS = -1  # in place of a task's number, in a chain
 _BLOCK_FLOATS = 96 * 1024  # in a row block, which stays in the L2 cache while panels stream by
 _AMX_BLOCK_FLOATS = 256 * 1024  # likewise, in the 2 MB that cores with AMX have
 _TASK_PRODUCTS = 1 << 25  # multiplications in a task, if there are enough for all threads
+_SMALL_TASK_PRODUCTS = TILE_ROWS << 16
 _AMX_TASK_PRODUCTS = 1 << 28  # more, because nothing prefetches a task's first panel
 _PREFETCH_WORDS = 256
+_MOST_WORDS_WHILE_WAITING = 32 * 1024  # to prefetch: a part of the L2 cache
 _MIN_TILES = 4  # in a row block
 _MIN_QUANTIZED_TILES = 24
 
@@ -87,6 +90,8 @@ class Matrix(NamedTuple):
     weight_format: int
     panels: int = 0
     plane_stride: int = 0
+    panel_words: int = 0  # in each plane
+    multiply: int = 0  # the address of `tile`'s function, unless the weights are quantized
     weight_scales: int = 0  # each output's scale, for int16 weights
     bias: int = 0
     tile_rows: int = TILE_ROWS
@@ -188,6 +193,8 @@ def count_linear_tasks(op: Record, threads: int) -> int:
     products = max(op.rows // row_blocks, TILE_ROWS) * products_per_row
     task_products = _AMX_TASK_PRODUCTS if uses_amx(op.matrix, op.rows) else _TASK_PRODUCTS
     runs = 2 * threads * divide_up(products, threads * task_products)
+    # A task's first weights come late, so a matrix that is read in a moment isn't cut as finely.
+    runs = max(runs, min(products // _SMALL_TASK_PRODUCTS, TASKS_PER_THREAD * threads))
     return row_blocks * int(min(runs, panels))
 
 
@@ -207,6 +214,23 @@ def find_task(op: Record, number: int) -> Task:
     all_tiles = _count_tiles(op.matrix, op.rows)
     first_tile, end_tile = share(all_tiles, row_blocks, number // runs)
     return Task(first_panel, end_panel, first_tile, end_tile, all_tiles, 0, op.rows, 0)
+
+
+@kernel
+def prefetch_while_waiting(op: Record, number: int, pool: int) -> None:
+    """Fetch a task's first weights until its inputs are ready, so that the memory is never idle."""
+    if op.routing.experts:  # they aren't chosen yet
+        return
+    matrix = op.matrix
+    task = find_task(op, number)
+    planes = 2 if matrix.weight_format == QUANTIZED else STREAMS
+    start = floats(matrix.weights) + task.first_panel * matrix.panel_words
+    words = (task.end_panel - task.first_panel) * matrix.panel_words
+    for word in range(0, min(words, _MOST_WORDS_WHILE_WAITING // planes), LINE_WORDS):
+        if are_finished(pool, op.stage_start):
+            return
+        for plane in range(planes):
+            prefetch(start + plane * matrix.plane_stride + word)
 
 
 @kernel
@@ -242,33 +266,22 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
     turns = divide_up(depth, STREAMS)
     step = divide_up(words, tiles)  # the words that a tile prefetches in each turn
     skip = 0  # a mask of the turns that don't prefetch: see `tile`
-    while 2 * (skip + 1) * step <= max(words, tile.LINE_WORDS):  # once for each line is enough
+    while 2 * (skip + 1) * step <= max(words, LINE_WORDS):  # once for each line is enough
         skip = 2 * skip + 1
 
     for panel in range(task.first_panel, task.end_panel):
         if is_interrupted(interrupt):
             return
         weights = floats(op.matrix.weights) + panel * turns * words
-        narrow = weights, weights + LANES // 2, apart, LANES
-        wide = weights, weights + LANES, apart, TILE_WIDTH
-        products = scratch, TILE_WIDTH
         for index in range(tiles):
             # A lone tile fetches a little way ahead. Several each fetch a part of the next panel.
             part = turns * (words + min(index * step, words - step))
-            coming = weights + (part if tiles > 1 else _PREFETCH_WORDS)
-            ahead = (coming, coming + apart, coming + 2 * apart, coming + 3 * apart), step, skip
+            ahead = weights + (part if tiles > 1 else _PREFETCH_WORDS), step, skip
             first, end = tile_bounds(task, index)
             source = activations + first * op.source_stride, op.source_stride
-            if op.matrix.weight_format == BFLOAT16:
-                tile.multiply_bfloat16(end - first, depth, source, narrow, products, ahead)
-            elif MULTIPLIES_INT16 and op.matrix.weight_format == INT16_PAIRS:
-                tile.multiply_int16_pairs(end - first, depth, source, wide, products, ahead)
-            elif MULTIPLIES_BFLOAT16 and op.matrix.weight_format == BFLOAT16_PAIRS:
-                tile.multiply_bfloat16_pairs(end - first, depth, source, wide, products, ahead)
-            elif op.matrix.weight_format == FLOAT16:
-                tile.multiply_float16(end - first, depth, source, narrow, products, ahead)
-            else:
-                tile.multiply_float32(end - first, depth, source, wide, products, ahead)
+            call_native(
+                op.matrix.multiply, end - first, depth, *source, weights, apart, scratch, *ahead
+            )
             write_tile(op, task, panel, first, end, scratch)
 
 

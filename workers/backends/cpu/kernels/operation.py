@@ -14,30 +14,50 @@ Memory is passed by address, with 0 for none. Strides and widths count 4-byte wo
 """
 
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 
-import numba
 import numpy as np
-from numba.extending import intrinsic
 
-from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
+from camshaft.workers.backends.cpu.codegen.entries import Array
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, intrinsic, kernel
+from camshaft.workers.backends.cpu.codegen.simd import floats
 
-# Kinds that treat each row alone
-EMBED, EMBED_POSITIONS, ANGLES, NORMALIZE, ROUND, KEEP_ROWS, COPY, ADD, GATE, STORE_KV = range(10)
-SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, SCATTER, COMBINE = range(10, 16)
-EMBED_SEGMENTS, POOL_SUM, POOL_MAX = range(16, 19)
+# Kinds that make each row from the same row of their source, and so can join a chain
+EMBED, EMBED_POSITIONS, EMBED_SEGMENTS, ANGLES, NORMALIZE, ROUND, COPY, ADD, GATE = range(9)
+STORE_KV, SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE = range(9, 14)
+# Kinds that go row by row too, but read or write other rows. KEEP_ROWS is the first.
+KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX = range(14, 19)
 # Kinds that divide their work into tasks in their own way
-SORT_BY_EXPERT, ATTEND, DELTA_RULE = range(19, 22)
+SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(19, 23)
 # Matrix multiplications. They come last, so that `kind >= LINEAR` finds them.
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(22, 27)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(23, 28)
 
-# Formats of weights and of the KV cache
+# Formats of weights
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
 PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
 
 Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple, or () for none
 
-_ARGUMENT_FIELDS = 34  # the most that a kind may have. With the header, a row is six cache lines
+_ARGUMENT_FIELDS = 37  # the most that a kind may have. With the header, a row is seven cache lines
+
+Column: TypeAlias = Annotated[Array, np.int32, 1]
+Grid: TypeAlias = Annotated[Array, np.int32, 2]
+
+
+class StepArrays(NamedTuple):
+    """What the kernels read of a `Batch`, and of the slots' tables."""
+
+    slots: Column
+    positions: Column
+    horizons: Column
+    segments: Column
+    output_rows: Column
+    request_starts: Column
+    states: Grid
+    tokens: Grid
+    blocks: Grid
+    interrupt_signal: int  # its address
+    id: int
 
 
 class Header(NamedTuple):
@@ -51,11 +71,16 @@ class Header(NamedTuple):
     target: int
     target_stride: int
     target_width: int
-    # Set at the start of each step
+    kernel: int = 0  # the address of its code: see `dispatch`
+    joins_stage: bool = False  # it may run beside the operation before it
+    # `program` sets the rest at the start of each step.
     rows: int = 0
     first_task: int = 0
     tasks: int = 0
-    chain: int = 0  # the length of the chain that begins here, if one does: see `program`
+    stage_start: int = 0  # the number of tasks in earlier stages
+    stage_end: int = 0
+    chain: int = 1  # the number of operations that its tasks run
+    is_in_tiles: bool = False  # its chain may have matrices, and takes rows as AMX does
 
 
 def _fields(declaration: type) -> list[tuple[str, Any]]:
@@ -81,9 +106,24 @@ def encode(header: Header, arguments: Arguments) -> bytes:
     return record.tobytes().ljust(OPERATION.itemsize, b"\0")
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
+def operation_at(typing_context: Any, address: Any) -> Any:
+    """In a kernel, return the `OPERATION` at an address."""
+    import numba
+
+    record = numba.from_dtype(OPERATION)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(record))
+
+    return record(numba.int64), generate
+
+
+@intrinsic
 def view(typing_context: Any, op: Any, declaration: Any) -> Any:
     """In a kernel, `view(op, SomeArguments)` casts `op` to a record with those fields too."""
+    import numba
+
     kind = declaration.instance_class
     # Without the last field, numba would warn wherever one kind's fields begin another's.
     record = numba.from_dtype(np.dtype([*_record_type(kind).descr, (kind.__name__, np.int8)]))

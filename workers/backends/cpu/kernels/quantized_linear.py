@@ -1,8 +1,9 @@
 """Runs linear layers and lookups on quantized matrices, with the functions of `quantized`."""
 
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.native import call_native
-from camshaft.workers.backends.cpu.codegen.simd import Pointer, Record, floats, kernel
+from camshaft.workers.backends.cpu.codegen.simd import floats
 from camshaft.workers.backends.cpu.kernels.linear import (
     PRODUCT_FLOATS,
     Task,

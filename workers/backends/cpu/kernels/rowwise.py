@@ -6,13 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from camshaft.workers.backends.cpu.codegen.host import LANES
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, Vector, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
-    Vector,
     exp,
     floats,
-    kernel,
     load,
     max_lane,
     maximum,
@@ -30,7 +27,7 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     target_row,
 )
 
-_LARGEST_INT16 = 32767
+LARGEST_INT16 = 32767
 # A dot product is at most the product of the two L2 norms, and the square of this fits an int32.
 _LARGEST_NORM = 46000
 
@@ -113,6 +110,14 @@ def normalize_row(op: Record, row: int) -> None:
 
 @kernel
 def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
+    """Round a row so that its dot product with another such row fits an int32."""
+    return round_within(source, width, target, LARGEST_INT16, _LARGEST_NORM)
+
+
+@kernel
+def round_within(
+    source: Pointer, width: int, target: Pointer, largest: int, largest_norm: int
+) -> float:
     """Round a row to int16 and return its scale. It must be zero-padded to whole vectors."""
     peaks = splat(1e-30)
     squares = splat(0)
@@ -125,8 +130,8 @@ def round_to_int16(source: Pointer, width: int, target: Pointer) -> float:
         squares = multiply_add(values, values, squares)
     # The scale must keep both the peak and the norm in range. A NaN gets into it, and from there
     # into every output.
-    for_norm = math.sqrt(sum_lanes(squares)) / _LARGEST_NORM
-    for_peak = 1 / _LARGEST_INT16
+    for_norm = math.sqrt(sum_lanes(squares)) / largest_norm
+    for_peak = 1 / largest
     scale = np.float32(peak * (for_peak if for_norm < for_peak else for_norm))
     for column in range(0, width, LANES):
         store_int16(target + column // 2, load(source + column) * splat(1 / scale))

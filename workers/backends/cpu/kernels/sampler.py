@@ -6,26 +6,21 @@ and top-p each come down to a largest gap allowed. The tokens within it then run
 """
 
 import math
-from typing import Any
+from typing import Annotated, NamedTuple
 
-import numba
 import numpy as np
-from numba import types
-from numpy.typing import NDArray
 
 from camshaft.protocol.messages import NO_LOGPROBS
 from camshaft.protocol.steps import NOT_FINITE
 from camshaft.workers.backends.batch import Batch, Ints, Samples
+from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
 from camshaft.workers.backends.cpu.codegen.host import LANES, padded
-from camshaft.workers.backends.cpu.codegen.kernel_cache import compile_entry
+from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
-    Pointer,
-    Record,
     any_greater,
     as_int32,
     exp,
     floats,
-    kernel,
     load,
     max_lane,
     maximum,
@@ -34,16 +29,14 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     sum_lanes,
     where_at_most,
 )
+from camshaft.workers.backends.cpu.kernels.operation import Column, Grid
 from camshaft.workers.backends.cpu.kernels.rowwise import fill_vectors
 from camshaft.workers.backends.cpu.kernels.threads import (
-    THREAD_ARGUMENT_TYPES,
     Threads,
     finish_task,
-    take_ticket,
-    wait_until_finished,
 )
 from camshaft.workers.sampling.noise import random_bits
-from camshaft.workers.slots import SlotTables
+from camshaft.workers.slots import SETTINGS, SlotTables
 
 _padded = kernel(padded)
 _random_bits = kernel(random_bits)
@@ -54,39 +47,43 @@ def scratch_floats(vocab_size: int) -> int:
     return 3 * padded(vocab_size)
 
 
+class _Job(NamedTuple):
+    logits: Annotated[Array, np.float32, 2]
+    vocab_size: int
+    slots: Column
+    positions: Column
+    output_rows: Column
+    first: int  # the first row's index in the samples
+    masks: Annotated[Array, np.int64, 1]  # each row's mask's address, or 0
+    # The slots' tables
+    settings: Annotated[Array, SETTINGS, 1]
+    tokens: Grid
+    bias_tokens: Grid
+    bias_values: Annotated[Array, np.float32, 2]
+    stop_tokens: Grid
+    # The fields of `Samples`
+    chosen: Column
+    logprobs: Annotated[Array, np.float32, 1]
+    ranks: Column
+    top_tokens: Grid
+    top_logprobs: Annotated[Array, np.float32, 2]
+
+
 class Sampler:
     def __init__(self, threads: Threads, tables: SlotTables, vocab_size: int) -> None:
         self._threads = threads
+        self._tables = tables
         self._vocab_size = vocab_size
-        self._tables = (
-            tables.settings,
-            tables.tokens,
-            tables.bias_tokens,
-            tables.bias_values,
-            tables.stop_tokens,
-        )
-        column = types.int32[::1]
-        self._sample_rows = compile_entry(
-            _sample_rows,
-            *THREAD_ARGUMENT_TYPES,
-            types.float32[:, ::1],  # all_logits
-            types.int64,  # vocab_size
-            *[column] * 3,  # slots, positions, output_rows
-            types.int64,  # first
-            types.int64[::1],  # masks
-            *map(numba.typeof, self._tables),
-            *map(numba.typeof, Samples.allocate(1, 1)),
-        )
+        assert _sample_row.address  # so that no request waits for it to load
 
-    def sample(self, logits: NDArray[Any], batch: Batch, samples: Samples, first: int) -> None:
+    def sample(self, logits: Array, batch: Batch, samples: Samples, first: int) -> None:
         """Fill `samples` from index `first` on. `logits` has a padded row for each output row."""
-        masks = np.zeros(len(batch.output_rows), np.int64)  # each row's mask's address, or 0
+        tables = self._tables
+        masks = np.zeros(len(batch.output_rows), np.int64)
         for index, mask in batch.masks.items():
             if 0 <= index - first < len(masks):
                 masks[index - first] = mask.ctypes.data
-        self._threads.run(
-            self._sample_rows,
-            len(batch.output_rows),
+        job = _Job(
             logits,
             self._vocab_size,
             batch.slots,
@@ -94,77 +91,56 @@ class Sampler:
             batch.output_rows,
             first,
             masks,
-            *self._tables,
+            tables.settings,
+            tables.tokens,
+            tables.bias_tokens,
+            tables.bias_values,
+            tables.stop_tokens,
             *samples,
         )
+        self._threads.run(_sample_row, job, len(batch.output_rows))
 
 
-def _sample_rows(
-    scratch_array: Record,
-    counters: Record,
-    tasks: int,
-    is_caller: bool,
-    all_logits: Record,
-    vocab_size: int,
-    slots: Ints,
-    positions: Ints,
-    output_rows: Ints,
-    first: int,
-    masks: Record,
-    all_settings: Record,
-    tokens: Ints,
-    bias_tokens: Ints,
-    bias_values: Record,
-    stop_tokens: Ints,
-    chosen: Ints,
-    logprobs: Record,
-    ranks: Ints,
-    top_tokens: Ints,
-    top_logprobs: Record,
-) -> None:
-    width = _padded(vocab_size)
-    adjusted = floats(scratch_array.ctypes.data)
+@Entry
+def _sample_row(job: _Job, task: int, pool: int, scratch: int) -> None:
+    width = _padded(job.vocab_size)
+    adjusted = floats(scratch)
     spare = adjusted + width
-    task = take_ticket(counters)
-    while task < tasks:
-        row = output_rows[task]
-        index = first + task
-        slot = slots[row]
-        position = positions[row] + 1
-        logits = floats(all_logits[task].ctypes.data)
-        settings = all_settings[slot]
+    row = job.output_rows[task]
+    index = job.first + task
+    slot = job.slots[row]
+    position = job.positions[row] + 1
+    logits = floats(job.logits[task].ctypes.data)
+    settings = job.settings[slot]
 
-        if not _copy_if_finite(logits, adjusted, vocab_size):
-            token = NOT_FINITE
-            num_logprobs = NO_LOGPROBS
-        elif position < settings.prompt_length:  # score the prompt's next token
-            token = tokens[slot, position]
-            num_logprobs = settings.prompt_logprobs
-        else:
-            for i in range(settings.num_biases):
-                adjusted[bias_tokens[slot, i]] += bias_values[slot, i]
-            if position - settings.prompt_length < settings.min_tokens:
-                for i in range(settings.num_stop_tokens):
-                    adjusted[stop_tokens[slot, i]] = -np.inf
-            _penalize(adjusted, settings, tokens[slot, :position], spare)
-            if masks[task]:
-                _apply_mask(adjusted, vocab_size, masks[task])
-            token = _choose(adjusted, width, settings, position, spare)
-            num_logprobs = settings.logprobs
+    if not _copy_if_finite(logits, adjusted, job.vocab_size):
+        token = NOT_FINITE
+        num_logprobs = NO_LOGPROBS
+    elif position < settings.prompt_length:  # score the prompt's next token
+        token = job.tokens[slot, position]
+        num_logprobs = settings.prompt_logprobs
+    else:
+        for i in range(settings.num_biases):
+            adjusted[job.bias_tokens[slot, i]] += job.bias_values[slot, i]
+        if position - settings.prompt_length < settings.min_tokens:
+            for i in range(settings.num_stop_tokens):
+                adjusted[job.stop_tokens[slot, i]] = -np.inf
+        _penalize(adjusted, settings, job.tokens[slot, :position], spare)
+        if job.masks[task]:
+            _apply_mask(adjusted, job.vocab_size, job.masks[task])
+        token = _choose(adjusted, width, settings, position, spare)
+        num_logprobs = settings.logprobs
 
-        chosen[index] = token
-        if num_logprobs != NO_LOGPROBS:
-            normalizer = _log_sum_exp(logits, width)
-            logprobs[index] = logits[token] - normalizer
-            ranks[index] = _rank(logits, width, token)
-            top = top_tokens[index, :num_logprobs]
-            _find_top(logits, width, top)
-            for i in range(num_logprobs):
-                top_logprobs[index, i] = logits[top[i]] - normalizer
-        finish_task(counters)
-        task = take_ticket(counters)
-    if is_caller:
-        wait_until_finished(counters, tasks)
+    job.chosen[index] = token
+    if num_logprobs != NO_LOGPROBS:
+        normalizer = _log_sum_exp(logits, width)
+        job.logprobs[index] = logits[token] - normalizer
+        job.ranks[index] = _rank(logits, width, token)
+        top = job.top_tokens[index, :num_logprobs]
+        _find_top(logits, width, top)
+        for i in range(num_logprobs):
+            job.top_logprobs[index, i] = logits[top[i]] - normalizer
+    finish_task(pool, len(job.output_rows))
 
 
 @kernel

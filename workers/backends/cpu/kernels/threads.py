@@ -1,33 +1,46 @@
-"""A thread pool that runs one kernel on every core, and the functions that divide up its work.
+"""A thread pool that runs one job on every core, and the functions that divide up its work.
 
-Threads share a kernel's tasks by taking tickets from a counter. There are no barriers: a thread
-waits only for tasks that another has already taken, so a thread that wakes late costs nothing.
-That matters here, because the frontend and the engine core run on the same cores.
+Threads share a job's tasks by taking tickets from a counter. A thread waits only for tasks that
+another has already taken, so one that wakes late costs nothing. That matters here, because the
+frontend and the engine core run on the same cores. Helpers stay in native code, and never take the
+GIL. They sleep on a futex, and each one that wakes passes the call on to two more.
 """
 
 import threading
-from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from camshaft.workers.backends.cpu.codegen.atomics import (
     fetch_add,
+    futex_wait,
+    futex_wake,
     load_acquire,
     spin_hint,
+    store_release,
     yield_core,
 )
-from camshaft.workers.backends.cpu.codegen.simd import Record, kernel
+from camshaft.workers.backends.cpu.codegen.entries import Entry, flatten
+from camshaft.workers.backends.cpu.codegen.jit import kernel
+from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.memory import lazy_zeros
 
-# The types of the arguments that `Threads.run` passes first: scratch, counters, tasks, is_caller
-THREAD_ARGUMENT_TYPES = types.float32[::1], types.int64[::1], types.int64, types.boolean
-
-# The count of finished tasks is this many bytes after that of tickets, in its own cache line.
-_FINISHED_OFFSET = 64
+# Where the pool's words are, in bytes. Words that change apart are two cache lines apart.
+_TICKETS = 0  # the job's number of tasks in the high half, and the next ticket in the low half
+_FINISHED = 128  # the number of finished tasks
+_RELEASED = 256  # the same, but written only when a stage ends. Waiting threads read just this
+_JOBS = 384  # the number of jobs so far, on which helpers sleep
+_FUNCTION = 392
+_TABLE = 400
+_LOW_HALF = 0xFFFFFFFF
 _SPINS_BEFORE_YIELDING = 2000
+# With tapering shares the first task is then half of a thread's, so a core at half speed keeps up.
+TASKS_PER_THREAD = 4
+
+
+class _Thread(NamedTuple):
+    pool: int
+    scratch: int
 
 
 class Threads:
@@ -35,45 +48,73 @@ class Threads:
 
     def __init__(self, count: int, scratch_floats: int) -> None:
         self.count = count
-        self._scratch = [lazy_zeros((scratch_floats,), np.float32) for _ in range(count)]
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count - 1)]
-        for inbox, scratch in zip(self._inboxes, self._scratch[1:], strict=True):
-            threading.Thread(target=_run_helper, args=[inbox, scratch], daemon=True).start()
+        self._memory = [lazy_zeros((scratch_floats,), np.float32) for _ in range(count)]
+        self._pool = lazy_zeros((_TABLE + 8,), np.uint8)
+        self._own, *helpers = (_Thread(self._pool.ctypes.data, m.ctypes.data) for m in self._memory)
+        assert _help.address  # so that this thread compiles it, if need be
+        for helper in helpers:
+            threading.Thread(target=self._run_helper, args=[helper], daemon=True).start()
 
-    def run(self, function: Callable[..., None], tasks: int, *arguments: Any) -> None:
-        """Call `function(scratch, counters, tasks, is_caller, *arguments)` on several threads.
+    def run(self, job: Entry, table: tuple[Any, ...], tasks: int) -> None:
+        """Call `job(table, task, pool, scratch)` for each task. It must end with `finish_task`."""
+        words = flatten(table)
+        _lead(self._own, job.address, words.buffer_info()[0], tasks)
 
-        In the calling thread, `function` must return only when all tasks are finished. A helper
-        that finds no ticket left must touch nothing else, since the next call may have begun.
-        """
-        counters = np.zeros(2 * _FINISHED_OFFSET // 8, np.int64)
-        for inbox in self._inboxes[: max(tasks - 1, 0)]:
-            inbox.put((function, (counters, tasks, False, *arguments)))
-        function(self._scratch[0], counters, tasks, True, *arguments)
+    def _run_helper(self, helper: _Thread) -> None:
+        _help(helper)  # it never returns, so this frame keeps the pool's memory alive
 
 
-def _run_helper(inbox: SimpleQueue[Any], scratch: Any) -> None:
+@Entry
+def _lead(thread: _Thread, function: int, table: int, tasks: int) -> None:
+    pool = thread.pool
+    store_release(pool + _FINISHED, 0)
+    store_release(pool + _RELEASED, 0)
+    store_release(pool + _FUNCTION, function)
+    store_release(pool + _TABLE, table)
+    store_release(pool + _TICKETS, tasks << 32)
+    fetch_add(pool + _JOBS, 1)
+    _work(thread)
+    wait_for_tasks(pool, tasks)
+
+
+@Entry
+def _help(thread: _Thread) -> None:
     while True:
-        function, arguments = inbox.get()
-        function(scratch, *arguments)
+        jobs = load_acquire(thread.pool + _JOBS)
+        _work(thread)
+        futex_wait(thread.pool + _JOBS, jobs & _LOW_HALF)
 
 
 @kernel
-def take_ticket(counters: Record) -> int:
-    """Claim the next task and return its number, which may be past the last task."""
-    return int(fetch_add(counters.ctypes.data, 1))
+def _work(thread: _Thread) -> None:
+    """Run tasks until none is left. A job lasts as long as anyone holds one of its tickets."""
+    pool = thread.pool
+    word = fetch_add(pool + _TICKETS, 1)
+    if (word & _LOW_HALF) + 1 < word >> 32:
+        futex_wake(pool + _JOBS, 2)
+    while word & _LOW_HALF < word >> 32:
+        job = load_acquire(pool + _FUNCTION), load_acquire(pool + _TABLE)
+        call_native(*job, word & _LOW_HALF, pool, thread.scratch)
+        word = fetch_add(pool + _TICKETS, 1)
 
 
 @kernel
-def finish_task(counters: Record) -> None:
-    fetch_add(counters.ctypes.data + _FINISHED_OFFSET, 1)
+def finish_task(pool: int, stage_end: int) -> None:
+    """`stage_end` is the number of tasks in this task's stage and in all before it."""
+    if fetch_add(pool + _FINISHED, 1) + 1 == stage_end:
+        store_release(pool + _RELEASED, stage_end)
 
 
 @kernel
-def wait_until_finished(counters: Record, tasks: int) -> None:
-    """Spin until at least this many tasks are finished."""
+def are_finished(pool: int, tasks: int) -> bool:
+    return bool(load_acquire(pool + _RELEASED) >= tasks)
+
+
+@kernel
+def wait_for_tasks(pool: int, tasks: int) -> None:
+    """Spin until the stage that ends with this many tasks is finished."""
     spins = 0
-    while load_acquire(counters.ctypes.data + _FINISHED_OFFSET) < tasks:
+    while not are_finished(pool, tasks):
         spins += 1
         if spins < _SPINS_BEFORE_YIELDING:
             spin_hint()
@@ -95,10 +136,16 @@ def share(total: int, parts: int, index: int) -> tuple[int, int]:
 
 @kernel
 def tapering_share(total: int, parts: int, index: int) -> tuple[int, int]:
-    """Cut like `share`, but into shrinking parts, so that the threads finish together."""
+    """Cut like `share`, but into shrinking parts, so that the threads finish together.
+
+    No part is empty, if there are no more of them than items.
+    """
     left = parts - index
     whole = parts * parts
-    return total - total * left * left // whole, total - total * (left - 1) ** 2 // whole
+    spread = max(total - parts, 0)
+    first = spread - spread * left * left // whole
+    end = spread - spread * (left - 1) ** 2 // whole
+    return min(first + index, total), min(end + index + 1, total)
 
 
 @kernel

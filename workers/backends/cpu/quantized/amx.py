@@ -8,8 +8,6 @@ behind. A layout's groups must be whole blocks.
 from functools import cache
 from typing import Any
 
-from numba.core import cgutils
-
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.native import (
     Function,
@@ -18,7 +16,7 @@ from camshaft.workers.backends.cpu.codegen.native import (
     load_at,
     store_at,
 )
-from camshaft.workers.backends.cpu.codegen.registers import RowWalker, rolled_loop
+from camshaft.workers.backends.cpu.codegen.registers import RowWalker, rolled_loop, variable
 from camshaft.workers.backends.cpu.codegen.simd import F32, FLOATS, I64, INTS
 from camshaft.workers.backends.cpu.quantized.layout import VECTOR_BYTES, Layout
 from camshaft.workers.backends.cpu.quantized.strips import Strip, emit_unpack
@@ -56,9 +54,7 @@ def _emit_multiply(builder: Any, layout: Layout, *values: Any) -> None:
     activations = RowWalker(builder, source, given.source_stride, amx.ROWS)
     prefetcher = amx.Prefetcher(builder, given, len(strips), blocks)
     stored = [amx.allocate_sums(builder) for _ in strips]
-    totals = [
-        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(amx.ROWS)] for _ in strips
-    ]
+    totals = [[variable(builder, FLOATS(None)) for _ in range(amx.ROWS)] for _ in strips]
 
     def start_dot(block: Any, half: int) -> None:
         if half == 0:

@@ -7,12 +7,11 @@ unpacked first.
 
 from typing import Any, NamedTuple
 
-from numba.core import cgutils
-
 from camshaft.workers.backends.cpu.codegen.host import TILE_ROWS, VECTOR_REGISTERS
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
 from camshaft.workers.backends.cpu.codegen.registers import (
     RowWalker,
+    allocate,
     each_row_count,
     in_order,
     rolled_loop,
@@ -75,7 +74,7 @@ class _Tile:
         # The integer sums need registers most. The floats get some only if there is room.
         self._totals = self._targets
         if 4 * rows + 8 <= VECTOR_REGISTERS:
-            self._totals = {cell: cgutils.alloca_once(builder, FLOATS) for cell in self._targets}
+            self._totals = {cell: allocate(builder, FLOATS) for cell in self._targets}
 
     def emit(self, lines: int) -> None:
         builder, layout = self._builder, self._layout

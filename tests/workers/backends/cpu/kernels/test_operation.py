@@ -8,7 +8,7 @@ import pytest
 
 from camshaft.workers.backends.cpu.kernels.operation import OPERATION, Header, encode, view
 
-HEADER = Header(*range(13))
+HEADER = Header(*range(10))
 
 
 class Inner(NamedTuple):

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -15,6 +17,7 @@ from camshaft.workers.backends.cpu.codegen import native
 from camshaft.workers.backends.cpu.codegen.host import FEATURES, LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.quantized.kernels import kernels_for
 from camshaft.workers.backends.cpu.quantized.packing import layout_for, write_strips
+from camshaft.workers.backends.cpu.quantized.repacking import strip_writer
 from camshaft.workers.backends.cpu.quantized.tile import Arguments, emit_multiply, tile_rows
 from tests.support.gguf_models import Type, as_quantized, random_blocks
 from tests.support.processes import CHECKOUT
@@ -139,3 +142,19 @@ def check_vnni_encoding():
     code = native.emit_object([function], native._host_machine())
     # vpdpbusd at 256 bits with a VEX prefix. The EVEX form would need AVX-512.
     assert len(re.findall(rb"\xc4[\x02\x22\x42\x62\x82\xa2\xc2\xe2].\x50", code, re.DOTALL)) > 300
+
+
+@pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
+def test_the_compiled_packing_writes_what_numpy_does(type_name):
+    block_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]][1]
+    rng = np.random.default_rng(0)
+    whole = as_quantized(type_name, rng.integers(0, 256, (30, 4 * block_bytes), np.uint8))
+    whole = replace(whole, records=whole.records[:, 1:])  # a rank's slice of the inputs
+    parts = [replace(whole, records=records) for records in np.split(whole.records, [7])]
+    rows = rng.integers(-1, 30, (5, LANES))
+    size = layout_for(whole.scheme).strip_bytes(whole.stored_inputs // 32)
+    ours, expected = np.zeros((2, len(rows), size), np.uint8)
+    (write := strip_writer(parts))(rows, ours)
+    write_strips(whole, rows, expected)
+    assert np.array_equal(ours, expected)
+    assert isinstance(write, partial) == (type_name == "MXFP4")
