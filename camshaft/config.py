@@ -319,8 +319,11 @@ def effect_of(setting: msgspec.structs.FieldInfo) -> str:
     return next((extra["effect"] for extra in extras if "effect" in extra), "answers")
 
 
-def build_config(settings: Mapping[str, Any]) -> EngineConfig:
-    """Checks a user's settings. msgspec checks nothing when a struct is built directly."""
+def build_config(settings: Mapping[str, Any], runs_here: bool = True) -> EngineConfig:
+    """Checks a user's settings. msgspec checks nothing when a struct is built directly.
+
+    Unless the engine `runs_here`, this machine needn't have its GPUs.
+    """
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
     settings = translate_engine_settings(settings)
     refuse_unknown_names(settings, fields, "setting", ConfigError)
@@ -332,7 +335,7 @@ def build_config(settings: Mapping[str, Any]) -> EngineConfig:
     }
     if given.get("quantization") == "gguf":  # vLLM takes either for the other
         given |= {"quantization": None, "load_format": "gguf"}
-    config = EngineConfig(**choose_device(given))
+    config = EngineConfig(**choose_device(given, runs_here))
     if config.token_budget > config.max_num_batched_tokens:
         raise ConfigError(
             f"max_num_scheduled_tokens ({config.token_budget}) is above max_num_batched_tokens "

@@ -9,7 +9,12 @@ from camshaft.system.gpus import check_triton_can_build, find_gpus, has_usable_g
 _GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 
-def choose_device(given: dict[str, Any]) -> dict[str, Any]:
+def check_gpus(count: int) -> None:
+    find_gpus(count)
+    check_triton_can_build()
+
+
+def choose_device(given: dict[str, Any], runs_here: bool = True) -> dict[str, Any]:
     """Resolves "auto" for `device` and `backend`, and fills in the defaults that depend on them."""
     device = given.get("device", "auto")
     backend = given.get("backend", "auto")
@@ -20,8 +25,8 @@ def choose_device(given: dict[str, Any]) -> dict[str, Any]:
     if device == "cuda":
         if backend != "cuda":
             raise ConfigError(f"The backend {backend!r} runs only on the CPU. Leave it out.")
-        find_gpus(given.get("tensor_parallel_size", 1))
-        check_triton_can_build()
+        if runs_here:
+            check_gpus(given.get("tensor_parallel_size", 1))
         given = _GPU_DEFAULTS | given
     elif backend == "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise ConfigError('The backend "cuda" runs on the CPU only with TRITON_INTERPRET=1.')

@@ -1,31 +1,48 @@
-"""Several engines behind one endpoint, on Ray Serve. Needs `camshaft[ray]`.
+"""Several replicas behind one endpoint, as a Ray Serve application. Needs `camshaft[ray]`.
 
-`build_app` is public. Ray places and restarts the replicas, and spreads requests over them.
+`build_app` is public. Its one deployment is the frontend, which starts the replicas as
+`camshaft launch --data-parallel-size` does.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import msgspec
 from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from camshaft.config import build_config
+from camshaft.config import EngineConfig, build_config
 from camshaft.errors import ConfigError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES
-from camshaft.frontend.apis.keys import plain_keys
-from camshaft.frontend.apis.response_store import MemoryStore, StoredResponse
+from camshaft.frontend.apis.keys import SERVICE_TIERS, Allowance, read_keys
+from camshaft.frontend.daemon.settings import DEFAULT_MAX_FILE_GIB, DEFAULT_MAX_STATE_GIB
 from camshaft.frontend.engine.engines import Engines
+from camshaft.frontend.engine.replicas.on_ray import plan_replicas
 from camshaft.frontend.http.addresses import read_origins
 from camshaft.frontend.http.routes import build_http_app
+from camshaft.frontend.service.interface import Priority
+from camshaft.frontend.storage import Storage
 
 __all__ = ["build_app"]
 
 # Ray's own queue ignores priorities. With a limit that is never reached, every request goes
-# straight to an engine, which queues or sheds it by priority.
+# straight to the frontend, which queues or sheds it by priority.
 _NEVER_REACHED = 1 << 20
+
+
+class _Settings(msgspec.Struct):
+    engine: EngineConfig
+    replicas: int
+    cpus_per_replica: int
+    served_model_names: list[str]
+    api_keys: dict[str, Allowance]
+    allowed_origins: list[str]
+    service_tiers: dict[str, int]
+    state_dir: str | None
 
 
 def build_app(
@@ -38,9 +55,16 @@ def build_app(
     api_keys: Sequence[str] = (),
     tool_call_parser: str | None = None,
     allowed_origins: Sequence[str] = (),
+    api_key_file: str | Path | None = None,
+    service_tiers: Mapping[str, int] | None = None,
+    state_dir: str | Path | None = None,
     **settings: Any,
 ) -> Any:
-    """Make a Ray Serve application. `settings` are each engine's, as listed in docs/settings.md."""
+    """Make a Ray Serve application. `settings` are each engine's, as listed in docs/settings.md.
+
+    `api_key_file` is read now. `state_dir` turns on files, batches and background responses, and
+    must be the same folder on every node.
+    """
     for name, value in (
         ("served_model_names", served_model_names),
         ("api_keys", api_keys),
@@ -48,43 +72,54 @@ def build_app(
     ):
         if isinstance(value, str) or not all(isinstance(each, str) and each for each in value):
             raise ConfigError(f"{name} must be a list of strings, none of them empty.")
+    if not isinstance(replicas, int) or replicas < 1:
+        raise ConfigError(f"replicas can't be {replicas!r}. Give a number from 1 up.")
+    try:
+        tiers = SERVICE_TIERS | msgspec.convert(service_tiers or {}, dict[str, Priority])
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"service_tiers must map names to priorities. {error}.") from None
     placed = {"device": "cuda", "tensor_parallel_size": gpus_per_replica}
     if not gpus_per_replica:
-        placed = {"device": "cpu", "num_threads": cpus_per_replica}
-    settings = placed | settings | {"model": model, "tool_call_parser": tool_call_parser}
-    build_config(settings | {"device": "cpu", "kv_offloading_size": None})  # refuse mistakes here
-    deployment = serve.deployment(
-        _Replica,
-        name="camshaft",
-        num_replicas=replicas,
-        max_ongoing_requests=_NEVER_REACHED,
-        ray_actor_options={"num_cpus": cpus_per_replica, "num_gpus": gpus_per_replica},
+        placed = {"device": "cpu"}
+    settings = {"bulk_priority": tiers["flex"]} | placed | settings
+    settings |= {"model": model, "tool_call_parser": tool_call_parser}
+    given = _Settings(
+        build_config(settings, runs_here=False),
+        replicas,
+        cpus_per_replica,
+        list(served_model_names),
+        read_keys(api_keys, Path(api_key_file) if api_key_file else None),
+        read_origins(allowed_origins),
+        tiers,
+        str(Path(state_dir).absolute()) if state_dir else None,
     )
-    store = None
-    if replicas > 1:  # a conversation's next request may go to any of them
-        store = serve.deployment(
-            MemoryStore,
-            name="camshaft-responses",
-            max_ongoing_requests=_NEVER_REACHED,
-            ray_actor_options={"num_cpus": 0},
-        ).bind()
-    origins = read_origins(allowed_origins)
-    return deployment.bind(settings, list(served_model_names), list(api_keys), origins, store)
+    deployment = serve.deployment(
+        _Frontend,
+        name="camshaft",
+        max_ongoing_requests=_NEVER_REACHED,
+        ray_actor_options={"num_cpus": 0},  # the cluster's CPUs may all be the replicas'
+    )
+    return deployment.bind(msgspec.msgpack.encode(given))
 
 
-class _Replica:
-    async def __init__(  # type: ignore[misc]
-        self,
-        settings: dict[str, Any],
-        names: list[str],
-        keys: list[str],
-        origins: list[str],
-        store: Any,
-    ) -> None:
-        engines = Engines(build_config(settings), names)
-        self._engine = await engines.load()
-        api = Api(engines, store=None if store is None else _SharedStore(store))
-        self._app = build_http_app(api, DEFAULT_MAX_BODY_BYTES, plain_keys(keys), origins)
+class _Frontend:
+    async def __init__(self, encoded_settings: bytes) -> None:  # type: ignore[misc]
+        settings = msgspec.msgpack.decode(encoded_settings, type=_Settings)
+        self._storage = storage = None
+        replicas = plan_replicas(settings.engine, settings.replicas, settings.cpus_per_replica)
+        self._engines = Engines(settings.engine, settings.served_model_names, replicas=replicas)
+        if settings.state_dir:
+            limits = DEFAULT_MAX_FILE_GIB << 30, DEFAULT_MAX_STATE_GIB << 30
+            self._storage = storage = Storage(Path(settings.state_dir), *limits)
+            await storage.recover()
+            await storage.set_keys(settings.api_keys)
+        self._engine = await self._engines.load()
+        api = Api(self._engines, settings.service_tiers, storage.responses if storage else None)
+        self._app = build_http_app(
+            api, DEFAULT_MAX_BODY_BYTES, settings.api_keys, settings.allowed_origins, storage
+        )
+        if storage:
+            await storage.start(api)
 
     async def __call__(self, request: Request) -> Response:
         return _HandOver(self._app)
@@ -94,26 +129,11 @@ class _Replica:
             raise RuntimeError(str(self._engine.failure))
 
     async def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            await self._engine.close()
-
-
-class _SharedStore:
-    """A `ResponseStore` that forwards to the `MemoryStore` in a deployment of its own."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-
-    async def put(self, owner: str, stored: StoredResponse) -> None:
-        await self._handle.put.remote(owner, stored)
-
-    async def get(
-        self, owner: str, ids: Collection[str], in_full: str = ""
-    ) -> dict[str, StoredResponse]:
-        return dict(await self._handle.get.remote(owner, ids))
-
-    async def delete(self, owner: str, id: str) -> bool:
-        return bool(await self._handle.delete.remote(owner, id))
+        if self._storage:
+            await self._storage.batches.stop()
+        await self._engines.close()
+        if self._storage:
+            await self._storage.close()
 
 
 class _HandOver(Response):

@@ -77,10 +77,11 @@ ENGINE_SETTINGS = [
     _refused("task", "Use runner and convert.", ("auto", "generate")),
     _refused("override_pooler_config", "Use pooler_config."),
     _refused("pipeline_parallel_size", "Use tensor_parallel_size.", (1,)),
-    _refused("data_parallel_size nnodes", "Run replicas with camshaft.ray.", (1,)),
+    _refused("data_parallel_size", "Only `launch`, `serve` and `start` run replicas.", (1,)),
+    _refused("nnodes", "A replica can't span machines. Use --data-parallel-size.", (1,)),
     _refused(
         "distributed_executor_backend",
-        "Workers are always local processes. For several machines, use camshaft.ray.",
+        "An engine's workers are local processes. For several machines, use --data-parallel-size.",
         ("mp", "uni"),
     ),
     _refused("device_ids", "Set CUDA_VISIBLE_DEVICES, or use `camshaft launch --devices`."),
@@ -112,6 +113,7 @@ LIBRARY_SETTINGS = [
 ]
 
 SERVER_FLAGS = [
+    _no_effect("data_parallel_backend", "Replicas always run on Ray."),
     _no_effect_switches(
         "disable_uvicorn_access_log", "There is none. --disable-log-requests stops the request log."
     ),

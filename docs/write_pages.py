@@ -70,6 +70,7 @@ WORKING = [
         "speculative_config spec_method spec_model spec_tokens convert pooler_config",
         "With [fewer values](settings.md). Another is refused, with those that work.",
     ),
+    ("server", "data_parallel_size", "See [Several machines](cluster.md)."),
     (
         "server",
         "host port served_model_name api_key config shutdown_timeout uvicorn_log_level "

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,13 @@ import zmq
 
 from camshaft.engine_core.engine import Engine
 from camshaft.engine_core.executor import Executor
-from camshaft.protocol.messages import PROTOCOL_VERSION, Hello, Shutdown, ToCore
+from camshaft.protocol.messages import (
+    FRONTEND_KEY_VARIABLE,
+    PROTOCOL_VERSION,
+    Hello,
+    Shutdown,
+    ToCore,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +31,12 @@ def serve(endpoint: str, executor: Executor) -> None:
         frontend = zmq.Context().socket(zmq.DEALER)
         frontend.setsockopt(zmq.SNDHWM, 0)  # the engine bounds what is unread
         frontend.setsockopt(zmq.RECONNECT_IVL, 10)  # ms. It may have started us before it listens
+        if endpoint.startswith("tcp:"):
+            frontend.curve_serverkey = os.environ[FRONTEND_KEY_VARIABLE].encode()
+            frontend.curve_publickey, frontend.curve_secretkey = zmq.curve_keypair()
+            frontend.ipv6 = "[" in endpoint
+            # A broken connection loses messages. Going on over a new one would skip tokens.
+            frontend.setsockopt(zmq.RECONNECT_IVL, -1)
         frontend.connect(endpoint)
         _run(frontend, executor)
     finally:

@@ -1,5 +1,6 @@
-"""Two replicas on a Ray cluster of this machine alone."""
+"""Two replicas on a Ray cluster of this machine alone. cluster_chaos.py has several nodes."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,10 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from camshaft import SamplingParams
-from tests.support.servers import ENDLESS, Client, until
+from tests.support import batches
+from tests.support.processes import CAMSHAFT, ExitWatch, run
+from tests.support.servers import ENDLESS, Client, Server, until
 
 pytestmark = pytest.mark.long
 
@@ -23,6 +27,7 @@ small = {"include_dashboard": False, "object_store_memory": 80 << 20}
 ray.init("local", num_cpus=2, _temp_dir=folder, **small)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
 serving = {"served_model_names": ["tiny"], "tool_call_parser": "hermes"}
+serving |= {"state_dir": f"{folder}/state", "service_tiers": {"flex": 7}}
 serve.run(build_app(model, replicas=2, **serving, max_num_seqs=1))
 print("cluster ready", flush=True)
 sys.stdin.read()
@@ -62,14 +67,11 @@ def test_streams_priorities_and_aborts_pass_through(cluster, llm):
     [expected] = llm.chat(messages, SamplingParams(seed=1, max_tokens=12))[0].outputs
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
 
-    # Endless requests, until every slot that Ray leads to is taken. Only a priority gets past them.
-    bulk = []
-
-    def add_one_and_look():
-        bulk.append(cluster.begin(**ENDLESS, priority=10, stream=len(bulk) % 2 == 0))
-        return all(cluster.metric("vllm:num_requests_running") for _ in range(4))
-
-    until(add_one_and_look)
+    # Endless requests take both slots and the places behind them. Only a priority gets past them.
+    bulk = [cluster.begin(**ENDLESS, service_tier="flex", stream=n % 2 == 0) for n in range(6)]
+    cluster.wait_for_load(running=2, waiting=4)
+    assert cluster.metric("camshaft:num_requests_running", priority="7") == 2
+    assert cluster.metric("camshaft:replica_waiting") == 2
     assert [cluster.complete(prompt="a").status for _ in range(8)] == [200] * 8
     for connection in bulk:
         connection.close()
@@ -87,7 +89,7 @@ def test_replicas_take_a_tool_call_parser(cluster):
     assert answer.usage.completion_tokens > 0
 
 
-def test_every_replica_speaks_every_dialect_and_finds_a_stored_response(cluster):
+def test_stored_responses_and_other_dialects(cluster):
     previous, counts = None, []
     for _ in range(8):
         made = cluster.openai.responses.create(
@@ -104,3 +106,34 @@ def test_every_replica_speaks_every_dialect_and_finds_a_stored_response(cluster)
     }
     with cluster.anthropic.messages.stream(**asked) as events:
         assert events.get_final_message().usage.output_tokens > 0
+
+
+def test_batches_and_background_responses(cluster, server):
+    lines = [batches.line(number) for number in range(12)]
+    assert batches.answers(
+        cluster.openai, batches.submit(cluster.openai, lines)
+    ) == batches.answers(server.openai, batches.submit(server.openai, lines))
+    responses = cluster.openai.responses
+    made = responses.create(model="tiny", input="Hi", max_output_tokens=3, background=True)
+    until(lambda: responses.retrieve(made.id).usage)
+
+
+def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing(tiny_model):
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    with Server(tiny_model, "-dp", 2, "-tp", 2, env=environment) as server:
+        expected = server.complete(prompt="a", seed=1).json()["choices"]
+        done = run(CAMSHAFT, "replace", 0, 1, "--name", server.name)
+        assert "replica 1: ready on 127.0.0.1" in done.stdout, done.stderr
+        assert "no replica 2" in run(CAMSHAFT, "replace", 2, "--name", server.name).stderr
+        assert server.complete(prompt="a", seed=1).json()["choices"] == expected
+        status = json.loads(run(CAMSHAFT, "status", "--json", "--name", server.name).stdout)
+        ranks = [psutil.Process(each["pid"]).children() for each in status["replicas"]]
+        assert list(map(len, ranks)) == [2, 2]
+
+        daemon = psutil.Process(server.process.pid)
+        processes = [daemon, *daemon.children(recursive=True)]
+        sockets = [each for process in processes for each in process.net_connections()]
+        hosts = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert {host.removeprefix("::ffff:") for host in hosts} <= {"127.0.0.1", "::1"}
+        watch = ExitWatch(processes)
+    assert watch.all_gone_within(30)

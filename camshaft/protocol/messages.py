@@ -11,6 +11,8 @@ from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.model_config import ModelConfig
 
 PROTOCOL_VERSION = 2
+# An engine core on another machine finds its frontend's public key in this environment variable.
+FRONTEND_KEY_VARIABLE = "CAMSHAFT_FRONTEND_KEY"
 MAX_TOKEN_LIST = 1024  # the most tokens in one request's logit bias, and in its stop tokens
 NO_LOGPROBS = -1
 NO_TOKEN_LIMIT = 2**31  # as `max_tokens`: only `max_model_len` limits the output

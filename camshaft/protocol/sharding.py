@@ -18,6 +18,6 @@ class Shard(NamedTuple):
 WHOLE_MODEL = Shard(0, 1)
 
 
-def threads_for(config: EngineConfig) -> int:
-    """The number of threads that each CPU rank runs."""
-    return config.num_threads or max(usable_cores() // config.tensor_parallel_size, 1)
+def threads_for(config: EngineConfig, replicas: int = 1) -> int:
+    """The number of threads that each CPU rank runs, with so many engines on this machine."""
+    return config.num_threads or max(usable_cores() // (config.tensor_parallel_size * replicas), 1)

@@ -199,7 +199,7 @@ class Api:
             "root": config.model,
             "parent": None,
             "max_model_len": length,
-            "max_num_seqs": config.max_num_seqs,
+            "max_num_seqs": (model.engine.info if model.engine else config).max_num_seqs,
             "type": "model",
             "display_name": id,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),

@@ -22,7 +22,7 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore(Protocol):
-    """A daemon's is in its state folder. Ray's replicas share a `MemoryStore` through a handle.
+    """A daemon's is in its state folder. A server without one has a `MemoryStore`.
 
     An owner stands for an API key. No owner sees another's responses.
     """

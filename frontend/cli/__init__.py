@@ -14,7 +14,7 @@ from camshaft.frontend.cli.terminal import printable
 # Each module's commands. A command's function has its name, unless that follows a colon.
 _MODULES = {
     "talk": "generate chat",
-    "daemon": "serve start stop status logs top",
+    "daemon": "serve start stop status logs top replace",
     "run_batch": "run-batch:run_batch",
     "batches": "batches",
     "launch": "launch",

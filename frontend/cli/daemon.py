@@ -1,4 +1,4 @@
-"""`camshaft serve`, `start`, `stop`, `status`, `logs` and `top`."""
+"""`camshaft serve`, `start`, `stop`, `status`, `logs`, `top` and `replace`."""
 
 import asyncio
 import contextlib
@@ -31,13 +31,20 @@ from camshaft.frontend.cli.several_models import HOSTING_OPTIONS, read_hosting
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.cli.vllm_syntax import CONFIG_FILE, VllmCommand, missing_options
 from camshaft.frontend.daemon import control
-from camshaft.frontend.daemon.settings import DaemonSettings
+from camshaft.frontend.daemon.settings import (
+    DEFAULT_MAX_FILE_GIB,
+    DEFAULT_MAX_STATE_GIB,
+    DaemonSettings,
+)
 from camshaft.frontend.http.addresses import is_loopback, read_origins
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.status import ReplicaStatus
 from camshaft.vllm_names import SERVER_FLAGS
 
 _NOT_READY = 3  # the exit status with which init scripts say "not running"
+# The other commands refuse this flag.
+_ENGINE_OPTIONS = [each for each in ENGINE_OPTIONS if each.name != "data_parallel_size"]
 
 
 def _option(*names: str, **more: Any) -> click.Option:
@@ -93,14 +100,14 @@ SERVING: list[click.Parameter] = [
     _option(
         "--max-file-bytes",
         type=read_limit,
-        default="1G",
+        default=f"{DEFAULT_MAX_FILE_GIB}G",
         metavar="SIZE",
         help="The largest uploaded file.",
     ),
     _option(
         "--max-state-bytes",
         type=read_limit,
-        default="32G",
+        default=f"{DEFAULT_MAX_STATE_GIB}G",
         metavar="SIZE",
         help="The most that files, batches and responses may take in all.",
     ),
@@ -123,9 +130,16 @@ SERVING: list[click.Parameter] = [
         default="warning",
         help="The level of the HTTP server's own messages.",
     ),
+    _option(
+        "--data-parallel-size",
+        "-dp",
+        type=click.IntRange(1, 1024),
+        default=1,
+        help="Replicas of MODEL, on the Ray cluster at RAY_ADDRESS or else on this machine.",
+    ),
     *HOSTING_OPTIONS,
     AUTO_TOOL_CHOICE,
-    *ENGINE_OPTIONS,
+    *_ENGINE_OPTIONS,
     *missing_options(SERVER_FLAGS),
 ]
 
@@ -137,9 +151,14 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     models = list(flags["model"]) or [flags["model_flag"]] * (flags["model_flag"] is not None)
     tiers = SERVICE_TIERS | dict(flags["service_tiers"])
     defaults = {"bulk_priority": tiers["flex"], "kv_disk_bytes": DAEMON_KV_DISK_BYTES}
-    for_engines = take_given(flags, ENGINE_OPTIONS)
+    for_engines = take_given(flags, _ENGINE_OPTIONS)
     hosting = read_hosting(models, flags, defaults, for_engines)
-    engine = build_config({"model": models[0] if models else "", **defaults, **for_engines})
+    if hosting and flags["data_parallel_size"] > 1:
+        raise click.UsageError(
+            "--data-parallel-size takes one MODEL, and none of the flags for several models."
+        )
+    for_engines = {"model": models[0] if models else "", **defaults, **for_engines}
+    engine = build_config(for_engines, runs_here=not joins_cluster(flags))
     given = {name: flags[name] for name in DaemonSettings.__struct_fields__ if name in flags}
     given["service_tiers"] = tiers
     given["api_keys"] = read_keys(flags["api_keys"], flags["api_key_file"])
@@ -151,6 +170,11 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     if settings.http and not settings.api_keys:
         settings.empty_key_variable = _find_empty_key_variable(settings.host)
     return settings
+
+
+def joins_cluster(flags: dict[str, Any]) -> bool:
+    """Whether the engines may run on other machines."""
+    return flags["data_parallel_size"] > 1 and bool(os.environ.get("RAY_ADDRESS"))
 
 
 def _find_empty_key_variable(host: str) -> str | None:
@@ -200,7 +224,7 @@ def start(**flags: Any) -> None:
         raise files.already_running()
     # Download here, where the user can see the progress.
     if not settings.hosting:
-        find_model(settings.engine)
+        find_model(settings.engine, checks_memory=not joins_cluster(flags))
     for each in settings.hosting.models if settings.hosting else ():
         with contextlib.suppress(CamshaftError):  # the daemon says so, and serves the others
             find_model(each.config, checks_memory=False, shared=each.shared)
@@ -236,11 +260,26 @@ def status(name: str, as_json: bool) -> None:
             facts["model"] = (
                 ", ".join(f"{each.name} ({each.state})" for each in found.models) or None
             )
+        facts |= {f"replica {each.number}": _describe_replica(each) for each in found.replicas}
         click.echo(f"{name}: {found.state}")
         for label, value in facts.items():
             if value is not None:
                 click.echo(printable(f"  {label:9} {value}"))
     sys.exit(0 if found.state == "ready" else _NOT_READY)
+
+
+def _describe_replica(replica: ReplicaStatus) -> str:
+    where = f" on {replica.node} (pid {replica.pid})" if replica.node else ""
+    return f"{replica.state}{where}, {replica.running} running, {replica.waiting} waiting"
+
+
+@click.command(params=[NAME])
+@click.argument("replicas", nargs=-1, type=click.IntRange(0, 1023), required=True)
+def replace(name: str, replicas: tuple[int, ...]) -> None:
+    """Move the requests off each of these REPLICAS in turn, and start it anew. None fails."""
+    for number in replicas:
+        found = asyncio.run(control.replace_replica(RuntimeFiles(name), number))
+        click.echo(printable(f"replica {number}: {_describe_replica(found.replicas[number])}"))
 
 
 @click.command(params=[NAME])

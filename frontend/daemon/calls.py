@@ -61,6 +61,12 @@ class Calls:
             answer = api.answer(message.route, message.body, allowance)
             yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
             return
+        if isinstance(message, protocol.ReplaceReplica):
+            if not api.engines.cluster:
+                raise InvalidRequestError("The daemon was started without --data-parallel-size.")
+            await state.unless_aborted(api.engines.cluster.replace(message.number))
+            yield protocol.StatusReport(call, await self._measure_status())
+            return
         model = await _find_model(api, message)
         if isinstance(message, protocol.SetLoaded):
             await state.unless_aborted(_set_loaded(api.engines, model, message))

@@ -28,7 +28,8 @@ _EXIT_SECONDS = 10.0  # what a daemon may take beyond its drain
 
 def start_engine_early(settings: DaemonSettings) -> None:
     """Call this in the daemon's process, before it imports the server."""
-    if not settings.hosting:  # or it isn't known yet which models fit
+    # Of several models it isn't known yet which fit, and replicas are Ray's to start.
+    if not settings.hosting and settings.data_parallel_size == 1:
         core_process.start_early(settings.engine.tensor_parallel_size)
 
 
@@ -109,6 +110,12 @@ async def set_loaded(
         fields = model, is_loaded, keep_alive
         report = await connection.ask(protocol.SetLoaded, *fields, answer=protocol.StatusReport)
     return next(iter(report.status.models), ModelStatus(model, "unloaded"))
+
+
+async def replace_replica(files: RuntimeFiles, number: int) -> Status:
+    with contextlib.closing(await Connection.open(files)) as connection:
+        asking = connection.ask(protocol.ReplaceReplica, number, answer=protocol.StatusReport)
+        return (await asking).status
 
 
 async def ask_batches(files: RuntimeFiles, cancel: list[str], most_ended: int) -> list[BatchStatus]:

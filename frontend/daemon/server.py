@@ -19,6 +19,7 @@ from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import read_keys
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
+from camshaft.frontend.daemon.ray_cluster import replicas_on_ray
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.live_requests import request_logger
@@ -46,18 +47,22 @@ class Daemon:
         self._files = files
         self._state = "loading"
         self._started = time.monotonic()
-        self._engines = Engines(settings.engine, settings.served_model_names, settings.hosting)
-        self._model_name = ", ".join(model.name for model in self._engines.models)
         self._url: str | None = None
         self._stop = asyncio.Event()  # the first signal: drain, and then exit
         self._hurry = asyncio.Event()  # the second: exit at once
         self._hangup = asyncio.Event()
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
-        try:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._files.release)
+            replicas = None
+            if (size := settings.data_parallel_size) > 1:
+                replicas = stack.enter_context(replicas_on_ray(settings.engine, size))
+            names = settings.served_model_names
+            self._engines = Engines(settings.engine, names, settings.hosting, replicas)
+            self._model_name = ", ".join(model.name for model in self._engines.models)
             uvloop.run(self._run_with_storage(on_ready))
-        finally:
-            self._files.release()
 
     async def _run_with_storage(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings

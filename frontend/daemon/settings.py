@@ -6,10 +6,14 @@ from camshaft.config import EngineConfig
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.service.hosting import Hosting
 
+DEFAULT_MAX_FILE_GIB = 1
+DEFAULT_MAX_STATE_GIB = 32
+
 
 class DaemonSettings(Struct, kw_only=True):
     engine: EngineConfig
     hosting: Hosting | None = None  # None for one plain MODEL
+    data_parallel_size: int = 1
     name: str
     http: bool
     host: str

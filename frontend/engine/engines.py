@@ -16,6 +16,7 @@ from camshaft.errors import CamshaftError, ConfigError, EngineDeadError, ModelEr
 from camshaft.frontend.engine.loader import Loader
 from camshaft.frontend.engine.local_engine import RETRY_SECONDS, LocalEngine, Sharing
 from camshaft.frontend.engine.metrics import Metrics, export_all, fill_in_totals
+from camshaft.frontend.engine.replicas.cluster import Cluster, Replicas
 from camshaft.frontend.engine.sharing.footprint import default_budget
 from camshaft.frontend.model.catalog import Card, Entry, canonical_name, list_entries
 from camshaft.frontend.service.feeder import Feeder, window_size
@@ -61,11 +62,16 @@ class Engines:
     """An engine is one model. Whatever is needed before a request's model is known lives here.
 
     Without `hosting`, there is one model, which sizes its cache alone and whose failure is the
-    server's. With it, models share a memory budget, and each fails alone.
+    server's. It may have `replicas`. With `hosting`, models share a memory budget, and each fails
+    alone.
     """
 
     def __init__(
-        self, config: EngineConfig, served_names: Sequence[str], hosting: Hosting | None = None
+        self,
+        config: EngineConfig,
+        served_names: Sequence[str],
+        hosting: Hosting | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
         self.hosting = hosting
         self.config = config  # with `hosting`, the settings that all models begin from
@@ -74,7 +80,8 @@ class Engines:
         self.models = [self._serve(each) for each in (hosting.models if hosting else lone)]
         configs = [each.named.config for each in self.models] or [config]
         # It limits what stored batches and background responses have in the engines.
-        self.feeder = Feeder(min(map(window_size, configs)))
+        self.feeder = Feeder(min(map(window_size, configs)) * (replicas.size if replicas else 1))
+        self._replicas = replicas
         self.uses_catalog = not self.models
         self._keeps_metrics = True
         self._loaders: dict[str, Loader] = {}  # by device
@@ -89,6 +96,11 @@ class Engines:
     def lone_engine(self) -> LocalEngine | None:
         """The engine of a server without `hosting`, once it has loaded."""
         return None if self.hosting else self.models[0].engine
+
+    @property
+    def cluster(self) -> Cluster | None:
+        supervisor = self.lone_engine.supervisor if self.lone_engine else None
+        return supervisor if isinstance(supervisor, Cluster) else None
 
     async def load(self, keeps_metrics: bool = True) -> LocalEngine:
         """Start a server without `hosting`."""
@@ -175,6 +187,7 @@ class Engines:
             supervisor = engine.supervisor
             is_up = not engine.health_problem()
             metrics.update(load, is_up, supervisor.is_up, supervisor.restarts, supervisor.loads)
+            metrics.replicas.latest = self.cluster.describe_replicas() if self.cluster else []
         return export_all([metrics for metrics, _ in opened])
 
     async def fill_in(self, status: Status) -> None:
@@ -184,6 +197,7 @@ class Engines:
         status.models = await asyncio.gather(*(self._describe(each, status) for each in shown))
         if self.hosting and (loader := self._loaders.get(self.config.device)):
             status.memory_budget_bytes = loader.residency.budget
+        status.replicas = self.cluster.describe_replicas() if self.cluster else []
         status.priorities.sort(key=lambda row: row.model)
         status.running = sum(each.running for each in status.models)
         status.waiting = sum(each.waiting for each in status.models)
@@ -249,7 +263,9 @@ class Engines:
         if self.hosting:
             sharing = Sharing(model.name, loader.residency.budget, named.shared, model.entry)
         observer = model.metrics if self._keeps_metrics else None
-        model.engine = await LocalEngine.open(named.config, self.slow_work, observer, sharing)
+        model.engine = await LocalEngine.open(
+            named.config, self.slow_work, observer, sharing, self._replicas
+        )
         if self.hosting:
             loader.add(model.engine, _or_for_ever(named.keep_alive))
         return model.engine

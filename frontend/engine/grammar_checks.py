@@ -8,6 +8,7 @@ from typing import Any
 from camshaft.config import EngineConfig
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
+from camshaft.frontend.engine.replicas.cluster import Cluster
 from camshaft.frontend.service.interface import Job, Urgency
 from camshaft.frontend.service.slow_work import FairQueue
 from camshaft.frontend.text.answers.strict import explain_error
@@ -20,7 +21,10 @@ _MAX_OVERDUE = 2
 
 class GrammarChecks:
     def __init__(
-        self, config: EngineConfig, supervisor: Supervisor, explain_stop: Callable[[], Exception]
+        self,
+        config: EngineConfig,
+        supervisor: Supervisor | Cluster,
+        explain_stop: Callable[[], Exception],
     ) -> None:
         self._supervisor = supervisor
         self._explain_stop = explain_stop
@@ -86,11 +90,11 @@ class GrammarChecks:
         """Wait for the compilation, not counting the time in which the model is loaded."""
         supervisor = self._supervisor
         while True:
-            loads = supervisor.loads if supervisor.is_up else None
+            epoch = supervisor.epoch
             await asyncio.wait([compiling], timeout=MAX_COMPILE_SECONDS)
             if compiling.done():
                 return True
-            if supervisor.state == "ready" and supervisor.loads == loads:
+            if epoch is not None and supervisor.epoch == epoch:
                 return False
 
     def _remember(self, grammar: Grammar, compiled: GrammarCompiled) -> GrammarCompiled:

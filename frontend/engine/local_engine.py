@@ -1,4 +1,4 @@
-"""The `Service` that runs one model in child processes of this one."""
+"""The `Service` that runs one model in child processes of this one, or on replicas."""
 
 import asyncio
 import copy
@@ -16,6 +16,7 @@ from camshaft.frontend.engine.live_requests import LiveGeneration, Observer, Res
 from camshaft.frontend.engine.pooling_rules import PoolingRules
 from camshaft.frontend.engine.pooling_run import PoolingJobRunner
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
+from camshaft.frontend.engine.replicas.cluster import Cluster, Replicas
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.engine.sharing.footprint import Footprint, fit_into_budget
 from camshaft.frontend.engine.sharing.turns import TurnTaker
@@ -66,7 +67,12 @@ class LocalEngine:
     pooling_rules: PoolingRules  # set only if the model pools
 
     def __init__(
-        self, config: EngineConfig, slow_work: SlowWork, observer: Observer, sharing: Sharing | None
+        self,
+        config: EngineConfig,
+        slow_work: SlowWork,
+        observer: Observer,
+        sharing: Sharing | None,
+        replicas: Replicas | None,
     ) -> None:
         self.config = config
         self.name = sharing.name if sharing else config.model
@@ -74,12 +80,17 @@ class LocalEngine:
         self.footprint = Footprint()
         self.failure: CamshaftError | None = None  # why it takes no more requests
         self.gave_up = asyncio.Event()  # set when a lone engine's supervisor stops restarting it
-        self.supervisor = Supervisor(config, self._on_give_up, sharing.name if sharing else "")
+        self.replicas = replicas.size if replicas else 1
+        self.supervisor: Supervisor | Cluster
+        if replicas:
+            self.supervisor = Cluster(config, self._on_give_up, replicas)
+        else:
+            self.supervisor = Supervisor(config, self._on_give_up, sharing.name if sharing else "")
+            self._turns = TurnTaker(config, self.supervisor)
         self._sharing = sharing
         self._failed_at = 0.0
         self._journal = self.supervisor.journal
         self._slow_work = slow_work
-        self._turns = TurnTaker(config, self.supervisor)
         self._grammars = GrammarChecks(config, self.supervisor, self._explain_stop)
         self._warned_of_priority = False
 
@@ -90,12 +101,14 @@ class LocalEngine:
         slow_work: SlowWork | None = None,
         observer: Observer | None = None,
         sharing: Sharing | None = None,
+        replicas: Replicas | None = None,
     ) -> Self:
         """Read the model's files, and unless it is one of several, load it.
 
         A server passes the queue that its engines share, and this one's metrics.
         """
-        engine = cls(config, slow_work or SlowWork(config), observer or Observer(), sharing)
+        slow_work = slow_work or SlowWork(config)
+        engine = cls(config, slow_work, observer or Observer(), sharing, replicas)
         try:
             await engine._open()
         except BaseException as error:
@@ -112,6 +125,7 @@ class LocalEngine:
             shared = sharing.shared_settings
             find = partial(find, checks_memory=False, shared=shared, entry=sharing.entry)
         else:
+            find = partial(find, checks_memory=isinstance(self.supervisor, Supervisor))
             self.supervisor.spawn()
         found = await in_background(find)
         start, settings, tokenizer_files, self.model_files, config = found
@@ -135,6 +149,7 @@ class LocalEngine:
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
         if sharing:
+            assert isinstance(self.supervisor, Supervisor)
             self.footprint = fit_into_budget(start, sharing.budget, sharing.name)
             self.supervisor.start_unloaded(start)
         else:
@@ -143,7 +158,7 @@ class LocalEngine:
         self.info = EngineInfo(
             model=given_name,
             max_model_len=start.config.max_model_len,
-            max_num_seqs=config.max_num_seqs,
+            max_num_seqs=config.max_num_seqs * self.replicas,
             max_waiting_requests=config.max_waiting_requests,
             vocab_size=settings.shape.vocab_size,
             has_chat_template=self.tokenizer.chat_template.exists,
@@ -156,7 +171,7 @@ class LocalEngine:
         )
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
         self._pooling = PoolingJobRunner(
-            self._journal, start.config.token_budget, window_size(self.info)
+            self._journal, start.config.token_budget * self.replicas, window_size(self.info)
         )
         if settings.pooling:
             self.pooling_rules = PoolingRules(

@@ -7,11 +7,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from camshaft.frontend.engine.live_requests import Observer
 from camshaft.frontend.service.interface import Job
-from camshaft.frontend.service.status import Latency, PriorityStatus, Status, TenantStatus
+from camshaft.frontend.service.status import (
+    Latency,
+    PriorityStatus,
+    ReplicaStatus,
+    Status,
+    TenantStatus,
+)
 from camshaft.protocol.messages import Load, RequestStats
 
 MAX_PRIORITY_LABELS = 16
@@ -39,6 +45,17 @@ _TOTALS: dict[str, tuple[type[Counter | Gauge | Histogram], str]] = {
     "prefix_cache_hits": (Counter, "Prompt tokens found in the prefix cache."),
     "spec_decode_num_draft_tokens": (Counter, "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": (Counter, "Draft tokens accepted."),
+}
+
+# Each is exported as camshaft:replica_NAME, from the field of `ReplicaStatus` with that name.
+_BY_REPLICA: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str]] = {
+    "up": (GaugeMetricFamily, "1 while the replica takes requests."),
+    "running": (GaugeMetricFamily, "Sequences that hold a slot."),
+    "waiting": (GaugeMetricFamily, "Sequences in the replica's own queue."),
+    "kv_cache_usage": (GaugeMetricFamily, "The share of KV blocks in use, from 0 to 1."),
+    "requests": (CounterMetricFamily, "Requests sent to it, including those moved from another."),
+    "computed_prompt_tokens": (CounterMetricFamily, "Prompt tokens that it didn't have cached."),
+    "restarts": (CounterMetricFamily, "Times that it was restarted after a fault."),
 }
 
 
@@ -76,6 +93,8 @@ class Metrics(Observer):
             self._successes.labels(model_name, reason)
         self.tenants = _TenantCollector(model_name)
         self.registry.register(self.tenants)
+        self.replicas = _ReplicaCollector(model_name)
+        self.registry.register(self.replicas)
         self._levels: dict[str, _Level] = {}
         self.totals = Tally[str]()
         self._level(0)
@@ -256,4 +275,17 @@ class _TenantCollector:
             family = CounterMetricFamily(f"camshaft:tenant_{name}", text, labels=labels)
             for label, totals in self.by_label.items():
                 family.add_metric([self._model, label], getattr(totals, field))
+            yield family
+
+
+class _ReplicaCollector:
+    def __init__(self, model_name: str) -> None:
+        self._model = model_name
+        self.latest: list[ReplicaStatus] = []
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (kind, text) in _BY_REPLICA.items() if self.latest else ():
+            family = kind(f"camshaft:replica_{name}", text, labels=["model_name", "replica"])
+            for replica in self.latest:
+                family.add_metric([self._model, str(replica.number)], getattr(replica, name))
             yield family

@@ -13,6 +13,7 @@ from functools import partial
 from camshaft.frontend.engine.live_requests import LiveInput, Observer, log_request
 from camshaft.frontend.engine.pooling_rules import Input
 from camshaft.frontend.engine.recovery.journal import Journal
+from camshaft.frontend.engine.replicas.routed_journal import RoutedJournal
 from camshaft.frontend.outputs import RequestMetrics
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
@@ -24,7 +25,9 @@ _UNUSED_PARAMS = SamplingParams()  # a `Job` must have some
 
 
 class PoolingJobRunner:
-    def __init__(self, journal: Journal, token_budget: int, max_sequences: int) -> None:
+    def __init__(
+        self, journal: Journal | RoutedJournal, token_budget: int, max_sequences: int
+    ) -> None:
         # The window is in tokens. A tiny input counts for more, so that they can't fill the queue.
         self.feeder = Feeder(_STEPS_IN_WINDOW * token_budget)
         self._min_weight = math.ceil(_STEPS_IN_WINDOW * token_budget / max_sequences)

@@ -35,6 +35,12 @@ class SetLoaded(Numbered):
     keep_alive: float | None
 
 
+class ReplaceReplica(Numbered):
+    """Answered by `StatusReport`, once the new replica takes requests."""
+
+    number: int
+
+
 class AskStatus(Numbered):
     """Answered by `StatusReport`."""
 
@@ -90,7 +96,18 @@ class SetCallPriority(Numbered):
     priority: Priority
 
 
-Call = Join | SetLoaded | AskStatus | AskBatches | ExportBatch | Prepare | Submit | Pool | AskApi
+Call = (
+    Join
+    | SetLoaded
+    | ReplaceReplica
+    | AskStatus
+    | AskBatches
+    | ExportBatch
+    | Prepare
+    | Submit
+    | Pool
+    | AskApi
+)
 ToDaemon = Call | AbortCall | SetCallPriority
 
 

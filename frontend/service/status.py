@@ -36,6 +36,23 @@ class ModelStatus(Struct):
     loads: int = 0
 
 
+class ReplicaStatus(Struct):
+    number: int
+    state: str  # as a model's, or "unreachable"
+    node: str | None  # its machine's address
+    pid: int | None  # its engine core's, on that machine
+    running: int
+    waiting: int
+    kv_cache_usage: float
+    requests: int
+    computed_prompt_tokens: int
+    restarts: int
+
+    @property
+    def up(self) -> bool:
+        return self.state == "ready"
+
+
 class TenantStatus(Struct):
     tenant: str
     prompt_tokens: int = 0
@@ -77,3 +94,4 @@ class Status(Struct):
     batches: list[BatchStatus] = []  # the unfinished ones
     models: list[ModelStatus] = []  # of those loaded on demand, only the ones that have been used
     memory_budget_bytes: int | None = None
+    replicas: list[ReplicaStatus] = []

@@ -70,7 +70,13 @@ def _start(workers: int) -> _Started:
 
 
 class CoreProcess:
-    """Starts the process at once, so that it loads its code while the frontend reads files."""
+    """Starts the process at once, so that it loads its code while the frontend reads files.
+
+    A subclass runs it on another machine, by overriding `_launch` and the two methods after it.
+    """
+
+    node: str | None = None  # the address of that machine
+    pid = 0
 
     def __init__(
         self, workers: int, on_outputs: Callable[[Outputs], None], on_paused: Callable[[], None]
@@ -88,15 +94,10 @@ class CoreProcess:
         self._grammar_ids = count()
         self._has_connected = False
 
-        started = _started_early.pop(workers) if workers in _started_early else _start(workers)
-        self._child, self._folder, endpoint = started
         self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # the core drains it, and bounds its own queue
-        self._socket.bind(endpoint)
-
-        self.pid = self._child.pid
-        self._loop.add_reader(self._child.lifeline, self._notice_death)
+        self._launch(workers)
         self._reader = self._loop.create_task(self._read())
 
     async def load_model(self, start: Start) -> Ready:
@@ -157,15 +158,14 @@ class CoreProcess:
     def stop(self, grace_seconds: float = _SHUTDOWN_SECONDS) -> None:
         if self._socket.closed:
             return
-        self._loop.remove_reader(self._child.lifeline)
         self.send(Shutdown())
         # Until it has said hello it can't hear the shutdown, so waiting would be in vain.
-        self._child.stop(grace_seconds if self._has_connected else 0)
+        self._end_process(grace_seconds if self._has_connected else 0)
         self._reader.cancel()
         for _, answer in self._compiling.values():
             answer.set_result(None)
         self._context.destroy(linger=0)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._remove_socket_file()
 
     def kill(self, cause: CamshaftError, in_flight: Sequence[int] = ()) -> None:
         self.stop(grace_seconds=0)
@@ -200,11 +200,26 @@ class CoreProcess:
                 else:
                     # The core has connected, so the socket's file can go. From here on, not even
                     # SIGKILL leaves anything behind.
-                    shutil.rmtree(self._folder, ignore_errors=True)
+                    self._remove_socket_file()
                     self._has_connected = True
                     self._replies.put_nowait(message)
         except Exception:  # a bug, but callers must not wait for ever
             self.kill(EngineDeadError(f"The frontend crashed:\n{traceback.format_exc()}"))
 
-    def _notice_death(self) -> None:
-        self.kill(self._child.cause_of_death())
+    def _launch(self, workers: int) -> None:
+        """Bind the socket, start the process, and see to it that its death calls `kill`."""
+        started = _started_early.pop(workers) if workers in _started_early else _start(workers)
+        self._child, self._folder, endpoint = started
+        self._socket.bind(endpoint)
+        self.pid = self._child.pid
+        self._loop.add_reader(self._child.lifeline, lambda: self.kill(self._child.cause_of_death()))
+
+    def _end_process(self, grace_seconds: float) -> None:
+        self._loop.remove_reader(self._child.lifeline)
+        self._child.stop(grace_seconds)
+
+    def _remove_socket_file(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+NewCore = Callable[[int, Callable[[Outputs], None], Callable[[], None]], CoreProcess]

@@ -16,7 +16,7 @@ from typing import Any
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, GenerationError, OverloadedError, QueueTimeoutError
 from camshaft.frontend.engine.demand import Demand
-from camshaft.frontend.engine.live_requests import LiveRequest
+from camshaft.frontend.engine.live_requests import LiveRequest, LiveSequence
 from camshaft.frontend.engine.recovery.quarantine import Quarantine
 from camshaft.protocol.messages import Abort, Outputs, SetPriority, Task, ToCore
 
@@ -57,6 +57,9 @@ class Journal:
         self.has_work = asyncio.Event()
         self.is_empty = asyncio.Event()
         self.is_empty.set()
+        # A cluster listens for a request's outputs, and for its end.
+        self.on_progress: Callable[[AnyRequest], None] = lambda request: None
+        self.on_end: Callable[[AnyRequest], None] = lambda request: None
         self._send = send
         self._uses_priority = config.scheduling_policy == "priority"
         self._sequences: dict[int, AnyRequest] = {}  # by the id that the engine core knows
@@ -74,26 +77,29 @@ class Journal:
         # The core bounds its own queue. This bound is for when it isn't there to do so.
         self._max_sequences = 2 * (config.max_waiting_requests + config.max_num_seqs)
 
-    def add(self, request: AnyRequest, tasks: Sequence[Task]) -> None:
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._quarantine.strikes)
+
+    def add(self, request: AnyRequest, tasks: Sequence[Task], sheds: bool = True) -> None:
         if self._closed_by:
             raise copy.copy(self._closed_by)
-        if not self.requests:
-            self._drain_rate.start(time.monotonic())
-        self.requests[request.job.request_id] = request
-        self.is_empty.clear()
-        self.has_work.set()
-        for index, task in enumerate(tasks):
-            id = next(self._ids)
-            request.unfinished[id] = request.new_sequence(index, task)
-            self._sequences[id] = request
-        if self._must_hold(request):
-            self._held[request.job.request_id] = request
-        else:
-            self._demand.change(added=request.job.urgency)
-        self._send_unless_kept_out(list(request.unfinished))
-        while len(self._sequences) > self._max_sequences:
+        self._enter(request, [request.new_sequence(*each) for each in enumerate(tasks)])
+        if sheds:
+            self.shed(self._max_sequences)
+
+    def shed(self, max_sequences: int) -> None:
+        """Fail requests until the rest are within a limit. Call it just after adding one."""
+        newest = next(reversed(self.requests.values()), None)
+        while len(self._sequences) > max_sequences:
             worst = self._choose_to_shed()
-            self._fail(worst, "queue_full" if worst is request else "shed")
+            self._fail(worst, "queue_full" if worst is newest else "shed")
+
+    def hand_over(self, request: AnyRequest, other: "Journal") -> None:
+        """Move a request to another engine, where it goes on after the tokens that it has had."""
+        self._withdraw(request, has_ended=False)
+        self._drain_rate.note_finish(time.monotonic())
+        other._enter(request, list(request.unfinished.values()))
 
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
@@ -125,6 +131,7 @@ class Journal:
                 self._fail(request, output.ending)
                 continue
             request.on_output(output)
+            self.on_progress(request)
             if output.id not in request.unfinished:
                 del self._sequences[output.id]
                 self._drain_rate.note_finish(time.monotonic())
@@ -164,6 +171,20 @@ class Journal:
         for request in list(self.requests.values()):
             self._withdraw(request)
             request.fail(copy.copy(error), "engine_dead")
+
+    def _enter(self, request: AnyRequest, sequences: list[LiveSequence]) -> None:
+        if not self.requests:
+            self._drain_rate.start(time.monotonic())
+        self.requests[request.job.request_id] = request
+        self.is_empty.clear()
+        self.has_work.set()
+        request.unfinished = {next(self._ids): sequence for sequence in sequences}
+        self._sequences |= dict.fromkeys(request.unfinished, request)
+        if self._must_hold(request):
+            self._held[request.job.request_id] = request
+        else:
+            self._demand.change(added=request.job.urgency)
+        self._send_unless_kept_out(list(request.unfinished))
 
     def _sort_key(self, id: int) -> tuple[int, int]:
         return self._sequences[id].job.priority if self._uses_priority else 0, id
@@ -232,15 +253,15 @@ class Journal:
             )
         request.fail(error, outcome)
 
-    def _withdraw(self, request: AnyRequest) -> None:
-        self._forget(request)
+    def _withdraw(self, request: AnyRequest, has_ended: bool = True) -> None:
+        self._forget(request, has_ended)
         for id in request.unfinished:
             del self._sequences[id]
         self._send(Abort(list(request.unfinished)))
         if self._quarantine.strikes:
             self._release_from_quarantine(list(request.unfinished))
 
-    def _forget(self, request: AnyRequest) -> None:
+    def _forget(self, request: AnyRequest, has_ended: bool = True) -> None:
         del self.requests[request.job.request_id]
         self._drop_deadline(request)
         if not self._held.pop(request.job.request_id, None):
@@ -248,6 +269,8 @@ class Journal:
         if not self.requests:
             self.is_empty.set()
             self.has_work.clear()
+        if has_ended:
+            self.on_end(request)
 
 
 class DrainRate:

@@ -17,7 +17,7 @@ import msgspec
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, EngineDeadError, KernelFaultError
 from camshaft.frontend.engine.demand import Demand
-from camshaft.frontend.engine.recovery.core_process import REPORT_SECONDS, CoreProcess
+from camshaft.frontend.engine.recovery.core_process import REPORT_SECONDS, CoreProcess, NewCore
 from camshaft.frontend.engine.recovery.journal import Journal
 from camshaft.frontend.service.interface import Urgency
 from camshaft.protocol.messages import (
@@ -48,36 +48,20 @@ _RELOAD_ALLOWANCE = 5  # a reload may take this many times as long as the first 
 _UNKNOWN_LOAD_SECONDS = 300.0
 
 
-class Supervisor:
-    """Begin with `start`, which loads the model, or with `start_unloaded`."""
+class Supervised:
+    """The state of one engine, or of a cluster of them, and those who listen for its changes."""
 
-    def __init__(
-        self, config: EngineConfig, on_give_up: Callable[[CamshaftError], None], name: str = ""
-    ) -> None:
-        """`name` is the model's, for the log of a daemon that has several."""
+    def __init__(self, config: EngineConfig) -> None:
         self.state_listeners: list[Callable[[], None]] = []
         self.demand_listeners: list[Callable[[], None]] = []
-        self.on_paused: Callable[[], None] = lambda: None
         on_demand = partial(self._tell, self.demand_listeners)
         self.demand = Demand(config.scheduling_policy == "priority", on_demand)
-        self.journal = Journal(config, self.send, self.demand)
         self.state: State = "unloaded"
         self.failure: CamshaftError | None = None  # why it gave up, until it is loaded again
         self.restarts = 0
         self.loads = 0
         self._config = config
-        self._on_give_up = on_give_up
-        self._log_prefix = name and f"{name}: "
-        self._restarts_in_a_row = 0  # since the engine last gave any output
-        self._outputs_seen = 0
-        self._progress = 0  # as last reported
-        self._cache_bytes: int | None = None
-        self._first_num_blocks = 0
-        self._load_seconds = _UNKNOWN_LOAD_SECONDS
-        self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
         self._changed = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
-        self._core: CoreProcess
 
     @property
     def is_up(self) -> bool:
@@ -88,10 +72,72 @@ class Supervisor:
         """Whether it has processes, or is about to."""
         return self.state not in ("unloaded", "dead")
 
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on `state` or `demand`."""
+        while not condition():
+            await self._changed.wait()
+
+    def _set_state(self, state: State) -> None:
+        if state != self.state:
+            self.state = state
+            self._tell(self.state_listeners)
+
+    def _tell(self, listeners: list[Callable[[], None]]) -> None:
+        for listener in listeners:
+            listener()
+        self._changed.set()
+        self._changed.clear()
+
+
+class Supervisor(Supervised):
+    """Begin with `start`, which loads the model, or with `start_unloaded`."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        on_give_up: Callable[[CamshaftError], None],
+        name: str = "",
+        new_core: NewCore = CoreProcess,
+    ) -> None:
+        """`name` is for the log of a daemon that has several models or replicas."""
+        super().__init__(config)
+        self.on_paused: Callable[[], None] = lambda: None
+        self.journal = Journal(config, self.send, self.demand)
+        self.outputs_seen = 0
+        self.cache_tokens = 0  # what the prefix cache holds, in memory or else on the disk
+        self.in_flight_at_fault: list[int] = []  # when it last crashed or stalled
+        self._on_give_up = on_give_up
+        self._new_core = new_core
+        self._log_prefix = name and f"{name}: "
+        self._restarts_in_a_row = 0  # since the engine last gave any output
+        self._is_silent = False  # it had work, and made no progress in the watchdog's last check
+        self._progress = 0  # as last reported
+        self._cache_bytes: int | None = None
+        self._first_num_blocks = 0
+        self._load_seconds = _UNKNOWN_LOAD_SECONDS
+        self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
+        self._task: asyncio.Task[None] | None = None
+        self._core: CoreProcess
+
+    @property
+    def epoch(self) -> int | None:
+        """A number that stays the same for as long as it works undisturbed. None if in doubt."""
+        return self.loads if self.state == "ready" and not self._is_silent else None
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the first restart hasn't been enough."""
+        return self._restarts_in_a_row > 1
+
+    @property
+    def whereabouts(self) -> tuple[str | None, int | None]:
+        """The engine core's machine, unless it is this one, and its process id."""
+        return (self._core.node, self._core.pid) if self.is_up else (None, None)
+
     def spawn(self) -> None:
         """Start the processes ahead of `start`, so that they import their code meanwhile."""
         workers = self._config.tensor_parallel_size
-        self._core = CoreProcess(workers, self._on_outputs, lambda: self.on_paused())
+        self._core = self._new_core(workers, self._on_outputs, lambda: self.on_paused())
         if not self.is_loaded:
             self._set_state("loading")
 
@@ -136,6 +182,10 @@ class Supervisor:
         if hasattr(self, "_core"):
             self._core.stop()
 
+    def kill(self, cause: CamshaftError) -> None:
+        """End the processes, which are then restarted as after a crash."""
+        self._core.kill(cause)
+
     def send(self, message: ToCore) -> bool:
         """Returns False if the message is dropped, because the engine is down."""
         if self.is_up:
@@ -147,11 +197,6 @@ class Supervisor:
             self._cache_bytes = size
             self.send(ResizeCache(size))
 
-    async def wait_until(self, condition: Callable[[], object]) -> None:
-        """Wait for a condition on `state` or `demand`."""
-        while not condition():
-            await self._changed.wait()
-
     async def measure_load(self, seconds: float = REPORT_SECONDS) -> Load | None:
         return await self._core.measure_load(seconds) if self.is_up else None
 
@@ -162,7 +207,7 @@ class Supervisor:
         """Return a value that keeps changing while the engine computes."""
         if load := await self.measure_load(seconds):
             self._progress = load.progress
-        return self._progress, self._outputs_seen  # a report may be queued behind outputs
+        return self._progress, self.outputs_seen  # a report may be queued behind outputs
 
     async def compile_grammar(self, grammar: Grammar, urgency: Urgency) -> GrammarCompiled | None:
         """Compile, waiting through loads and restarts. Return None if the engine gives up."""
@@ -178,30 +223,21 @@ class Supervisor:
                 await asyncio.sleep(0.05)  # polling will do: this is rare, and a load takes seconds
         return GrammarCompiled(0, "compiling it crashed the engine.")
 
-    def _set_state(self, state: State) -> None:
-        if state != self.state:
-            self.state = state
-            self._tell(self.state_listeners)
-
-    def _tell(self, listeners: list[Callable[[], None]]) -> None:
-        for listener in listeners:
-            listener()
-        self._changed.set()
-        self._changed.clear()
-
     def _run(self, work: Coroutine[None, None, None]) -> None:
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._give_up_after_a_bug)
 
     def _on_outputs(self, message: Outputs) -> None:
         self._restarts_in_a_row = 0
-        self._outputs_seen += 1
+        self.outputs_seen += 1
         self.journal.on_outputs(message)
 
     async def _load_model(self, start: Start) -> Ready:
         began = time.monotonic()
         ready = await self._core.load_model(start)
         self.loads += 1
+        on_disk = self._config.kv_disk_bytes // ready.block_bytes if ready.disk.block_bytes else 0
+        self.cache_tokens = max(ready.num_blocks, on_disk) * self._config.block_size
         if not self._first_num_blocks:
             self._first_num_blocks = ready.num_blocks
             self._load_seconds = time.monotonic() - began
@@ -242,6 +278,7 @@ class Supervisor:
                 cause, in_flight = await asyncio.shield(self._core.death)
             finally:
                 watchdog.cancel()
+            self.in_flight_at_fault = in_flight
             self._set_state("restarting")
             if not self._config.max_restarts:
                 return self._give_up(str(cause))
@@ -326,13 +363,15 @@ class Supervisor:
         while silence < deadline:
             if not self.is_up:  # it was unloaded, and this task is about to be cancelled
                 return
+            self._is_silent = silence > 0
             is_stalled = silence >= min(_STALLED_SECONDS, deadline / 2)
+            self.in_flight_at_fault = last.in_flight
             self._set_state("stalled" if is_stalled else "ready")
             if not silence:
                 await self.journal.has_work.wait()
-            outputs_before = self._outputs_seen
+            outputs_before = self.outputs_seen
             load, _ = await asyncio.gather(self._core.measure_load(period), asyncio.sleep(period))
-            is_live = self._outputs_seen > outputs_before  # a report may be queued behind them
+            is_live = self.outputs_seen > outputs_before  # a report may be queued behind them
             if load:
                 is_live = load.progress != last.progress or not load.in_flight
             last = load or last

@@ -76,7 +76,7 @@ class CpuBackend(Recorder, Backend):
             operation.QUANTIZED: "int8",
         }
         used = " and ".join(sorted({names.get(each, "float32") for each in formats}))
-        return f"{used} arithmetic and a {self.arithmetic.cache} KV cache"
+        return f"{used} arithmetic and KV in {self.arithmetic.cache}"
 
     def retire_blocks(self, blocks: list[int]) -> None:
         give_back(self.cache, blocks, self.block_bytes(is_state=False))

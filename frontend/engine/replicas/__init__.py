@@ -1,0 +1,1 @@
+"""Several engines for one model, behind one frontend: `--data-parallel-size`."""
