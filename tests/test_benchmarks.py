@@ -1,5 +1,6 @@
 """Each benchmark still runs. `REHEARSE=1` makes it tiny, and nothing here looks at its timings."""
 
+import json
 import os
 import re
 import shlex
@@ -17,6 +18,8 @@ RUNS = {
     "amx.py --rounds 1": r"256 rows \| AMX \d",
     "bulk_rate.py --rounds 1 --cases slots one-priority": r"one-priority \| \d",
     "chaos.py": r"after each wave",
+    "cluster_chaos.py": r"bit-identical.* \| 60 of 60 \| 20 of 20",
+    "cluster_replay.py trace.jsonl --rates 1": r"Camshaft \| \d",
     "contention.py --rounds 1 --cases slots --chart chart.svg": r"slots \| \d",
     "costly_requests.py --model {tiny} --samples 1": r"\| `echo`.*400",
     "disk.py --rounds 1 --computations 1": r"token while KV is written.* \| \d",
@@ -33,6 +36,9 @@ RUNS = {
     "overlap.py": r"\| 3 \| \d",
     "perplexity.py --pieces 1 --settings default": r"default \| \d",
     f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
+    "replicas.py hits --mooncake trace.jsonl": r"requests, against its share \| \d",
+    "replicas.py hop --rounds 1": r"streamed token, µs \| \d",
+    "replicas.py priority --rounds 1 --model {tiny}": r"both replicas \| \d",
     "request_paths.py": r"embedding \| \d",
     "scaling.py": r"gemma3-1b \| 300 \| decode \| \d",
     "scheduler_cost.py": r"1,024 \| 0 \| 1 \| \d",
@@ -51,6 +57,11 @@ RUNS = {
 }
 
 
+def can_make_networks():
+    links = "ip link add name bridge0 type bridge && ip link add name node type veth"
+    return run("sh", "-c", f"unshare -rnpf --mount-proc sh -c '{links}'").returncode == 0
+
+
 def test_no_benchmark_is_left_out():
     programs = {path.name for path in BENCHMARKS.glob("*.py") if "__main__" in path.read_text()}
     assert programs == {command.split()[0] for command in RUNS}
@@ -60,11 +71,15 @@ def test_no_benchmark_is_left_out():
 @pytest.mark.real_model
 @pytest.mark.parametrize("command", RUNS, ids=lambda command: command.split(" --")[0])
 def test_a_tiny_run(command, tiny_model, tmp_path):
+    if command == "cluster_chaos.py" and not can_make_networks():
+        pytest.skip("This machine doesn't allow network namespaces.")
     times = (datetime(2023, 11, 16) + timedelta(seconds=n / 2) for n in range(24))
     rows = "".join(f"{time},300,20\n" for time in times)
     (tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")
     conversations = (list(range(first, first + 20)) for first in (0, 20, 40, 0, 20))
-    lines = "".join(f'{{"hash_ids": {ids}}}\n' for ids in conversations)
+    lengths = {"input_length": 10_000, "output_length": 2}
+    requests = ({"timestamp": n, "hash_ids": ids} | lengths for n, ids in enumerate(conversations))
+    lines = "".join(f"{json.dumps(each)}\n" for each in requests)
     (tmp_path / "trace.jsonl").write_text(lines)
     program, *arguments = shlex.split(command.format(tiny=tiny_model))
     environment = os.environ | {"REHEARSE": "1"}
