@@ -22,7 +22,7 @@ def use_up_memory():
     while True:
         held = held, [0] * 3
 
-local_engine.find_model = lambda config: {failure}
+local_engine.find_model = lambda config, **options: {failure}
 try:
     LLM("some/model")
 except Exception as error:
