@@ -34,6 +34,7 @@ from camshaft.system.machine import usable_cores
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 15.0  # before saying that a replica has no node yet
+_CONNECT_SECONDS = 60.0
 
 
 def plan_replicas(
@@ -176,6 +177,7 @@ class _RayCore(CoreProcess):
                 self.node = answer.node
                 self.pid = answer.pid
                 self._found.set_result(answer.start)
+                self._loop.call_later(_CONNECT_SECONDS, self._check_connected, endpoint)
                 answer = _decode(await actor.wait_for_death.remote())
             assert not isinstance(answer, _Found)
             self.kill(rebuild_error(*answer))
@@ -184,6 +186,11 @@ class _RayCore(CoreProcess):
         finally:
             if actor:
                 self._loop.run_in_executor(None, ray.kill, actor)
+
+    def _check_connected(self, endpoint: str) -> None:
+        if not self._has_connected and not self._socket.closed:
+            problem = f"The replica on {self.node} can't reach the frontend at {endpoint}."
+            self.kill(ConfigError(f"{problem} Let the nodes connect to any port of this machine."))
 
     def _end_process(self, grace_seconds: float) -> None:
         self._watcher.cancel()
