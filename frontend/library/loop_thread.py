@@ -8,6 +8,7 @@ thread that started them ended.
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
@@ -53,6 +54,7 @@ class LoopThread:
     Freeing a task runs the callback of asyncio's weak reference to it, and Python discards a
     `KeyboardInterrupt` that is raised inside one. That function leaves the caller holding the task,
     and the garbage collector may free one on any thread. Here, finished tasks lose that reference.
+    The loop would keep one to each async generator too, for a shutdown step that we don't use.
     """
 
     def __init__(self) -> None:
@@ -61,6 +63,7 @@ class LoopThread:
         self.end_tasks: Callable[[], Awaitable[None]] = self._cancel_all  # `close` calls it
         self._loop = uvloop.new_event_loop()
         self._loop.set_task_factory(_new_task)
+        self._loop.call_soon(lambda: sys.set_asyncgen_hooks(firstiter=None))
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()  # no work is handed to the loop once it is told to stop
