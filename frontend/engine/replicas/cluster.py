@@ -42,7 +42,7 @@ class _Replica:
         self.number = number
         self.supervisor = supervisor
         self.missed_pings = 0
-        self.load = Load()  # as of the last ping
+        self.load = Load()  # as of the last `Cluster.measure_load`
         self.loads_seen = 0
         self.retries_at = 0.0
 
