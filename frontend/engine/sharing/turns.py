@@ -17,6 +17,9 @@ from camshaft.protocol.sharding import threads_for
 from camshaft.system.machine import usable_cores
 
 _STALLED_SECONDS = 0.25  # of a turn without progress. It takes up to three times that to notice
+# An interrupted model stays paused this much longer. Its step would otherwise take the cores while
+# the urgent answer is on its way to the client.
+_HEAD_START_SECONDS = 0.002
 
 Change = Callable[[float], object]  # takes the time
 
@@ -68,6 +71,7 @@ class TurnTaker:
         self._obeyed: Pause | None = None  # by the present core
         self._watching: asyncio.Task[None] | None = None
         self._tick: asyncio.TimerHandle | None = None
+        self._resuming: asyncio.TimerHandle | None = None
         self._has_joined = False
         self._follows_demand = False  # an engine that is alone on its device needn't
         supervisor.state_listeners.append(self._report_demand)
@@ -94,13 +98,22 @@ class TurnTaker:
             self._report_demand()
         if not self._supervisor.is_up:
             return
-        if (pause := self.contender.pause) != self._obeyed:
-            self._obeyed = pause
-            self._supervisor.send(pause or Resume())
+        if self.contender.pause or not self._obeyed or self._obeyed.interrupted_by is None:
+            self._tell_core()
+        elif not self._resuming:
+            self._resuming = self._loop.call_later(_HEAD_START_SECONDS, self._tell_core)
         if self.contender.is_contested:
             self._tick = self._tick or self._loop.call_later(LEAD_SECONDS, self._on_tick)
             if not self._watching or self._watching.done():
                 self._watching = self._loop.create_task(self._watch_progress())
+
+    def _tell_core(self) -> None:
+        if self._resuming:
+            self._resuming.cancel()
+            self._resuming = None
+        if self._supervisor.is_up and (pause := self.contender.pause) != self._obeyed:
+            self._obeyed = pause
+            self._supervisor.send(pause or Resume())
 
     def _on_tick(self) -> None:
         self._tick = None

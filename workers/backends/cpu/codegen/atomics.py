@@ -1,6 +1,7 @@
 """Atomic counters and spin-waiting for numba kernels. A counter is given by its address."""
 
 import platform
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -50,3 +51,12 @@ def spin_hint(builder: Any) -> None:
 @instruction("none()")
 def yield_core(builder: Any) -> None:
     call_llvm(builder, "sched_yield", I32)
+
+
+@instruction("int64()")
+def monotonic_ns(builder: Any) -> Any:
+    with builder.goto_entry_block():
+        now = builder.alloca(I64, 2)
+    call_llvm(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), builder.ptrtoint(now, I64))
+    seconds, nanoseconds = (builder.load(builder.gep(now, [I64(n)])) for n in range(2))
+    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)

@@ -4,18 +4,25 @@ Threads share a job's tasks by taking tickets from a counter. A thread waits onl
 another has already taken, so one that wakes late costs nothing. That matters here, because the
 frontend and the engine core run on the same cores. Helpers stay in native code, and never take the
 GIL. They sleep on a futex, and each one that wakes passes the call on to two more.
+
+Linux often lets a process that has just woken wait behind a busy thread until the next timer tick,
+up to 4 ms later. An urgent request passes through three processes before it can interrupt a step.
+So threads offer their cores between tasks, when they hold no ticket that the others would wait for.
 """
 
+import contextlib
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from camshaft.system.syscalls import set_time_slice
 from camshaft.workers.backends.cpu.codegen.atomics import (
     fetch_add,
     futex_wait,
     futex_wake,
     load_acquire,
+    monotonic_ns,
     spin_hint,
     store_release,
     yield_core,
@@ -34,6 +41,7 @@ _FUNCTION = 392
 _TABLE = 400
 _LOW_HALF = 0xFFFFFFFF
 _SPINS_BEFORE_YIELDING = 2000
+_NS_BETWEEN_YIELDS = 200_000
 # With tapering shares the first task is then half of a thread's, so a core at half speed keeps up.
 TASKS_PER_THREAD = 4
 
@@ -51,6 +59,10 @@ class Threads:
         self._memory = [lazy_zeros((scratch_floats,), np.float32) for _ in range(count)]
         self._pool = lazy_zeros((_TABLE + 8,), np.uint8)
         self._own, *helpers = (_Thread(self._pool.ctypes.data, m.ctypes.data) for m in self._memory)
+        # A yield forfeits the rest of a time slice. With short ones, a busy program on the same
+        # cores gains nothing by that. The helpers inherit this.
+        with contextlib.suppress(OSError):  # a container may forbid it
+            set_time_slice(_NS_BETWEEN_YIELDS)
         assert _help.address  # so that this thread compiles it, if need be
         for helper in helpers:
             threading.Thread(target=self._run_helper, args=[helper], daemon=True).start()
@@ -92,9 +104,13 @@ def _work(thread: _Thread) -> None:
     word = fetch_add(pool + _TICKETS, 1)
     if (word & _LOW_HALF) + 1 < word >> 32:
         futex_wake(pool + _JOBS, 2)
+    last_yield = monotonic_ns()
     while word & _LOW_HALF < word >> 32:
         job = load_acquire(pool + _FUNCTION), load_acquire(pool + _TABLE)
         call_native(*job, word & _LOW_HALF, pool, thread.scratch)
+        if monotonic_ns() - last_yield > _NS_BETWEEN_YIELDS:
+            yield_core()
+            last_yield = monotonic_ns()
         word = fetch_add(pool + _TICKETS, 1)
 
 
