@@ -97,9 +97,8 @@ async def urgent_beside_bulk(
 
     await once(urgent), await once(bulk)
     for _ in range(rounds):
-        await asyncio.sleep(SPELL_SECONDS / 2)  # for the last bulk work to end
         for _ in range(3):
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(SPELL_SECONDS)  # as under load: caches go cold in a pause
             idle.append(await once(urgent))
         tally = Timing()
         tasks = [asyncio.create_task(keep_going(tally)) for _ in range(callers)]
@@ -160,7 +159,7 @@ async def measure(url: str, names: list[str], rounds: int, cases: list[str]) -> 
         ("query, generating", query, generating),
         ("chat, generating", urgent_chat, generating),
     ):
-        if "urgent" in cases:
+        if "urgent" in cases or name.partition(",")[0] in cases:
             await urgent_beside_bulk(name, urgent, bulk, callers, rounds)
     if "equals" in cases:
         print("| equals | work, against one after the other | the first one's share of the time |")
@@ -176,7 +175,7 @@ def main() -> None:
     parser.add_argument("--models", nargs=3, default=[DEFAULT_MODEL, DEFAULT_MODEL, EMBEDDER])
     parser.add_argument("--url", help="Another server. --models are then its names for them.")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--cases", nargs="+", default=["urgent", "equals"])
+    parser.add_argument("--cases", nargs="+", default=["urgent", "equals"], help="Or query, or chat.")
     arguments = parser.parse_args()
     print(describe_machine())
     if arguments.url:

@@ -104,8 +104,6 @@ class TurnTaker:
             self._resuming = self._loop.call_later(_HEAD_START_SECONDS, self._tell_core)
         if self.contender.is_contested:
             self._tick = self._tick or self._loop.call_later(LEAD_SECONDS, self._on_tick)
-            if not self._watching or self._watching.done():
-                self._watching = self._loop.create_task(self._watch_progress())
 
     def _tell_core(self) -> None:
         if self._resuming:
@@ -117,6 +115,9 @@ class TurnTaker:
 
     def _on_tick(self) -> None:
         self._tick = None
+        # Watching begins only now, so that a quick request isn't slowed by its messages.
+        if self._supervisor.is_up and (not self._watching or self._watching.done()):
+            self._watching = self._loop.create_task(self._watch_progress())
         self._device.change(lambda now: None)
 
     def _report_demand(self) -> None:
