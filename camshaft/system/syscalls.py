@@ -6,13 +6,11 @@ conda-forge's is. So we call the C library ourselves, in the same way on every P
 
 import ctypes
 import os
-import struct
 
 _MFD_CLOEXEC = 1
 # glibc has wrappers for these only since 2.36. The numbers are the same on x86 and Arm.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 _SYS_SET_MEMPOLICY = 238 if os.uname().machine == "x86_64" else 237
-_SYS_SCHED_SETATTR = 314 if os.uname().machine == "x86_64" else 274
 _MPOL_INTERLEAVE = 3
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -37,13 +35,6 @@ def interleave_memory(nodes: list[int]) -> None:
     words = max(nodes) // 64 + 1
     mask = ctypes.create_string_buffer(sum(1 << n for n in nodes).to_bytes(8 * words, "little"))
     _syscall(_SYS_SET_MEMPOLICY, _MPOL_INTERLEAVE, ctypes.addressof(mask), 64 * words + 1)
-
-
-def set_time_slice(nanoseconds: int) -> None:
-    """Sets this thread's time slice, and leaves its share of the CPU as it is. Needs Linux 6.12."""
-    policy, nice = os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)
-    attributes = ctypes.create_string_buffer(struct.pack("II8xi4xQ16x", 48, policy, nice, nanoseconds))
-    _syscall(_SYS_SCHED_SETATTR, 0, ctypes.addressof(attributes), 0)
 
 
 def _syscall(*arguments: int) -> int:

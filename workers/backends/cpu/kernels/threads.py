@@ -10,13 +10,11 @@ up to 4 ms later. An urgent request passes through three processes before it can
 So threads offer their cores between tasks, when they hold no ticket that the others would wait for.
 """
 
-import contextlib
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from camshaft.system.syscalls import set_time_slice
 from camshaft.workers.backends.cpu.codegen.atomics import (
     fetch_add,
     futex_wait,
@@ -59,10 +57,6 @@ class Threads:
         self._memory = [lazy_zeros((scratch_floats,), np.float32) for _ in range(count)]
         self._pool = lazy_zeros((_TABLE + 8,), np.uint8)
         self._own, *helpers = (_Thread(self._pool.ctypes.data, m.ctypes.data) for m in self._memory)
-        # A yield forfeits the rest of a time slice. With short ones, a busy program on the same
-        # cores gains nothing by that. The helpers inherit this.
-        with contextlib.suppress(OSError):  # a container may forbid it
-            set_time_slice(_NS_BETWEEN_YIELDS)
         assert _help.address  # so that this thread compiles it, if need be
         for helper in helpers:
             threading.Thread(target=self._run_helper, args=[helper], daemon=True).start()
