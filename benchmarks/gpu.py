@@ -64,7 +64,7 @@ def q4_k_speed_up(setup: Setup) -> float:
     import triton.testing
 
     from camshaft.workers.backends.cuda import backend, matrices, tiles  # noqa: F401
-    from camshaft.workers.weights.gguf_files import DECODERS
+    from camshaft.workers.weights.gguf_blocks import DECODERS
     from camshaft.workers.weights.matrices import Quantized
 
     device = torch.device(setup.device)

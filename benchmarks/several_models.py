@@ -175,7 +175,9 @@ def main() -> None:
     parser.add_argument("--models", nargs=3, default=[DEFAULT_MODEL, DEFAULT_MODEL, EMBEDDER])
     parser.add_argument("--url", help="Another server. --models are then its names for them.")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--cases", nargs="+", default=["urgent", "equals"], help="Or query, or chat.")
+    parser.add_argument(
+        "--cases", nargs="+", default=["urgent", "equals"], help="Or query, or chat."
+    )
     arguments = parser.parse_args()
     print(describe_machine())
     if arguments.url:

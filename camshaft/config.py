@@ -12,7 +12,15 @@ from camshaft.errors import ConfigError, refuse_unknown_names
 from camshaft.vllm_names import translate_engine_settings
 
 CallSyntaxName = Literal[
-    "hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder", "gemma4", "granite", "pythonic"
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "qwen3_xml",
+    "qwen3_coder",
+    "gemma4",
+    "granite",
+    "pythonic",
+    "openai",
 ]
 BULK_PRIORITY = 10
 CPU_STEP_ROWS = 256
@@ -128,10 +136,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
         _answers('Template variables for chats that set none: `{"enable_thinking": false}`.'),
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1", "gemma4", "mistral"] | None,
+        Literal["qwen3", "deepseek_r1", "gemma4", "mistral", "openai_gptoss"] | None,
         _answers(
             "Separates reasoning from content in chat completions, and allows it before "
-            "structured output. The other chat APIs always do."
+            "structured output. The other chat APIs always do, and so does any API for gpt-oss."
         ),
     ] = None
     tool_call_parser: Annotated[

@@ -37,7 +37,7 @@ from camshaft.frontend.text.answers.reader import (
     strict_names,
 )
 from camshaft.frontend.text.answers.strict import strict_grammar
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, HARMONY_THOUGHTS
 
 
 class LLM(EngineHandle):
@@ -81,11 +81,13 @@ class LLM(EngineHandle):
         """Answer one conversation, or each in a list of them.
 
         With `parse`, each answer is a `ChatOutput`, with its thought and tool calls set apart.
+        gpt-oss's answers are unreadable otherwise, so they are always parsed.
         """
         markup = Markup()
         info = self._session.service.info
         tools = None if tools is None else checks.items("tools", tools)
-        if checks.boolean("parse", parse):
+        parse = checks.boolean("parse", parse) or info.markup.thoughts == HARMONY_THOUGHTS
+        if parse:
             markup = Markup(info.markup.thoughts, require_call_syntax(info) if tools else None)
 
         def to_prompt(conversation: Any) -> Prompt:

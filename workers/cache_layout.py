@@ -23,7 +23,7 @@ class _CacheSpecs:
             if isinstance(spec, StateSpec):
                 self.states[layer] = spec
             elif spec:
-                (self.windowed if spec.window else self.full)[layer] = spec
+                (self.windowed if spec.window and not shape.is_encoder else self.full)[layer] = spec
 
 
 def choose_groups(shapes: list[ModelConfig], block_size: int) -> CacheGroups:

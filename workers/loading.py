@@ -4,10 +4,9 @@ from camshaft.config import EngineConfig
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.workers.backends.interface import Backend, Model
 from camshaft.workers.cache_layout import choose_groups
-from camshaft.workers.models.decoder import Decoder
-from camshaft.workers.models.encoder import Encoder
 from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.pooling import PooledModel
+from camshaft.workers.models.transformer import Transformer
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.weights.checkpoint import Checkpoint, DummyCheckpoint
 from camshaft.workers.weights.gguf_files import GgufCheckpoint
@@ -25,7 +24,7 @@ def load_backend(start: Start, source: ModelSource, communicator: Communicator) 
 
 
 def build_model(load: Loader) -> Model:
-    body = Encoder(load) if load.shape.is_encoder else Decoder(load)
+    body = Transformer(load)
     return PooledModel(body, load.shape.pooler, load) if load.shape.pooler else body
 
 
@@ -47,5 +46,7 @@ def _open_checkpoint(config: EngineConfig, source: ModelSource) -> Checkpoint:
     if config.load_format == "dummy":
         return DummyCheckpoint(config.dtype)
     if source.gguf_tensors is None:
-        return SafetensorsCheckpoint(source.weight_files, config.dtype, source.module_files)
+        return SafetensorsCheckpoint(
+            source.weight_files, config.dtype, source.module_files, source.shape.quantized
+        )
     return GgufCheckpoint(source.weight_files, source.gguf_tensors, config.dtype)

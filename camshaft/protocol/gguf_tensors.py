@@ -5,11 +5,17 @@ The frontend parses the files' headers, so workers only read bytes.
 
 from msgspec import Struct
 
-from camshaft.protocol.quantization import Scheme
+from camshaft.protocol.quantization import FP4_DOUBLED, Scheme
 
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
-# FP4's values are doubled to make them integers, and its scales are halved to match.
-_FP4_DOUBLED = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+
+
+def _grid_scheme(magnitudes: tuple[int, ...], group_size: int = 32) -> Scheme:
+    """IQ1 to IQ3 look runs of weights up in a grid. Here each gets a code, with its sign on top."""
+    codebook = *magnitudes, *(-each for each in magnitudes)
+    bits = len(codebook).bit_length() - 1
+    return Scheme(bits, 0, codebook, group_size, super_group_size=256, scale_type="float32")
+
 
 GGUF_SCHEMES = {
     "Q8_0": Scheme(8, zero_point=128),
@@ -22,9 +28,16 @@ GGUF_SCHEMES = {
     "Q4_K": Scheme(4, has_offset=True, super_group_size=256),
     "Q5_K": Scheme(5, has_offset=True, super_group_size=256),
     "Q6_K": Scheme(6, zero_point=32, group_size=16, super_group_size=256),
+    "IQ1_S": _grid_scheme((1, 7, 9, 0)),
+    "IQ1_M": _grid_scheme((1, 7, 9, 0), group_size=16),
+    "IQ2_XXS": _grid_scheme((8, 25, 43, 0)),
+    "IQ2_XS": _grid_scheme((8, 25, 43, 0), group_size=16),
+    "IQ2_S": _grid_scheme((8, 25, 43, 0), group_size=16),
+    "IQ3_XXS": _grid_scheme((4, 12, 20, 28, 36, 44, 52, 62)),
+    "IQ3_S": _grid_scheme((1, 3, 5, 7, 9, 11, 13, 15)),
     "IQ4_NL": Scheme(4, codebook=_IQ4),
     "IQ4_XS": Scheme(4, codebook=_IQ4, super_group_size=256),
-    "MXFP4": Scheme(4, codebook=_FP4_DOUBLED, scale_type="bfloat16"),
+    "MXFP4": Scheme(4, codebook=FP4_DOUBLED, scale_type="bfloat16"),
 }
 FLOAT_TYPES = "F32", "F16", "BF16"
 QUANTIZED_TYPES = tuple(GGUF_SCHEMES)

@@ -41,6 +41,9 @@ class Thinking(Struct, frozen=True):
     end_token: int
     has_begun: bool  # the prompt has opened the thought
     budget: int | None = None  # after so many tokens of thought, the end token is forced
+    # Harmony has headers before the thought and before the answer, whose tokens are forced too.
+    thought_header: tuple[int, ...] = ()
+    answer_header: tuple[int, ...] = ()  # a request's `call_openings` may come in its place
 
 
 class Pooling(Struct, frozen=True, tag=True):

@@ -13,6 +13,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from camshaft.errors import ConfigError
+from camshaft.protocol.quantization import QuantizedFormat
 from camshaft.protocol.sharding import Shard
 from camshaft.protocol.tensor_names import TensorNames
 
@@ -43,7 +44,7 @@ class RotaryConfig(msgspec.Struct, frozen=True):
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
-    frequency_divisors: tuple[Positive, ...] = ()  # from a GGUF file, one for each frequency
+    frequency_divisors: tuple[Positive, ...] = ()  # LongRoPE's, or a GGUF file's rope_freqs
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -60,7 +61,11 @@ class AttentionConfig(msgspec.Struct, kw_only=True, frozen=True, tag="attention"
     head_dim: Annotated[Size, msgspec.Meta(multiple_of=2)]
     rotary: RotaryConfig | None = None
     query_scale: Positive | None = None  # None means head_dim ** -0.5
-    sliding_window: Size | None = None  # the most tokens that a query sees, its own included
+    # Queries grow by this times log(1 + n), where n counts the original contexts before them.
+    query_growth: float = 0.0
+    score_cap: Positive | None = None  # scores become score_cap * tanh(score / score_cap)
+    # The most tokens that a query sees up to its own. In an encoder it sees as far ahead too.
+    sliding_window: Size | None = None
     has_output_gate: bool = False  # the query matrix holds a query and then a gate for each head
     normalizes_values: bool = False
     values_from_keys: bool = False  # there is no value matrix: the key matrix serves for both
@@ -152,6 +157,26 @@ class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule
         )
 
 
+class ConvolutionConfig(msgspec.Struct, frozen=True, tag="convolution"):
+    """A recurrent mixer that sees only the last few tokens: LFM2's gated short convolution."""
+
+    channels: Size
+    taps: Size
+
+    def split_limit(self) -> tuple[int, str]:
+        return self.channels, "channels"
+
+    def slices(self, shard: Shard) -> dict[str, range]:
+        return {"channels": shard.part(self.channels)}
+
+    def count_vectors(self, shard: Shard) -> int:
+        return 4 * len(shard.part(self.channels))
+
+    def cache_spec(self, shard: Shard) -> StateSpec:
+        """Its state is only the latest inputs, so the matrix has no rows."""
+        return StateSpec(1, key_dim=0, value_dim=len(shard.part(self.channels)), taps=self.taps)
+
+
 class DenseConfig(msgspec.Struct, frozen=True, tag="dense"):
     intermediate_size: Size
 
@@ -172,6 +197,10 @@ class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
     moe_intermediate_size: Size
     norm_topk_prob: bool = True  # the chosen experts' weights are scaled to add up to 1
     shared: DenseConfig | None = None  # a shared expert, which every token goes through too
+    # With these, an expert gives (up + 1) * gate * sigmoid(swiglu_alpha * gate), after gate and up
+    # have been clamped to swiglu_limit.
+    swiglu_limit: Positive | None = None
+    swiglu_alpha: float = 1.0
 
     def __post_init__(self) -> None:
         if self.num_experts_per_tok > self.num_experts:
@@ -189,7 +218,7 @@ class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
 
 
 # Every member has `split_limit`, `slices`, `count_vectors` and `cache_spec`.
-MixerConfig = AttentionConfig | DeltaRuleConfig
+MixerConfig = AttentionConfig | DeltaRuleConfig | ConvolutionConfig
 # Every member has `split_limit`, `slices` and `inner_size`.
 FeedForwardConfig = DenseConfig | ExpertsConfig
 
@@ -205,7 +234,8 @@ class ProjectionConfig(msgspec.Struct, frozen=True):
     name: str  # the prefix of its tensors' names
     outputs: Size
     has_bias: bool = True
-    has_tanh: bool = False
+    activation: Literal["tanh", "gelu"] | None = None
+    norm: str | None = None  # the name of a norm that follows
 
 
 class PoolerConfig(msgspec.Struct, kw_only=True, frozen=True):
@@ -228,16 +258,17 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     layers: tuple[LayerConfig, ...]
     max_position_embeddings: Size = 2048
     dtype: str = "bfloat16"
+    quantized: QuantizedFormat | None = None
     overflows_float16: bool = False  # its activations exceed float16's range
     tie_word_embeddings: bool = False
     tensor_names: TensorNames = TensorNames()
 
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    norm: Literal["rms", "rms_plus_one", "layer", "layer_without_bias"] = "rms"
     rms_norm_eps: float = 1e-6
     activation: Literal["silu", "gelu_tanh", "gelu"] = "silu"
     qkv_bias: bool = False
     attention_output_bias: bool = False
-    mlp_bias: bool = False
+    mlp_bias: bool = False  # for experts and their router too
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # scales what each mixer and feed-forward adds
     logits_scaling: Positive = 1.0  # the logits are divided by this
@@ -246,8 +277,10 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     pooler: PoolerConfig | None = None  # with one, the model gives vectors instead of tokens
-    # In an encoder, every token sees its whole input, and each norm follows its residual.
-    is_encoder: bool = False
+    head_size: Size | None = None  # a reranker's head may have been cut to its answers' rows
+    is_encoder: bool = False  # tokens see later ones too, so an input can't be chunked or cached
+    norms_follow_residuals: bool = False  # as in BERT. Otherwise they come before each half
+    has_first_norm: bool = True  # the first layer's mixer may do with the embedding's norm
     type_vocab_size: Size = 1  # segments: a reranker's document may be in the second
     first_position: Annotated[int, msgspec.Meta(ge=0)] = 0  # the position table's first used row
 

@@ -13,7 +13,8 @@ class TensorNames(msgspec.Struct, frozen=True):
     position_embedding: str | None = None
     segment_embedding: str | None = None
     embedding_norm: str | None = None
-    final_norm: str = "model.norm"
+    final_norm: str | None = "model.norm"
+    relative_bias: str | None = None  # added to attention scores, by the distance's bucket
     head: str = "lm_head"
     inputs_embedding: str = "model.embed_tokens_per_layer"  # these three make per-layer inputs
     inputs_projection: str = "model.per_layer_model_projection"
@@ -35,6 +36,12 @@ class TensorNames(msgspec.Struct, frozen=True):
     query_norm: str | None = None
     key_norm: str | None = None
     attention_output: str = "self_attn.o_proj"
+    sinks: str | None = None  # full name
+
+    # The short convolution
+    convolution_input: str = "conv.in_proj"
+    convolution: str = "conv.conv"
+    convolution_output: str = "conv.out_proj"
 
     # The gated delta rule
     delta_qkv: str = "linear_attn.in_proj_qkv"
@@ -48,7 +55,7 @@ class TensorNames(msgspec.Struct, frozen=True):
     decay_rate: str = "linear_attn.A_log"  # full name
     decay_rate_is_log: bool = True  # else the file holds -exp of it
 
-    # A dense feed-forward, or the shared expert
+    # A dense feed-forward, or the shared expert. If `gate` equals `up`, it holds both in turn.
     gate: str | None = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
@@ -60,6 +67,8 @@ class TensorNames(msgspec.Struct, frozen=True):
     experts_gate: tuple[str, ...] = ("mlp.experts.{}.gate_proj.weight",)
     experts_up: tuple[str, ...] = ("mlp.experts.{}.up_proj.weight",)
     experts_down: tuple[str, ...] = ("mlp.experts.down_proj", "mlp.experts.{}.down_proj.weight")
+    # Stacks of experts are [experts, inputs, outputs], and their gates alternate with their ups.
+    experts_are_transposed: bool = False
     shared_gate: str | None = None
     router_norm: str | None = None  # full name
     expert_scales: str | None = None  # full name

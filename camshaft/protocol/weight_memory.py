@@ -4,11 +4,13 @@ import math
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.protocol.gguf_tensors import GgufTensor
 from camshaft.protocol.messages import ModelSource, Start
-from camshaft.protocol.sharding import Shard
+from camshaft.protocol.model_config import ModelConfig
+from camshaft.protocol.sharding import WHOLE_MODEL, Shard
 from camshaft.system.gpus import find_gpus, free_bytes
 from camshaft.system.machine import available_memory
+
+_WITH_SCALES = 1.1
 
 
 def weight_bytes_by_rank(start: Start) -> list[int]:
@@ -42,16 +44,21 @@ def _bytes_per_weight(config: EngineConfig, source: ModelSource) -> float:
     """The approximate number of bytes that one loaded weight takes."""
     is_wide = config.dtype in ("float32", "float")
     expanded = 4 if is_wide or config.backend == "reference" else 2
-    tensors = [(each, math.prod(each.shape)) for each in (source.gguf_tensors or {}).values()]
-    count = sum(values for _, values in tensors)
-    if config.backend == "cuda" and tensors:
-        sizes = (t.size if _stays_packed_on_gpu(t) else n * expanded for t, n in tensors)
-        return sum(sizes) / count
-    if config.backend != "cpu":
+    if config.backend == "reference":
         return expanded
-    stored = 4.0 if source.shape.dtype == "float32" else 2.0
-    if tensors:
-        stored = sum(each.size for each, _ in tensors) / count
+    floats = 4.0 if source.shape.dtype == "float32" and is_wide else 2.0
+    stored = floats
+    if tensors := list((source.gguf_tensors or {}).values()):
+        counts = [math.prod(each.shape) for each in tensors]
+        sizes = (
+            n * t.scheme.bytes_per_weight if t.scheme else t.size
+            for t, n in zip(tensors, counts, strict=True)
+        )
+        stored = sum(sizes) / sum(counts)
+    elif quantized := source.shape.quantized:
+        stored += _quantized_share(source.shape) * (_WITH_SCALES * quantized.bits / 8 - floats)
+    if config.backend == "cuda":
+        return stored if stored < 2 else expanded
     if config.quantization:
         return min(stored, 1)
     if not is_wide:
@@ -59,5 +66,7 @@ def _bytes_per_weight(config: EngineConfig, source: ModelSource) -> float:
     return stored if stored >= 2 else 4  # 16-bit weights are kept, and quantized ones expanded
 
 
-def _stays_packed_on_gpu(tensor: GgufTensor) -> bool:
-    return tensor.scheme is not None and tensor.scheme.stays_packed_on_gpu
+def _quantized_share(shape: ModelConfig) -> float:
+    """Quantized safetensors usually leave the embedding and the head as they were."""
+    tables = 1 if shape.tie_word_embeddings or shape.pooler else 2
+    return 1 - tables * shape.vocab_size * shape.hidden_size / shape.count_weights(WHOLE_MODEL)

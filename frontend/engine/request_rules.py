@@ -2,6 +2,8 @@
 
 import random
 
+from msgspec.structs import replace
+
 from camshaft.config import EngineConfig
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.requests import checks
@@ -30,8 +32,7 @@ class RequestRules:
         self._info = info
         self._tokenizer = tokenizer
         self._reasoning_parser = config.reasoning_parser
-        start, end = map(tokenizer.token_id, tokenizer.chat_template.thought_syntax[:2])
-        self._thought_tokens = None if start is None or end is None else (start, end)
+        self._thought_markers = _find_thought_markers(tokenizer)
         self._max_logprobs = min(config.max_logprobs, info.vocab_size)
         self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - _MOST_OTHER_ENDS]
         self._seeds = random.Random(config.seed)
@@ -110,14 +111,13 @@ class RequestRules:
         # A thought that stays in the text would spoil a format, so there the grammar rules it out.
         is_needed = is_parsed_out if job.params.structured_outputs else budget is not None
         is_needed = is_needed or (job.call_grammar and is_parsed_out)
-        if not is_needed or not self._thought_tokens:
+        if not is_needed or not (markers := self._thought_markers):
             return None
-        start, end = self._thought_tokens
         state = self._tokenizer.thought_state(prompt)
-        is_closed_by_template = state == "may_begin" and end in prompt.token_ids[-4:]
-        if state == "over" or is_closed_by_template:
+        has_just_ended = markers.end_token in prompt.token_ids[-4:] and not markers.thought_header
+        if state == "over" or (state == "may_begin" and has_just_ended):
             return None
-        return Thinking(start, end, state == "open", budget)
+        return replace(markers, has_begun=state == "open", budget=budget)
 
     def _call_markers(self, job: Job) -> dict[int, str]:
         """Find the tool-call markers that are single tokens, by id."""
@@ -131,6 +131,17 @@ class RequestRules:
         marker = CALL_SYNTAXES[job.markup.calls].end_of_turn if job.markup.calls else ""
         token = self._tokenizer.token_id(marker) if marker else None
         return [] if token is None else [token]
+
+
+def _find_thought_markers(tokenizer: Tokenizer) -> Thinking | None:
+    syntax = tokenizer.chat_template.thought_syntax
+    start, end = map(tokenizer.token_id, syntax[:2])
+    if end is not None and syntax.headers:
+        first, second = (
+            tuple(tokenizer.encode_piece(each)) for each in (syntax.start, "".join(syntax.headers))
+        )
+        return Thinking(first[0], end, False, thought_header=first, answer_header=second)
+    return None if start is None or end is None else Thinking(start, end, False)
 
 
 def refuse_more_than_the_queue(sequences: int, info: EngineInfo) -> None:

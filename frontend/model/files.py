@@ -96,10 +96,7 @@ class ModelFiles:
             self._repository.fetch(file_names)
         for name in file_names:
             if not (self.folder / name).is_file():
-                raise ModelError(
-                    f"{self.name} has no {name}. Fetch the file, or save the model again with "
-                    "transformers. For a GGUF file, add its tag, as in :Q4_K_M."
-                )
+                raise ModelError(f"{self.name} has no {name}. {self._advise_on_weights()}")
         return [str((self.folder / name).absolute()) for name in file_names]
 
     def require_certainty(self, file_names: list[str]) -> None:
@@ -122,6 +119,23 @@ class ModelFiles:
         folders = [each.name.rpartition("/")[0] for each in projections if "/" in each.name]
         modules = {f"{each}/": self.fetch([f"{each}/model.safetensors"])[0] for each in folders}
         return ModelSource(shape, self.fetch(names), None, modules)
+
+    def _advise_on_weights(self) -> str:
+        listed = self._repository and self._repository.list_files()
+        names = listed or [path.name for path in self.folder.iterdir()]
+        if not any(name.startswith("pytorch_model") for name in names):
+            return (
+                "Fetch the file, or save the model again with transformers. For a GGUF file, add "
+                "its tag, as in :Q4_K_M."
+            )
+        loader = "AutoModelForCausalLM.from_pretrained(NAME)"
+        if "modules.json" in names:
+            loader = "SentenceTransformer(NAME)"
+        return (
+            "Its weights are a pickle, which can run any code, so Camshaft doesn't read them. If "
+            f"you trust them, convert them with {loader}.save_pretrained(FOLDER), and serve that "
+            "folder. Or use a GGUF file of the model."
+        )
 
     def _check_partial_cache(self, unknown: list[str]) -> None:
         """Refuses or warns, given the files that aren't cached while the hub can't be reached."""

@@ -1,9 +1,11 @@
 """Fetches a model's files from the Hugging Face hub into its cache, or finds them there."""
 
 import contextlib
+import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from camshaft.errors import ModelError
 
@@ -19,6 +21,26 @@ def is_in_cache(name: str, cache_dir: str | None) -> bool:
     with contextlib.suppress(errors.HFValidationError):
         return isinstance(try_to_load_from_cache(name, "config.json", folder), str)
     return False
+
+
+class _Download(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._chunk = io.BytesIO()
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._chunk.readinto(buffer)):
+            self._chunk = io.BytesIO(next(self._chunks, b""))
+            count = self._chunk.readinto(buffer)
+        self._position += count
+        return count
 
 
 class HubRepository:
@@ -72,6 +94,32 @@ class HubRepository:
                     token=self._token,
                 )
                 self.folder = self.folder or self._find_snapshot()
+
+    @contextlib.contextmanager
+    def stream(self, file: Path) -> Iterator[tuple[BinaryIO, int]]:
+        """Opens a file on the hub, and gives its size. Only what is read is downloaded."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self._name, str(file), revision=self._pinned_revision)
+        headers = build_hf_headers(token=self._token)
+
+        def chunks() -> Generator[bytes, None, None]:
+            with (
+                self._explaining_errors(),
+                get_session().stream(
+                    "GET",
+                    url,
+                    headers=headers,
+                    follow_redirects=True,
+                    timeout=_FIRST_LISTING_SECONDS,
+                ) as response,
+            ):
+                hf_raise_for_status(response)
+                yield from response.iter_bytes()
+
+        with contextlib.closing(chunks()) as stream:
+            yield io.BufferedReader(_Download(stream)), self.sizes[str(file)]
 
     def fetch_optional(self, files: Sequence[str]) -> None:
         """Fetches each unknown file or records its absence. Without the hub, they stay unknown."""

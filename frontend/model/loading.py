@@ -17,8 +17,9 @@ from camshaft.frontend.model.families.options import Unsupported
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.generation_config import read_generation_config
 from camshaft.frontend.model.gguf.choosing import find_parts, names_gguf
-from camshaft.frontend.model.gguf.files import GgufFiles
-from camshaft.frontend.model.hub import is_in_cache
+from camshaft.frontend.model.gguf.container import read_container
+from camshaft.frontend.model.gguf.files import GgufFiles, preview
+from camshaft.frontend.model.hub import HubRepository, is_in_cache
 from camshaft.frontend.model.tasks import PoolingSettings, add_pooler, find_task
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import DeltaRuleConfig, ModelConfig
@@ -67,7 +68,7 @@ def find_model(
         config = replace(config, model=canonical_name(config.model))
     files = _open_files(config, config.model, config.revision, is_gguf=config.load_format == "gguf")
     files.name = entry.name if entry else files.name
-    shape = read_model_shape(files, config.hf_overrides)
+    shape = read_model_shape(files, config.hf_overrides, config.max_model_len)
     given = config = _drop_unfitting(config, shared, shape, files)
     shape, pooling = add_pooler(shape, files, config)
     settings = ModelSettings(shape, *read_generation_config(files, config, shape), pooling)
@@ -185,10 +186,12 @@ def _drop_unfitting(
     return replace(config, **{name: getattr(defaults, name) for name in unfitting})
 
 
-def read_model_shape(files: ModelFiles, overrides: dict[str, Any] | None = None) -> ModelConfig:
+def read_model_shape(
+    files: ModelFiles, overrides: dict[str, Any] | None = None, max_model_len: int | None = None
+) -> ModelConfig:
     try:
         config = _override(text_model(files.read_json("config.json")), text_model(overrides or {}))
-        return files.adapt_shape(read_shape(config))
+        return files.adapt_shape(read_shape(config | {"max_model_len": max_model_len}))
     except Unsupported as error:
         raise ModelError(f"{files.name} is not supported: {error}") from None
     except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -236,12 +239,18 @@ def _open_files(
     needs: str | None = "config.json",
     is_gguf: bool = False,
 ) -> ModelFiles:
-    def check_size(size: int) -> None:
+    def check_download(repository: HubRepository, parts: list[str]) -> None:
         ranks = config.tensor_parallel_size
+        size = sum(repository.sizes.get(part, 0) for part in parts)
         check_weights_fit(config, [size // ranks] * ranks)
+        if needs and all(map(repository.sizes.get, parts)):  # some mirrors give no sizes
+            with preview(name, read_container(list(map(Path, parts)), repository.stream)) as files:
+                read_model_shape(files, config.hf_overrides if name == config.model else None)
+                if name == config.model and not config.tokenizer:
+                    files.require("tokenizer.json")
 
     if is_gguf or names_gguf(name):
-        parts = find_parts(name, revision, config.download_dir, config.hf_token, check_size)
+        parts = find_parts(name, revision, config.download_dir, config.hf_token, check_download)
         return GgufFiles(name, parts)
     return ModelFiles(name, revision, needs, config.download_dir, config.hf_token)
 

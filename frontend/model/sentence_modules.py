@@ -316,7 +316,9 @@ def _describe_dense(folder: str, dense: _Dense) -> ProjectionConfig:
     check_value("activation_function", activation, ("Tanh", "Identity"))
     check_value("use_residual", dense.use_residual, (False,))
     name = f"{folder}/linear"  # the slash tells `ModelFiles` that its tensors are in that folder
-    return ProjectionConfig(name, dense.out_features, dense.bias, activation == "Tanh")
+    return ProjectionConfig(
+        name, dense.out_features, dense.bias, "tanh" if activation == "Tanh" else None
+    )
 
 
 def _read(files: ModelFiles, name: str, kind: type[Content]) -> Content:

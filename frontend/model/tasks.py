@@ -11,7 +11,6 @@ from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.model.families import CLASSIFIER_SUFFIX, describe_classifier
 from camshaft.frontend.model.families.options import Fields, Unsupported, check_value, refuse_unless
 from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
-from camshaft.frontend.model.gguf.files import GgufFiles
 from camshaft.frontend.model.sentence_modules import (
     SentenceModules,
     SentenceSettings,
@@ -57,10 +56,11 @@ def add_pooler(
     if config.max_drafts:
         raise ConfigError(f"{files.name} generates nothing. Leave speculative_config out.")
     try:
-        if isinstance(files, GgufFiles):
-            raise Unsupported("GGUF files only generate. For embeddings, use the original model.")
         files.require_certainty(SENTENCE_FILES)
         modules = read_modules(files, _MODEL_TYPES[task]) or _default_modules(task, shape)
+        if task == "score" and "classifier_from_token" in given:
+            tokens = _find_answer_tokens(files, given["classifier_from_token"])
+            modules = modules._replace(answer_tokens=tokens)
         pooler = _describe_pooler(task, shape, given, modules, config)
         settings = _describe_settings(task, shape, given, modules, files, config)
     except Unsupported as error:
@@ -111,10 +111,8 @@ def _describe_pooler(
 ) -> PoolerConfig:
     chosen = config.pooler_config
     mode = chosen.pooling_type.lower() if chosen and chosen.pooling_type else modules.mode
-    mode = mode or ("cls" if shape.is_encoder else "last")
+    usual = PoolerConfig(mode="cls" if shape.is_encoder else "last")
     projections = modules.projections
-    if not shape.is_encoder:  # the other modes need all of a prompt's rows in one step
-        check_value("pooling mode", mode, ("last",))
     if tokens := modules.answer_tokens:
         if shape.is_encoder or shape.final_logit_softcapping:
             raise Unsupported("LogitScore needs a decoder that has no final_logit_softcapping.")
@@ -125,9 +123,25 @@ def _describe_pooler(
         count = len(labels) if isinstance(labels, dict) else given.get("num_labels", 1)
         count = projections[-1].outputs if projections else count
         check_value("number of labels", count, (1,))
-        projections = projections or describe_classifier(shape)
-    pooler = msgspec.convert({"mode": mode}, PoolerConfig)
+        if not projections:
+            usual = describe_classifier(shape, given)
+            projections = usual.projections
+    pooler = msgspec.convert({"mode": mode or usual.mode}, PoolerConfig)
+    if not shape.is_encoder:  # the other modes need all of a prompt's rows in one step
+        check_value("pooling mode", pooler.mode, ("last",))
     return replace(pooler, projections=projections, answer_tokens=tokens)
+
+
+def _find_answer_tokens(files: ModelFiles, words: Any) -> tuple[int, ...]:
+    """Reads vLLM's `classifier_from_token`, such as ["no", "yes"] for Qwen3-Reranker."""
+    vocabulary = files.read_json("tokenizer.json").get("model", {}).get("vocab", {})
+    if (
+        not isinstance(words, list)
+        or not 0 < len(words) < 3
+        or not all(isinstance(word, str) and word in vocabulary for word in words)
+    ):
+        raise Unsupported(f"its classifier_from_token is {words!r}, and not one or two tokens.")
+    return tuple(vocabulary[word] for word in reversed(words))
 
 
 def _describe_settings(

@@ -23,6 +23,8 @@ BYTE_OF_CHARACTER = {
 # The class that transformers takes for a model_type, if the files name none
 _ENCODER_CLASSES = {
     "bert": "BertTokenizer",
+    "mpnet": "MPNetTokenizer",
+    "nomic_bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
@@ -101,7 +103,7 @@ def _encoder_parts(
 
     They replace the same parts of tokenizer.json.
     """
-    if class_name == "BertTokenizer":
+    if class_name in ("BertTokenizer", "MPNetTokenizer"):
         normalizer = {
             "type": "BertNormalizer",
             "clean_text": True,

@@ -18,10 +18,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES
+from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
 from camshaft.workers.backends.cuda import backend, matrices  # noqa: F401 (it sets Triton up)
 from camshaft.workers.backends.cuda.tiles import Tiles
-from tests.support.gguf_models import PACKED_ON_GPU, random_matrix
+from tests.support.gguf_models import random_matrix
 from tests.support.launch_only import launch_only
+from tests.support.quantized_checkpoints import SAFETENSORS_TYPES
 from tests.support.stand_in_gpu import StandInGpu
 
 # Bytes per thread block, by compute capability, from NVIDIA's CUDA programming guide
@@ -130,7 +132,7 @@ def main():
     parser.add_argument("--gpus", nargs="+", type=int, default=list(SHARED_MEMORY))
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
     parser.add_argument("--models", nargs="*", choices=SHAPES, default=MODELS)
-    parser.add_argument("--types", nargs="*", default=PACKED_ON_GPU)
+    parser.add_argument("--types", nargs="*", default=[*QUANTIZED_TYPES, *SAFETENSORS_TYPES])
     given = parser.parse_args()
     compiler = Compiler(given.gpus)
     for dtype, name, is_invariant in product(given.dtypes, given.models, (False, True)):

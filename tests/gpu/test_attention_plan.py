@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from camshaft.workers.backends.batch_builder import BatchBuilder
-from camshaft.workers.backends.cuda.attention_plan import NO_WINDOW, AttentionPlanner
+from camshaft.workers.backends.cuda.attention_plan import AttentionPlanner
 from camshaft.workers.backends.cuda.tiles import Tiles, most_queries
+from camshaft.workers.backends.interface import UNLIMITED
 
 
 def batch_of(spans):
@@ -19,7 +20,7 @@ def batch_of(spans):
 
 @pytest.mark.parametrize("others", [0, 32, 255])
 def test_a_long_context_among_short_ones_takes_no_longer_than_its_share(others):
-    planner = AttentionPlanner(Tiles(False, 4 * 132), 4, 8, NO_WINDOW, 64)
+    planner = AttentionPlanner(Tiles(False, 4 * 132), 4, 8, UNLIMITED, 64)
     lengths = np.array([500] * others + [32_000])
     plan = planner.plan(batch_of([(length - 1, 1) for length in lengths]))
     assert (lengths / plan["splits"]).max() * 132 <= 8 * lengths.sum() / 3
@@ -35,7 +36,7 @@ def test_any_step_is_covered_once_and_fits_its_graph(seed):
     rng = random.Random(seed)
     for _ in range(30):
         tiles = Tiles(rng.random() < 0.5, rng.choice([4, 100, 528]))
-        shape = rng.choice([1, 3, 4, 20]), rng.choice([1, 8]), rng.choice([NO_WINDOW, 300])
+        shape = rng.choice([1, 3, 4, 20]), rng.choice([1, 8]), rng.choice([UNLIMITED, 300])
         planner = AttentionPlanner(tiles, *shape, rng.choice([16, 64]))
         contexts = [rng.choice([0, 250, 2040, 60_000]) for _ in range(rng.choice([1, 2, 30]))]
         batch = batch_of([(n, rng.choice([1, 1, 1, 4, 17, 200])) for n in contexts])

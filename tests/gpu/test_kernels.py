@@ -14,6 +14,7 @@ from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
 from camshaft.frontend.model.families import read_shape
 from camshaft.protocol.cache_groups import CacheGroups
+from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
 from camshaft.protocol.steps import NOT_FINITE, Admission, BlockCopy, Step
 from camshaft.workers.backends.batch import Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
@@ -30,8 +31,9 @@ from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.slots import SlotTables
-from tests.support.gguf_models import PACKED_ON_GPU, random_matrix
+from tests.support.gguf_models import random_matrix
 from tests.support.models import TINY_SHAPE
+from tests.support.quantized_checkpoints import SAFETENSORS_TYPES
 from tests.support.random_sampling import VOCAB, random_sampling
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
@@ -191,18 +193,15 @@ def test_experts(device, dtype, rows):
     assert ours[-1].isnan().all() and not cuda.expert_counts.any()
 
 
-@pytest.mark.parametrize("type_name", PACKED_ON_GPU)
+@pytest.mark.parametrize("type_name", [*QUANTIZED_TYPES, *SAFETENSORS_TYPES])
 def test_a_quantized_matrix_stays_packed_and_keeps_the_files_values(device, type_name):
     cuda, _ = backends(device, "float32")
-    stored = random_matrix(type_name, 19, 512 if "K" in type_name else 480)
+    stored = random_matrix(type_name, 19, 480 if type_name[-2:] in ("_0", "_1") else 512)
     matrix = cuda.load_matrix([stored])
-    assert (
-        matrix.parts[0].rows.nbytes
-        <= (1.25 if type_name == "Q2_K" else 1.1) * stored.records.nbytes
-    )
+    assert matrix.parts[0].rows.nbytes <= 1.1 * 19 * 512 * stored.scheme.bytes_per_weight
     rows = look_up(torch.arange(19, dtype=torch.int32, device=device), matrix, torch.float32)
     np.testing.assert_allclose(rows.cpu(), stored.dequantize(), rtol=0, atol=1e-7)
-    [(packed, _, (inputs, _, scheme))] = matrix.parts
+    [(packed, _, (inputs, _, scheme, _), _)] = matrix.parts
     plainly = unpack(packed, scheme, inputs)[:, : rows.shape[1]]
     np.testing.assert_allclose(plainly.cpu(), stored.dequantize(), rtol=0, atol=1e-7)
 

@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 
 from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
-from camshaft.workers.weights.gguf_files import DECODERS
+from camshaft.workers.weights.gguf_blocks import DECODERS
 from camshaft.workers.weights.matrices import Quantized
 from tests.support.models import CHAT_TEMPLATE, SPECIAL_TOKENS, byte_level_tokenizer
+from tests.support.quantized_checkpoints import SAFETENSORS_TYPES, quantize_and_read
 
 Type = gguf.GGMLQuantizationType
-PACKED_ON_GPU = [name for name, scheme in GGUF_SCHEMES.items() if scheme.stays_packed_on_gpu]
 
 
 @cache
@@ -32,6 +32,8 @@ def random_blocks(type_name, outputs, inputs, seed=0):
 
 def random_matrix(type_name, outputs, inputs, seed=0):
     """As a checkpoint hands it to a back end."""
+    if type_name in SAFETENSORS_TYPES:
+        return quantize_and_read(type_name, outputs, inputs, seed)[0]
     if type_name == "F32":
         return np.random.default_rng(seed).normal(0, 0.1, (outputs, inputs)).astype(np.float32)
     return as_quantized(type_name, random_blocks(type_name, outputs, inputs, seed))

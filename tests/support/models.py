@@ -52,6 +52,11 @@ GEMMA4_EXPERTS = {
     **{"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 37},
     **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
 }
+MINISTRAL_ROTARY = YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL_ROTARY |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+GPT_OSS = {"num_local_experts": 7, "num_experts_per_tok": 3, "swiglu_limit": 1.5}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LFM2 |= {"block_multiple_of": 13}
 # By `model_type`, and then perhaps some words for a variant
 FAMILIES = {
     "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
@@ -68,6 +73,12 @@ FAMILIES = {
     "qwen3_5_moe_text": QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 41},
     "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_text with experts": GEMMA4 | GEMMA4_EXPERTS,
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma2": SLIDES | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 24},
+    "ministral3": {"rope_parameters": MINISTRAL_ROTARY, "pad_token_id": 0},
+    "gpt_oss": SLIDES | GPT_OSS,
+    "phi3": {"head_dim": 12, "hidden_size": 72, "sliding_window": 21, "pad_token_id": 0},
+    "lfm2": LFM2,
 }
 LLAMA3_ROTARY = {
     "rope_type": "llama3",
@@ -198,7 +209,7 @@ def load_reference(name):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, experts_implementation="eager"
+        name, dtype=torch.float32, experts_implementation="eager", attn_implementation="eager"
     )
 
 

@@ -4,12 +4,20 @@ import random
 
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.models import SPECIAL_TOKENS, TINY_SHAPE, byte_level_tokenizer, randomize
+from tests.support.models import SLIDES, SPECIAL_TOKENS, TINY_SHAPE, byte_level_tokenizer, randomize
 
 LONGEST = 200
 ENCODER_SHAPE = {
     **{"vocab_size": 261, "hidden_size": 54, "intermediate_size": 75, "num_hidden_layers": 2},
     **{"num_attention_heads": 3, "max_position_embeddings": 210, "pad_token_id": 0},
+}
+_NO_SPECIAL_IDS = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
+ENCODERS = {
+    "mpnet": {},
+    "nomic_bert": {},
+    "modernbert": {"num_hidden_layers": 4, "local_attention": 22, "classifier_pooling": "mean"}
+    | _NO_SPECIAL_IDS,
+    "gemma3_text": SLIDES | {"use_bidirectional_attention": True, "query_pre_attn_scalar": 10},
 }
 # The special tokens around a text, and around a pair
 _FRAMES = {
@@ -34,7 +42,8 @@ def save_body(folder, family="bert", is_reranker=False, is_causal=False, tokeniz
     import transformers
 
     torch.manual_seed(0)
-    fields = TINY_SHAPE if family == "qwen3" else ENCODER_SHAPE
+    fields = TINY_SHAPE if family in ("qwen3", "gemma3_text") else ENCODER_SHAPE
+    fields = fields | ENCODERS.get(family, {})
     settings = {"pad_token": "<unk>", "model_max_length": LONGEST} | (tokenizer_settings or {})
     fields = fields | {"pad_token_id": SPECIAL_TOKENS.index(settings["pad_token"])}
     config = transformers.AutoConfig.for_model(family, num_labels=1, **fields)
@@ -46,7 +55,9 @@ def save_body(folder, family="bert", is_reranker=False, is_causal=False, tokeniz
         randomize(model)
     model.save_pretrained(folder)
 
-    tokenizer, (single, pair) = byte_level_tokenizer(), _FRAMES[family]
+    tokenizer, (single, pair) = byte_level_tokenizer(), _FRAMES.get(family, _FRAMES["xlm-roberta"])
+    if family == "mpnet":  # which takes token 1 for padding, whatever its config says
+        single, pair = (frame.replace("<s>", "</s>") for frame in (single, pair))
     tokenizer.post_processor = TemplateProcessing(single, pair, [("<s>", 1), ("</s>", 2)])
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if family == "bert" else [])]
     settings = {"tokenizer_object": tokenizer, "model_input_names": inputs} | settings

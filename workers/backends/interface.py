@@ -23,6 +23,7 @@ from camshaft.workers.slots import SlotTables
 from camshaft.workers.weights.matrices import Stored, Weight
 
 Bytes = NDArray[np.uint8]
+UNLIMITED = 2**30  # as a number of tokens
 
 # Opaque to models: each back end has its own types for these.
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
@@ -42,6 +43,7 @@ class Activation(NamedTuple):
     slope: float
     cubic: float
     is_exact_gelu: bool = False  # instead, x times the normal distribution's CDF
+    limit: float = 0.0  # if gated, the gate is at most this, and the up is clamped to it, plus 1
 
 
 class Attention(NamedTuple):
@@ -52,11 +54,33 @@ class Attention(NamedTuple):
     kv_heads: int
     head_dim: int
     scale: float
-    window: int = 0  # the most tokens that a query sees, its own included. 0: all
+    window: int = UNLIMITED  # the most tokens that a query sees up to its own
+    lookahead: int = UNLIMITED  # the most that it sees after its own, if its horizon allows
     stores_kv: bool = True
     query_norm: Norm | None = None  # RMS norms for each head, before the rotation
     key_norm: Norm | None = None  # given if there is a query norm, and keys
     normalizes_values: bool = False  # an RMS norm on each head's values, with no weights
+    # A query's scale is multiplied by 1 + query_growth * log(1 + position // growth_period).
+    query_growth: float = 0.0
+    growth_period: int = 1
+    score_cap: float = 0.0  # see `AttentionConfig`
+    sinks: Parameter | None = None  # for each head, the score of one more token, whose value is 0
+    # [heads, 2 * bias_origin], added to the scores. The column is bias_origin + token - position.
+    bias: Parameter | None = None
+    bias_origin: int = 0
+
+
+class Convolution(NamedTuple):
+    """One layer's gated short convolution. Its input is B, C and x, and it gives C * conv(B * x).
+
+    Its state is a ring of the latest values of B * x, by position modulo the ring's length. That is
+    long enough for rejected drafts to overwrite nothing that is still needed.
+    """
+
+    layer: int
+    channels: int
+    taps: int
+    weights: Parameter  # [taps, channels], the oldest token first
 
 
 class DeltaRule(NamedTuple):
@@ -154,8 +178,11 @@ class Ops(ABC):
         return self.load_matrix([weight])
 
     @abstractmethod
-    def load_experts(self, parts: list[Stored], count: int) -> Matrix:
-        """Load experts' gate and up matrices, or their down matrices. Each part has all experts."""
+    def load_experts(self, parts: list[Stored], count: int, bias: Weight | None = None) -> Matrix:
+        """Load experts' gate and up matrices, or their down matrices. Each part has all experts.
+
+        `bias` is [parts, experts, outputs].
+        """
 
     @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
@@ -220,6 +247,9 @@ class Ops(ABC):
 
     @abstractmethod
     def delta_rule(self, projected: Rows, rule: DeltaRule) -> Rows: ...
+
+    @abstractmethod
+    def convolve(self, projected: Rows, convolution: Convolution) -> Rows: ...
 
     @abstractmethod
     def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts) -> Rows:

@@ -22,6 +22,7 @@ from camshaft.workers.backends.interface import (
     Attention,
     Backend,
     Bytes,
+    Convolution,
     DeltaRule,
     Experts,
     Matrix,
@@ -107,14 +108,16 @@ class ReferenceBackend(Backend):
         weight = self.load_parameter(stack(parts))
         return weight, None if bias is None else self.load_parameter(bias)
 
-    def load_experts(self, parts: list[Stored], count: int) -> Tensor:
+    def load_experts(self, parts: list[Stored], count: int, bias: Weight | None = None) -> Linear:
         stacks = [
             torch.unflatten(self.load_parameter(stack([part])), 0, (count, -1)) for part in parts
         ]
-        return torch.cat(stacks, dim=1)
+        return torch.cat(stacks, dim=1), None if bias is None else self.load_parameter(
+            np.hstack(list(bias))
+        )
 
     def one_expert(self, matrices: Matrix, expert: int) -> Matrix:
-        return matrices[expert], None
+        return tuple(None if each is None else each[expert] for each in matrices)
 
     def look_up(self, indexes: Tensor, table: Matrix) -> Tensor:
         rows: Tensor = table[0][indexes]
@@ -163,6 +166,9 @@ class ReferenceBackend(Backend):
         """With `is_gated`, the first half of the columns is activated, and multiplies the rest."""
         if is_gated:
             gate, up = x.chunk(2, dim=-1)
+            if limit := activation.limit:
+                gate = gate.clamp(max=limit)
+                up = up.clamp(-limit, limit) + 1
             return self.activate(gate, activation, is_gated=False) * up
         if activation.is_exact_gelu:
             return functional.gelu(x)
@@ -217,6 +223,32 @@ class ReferenceBackend(Backend):
             results.append(run_request(rule, projected[first:end], position, first_draft, *states))
         return torch.cat(results)
 
+    def convolve(self, projected: Tensor, convolution: Convolution) -> Tensor:
+        batch = self.batch
+        layer, channels, taps, weights = convolution
+        kept = taps + self.max_drafts
+        offset = self.layout.state_offsets[layer]
+        rings = torch.unflatten(self.states[:, offset : offset + kept * channels], 1, (kept, -1))
+        before, after, x = projected.chunk(3, dim=1)
+        results = []
+        for first, end in pairwise(batch.request_starts):
+            position = int(batch.positions[first])
+            source, target, _, _ = batch.states[first].tolist()
+            # The inputs from position `position - kept` on. Before the first token they are zeros.
+            earlier = rings[max(source, 0)].roll(-position, 0)
+            inputs = torch.cat([earlier, before[first:end] * x[first:end]])
+            inputs[: max(kept - position, 0)] = 0
+            saves = [
+                *enumerate(batch.states[first:end, SNAPSHOT].tolist(), 1),
+                (end - first, target),
+            ]
+            for rows, state in saves:
+                if state != NO_BLOCK:
+                    rings[state] = inputs[rows : rows + kept].roll(position + rows, 0)
+            windows = inputs[kept - taps + 1 :].unfold(0, taps, 1)
+            results.append((windows * weights.view(taps, -1).T).sum(-1))
+        return torch.cat(results) * after
+
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         batch = self.batch
         dim = attention.head_dim
@@ -243,26 +275,46 @@ class ReferenceBackend(Backend):
             value_cache[places] = values.to(self.cache.dtype)
 
         attended = []
+        lasts = np.minimum(batch.horizons, batch.positions + attention.lookahead)
         for first, end in pairwise(batch.request_starts):
-            length = int(batch.horizons[end - 1]) + 1
-            window = attention.window or length
-            context = np.arange(max(int(batch.horizons[first]) + 1 - window, 0), length)
+            earliest = max(int(batch.positions[first]) + 1 - attention.window, 0)
+            context = np.arange(earliest, lasts[end - 1] + 1)
             places = self._tensor(self.tables.kv_places(batch.slots[first], context, group))
             kv = key_cache[places].float(), value_cache[places].float()
             at_once = max(_SCORES_AT_ONCE // (heads * len(context)), 1)
             for start in range(first, end, at_once):
                 rows = slice(start, min(start + at_once, end))
-                distances = self._tensor(batch.horizons[rows, None]) - self._tensor(context)
-                is_visible = (distances >= 0) & (distances < window)
-                attended.append(_attend(queries[rows] * attention.scale, *kv, is_visible))
+                seen = map(self._tensor, (batch.positions[rows, None], lasts[rows, None], context))
+                attended.append(_attend(attention, queries[rows], *kv, *seen))
         return torch.cat(attended)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor) -> Tensor:
-    """The first three are [rows or tokens, heads, head_dim], and the mask is [rows, tokens]."""
-    queries = torch.unflatten(queries, 1, (keys.shape[1], -1))
-    scores = torch.einsum("rkqd,tkd->kqrt", queries, keys).masked_fill(~is_visible, -torch.inf)
-    return torch.einsum("kqrt,tkd->rkqd", scores.softmax(-1), values).flatten(1)
+def _attend(
+    attention: Attention,
+    queries: Tensor,  # these three are [rows or tokens, heads, head_dim]
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,  # [rows, 1]
+    lasts: Tensor,  # the last token that each row sees
+    tokens: Tensor,
+) -> Tensor:
+    by_kv_head = keys.shape[1], -1
+    growth = attention.query_growth * (positions // attention.growth_period).log1p()
+    queries = torch.unflatten(queries * (attention.scale * (1 + growth[..., None])), 1, by_kv_head)
+    scores = torch.einsum("rkqd,tkd->kqrt", queries, keys).flatten(0, 1)
+    if cap := attention.score_cap:
+        scores = cap * torch.tanh(scores / cap)
+    if attention.bias is not None:
+        scores += attention.bias.view(len(scores), -1)[
+            :, attention.bias_origin + tokens - positions
+        ]
+    scores.masked_fill_((tokens > lasts) | (tokens <= positions - attention.window), -torch.inf)
+    weights = scores.softmax(-1)
+    if attention.sinks is not None:
+        weights *= (scores.logsumexp(-1) - attention.sinks[:, None]).sigmoid()[..., None]
+    return torch.einsum("kqrt,tkd->rkqd", torch.unflatten(weights, 0, by_kv_head), values).flatten(
+        1
+    )
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from camshaft.protocol.model_config import DenseConfig, ExpertsConfig
 from camshaft.workers.backends.interface import Activation, Experts, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.residual import Residual
+from camshaft.workers.weights.matrices import Stored, Weight, take_rows
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # since tanh(x) = 2 sigmoid(2x) - 1
 ACTIVATIONS = {
@@ -30,6 +31,8 @@ class Mlp:
         inner = load.shard.part(size)
         has_bias = load.shape.mlp_bias
         parts: list[Part] = [(name, size, inner) for name in (names.gate, names.up) if name]
+        if names.gate == names.up:
+            parts = [(names.up, 2 * size, half) for half in _halves(inner, size)]
         load_up = ops.load_gated_matrix if names.gate else ops.load_matrix
         self._up = load_up(*load.column_parallel(parts, has_bias))
         self.down = load.row_parallel(names.down, size, inner, has_bias)
@@ -109,20 +112,51 @@ def _load_experts(config: ExpertsConfig, load: Loader) -> Experts:
     width = load.shape.hidden_size
     inner = load.shard.part(size)
     down = load.experts(names.experts_down, (count, width, size), inner, axis=2)
-    if names.experts_gate and not any(map(load.has, names.experts_gate_and_up)):
-        apart = names.experts_gate, names.experts_up
-        gate_and_up = [load.experts(each, (count, size, width), inner, axis=1) for each in apart]
-    else:
-        fused = names.experts_gate_and_up
-        halves = inner, range(size + inner.start, size + inner.stop)
-        gate_and_up = [load.experts(fused, (count, 2 * size, width), h, axis=1) for h in halves]
+    gate_and_up, biases = _read_gates_and_ups(load, count, size)
+    down_bias = None
+    if load.shape.mlp_bias and inner.start == 0:  # one rank adds it
+        down_bias = load.expert_biases(names.experts_down, count, width)[None]
     scales = load.floats(names.expert_scales, count) if names.expert_scales else np.ones(count)
+    activation = ACTIVATIONS[load.shape.activation]
+    if config.swiglu_limit:
+        activation = Activation(config.swiglu_alpha, 0, limit=config.swiglu_limit)
     return Experts(
         count=count,
         chosen=config.num_experts_per_tok,
         normalizes=config.norm_topk_prob,
         scales=ops.load_parameter(scales),
-        gate_and_up=ops.load_experts(gate_and_up, count),
-        down=ops.load_experts([down], count),
-        activation=ACTIVATIONS[load.shape.activation],
+        gate_and_up=ops.load_experts(gate_and_up, count, biases),
+        down=ops.load_experts([down], count, down_bias),
+        activation=activation,
     )
+
+
+def _read_gates_and_ups(load: Loader, count: int, size: int) -> tuple[list[Stored], Weight | None]:
+    """Read this rank's slice of all experts' gates, then of their ups, and of any biases."""
+    names = load.names
+    inner = load.shard.part(size)
+    is_fused = not names.experts_gate or any(map(load.has, names.experts_gate_and_up))
+    sources = (
+        [names.experts_gate_and_up] * 2 if is_fused else [names.experts_gate, names.experts_up]
+    )
+    shape = count, size * (1 + is_fused), load.shape.hidden_size
+    if is_fused and names.experts_are_transposed:
+        both = range(2 * inner.start, 2 * inner.stop)
+        alternating = load.experts(sources[0], shape, both, axis=1)
+        weights = [take_rows(alternating, slice(first, None, 2)) for first in range(2)]
+        parts = [both[::2], both[1::2]]
+    else:
+        parts = _halves(inner, size) if is_fused else [inner, inner]
+        weights = [
+            load.experts(each, shape, part, axis=1)
+            for each, part in zip(sources, parts, strict=True)
+        ]
+    if not load.shape.mlp_bias:
+        return weights, None
+    biases = (load.expert_biases(each, *shape[:2]) for each in sources)
+    return weights, np.stack([bias[:, part] for bias, part in zip(biases, parts, strict=True)])
+
+
+def _halves(inner: range, size: int) -> list[range]:
+    """A rank's rows of a matrix that holds `size` gates, and then as many ups."""
+    return [inner, range(size + inner.start, size + inner.stop)]

@@ -29,6 +29,9 @@ class Loader:
     def for_layer(self, index: int) -> "Loader":
         return Loader(self._checkpoint, self.ops, self.names.layer.format(index) + ".")
 
+    def for_model(self) -> "Loader":
+        return Loader(self._checkpoint, self.ops)
+
     def has(self, full_name: str) -> bool:
         return self._prefix + full_name in self._checkpoint
 
@@ -42,6 +45,8 @@ class Loader:
         weight = self.floats(f"{name}.weight", width)
         if self.shape.norm == "layer":
             bias = self.ops.load_parameter(self.floats(f"{name}.bias", width) * scale)
+        if self.shape.norm == "layer_without_bias":
+            bias = self.ops.load_parameter(np.zeros(width, np.float32))
         if self.shape.norm == "rms_plus_one":
             weight += 1
         return self.rms_norm(weight * scale)._replace(bias=bias)
@@ -80,7 +85,9 @@ class Loader:
         if shape.tie_word_embeddings and not self.has(f"{name}.weight"):
             name = self.names.embedding
         part = range(token, token + 1)
-        return self.floats(f"{name}.weight", shape.vocab_size, shape.hidden_size, part=part)
+        return self.floats(
+            f"{name}.weight", shape.head_size or shape.vocab_size, shape.hidden_size, part=part
+        )
 
     def token_table(self, name: str, width: int) -> Stored:
         size = self.shape.vocab_size
@@ -102,8 +109,12 @@ class Loader:
         return self.ops.load_matrix([weight])
 
     def router(self, full_names: tuple[str, ...], experts: int) -> Matrix:
-        weight = self._checkpoint.read(self._choose(full_names), experts, self.shape.hidden_size)
-        return self.ops.load_exact_matrix(stack([weight]))
+        name = self._choose(full_names)
+        weight = self._checkpoint.read(name, experts, self.shape.hidden_size)
+        bias = (
+            stack([self._checkpoint.read(_bias_of(name), experts)]) if self.shape.mlp_bias else None
+        )
+        return self.ops.load_exact_matrix(stack([weight]), bias)
 
     def column_parallel(
         self, parts: list[Part], has_bias: bool
@@ -129,10 +140,18 @@ class Loader:
         """Read a slice of [experts, outputs, inputs], as [experts x outputs, inputs]."""
         name = self._choose(full_names)
         read = self._checkpoint.read
-        if "{}" not in name:
+        count, outputs, inputs = shape
+        if "{}" in name:
+            each = (name.format(n) for n in range(count))
+            return join([read(one, outputs, inputs, part=part, axis=axis - 1) for one in each])
+        if not self.names.experts_are_transposed or self._checkpoint.is_quantized(name):
             return read(name, *shape, part=part, axis=axis)
-        count, *size = shape
-        return join([read(name.format(n), *size, part=part, axis=axis - 1) for n in range(count)])
+        stored = stack([read(name, count, inputs, outputs, part=part, axis=3 - axis)])
+        by_expert = stored.reshape(count, -1, stored.shape[1]).swapaxes(1, 2)
+        return by_expert.reshape(-1, by_expert.shape[2])
+
+    def expert_biases(self, full_names: tuple[str, ...], count: int, outputs: int) -> Weight:
+        return stack([self._checkpoint.read(_bias_of(self._choose(full_names)), count, outputs)])
 
     def _choose(self, full_names: tuple[str, ...]) -> str:
         """The first name that the checkpoint has, or else the first, so that reading it fails."""
@@ -152,6 +171,10 @@ class Loader:
             return self._checkpoint.read(name, outputs, inputs, part=part, axis=axis)
         stored = self._checkpoint.read(name, inputs, outputs, part=part, axis=1 - axis)
         return np.ascontiguousarray(stack([stored]).T)
+
+
+def _bias_of(full_name: str) -> str:
+    return full_name.removesuffix("weight") + ("bias" if full_name.endswith("weight") else "_bias")
 
 
 def _have_same_bits(first: Stored, second: Stored) -> bool:

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.model_config import AttentionConfig, DeltaRuleConfig
-from camshaft.workers.backends.interface import Attention, DeltaRule, Rows
+from camshaft.protocol.model_config import AttentionConfig, ConvolutionConfig, DeltaRuleConfig
+from camshaft.workers.backends.interface import UNLIMITED, Attention, Convolution, DeltaRule, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.rotary import Angles
+
+_BUCKETS = 32
+_BIAS_MARGIN = 64  # kernels read the biases of so many tokens at a time
 
 
 class AttentionMixer:
@@ -24,17 +27,35 @@ class AttentionMixer:
         heads, kv_heads = config.heads(load.shard)
         has_kv = config.kv_layer is None
         has_bias = load.shape.qkv_bias
+        window = config.sliding_window or UNLIMITED
+        sinks = bias = None
+        if names.sinks:
+            all_sinks = load.floats(names.sinks, config.num_attention_heads)
+            sinks = load.ops.load_parameter(all_sinks[heads])
+        origin = load.shape.max_position_embeddings + _BIAS_MARGIN
+        if names.relative_bias:
+            table = f"{names.relative_bias}.weight"
+            by_bucket = load.for_model().floats(table, _BUCKETS, config.num_attention_heads)
+            by_distance = by_bucket[_relative_buckets(np.arange(-origin, origin))]
+            bias = load.ops.load_parameter(by_distance.T[heads].ravel())
         self._attention = Attention(
             layer=layer if config.kv_layer is None else config.kv_layer,
             heads=len(heads),
             kv_heads=len(kv_heads),
             head_dim=dim,
             scale=config.query_scale or dim**-0.5,
-            window=config.sliding_window or 0,
+            window=window,
+            lookahead=window - 1,
             stores_kv=has_kv,
             query_norm=load.norm_if_any(names.query_norm, dim),
             key_norm=load.norm_if_any(names.key_norm if has_kv else None, dim),
             normalizes_values=config.normalizes_values,
+            query_growth=config.query_growth,
+            growth_period=config.rotary.original_max_position_embeddings if config.rotary else 1,
+            score_cap=config.score_cap or 0.0,
+            sinks=sinks,
+            bias=bias,
+            bias_origin=origin if names.relative_bias else 0,
         )
         query, key, value = _find_qkv(config, names.qkv, heads, kv_heads)
         self._gate = None
@@ -106,11 +127,40 @@ class DeltaRuleMixer:
         return self._ops.delta_rule(self._ops.linear(x, self._projection), self._rule)
 
 
+class ConvolutionMixer:
+    def __init__(self, config: ConvolutionConfig, load: Loader, layer: int) -> None:
+        self._ops = load.ops
+        names = load.names
+        size = config.channels
+        own = load.shard.part(size)
+        parts: list[Part] = [
+            (names.convolution_input, 3 * size, _span(own, 1, n * size)) for n in range(3)
+        ]
+        self._projection = load.ops.load_matrix(*load.column_parallel(parts, has_bias=False))
+        self.output = load.row_parallel(names.convolution_output, size, own, has_bias=False)
+        weights = load.floats(f"{names.convolution}.weight", size, 1, config.taps)[own]
+        weights = load.ops.load_parameter(weights.T.ravel())
+        self._convolution = Convolution(layer, len(own), config.taps, weights)
+
+    def mix(self, x: Rows, angles: Angles) -> Rows:
+        return self._ops.convolve(self._ops.linear(x, self._projection), self._convolution)
+
+
+Mixer = AttentionMixer | DeltaRuleMixer | ConvolutionMixer
 # The module that implements each member of `MixerConfig`
-MIXERS: dict[type, Callable[[Any, Loader, int], AttentionMixer | DeltaRuleMixer]] = {
+MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {
     AttentionConfig: AttentionMixer,
     DeltaRuleConfig: DeltaRuleMixer,
+    ConvolutionConfig: ConvolutionMixer,
 }
+
+
+def _relative_buckets(distances: NDArray[np.int64]) -> NDArray[np.int64]:
+    """T5's buckets. Each direction has one for each distance below 8, then two for each octave."""
+    squares = np.maximum(distances**2, 1)
+    far = np.minimum(np.log2(squares).astype(np.int64) + 2, _BUCKETS // 2 - 1)
+    buckets = np.where(squares < 64, abs(distances), far)
+    return np.where(distances > 0, buckets + _BUCKETS // 2, buckets)
 
 
 def _find_qkv(

@@ -20,6 +20,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
+    def is_quantized(self, name: str) -> bool:
+        """Whether a matrix is stored in parts. Such a one is read as [outputs, inputs], always."""
+        return False
+
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Stored: ...
 

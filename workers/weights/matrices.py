@@ -19,7 +19,10 @@ Weight = NDArray[Any]  # bfloat16, float16 or float32
 
 EVERY_BYTE = 0x01010101  # a byte times this is repeated in all four bytes of a 32-bit word
 
-_SCALE_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+FLOAT8 = ml_dtypes.float8_e4m3fn
+NO_INPUT = -1  # in `Quantized.order`
+
+_SCALE_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 _BYTES_AT_ONCE = 1 << 20  # enough to hide the cost of numpy's calls, and few enough to stay cached
 
 
@@ -30,7 +33,7 @@ class Fields(NamedTuple):
     """
 
     codes: Array  # uint32 [inputs / 4, ...]: each word holds four consecutive codes, one to a byte
-    # The bits of the scales, and then of the offsets if there are any. Each is uint16 [...].
+    # The bits of the scales, and then of the offsets if there are any. Each is unsigned [...].
     factors: tuple[Array, ...]
     # Likewise the bits of the sub-scales and sub-offsets. Each is uint8 [quantization groups, ...].
     sub_factors: tuple[Array, ...] = ()
@@ -49,6 +52,8 @@ class Quantized:
     records: NDArray[np.uint8]  # [outputs, records, bytes]
     decode: Callable[[NDArray[np.uint8]], Fields]
     inputs: range  # the ones to use: a rank's slice may begin and end inside a record
+    # The input that each stored one multiplies, if GPTQ's desc_act has regrouped them
+    order: NDArray[np.int32] | None = None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -64,14 +69,19 @@ class Quantized:
     @property
     def encoding(self) -> object:
         """A key that is equal for matrices whose records can be concatenated."""
-        return self.scheme, self.decode
+        order = None if self.order is None else self.order.tobytes()
+        return self.scheme, self.decode, order
 
     def dequantize(self) -> NDArray[np.float32]:
         weights = np.empty((len(self), len(self.inputs)), np.float32)
         for first in range(0, len(self), self.rows_at_once):
             rows = slice(first, first + self.rows_at_once)
             whole = _dequantize(self.scheme, self.decode(self.records[rows]))
-            weights[rows] = whole[:, self.inputs.start : self.inputs.stop]
+            if self.order is None:
+                weights[rows] = whole[:, self.inputs.start : self.inputs.stop]
+            else:
+                is_used = self.order != NO_INPUT
+                weights[rows, self.order[is_used]] = whole[:, is_used]
         return weights
 
 
@@ -79,18 +89,24 @@ def _dequantize(scheme: Scheme, fields: Fields) -> Array:
     """Apply the scheme's formula to records of [rows, records], which gives [rows, inputs]."""
     codes = np.ascontiguousarray(np.moveaxis(fields.codes, 0, -1)).view(np.uint8)
     codes = codes.reshape(*codes.shape[:2], -1, scheme.group_size)
-    if scheme.codebook:
+    weights: NDArray[np.float32]
+    if scheme.has_float8_codes:
+        weights = codes.view(FLOAT8).astype(np.float32)
+    elif scheme.codebook:
         weights = np.array(scheme.codebook, np.float32).take(codes)
     else:
         weights = np.subtract(codes, scheme.zero_point, dtype=np.float32)
     scale_type = _SCALE_TYPES[scheme.scale_type]
     factors = [bits.view(scale_type).astype(np.float32)[..., None] for bits in fields.factors]
     for index, bits in enumerate(fields.sub_factors):
-        factors[index] = factors[index] * np.moveaxis(bits.view(np.int8), 0, -1)
+        sub_factors = bits.view(FLOAT8 if scheme.has_float8_sub_scales else np.int8)
+        factors[index] = factors[index] * np.moveaxis(sub_factors, 0, -1).astype(np.float32)
+    if scheme.scales_offset:
+        factors[1] *= factors[0]
     weights *= factors[0][..., None]
     if scheme.has_offset:
         weights -= factors[1][..., None]
-    return weights.reshape(len(weights), -1)
+    return np.reshape(weights, (len(weights), -1))
 
 
 Stored = Weight | Quantized  # [outputs, inputs]
@@ -118,7 +134,7 @@ def join(parts: Sequence[Stored]) -> Stored:
     return replace(quantized[0], records=np.concatenate([part.records for part in quantized]))
 
 
-def take_rows(matrix: Stored, rows: NDArray[np.int64]) -> Stored:
+def take_rows(matrix: Stored, rows: NDArray[np.int64] | slice) -> Stored:
     if isinstance(matrix, Quantized):
         return replace(matrix, records=matrix.records[rows])
     return matrix[rows]

@@ -24,7 +24,7 @@ from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.interface import Job, Urgency, require_call_syntax
 from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name, strict_names
 from camshaft.frontend.text.answers.strict import strict_grammar
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, PLAIN_JSON
+from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, HARMONY_THOUGHTS, PLAIN_JSON
 
 if TYPE_CHECKING:  # so that a command which only talks to a daemon doesn't load the engine
     from camshaft.frontend.engine.local_engine import LocalEngine
@@ -100,11 +100,13 @@ class Conversation:
             call_syntax = require_call_syntax(info)
 
         [job] = make_jobs(self.body, [prompt], sampling, context)
-        job.markup = Markup(info.markup.thoughts if self.separates_thoughts else None, call_syntax)
+        is_harmony = info.markup.thoughts == HARMONY_THOUGHTS  # which is unreadable unless parsed
+        separates_thoughts = self.separates_thoughts or is_harmony
+        job.markup = Markup(info.markup.thoughts if separates_thoughts else None, call_syntax)
         if call_syntax and mode == "auto":
             syntax = CALL_SYNTAXES[call_syntax]
             job.call_grammar = strict_grammar(syntax, callable_tools, strict_names(self.tools))
-            if job.params.structured_outputs:
+            if job.params.structured_outputs or is_harmony:
                 job.call_openings = syntax.openings(callable_tools)
         return job
 

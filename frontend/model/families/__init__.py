@@ -4,16 +4,26 @@ import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from camshaft.frontend.model.families import (
     bert,
+    gemma2,
     gemma3,
     gemma4,
+    gemma4_unified,
     gpt2,
+    gpt_oss,
     granite,
     granitemoe,
+    lfm2,
     llama,
     mistral,
+    mistral3,
+    modernbert,
+    mpnet,
+    nomic_bert,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
@@ -23,11 +33,13 @@ from camshaft.frontend.model.families import (
     smollm3,
 )
 from camshaft.frontend.model.families.options import Fields, check_value, refuse_unless
-from camshaft.protocol.model_config import ModelConfig, ProjectionConfig
+from camshaft.frontend.model.families.quantized import read_format
+from camshaft.protocol.model_config import ModelConfig, PoolerConfig
 
 _FAMILIES = {
     "llama": llama,
     "mistral": mistral,
+    **dict.fromkeys(["mistral3", "ministral3"], mistral3),
     "smollm3": smollm3,
     "granite": granite,
     "granitemoe": granitemoe,
@@ -36,11 +48,19 @@ _FAMILIES = {
     "qwen3_moe": qwen3_moe,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], qwen3_5),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5_moe),
+    "gemma2": gemma2,
     **dict.fromkeys(["gemma3", "gemma3_text"], gemma3),
     **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
+    **dict.fromkeys(["gemma4_unified", "gemma4_unified_text"], gemma4_unified),
+    "gpt_oss": gpt_oss,
+    "phi3": phi3,
+    "lfm2": lfm2,
     "gpt2": gpt2,
     "bert": bert,
     **dict.fromkeys(["xlm-roberta", "roberta"], roberta),
+    "mpnet": mpnet,
+    "nomic_bert": nomic_bert,
+    "modernbert": modernbert,
 }
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
@@ -68,14 +88,15 @@ def read_shape(config: dict[str, Any]) -> ModelConfig:
     stems = dict.fromkeys(re.split("For|LMHead|Model", name)[0] for name in family.ARCHITECTURES)
     pooled = [stem + suffix for stem in stems for suffix in ("Model", CLASSIFIER_SUFFIX)]
     architectures = [[name] for name in dict.fromkeys([*family.ARCHITECTURES, *pooled])]
-    refuse_unless(given, architectures=architectures, quantization_config=(), is_causal=(True,))
+    refuse_unless(given, architectures=architectures, is_causal=(True,))
     dtype = given.get("dtype", given.get("torch_dtype", "bfloat16"))
-    return msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)
+    shape = msgspec.convert(family.describe(given) | {"dtype": dtype}, ModelConfig)
+    return replace(shape, quantized=read_format(given, has_experts=shape.expert_share > 0))
 
 
-def describe_classifier(shape: ModelConfig) -> tuple[ProjectionConfig, ...]:
-    """The layers that turn the pooled token into one logit."""
-    if not shape.is_encoder:
-        return (ProjectionConfig("score", 1, has_bias=False),)
-    inner, last = _FAMILIES[shape.model_type].CLASSIFIER
-    return ProjectionConfig(inner, shape.hidden_size, has_tanh=True), ProjectionConfig(last, 1)
+def describe_classifier(shape: ModelConfig, given: Fields) -> PoolerConfig:
+    """The pooling and the layers with which transformers' classifier makes one logit."""
+    pooler = {"mode": "last", "projections": [{"name": "score", "outputs": 1, "has_bias": False}]}
+    if classifier := getattr(_FAMILIES[shape.model_type], "classifier", None):
+        pooler = classifier(Fields(given | {"hidden_size": shape.hidden_size}))
+    return msgspec.convert(pooler, PoolerConfig)

@@ -10,12 +10,12 @@ from camshaft.frontend.model.families.options import (
 )
 
 ARCHITECTURES = "BertModel", "BertForMaskedLM", "BertForPreTraining"
-CLASSIFIER = "pooler.dense", "classifier"
 _NAMES = {
     "embedding": "embeddings.word_embeddings",
     "position_embedding": "embeddings.position_embeddings",
     "segment_embedding": "embeddings.token_type_embeddings",
     "embedding_norm": "embeddings.LayerNorm",
+    "final_norm": None,
     "layer": "encoder.layer.{}",
     "qkv": [f"attention.self.{part}" for part in ("query", "key", "value")],
     **{"attention_output": "attention.output.dense", "mixer_norm": "attention.output.LayerNorm"},
@@ -41,9 +41,16 @@ def describe(given: Fields) -> Description:
         "max_position_embeddings": given.get("max_position_embeddings", 512),
         "type_vocab_size": given.get("type_vocab_size", 2),
         "is_encoder": True,
+        "norms_follow_residuals": True,
         "tensor_names": _NAMES,
         "norm": "layer",
         "rms_norm_eps": given.get("layer_norm_eps", 1e-12),
         "activation": read_activation(given, "hidden_act", "gelu"),
         **dict.fromkeys(["qkv_bias", "attention_output_bias", "mlp_bias"], True),
     }
+
+
+def classifier(given: Fields, inner: str = "pooler.dense", last: str = "classifier") -> Description:
+    """Describe the pooler of a model that was saved with a classifier as its head."""
+    dense = {"name": inner, "outputs": given["hidden_size"], "activation": "tanh"}
+    return {"mode": "cls", "projections": [dense, {"name": last, "outputs": 1}]}

@@ -32,8 +32,9 @@ _NAMES = gemma3.NAMES | {
     "expert_scales": "router.per_expert_scale",
     "experts_norm": "pre_feedforward_layernorm_2",
     "experts_gate_and_up": ["experts.gate_up_proj"],
-    "experts_gate": [],
-    "experts_down": ["experts.down_proj"],
+    "experts_gate": ["experts.{}.gate_proj.weight"],
+    "experts_up": ["experts.{}.up_proj.weight"],
+    "experts_down": ["experts.down_proj", "experts.{}.down_proj.weight"],
     "experts_output_norm": "post_feedforward_layernorm_2",
     "shared_output_norm": "post_feedforward_layernorm_1",
 }

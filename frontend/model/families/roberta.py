@@ -4,7 +4,6 @@ from camshaft.frontend.model.families import bert
 from camshaft.frontend.model.families.options import Description, Fields
 
 ARCHITECTURES = "XLMRobertaModel", "XLMRobertaForMaskedLM", "RobertaModel", "RobertaForMaskedLM"
-CLASSIFIER = "classifier.dense", "classifier.out_proj"
 
 
 def describe(given: Fields) -> Description:
@@ -12,3 +11,7 @@ def describe(given: Fields) -> Description:
     first = given.get("pad_token_id", 1) + 1
     longest = model["max_position_embeddings"] - first
     return model | {"first_position": first, "max_position_embeddings": longest}
+
+
+def classifier(given: Fields) -> Description:
+    return bert.classifier(given, "classifier.dense", "classifier.out_proj")

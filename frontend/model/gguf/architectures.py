@@ -31,6 +31,8 @@ _ROTARY_OPTIONS = {
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
     "attention_factor": "rope.scaling.yarn_attn_factor",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "llama_4_scaling_beta": "attention.temperature_scale",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
@@ -66,6 +68,8 @@ _DELTA_RULE_OPTIONS = {
 _OLLAMA_KEYS = {
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
 }
@@ -98,7 +102,7 @@ def _common(given: Fields) -> dict[str, Any]:
     config.setdefault("head_dim", given["embedding_length"] // given["attention.head_count"])
     refuse_unless(given, **{"attention.value_length": (config["head_dim"],)})
     if factor := rotary.get("factor", given.get("rope.scale_linear")):
-        rotary = {"rope_type": "linear", "factor": factor} | rotary
+        rotary = {"rope_type": "linear", "factor": factor, "mscale": 1} | rotary
     return config | ({"rope_scaling": rotary} if rotary.get("rope_type", "none") != "none" else {})
 
 
@@ -212,6 +216,78 @@ def _gemma4(given: Fields) -> dict[str, Any]:
     }
 
 
+def _gemma2(given: Fields) -> dict[str, Any]:
+    config = _like_llama(given) | given.pick("attn_logit_softcapping", "final_logit_softcapping")
+    is_27b = given["block_count"] == 46  # as in Gemma 3, the file doesn't hold the queries' scale
+    unusual = config["hidden_size"] // config["num_attention_heads"]
+    return config | {
+        "query_pre_attn_scalar": unusual if is_27b else config["head_dim"],
+        "sliding_window": given.get(_WINDOW, 4096),
+    }
+
+
+def _embedding_gemma(given: Fields) -> dict[str, Any]:
+    return _gemma3(given) | {"use_bidirectional_attention": True}
+
+
+def _gpt_oss(given: Fields) -> dict[str, Any]:
+    given.setdefault("rope.scaling.type", "yarn")
+    given.setdefault("rope.scaling.yarn_truncate", False)
+    inner = given["blk.0.ffn_gate_exps.weight"].shape[1]
+    return _like_llama(given) | {"intermediate_size": inner, "sliding_window": given[_WINDOW]}
+
+
+def _phi3(given: Fields) -> dict[str, Any]:
+    config = _common(given)
+    config["partial_rotary_factor"] = (
+        given.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]
+    )
+    if "long_factor" in given:
+        config["rope_scaling"] = given.pick("long_factor", "short_factor") | {
+            "rope_type": "longrope",
+            "attention_factor": given.get("rope.scaling.attn_factor", 1),
+            "original_max_position_embeddings": given["rope.scaling.original_context_length"],
+        }
+    else:
+        refuse_unless(given, **{"rope.scaling.attn_factor": (1,)})
+    return config | {"sliding_window": given.get(_WINDOW) or None}
+
+
+def _lfm2(given: Fields) -> dict[str, Any]:
+    kv_heads = _for_each_layer(given, "attention.head_count_kv")
+    return _like_llama(given) | {
+        "num_key_value_heads": max(kv_heads),
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "conv_L_cache": given["shortconv.l_cache"],
+        "norm_eps": given.get("attention.layer_norm_rms_epsilon"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _bert(given: Fields) -> dict[str, Any]:
+    """It may have been a RoBERTa, whose first positions the converter has cut off."""
+    return _like_llama(given) | {
+        "layer_norm_eps": given["attention.layer_norm_epsilon"],
+        "type_vocab_size": math.prod(given["token_types.weight"].shape[:-1]),
+        "hidden_act": given.get("hidden_activation"),
+    }
+
+
+def _modern_bert(given: Fields) -> dict[str, Any]:
+    return (
+        _like_llama(given)
+        | given.pick("hidden_activation")
+        | {
+            "norm_eps": given["attention.layer_norm_epsilon"],
+            "norm_bias": "token_embd_norm.bias" in given,
+            "local_attention": given[_WINDOW],
+            "global_attn_every_n_layers": given.get("attention.sliding_window_pattern"),
+            "global_rope_theta": given.get("rope.freq_base"),
+            "local_rope_theta": given.get("rope.freq_base_swa"),
+        }
+    )
+
+
 class _Architecture(NamedTuple):
     model_type: str
     describe: Callable[[Fields], dict[str, Any]] = _like_llama
@@ -221,6 +297,8 @@ class _Architecture(NamedTuple):
 
 _WINDOW = "attention.sliding_window"
 _EXPERTS = "expert_count"
+_CAUSAL = "attention.causal"
+_MISTRAL3_KEYS = "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"
 _GRANITE_KEYS = tuple(_GRANITE_OPTIONS.values())
 _GEMMA_KEYS = (_WINDOW, "final_logit_softcapping")
 _GEMMA4_KEYS = *_GEMMA_KEYS, _EXPERTS, "attention.shared_kv_layers"
@@ -238,6 +316,15 @@ _ARCHITECTURES = {
     "qwen35moe": _Architecture("qwen3_5_moe_text", _qwen3_5, (_EXPERTS,)),
     "gemma3": _Architecture("gemma3_text", _gemma3, _GEMMA_KEYS),
     "gemma4": _Architecture("gemma4_text", _gemma4, _GEMMA4_KEYS),
+    "gemma2": _Architecture("gemma2", _gemma2, (*_GEMMA_KEYS, "attn_logit_softcapping")),
+    "mistral3": _Architecture("mistral3", applies=_MISTRAL3_KEYS, interleaves_heads=True),
+    **dict.fromkeys(["gpt-oss", "gptoss"], _Architecture("gpt_oss", _gpt_oss, (_WINDOW, _EXPERTS))),
+    "phi3": _Architecture("phi3", _phi3, (_WINDOW, "rope.scaling.attn_factor")),
+    "lfm2": _Architecture("lfm2", _lfm2),
+    "bert": _Architecture("bert", _bert, (_CAUSAL,)),
+    "nomic-bert": _Architecture("nomic_bert", _bert, (_CAUSAL,)),
+    "modern-bert": _Architecture("modernbert", _modern_bert, (_CAUSAL, _WINDOW)),
+    "gemma-embedding": _Architecture("gemma3_text", _embedding_gemma, (_CAUSAL, *_GEMMA_KEYS)),
     "gpt2": _Architecture("gpt2", lambda given: _rename(given, _GPT2_OPTIONS)),
 }
 
@@ -249,7 +336,9 @@ def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     """
     name = metadata.get("general.architecture", "missing")
     check_value("architecture", name, _ARCHITECTURES)
-    architecture = _ARCHITECTURES[name]
+    rename_as_llama_cpp(tensors)
+    is_ollamas_embedder = name == "gemma3" and "dense_2.weight" in tensors
+    architecture = _ARCHITECTURES["gemma-embedding" if is_ollamas_embedder else name]
     prefix = f"{name}."
     # Some options show only in which tensors there are, so their names are included.
     given = Fields({key.removeprefix(prefix): value for key, value in (metadata | tensors).items()})
@@ -265,11 +354,10 @@ def write_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     except KeyError as missing:
         raise Unsupported(f"it has no {missing.args[0]}.") from None
     _refuse_unapplied(Fields(given | dict.fromkeys(architecture.applies)), config)
-    rename_as_llama_cpp(tensors)
+    split_fused(tensors, given.get("ssm.inner_size", 0), has_output_gate="ssm.inner_size" in given)
     for tensor_name, tensor in tensors.items():
         if architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", tensor_name):
             tensor.interleaved_head_dim = config["head_dim"]
-    split_fused(tensors, gate_rows=given.get("ssm.inner_size", 0))
     return config
 
 

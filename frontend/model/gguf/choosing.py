@@ -24,11 +24,11 @@ def find_parts(
     revision: str | None,
     cache_dir: str | None,
     token: str | bool | None,
-    check_size: Callable[[int], None] = lambda size: None,
+    check: Callable[[HubRepository, list[str]], None] = lambda repository, parts: None,
 ) -> list[Path]:
     """Returns the paths of a model's parts, and downloads any that are missing.
 
-    `check_size` first gets their size in bytes, and may raise to prevent the download.
+    `check` is called first, and may raise to prevent the download.
     """
     path = Path(name).expanduser()
     if path.is_file():
@@ -51,7 +51,7 @@ def find_parts(
         )
     parts = _choose(place, listed, tags)
     if not set(parts) <= set(cached):
-        check_size(sum(repository.sizes.get(part, 0) for part in parts))
+        check(repository, parts)
     repository.fetch(parts)
     if not repository.folder:
         raise ModelError(f"The hub lists {parts[0]} in {place}, but doesn't serve it.")

@@ -7,7 +7,8 @@ array, so one flipped bit can exhaust the memory. This one checks a length befor
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -36,9 +37,19 @@ class Container(NamedTuple):
     tensors: dict[str, GgufTensor]
 
 
-def read_container(parts: Sequence[Path]) -> Container:
+# Opens a file, for reading from its start, and gives its size too
+OpenPart = Callable[[Path], AbstractContextManager[tuple[BinaryIO, int]]]
+
+
+@contextmanager
+def _open_on_disk(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    with path.open("rb") as file:
+        yield file, os.fstat(file.fileno()).st_size
+
+
+def read_container(parts: Sequence[Path], open_part: OpenPart = _open_on_disk) -> Container:
     """Reads the metadata, which only the first part has, and finds the text model's tensors."""
-    read = [_read_part(index, path) for index, path in enumerate(parts)]
+    read = [_read_part(index, path, open_part) for index, path in enumerate(parts)]
     metadata = read[0].metadata
     tensors = {name: tensor for part in read for name, tensor in part.tensors.items()}
     if (expected := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
@@ -53,12 +64,12 @@ def read_container(parts: Sequence[Path]) -> Container:
     return Container(metadata, tensors)
 
 
-def _read_part(index: int, path: Path) -> Container:
+def _read_part(index: int, path: Path, open_part: OpenPart) -> Container:
     try:
-        with path.open("rb") as file:
+        with open_part(path) as (file, size):
             if (start := file.read(len(_MAGIC))) != _MAGIC:
                 raise ModelError(f"{path} is not a GGUF file: it begins with {start!r}.")
-            return _HeaderReader(file, path, index).read()
+            return _HeaderReader(file, size, path, index).read()
     except OSError as error:
         raise ModelError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -69,11 +80,11 @@ def _read_part(index: int, path: Path) -> Container:
 
 
 class _HeaderReader:
-    def __init__(self, file: BinaryIO, path: Path, part: int) -> None:
+    def __init__(self, file: BinaryIO, size: int, path: Path, part: int) -> None:
         self._file = file
         self._path = path
         self._part = part
-        self._file_size = os.fstat(file.fileno()).st_size
+        self._file_size = size
         self._bytes_left = min(self._file_size, _MAX_HEADER_BYTES) - file.tell()
 
     def read(self) -> Container:

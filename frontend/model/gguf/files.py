@@ -4,12 +4,15 @@ Rebuilding a large vocabulary takes seconds, so that is done only once for each 
 """
 
 import atexit
+import contextlib
 import hashlib
 import inspect
 import logging
 import shutil
 import tempfile
 from array import array
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,8 @@ from camshaft.errors import ModelError
 from camshaft.frontend.model.families.options import Unsupported, check_value
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.gguf import architectures
-from camshaft.frontend.model.gguf.container import read_container
+from camshaft.frontend.model.gguf.container import Container, read_container
+from camshaft.frontend.model.gguf.pooling import write_pooling_files
 from camshaft.frontend.model.gguf.tensors import adapt_shape
 from camshaft.frontend.model.gguf.vocabulary import Vocabulary
 from camshaft.protocol.gguf_tensors import GgufTensor
@@ -47,8 +51,8 @@ class _Details(msgspec.Struct):
 
 
 class GgufFiles(ModelFiles):
-    def __init__(self, name: str, parts: list[Path]) -> None:
-        super().__init__(str(_translated_folder(name, parts)), needs=None)
+    def __init__(self, name: str, parts: list[Path], translated: Path | None = None) -> None:
+        super().__init__(str(translated or _translated_folder(name, parts)), needs=None)
         self.name = name
         self._parts = parts
         self._details = msgspec.convert(self.read_json(_DETAILS_FILE), _Details)
@@ -72,6 +76,14 @@ class GgufFiles(ModelFiles):
         return self.describe_weights(shape)
 
 
+@contextlib.contextmanager
+def preview(name: str, header: Container) -> Iterator[GgufFiles]:
+    """Presents a model that isn't downloaded yet, so that it can be checked."""
+    with tempfile.TemporaryDirectory(prefix="camshaft-") as folder:
+        _write_files(Path(folder), _translate(name, header, lambda tensor: [1.0]))
+        yield GgufFiles(name, [], Path(folder))
+
+
 def _translated_folder(name: str, parts: list[Path]) -> Path:
     """Returns the folder of settings files, and writes it if the cache lacks it.
 
@@ -92,17 +104,30 @@ def _translated_folder(name: str, parts: list[Path]) -> Path:
         logger.warning("%s is parsed at every start (%s). Set XDG_CACHE_HOME.", name, error)
         folder = unfinished = Path(tempfile.mkdtemp(prefix="camshaft-"))
     atexit.register(shutil.rmtree, unfinished, ignore_errors=True)  # unless it has been renamed
-    for file_name, content in _translate(name, parts).items():
-        (unfinished / file_name).write_bytes(msgspec.json.encode(content))
+    _write_files(unfinished, _translate(name, read_container(parts), partial(_read_floats, parts)))
     try:
         return unfinished.rename(folder)
     except OSError:  # another process was quicker
         return unfinished
 
 
-def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
-    metadata, tensors = read_container(parts)
+def _write_files(folder: Path, files: dict[str, Any]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(
+            content.encode() if isinstance(content, str) else msgspec.json.encode(content)
+        )
+
+
+def _translate(
+    name: str, header: Container, read_floats: Callable[[GgufTensor], list[float]]
+) -> dict[str, Any]:
+    metadata, tensors = header
     try:
+        if metadata.get("general.architecture") == "phi3":
+            for kind in ("long", "short"):
+                if factors := tensors.pop(f"rope_factors_{kind}.weight", None):
+                    metadata[f"{kind}_factor"] = read_floats(factors)
         config = architectures.write_config(metadata, tensors)
         vocabulary = Vocabulary(metadata)
         sampling = {
@@ -110,8 +135,9 @@ def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
         }
         sampling["eos_token_id"] = vocabulary.eos_token_ids()
         sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
-        details = _Details(tensors, _read_floats(parts, tensors.get("rope_freqs.weight")))
-        files = {
+        divisors = tensors.get("rope_freqs.weight")
+        details = _Details(tensors, read_floats(divisors) if divisors else [])
+        files = write_pooling_files(metadata, tensors, config) | {
             "config.json": config,
             "generation_config.json": sampling,
             "tokenizer_config.json": vocabulary.tokenizer_config(),
@@ -128,10 +154,8 @@ def _translate(name: str, parts: list[Path]) -> dict[str, Any]:
     return files
 
 
-def _read_floats(parts: list[Path], tensor: GgufTensor | None) -> list[float]:
-    if tensor is None:
-        return []
-    check_value("type of rope_freqs.weight", tensor.type_name, ("F32",))
+def _read_floats(parts: list[Path], tensor: GgufTensor) -> list[float]:
+    check_value("type of the rotary factors", tensor.type_name, ("F32",))
     with parts[tensor.file].open("rb") as file:
         file.seek(tensor.offset)
         return array("f", file.read(tensor.size)).tolist()

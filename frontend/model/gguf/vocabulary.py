@@ -1,5 +1,6 @@
 """Rebuilds a tokenizer's files from GGUF metadata, to give the ids that llama.cpp gives."""
 
+import base64
 from typing import Any, NamedTuple
 
 from camshaft.frontend.model.families.options import Fields, check_value
@@ -10,7 +11,7 @@ _TURN_ENDS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
     *("<eos>", "</s>"),
 }
-_UNMARKED_TURN_ENDS = {"<end_of_turn>", "<turn|>", "<|tool_response>"}
+_UNMARKED_TURN_ENDS = {"<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -36,12 +37,14 @@ class _Splitting(NamedTuple):
     is_like_llama3: bool = False  # a word in the vocabulary is one token, and BOS is added
 
 
+# Ollama's files of these architectures name no pre-tokenizer.
+_USUAL_SPLITTINGS = {"gptoss": "gpt-4o", "mistral3": "tekken"}
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2": _Splitting((_GPT2,)),
+        "gpt-2 phi-2 roberta-bpe modern-bert": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Splitting((_words_and(r"\p{N}{1,3}"),), True),
+        "llama-bpe llama3 llama-v3 lfm2": _Splitting((_words_and(r"\p{N}{1,3}"),), True),
         "dbrx smaug-bpe": _Splitting((_words_and(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((_words_and(r"\p{N}"),)),
         "qwen35": _Splitting((_words_and(r"\p{N}", r"\p{L}\p{M}"),)),
@@ -58,6 +61,15 @@ class Vocabulary:
         self._given = Fields({k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()})
         self._tokens: list[str] = self._given.get("tokens", [])
         self._types: list[int] = self._given.get("token_type", [1] * len(self._tokens))
+        self._architecture = metadata.get("general.architecture", "")
+        self._kind = self._given.get("model", "missing")
+        if self._kind == "bert":
+            self._tokens = list(map(_as_word_piece, self._tokens, self._types))
+            self._given["bos_token_id"] = self._given.get(
+                "cls_token_id", self._given.get("bos_token_id", 101)
+            )
+            self._given["eos_token_id"] = self._given.get("seperator_token_id", 102)
+            self._given.setdefault("unknown_token_id", 100)
 
     def eos_token_ids(self) -> list[int]:
         """Returns every token that ends a turn. The metadata often names only one of them."""
@@ -69,7 +81,10 @@ class Vocabulary:
             # In Gemma's files `</s>` is an HTML tag, and the turn's end isn't always marked.
             if (token in _TURN_ENDS and kind == _CONTROL) or token in _UNMARKED_TURN_ENDS
         ]
-        return list(dict.fromkeys([*named, *turn_ends]))
+        ends = dict.fromkeys([*named, *turn_ends])
+        if "<|call|>" in self._tokens and "<|end|>" in self._tokens:
+            ends.pop(self._tokens.index("<|end|>"), None)  # in Harmony, another message follows it
+        return list(ends)
 
     def tokenizer_config(self) -> dict[str, Any]:
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -83,12 +98,20 @@ class Vocabulary:
             for name, key in templates.items()
             if self._metadata.get(key)
         ]
-        return config
+        # `load_tokenizer` gives these classes their normalizers and pre-tokenizers.
+        classes = {"bert": "BertTokenizer", "t5": "XLMRobertaTokenizer"}
+        return config | {
+            "tokenizer_class": classes.get(self._kind, "PreTrainedTokenizerFast"),
+            "do_lower_case": self._given.get("normalizer.lowercase", True),
+            "strip_accents": self._given.get("normalizer.strip_accents"),
+            "add_prefix_space": self._given.get("add_space_prefix", True),
+        }
 
     def tokenizer(self) -> dict[str, Any]:
         """Returns tokenizer.json's content. Raises `Unsupported` if its kind can't be rebuilt."""
-        kind = self._given.get("model", "missing")
-        check_value("tokenizer", kind, ("gpt2", "llama", "gemma4"))
+        builders = {"gpt2": self._byte_level, "bert": self._word_piece, "t5": self._unigram}
+        builders |= dict.fromkeys(["llama", "gemma4"], self._sentence_piece)
+        check_value("tokenizer", self._kind, builders)
         numbered = list(enumerate(zip(self._tokens, self._types, strict=True)))
         # Backwards, so that of two tokens with one spelling the first wins.
         vocab = {token: index for index, (token, kind) in numbered[::-1] if kind != _UNUSED}
@@ -98,12 +121,19 @@ class Vocabulary:
             for index, (token, kind) in numbered
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token and vocab[token] == index
         ]
-        parts, adds_bos = self._byte_level() if kind == "gpt2" else self._sentence_piece(vocab)
-        parts["model"] |= {"type": "BPE", "vocab": vocab}
-        before = self._added_token("bos", adds_bos)
-        after = self._added_token("eos", False)
+        if self._architecture == "phi3" and self._kind == "llama":  # as llama.cpp has it
+            for token in added:
+                token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
+        parts, adds_bos = builders[self._kind](vocab)
+        parts["model"] = {"type": "BPE", "vocab": vocab} | parts["model"]
+        is_bert = "bert" in self._architecture
+        before = self._added_token("bos", adds_bos or is_bert)
+        after = self._added_token("eos", is_bert)
+        between = before  # comes before the second text of a pair
+        if is_bert:
+            between = after if self._kind == "t5" or self._given.get("pre") == "roberta-bpe" else {}
         if before or after:
-            parts["post_processor"] = _enclosing(before, after)
+            parts["post_processor"] = _enclosing(before, between, after)
         return {"version": "1.0", "added_tokens": added, **parts}
 
     def _added_token(self, role: str, by_default: bool) -> dict[str, int]:
@@ -129,8 +159,29 @@ class Vocabulary:
             if token[:cut] in vocab and token[cut:] in vocab
         ]
 
-    def _byte_level(self) -> tuple[dict[str, Any], bool]:
-        name = self._given.get("pre", "missing")
+    def _word_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
+        model = {"type": "WordPiece", "unk_token": self._named("unknown")}
+        model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}  # type: ignore[dict-item]
+        decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+        return {"model": model, "decoder": decoder}, True
+
+    def _unigram(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
+        pieces = list(zip(self._tokens, self._given["scores"], strict=True))
+        unknown = self._given.get("unknown_token_id", 3)
+        parts: dict[str, Any] = {
+            "model": {"type": "Unigram", "vocab": pieces, "unk_id": unknown},
+            "decoder": {"type": "Metaspace", "replacement": SPACE_MARK},
+        }
+        if table := self._given.get("precompiled_charsmap"):
+            # Some of Ollama's files hold the characters of its base64, and not its bytes.
+            is_text = isinstance(table[0], str)
+            text = "".join(table) if is_text else base64.b64encode(bytes(table)).decode()
+            parts["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": text}
+        return parts, True
+
+    def _byte_level(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
+        if (name := self._given.get("pre", "missing")) in ("missing", "default"):
+            name = _USUAL_SPLITTINGS.get(self._architecture, name)
         check_value("pre-tokenizer", name, _SPLITTINGS)
         patterns, is_like_llama3 = _SPLITTINGS[name]
         steps = [
@@ -142,13 +193,14 @@ class Vocabulary:
             "model": {"merges": self._merges(), "ignore_merges": is_like_llama3},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": BYTE_LEVEL,
+            "normalizer": {"type": "NFC"} if name == "modern-bert" else None,
         }, is_like_llama3
 
     def _sentence_piece(self, vocab: dict[str, int]) -> tuple[dict[str, Any], bool]:
         # Ollama's files name Gemma 4's tokenizer only in `pre`, and don't say that Gemmas add no
         # space in front.
         is_gemma4 = "gemma4" in self._given.pick("model", "pre").values()
-        is_gemma = self._metadata.get("general.architecture") in ("gemma3", "gemma4")
+        is_gemma = self._architecture.startswith("gemma")
         merges = self._merges() if is_gemma4 else self._merges_by_score(vocab)
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
         adds_space = self._given.get("add_space_prefix", not is_gemma)
@@ -173,12 +225,26 @@ def sentence_piece_decoder(strips_space: bool) -> dict[str, Any]:
     return {"type": "Sequence", "decoders": steps}
 
 
-def _enclosing(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
-    start, end = (
-        [{"SpecialToken": {"id": token, "type_id": 0}} for token in side]
-        for side in (before, after)
-    )
-    first, second = ([*start, {"Sequence": {"id": name, "type_id": 0}}, *end] for name in "AB")
+def _as_word_piece(token: str, kind: int) -> str:
+    """Undoes the converter's spelling, which marks the start of a word and not the rest of it."""
+    if token.startswith(SPACE_MARK):
+        return token[1:]
+    is_special = kind == _CONTROL or (token.startswith("[") and token.endswith("]"))
+    return token if is_special else f"##{token}"
+
+
+def _enclosing(
+    before: dict[str, int], between: dict[str, int], after: dict[str, int]
+) -> dict[str, Any]:
+    def around(start: dict[str, int], text: str, segment: int) -> list[dict[str, Any]]:
+        opening, closing = (
+            [{"SpecialToken": {"id": token, "type_id": segment}} for token in side]
+            for side in (start, after)
+        )
+        return [*opening, {"Sequence": {"id": text, "type_id": segment}}, *closing]
+
+    first = around(before, "A", 0)
+    second = around(between, "B", 1)
     return {
         "type": "TemplateProcessing",
         "single": first,

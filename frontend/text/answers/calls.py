@@ -144,8 +144,10 @@ class CallParser:
                 if is_first and (yield from cursor.accept("[")):
                     yield from cursor.space()
                 return (yield from self._read_json_call())
-            case NamedCall(before_name, before_id, before_arguments):
+            case NamedCall(before_name, before_id, before_arguments, fillers):
                 name = yield from self._read_name(before_name)
+                for filler in fillers:
+                    yield from cursor.accept(filler)
                 if (yield from cursor.accept(before_id)):
                     yield from cursor.run(NAME)
                 if (yield from cursor.accept(before_arguments)):

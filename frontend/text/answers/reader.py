@@ -16,7 +16,13 @@ from camshaft.frontend.service.interface import Job
 from camshaft.frontend.text.answers.calls import CallParser
 from camshaft.frontend.text.answers.cursor import Cursor, Parsing
 from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
-from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, THOUGHT_SYNTAXES, ThoughtSyntax
+from camshaft.frontend.text.answers.harmony import HarmonyParser
+from camshaft.frontend.text.answers.syntaxes import (
+    CALL_SYNTAXES,
+    HARMONY_THOUGHTS,
+    THOUGHT_SYNTAXES,
+    ThoughtSyntax,
+)
 
 _LINE_BREAKS = re.compile(r"\n*")
 
@@ -54,6 +60,8 @@ class ThoughtParser:
             end = yield from cursor.pass_until(ends, self._thought.append)
             self.was_left_open = not cursor.take(len(end))
             yield from cursor.run(_LINE_BREAKS)
+        for header in syntax.headers:
+            yield from cursor.accept(header)
         self.is_over = True
 
 
@@ -71,11 +79,13 @@ class AnswerReader:
         """`job` must already be tokenized. `CallParser` explains the other arguments."""
         assert isinstance(job.prompt, TokenPrompt)
         markup = job.markup
-        self._thoughts = None
+        self._thoughts: ThoughtParser | HarmonyParser | None = None
         self._calls = None
         self._calls_in_thought = None
-        if markup.thoughts:
-            state = job.prompt.thought_state or "may_begin"
+        state = job.prompt.thought_state or "may_begin"
+        if markup.thoughts == HARMONY_THOUGHTS:
+            self._thoughts = HarmonyParser(state, strict)
+        elif markup.thoughts:
             self._thoughts = ThoughtParser(THOUGHT_SYNTAXES[markup.thoughts], state)
         if markup.calls:
             syntax = CALL_SYNTAXES[markup.calls]
@@ -107,9 +117,11 @@ class AnswerReader:
         """Feeds `choice`, which is a delta of a stream or else the whole answer."""
         return self.feed(choice.text, choice.finished(), choice.finish_reason not in (None, "stop"))
 
-    def _read_thought(self, thoughts: ThoughtParser, text: str, is_cut: bool) -> list[Event]:
+    def _read_thought(
+        self, thoughts: ThoughtParser | HarmonyParser, text: str, is_cut: bool
+    ) -> list[Event]:
         """Returns a thought's events. A call in it counts only if the answer ends there."""
-        if not self._calls_in_thought:
+        if not self._calls_in_thought or isinstance(thoughts, HarmonyParser):
             return [Thought(text)] if text else []
         events: list[Event] = []
         for event in self._calls_in_thought.feed(text, thoughts.is_over, is_cut):

@@ -159,9 +159,10 @@ class _Grammar:
         call_id = ""
         if spelling.before_id:
             call_id = rf"({literal(spelling.before_id)} /[0-9a-zA-Z_]{{1,40}}/)?"
+        fillers = " ".join(f"{literal(filler)}?" for filler in spelling.fillers)
         calls = []
         for name in self._schemas:
-            head = f"{literal(name)} {call_id} {literal(spelling.before_arguments)}"
+            head = f"{literal(name)} {fillers} {call_id} {literal(spelling.before_arguments)}"
             if name in self._strict:
                 arguments = self._arguments(name)
                 calls.append(f"{self._rules.terminal(head)} {arguments} {self._closer}")

@@ -18,6 +18,8 @@ class ThoughtSyntax(NamedTuple):
     end: str
     label: str = ""  # follows `start`, and isn't part of the thought
     padding: str = ""  # precedes `end`, and isn't part of the thought either
+    # In Harmony, these introduce the speaker and then the answer. See `harmony.py`.
+    headers: tuple[str, ...] = ()
 
     def state_after(self, prompt: str, begun_answer: str = "") -> ThoughtState:
         """Returns whether the prompt leaves the model before, inside or after its thought.
@@ -31,7 +33,8 @@ class ThoughtSyntax(NamedTuple):
         is_opened = before.removesuffix(self.label.strip()).endswith(self.start)
         if is_opened or begun_answer.startswith(self.start):
             return "open"
-        return "over" if begun_answer else "may_begin"
+        may_begin = not begun_answer and before.endswith(self.headers[:1] or "")
+        return "may_begin" if may_begin else "over"
 
 
 class JsonCalls(NamedTuple):
@@ -46,6 +49,7 @@ class NamedCall(NamedTuple):
     before_name: str = ""
     before_id: str = ""  # some models make up an id for the call, which is dropped
     before_arguments: str = ""
+    fillers: tuple[str, ...] = ()  # any of these may follow the name, in this order
 
 
 class XmlCall:
@@ -74,12 +78,19 @@ class CallSyntax(NamedTuple):
     may_be_bare: bool = False  # an answer may begin with a call that has no opener
     quote: str = ""  # marks a string that has no escapes
     end_of_turn: str = ""  # the model writes it to ask for the results
+    inner_markers: tuple[
+        str, ...
+    ] = ()  # control tokens that are only a part of an opener or filler
 
     @property
     def markers(self) -> list[str]:
         """The strings that must stay in the text, even as control tokens, for calls to be found."""
-        named = (part for each in self.spellings if isinstance(each, NamedCall) for part in each)
-        return [marker for marker in (*self.openers, *self.closers, self.quote, *named) if marker]
+        named = (
+            part for each in self.spellings if isinstance(each, NamedCall) for part in each[:3]
+        )
+        return list(
+            filter(None, [*self.openers, *self.closers, self.quote, *named, *self.inner_markers])
+        )
 
     @property
     def bare_starts(self) -> tuple[str, ...]:
@@ -91,11 +102,16 @@ class CallSyntax(NamedTuple):
         names = tool_names if self.may_be_bare else ()
         if isinstance(self.spellings[0], PythonCalls):
             return [*self.openers, *(f"[{name}" for name in names)]
+        if self.inner_markers:  # without the dot, which may be one token with the name
+            return [opener.removesuffix(".") for opener in self.openers]
         # With the comma, since a quote and a comma are often one token.
         return [*self.openers, *(f'{{"name": {json.dumps(name)},' for name in names)]
 
 
 _THINK = ThoughtSyntax("<think>", "</think>")
+HARMONY_THOUGHTS = "openai_gptoss"
+HARMONY_CALLS = "openai"
+HARMONY_MARKERS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
 # The names are those of vLLM's parsers.
 THOUGHT_SYNTAXES = {
@@ -103,6 +119,11 @@ THOUGHT_SYNTAXES = {
     "deepseek_r1": _THINK,
     "gemma4": ThoughtSyntax("<|channel>", "<channel|>", label="thought\n", padding="\n"),
     "mistral": ThoughtSyntax("[THINK]", "[/THINK]"),
+    HARMONY_THOUGHTS: ThoughtSyntax(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        headers=("<|start|>assistant", "<|channel|>final<|message|>"),
+    ),
 }
 
 _QWEN_XML = CallSyntax((XmlCall(),), ("<tool_call>",), ("</tool_call>",))
@@ -131,11 +152,27 @@ CALL_SYNTAXES = {
         ("<|tool_call_end|>", "<|python_end|>"),
         may_be_bare=True,
     ),
+    HARMONY_CALLS: CallSyntax(
+        (
+            NamedCall(
+                before_arguments="<|message|>",
+                fillers=("<|channel|>commentary", " ", "<|constrain|>", "json"),
+            ),
+        ),
+        (
+            "<|start|>assistant to=functions.",
+            "<|start|>assistant<|channel|>commentary to=functions.",
+        ),
+        end_of_turn="<|call|>",
+        inner_markers=HARMONY_MARKERS,
+    ),
     PLAIN_JSON: CallSyntax((JsonCalls(),), may_be_bare=True),
 }
 
 
 def markers_of(markup: Markup) -> list[str]:
     """Returns the strings that may be control tokens, and that this markup's parsers must see."""
-    thoughts = THOUGHT_SYNTAXES[markup.thoughts][:2] if markup.thoughts else ()
+    thoughts: tuple[str, ...] = THOUGHT_SYNTAXES[markup.thoughts][:2] if markup.thoughts else ()
+    if markup.thoughts == HARMONY_THOUGHTS:
+        thoughts = HARMONY_MARKERS
     return [*thoughts, *(CALL_SYNTAXES[markup.calls].markers if markup.calls else ())]

@@ -154,7 +154,8 @@ class ChatTemplate:
         calls = chosen.calls or (traits.call_syntax if traits.shows_tools else None)
         self.markup = Markup(thoughts, calls)
         self.thought_syntax = THOUGHT_SYNTAXES[thoughts]
-        self._markers = markers_of(self.markup)
+        # Harmony's markers also delimit the other speakers' messages, and it is always parsed.
+        self._markers = [] if self.thought_syntax.headers else markers_of(self.markup)
 
 
 def _with_none_dropped(

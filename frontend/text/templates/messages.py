@@ -19,6 +19,7 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.requests import checks
 from camshaft.frontend.text.answers.syntaxes import (
     CALL_SYNTAXES,
+    HARMONY_CALLS,
     PLAIN_JSON,
     CallSyntax,
     JsonCalls,
@@ -138,6 +139,10 @@ def fit_to_template(messages: list[Message], traits: Traits) -> list[Message]:
             message["role"] = "system"
         if traits.needs_short_ids:
             _shorten_ids(message)
+        if traits.call_syntax == HARMONY_CALLS and {"tool_calls", "thinking"} <= message.keys():
+            # Its template takes either beside a call, shows it as a thought, and refuses both.
+            texts = filter(None, [message["thinking"], message["content"]])
+            message |= {"thinking": "\n\n".join(texts), "content": ""}
         if "tool_calls" in message and not traits.shows_calls:
             syntax = CALL_SYNTAXES[traits.call_syntax or PLAIN_JSON]
             calls = (_write_call(call, syntax) for call in message.pop("tool_calls"))
@@ -185,7 +190,7 @@ def _write_call(call: Mapping[str, Any], syntax: CallSyntax) -> str:
         case JsonCalls(arguments_key):
             body = to_json({"name": name, arguments_key: arguments})
             body = f"\n{body}\n" if closer else f"[{body}]" if opener else body
-        case NamedCall(before_name, _, before_arguments):
+        case NamedCall(before_name, _, before_arguments, _):
             body = f"{before_name}{name}{before_arguments}{to_json(arguments)}"
         case XmlCall():
             texts = {k: v if isinstance(v, str) else to_json(v) for k, v in arguments.items()}

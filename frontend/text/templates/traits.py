@@ -87,7 +87,8 @@ def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Tr
 def find_thought_syntax(source: str, added_tokens: Container[str]) -> str:
     for place in (source, added_tokens):
         for name, syntax in THOUGHT_SYNTAXES.items():
-            if syntax.end in place:
+            is_harmony = "<|channel|>" in place  # other formats have its `<|end|>` too
+            if syntax.end in place and (is_harmony or not syntax.headers):
                 return name
     return "qwen3"
 

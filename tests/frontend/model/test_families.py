@@ -29,7 +29,7 @@ from tests.support.random_checkpoints import (
     score_in_one_step,
     start_reference,
 )
-from tests.workers.models.test_decoder import GREEDY, check_tiny_model
+from tests.workers.models.test_transformer import GREEDY, check_tiny_model
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 54}
@@ -199,7 +199,7 @@ def test_a_window_that_is_null_or_switched_off_is_none():
     ("family", "option", "value"),
     [
         ("gemma3_text", "final_logit_softcapping", 30.0),
-        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma2", "use_bidirectional_attention", True),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("gpt2", "activation_function", "relu"),
         ("qwen3", "layer_types", ["linear_attention"]),

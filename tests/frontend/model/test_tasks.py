@@ -33,6 +33,10 @@ EMBEDDERS = {
         **{"prompts": {"passage": "passage: "}, "default_prompt_name": "passage"},
     },
     "Qwen3, last token": {"family": "qwen3", "mode": "lasttoken"},
+    "MPNet": {"family": "mpnet"},
+    "ModernBERT": {"family": "modernbert"},
+    "nomic-embed": {"family": "nomic_bert"},
+    "EmbeddingGemma": {"family": "gemma3_text", "dense": TWO_DENSE},
     "mean": {},
     "mean over the root of the length": {"mode": "mean_sqrt_len_tokens", "normalizes": False},
     "an encoder's last token": {"mode": "lasttoken"},
@@ -54,7 +58,7 @@ def find(model, **settings):
     return find_model(build_config({"model": model, **settings}))
 
 
-@pytest.mark.parametrize("name", quick_or_long(EMBEDDERS, list(EMBEDDERS)[:3]))
+@pytest.mark.parametrize("name", quick_or_long(EMBEDDERS, list(EMBEDDERS)[:5]))
 def test_vectors_equal_sentence_transformers(name, tmp_path):
     model = save_embedder(tmp_path, **EMBEDDERS[name])
     texts = [*TEXTS, *make_texts(400)]

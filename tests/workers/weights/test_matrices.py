@@ -14,7 +14,7 @@ from tests.support.gguf_models import Type, as_quantized, random_blocks, random_
 @pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
 def test_dequantizing_gives_the_same_bits_as_gguf(type_name):
     """The matrix is large enough to be decoded in several goes, and its slice cuts records."""
-    raw = random_blocks(type_name, 4500, 768)
+    raw = random_blocks(type_name, 7500, 768)
     matrix = replace(as_quantized(type_name, raw), inputs=range(70, 700))
     assert matrix.rows_at_once < len(matrix) and matrix.stored_inputs == 768
     expected = gguf.dequantize(raw, Type[type_name])[:, 70:700]

@@ -60,6 +60,7 @@ class Panels:
     layout: Layout | None = None
     blocks: int = 0  # the length of a strip, in runs of BLOCK inputs
     first_input: int = 0  # where this rank's slice begins in a strip
+    order: NDArray[np.int32] | None = None  # see `Quantized`
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,15 @@ class Packer:
 
         self._in_parallel(fill, len(columns))
         first = parts[0].inputs.start
-        return Panels(planes, QUANTIZED, outputs, layout=layout, blocks=blocks, first_input=first)
+        return Panels(
+            planes,
+            QUANTIZED,
+            outputs,
+            layout=layout,
+            blocks=blocks,
+            first_input=first,
+            order=parts[0].order,
+        )
 
     def _pack_floats(self, weight: Weight, columns: Columns, outputs: int) -> Panels:
         depth = weight.shape[1]

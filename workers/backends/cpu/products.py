@@ -110,7 +110,7 @@ def _round(table: Table, x: Buffer, part: Panels, matrix: Matrix) -> Buffer:
         words = (x.width + 1) // 2
     else:
         return x
-    form = part.weight_format, part.layout, part.blocks, part.first_input
+    form = part.weight_format, part.layout, part.blocks, part.first_input, matrix.quantized.order
     if form not in x.rounded:
         rounded = table.like(x, words)
         x.rounded[form] = table.record(operation.ROUND, x, rounded, RoundArguments(matrix))
@@ -118,8 +118,7 @@ def _round(table: Table, x: Buffer, part: Panels, matrix: Matrix) -> Buffer:
 
 
 def activation_epilogue(activation: Activation) -> Epilogue:
-    slope, cubic, is_exact_gelu = activation
-    return Epilogue(slope=slope, cubic=cubic, is_exact_gelu=is_exact_gelu)
+    return Epilogue(**activation._asdict())
 
 
 def describe_matrix(part: Panels) -> Matrix:
@@ -137,6 +136,7 @@ def describe_matrix(part: Panels) -> Matrix:
     quantized = QuantizedMatrix(
         blocks=part.blocks,
         first_input=part.first_input,
+        order=0 if part.order is None else part.order.ctypes.data,
         strip_bytes=layout.strip_bytes(part.blocks),
         codes_start=layout.codes_start(part.blocks),
         unpacked_strip_bytes=layout.unpacked().strip_bytes(part.blocks),
@@ -147,7 +147,12 @@ def describe_matrix(part: Panels) -> Matrix:
 
 def _describe_for_amx(part: Panels, kind: int, epilogue: Epilogue) -> AmxMatrix:
     # With groups of 16, scaling the sums takes so long that AMX gains nothing.
-    if HAS_AMX and (layout := part.layout) and layout.groups_per_block == 1:
+    if (
+        HAS_AMX
+        and (layout := part.layout)
+        and layout.groups_per_block == 1
+        and not layout.has_float8_codes
+    ):
         return AmxMatrix(
             min_rows=AMX_MIN_ROWS,
             inputs_per_dot=layout.group_size,

@@ -10,7 +10,7 @@ from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
-from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS, state_words
+from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS, Scoring, state_words
 from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.kernels import (
     attention_plan,
@@ -18,9 +18,9 @@ from camshaft.workers.backends.cpu.kernels import (
     kv_cache,
     operation,
     rowwise,
+    short_convolution,
 )
 from camshaft.workers.backends.cpu.kernels.attention import (
-    NO_WINDOW,
     AttentionArguments,
     kernels_for,
 )
@@ -29,10 +29,18 @@ from camshaft.workers.backends.cpu.kernels.linear import Epilogue, Matrix
 from camshaft.workers.backends.cpu.packing import PackedMatrix, Packer
 from camshaft.workers.backends.cpu.placement import place_worker
 from camshaft.workers.backends.cpu.table import Buffer, Floats, Table, address
-from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
+from camshaft.workers.backends.interface import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Norm,
+    Ops,
+)
 from camshaft.workers.memory import lazy_zeros
 from camshaft.workers.ranks.communicator import Communicator
-from camshaft.workers.weights.matrices import Stored, Weight, stack
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight
 
 
 class AllReduce(NamedTuple):
@@ -86,12 +94,18 @@ class Recorder(Ops):
     def load_exact_matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
         return self._exact_packer.pack([weight], bias, is_gated=False)
 
-    def load_table(self, weight: Stored) -> Floats:
-        """Keep the table row-major. In panels, each value of a row would cost a cache line."""
-        return np.ascontiguousarray(stack([weight]), np.float32)
+    def load_table(self, weight: Stored) -> PackedMatrix | Floats:
+        """Keep floats row-major. In panels, each value of a row would cost a cache line."""
+        if isinstance(weight, Quantized):
+            return self.load_matrix([weight])
+        return np.ascontiguousarray(weight, np.float32)
 
-    def load_experts(self, parts: list[Stored], count: int) -> PackedMatrix:
-        return self._packer.pack(parts, None, is_gated=len(parts) == 2, experts=count)
+    def load_experts(
+        self, parts: list[Stored], count: int, bias: Weight | None = None
+    ) -> PackedMatrix:
+        return self._packer.pack(
+            parts, None if bias is None else bias.ravel(), is_gated=len(parts) == 2, experts=count
+        )
 
     def load_parameter(self, vector: Weight) -> Floats:
         memory = np.zeros(padded(len(vector)) + TILE_WIDTH, np.float32)  # kernels read past the end
@@ -179,7 +193,13 @@ class Recorder(Ops):
         )
         self.table.record(operation.STORE_KV, angles or qkv, qkv, store_arguments)
 
-        shape = attention.heads, attention.kv_heads, attention.head_dim, attention.window
+        shape = (
+            attention.heads,
+            attention.kv_heads,
+            attention.head_dim,
+            attention.window,
+            attention.lookahead,
+        )
         is_first_with_plan = shape not in self._plans
         if is_first_with_plan:
             queries = self.config.max_num_batched_tokens * attention.heads
@@ -188,16 +208,22 @@ class Recorder(Ops):
         items, merges = self._plans[shape]
         arguments = AttentionArguments(
             cache=cache,
-            kernels=kernels_for(page),
+            kernels=kernels_for(page, Scoring(attention.score_cap, attention.bias is not None)),
             plan=attention_plan.Plan(address(items), address(merges), address(self._parts)),
             is_first_with_plan=is_first_with_plan,
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
             state_words=state_words(attention.head_dim),
+            segment=attention_plan.segment_tokens(attention.window),
             scale=attention.scale,
-            window=attention.window or NO_WINDOW,
-            segment=attention_plan.segment_tokens(attention.window or NO_WINDOW),
+            window=attention.window,
+            lookahead=attention.lookahead,
+            query_growth=attention.query_growth,
+            growth_period=attention.growth_period,
+            sinks=address(attention.sinks),
+            bias=address(attention.bias),
+            bias_origin=attention.bias_origin,
         )
         target = self.table.buffer(attention.heads * attention.head_dim)
         self.table.record(operation.ATTEND, qkv, target, arguments)
@@ -223,6 +249,17 @@ class Recorder(Ops):
         )
         target = self.table.buffer(rule.value_heads * rule.value_dim)
         return self.table.record(operation.DELTA_RULE, projected, target, arguments)
+
+    def convolve(self, projected: Buffer, convolution: Convolution) -> Buffer:
+        arguments = short_convolution.ConvolutionArguments(
+            states=address(self.states[0, self.layout.state_offsets[convolution.layer] :]),
+            state_stride=self.states.shape[1],
+            ring_length=convolution.taps + self.max_drafts,
+            taps=convolution.taps,
+            weights=address(convolution.weights),
+        )
+        target = self.table.buffer(convolution.channels)
+        return self.table.record(operation.CONVOLVE, projected, target, arguments)
 
     def sum_over_ranks(self, x: Buffer) -> Buffer:
         if self.communicator.size > 1:

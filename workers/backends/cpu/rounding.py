@@ -11,7 +11,7 @@ from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
 from camshaft.workers.backends.cpu.codegen.simd import floats
 from camshaft.workers.backends.cpu.kernels.rowwise import round_to_int16
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
-from camshaft.workers.weights.gguf_files import DECODERS
+from camshaft.workers.weights.gguf_blocks import DECODERS
 from camshaft.workers.weights.matrices import Quantized, Weight
 
 InParallel = Callable[[Callable[[slice], None], int], None]

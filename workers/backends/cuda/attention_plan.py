@@ -19,7 +19,6 @@ from camshaft.workers.backends.cuda.tiles import Tiles
 from camshaft.workers.backends.cuda.transfers import Arrays
 
 MOST_SPLITS = 64
-NO_WINDOW = 2**30
 _SHORTEST_SPLIT = 128  # tokens
 # With `batch_invariant`, only the number of tokens that a row sees decides its splits. More would
 # speed up one long decode, and slow down prompts, whose parts go through memory too.

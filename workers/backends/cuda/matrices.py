@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 from triton import cdiv
 
 from camshaft.protocol.quantization import Scheme
@@ -15,10 +17,11 @@ from camshaft.workers.backends.cuda.packing import RUN, pack, padded_inputs
 from camshaft.workers.backends.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiles
 from camshaft.workers.backends.interface import Activation
 from camshaft.workers.ranks.gpu import making_room_for
-from camshaft.workers.weights.matrices import Quantized, Stored, Weight, count_inputs, stack
+from camshaft.workers.weights.matrices import Quantized, Stored, Weight, count_inputs
 
 _OUTPUTS_FOR_WIDE_TILES = 16384  # with fewer, a decode's tiles would be too few to fill a GPU
 _ADDED_COLUMNS = 512
+_CODEBOOK_ZERO = 128
 _UNQUANTIZED = Scheme(bits=0)  # how the kernels are told that a row holds floats
 
 
@@ -28,6 +31,7 @@ class RowFormat(NamedTuple):
     stored_inputs: int
     inputs: range  # the ones to use
     scheme: Scheme
+    order: bytes = b""  # those of `Quantized.order`
 
 
 class Part(NamedTuple):
@@ -36,9 +40,16 @@ class Part(NamedTuple):
     rows: Tensor  # [experts x outputs, floats or bytes]
     outputs: int
     format: RowFormat
+    order: Tensor | None = None  # see `Quantized`
+
+    def in_stored_order(self, x: Tensor) -> Tensor:
+        return x if self.order is None else functional.pad(x, (0, 1))[:, self.order].contiguous()
 
     def kernel_arguments(self) -> dict[str, Any]:
-        stored_inputs, inputs, scheme = self.format
+        stored_inputs, inputs, scheme, _ = self.format
+        sub_scales = "float8" if scheme.has_float8_sub_scales else "int8"
+        offsets = "scaled" if scheme.scales_offset else "plain"
+        codebook = bytes(value + _CODEBOOK_ZERO for value in scheme.codebook)
         return {
             "weights": self.rows,
             "ROW_SIZE": self.rows.shape[1],
@@ -46,10 +57,14 @@ class Part(NamedTuple):
             "FIRST_INPUT": inputs.start,
             "INPUTS": len(inputs),
             "BITS": scheme.bits,
-            "ZERO_POINT": scheme.zero_point,
-            "GROUP_SIZE": scheme.group_size,
+            "ZERO_POINT": _CODEBOOK_ZERO if codebook else scheme.zero_point,
+            "GROUP_SIZE": min(scheme.group_size, RUN),
             "INPUTS_PER_SCALE": scheme.inputs_per_scale,
-            "HAS_OFFSET": scheme.has_offset,
+            "SCALE_TYPE": getattr(tl, scheme.scale_type),
+            "SUB_SCALES": sub_scales if scheme.super_group_size else "none",
+            "OFFSETS": offsets if scheme.has_offset else "none",
+            "CODEBOOK": int.from_bytes(codebook, "little"),
+            "IS_FLOAT8": scheme.has_float8_codes,
             "RUN": RUN,
         }
 
@@ -85,7 +100,10 @@ def load_matrix(
             if len(loaded) > 1:
                 by_expert = [part.view(experts, -1) for part in loaded]
                 rows = torch.cat(by_expert, 1).view(-1, rows.shape[1])
-            joined.append(Part(rows, len(rows) // experts, row_format))
+            order = torch.tensor(np.frombuffer(row_format.order, np.int32), device=device)
+            joined.append(
+                Part(rows, len(rows) // experts, row_format, order if len(order) else None)
+            )
         return DeviceMatrix(joined, None if bias is None else _load_floats(bias, dtype, device))
 
 
@@ -110,7 +128,7 @@ def multiply(
     tile_rows = tiles.rows(rows, experts) if is_16_bit else FEW_ROWS  # or registers would spill
     # No shape depends on the routing, so the host never waits for it, and a CUDA graph can hold it.
     row_tiles = min(experts, rows) + (rows - min(experts, rows)) // tile_rows
-    slope, cubic, is_exact_gelu = gate or (0, 0, False)
+    slope, cubic, is_exact_gelu, limit = gate or Activation(0, 0)
     first_output = 0
     for part in matrix.parts:
         columns = 128 if is_16_bit and part.outputs >= _OUTPUTS_FOR_WIDE_TILES else 64
@@ -119,7 +137,7 @@ def multiply(
         is_split = slices > 1 and rows <= MANY_ROWS
         sums = x.new_empty(slices, rows, part.outputs, dtype=torch.float32) if is_split else target
         linear.multiply[column_tiles, row_tiles, slices if is_split else 1](
-            x,
+            part.in_stored_order(x),
             sums,
             None if is_split else matrix.bias,
             rows,
@@ -129,6 +147,7 @@ def multiply(
             float(slope),
             float(cubic),
             IS_EXACT_GELU=is_exact_gelu,
+            LIMIT=limit,
             IS_GATED=gate is not None,
             PADDED_EXPERTS=len(routing.counts) if routing else 0,
             CHOICES_PER_ROW=rows // len(x),
@@ -168,16 +187,21 @@ def look_up(indexes: Tensor, table: DeviceMatrix, dtype: torch.dtype) -> Tensor:
 
 
 def _format_of(part: Stored) -> RowFormat:
-    if isinstance(part, Quantized) and part.scheme.stays_packed_on_gpu:
+    if isinstance(part, Quantized):
+        if part.order is not None:
+            inputs_in_order = range(part.stored_inputs)
+            return RowFormat(
+                padded_inputs(part), inputs_in_order, part.scheme, part.order.tobytes()
+            )
         return RowFormat(padded_inputs(part), part.inputs, part.scheme)
     inputs = count_inputs(part)
     return RowFormat(inputs, range(inputs), _UNQUANTIZED)
 
 
 def _load_rows(part: Stored, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(part, Quantized) and part.scheme.stays_packed_on_gpu:
+    if isinstance(part, Quantized):
         return torch.from_numpy(pack(part)).to(device)
-    return _load_floats(stack([part]), dtype, device)
+    return _load_floats(part, dtype, device)
 
 
 def _load_floats(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -12,9 +12,9 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from camshaft.workers.backends.cuda import matrices
-from camshaft.workers.backends.cuda.attention_plan import MOST_SPLITS, NO_WINDOW, AttentionPlanner
+from camshaft.workers.backends.cuda.attention_plan import MOST_SPLITS, AttentionPlanner
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
-from camshaft.workers.backends.cuda.kernels import delta_rule, routing, rowwise
+from camshaft.workers.backends.cuda.kernels import delta_rule, routing, rowwise, short_convolution
 from camshaft.workers.backends.cuda.matrices import DeviceMatrix, Routing, load_matrix, multiply
 from camshaft.workers.backends.cuda.plain import PlainOps
 from camshaft.workers.backends.cuda.tiles import (
@@ -25,7 +25,16 @@ from camshaft.workers.backends.cuda.tiles import (
     padded_head,
 )
 from camshaft.workers.backends.cuda.transfers import Tensors
-from camshaft.workers.backends.interface import Activation, Attention, DeltaRule, Experts, Norm, Ops
+from camshaft.workers.backends.interface import (
+    UNLIMITED,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Norm,
+    Ops,
+)
 from camshaft.workers.ranks.gpu import open_gpu
 from camshaft.workers.weights.matrices import Stored, Weight
 
@@ -104,7 +113,7 @@ class CudaOps(Ops):
     def _planner(self, heads: int, kv_heads: int, dim: int, window: int | None) -> AttentionPlanner:
         queries = most_queries(dim, self.dtype.itemsize)
         return AttentionPlanner(
-            self.tiles, heads // kv_heads, kv_heads, window or NO_WINDOW, queries
+            self.tiles, heads // kv_heads, kv_heads, window or UNLIMITED, queries
         )
 
     def _choose_dtype(self) -> torch.dtype:
@@ -119,11 +128,14 @@ class CudaOps(Ops):
     def load_matrix(self, parts: list[Stored], bias: Weight | None = None) -> DeviceMatrix:
         return load_matrix(parts, bias, 1, self.dtype, self.device)
 
-    def load_experts(self, parts: list[Stored], count: int) -> DeviceMatrix:
+    def load_experts(
+        self, parts: list[Stored], count: int, bias: Weight | None = None
+    ) -> DeviceMatrix:
         if count > len(self.expert_counts):
             size = next_power_of_2(count)
             self.expert_counts = torch.zeros(size, dtype=torch.int32, device=self.device)
-        return load_matrix(parts, None, count, self.dtype, self.device)
+        by_expert = None if bias is None else np.hstack(list(bias))
+        return load_matrix(parts, by_expert, count, self.dtype, self.device)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
         return _aligned(super().kv_size(kv_heads, head_dim))
@@ -325,6 +337,21 @@ class CudaOps(Ops):
         )
         return target
 
+    @kernel(PlainOps.convolve)
+    def convolve(self, projected: Tensor, convolution: Convolution) -> Tensor:
+        layer, channels, taps, weights = convolution
+        target = projected.new_zeros(len(projected), channels)
+        short_convolution.convolve[len(projected), cdiv(channels, _COLUMNS)](
+            *(projected, target, weights, self.states.view(-1)[self.layout.state_offsets[layer] :]),
+            *(self.inputs[name] for name in ("states", "requests", "request_starts", "positions")),
+            CHANNELS=channels,
+            TAPS=taps,
+            RING_LENGTH=taps + self.max_drafts,
+            STATE_SIZE=self.states.shape[1],
+            COLUMNS=_COLUMNS,
+        )
+        return target
+
     @kernel(PlainOps.attend)
     def attend(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         group, offset = self.layout.kv[attention.layer]
@@ -371,12 +398,20 @@ class CudaOps(Ops):
             self.block_table.shape[1],
             group,
             self.inputs["slots"],
+            self.inputs["positions"],
             self.inputs["horizons"],
             items,
             *splits,
             *results,
             attention.scale,
             planner.window,
+            attention.sinks,
+            attention.bias,
+            BIAS_ORIGIN=attention.bias_origin,
+            LOOKAHEAD=attention.lookahead,
+            QUERY_GROWTH=attention.query_growth,
+            GROWTH_PERIOD=attention.growth_period,
+            SCORE_CAP=attention.score_cap,
             HEADS=heads,
             KV_HEADS=attention.kv_heads,
             DIM=dim,
@@ -411,9 +446,9 @@ class CudaOps(Ops):
 def _activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     width = x.shape[1] // (1 + is_gated)
     target = x.new_empty(len(x), width)
-    slope, cubic, is_exact_gelu = activation
+    slope, cubic, is_exact_gelu, limit = activation
     rowwise.activate[len(x), cdiv(width, _COLUMNS)](
-        x, target, float(slope), float(cubic), width, int(is_gated), is_exact_gelu, _COLUMNS
+        x, target, float(slope), float(cubic), width, int(is_gated), is_exact_gelu, limit, _COLUMNS
     )
     return target
 

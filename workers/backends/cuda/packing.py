@@ -5,8 +5,8 @@ a GPU would have to read byte by byte. Here each output's row holds one kind aft
 
     low bits      of every code: 2, 4 or 8
     high bits     the other 1 or 2, for codes of 3, 5 or 6 bits
-    factors       float16: all scales, and then any offsets
-    sub-factors   int8, only with super-groups: all sub-scales, and then any sub-offsets
+    factors       all scales, and then any offsets
+    sub-factors   bytes, only with super-groups: all sub-scales, and then any sub-offsets
 
 Codes fill 32-bit words in their order: the first four take the lowest bits of a word's four bytes,
 the next four the bits above those, and so on. A kernel reads a *run* of RUN inputs at a time.
@@ -31,7 +31,6 @@ def padded_inputs(matrix: Quantized) -> int:
 def pack(matrix: Quantized) -> NDArray[np.uint8]:
     """Return the matrix as [outputs, bytes], with its rows padded to whole runs."""
     scheme = matrix.scheme
-    assert scheme.stays_packed_on_gpu and RUN % scheme.group_size == 0
     missing_records = (padded_inputs(matrix) - matrix.stored_inputs) // scheme.inputs_per_scale
     packed = []
     for first in range(0, len(matrix), matrix.rows_at_once):
@@ -48,20 +47,29 @@ def unpack(rows: Tensor, scheme: Scheme, inputs: int) -> Tensor:
     sizes = [
         inputs * low_bits // 8,
         inputs * (scheme.bits - low_bits) // 8,
-        2 * kinds * inputs // scheme.inputs_per_scale,
+        scheme.scale_bytes * kinds * inputs // scheme.inputs_per_scale,
         kinds * inputs // scheme.group_size if scheme.super_group_size else 0,
     ]
     low, high, factors, sub_factors = rows[:, : sum(sizes)].split_with_sizes(sizes, dim=1)
     codes = _unpack_bits(low, low_bits)
     if scheme.bits > low_bits:
         codes |= _unpack_bits(high, scheme.bits - low_bits) << low_bits
-    factors = factors.contiguous().view(torch.float16).float().view(len(rows), kinds, -1, 1)
+    scale_type = getattr(torch, scheme.scale_type)
+    factors = factors.contiguous().view(scale_type).float().view(len(rows), kinds, -1, 1)
     if scheme.super_group_size:
-        factors = factors * sub_factors.view(torch.int8).reshape(*factors.shape[:3], -1)
-    factors = factors.view(len(rows), kinds, -1, 1)
-    weights = codes.view(len(rows), -1, scheme.group_size).float() - scheme.zero_point
-    weights *= factors[:, 0]
-    return (weights - factors[:, 1] if scheme.has_offset else weights).flatten(1)
+        sub_type = torch.float8_e4m3fn if scheme.has_float8_sub_scales else torch.int8
+        factors = factors * sub_factors.view(sub_type).float().reshape(*factors.shape[:3], -1)
+    scales, *offsets = factors.view(len(rows), kinds, -1, 1).unbind(1)
+    if scheme.has_float8_codes:
+        values = codes.view(torch.float8_e4m3fn).float()
+    elif scheme.codebook:
+        values = scales.new_tensor(scheme.codebook)[codes.long()]
+    else:
+        values = codes.float() - scheme.zero_point
+    weights = values.view(len(rows), -1, scheme.group_size) * scales
+    if offsets:
+        weights -= offsets[0] * scales if scheme.scales_offset else offsets[0]
+    return weights.flatten(1)
 
 
 def _unpack_bits(packed: Tensor, width: int) -> Tensor:

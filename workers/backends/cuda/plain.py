@@ -28,7 +28,7 @@ class PlainOps(ReferenceBackend):
 
     def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         pieces = [
-            functional.linear(x, self._weights(part, rows))
+            functional.linear(part.in_stored_order(x), self._weights(part, rows))
             for part in matrix.parts
             for rows in part.rows.split_with_sizes(_cut(len(part.rows), x.shape[1]))
         ]
@@ -44,10 +44,10 @@ class PlainOps(ReferenceBackend):
             part._replace(rows=part.rows.narrow(0, expert * part.outputs, part.outputs))
             for part in matrices.parts
         ]
-        return DeviceMatrix(parts, None)
+        return DeviceMatrix(parts, None if matrices.bias is None else matrices.bias[expert])
 
     def _weights(self, part: Part, rows: Tensor) -> Tensor:
-        stored_inputs, inputs, scheme = part.format
+        stored_inputs, inputs, scheme, _ = part.format
         if not scheme.bits:
             return rows.float()
         weights = unpack(rows, scheme, stored_inputs)[:, inputs.start : inputs.stop]

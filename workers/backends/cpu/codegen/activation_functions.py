@@ -38,6 +38,18 @@ def emit_soft_cap(builder: Any, x: Any, cap: Any, two_over_cap: Any) -> Any:
     return builder.fadd(builder.fmul(cap, tanh), builder.fsub(x, x))
 
 
+def emit_at_most(builder: Any, x: Any, limit: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, limit), limit, x)  # a NaN comes through
+
+
+def emit_limited_up(builder: Any, x: Any, limit: Any) -> Any:
+    """Emit clamp(x, -limit, limit) + 1."""
+    negated = emit_at_most(builder, builder.fneg(emit_at_most(builder, x, limit)), limit)
+    return builder.fsub(constant(1), negated)
+
+
+at_most = instruction("vector(vector, vector)")(emit_at_most)
+limited_up = instruction("vector(vector, vector)")(emit_limited_up)
 gelu = instruction("vector(vector)")(emit_gelu)
 swish = instruction("vector(vector, vector, vector)")(emit_swish)
 soft_cap = instruction("vector(vector, vector, vector)")(emit_soft_cap)

@@ -9,11 +9,13 @@ With an integer cache, both products are exact sums of int16 pairs, twice as fas
 query is rounded to int16 once. Its weights, times the values' scales, are rounded for each span.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from camshaft.workers.backends.cpu.codegen.activation_functions import emit_soft_cap
 from camshaft.workers.backends.cpu.codegen.formats import multiply_add_int16_pairs
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_ROWS, VECTOR_REGISTERS, padded
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
@@ -47,7 +49,8 @@ SPAN_PAGES = 4
 SPAN = SPAN_PAGES * PAGE_TOKENS
 NO_PEAK = -3e38  # finite, or a span that the window hides would give NaN
 # The words after a query's state. Its vector follows them.
-HORIZON, SCALE, _SHRINK, _FACTOR, _INVERSE = range(5)
+# It sees the tokens from FIRST to LAST. Token 0's bias is at index BIAS of their table.
+FIRST, LAST, SCALE, BIAS, _SHRINK, _FACTOR, _INVERSE = range(7)
 QUERY_SCALARS = 16
 
 _VECTORS = SPAN // LANES
@@ -93,6 +96,13 @@ class PageLayout(NamedTuple):
         return self.values_start + PAGE_TOKENS * padded(self.head_dim) * self.item_bytes
 
 
+class Scoring(NamedTuple):
+    """What happens to the scaled scores before the softmax."""
+
+    cap: float = 0.0
+    has_bias: bool = False
+
+
 def state_words(head_dim: int) -> int:
     """A state is the padded sums, a vector of totals, and the peak in every lane of a vector."""
     return padded(head_dim) + 2 * LANES
@@ -114,11 +124,11 @@ class Arguments(NamedTuple):
     end: Any
     is_partial: Any  # some query sees less than the whole span
     start: Any  # the span's position
-    window: Any
+    biases: Any
 
 
-def emit_span(builder: Any, page: PageLayout, *values: Any) -> None:
-    span = _Span(builder, page, Arguments(*values))
+def emit_span(builder: Any, page: PageLayout, scoring: Scoring, *values: Any) -> None:
+    span = _Span(builder, page, scoring, Arguments(*values))
     for rows in each_row_count(builder, span.given.rows, TILE_ROWS):
         span.score(rows)
     is_partial = builder.icmp_signed("!=", span.given.is_partial, I64(0))
@@ -170,8 +180,9 @@ def _combine(vectors: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
 
 
 class _Span:
-    def __init__(self, builder: Any, page: PageLayout, given: Arguments) -> None:
+    def __init__(self, builder: Any, page: PageLayout, scoring: Scoring, given: Arguments) -> None:
         self._builder = builder
+        self._scoring = scoring
         self._page = page
         self.given = given
         self._power = _ROUGH_POWER if page.is_integer else _EXACT_POWER
@@ -226,7 +237,7 @@ class _Span:
             score = self._to_floats(load_at(builder, self._score(row, index), FLOATS))
             if self._page.is_integer:
                 score = builder.fmul(score, self._token_scales(index, of_values=False))
-            score = builder.fmul(score, scale)
+            score = self._cap_and_bias(row, index, builder.fmul(score, scale))
             if masks:
                 score = builder.select(self._is_visible(row, index), score, constant(NO_PEAK))
             store_at(builder, self._score(row, index), score)
@@ -240,6 +251,17 @@ class _Span:
         store_at(builder, self._of_query(row, self._peak), peak)
         shrink = _power_of_two(builder, builder.fsub(earlier, peak), self._power)
         store_at(builder, self._scalar(row, _SHRINK), builder.extract_element(shrink, I32(0)))
+
+    def _cap_and_bias(self, row: Any, index: int, score: Any) -> Any:
+        builder, given = self._builder, self.given
+        if cap := self._scoring.cap / math.log(2):
+            score = emit_soft_cap(builder, score, constant(cap), constant(2 / cap))
+        if self._scoring.has_bias:
+            origin = builder.sext(load_at(builder, self._scalar(row, BIAS), I32), I64)
+            place = at(builder, given.biases, (origin, 4), (given.start, 4), index * _VECTOR_BYTES)
+            bias = load_at(builder, place, FLOATS)
+            score = emit_multiply_add(builder, bias, constant(1 / math.log(2)), score)
+        return score
 
     def weigh(self, row: Any, masks: bool) -> None:
         """Turn a query's scores into weights, in place, and add them to its totals."""
@@ -365,15 +387,14 @@ class _Span:
 
     def _is_visible(self, row: Any, index: int) -> Any:
         builder = self._builder
-        horizon = load_at(builder, self._scalar(row, HORIZON), I32)
-        ahead = builder.sub(horizon, builder.trunc(self.given.start, I32))
-        window = builder.trunc(self.given.window, I32)
-        aheads, windows = (
+        first, last = (load_at(builder, self._scalar(row, word), I32) for word in (FIRST, LAST))
+        ahead = builder.sub(last, builder.trunc(self.given.start, I32))
+        aheads, widths = (
             builder.bitcast(emit_splat(builder, builder.bitcast(each, F32)), INTS)
-            for each in (ahead, window)
+            for each in (ahead, builder.sub(last, first))
         )
         distances = builder.sub(aheads, INTS(list(range(index * LANES, (index + 1) * LANES))))
-        return builder.icmp_unsigned("<", distances, windows)  # a later token's wraps around
+        return builder.icmp_unsigned("<=", distances, widths)  # a later token's wraps around
 
     def _token_scales(self, index: int, of_values: bool) -> Any:
         page, token = divmod(index * LANES, PAGE_TOKENS)

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.activation_functions import (
+    emit_at_most,
     emit_gelu,
+    emit_limited_up,
     emit_soft_cap,
     emit_swish,
 )
@@ -232,6 +234,8 @@ class _Writer:
         builder = self._builder
         epilogue = self._epilogue
         x = self._product(sums, row_scale, half)
+        if epilogue.limit:
+            x = emit_at_most(builder, x, constant(epilogue.limit))
         if self._kind == ADD_LINEAR:
             x = builder.fmul(constant(epilogue.residual_scale), x)
             x = builder.fadd(load_at(builder, target, FLOATS), x)
@@ -242,7 +246,10 @@ class _Writer:
         elif self._kind != LINEAR:
             x = emit_swish(builder, x, constant(epilogue.slope), constant(epilogue.cubic))
         if self._kind == GATED_LINEAR:
-            x = builder.fmul(x, self._product(sums, row_scale, 1))
+            up = self._product(sums, row_scale, 1)
+            if epilogue.limit:
+                up = emit_limited_up(builder, up, constant(epilogue.limit))
+            x = builder.fmul(x, up)
         store_at(builder, target, x)
 
     def _product(self, sums: Any, row_scale: Any, half: int) -> Any:

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from camshaft.workers.backends.batch import Ints
 from camshaft.workers.backends.cpu.codegen import attention_span
 from camshaft.workers.backends.cpu.codegen.attention_span import (
-    HORIZON,
+    BIAS,
+    FIRST,
+    LAST,
     NO_PEAK,
     PAGE_TOKENS,
     QUERY_SCALARS,
@@ -21,6 +23,7 @@ from camshaft.workers.backends.cpu.codegen.attention_span import (
     SPAN,
     SPAN_PAGES,
     PageLayout,
+    Scoring,
 )
 from camshaft.workers.backends.cpu.codegen.entries import Entry
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_ROWS, padded
@@ -52,10 +55,14 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     target_row,
     view,
 )
-from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, copy_vectors, fill_vectors
+from camshaft.workers.backends.cpu.kernels.rowwise import (
+    copy_exactly,
+    copy_vectors,
+    fill_vectors,
+    scale_vectors,
+)
 from camshaft.workers.backends.cpu.kernels.threads import divide_up, is_interrupted, share
 
-NO_WINDOW = 2**30
 _padded = kernel(padded)
 
 
@@ -67,12 +74,12 @@ class Kernels(NamedTuple):
 
 
 @cache
-def kernels_for(page: PageLayout) -> Kernels:
+def kernels_for(page: PageLayout, scoring: Scoring) -> Kernels:
     functions = [
-        Function(attention_span.emit_span, (page,), len(attention_span.Arguments._fields)),
+        Function(attention_span.emit_span, (page, scoring), len(attention_span.Arguments._fields)),
         Function(attention_span.emit_merge, (page.head_dim,), 2),
     ]
-    return Kernels(*compile_functions(repr(page), functions))
+    return Kernels(*compile_functions(repr((page, scoring)), functions))
 
 
 class AttentionArguments(NamedTuple):
@@ -86,9 +93,16 @@ class AttentionArguments(NamedTuple):
     kv_heads: int
     head_dim: int
     state_words: int
-    scale: float
-    window: int  # the most tokens that a query sees
     segment: int  # its length in tokens
+    # The rest are as in `Attention`.
+    scale: float
+    window: int
+    lookahead: int
+    query_growth: float
+    growth_period: int
+    sinks: int
+    bias: int
+    bias_origin: int
 
     @property
     def scratch_floats(self) -> int:
@@ -208,13 +222,19 @@ def _load_queries(op: Record, step: StepArrays, scratch: _Scratch, item: Item) -
         source = source_row(op, row) + column
         scalars = scratch.queries + index * _query_words(op) + op.state_words
         vector = scalars + QUERY_SCALARS
+        position = step.positions[row]
         scale = op.scale / math.log(2)
+        if op.query_growth:
+            scale *= 1 + op.query_growth * math.log(1 + position // op.growth_period)
         if op.cache.is_integer:
             scale *= round_for_scores(op.cache, source, op.head_dim, scratch.spare, vector, False)
         else:
             copy_vectors(source, vector, op.head_dim)
         scalars[SCALE] = scale
-        as_int32(scalars)[HORIZON] = step.horizons[row]
+        as_int32(scalars)[FIRST] = attention_plan.first_seen(op, step, row)
+        as_int32(scalars)[LAST] = attention_plan.last_seen(op, step, row)
+        if op.bias:
+            as_int32(scalars)[BIAS] = (2 * (column // op.head_dim) + 1) * op.bias_origin - position
 
 
 @kernel
@@ -233,10 +253,12 @@ def _merge(op: Record, merged: Pointer, state: Pointer, nth: int) -> None:
 
 @kernel
 def _write_result(op: Record, state: Pointer, kv_head: int, query: int) -> None:
-    inverse = splat(1) / splat(sum_lanes(load(state + _padded(op.head_dim))))
-    for column in range(0, op.head_dim, LANES):
-        store(state + column, load(state + column) * inverse)
     row, column = _find_head(op, kv_head, query)
+    total = sum_lanes(load(state + _padded(op.head_dim)))
+    if op.sinks:
+        peak = state[op.state_words - LANES]
+        total += math.exp(floats(op.sinks)[column // op.head_dim] - peak * math.log(2))
+    scale_vectors(state, op.head_dim, splat(1) / splat(total))
     copy_exactly(state, target_row(op, row) + column, op.head_dim)
 
 
@@ -271,8 +293,10 @@ def _queue_page(scratch: _Scratch, index: int, coming: Pointer) -> None:
 
 
 @kernel
-def _horizon(op: Record, scratch: _Scratch, query: int) -> int:
-    return int(as_int32(scratch.queries + query * _query_words(op) + op.state_words)[HORIZON])
+def _seen_by(op: Record, scratch: _Scratch, query: int, start: int) -> tuple[int, int]:
+    """Return the bounds of the tokens that a query sees of the span at `start`."""
+    scalars = as_int32(scratch.queries + query * _query_words(op) + op.state_words)
+    return max(scalars[FIRST] - start, 0), min(scalars[LAST] + 1 - start, SPAN)
 
 
 @kernel
@@ -281,18 +305,17 @@ def _attend_to_span(op: Record, scratch: _Scratch, first: int, last: int, start:
     coming = scratch.pages + 2 * SPAN_PAGES
     while first < last:
         end = first + divide_up(last - first, divide_up(last - first, TILE_ROWS))
-        # The ends of what the tile's first and last query see, counted from the span's start
-        nearest = _horizon(op, scratch, first) + 1 - start
-        furthest = _horizon(op, scratch, end - 1) + 1 - start
-        is_partial = nearest < SPAN or furthest > op.window
-        if is_partial and not op.cache.is_integer:  # its queries must all see the same tokens
-            while furthest != nearest:
-                end -= 1
-                furthest = _horizon(op, scratch, end - 1) + 1 - start
-        seen = max(nearest - op.window, 0), min(furthest, SPAN)
+        # Both bounds grow from query to query.
+        earliest = _seen_by(op, scratch, first, start)
+        latest = _seen_by(op, scratch, end - 1, start)
+        while not op.cache.is_integer and latest != earliest:  # all must see the same tokens
+            end -= 1
+            latest = _seen_by(op, scratch, end - 1, start)
+        is_partial = earliest[1] < SPAN or latest[0] > 0
+        seen = earliest[0], latest[1]
         if seen[0] < seen[1]:
             tile = end - first, scratch.queries + first * _query_words(op)
             memory = scratch.pages, coming, scratch.scores
-            call_native(op.kernels.span, *tile, *memory, *seen, is_partial, start, op.window)
+            call_native(op.kernels.span, *tile, *memory, *seen, is_partial, start, op.bias)
             coming = scratch.pages  # only the first tile has to prefetch
         first = end

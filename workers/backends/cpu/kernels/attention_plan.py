@@ -74,11 +74,21 @@ def _append(address: int, item: Item) -> None:
 
 
 @kernel
+def first_seen(op: Record, step: StepArrays, row: int) -> int:
+    return int(max(step.positions[row] + 1 - op.window, 0))
+
+
+@kernel
+def last_seen(op: Record, step: StepArrays, row: int) -> int:
+    return int(min(step.horizons[row], step.positions[row] + op.lookahead))
+
+
+@kernel
 def find_context(op: Record, step: StepArrays, first: int, end: int) -> tuple[int, int]:
     """Return the bounds of the tokens that any of these queries sees."""
     queries_per_kv_head = op.heads // op.kv_heads
-    first_token = max(step.horizons[first // queries_per_kv_head] + 1 - op.window, 0)
-    return first_token, step.horizons[(end - 1) // queries_per_kv_head] + 1
+    first_token = first_seen(op, step, first // queries_per_kv_head)
+    return first_token, last_seen(op, step, (end - 1) // queries_per_kv_head) + 1
 
 
 @kernel

@@ -19,6 +19,7 @@ from camshaft.workers.backends.cpu.kernels import (
     operation,
     quantized_linear,
     rowwise,
+    short_convolution,
 )
 from camshaft.workers.backends.cpu.kernels.operation import (
     INT16_PAIRS,
@@ -40,6 +41,7 @@ def kernel_for(kind: int) -> Entry:
         operation.ATTEND: attention.attend,
         operation.MERGE_SEGMENTS: attention.merge_segments,
         operation.DELTA_RULE: _run_delta_rule,
+        operation.CONVOLVE: _convolve,
         operation.STORE_KV: _store_kv,
     }
     return own.get(kind, _transform_rows)
@@ -111,6 +113,13 @@ def _run_delta_rule(
     end = int(step.request_starts[request + 1])
     position = int(step.positions[first])
     delta_rule.run_head(rule, head, first, end, position, step.states, floats(memory))
+
+
+@Entry
+def _convolve(step: StepArrays, address: int, task: int, first: int, end: int, memory: int) -> None:
+    op = view(operation_at(address), short_convolution.ConvolutionArguments)
+    for row in range(first, end):
+        short_convolution.convolve_row(op, step, row)
 
 
 @Entry

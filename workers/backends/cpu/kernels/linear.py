@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 from camshaft.workers.backends.cpu.codegen import amx, tile
-from camshaft.workers.backends.cpu.codegen.activation_functions import gelu, soft_cap, swish
+from camshaft.workers.backends.cpu.codegen.activation_functions import (
+    at_most,
+    gelu,
+    limited_up,
+    soft_cap,
+    swish,
+)
 from camshaft.workers.backends.cpu.codegen.host import (
     HAS_AMX,
     LANES,
@@ -66,6 +72,7 @@ class QuantizedMatrix(NamedTuple):
 
     blocks: int = 0  # of 32 inputs
     first_input: int = 0  # the matrix's input that the source's first column is
+    order: int = 0  # the address of `Quantized.order`, if there is one
     strip_bytes: int = 0
     codes_start: int = 0
     unpacked_strip_bytes: int = 0
@@ -114,6 +121,7 @@ class Epilogue(NamedTuple):
     slope: float = 0.0
     cubic: float = 0.0
     is_exact_gelu: bool = False
+    limit: float = 0.0
 
 
 class LinearArguments(NamedTuple):
@@ -293,6 +301,14 @@ def _activate(epilogue: Record, x: Vector) -> Vector:
 
 
 @kernel
+def _gate(epilogue: Record, gate: Vector, up: Vector) -> Vector:
+    if epilogue.limit:
+        gate = at_most(gate, splat(epilogue.limit))
+        up = limited_up(up, splat(epilogue.limit))
+    return _activate(epilogue, gate) * up
+
+
+@kernel
 def _cap(cap: float, x: Vector) -> Vector:
     return soft_cap(x, splat(cap), splat(2 / cap))
 
@@ -331,7 +347,7 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
             high = high + load(bias + LANES)
         target = targets + row * target_stride
         if kind == GATED_LINEAR:
-            store(target, _activate(op.epilogue, low) * high)
+            store(target, _gate(op.epilogue, low, high))
             continue
         if kind == ADD_LINEAR:
             low = load(target) + residual_scale * low
@@ -356,7 +372,7 @@ def gate_row(op: Record, row: int) -> None:
     ups = gates + op.target_width
     target = target_row(op, row)
     for column in range(0, op.target_width, LANES):
-        store(target + column, _activate(op.epilogue, load(gates + column)) * load(ups + column))
+        store(target + column, _gate(op.epilogue, load(gates + column), load(ups + column)))
 
 
 @kernel

@@ -26,11 +26,11 @@ from camshaft.workers.backends.cpu.codegen.simd import floats
 EMBED, EMBED_POSITIONS, EMBED_SEGMENTS, ANGLES, NORMALIZE, ROUND, COPY, ADD, GATE = range(9)
 STORE_KV, SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE = range(9, 14)
 # Kinds that go row by row too, but read or write other rows. KEEP_ROWS is the first.
-KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX = range(14, 19)
+KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX, CONVOLVE = range(14, 20)
 # Kinds that divide their work into tasks in their own way
-SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(19, 23)
+SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(20, 24)
 # Matrix multiplications. They come last, so that `kind >= LINEAR` finds them.
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(23, 28)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(24, 29)
 
 # Formats of weights
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)

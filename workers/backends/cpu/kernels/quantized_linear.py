@@ -3,7 +3,7 @@
 from camshaft.workers.backends.cpu.codegen.host import LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.native import call_native
-from camshaft.workers.backends.cpu.codegen.simd import floats
+from camshaft.workers.backends.cpu.codegen.simd import as_int32, floats
 from camshaft.workers.backends.cpu.kernels.linear import (
     PRODUCT_FLOATS,
     Task,
@@ -15,6 +15,7 @@ from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, fill_vec
 from camshaft.workers.backends.cpu.kernels.threads import is_interrupted
 from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
+from camshaft.workers.weights.matrices import NO_INPUT
 
 _PREFETCH_BYTES = 1024
 
@@ -57,7 +58,12 @@ def quantize_row(op: Record, row: int, scratch: Pointer) -> None:
     quantized = op.matrix.quantized
     source = source_row(op, row)
     inputs = quantized.blocks * BLOCK
-    if op.source_width < inputs:  # the matrix's other inputs are multiplied by zero
+    if quantized.order:
+        order = as_int32(floats(quantized.order))
+        for index in range(inputs):
+            scratch[index] = source[order[index]] if order[index] != NO_INPUT else 0
+        source = scratch
+    elif op.source_width < inputs:  # the matrix's other inputs are multiplied by zero
         fill_vectors(scratch, inputs, 0.0)
         copy_exactly(source, scratch + quantized.first_input, op.source_width)
         source = scratch

@@ -12,6 +12,8 @@ from camshaft.workers.backends.cpu.quantized.dot import choose_dot, pick
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
 
 _FLOATS, _INTS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
+# FP8 weights are decoded to tiny floats. Their inputs grow by this, or products would be subnormal.
+FLOAT8_BOOST = 2.0**90
 _SMALLEST_PEAK = 0x0D000000  # 4e-31, so that a block of zeros divides by something
 
 
@@ -19,24 +21,31 @@ def emit_quantize(builder: Any, layout: Layout, blocks: Any, source: Any, target
     with rolled_loop(builder, blocks) as block:
         values = load_at(builder, at(builder, source, (block, 4 * BLOCK)), _FLOATS)
         start = at(builder, target, (block, 4 * layout.activation_words))
-        scale, numbers = _round(builder, values)
-        as_bytes = builder.trunc(numbers, ir.VectorType(ir.IntType(8), BLOCK))
-        if HAS_AMX:  # AMX sees only the bytes, and an infinity rounds to more than a byte
-            numbers = builder.sext(as_bytes, _INTS)
-        store_at(builder, start, as_bytes)
-        store_at(builder, at(builder, start, BLOCK), scale)
-        for group in range(layout.groups_per_block):
-            first = group * layout.group_size
-            halves = _sum_halves(
-                builder, pick(builder, numbers, range(first, first + layout.group_size))
-            )
-            if layout.zero_point:
-                place = at(builder, start, 4 * layout.zero_word(group))
-                store_at(builder, place, _zero_term(builder, layout, halves))
-            if layout.has_offset:
-                total = builder.sitofp(builder.neg(builder.add(*halves)), F32)
-                place = at(builder, start, 4 * layout.offset_word(group))
-                store_at(builder, place, builder.fmul(total, scale))
+        if layout.has_float8_codes:
+            store_at(builder, start, builder.fmul(values, _FLOATS([FLOAT8_BOOST] * BLOCK)))
+        else:
+            _write_block(builder, layout, values, start)
+
+
+def _write_block(builder: Any, layout: Layout, values: Any, start: Any) -> None:
+    scale, numbers = _round(builder, values)
+    as_bytes = builder.trunc(numbers, ir.VectorType(ir.IntType(8), BLOCK))
+    if HAS_AMX:  # AMX sees only the bytes, and an infinity rounds to more than a byte
+        numbers = builder.sext(as_bytes, _INTS)
+    store_at(builder, start, as_bytes)
+    store_at(builder, at(builder, start, BLOCK), scale)
+    for group in range(layout.groups_per_block):
+        first = group * layout.group_size
+        halves = _sum_halves(
+            builder, pick(builder, numbers, range(first, first + layout.group_size))
+        )
+        if layout.zero_point:
+            place = at(builder, start, 4 * layout.zero_word(group))
+            store_at(builder, place, _zero_term(builder, layout, halves))
+        if layout.has_offset:
+            total = builder.sitofp(builder.neg(builder.add(*halves)), F32)
+            place = at(builder, start, 4 * layout.offset_word(group))
+            store_at(builder, place, builder.fmul(total, scale))
 
 
 def _round(builder: Any, values: Any) -> tuple[Any, Any]:

@@ -21,7 +21,7 @@ def pick(builder: Any, vector: Any, places: range, second: Any = None) -> Any:
 def look_up(builder: Any, codebook: tuple[int, ...], indices: Any) -> Any:
     """Replace each byte, which is below 16, with the value that it indexes in the codebook."""
     indices = builder.bitcast(indices, BYTES)
-    values = [value & 255 for value in codebook]
+    values = [value & 255 for value in codebook] * (16 // len(codebook))
     if BYTE_DOT in ("vnni", "pairs"):
         found = call_x86(builder, "pshuf.b", BYTES, BYTES(values * (LANES // 4)), indices)
     else:  # halve the choices with each bit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from camshaft.workers.backends.cpu.codegen.native import Function, compile_functions
 from camshaft.workers.backends.cpu.quantized import activations, strips, tile
-from camshaft.workers.backends.cpu.quantized.layout import LINE_BYTES, SUPER_GROUP_SIZE, Layout
+from camshaft.workers.backends.cpu.quantized.layout import LINE_BYTES, Layout
 
 # With this many tiles of rows, it pays to decode a panel once for all of them.
 TILES_TO_UNPACK = 3
@@ -24,7 +24,7 @@ class Kernels(NamedTuple):
 @cache
 def kernels_for(layout: Layout) -> Kernels:
     count = len(tile.Arguments._fields)
-    blocks = SUPER_GROUP_SIZE  # so many that the strip's alignment makes no difference
+    blocks = 256  # so many that the strip's alignment makes no difference
     lines = -(-layout.strip_bytes(blocks) // (blocks * LINE_BYTES))
     shared_lines = -(-lines // TILES_TO_UNPACK)  # the tiles each prefetch a part of the next panel
     functions = [

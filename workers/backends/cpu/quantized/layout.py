@@ -7,18 +7,18 @@ group, of 16 or 32 inputs, and a *block* is 32 inputs: the unit in which activat
 A *strip* holds LANES outputs for every input. Each lane of a vector is an output, and its four
 bytes are four consecutive inputs, a *quad*. Two strips make a panel. A strip holds
 
-    scales       [groups or super-groups][scale, offset][LANES]
-    sub-scales   [groups][scale, offset][LANES]    int8, only if there are super-groups
+    scales       [inputs / inputs_per_scale][scale, offset][LANES]
+    sub-scales   [groups][scale, offset][LANES]    bytes, only if there are super-groups
     codes        [blocks][bits][LANES][4]          see `Layout.bit_fields`
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from camshaft.protocol.quantization import ScaleType
 from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, LANES
 
 BLOCK = 32
 QUADS_IN_BLOCK = BLOCK // 4
-SUPER_GROUP_SIZE = 256
 VECTOR_BYTES = 4 * LANES
 LINE_BYTES = 64
 # Where the instruction multiplies unsigned by signed bytes at full range, 8-bit codes are stored
@@ -42,9 +42,14 @@ class Layout(NamedTuple):
     bits: int
     zero_point: int = 0
     group_size: int = BLOCK
+    inputs_per_scale: int = BLOCK
     has_offset: bool = False
+    scales_offset: bool = False  # these four are as in `Scheme`
+    scale_type: ScaleType = "float16"
+    has_float8_codes: bool = False  # its activations then stay floats
+    has_float8_sub_scales: bool = False
     has_sub_scales: bool = False
-    scale_type: Literal["float16", "bfloat16", "float32"] = "float16"
+    offset_shift: int = 0  # so many scales are taken off a stored offset, to match `zero_point`
     codebook: tuple[int, ...] = ()  # if given, the stored bits are an index into it
     is_full_range: bool = False  # the codes need all 8 bits
 
@@ -57,10 +62,6 @@ class Layout(NamedTuple):
     @property
     def groups_per_block(self) -> int:
         return BLOCK // self.group_size
-
-    @property
-    def inputs_per_scale(self) -> int:
-        return SUPER_GROUP_SIZE if self.has_sub_scales else self.group_size
 
     @property
     def factors(self) -> int:
@@ -93,7 +94,16 @@ class Layout(NamedTuple):
 
     def unpacked(self) -> "Layout":
         """Return the layout that needs no decoding: a byte for each code, and float32 scales."""
-        return self._replace(bits=8, has_sub_scales=False, scale_type="float32", codebook=())
+        return Layout(
+            bits=8,
+            zero_point=self.zero_point,
+            group_size=self.group_size,
+            inputs_per_scale=self.group_size,
+            has_offset=self.has_offset,
+            scale_type="float32",
+            has_float8_codes=self.has_float8_codes,
+            is_full_range=self.is_full_range,
+        )
 
     # A block of quantized activations is 4-byte words: the quads, the scale, and for each group
     # what the weights' zero point and offset contribute.
@@ -108,4 +118,6 @@ class Layout(NamedTuple):
 
     @property
     def activation_words(self) -> int:
+        if self.has_float8_codes:
+            return BLOCK
         return self.offset_word(self.groups_per_block if self.has_offset else 0)

@@ -8,7 +8,6 @@ from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
     QUADS_IN_BLOCK,
-    SUPER_GROUP_SIZE,
     ZERO_OF_BYTES,
     Layout,
 )
@@ -20,31 +19,32 @@ _LARGEST_NARROW_SUM = 512
 
 
 def layout_for(scheme: Scheme) -> Layout:
-    largest_narrow = _LARGEST_NARROW_SUM // scheme.group_size
+    group_size = min(scheme.group_size, BLOCK)
+    layout = Layout(
+        bits=scheme.bits,
+        group_size=group_size,
+        inputs_per_scale=scheme.inputs_per_scale,
+        has_offset=scheme.has_offset,
+        scales_offset=scheme.scales_offset,
+        scale_type=scheme.scale_type,
+        has_float8_codes=scheme.has_float8_codes,
+        has_float8_sub_scales=scheme.has_float8_sub_scales,
+        has_sub_scales=scheme.super_group_size is not None,
+    )
+    if scheme.has_float8_codes:
+        return layout
+    largest_narrow = _LARGEST_NARROW_SUM // group_size
     lowest = min(scheme.values)
     highest = max(scheme.values)
     is_full_range = highest - lowest >= 2 * largest_narrow
-    if is_full_range:
-        zero = ZERO_OF_BYTES
-    elif scheme.has_offset and highest > largest_narrow:
-        zero = largest_narrow  # this centres the values, and the kernels adjust the offset to match
-    else:
-        zero = -lowest
-
-    # The kernels would misread any other scheme.
-    assert scheme.group_size in (BLOCK // 2, BLOCK) and scheme.super_group_size in (
-        None,
-        SUPER_GROUP_SIZE,
-    )
-    assert not is_full_range or scheme.codebook or scheme.zero_point == 128
-    assert not scheme.has_offset or lowest == 0
-    return Layout(
-        bits=scheme.bits,
+    assert not is_full_range or scheme.codebook or scheme.zero_point == 128  # or they'd be misread
+    zero = ZERO_OF_BYTES if is_full_range else -lowest
+    shift = 0
+    if scheme.has_offset and not is_full_range and highest > largest_narrow:
+        zero = shift = largest_narrow  # this centres the values
+    return layout._replace(
         zero_point=zero,
-        group_size=scheme.group_size,
-        has_offset=scheme.has_offset,
-        has_sub_scales=scheme.super_group_size is not None,
-        scale_type=scheme.scale_type,
+        offset_shift=shift,
         codebook=tuple(value + zero for value in scheme.codebook),
         is_full_range=is_full_range,
     )
@@ -72,9 +72,8 @@ def _pack_codes(layout: Layout, quads: Array) -> Array:
     """Pack codes of [quads, ...] into bit fields, as [runs of BLOCK inputs, bits, ...]."""
     runs = quads.reshape(-1, QUADS_IN_BLOCK, *quads.shape[1:])
     if layout.bits == 8:
-        return (
-            runs if layout.zero_point else runs ^ np.uint32(128 * EVERY_BYTE)
-        )  # else as signed bytes
+        is_signed = layout.is_full_range and not layout.zero_point
+        return runs ^ np.uint32(128 * EVERY_BYTE) if is_signed else runs
     vectors = np.zeros((len(runs), layout.bits, *quads.shape[1:]), np.uint32)
     for field in layout.bit_fields:
         bits = runs >> field.lowest_bit & np.uint32(((1 << field.width) - 1) * EVERY_BYTE)

@@ -73,7 +73,7 @@ def _compile(
     strides = [blocks * each for each in (*per_block, layout.code_bytes_per_block)]
     items = [
         _Item(section, offset, item_size)
-        for section, item_size in enumerate((2, 1, 4))
+        for section, item_size in enumerate((scheme.scale_bytes, 1, 4))
         for offset in range(0, strides[section], LANES * item_size)
     ]
 

@@ -25,11 +25,12 @@ from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
     LINE_BYTES,
     QUADS_IN_BLOCK,
-    SUPER_GROUP_SIZE,
     VECTOR_BYTES,
     Layout,
 )
 from camshaft.workers.weights.matrices import EVERY_BYTE
+
+FLOAT8_FACTOR = 2.0**120  # the difference between the two types' exponent biases
 
 
 def _lanes_of(element: Any) -> Any:
@@ -55,9 +56,9 @@ class Strip:
     def scale_place(self, block: Any, group: int, factor: int) -> Any:
         layout = self._layout
         size = layout.scale_vector_bytes
-        if layout.has_sub_scales:
-            super_group = self._builder.udiv(block, I64(SUPER_GROUP_SIZE // BLOCK))
-            offsets = (super_group, layout.factors * size), factor * size
+        if layout.inputs_per_scale > layout.group_size:
+            index = self._builder.udiv(block, I64(layout.inputs_per_scale // BLOCK))
+            offsets = (index, layout.factors * size), factor * size
         else:
             offsets = (
                 (block, layout.scale_bytes_per_block),
@@ -83,10 +84,11 @@ class Strip:
         """Decode a group's scale, and its offset if it has one."""
         builder, layout = self._builder, self._layout
         factors = [self._factor(block, group, factor) for factor in range(layout.factors)]
-        # A stored offset assumes a zero point of 0. An unpacked one has been adjusted already.
-        if layout.has_offset and layout.zero_point and layout != layout.unpacked():
-            zero = constant(-layout.zero_point)
-            factors[1] = emit_multiply_add(builder, factors[0], zero, factors[1])
+        if layout.scales_offset:
+            factors[1] = builder.fmul(*factors)
+        if layout.offset_shift:
+            shift = constant(-layout.offset_shift)
+            factors[1] = emit_multiply_add(builder, factors[0], shift, factors[1])
         return factors
 
     def _factor(self, block: Any, group: int, factor: int) -> Any:
@@ -103,8 +105,22 @@ class Strip:
             return value
         offset = (group * layout.factors + factor) * LANES
         place = at(builder, self._sub_scales, (block, layout.sub_scale_bytes_per_block), offset)
-        sub_scale = builder.sitofp(load_at(builder, place, _lanes_of(ir.IntType(8))), FLOATS)
-        return builder.fmul(value, sub_scale)  # exact: 11 bits times 8
+        sub_scales = load_at(builder, place, _lanes_of(ir.IntType(8)))
+        if not layout.has_float8_sub_scales:
+            return builder.fmul(value, builder.sitofp(sub_scales, FLOATS))  # exact: 11 bits times 8
+        # As a float16, the same bits mean 1/256 of the value, subnormal ones included.
+        halves = builder.shl(builder.zext(sub_scales, FLOAT16_BITS), FLOAT16_BITS([7] * LANES))
+        return builder.fmul(value, builder.fmul(emit_from_float16(builder, halves), constant(256)))
+
+
+def emit_float8(builder: Any, quads: Any, byte: int) -> Any:
+    """Decode one of the four FP8 numbers in each lane, divided by `FLOAT8_FACTOR`."""
+    kind = quads.type
+    on_top = builder.shl(quads, kind([24 - 8 * byte] * kind.count))
+    bits = builder.and_(
+        builder.ashr(on_top, kind([4] * kind.count)), kind([0x87F00000 - 2**32] * kind.count)
+    )
+    return builder.bitcast(bits, ir.VectorType(F32, kind.count))
 
 
 def emit_unpack(
@@ -147,6 +163,9 @@ def emit_read_output(
             codes = builder.bitcast(word, ir.VectorType(ir.IntType(8), 4))
             values = (builder.sitofp if is_signed else builder.uitofp)(codes, quad_of_floats)
             values = builder.fsub(values, quad_of_floats([float(layout.zero_point)] * 4))
+            if layout.has_float8_codes:
+                values = emit_float8(builder, builder.zext(codes, ir.VectorType(I32, 4)), 0)
+                values = builder.fmul(values, quad_of_floats([FLOAT8_FACTOR] * 4))
             values = builder.fmul(values, scale)
             values = builder.fsub(values, offset[0]) if offset else values
             store_at(builder, at(builder, target, (block, 4 * BLOCK), 16 * quad), values)

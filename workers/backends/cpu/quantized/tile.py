@@ -2,7 +2,7 @@
 
 A quantization group's dot product is an exact integer. These are scaled and added to a float in one
 fixed order. So an output's bits depend neither on the other rows, nor on whether the panel was
-unpacked first.
+unpacked first. With FP8 weights, the dot products are sums of floats, likewise in one order.
 """
 
 from typing import Any, NamedTuple
@@ -21,12 +21,14 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     FLOATS,
     I64,
     INTS,
+    constant,
     emit_multiply_add,
     emit_prefetch,
 )
+from camshaft.workers.backends.cpu.quantized.activations import FLOAT8_BOOST
 from camshaft.workers.backends.cpu.quantized.dot import choose_dot
 from camshaft.workers.backends.cpu.quantized.layout import QUADS_IN_BLOCK, VECTOR_BYTES, Layout
-from camshaft.workers.backends.cpu.quantized.strips import Strip
+from camshaft.workers.backends.cpu.quantized.strips import FLOAT8_FACTOR, Strip, emit_float8
 
 
 class Arguments(NamedTuple):
@@ -45,6 +47,8 @@ class Arguments(NamedTuple):
 
 
 def tile_rows(layout: Layout) -> int:
+    if layout.has_float8_codes:
+        return TILE_ROWS - 1  # decoding needs a mask and a spare register
     return TILE_ROWS - choose_dot(layout).spare_registers // 2
 
 
@@ -52,7 +56,9 @@ def emit_multiply(builder: Any, layout: Layout, lines: int, *values: Any) -> Non
     """Emit a function that also prefetches `lines` cache lines per block from two places."""
     given = Arguments(*values)
     for rows in each_row_count(builder, given.rows, tile_rows(layout)):
-        _Tile(builder, layout, rows, given).emit(lines)
+        (_Float8Tile if layout.has_float8_codes else _Tile)(builder, layout, rows, given).emit(
+            lines
+        )
 
 
 class _Tile:
@@ -123,6 +129,35 @@ class _Tile:
                 emit_add_scaled(
                     self._builder, self._layout, self._left, row, group, dots, factors, total
                 )
+
+
+class _Float8Tile(_Tile):
+    def _dot_products(self, block: Any, group: int) -> dict[tuple[int, int], Any]:
+        builder = self._builder
+        sums = dict.fromkeys(self._totals, FLOATS(None))
+        for index in range(4 * QUADS_IN_BLOCK):
+            quad, byte = divmod(index, 4)
+            weights = [
+                emit_float8(builder, strip.codes(block, quad), byte) for strip in self._strips
+            ]
+            for row in range(self._rows):
+                activation = self._left.broadcast(row, index)
+                for half in range(2):
+                    added = emit_multiply_add(builder, activation, weights[half], sums[row, half])
+                    sums[row, half] = in_order(builder, added)
+        return sums
+
+    def _scale_and_add(self, block: Any, group: int, sums: dict[tuple[int, int], Any]) -> None:
+        builder = self._builder
+        for half, strip in enumerate(self._strips):
+            [scale] = strip.factors(block, group)
+            scale = builder.fmul(scale, constant(FLOAT8_FACTOR / FLOAT8_BOOST))
+            for row in range(self._rows):
+                total = self._totals[row, half]
+                added = emit_multiply_add(
+                    builder, sums[row, half], scale, load_at(builder, total, FLOATS)
+                )
+                store_at(builder, total, in_order(builder, added))
 
 
 def emit_add_scaled(

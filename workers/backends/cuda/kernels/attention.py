@@ -18,6 +18,7 @@ def attend(
     blocks_per_slot: tl.int32,
     cache_group: tl.int32,
     slots: tl.tensor,
+    positions: tl.tensor,
     horizons: tl.tensor,  # the last position that each row sees
     items: tl.tensor,  # for each: its first query, the end of its queries, and its split
     row_splits: tl.tensor,
@@ -25,8 +26,15 @@ def attend(
     target: tl.tensor,  # [rows, HEADS, DIM], for rows that have one split
     parts: tl.tensor,  # [parts, HEADS, DIM], for the others
     log_totals: tl.tensor,  # [parts, HEADS]
-    scale: tl.float32,
+    scale: tl.float32,  # from here to SCORE_CAP, as in `Attention`
     window: tl.int32,
+    sinks: tl.tensor,
+    bias: tl.tensor,
+    BIAS_ORIGIN: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
+    QUERY_GROWTH: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
+    SCORE_CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -50,14 +58,16 @@ def attend(
         splits = tl.load(row_splits + first_row)
         if FEWEST_QUERIES < MOST_QUERIES and end - first <= FEWEST_QUERIES:
             _attend_tile(
-                qkv, cache, blocks + cache_group, horizons, first_parts, target, parts, log_totals,
-                first, end, split, splits, scale, window, HEADS, KV_HEADS, DIM, QKV_WIDTH,
+                qkv, cache, blocks + cache_group, positions, horizons, first_parts, target, parts,
+                log_totals, first, end, split, splits, scale, window, sinks, bias, BIAS_ORIGIN,
+                LOOKAHEAD, QUERY_GROWTH, GROWTH_PERIOD, SCORE_CAP, HEADS, KV_HEADS, DIM, QKV_WIDTH,
                 BLOCK_SIZE, CACHE_GROUPS, TOKEN_SIZE, PADDED_DIM, TOKENS, FEWEST_QUERIES,
             )  # fmt: skip
         else:
             _attend_tile(
-                qkv, cache, blocks + cache_group, horizons, first_parts, target, parts, log_totals,
-                first, end, split, splits, scale, window, HEADS, KV_HEADS, DIM, QKV_WIDTH,
+                qkv, cache, blocks + cache_group, positions, horizons, first_parts, target, parts,
+                log_totals, first, end, split, splits, scale, window, sinks, bias, BIAS_ORIGIN,
+                LOOKAHEAD, QUERY_GROWTH, GROWTH_PERIOD, SCORE_CAP, HEADS, KV_HEADS, DIM, QKV_WIDTH,
                 BLOCK_SIZE, CACHE_GROUPS, TOKEN_SIZE, PADDED_DIM, TOKENS, MOST_QUERIES,
             )  # fmt: skip
 
@@ -67,6 +77,7 @@ def _attend_tile(
     qkv: tl.tensor,
     cache: tl.tensor,
     blocks: tl.tensor,  # the request's first block in this layer's cache group
+    positions: tl.tensor,
     horizons: tl.tensor,
     first_parts: tl.tensor,
     target: tl.tensor,
@@ -78,6 +89,13 @@ def _attend_tile(
     splits: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
+    bias: tl.tensor,
+    BIAS_ORIGIN: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
+    QUERY_GROWTH: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
+    SCORE_CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -100,15 +118,24 @@ def _attend_tile(
     dims = tl.arange(0, PADDED_DIM)[None, :]
     starts = rows * QKV_WIDTH + heads * DIM
     queries = tl.load(qkv + starts[:, None] + dims, dims < DIM, 0.0)
-    own_horizons = tl.load(horizons + rows)[:, None]
+    own_positions = tl.load(positions + rows)[:, None]
+    lasts = tl.minimum(tl.load(horizons + rows)[:, None], own_positions + LOOKAHEAD)
+    if QUERY_GROWTH != 0:
+        scale = scale * (1 + QUERY_GROWTH * tl.log(1.0 + own_positions // GROWTH_PERIOD))
 
-    context_length = tl.load(horizons + (end - 1) // QUERIES_PER_KV_HEAD) + 1
-    first_visible = tl.maximum(tl.load(horizons + first // QUERIES_PER_KV_HEAD) + 1 - window, 0)
+    last_row = (end - 1) // QUERIES_PER_KV_HEAD
+    context_length = 1 + tl.minimum(
+        tl.load(horizons + last_row), tl.load(positions + last_row) + LOOKAHEAD
+    )
+    first_visible = tl.maximum(tl.load(positions + first // QUERIES_PER_KV_HEAD) + 1 - window, 0)
     stride = splits * TOKENS
 
     # The peak starts finite, so that a query that sees nothing here gets zeros and not NaN.
     peaks = tl.full([QUERIES], -1e30, tl.float32)
     totals = tl.zeros([QUERIES], tl.float32)
+    if sinks is not None:  # the first split has them
+        peaks = tl.where(split == 0, tl.load(sinks + heads), peaks)
+        totals += (split == 0).to(tl.float32)
     sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
     first_start = first_visible // stride * stride + split * TOKENS
     for start in range(first_start, context_length, stride):
@@ -120,8 +147,14 @@ def _attend_tile(
         keys = tl.load(cache + places[:, None] + dims, is_written, 0.0)
         values = tl.load(cache + KV_HEADS * DIM + places[:, None] + dims, is_written, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="tf32x3") * scale
-        distances = own_horizons - tokens[None, :]
-        scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
+        distances = tokens[None, :] - own_positions
+        is_visible = (tokens[None, :] <= lasts) & (distances > -window)
+        if SCORE_CAP != 0:
+            scores = SCORE_CAP * (2 * tl.sigmoid(scores * (2 / SCORE_CAP)) - 1)
+        if bias is not None:
+            origins = (2 * heads[:, None] + 1) * BIAS_ORIGIN
+            scores += tl.load(bias + origins + distances, is_visible, 0.0)
+        scores = tl.where(is_visible, scores, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         weights = tl.exp(scores - new_peaks[:, None])
         rescale = tl.exp(peaks - new_peaks)

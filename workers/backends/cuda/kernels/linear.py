@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from camshaft.workers.backends.cuda.kernels.routing import find_tile
-from camshaft.workers.backends.cuda.kernels.rowwise import apply_activation
+from camshaft.workers.backends.cuda.kernels.rowwise import apply_gate
 
 
 @triton.jit
@@ -32,20 +32,41 @@ def _read_bits(
 
 
 @triton.jit
+def _from_float8(codes: tl.tensor) -> tl.tensor:
+    """Triton's own FP8 type needs a newer GPU. As a float16, these bits mean 1/256 of the value."""
+    halves = (codes & 127) << 7 | (codes & 128) << 8
+    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def _look_up_codes(codes: tl.tensor, CODEBOOK: tl.constexpr) -> tl.tensor:
+    """Pick each code's byte from the four words of a codebook, without touching the memory."""
+    words = tl.full(codes.shape, CODEBOOK & 0xFFFFFFFF, tl.uint32)
+    for index in tl.static_range(1, 4):
+        word = tl.full(codes.shape, CODEBOOK >> 32 * index & 0xFFFFFFFF, tl.uint32)
+        words = tl.where(codes >> 2 == index, word, words)
+    return words >> (codes & 3) * 8 & 255
+
+
+@triton.jit
 def _read_factors(
     factors: tl.tensor,
     sub_factors: tl.tensor,
     start: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     INPUTS_PER_SCALE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    SUB_SCALES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
     """Read a run's scales or its offsets, as [outputs, quantization groups, 1]."""
     indexes = start // GROUP_SIZE + tl.arange(0, RUN // GROUP_SIZE)[None, :]
-    halves = factors.to(tl.pointer_type(tl.float16))
-    result = tl.load(halves + indexes * GROUP_SIZE // INPUTS_PER_SCALE).to(tl.float32)
-    if INPUTS_PER_SCALE > GROUP_SIZE:
+    typed = factors.to(tl.pointer_type(SCALE_TYPE))
+    result = tl.load(typed + indexes * GROUP_SIZE // INPUTS_PER_SCALE).to(tl.float32)
+    if SUB_SCALES == "int8":
         result *= tl.load(sub_factors.to(tl.pointer_type(tl.int8)) + indexes).to(tl.float32)
+    elif SUB_SCALES == "float8":
+        result *= _from_float8(tl.load(sub_factors + indexes).to(tl.uint32))
     return result[:, :, None]
 
 
@@ -58,7 +79,11 @@ def _read_weights(
     ZERO_POINT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     INPUTS_PER_SCALE: tl.constexpr,
-    HAS_OFFSET: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    SUB_SCALES: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    CODEBOOK: tl.constexpr,
+    IS_FLOAT8: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
     """Read and dequantize the weights from input `start` on, as [outputs, RUN]."""
@@ -70,16 +95,28 @@ def _read_weights(
         codes = _read_bits(rows, start, LOW, RUN)
         if BITS > LOW:
             codes |= _read_bits(rows + STORED_INPUTS * LOW // 8, start, BITS - LOW, RUN) << LOW
-        scales = rows + STORED_INPUTS * BITS // 8
-        sub_scales = scales + STORED_INPUTS // INPUTS_PER_SCALE * (4 if HAS_OFFSET else 2)
-        # These are the bits of the float 2**23 + code. Converting is several times slower.
-        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO_POINT)
+        if CODEBOOK != 0:
+            codes = _look_up_codes(codes, CODEBOOK)
+        if IS_FLOAT8:
+            values = _from_float8(codes)
+        else:  # these are the bits of the float 2**23 + code. Converting is several times slower
+            values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO_POINT)
         values = tl.reshape(values, [rows.shape[0], RUN // GROUP_SIZE, GROUP_SIZE])
-        values *= _read_factors(scales, sub_scales, start, GROUP_SIZE, INPUTS_PER_SCALE, RUN)
-        if HAS_OFFSET:
-            offsets = scales + STORED_INPUTS // INPUTS_PER_SCALE * 2
-            sub_offsets = sub_scales + STORED_INPUTS // GROUP_SIZE
-            values -= _read_factors(offsets, sub_offsets, start, GROUP_SIZE, INPUTS_PER_SCALE, RUN)
+        SIZE: tl.constexpr = (
+            STORED_INPUTS // INPUTS_PER_SCALE * (4 if tl.float32 == SCALE_TYPE else 2)
+        )
+        factors = rows + STORED_INPUTS * BITS // 8
+        sub_factors = factors + SIZE * (1 if OFFSETS == "none" else 2)
+        scales = _read_factors(
+            factors, sub_factors, start, GROUP_SIZE, INPUTS_PER_SCALE, SCALE_TYPE, SUB_SCALES, RUN
+        )
+        values *= scales
+        if OFFSETS != "none":
+            offsets = _read_factors(
+                factors + SIZE, sub_factors + STORED_INPUTS // GROUP_SIZE, start,
+                GROUP_SIZE, INPUTS_PER_SCALE, SCALE_TYPE, SUB_SCALES, RUN,
+            )  # fmt: skip
+            values -= offsets * scales if OFFSETS == "scaled" else offsets
         weights = tl.reshape(values, [rows.shape[0], RUN])
     return weights
 
@@ -88,7 +125,7 @@ def _read_weights(
 def multiply(
     source: tl.tensor,  # [rows, INPUTS]
     target: tl.tensor,  # [num_rows, TARGET_WIDTH], and that for each slice if IS_SPLIT
-    bias: tl.tensor,
+    bias: tl.tensor,  # [experts, outputs of all parts]
     num_rows: tl.int32,
     # These three are a `Routing`, or None. With experts, the target has a row for each choice.
     counts: tl.tensor,
@@ -98,6 +135,7 @@ def multiply(
     slope: tl.float32,
     cubic: tl.float32,
     IS_EXACT_GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
     IS_GATED: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,  # the target's rows for each of the source's
@@ -118,7 +156,11 @@ def multiply(
     ZERO_POINT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     INPUTS_PER_SCALE: tl.constexpr,
-    HAS_OFFSET: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    SUB_SCALES: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    CODEBOOK: tl.constexpr,
+    IS_FLOAT8: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     """Compute a tile of `source @ weights.T + bias`. Grid: tiles of columns, of rows, slices."""
@@ -140,7 +182,9 @@ def multiply(
         outputs = tl.minimum(columns, OUTPUTS - 1).to(tl.int64)
         if IS_GATED:  # a gate and its up become neighbours
             outputs = outputs // 2 + outputs % 2 * (OUTPUTS // 2)
+        biases = FIRST_OUTPUT + outputs
         if counts is not None:
+            biases += expert * TARGET_WIDTH * (2 if IS_GATED else 1)
             rows = tl.load(lists + expert * list_length + indexes, indexes < end, 0).to(tl.int64)
             outputs += expert * OUTPUTS
         left = source + (rows // CHOICES_PER_ROW * INPUTS)[:, None]
@@ -154,23 +198,24 @@ def multiply(
                 x = tl.load(left + inputs, is_real & (inputs >= 0) & (inputs < INPUTS), 0.0)
                 read = _read_weights(
                     right, start, STORED_INPUTS,
-                    BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
+                    BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE,
+                    SCALE_TYPE, SUB_SCALES, OFFSETS, CODEBOOK, IS_FLOAT8, RUN,
                 )  # fmt: skip
                 read = tl.trans(read.to(x.dtype))
                 slice_sums = tl.dot(x, read, slice_sums, input_precision="tf32x3")
             sums = slice_sums if IS_SPLIT or SLICES == 1 else sums + slice_sums
 
+        if bias is not None:
+            sums += tl.load(bias + biases[None, :]).to(tl.float32)
         if IS_GATED:
             gates, ups = tl.split(tl.reshape(sums, [ROWS, COLUMNS // 2, 2]))
-            results = apply_activation(gates, slope, cubic, IS_EXACT_GELU) * ups
+            results = apply_gate(gates, ups, slope, cubic, IS_EXACT_GELU, LIMIT)
             places = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
             is_output = places < OUTPUTS // 2
         else:
             results = sums
             places = FIRST_OUTPUT + columns[None, :]
             is_output = (columns < OUTPUTS)[None, :]
-        if bias is not None:
-            results += tl.load(bias + places, is_output, 0.0).to(tl.float32)
         rows += tl.program_id(2) * num_rows
         tl.store(target + rows[:, None] * TARGET_WIDTH + places, results, is_real & is_output)
 
@@ -214,7 +259,11 @@ def look_up(
     ZERO_POINT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     INPUTS_PER_SCALE: tl.constexpr,
-    HAS_OFFSET: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    SUB_SCALES: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    CODEBOOK: tl.constexpr,
+    IS_FLOAT8: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     """Dequantize some rows of a packed matrix. Grid: tiles of rows, runs of inputs."""
@@ -223,7 +272,8 @@ def look_up(
     weights += tl.load(indexes + rows, rows < count, 0).to(tl.int64) * ROW_SIZE
     read = _read_weights(
         weights, start, STORED_INPUTS,
-        BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE, HAS_OFFSET, RUN,
+        BITS, ZERO_POINT, GROUP_SIZE, INPUTS_PER_SCALE,
+        SCALE_TYPE, SUB_SCALES, OFFSETS, CODEBOOK, IS_FLOAT8, RUN,
     )  # fmt: skip
     inputs = start - FIRST_INPUT + tl.arange(0, RUN)[None, :]
     inside = (rows < count) & (inputs >= 0) & (inputs < INPUTS)

@@ -39,6 +39,21 @@ def apply_activation(
 
 
 @triton.jit
+def apply_gate(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    slope: tl.tensor,
+    cubic: tl.tensor,
+    IS_EXACT_GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    if LIMIT != 0:  # `where` lets a NaN through
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups)) + 1
+    return apply_activation(gates, slope, cubic, IS_EXACT_GELU) * ups
+
+
+@triton.jit
 def activate(
     source: tl.tensor,
     target: tl.tensor,
@@ -47,6 +62,7 @@ def activate(
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,  # 1 if the source holds the gates and then the ups, else 0
     IS_EXACT_GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Apply an `Activation`. Grid: rows, tiles of columns."""
@@ -54,9 +70,12 @@ def activate(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     source = source + row * WIDTH * (1 + GATED) + columns
-    x = apply_activation(tl.load(source, inside, 0.0).to(tl.float32), slope, cubic, IS_EXACT_GELU)
+    x = tl.load(source, inside, 0.0).to(tl.float32)
     if GATED:
-        x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+        ups = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+        x = apply_gate(x, ups, slope, cubic, IS_EXACT_GELU, LIMIT)
+    else:
+        x = apply_activation(x, slope, cubic, IS_EXACT_GELU)
     tl.store(target + row * WIDTH + columns, x, inside)
 
 

@@ -90,7 +90,9 @@ def test_the_largest_sums_do_not_overflow(type_name):
     """Each byte pattern fills whole blocks, but for the scales, which stay as they were."""
     raw = random_blocks(type_name, TILE_WIDTH, INPUTS)
     blocks = raw.reshape(TILE_WIDTH, -1, gguf.GGML_QUANT_SIZES[Type[type_name]][1])
-    numbers = {"Q2_K": slice(80), "Q3_K": slice(108), "Q6_K": slice(208)}.get(type_name)
+    numbers = {"Q2_K": slice(80), "Q3_K": slice(108), "Q6_K": slice(208), "IQ1_M": slice(48)}.get(
+        type_name
+    )
     scale_bytes = {"MXFP4": 1, "Q4_1": 4, "Q5_1": 4, "Q4_K": 4, "Q5_K": 4}.get(type_name, 2)
     for output, pattern in enumerate([0x00, 0xFF, 0x7F, 0x80, 0x77]):
         blocks[output, :, numbers or slice(scale_bytes, None)] = pattern
@@ -157,4 +159,4 @@ def test_the_compiled_packing_writes_what_numpy_does(type_name):
     (write := strip_writer(parts))(rows, ours)
     write_strips(whole, rows, expected)
     assert np.array_equal(ours, expected)
-    assert isinstance(write, partial) == (type_name == "MXFP4")
+    assert isinstance(write, partial) == type_name.startswith(("MXFP4", "IQ1", "IQ2", "IQ3"))
