@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a camshaft do?
 BIN ?= .venv/bin
 
-.PHONY: install run test test-long properties large-models batch-check lint format docs wheel-check lowest-check gpu-compile gpu-check gpu-rehearsal
+.PHONY: install run test test-long properties large-models tool-check batch-check lint format docs wheel-check lowest-check gpu-compile gpu-check gpu-rehearsal
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ properties: install
 # Real weights that are too large for CI.
 large-models: install
 	.venv/bin/pytest tests/large_models.py
+
+# Files from llama.cpp's converter and from quantizers. tests/other_tools.py says what it needs.
+tool-check: install
+	.venv/bin/pytest tests/other_tools.py
 
 # The daemon's batches under 20 kills, under random damage and limits, and at 200 MB.
 batch-check: install

@@ -13,6 +13,8 @@ from tests.support.models import load_reference
 _ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 _RENAMED = {
     "mistral": "llama",
+    "ministral3": "mistral3",
+    "gpt_oss": "gpt-oss",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
@@ -25,12 +27,14 @@ _KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "context_length": "max_position_embeddings n_positions",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "final_logit_softcapping": "final_logit_softcapping",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "shortconv.l_cache": "conv_L_cache",
     "expert_count": "num_experts num_local_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
@@ -43,6 +47,10 @@ _KEYS = {
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
 }
 _WITHIN_LAYER = {  # where the `gguf` package's table doesn't apply
+    "sinks": "attn_sinks.weight",
+    "router.bias": "ffn_gate_inp.bias",
+    "gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "down_proj_bias": "ffn_down_exps.bias",
     "dt_bias": "ssm_dt.bias",
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
@@ -88,14 +96,17 @@ def convert(folder, path, metadata=None, extra_tensors=None, edit=None):
 
 def _change(architecture, config, name, tensor):
     is_rotated = "q_proj" in name or "k_proj" in name
-    if architecture in ("llama", "smollm3", "granite", "granitemoe") and is_rotated:
+    if architecture in ("llama", "smollm3", "granite", "granitemoe", "mistral3") and is_rotated:
         halves = tensor.reshape(-1, 2, config["head_dim"] // 2, *tensor.shape[1:])
         return halves.swapaxes(1, 2).reshape(tensor.shape)
     if architecture == "gpt2" and ".c_" in name:
         return tensor.T
+    if architecture == "gpt-oss" and ".experts." in name:
+        tensor = tensor.swapaxes(1, -1)
+        return np.hstack([tensor[:, ::2], tensor[:, 1::2]]) if "gate_up" in name else tensor
     if "linear_attn" in name:
         return _change_recurrent(config, name, tensor.squeeze())
-    if architecture in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
+    if architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
         return tensor + 1
     return tensor.squeeze() if "shared_expert_gate" in name else tensor
 

@@ -4,7 +4,7 @@ import random
 
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.models import SLIDES, SPECIAL_TOKENS, TINY_SHAPE, byte_level_tokenizer, randomize
+from tests.support.models import SPECIAL_TOKENS, TINY_SHAPE, byte_level_tokenizer, randomize
 
 LONGEST = 200
 ENCODER_SHAPE = {
@@ -17,7 +17,12 @@ ENCODERS = {
     "nomic_bert": {},
     "modernbert": {"num_hidden_layers": 4, "local_attention": 22, "classifier_pooling": "mean"}
     | _NO_SPECIAL_IDS,
-    "gemma3_text": SLIDES | {"use_bidirectional_attention": True, "query_pre_attn_scalar": 10},
+    "gemma3_text": {
+        "num_hidden_layers": 6,
+        "sliding_window": 21,
+        "use_bidirectional_attention": True,
+        "query_pre_attn_scalar": 10,
+    },
 }
 # The special tokens around a text, and around a pair
 _FRAMES = {

@@ -1,5 +1,6 @@
 """Computes which tokens a request may sample next, as a mask with one bit for each token."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,11 +43,11 @@ class Constraint:
         self._words = -(-start.model.shape.vocab_size // 32)
         self._unsuppressed = ~_only(start.suppressed_token_ids, self._words)
         self._is_thinking = bool(self._thinking and self._thinking.has_begun)
-        self._header: tuple[int, ...] = ()  # the tokens that must come next
+        self._headers: list[Sequence[int]] = []  # the tokens of one of these must come next
         if self._thinking and self._thinking.thought_header and not self._is_thinking:
-            self._header = self._thinking.thought_header
+            self._headers = [self._thinking.thought_header]
             self._is_thinking = True
-            self._thought_start += len(self._header)
+            self._thought_start += len(self._headers[0])
         self._may_think = bool(self._thinking) and not self._is_thinking
         self._openings = sampling.call_openings  # the rest of each opening that still matches
         self._banned = _BannedSequences(sampling.banned_sequences, prompt_length)
@@ -93,7 +94,7 @@ class Constraint:
         return masks
 
     def _may_change_phase(self, draft: int) -> bool:
-        if self._header:
+        if self._headers:
             return True
         if self._thinking and self._is_thinking:
             return draft == self._thinking.end_token
@@ -103,11 +104,13 @@ class Constraint:
         may_think = self._may_think
         self._may_think = False
         was_thinking = self._is_thinking
-        if self._header:
+        if self._headers:
             self._consume_header(token)
         elif self._thinking and self._is_thinking:
             self._is_thinking = token != self._thinking.end_token
-            self._header = () if self._is_thinking else self._thinking.answer_header
+            if self._thinking.answer_header and not self._is_thinking:
+                self._headers = [self._thinking.answer_header, *self._openings]
+                self._openings = []
         elif self._thinking and may_think and token == self._thinking.start_token:
             self._is_thinking = True
             self._thought_start = self._consumed
@@ -127,24 +130,17 @@ class Constraint:
                 self._calls.restart()
 
     def _consume_header(self, token: int) -> None:
-        expected = self._header[0]
-        self._header = self._header[1:]
-        if self._is_thinking:
-            return
-        self._openings = [opening[1:] for opening in self._openings if opening[0] == token]
-        if token != expected:  # it is a call, so the rest of its opening is forced instead
+        if token != self._headers[0][0]:  # only the first isn't a call's, and it is now ruled out
             self._matcher = None
-            self._header = tuple(self._openings[0]) if self._openings else ()
-        if not self._header:
-            self._openings = []
+        rests = [header[1:] for header in self._headers if header[0] == token]
+        self._headers = rests if all(rests) else []
 
     def _mask(self, tokens: Tokens) -> Mask:
         """The mask for the token that follows `tokens`."""
         thinking = self._thinking
         mask = np.full(self._words, 0xFFFFFFFF, np.uint32)
-        if self._header:
-            further = [] if self._is_thinking else [opening[0] for opening in self._openings]
-            return _only([self._header[0], *further], self._words) & self._unsuppressed
+        if self._headers:
+            return _only([header[0] for header in self._headers], self._words) & self._unsuppressed
         if thinking and self._is_thinking:
             if thinking.budget is not None and len(tokens) - self._thought_start >= thinking.budget:
                 return _only([thinking.end_token], self._words) & self._unsuppressed

@@ -278,7 +278,9 @@ def _modern_bert(given: Fields) -> dict[str, Any]:
         _like_llama(given)
         | given.pick("hidden_activation")
         | {
-            "norm_eps": given["attention.layer_norm_epsilon"],
+            "norm_eps": given.get(
+                "attention.layer_norm_epsilon", given.get(_OPTIONS["rms_norm_eps"])
+            ),
             "norm_bias": "token_embd_norm.bias" in given,
             "local_attention": given[_WINDOW],
             "global_attn_every_n_layers": given.get("attention.sliding_window_pattern"),

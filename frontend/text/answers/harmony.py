@@ -21,6 +21,11 @@ _END = "<|end|>"
 _RECIPIENT = re.compile(rf" to=(?:functions\.)?({NAME.pattern})")
 
 
+def without_markers(text: str) -> str:
+    """Makes a call readable that has stayed text, because it was malformed or not allowed."""
+    return text.replace(_OPENERS[0], "to=").replace(_MESSAGE, " ")
+
+
 class HarmonyParser:
     """Stands in for `ThoughtParser`. It leaves calls to `CallParser`, all in one spelling."""
 

@@ -16,7 +16,7 @@ from camshaft.frontend.service.interface import Job
 from camshaft.frontend.text.answers.calls import CallParser
 from camshaft.frontend.text.answers.cursor import Cursor, Parsing
 from camshaft.frontend.text.answers.events import Call, Event, Text, Thought
-from camshaft.frontend.text.answers.harmony import HarmonyParser
+from camshaft.frontend.text.answers.harmony import HarmonyParser, without_markers
 from camshaft.frontend.text.answers.syntaxes import (
     CALL_SYNTAXES,
     HARMONY_THOUGHTS,
@@ -106,6 +106,11 @@ class AnswerReader:
             found += self._calls.feed(text, is_last, is_cut)
         elif text:
             found.append(Text(text))
+        if isinstance(self._thoughts, HarmonyParser):
+            found = [
+                Text(without_markers(each.text)) if isinstance(each, Text) else each
+                for each in found
+            ]
         events = []
         for event in found:
             if not isinstance(event, Call) or self._allows_several_calls or not self.has_called:

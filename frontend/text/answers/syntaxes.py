@@ -102,8 +102,8 @@ class CallSyntax(NamedTuple):
         names = tool_names if self.may_be_bare else ()
         if isinstance(self.spellings[0], PythonCalls):
             return [*self.openers, *(f"[{name}" for name in names)]
-        if self.inner_markers:  # without the dot, which may be one token with the name
-            return [opener.removesuffix(".") for opener in self.openers]
+        if self.inner_markers:  # with the name, since that may be one token with the dot before it
+            return [opener + name for name in tool_names for opener in self.openers]
         # With the comma, since a quote and a comma are often one token.
         return [*self.openers, *(f'{{"name": {json.dumps(name)},' for name in names)]
 

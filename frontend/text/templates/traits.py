@@ -63,6 +63,7 @@ def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Tr
     shows_results = _RESULT in turn
     turn = turn or text_of(*tool_turn(_SHORT_ID, result_role="user"), tools=_TOOLS)
     shows_calls = _ARGUMENTS["probe_key"] in turn
+    two_calls = text_of(*tool_turn(_SHORT_ID, _SHORT_ID[::-1]), tools=_TOOLS)
     return Traits(
         knows_developer="developer" in source and _RULE in text_of(developer, _QUESTION),
         system_may_follow=frozenset(
@@ -73,7 +74,7 @@ def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Tr
         shows_tools=_NAME in opening,
         shows_calls=shows_calls,
         takes_several_calls=not shows_results
-        or text_of(*tool_turn(_SHORT_ID, _SHORT_ID[::-1]), tools=_TOOLS).count(_RESULT) == 2,
+        or (two_calls.count(_RESULT) == 2 and two_calls.count(_ARGUMENTS["probe_key"]) != 1),
         shows_results=shows_results,
         needs_short_ids=shows_results and not text_of(*tool_turn(_LONG_ID), tools=_TOOLS),
         call_syntax=(

@@ -36,7 +36,13 @@ _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 54}
 _GEMMA_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN_TOWER),
-    **dict.fromkeys(["gemma3", "gemma4"], _GEMMA_TOWER),
+    **dict.fromkeys(["gemma3", "gemma4", "mistral3"], _GEMMA_TOWER),
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16},
+}
+_FACTORS = {"short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 3.0, 9.0]}
+LONG_ROPE = {
+    "original_max_position_embeddings": 16,
+    "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.5} | _FACTORS,
 }
 
 
@@ -71,12 +77,23 @@ def test_on_the_reference_back_end(checkpoint):
     check_reference_back_end(checkpoint, load_reference(checkpoint))
 
 
+@pytest.mark.parametrize("tokens", [15, 24])
+def test_long_rope_takes_its_factors_from_max_model_len(tokens, tmp_path):
+    folder = save_tiny_model(tmp_path, "phi3", **FAMILIES["phi3"] | LONG_ROPE)
+    prompt = list(range(3, 240, 10))[:tokens]
+    runner = start_reference(folder, max_model_len=tokens + 1)
+    ours = [score.logprob for score in score_in_one_step(runner, prompt)]
+    expected = reference_logprobs(load_reference(folder), prompt)[range(len(ours)), prompt[1:]]
+    assert ours == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize("family", VISION)
 def test_the_text_model_of_a_multimodal_checkpoint(family, tmp_path):
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    text = TINY_SHAPE | FAMILIES[f"{family}_text"] | {"eos_token_id": 7}
+    kind = "ministral3" if family == "mistral3" else f"{family}_text"
+    text = TINY_SHAPE | FAMILIES[kind] | {"eos_token_id": 7, "model_type": kind}
     config = AutoConfig.for_model(family, text_config=text, vision_config=VISION[family])
     model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
     with torch.no_grad():

@@ -10,7 +10,10 @@ import pytest
 from huggingface_hub import constants
 
 from camshaft import ModelError
+from camshaft.config import build_config
 from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
+from camshaft.frontend.model.loading import find_model
+from tests.support.gguf_models import save_quantized_model
 
 FIRST_COMMIT = "a" * 40
 
@@ -27,7 +30,9 @@ class Hub(BaseHTTPRequestHandler):
             content = {
                 "id": "o/r",
                 "sha": commit,
-                "siblings": [{"rfilename": n} for n in hub.files],
+                "siblings": [
+                    {"rfilename": n, "size": len(hub.contents.get(n, ""))} for n in hub.files
+                ],
             }
         elif name not in hub.files:
             status = 404
@@ -87,3 +92,32 @@ def test_a_repository_without_a_model_is_refused(hub, tmp_path):
     hub.files = ["README.md"]
     with pytest.raises(ModelError, match=r"o/r has no config\.json"):
         open_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architecture": "mamba"}, "architecture is 'mamba'"),
+        ({"*.rope.scaling.type": "dynamic", "*.rope.scaling.factor": 2.0}, "rope_type"),
+        ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer is 'new'"),
+    ],
+)
+def test_a_gguf_file_is_refused_from_its_header(hub, tmp_path, changes, message):
+    def find(**metadata):
+        hub.contents["m-Q8_0.gguf"] = save_quantized_model(
+            tmp_path / "m", ["Q8_0"], **metadata
+        ).read_bytes()
+        return find_model(build_config({"model": "o/r:Q8_0", "download_dir": str(tmp_path)}))
+
+    hub.files = ["m-Q8_0.gguf"]
+    with pytest.raises(ModelError, match=message):
+        find(**changes)
+    assert not list(tmp_path.rglob("*.gguf"))
+    assert find().start.model.weight_files
+
+
+def test_weights_that_are_only_a_pickle_get_advice(hub, tmp_path):
+    hub.files = ["config.json", "modules.json", "pytorch_model.bin"]
+    with pytest.raises(ModelError, match=r"pickle.*SentenceTransformer\(NAME\).save_pretrained"):
+        ModelFiles("o/r", cache_dir=str(tmp_path)).fetch(["model.safetensors"])
+    assert not any(path.endswith(".bin") for path in hub.asked)

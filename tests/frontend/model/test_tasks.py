@@ -10,8 +10,16 @@ import torch
 from camshaft import LLM, ConfigError, ModelError, PoolingParams
 from camshaft.config import build_config
 from camshaft.frontend.model.loading import find_model
-from tests.support.models import edit_json, quick_or_long
+from tests.support.models import (
+    byte_level_tokenizer,
+    edit_json,
+    load_reference,
+    quick_or_long,
+    reference_logprobs,
+    save_tiny_model,
+)
 from tests.support.sentence_models import (
+    ENCODERS,
     TEXTS,
     make_texts,
     reference_scores,
@@ -67,7 +75,9 @@ def test_vectors_equal_sentence_transformers(name, tmp_path):
     assert_close(ours, reference_vectors(model, texts))
 
 
-@pytest.mark.parametrize("family", quick_or_long(["bert", "xlm-roberta"], ["bert"]))
+@pytest.mark.parametrize(
+    "family", quick_or_long(["bert", "xlm-roberta", "mpnet", "modernbert"], ["bert"])
+)
 def test_scores_equal_sentence_transformers(family, tmp_path):
     model, documents = save_body(tmp_path, family, is_reranker=True), [*TEXTS, *make_texts(400)]
     with LLM(model, dtype="float32") as llm:
@@ -75,6 +85,29 @@ def test_scores_equal_sentence_transformers(family, tmp_path):
             ours = scores(llm.score(query, documents, truncate_prompt_tokens=-1))
             assert_close(ours, reference_scores(model, query, documents))
             assert np.ptp(ours) > 0.01
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ENCODERS)
+def test_an_encoder_on_two_ranks_gives_each_text_its_bits_alone(family, tmp_path):
+    model = save_embedder(tmp_path, family)
+    with LLM(model, tensor_parallel_size=2) as llm:
+        ours = vectors(llm.embed(TEXTS))
+        assert ours == [vectors(llm.embed(text))[0] for text in TEXTS]
+    np.testing.assert_allclose(ours, reference_vectors(model, TEXTS), atol=2e-3)
+
+
+def test_vllms_settings_for_qwen3_reranker(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3")
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"]}
+    overrides |= {"classifier_from_token": ["n", "y"], "is_original_qwen3_reranker": True}
+    with LLM(model, hf_overrides=overrides, dtype="float32") as llm:
+        [result] = llm.score("abc", ["def"])
+    logprobs = reference_logprobs(load_reference(model), result.prompt_token_ids)[-1]
+    yes, no = np.exp(logprobs[byte_level_tokenizer().encode("yn").ids])
+    assert result.outputs.score == pytest.approx(yes / (yes + no), abs=1e-4)
+    with pytest.raises(ModelError, match="classifier_from_token"):
+        find(model, hf_overrides=overrides | {"classifier_from_token": ["nope"]})
 
 
 @pytest.mark.parametrize(
@@ -92,6 +125,9 @@ def test_other_ways_to_run_an_encoder(embedder, settings):
     [
         "sentence-transformers/all-MiniLM-L6-v2",
         pytest.param("intfloat/e5-small-v2", marks=pytest.mark.long),
+        pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.long),
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.long),
+        pytest.param("answerdotai/ModernBERT-base", marks=pytest.mark.long),
     ],
 )
 def test_real_embedding_models(name):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import product
 
 import numpy as np
 import psutil
@@ -54,6 +55,12 @@ def join_recurrent_matrices(tensors):
             tensors[f"blk.{layer}.{joined}.weight"] = np.concatenate(parts)
 
 
+def fuse_qkv(tensors):
+    for layer, kind in product(range(2), ("weight", "bias")):
+        parts = [tensors.pop(f"blk.{layer}.attn_{part}.{kind}") for part in "qkv"]
+        tensors[f"blk.{layer}.attn_qkv.{kind}"] = np.concatenate(parts)
+
+
 def name_as_ollama(tensors):
     names = {"ssm_dt.bias": "ssm_dt", "ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}
     for name in list(tensors):
@@ -72,6 +79,7 @@ GEMMA4 = {
     "*.attention.sliding_window": 21,
     "*.attention.sliding_window_pattern": [True, True, False, True, False],
 }
+WINDOW = {"*.attention.sliding_window": 21}
 # The family, the changes to its config, and the metadata that the converter writes for those
 CASES = {
     "llama 3.1": ("llama", {"rope_parameters": LLAMA3_ROTARY}, {"*.rope.freq_base": 500.0}),
@@ -111,6 +119,30 @@ CASES = {
         FAMILIES["gemma4_text with experts"],
         GEMMA4 | {"*.attention.head_count_kv": [2, 2, 1, 2, 1]},
     ),
+    "gemma2": ("gemma2", FAMILIES["gemma2"] | {"query_pre_attn_scalar": 10}, WINDOW),
+    "phi3": ("phi3", FAMILIES["phi3"], WINDOW),
+    "lfm2": (
+        "lfm2",
+        FAMILIES["lfm2"],
+        {
+            "*.attention.head_count_kv": [0, 2, 0],
+            "*.feed_forward_length": 52,
+            "*.rope.freq_base": 1e6,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        FAMILIES["gpt_oss"] | {"swiglu_limit": 7.0},
+        WINDOW | {"*.rope.scaling.factor": 32.0, "*.rope.scaling.original_context_length": 4096},
+    ),
+    "mistral3": (
+        "ministral3",
+        FAMILIES["ministral3"],
+        {"*.rope.freq_base": 100.0, "*.rope.scaling.type": "yarn", "*.rope.scaling.factor": 4.0}
+        | {"*.rope.scaling.original_context_length": 16, "*.rope.scaling.yarn_log_multiplier": 1.0}
+        | {"*.attention.temperature_scale": 0.3},
+    ),
+    "qwen2 with --fuse-qkv": ("qwen2", {}, {}),
     "Ollama's gemma3": (
         "gemma3_text",
         {"num_hidden_layers": 34, "sliding_window": 21}
@@ -134,6 +166,8 @@ def test_each_architecture_matches_transformers(tmp_path, case):
     if family == "gemma4_text":
         extra = {"rope_freqs.weight": np.array([1] * 3 + [1e30] * 9, np.float32)}
     edit = join_recurrent_matrices if "joined" in case else None
+    if "fuse" in case:
+        edit = fuse_qkv
     if "Ollama" in case:
         edit = name_as_ollama
     found = scores_in_process(convert(folder, tmp_path / "tiny.gguf", metadata, extra, edit))

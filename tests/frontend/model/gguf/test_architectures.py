@@ -135,7 +135,7 @@ def test_tensors_that_would_go_unread_are_refused(shape_of, name):
 
 
 def test_rotary_divisors_in_another_type_are_refused(shape_of):
-    with pytest.raises(ModelError, match=r"type of rope_freqs\.weight is 'F16'"):
+    with pytest.raises(ModelError, match=r"type of the rotary factors is 'F16'"):
         shape_of("llama", {}, {"rope_freqs.weight": np.ones(8, np.float16)})
 
 

@@ -36,9 +36,9 @@ def test_a_web_page_in_place_of_the_file(model):
 
 def test_an_unknown_type_is_named(tmp_path, model):
     def add(tensors):
-        tensors["output.weight"] = "IQ2_XXS", np.zeros((261, 66), np.uint8)
+        tensors["output.weight"] = "TQ2_0", np.zeros((261, 66), np.uint8)
 
-    with pytest.raises(ModelError, match=r"type IQ2_XXS \(output.weight\).*Q4_K"):
+    with pytest.raises(ModelError, match=r"type TQ2_0 \(output.weight\).*Q4_K"):
         find(save_quantized_model(tmp_path / "other.gguf", ["Q4_0"], edit=add))
     entry = b"token_embd.weight" + struct.pack("<IQQ", 2, 256, 261)
     model.write_bytes(model.read_bytes().replace(entry + b"\2", entry + b"\xde"))

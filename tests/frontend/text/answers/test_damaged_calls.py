@@ -181,6 +181,12 @@ def spell_calls(syntax, calls, rng):
             return each(
                 lambda name, given: wrapped(before, [name, *spell(given, "gemma")], "<tool_call|>")
             )
+        case "openai":
+            return each(
+                lambda name, given: wrapped(
+                    opener, [name, Marker("<|message|>"), *spell(given, "json")]
+                )
+            )
         case "mistral" if rng.random() < 0.5:
             return each(
                 lambda name, given: wrapped(opener, [name, Marker("[ARGS]"), *spell(given, "json")])
