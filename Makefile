@@ -66,7 +66,7 @@ lowest-check: install
 gpu-compile: install
 	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 90 --types Q8_0 Q4_K Q6_K
 	.venv/bin/python -m tests.gpu.compile_kernels --gpus 80 89 --models llama-8b --types Q4_K
-	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 --models
+	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 --models gpt-oss-20b gemma2-9b lfm2-1.2b mpnet-base
 	.venv/bin/python -m tests.gpu.compile_kernels --gpus 86 --dtypes float16 float32 --models llama-8b --types Q4_K
 
 # These two are offline and install nothing. BIN names an environment with a CUDA build of torch.

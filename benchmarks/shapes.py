@@ -35,5 +35,11 @@ SHAPES = {
         **{"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True},
         **{"sliding_window": 1024, "hidden_size_per_layer_input": 0},
     ),
+    "gpt-oss-20b": shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, **_experts(32, 4, 2880)),
+    "gemma2-9b": shape("gemma2", 256000, 3584, 14336, 42, 16, 8, 256),
+    "lfm2-1.2b": shape(
+        "lfm2", 65536, 2048, 12288, 16, 32, 8, 64, full_attn_idxs=[1, 5, 8, 10, 12, 14]
+    ),
+    "mpnet-base": shape("mpnet", 30527, 768, 3072, 12, 12, 12, 64, max_position_embeddings=514),
     "bert-base": shape("bert", 30522, 768, 3072, 12, 12, 12, 64, max_position_embeddings=512),
 }

@@ -160,7 +160,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     quantization: Annotated[
         Literal["int8", "gguf"] | None,
         _answers(
-            "`int8` rounds the weights to 8 bits as they load. CPU only. GGUF files need nothing."
+            "`int8` rounds the weights to 8 bits as they load. CPU only. "
+            "Quantized checkpoints and GGUF files need nothing."
         ),
     ] = None
     device: Annotated[
@@ -333,6 +334,11 @@ def build_config(settings: Mapping[str, Any], runs_here: bool = True) -> EngineC
     Unless the engine `runs_here`, this machine needn't have its GPUs.
     """
     fields = {field.name: field for field in msgspec.structs.fields(EngineConfig)}
+    if (method := settings.get("quantization")) not in (None, "int8", "gguf"):
+        raise ConfigError(
+            f"quantization can't be {method!r}. Use int8 to quantize while loading. For a model "
+            "that is quantized already, leave it out: its config.json says how."
+        )
     settings = translate_engine_settings(settings)
     refuse_unknown_names(settings, fields, "setting", ConfigError)
     given = {

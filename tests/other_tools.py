@@ -14,13 +14,15 @@ from pydoc_data.topics import topics
 import gguf
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from camshaft import LLM, ModelError, SamplingParams
+from camshaft.protocol.quantization import QuantizedFormat
+from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 from tests.frontend.model.test_families import LONG_ROPE
 from tests.frontend.model.test_tasks import REAL_TEXTS
-from tests.support.gguf_models import write_gguf
 from tests.support.models import (
     FAMILIES,
     REAL_MODEL,
@@ -104,7 +106,7 @@ def test_a_decoder_through_the_converter(case, tmp_path):
             "architectures": ["Gemma4UnifiedForConditionalGeneration"],
             "model_type": "gemma4_unified",
         }
-        text.pop("architectures")
+        del text["architectures"], text["hidden_size_per_layer_input"]
         (source / "config.json").write_text(json.dumps(published | {"text_config": text}))
     flags = ["--fuse-qkv"] if "fused" in case else []
     flags += ["--no-mtp"] if "qwen3_5" in case else []
@@ -116,8 +118,6 @@ def test_a_decoder_through_the_converter(case, tmp_path):
 
 @pytest.mark.parametrize("family", ["nomic_bert", "gemma3_text", "qwen3"])
 def test_a_random_embedder_through_the_converter(family, tmp_path):
-    import torch
-
     dense = [
         {"out_features": size, "bias": False, "activation_function": torch.nn.Identity()}
         for size in (41, 54)
@@ -251,27 +251,34 @@ def test_smollm2_quantized_by_a_formats_own_tool(recipe, tmp_path):
     script = Path(__file__).parent / "support" / "quantize_with_tools.py"
     subprocess.run([PYTHON, script, download(REAL_MODEL), recipe, tmp_path], check=True)
     [config] = (tmp_path / "quantized").rglob("config.json")
-    compare_with_plain(config.parent, load_reference(tmp_path / "plain"))
+    reference = load_reference(tmp_path / "plain")
+    if "NVFP4" in recipe:  # the tool expands it only to bfloat16, which ours must round to
+        files = [str(config.parent / "model.safetensors")]
+        ours = SafetensorsCheckpoint(files, quantized=QuantizedFormat("compressed-tensors"))
+        for name, parameter in reference.named_parameters():
+            if "proj" in name:
+                exact = torch.tensor(ours.read(name, *parameter.shape).dequantize())
+                assert torch.allclose(exact, parameter, rtol=2**-8 + 1e-6, atol=0)
+                parameter.data = exact
+    compare_with_plain(config.parent, reference)
 
 
 def test_smollm2_with_every_iq_type(tmp_path):
     """Only its down matrices have rows that these types' blocks divide."""
-    import torch
-
-    importance = {}
-    flags = []
+    writer = gguf.GGUFWriter(tmp_path / "imatrix.gguf", "llama")
+    flags = ["--imatrix", tmp_path / "imatrix.gguf"]
     for layer, type_name in enumerate(IQ_TYPES * 2, 12):
         name = f"blk.{layer}.ffn_down.weight"
-        importance[f"{name}.in_sum2"] = np.ones((1, 1536), np.float32)
-        importance[f"{name}.counts"] = np.ones((1, 1), np.float32)
+        writer.add_tensor(f"{name}.in_sum2", np.ones((1, 1536), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
         flags += ["--tensor-type", f"blk.{layer}.ffn_down={type_name}"]
-    about = {
-        "general.type": "imatrix",
-        "imatrix.datasets": ["ones"],
-        "imatrix.chunk_count": 1,
-        "imatrix.chunk_size": 1,
-    }
-    flags += ["--imatrix", write_gguf(tmp_path / "imatrix.gguf", "llama", about, importance)]
+    writer.add_array("imatrix.datasets", ["ones"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     files = convert(download(REAL_MODEL), tmp_path / "f32.gguf"), tmp_path / "mixed.gguf"
     subprocess.run([LLAMA_CPP / "build/bin/llama-quantize", *flags, *files, "Q8_0"], check=True)
 

@@ -13,7 +13,11 @@ from tests.support.processes import engine_processes
 from tests.test_one_answer import answers
 
 # The rest differ from Llama only in options that no schedule can touch.
-TESTED = [name for name in FAMILIES if name not in ("llama", "qwen2", "qwen3", "gpt2")]
+TESTED = [
+    name
+    for name in FAMILIES
+    if name not in ("llama", "qwen2", "qwen3", "gpt2", "phi3", "gemma4_unified_text")
+]
 QUICK = "granitemoe", "qwen3_5_moe_text", "gemma4_text"
 COMMON = {"max_tokens": 50, "ignore_eos": True, "logprobs": 2}
 PARAMS = [SamplingParams(seed=n, temperature=n % 2, **COMMON) for n in range(8)]
@@ -35,7 +39,8 @@ def case(request, tmp_path_factory):
     """A model, a rough copy of it, and its answers when each sequence runs alone."""
 
     def blur(model):
-        model.model.norm.weight.mul_(model.model.norm.weight.clone().uniform_(0.5, 1.5))
+        weight = [*model.model.parameters()][-1]  # the last norm's
+        weight.mul_(weight.clone().uniform_(0.5, 1.5))
 
     family = {"family": request.param, **FAMILIES[request.param]}
     model = save_tiny_model(tmp_path_factory.mktemp("model"), **family)

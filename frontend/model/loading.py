@@ -132,6 +132,8 @@ def describe_model(found: FoundModel) -> Card:
     size = sum(each.st_size for each in statuses)
     as_saved = "F16" if source.shape.dtype == "float16" else "BF16"
     as_saved = "F32" if size > 3 * weights else as_saved  # many a config.json names no dtype
+    if quantized := source.shape.quantized:
+        as_saved = f"{quantized.method}-{quantized.bits}bit"
     return Card(
         task=pooling.task if pooling else "generate",
         family=source.shape.model_type,

@@ -29,7 +29,11 @@ from tests.support.stand_in_gpu import StandInGpu
 # Bytes per thread block, by compute capability, from NVIDIA's CUDA programming guide
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 MODELS = ["llama-8b", "llama-1b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "gemma4-31b", "bert-base"]
-LAYERS = {"qwen3.5-35b-a3b": 4, "gemma4-31b": 6}  # enough for each kind. Otherwise 1
+LAYERS = {
+    "qwen3.5-35b-a3b": 4,
+    "gemma4-31b": 6,
+    "lfm2-1.2b": 2,
+}  # enough for each kind. Otherwise 1
 
 
 class Usage(NamedTuple):

@@ -12,7 +12,7 @@ from tests.support.random_checkpoints import (
     start_reference,
     start_runner,
 )
-from tests.support.sentence_models import ENCODER_SHAPE, vectors
+from tests.support.sentence_models import ENCODER_SHAPE, ENCODERS, vectors
 
 QUICK = "llama", "mistral", "qwen2", "gpt2", "granitemoe"
 FEWER_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2}
@@ -32,9 +32,16 @@ def test_prompt_logprobs(family, device, tmp_path):
     assert ours == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("mode", ["CLS", "MEAN"])
-def test_an_encoders_vectors(mode, device, tmp_path):
-    model = save_random_model(tmp_path, "bert", **ENCODER_SHAPE)
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("bert", "CLS"),
+        ("bert", "MEAN"),
+        *(pytest.param(name, "MEAN", marks=pytest.mark.long) for name in ("mpnet", "modernbert")),
+    ],
+)
+def test_an_encoders_vectors(family, mode, device, tmp_path):
+    model = save_random_model(tmp_path, family, **ENCODER_SHAPE | ENCODERS.get(family, {}))
     settings = {"pooler_config": {"pooling_type": mode}, "max_num_seqs": 3, "max_model_len": 48}
     cuda = start_runner(model, backend="cuda", device=device, **settings)
     inputs = [list(range(3, 240, stride)) for stride in (6, 300, 14)]

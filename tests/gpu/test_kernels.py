@@ -25,7 +25,7 @@ from camshaft.workers.backends.cuda.sampler import SamplingPlan, sample
 from camshaft.workers.backends.cuda.tables import DeviceTables
 from camshaft.workers.backends.cuda.tiles import Tiles
 from camshaft.workers.backends.cuda.transfers import allocate_host_tier, upload
-from camshaft.workers.backends.interface import Activation, Attention, Experts, Norm
+from camshaft.workers.backends.interface import UNLIMITED, Activation, Attention, Experts, Norm
 from camshaft.workers.backends.reference import ReferenceBackend
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
@@ -142,10 +142,17 @@ def test_attention_over_chunks_decodes_and_drafts(device, dtype, shape, window, 
         qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim).to(cuda.dtype)
         turns = positions[:, None] * torch.linspace(1, 0, dim // 3)
         angles = 1.1 * torch.cat([turns.cos(), turns.sin()], 1) if extras else None
-        how = Attention(1, heads, kv_heads, dim, 0.1, window, True, *norms, extras)
+        how = Attention(1, heads, kv_heads, dim, 0.1, window or UNLIMITED, 0, True, *norms, extras)
         on_device = how._replace(
             query_norm=moved(norms[0], device), key_norm=moved(norms[1], device)
         )
+        if extras:
+            scores = {"query_growth": 0.2, "growth_period": 9, "score_cap": 2.0, "bias_origin": 320}
+            tensors = {"sinks": torch.randn(heads), "bias": torch.randn(heads * 640)}
+            how = how._replace(**scores, **tensors)
+            on_device = on_device._replace(
+                **scores, **{name: its.to(device) for name, its in tensors.items()}
+            )
         reference.batch, ours = attend(cuda, spans, qkv, angles, on_device, graph_rows)
         assert_close(ours, reference.attend(qkv.float(), angles, how), dtype)
         assert (cuda.inputs["splits 0"].max() > 1) == (programs > 1)
@@ -196,10 +203,10 @@ def test_experts(device, dtype, rows):
 @pytest.mark.parametrize("type_name", [*QUANTIZED_TYPES, *SAFETENSORS_TYPES])
 def test_a_quantized_matrix_stays_packed_and_keeps_the_files_values(device, type_name):
     cuda, _ = backends(device, "float32")
-    stored = random_matrix(type_name, 19, 480 if type_name[-2:] in ("_0", "_1") else 512)
+    stored = random_matrix(type_name, 24, 480 if type_name[-2:] in ("_0", "_1") else 512)
     matrix = cuda.load_matrix([stored])
-    assert matrix.parts[0].rows.nbytes <= 1.1 * 19 * 512 * stored.scheme.bytes_per_weight
-    rows = look_up(torch.arange(19, dtype=torch.int32, device=device), matrix, torch.float32)
+    assert matrix.parts[0].rows.nbytes <= 1.1 * 24 * 512 * stored.scheme.bytes_per_weight
+    rows = look_up(torch.arange(24, dtype=torch.int32, device=device), matrix, torch.float32)
     np.testing.assert_allclose(rows.cpu(), stored.dequantize(), rtol=0, atol=1e-7)
     [(packed, _, (inputs, _, scheme, _), _)] = matrix.parts
     plainly = unpack(packed, scheme, inputs)[:, : rows.shape[1]]

@@ -22,6 +22,7 @@ _NAMES = {
 
 def describe(given: Fields) -> Description:
     given.setdefault("max_position_embeddings", 8192)
+    given.pop("num_key_value_heads", None)  # as transformers does
 
     def attention(layer_type: str, theta: float) -> Description:
         options = given.get("rope_parameters", {}).get(layer_type, {})

@@ -29,7 +29,7 @@ def read_format(config: Fields, has_experts: bool) -> QuantizedFormat | None:
     if not given:
         return None
     readers: dict[str, Callable[[Fields], QuantizedFormat | None]] = {
-        **{"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "fp8": _fp8},
+        **{"awq": _awq, "gptq": _gptq, "auto-round": _auto_round, "fp8": _fp8, "fbgemm_fp8": _fp8},
         **{"compressed-tensors": _compressed_tensors, "modelopt": _modelopt},
         "mxfp4": lambda given: QuantizedFormat("mxfp4", bits=4),
     }
@@ -79,8 +79,12 @@ def _fp8(given: Fields) -> QuantizedFormat:
 
 
 def _modelopt(given: Fields) -> QuantizedFormat:
-    check_value("quant_algo", given.get("quant_algo"), _MODELOPT_BITS)
-    return QuantizedFormat("modelopt", _MODELOPT_BITS[given["quant_algo"]])
+    is_mixed = given.get("quant_algo") == "MIXED_PRECISION"
+    layers = given.get("quantized_layers", {}).values() if is_mixed else [given]
+    for layer in layers:
+        check_value("quant_algo", layer.get("quant_algo"), _MODELOPT_BITS)
+    bits = min((_MODELOPT_BITS[layer["quant_algo"]] for layer in layers), default=8)
+    return QuantizedFormat("modelopt", bits)
 
 
 def _compressed_tensors(given: Fields) -> QuantizedFormat | None:

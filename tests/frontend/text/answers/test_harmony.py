@@ -32,7 +32,7 @@ TEMPLATE = """\
 {%- for message in messages %}
     {%- for call in message.tool_calls or [] %}
         {{- '<|start|>assistant to=functions.' + call.function.name }}
-        {{- '<|channel|>commentary json<|message|>' + call.function.arguments | tojson + '<|call|>' }}
+        {{- '<|channel|>commentary json<|message|>' + call.function.arguments | tojson }}<|call|>
     {%- else %}
         {{- '<|start|>' + message.role + '<|message|>' + message.content + '<|end|>' }}
     {%- endfor %}

@@ -44,14 +44,19 @@ def convolve(
         for back in tl.static_range(RING_LENGTH):
             position = tl.load(positions + row) - back
             in_ring = states + (position + RING_LENGTH) % RING_LENGTH * CHANNELS + columns
-            in_step = inside & (back <= rows_before)
-            earlier = projected + (row - back) * 3 * CHANNELS + columns
-            x = tl.load(earlier, in_step, 0.0).to(tl.float32)
-            x *= tl.load(earlier + 2 * CHANNELS, in_step, 0.0).to(tl.float32)
-            x += tl.load(in_ring + source * STATE_SIZE, inside & ~in_step & (position >= 0), 0.0)
+            if rows_before >= back:
+                earlier = projected + (row - back) * 3 * CHANNELS + columns
+                x = tl.load(earlier, inside, 0.0).to(tl.float32)
+                x *= tl.load(earlier + 2 * CHANNELS, inside, 0.0).to(tl.float32)
+            else:
+                x = tl.where(
+                    position >= 0, tl.load(in_ring + source * STATE_SIZE, inside, 0.0), 0.0
+                )
             if back < TAPS:
                 total += x * tl.load(weights + (TAPS - 1 - back) * CHANNELS + columns, inside, 0.0)
-            tl.store(in_ring + updated * STATE_SIZE, x, inside & is_last)
-            tl.store(in_ring + snapshot * STATE_SIZE, x, inside & (snapshot >= 0))
+            if is_last:
+                tl.store(in_ring + updated * STATE_SIZE, x, inside)
+            if snapshot >= 0:
+                tl.store(in_ring + snapshot * STATE_SIZE, x, inside)
         gates = tl.load(projected + (3 * row + 1) * CHANNELS + columns, inside, 0.0)
         tl.store(target + row * CHANNELS + columns, total * gates.to(tl.float32), inside)
