@@ -24,6 +24,7 @@ CallSyntaxName = Literal[
 ]
 BULK_PRIORITY = 10
 CPU_STEP_ROWS = 256
+DEFAULT_MAX_IMAGES = 999
 DAEMON_KV_DISK_BYTES = 16 << 30
 
 Count = Annotated[int, Meta(ge=1, le=2**24)]
@@ -145,6 +146,31 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     tool_call_parser: Annotated[
         CallSyntaxName | None,
         _answers("How the model writes tool calls. Default: detected from the chat template."),
+    ] = None
+    language_model_only: Annotated[
+        bool, _answers("Takes no [images](images.md), and doesn't load a vision model's tower.")
+    ] = False
+    mmproj: Annotated[
+        str | None, _files("The file of a GGUF model's vision tower. Default: the one beside it.")
+    ] = None
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None,
+        _answers('The most images in a prompt: `{"image": 999}`. 0 is `language_model_only`.'),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        _answers('Overrides how images are resized, such as `{"max_pixels": 1000000}`.'),
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        float,
+        Meta(ge=0, le=2**20),
+        _timing("GiB for resized images, and as much in each worker for the tower's results."),
+    ] = 0.25
+    allowed_media_domains: Annotated[
+        list[str] | None, _timing("The hosts from which an image's URL is fetched. Default: none.")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, _timing("The folder under which a `file://` image is read. Default: none.")
     ] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
@@ -316,6 +342,19 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def token_budget(self) -> int:
         return self.max_num_scheduled_tokens or self.max_num_batched_tokens
+
+    @property
+    def max_images(self) -> int:
+        limit = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        if isinstance(limit, dict):  # vLLM's longer form, whose other fields only guide profiling
+            limit = limit.get("count", DEFAULT_MAX_IMAGES)
+        if type(limit) is not int or limit < 0:
+            raise ConfigError(f"limit_mm_per_prompt's image can't be {limit!r}. Give a number.")
+        return 0 if self.language_model_only else limit
+
+    @property
+    def image_cache_bytes(self) -> int:
+        return int(self.mm_processor_cache_gb * 2**30)
 
     @property
     def max_drafts(self) -> int:

@@ -38,7 +38,6 @@ def _refused_switches(names: str, note: str) -> Missing:
     return Missing(names, note, (False,), are_switches=True)
 
 
-_TEXT_ONLY = "Camshaft takes only text."
 _NO_CODE = "Camshaft never runs code that comes with a model."
 _OWN_KERNELS = "Camshaft chooses its own kernels. enforce_eager turns CUDA graphs off."
 _NO_LORA = "There are no LoRA adapters. Merge the adapter into the model first."
@@ -66,11 +65,6 @@ ENGINE_SETTINGS = [
         "safetensors_load_strategy max_parallel_loading_workers",
         "Each worker reads its own part of the weights.",
     ),
-    _no_effect(
-        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb allowed_local_media_path",
-        _TEXT_ONLY,
-    ),
-    _no_effect_switches("language_model_only", _TEXT_ONLY),
     _refused("tokenizer_mode", "Camshaft reads tokenizer.json.", ("auto", "hf")),
     _refused("config_format", "Camshaft reads Hugging Face's config.json.", ("auto", "hf")),
     _refused("model_impl", "Camshaft has its own model code.", ("auto", "vllm")),

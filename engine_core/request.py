@@ -1,12 +1,14 @@
 """A request as the scheduler sees it, and the lease that it holds while it runs."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from hashlib import sha256
+from operator import attrgetter
 
 from camshaft.engine_core.acceptance import Acceptance
 from camshaft.engine_core.shares import Share
-from camshaft.protocol.messages import Ending, GrammarCost, RequestStats, Task, Tenant
+from camshaft.protocol.messages import Ending, GrammarCost, Picture, RequestStats, Task, Tenant
 from camshaft.protocol.steps import Snapshot
 
 
@@ -31,6 +33,7 @@ class Request:
     block_size: int
     is_streamed: bool
     cache_salt: bytes = b""
+    pictures: list[Picture] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.
     resume_points: set[int] = field(default_factory=set)
@@ -87,8 +90,18 @@ class Request:
             first = len(hashes) * self.block_size
             tokens = array("i", self.tokens[first : first + self.block_size])
             parent = hashes[-1] if hashes else self.cache_salt
-            hashes.append(sha256(parent + tokens.tobytes()).digest())
+            content = parent + tokens.tobytes()
+            position = first
+            while (picture := self.picture_from(position)) and picture.start < first + len(tokens):
+                content += picture.digest + picture.start.to_bytes(4)
+                position = picture.end
+            hashes.append(sha256(content).digest())
         return hashes[logical]
+
+    def picture_from(self, position: int) -> Picture | None:
+        """The picture that has this position, or else the next one."""
+        index = bisect_right(self.pictures, position, key=attrgetter("end"))
+        return self.pictures[index] if index < len(self.pictures) else None
 
     def charge_prompt(self, cached_tokens: int) -> None:
         """Charge the tenant for the prompt, only once: a preemption isn't the tenant's fault."""
@@ -132,6 +145,8 @@ class Lease:
     blocks_sent: int = 0  # leading blocks that the workers know of
     offered_drafts: int = 0  # by its latest result, if the drafter makes offers
     snapshots: list[list[Snapshot]] = field(default_factory=list)  # for each step in flight
+    encoded_picture: Picture | None = None  # the one whose features the workers hold for it
+    pixels_sent: int = 0  # bytes, of the picture that is being encoded
     # Both follow from the fields above. They are stored because every step reads them.
     is_prefilling: bool = field(init=False)
     pass_key: tuple[int, bool, int] = field(init=False)
@@ -163,6 +178,15 @@ class Lease:
         return (
             is_aligned and self.confirmed + self.request.block_size <= self.request.reusable_tokens
         )
+
+    def next_to_encode(self) -> Picture | None:
+        """The picture at which the prompt must stop until the tower has encoded it."""
+        encoded = self.encoded_picture
+        return self.request.picture_from(max(self.planned, encoded.end if encoded else 0))
+
+    def waits_for_tower(self) -> bool:
+        picture = self.next_to_encode()
+        return picture is not None and picture.start <= self.planned and not self.waits_for_disk
 
     def wanted_tokens(self) -> int:
         """The number of tokens that are known but not yet planned. As in vLLM, a decode is 1."""

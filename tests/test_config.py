@@ -21,7 +21,7 @@ from tests.support.processes import CHECKOUT
         ({"scheduling_policy": "lifo"}, "Use one of: fcfs, priority"),
         ({"gpu_memory_utilization": float("nan")}, "gpu_memory_utilization"),
         ({"max_num_scheduled_tokens": 9, "max_num_batched_tokens": 8}, "Lower the first"),
-        ({"quantization": "awq"}, "Use one of: gguf, int8"),
+        ({"quantization": "awq"}, "leave it out: its config.json says how"),
         ({"kv_cache_dtype": "fp8"}, "Use one of: auto, float16, int8"),
         ({"quantization": "int8", "backend": "reference"}, "only on the CPU back end"),
         ({"kv_cache_dtype": "float16", "backend": "reference"}, "only on the CPU back end"),

@@ -73,7 +73,9 @@ class CacheLayout:
                 group = min(candidates, key=filled.__getitem__)
                 self.kv[layer] = KvPlace(group, filled[group])
                 filled[group] += kv_size(kv.heads, kv.head_dim)
-        if shape.is_encoder:  # nothing reads a layer's KV later, so the next layer overwrites it
+        if (
+            shape.is_encoder and self.kv
+        ):  # nothing reads a layer's KV later, so the next overwrites it
             filled = [filled[0] // len(self.kv)]
             self.kv = dict.fromkeys(self.kv, KvPlace(0, 0))
         self.token_size = max(*filled, 1)  # one token's KV in one block

@@ -2,6 +2,7 @@
 
 from camshaft.config import EngineConfig
 from camshaft.protocol.messages import ModelSource, Start
+from camshaft.protocol.model_config import ModelConfig
 from camshaft.workers.backends.interface import Backend, Model
 from camshaft.workers.cache_layout import choose_groups
 from camshaft.workers.models.loader import Loader
@@ -15,12 +16,22 @@ from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 
 def load_backend(start: Start, source: ModelSource, communicator: Communicator) -> Backend:
     """Create a back end and load `source` onto it: `start`'s model, or its draft model."""
-    config = start.config
     shapes = [each.shape for each in (start.model, start.draft_model) if each]
-    groups = choose_groups(shapes, config.block_size)
-    backend = _import_backend(config.backend)(config, source.shape, communicator, groups)
-    backend.model = build_model(Loader(_open_checkpoint(config, source), backend))
+    backend, load = open_model(start.config, source, shapes, communicator)
+    backend.model = build_model(load)
     return backend
+
+
+def open_model(
+    config: EngineConfig,
+    source: ModelSource,
+    sharing: list[ModelConfig],
+    communicator: Communicator,
+) -> tuple[Backend, Loader]:
+    """Create an empty back end, and a loader for it. The models in `sharing` share block ids."""
+    groups = choose_groups(sharing, config.block_size)
+    backend = _import_backend(config.backend)(config, source.shape, communicator, groups)
+    return backend, Loader(_open_checkpoint(config, source), backend)
 
 
 def build_model(load: Loader) -> Model:

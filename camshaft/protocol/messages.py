@@ -87,6 +87,24 @@ class Sampling(Struct, frozen=True, tag=True):
 Task = Sampling | Pooling
 
 
+class Picture(Struct, frozen=True):
+    """Pixels whose features replace a span of a prompt's embeddings. See `tower_config.py`."""
+
+    start: int  # the position of its first token. The prompt goes on after its last
+    rows: int  # of tokens
+    columns: int
+    digest: bytes  # of its size, its pixels and the request's cache salt
+    pixels: bytes  # [y, x, RGB]
+    is_indivisible: bool = False  # its tokens see each other, so no chunk may end among them
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    def without_pixels(self) -> "Picture":
+        return replace(self, pixels=b"")
+
+
 class TokenScore(Struct, array_like=True, gc=False):
     """The logprob of the token at one position, and the likeliest tokens there."""
 
@@ -119,6 +137,12 @@ class Start(Struct, tag=True):
     # on demand has such requests from its first start.
     is_restart: bool = False
     suppressed_token_ids: list[int] = []  # no request samples these
+    tower: ModelSource | None = None
+
+    @property
+    def sources(self) -> list[ModelSource]:
+        """All models whose weights the workers load."""
+        return [each for each in (self.model, self.draft_model, self.tower) if each]
 
 
 class Tenant(Struct, frozen=True, array_like=True):
@@ -148,6 +172,7 @@ class AddRequest(Struct, tag=True):
     tenant: Tenant = Tenant()
     grammar_cost: GrammarCost | None = None
     cache_salt: bytes = b""
+    pictures: list[Picture] = []
     is_streamed: bool = False  # the caller takes its tokens as they come
     is_sibling: bool = False  # see `shrink_to_sibling`
     # The rest is for a request that is sent again after a restart.
@@ -162,12 +187,14 @@ class AddRequest(Struct, tag=True):
         """
         self.is_sibling = True
         self.token_ids = []
+        self.pictures = []
         self.task = replace(self.task, **_SHARED_BY_SIBLINGS)
 
     def restore_from_sibling(self, previous: "AddRequest") -> None:
         """Undo `shrink_to_sibling`, given the request that was sent before this one."""
         shared = {name: getattr(previous.task, name) for name in _SHARED_BY_SIBLINGS}
         self.token_ids = previous.token_ids
+        self.pictures = previous.pictures
         self.task = replace(self.task, **shared)
 
 

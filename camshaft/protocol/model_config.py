@@ -16,6 +16,7 @@ from camshaft.errors import ConfigError
 from camshaft.protocol.quantization import QuantizedFormat
 from camshaft.protocol.sharding import Shard
 from camshaft.protocol.tensor_names import TensorNames
+from camshaft.protocol.tower_config import NormKind, PictureConfig, TowerConfig
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -40,11 +41,14 @@ class StateSpec(NamedTuple):
 
 class RotaryConfig(msgspec.Struct, frozen=True):
     rope_theta: Positive = 10000.0
-    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional", "axial"] = "default"
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Size = 8192
     frequency_divisors: tuple[Positive, ...] = ()  # LongRoPE's, or a GGUF file's rope_freqs
+    # For each frequency, the coordinate that turns it: 0 for time, 1 for y and 2 for x. In text
+    # all three are equal. Under "axial", y and x each have the frequencies of half a head.
+    axes: tuple[int, ...] = ()
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -263,7 +267,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     tie_word_embeddings: bool = False
     tensor_names: TensorNames = TensorNames()
 
-    norm: Literal["rms", "rms_plus_one", "layer", "layer_without_bias"] = "rms"
+    norm: NormKind = "rms"
     rms_norm_eps: float = 1e-6
     activation: Literal["silu", "gelu_tanh", "gelu"] = "silu"
     qkv_bias: bool = False
@@ -283,6 +287,9 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     has_first_norm: bool = True  # the first layer's mixer may do with the embedding's norm
     type_vocab_size: Size = 1  # segments: a reranker's document may be in the second
     first_position: Annotated[int, msgspec.Meta(ge=0)] = 0  # the position table's first used row
+
+    tower: TowerConfig | None = None  # with one, the model is a vision tower
+    pictures: PictureConfig | None = None  # with one, it takes a tower's features
 
     @property
     def vector_size(self) -> int:
@@ -312,14 +319,15 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
         for layer in self.layers:
             vectors += layer.mixer.count_vectors(shard)
             vectors += (3 if self.tensor_names.gate else 2) * layer.feed_forward.inner_size(shard)
-        return self.hidden_size * vectors + vocabulary * inputs
+        around_layers = self.tower.count_weights(self.hidden_size) if self.tower else 0
+        return self.hidden_size * vectors + vocabulary * inputs + around_layers
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a `tensor_parallel_size` that would leave a rank with an empty slice."""
-        limits = [(self.vocab_size, "tokens in its vocabulary")]
+        limits = [] if self.tower else [(self.vocab_size, "tokens in its vocabulary")]
         for layer in self.layers:
             limits += [layer.mixer.split_limit(), layer.feed_forward.split_limit()]
-        most, what = min(limits)
+        most, what = min(limits, default=(ranks, ""))
         if ranks > most:
             raise ConfigError(
                 f"tensor_parallel_size is {ranks}, but the model has {most} {what} and can be "

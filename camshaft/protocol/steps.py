@@ -9,6 +9,7 @@ from msgspec import Struct
 from camshaft.protocol.messages import (
     CompileGrammar,
     GrammarCompiled,
+    Picture,
     Ready,
     Start,
     Task,
@@ -64,6 +65,16 @@ class Admission(Struct):
     computed: int  # leading tokens whose KV is already in its blocks
     scored: int  # prompt logprobs are wanted only from this position on
     task: Task
+    pictures: list[Picture] = []  # without their pixels
+
+
+class TowerWork(Struct):
+    """An order to go on encoding one of a request's pictures. Workers track how far it has got."""
+
+    slot: int
+    digest: bytes
+    pixels: bytes  # the next of them, until all have been sent
+    seconds: float  # stop after about this long
 
 
 class Step(Struct, tag=True):
@@ -88,6 +99,7 @@ class Step(Struct, tag=True):
     cancelled_transfer: int = 0  # a transfer that must leave the caches alone from now on
     retired_blocks: list[int] = []  # their memory goes back to the system. Such a step has no rows
     is_eager: bool = False  # it is long: use no CUDA graph, so that it can be interrupted
+    tower_work: TowerWork | None = None  # done before the rows, of which there may be none
 
 
 class StepResult(Struct, tag=True):
@@ -97,10 +109,11 @@ class StepResult(Struct, tag=True):
     scores: dict[int, list[TokenScore]] = {}  # by index in the step, where logprobs were asked for
     prompt_scores: dict[int, list[TokenScore]] = {}
     num_drafts: list[int] = []  # the drafter may make fewer than the step allowed
-    seconds: float = 0.0  # the step's time, without draft_seconds
+    seconds: float = 0.0  # the step's time, without draft_seconds and the tower's
     draft_seconds: float = 0.0  # the drafter's time for each request's second and later drafts
     vectors: dict[int, bytes] = {}  # by index in the step, where a `Pooling` task has finished
     offered_drafts: dict[int, int] = {}  # by index in the step: see `Drafting.makes_offers`
+    has_encoded_picture: bool = False  # the step's `tower_work` has finished its picture
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 

@@ -67,8 +67,8 @@ class TensorNames(msgspec.Struct, frozen=True):
     experts_gate: tuple[str, ...] = ("mlp.experts.{}.gate_proj.weight",)
     experts_up: tuple[str, ...] = ("mlp.experts.{}.up_proj.weight",)
     experts_down: tuple[str, ...] = ("mlp.experts.down_proj", "mlp.experts.{}.down_proj.weight")
-    # Stacks of experts are [experts, inputs, outputs], and their gates alternate with their ups.
-    experts_are_transposed: bool = False
+    experts_are_transposed: bool = False  # their stacks are [experts, inputs, outputs]
+    gates_alternate: bool = False  # with the ups, where one tensor has both
     shared_gate: str | None = None
     router_norm: str | None = None  # full name
     expert_scales: str | None = None  # full name

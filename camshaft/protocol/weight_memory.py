@@ -14,10 +14,10 @@ _WITH_SCALES = 1.1
 
 
 def weight_bytes_by_rank(start: Start) -> list[int]:
-    """The bytes of weights on each rank, including the draft model's."""
+    """The bytes of weights on each rank, including the draft model's and the tower's."""
     config = start.config
     totals = [0] * start.config.tensor_parallel_size
-    for source in filter(None, [start.model, start.draft_model]):
+    for source in start.sources:
         for rank in range(len(totals)):
             weights = source.shape.count_weights(Shard(rank, len(totals)))
             totals[rank] += int(weights * _bytes_per_weight(config, source))
@@ -55,7 +55,7 @@ def _bytes_per_weight(config: EngineConfig, source: ModelSource) -> float:
             for t, n in zip(tensors, counts, strict=True)
         )
         stored = sum(sizes) / sum(counts)
-    elif quantized := source.shape.quantized:
+    elif (quantized := source.shape.quantized) and not source.shape.tower:
         stored += _quantized_share(source.shape) * (_WITH_SCALES * quantized.bits / 8 - floats)
     if config.backend == "cuda":
         return stored if stored < 2 else expanded

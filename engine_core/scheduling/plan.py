@@ -3,12 +3,15 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 from operator import add, attrgetter
+from typing import NamedTuple
 
 from camshaft.engine_core.request import Lease, Request
 from camshaft.engine_core.scheduling.policies.pacing import Pace
 from camshaft.engine_core.scheduling.policies.step_cost import Work
-from camshaft.protocol.messages import RequestStats
-from camshaft.protocol.steps import Admission, Step
+from camshaft.protocol.messages import Picture, RequestStats
+from camshaft.protocol.steps import Admission, Step, TowerWork
+
+_PIXEL_BYTES_IN_STEP = 1 << 20  # a worker can't be interrupted while it reads a step
 
 
 @dataclass(slots=True)
@@ -38,6 +41,14 @@ class Budget:
         self.rows -= tokens + requests * self.extra_rows
 
 
+class TowerGrant(NamedTuple):
+    """A step's time for encoding the picture that a lease waits for."""
+
+    lease: Lease
+    picture: Picture
+    seconds: float
+
+
 class Plan:
     priority: int  # that of the step's most urgent requests, its *leaders*
     # Set by `seal`
@@ -56,6 +67,7 @@ class Plan:
         self.cursor = 0  # the next lease of `order` to visit
         self.tokens: dict[Lease, int] = {}
         self.drafts: dict[Lease, int] = {}
+        self.tower: TowerGrant | None = None
         self.preempted: set[Request] = set()
         self.pace: Pace | None = None
         self.admitting = True  # false once a waiting request has failed to get in
@@ -95,11 +107,37 @@ class Plan:
         room = self.budget.room_for_more() if granted else self.budget.room()
         tokens = min(min(lease.wanted_tokens(), self.chunk_limit) - granted, room)
         tokens = tokens if limit is None else min(tokens, limit)
+        position = lease.planned + granted
+        if lease.request.pictures and (picture := lease.next_to_encode()):
+            tokens = min(tokens, picture.start - position)
         if self.pace and tokens > 0:
             if self.has_riders and not granted:
                 self.pace.set_aside(lease.grammar_seconds())
-            return self.pace.fit(lease.planned + granted, tokens)
+            tokens = self.pace.fit(position, tokens)
+        picture = lease.encoded_picture
+        if picture and picture.is_indivisible and 0 < tokens < picture.end - position:
+            # A leader may overrun the pace for it, as for its smallest chunk.
+            fits = picture.end - position <= min(room, limit or room) and not self.has_riders
+            return picture.end - position if fits else 0
         return tokens
+
+    def offer_tower(self, limit: int | None) -> int:
+        """The number of prompt tokens whose time the tower may have instead.
+
+        It never rides along, because its smallest piece of work is too long for that.
+        """
+        tokens = min(self.budget.room(), limit or self.budget.tokens, self.chunk_limit or 0)
+        if self.tower or self.has_riders or tokens <= 0:
+            return 0
+        return self.pace.fit(0, tokens) if self.pace else tokens
+
+    def grant_tower(self, lease: Lease, tokens: int, seconds: float) -> None:
+        picture = lease.next_to_encode()
+        assert picture
+        self.tower = TowerGrant(lease, picture, seconds)
+        self.budget.charge(tokens, requests=0)
+        if self.pace:
+            self.pace.charge(0, tokens)
 
     def _offer_whole(self, lease: Lease, limit: int | None) -> int:
         """Offer a whole input or nothing. The first ignores the pace, or it might never run."""
@@ -150,6 +188,8 @@ class Plan:
         del self.order[index]
         if index < self.cursor:  # later leases have moved down by one
             self.cursor -= 1
+        if self.tower and self.tower.lease is victim:
+            self.tower = None
         if victim in self.tokens:
             refund = self.tokens.pop(victim) + self.drafts.pop(victim, 0)
             self.budget.charge(-refund, requests=-1)
@@ -172,9 +212,15 @@ class Plan:
             lease.planned += rows
             if lease.is_prefilling:  # this step may have finished its prefill
                 lease.update_pass_key()
+        if self.tower:
+            _add_tower_work(self.tower, step, self.now)
+
+    def leases(self) -> list[Lease]:
+        """Every lease that the step works for."""
+        return [*self.tokens, self.tower.lease] if self.tower else list(self.tokens)
 
     def undo(self) -> None:
-        """Roll back an interrupted step. Workers keep its admissions and blocks, so those stand."""
+        """Roll back an interrupted step. Workers keep its admissions, blocks and pixels."""
         for lease, rows in zip(self.tokens, self.rows, strict=True):
             lease.planned -= rows
             lease.update_pass_key()
@@ -193,6 +239,7 @@ def _add_admission(lease: Lease, step: Step, now: float) -> None:
             computed=lease.planned,
             scored=request.scored,
             task=request.task,
+            pictures=[each.without_pixels() for each in request.pictures],
         )
     )
 
@@ -203,3 +250,12 @@ def _add_new_blocks(lease: Lease, step: Step) -> None:
     step.block_indexes += range(sent, len(lease.blocks))
     step.block_ids += lease.blocks[sent:]
     lease.blocks_sent = len(lease.blocks)
+
+
+def _add_tower_work(grant: TowerGrant, step: Step, now: float) -> None:
+    lease, picture, seconds = grant
+    if not lease.has_started:
+        _add_admission(lease, step, now)
+    pixels = picture.pixels[lease.pixels_sent : lease.pixels_sent + _PIXEL_BYTES_IN_STEP]
+    lease.pixels_sent += len(pixels)
+    step.tower_work = TowerWork(lease.slot, picture.digest, pixels, seconds)

@@ -37,6 +37,8 @@ class Planner:
             self._advance_prefills(plan, priority)
             if self.drafting.max_drafts and not plan.has_riders:
                 self._grant_drafts(plan, list(islice(plan.tokens, more_urgent, None)))
+            if plan.tower:  # its time isn't predicted, so no rider is known to fit beside it
+                return
 
     def requeue(self, victim: Lease) -> None:
         """Put a request that is about to be paused or evicted back in the waiting queue."""
@@ -117,11 +119,30 @@ class Planner:
 
     def _grant(self, plan: Plan, lease: Lease, limit: int | None = None) -> int:
         """Give a lease as many tokens as it can have, with their blocks. Returns how many."""
+        if lease.request.pictures and lease.waits_for_tower():
+            return self._grant_tower(plan, lease, limit)
         tokens = plan.offer(lease, limit)
         end = lease.planned + plan.tokens.get(lease, 0) + tokens
         if tokens <= 0 or not self._grow_or_evict(plan, lease, end):
             return 0
         plan.grant(lease, tokens)
+        return tokens
+
+    def _grant_tower(self, plan: Plan, lease: Lease, limit: int | None) -> int:
+        """Spend a prompt's turn on encoding a picture. Returns the tokens that this counts as.
+
+        If an equal's picture is half done, that comes first. The tower keeps the KV of only one, so
+        two that took turns could both get nowhere.
+        """
+        if not (tokens := plan.offer_tower(limit)):
+            return 0
+        priority = lease.request.priority
+        begun = (
+            each
+            for each in plan.order
+            if each.pixels_sent and each.request.priority == priority and each.waits_for_tower()
+        )
+        plan.grant_tower(next(begun, lease), tokens, self.pacer.seconds_for_tower(tokens))
         return tokens
 
     def _grow_or_evict(self, plan: Plan, lease: Lease, end: int) -> bool:

@@ -105,6 +105,7 @@ class Scheduler:
             block_size=self.config.block_size,
             is_streamed=message.is_streamed,
             cache_salt=message.cache_salt,
+            pictures=message.pictures,
         )
         if isinstance(task, Sampling):
             request.max_length = min(prompt_length + task.max_tokens, self.ready.max_model_len)
@@ -122,7 +123,7 @@ class Scheduler:
         return [self._fail(shed, "queue_full" if shed is request else "shed")]
 
     def ids_in_flight(self) -> list[int]:
-        return list({lease.request.id: None for plan in self.in_flight for lease in plan.tokens})
+        return list({lease.request.id: None for plan in self.in_flight for lease in plan.leases()})
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
@@ -184,13 +185,13 @@ class Scheduler:
         chunk_limit = config.long_prefill_token_threshold or budget.tokens
         plan = Plan(running, budget, chunk_limit if self.ready.groups.keeps_tokens else None, now)
         self.planner.fill(plan)
-        if not plan.tokens:
+        if not plan.tokens and not plan.tower:
             return None
         if first := self.waiting.first():
             plan.passed_over = first.sort_key
         plan.seal(next(self._step_ids))
         # Decodes keep their graph: while one runs, the host is free to prepare the next step.
-        if self.ready.graphs.most_rows and max(plan.step.num_tokens) > 1:
+        if self.ready.graphs.most_rows and max(plan.step.num_tokens, default=0) > 1:
             plan.step.is_eager = self.cost.hides_launches(Work.of(plan.computed, plan.rows))
         if self._states:
             self._states.assign(plan.step, plan.tokens, plan.rows)
@@ -245,7 +246,7 @@ class Scheduler:
         assert result.id == plan.step.id
         if not self.in_flight:
             self._interrupting = False
-        if not plan.tokens:  # it only retired blocks
+        if plan.step.retired_blocks:
             return []
         self._pacer.observe(plan.priority, result)
         if result.interrupted:
@@ -253,6 +254,14 @@ class Scheduler:
             for lease in plan.tokens:
                 if self._states and lease.request.lease is lease:
                     self._states.drop_in_flight(lease)  # all later steps are dropped too
+            return []
+        if plan.tower:
+            lease, picture, _ = plan.tower
+            lease.request.last_served = max(lease.request.last_served, plan.now)
+            if result.has_encoded_picture and lease.encoded_picture is not picture:
+                lease.encoded_picture = picture
+                lease.pixels_sent = 0
+        if not plan.tokens:
             return []
         rows = list(map(add, plan.step.num_tokens, result.num_drafts))
         self.cost.observe(Work.of(plan.computed, rows, sum(result.num_drafts)), result.seconds)

@@ -222,7 +222,9 @@ class Api:
         """Answer a request that needs only the tokenizer."""
         answer = TOKENIZER_ROUTES[route]
         _, body, _, _, context = await self.decode(route, data, caller)
-        cost = estimate_cost(text_bytes=len(data))
+        # A small body may hold a huge image.
+        may_have_images = context.engine.info.takes_images and b"image" in data
+        cost = estimate_cost(text_bytes=len(data), images=may_have_images)
         return await self._slow_work.run(
             context.urgency, cost, lambda: encode_in_slices(answer(body, context.engine))
         )
@@ -250,7 +252,7 @@ class Api:
             context = context._replace(stored=stored)
             size += sum(each.size for each in stored.values())
         if dialect.tokenizes_while_reading(body):
-            cost = estimate_cost(text_bytes=size)
+            cost = estimate_cost(text_bytes=size, images=context.engine.info.takes_images)
         else:
             cost = estimate_cost(json_bytes=size)
         reply = await self._slow_work.run(context.urgency, cost, dialect.read, body, context)
@@ -316,17 +318,16 @@ def _refuse_a_huge_reply(reply: Reply) -> None:
 
 
 def _count_message_tokens(body: Json, engine: LocalEngine) -> Json:
-    prompt = engine.tokenizer.encode(anthropic.read_conversation(body).to_prompt())
-    return {"input_tokens": len(prompt.token_ids)}
+    return {"input_tokens": len(engine.tokenize(anthropic.read_conversation(body).to_prompt()))}
 
 
 def _tokenize(body: Json, engine: LocalEngine) -> Json:
     wants_names = fields.flag(body, "return_token_strs")
-    tokens = engine.tokenizer.encode(
+    tokens = engine.tokenize(
         openai.read_conversation(body).to_prompt()
         if "messages" in body
         else openai.text_prompt(body, fields.required(body, "prompt"))
-    ).token_ids
+    )
     return {
         "count": len(tokens),
         "max_model_len": engine.info.max_model_len,

@@ -11,7 +11,10 @@ from camshaft.errors import InvalidRequestError
 
 Json: TypeAlias = dict[str, Any]
 
-DEFAULT_MAX_BODY_BYTES = 4 << 20
+DEFAULT_MAX_BODY_BYTES = 4 << 20  # besides images
+MAX_IMAGE_BYTES_IN_BODY = 56 << 20  # in base64
+# A string that is a data URL, or the base64 of JPEG, PNG, WebP, GIF, BMP or TIFF
+_IMAGE_START = re.compile(rb'"(?:data:|\\?/9j|iVBORw0KGg|UklGR|R0lGOD|Qk[0-3]|SUkqA|TU0AK)')
 MAX_NESTING = 64
 _TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} levels deep."
 # The escape of a high surrogate with no low one after it, or of a low one with no high one before
@@ -20,6 +23,22 @@ _LONE_SURROGATE = re.compile(
 )
 _SLICE = 256  # items of a list that are encoded in one call
 _encode = msgspec.json.Encoder().encode
+
+
+def count_image_bytes(data: bytes, other_bytes: int) -> int:
+    """Count the bytes of a JSON text's inline images. It gives up after `other_bytes` of others."""
+    position = counted = 0
+    while found := _IMAGE_START.search(data, position, counted + other_bytes):
+        position = max(data.find(b'"', found.end()), found.end())
+        counted += position - found.start()
+    return counted
+
+
+def is_over_limit(data: bytes, limit: int) -> bool:
+    """Apply a limit on a body, beyond which it may have `MAX_IMAGE_BYTES_IN_BODY` of images."""
+    if len(data) <= limit:
+        return False
+    return len(data) - min(count_image_bytes(data, limit), MAX_IMAGE_BYTES_IN_BODY) > limit
 
 
 def decode_object(data: bytes) -> Json:

@@ -17,11 +17,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from camshaft.errors import InvalidRequestError, OverloadedError
-from camshaft.frontend.apis.bodies import DEFAULT_MAX_BODY_BYTES, Json, decode_object
+from camshaft.frontend.apis.bodies import (
+    DEFAULT_MAX_BODY_BYTES,
+    MAX_IMAGE_BYTES_IN_BODY,
+    Json,
+    decode_object,
+    is_over_limit,
+)
 from camshaft.frontend.requests import checks
 
 RECORD_FORMAT_VERSION = 1
-MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES
+MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES  # besides images
 # Concatenated files have a BOM in the middle, and DOS files end with ^Z.
 _BLANK = " \t\n\r\f\v\ufeff\xa0\x00\x1a"
 _FIRST_BACKOFF_SECONDS = 0.1
@@ -43,8 +49,12 @@ class Line(NamedTuple):
         return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()[:16]
 
     def decode(self) -> Json:
-        if len(self.text) > MAX_LINE_CHARACTERS:
-            raise InvalidRequestError(f"It is over the limit of {MAX_LINE_CHARACTERS} characters.")
+        is_long = len(self.text) > MAX_LINE_CHARACTERS
+        if is_long and is_over_limit(self.text.encode("ascii", "replace"), MAX_LINE_CHARACTERS):
+            raise InvalidRequestError(
+                f"It is over the limit of {MAX_LINE_CHARACTERS} characters, besides "
+                f"{MAX_IMAGE_BYTES_IN_BODY} for images."
+            )
         try:
             return decode_object(self.text.encode())
         except UnicodeEncodeError as error:
@@ -92,7 +102,7 @@ def read_lines(file: io.BufferedReader) -> Generator[Line, None, None]:
     """
     encoding = json.detect_encoding(file.peek(4)[:4])
     text = io.TextIOWrapper(file, encoding, errors="camshaft.mark")
-    limit = MAX_LINE_CHARACTERS + 2
+    limit = MAX_LINE_CHARACTERS + MAX_IMAGE_BYTES_IN_BODY + 2
     number = 0
     try:
         while line := text.readline(limit):

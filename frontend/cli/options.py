@@ -60,6 +60,8 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
     if any("$ref" in kind or kind.get("type") == "object" for kind in kinds):
         return click.Option(spellings, type=json.loads, metavar="JSON", help=text)
+    if kinds[0].get("type") == "array":
+        return click.Option(spellings, multiple=True, help=text)
     if name in SIZES:
         return click.Option(spellings, type=read_size, metavar="SIZE", help=text)
     value_type = click.Choice(kinds[0]["enum"]) if "enum" in kinds[0] else _TYPES[kinds[0]["type"]]

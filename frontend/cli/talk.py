@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from camshaft.frontend.cli.options import (
     take_given,
 )
 from camshaft.frontend.cli.terminal import printable
+from camshaft.frontend.images.sources import MAX_IMAGE_BYTES
 from camshaft.frontend.llm import LLM
 from camshaft.frontend.sampling_params import SamplingParams
 
@@ -40,6 +42,12 @@ _SAMPLING: list[click.Parameter] = [
 ]
 _SHARED: list[click.Parameter] = [
     click.Option(["--system"], help="A system message."),
+    click.Option(
+        ["--image", "images"],
+        type=click.Path(exists=True, dir_okay=False),
+        multiple=True,
+        help="An image's file, for a vision model. May be repeated.",
+    ),
     click.Option(["--priority"], type=int, default=0, help="Lower is served sooner."),
     NAME,
     click.Option(
@@ -67,10 +75,12 @@ def generate(words: tuple[str, ...], raw: bool, system: str | None, **flags: Any
         prompt = _read_standard_input()
     if not prompt:
         raise click.UsageError("PROMPT is empty.")
+    images = list(map(_read_image, flags["images"]))
     with _open_llm(model, flags) as (llm, params):
         as_chat = system is not None or (llm.has_chat_template and not raw)
-        messages = [*_system_messages(system), {"role": "user", "content": prompt}]
-        _print_answer(llm, messages if as_chat else prompt, params, flags["priority"], [])
+        messages = [*_system_messages(system), _question(prompt, images)]
+        plain = {"prompt": prompt, "multi_modal_data": {"image": images}}
+        _print_answer(llm, messages if as_chat else plain, params, flags["priority"], [])
 
 
 @click.command(params=list(_SHARED))
@@ -78,8 +88,10 @@ def generate(words: tuple[str, ...], raw: bool, system: str | None, **flags: Any
 def chat(model: str | None, system: str | None, **flags: Any) -> None:
     """Talk with MODEL, or else the running daemon.
 
-    Ctrl-C cuts an answer short, /clear starts afresh, /exit or Ctrl-D ends.
+    Ctrl-C cuts an answer short, /image FILE adds one to your next message, /clear starts afresh,
+    and /exit or Ctrl-D ends.
     """
+    images = list(map(_read_image, flags["images"]))
     with _open_llm(model, flags) as (llm, params):
         if not llm.has_chat_template:
             raise click.ClickException(
@@ -89,8 +101,16 @@ def chat(model: str | None, system: str | None, **flags: Any) -> None:
         for line in _read_turns():
             if line == "/clear":
                 messages = _system_messages(system)
+                images = []
                 continue
-            question = {"role": "user", "content": line}
+            if line.startswith("/image "):
+                try:
+                    images.append(_read_image(line.removeprefix("/image ").strip(" '\"")))
+                except click.FileError as error:
+                    click.echo(printable(error.format_message()), err=True)
+                continue
+            question = _question(line, images)
+            images = []
             pieces: list[str] = []
             try:
                 _print_answer(llm, [*messages, question], params, flags["priority"], pieces)
@@ -118,7 +138,20 @@ def _open_llm(model: str | None, flags: dict[str, Any]) -> Iterator[tuple[LLM, S
         yield llm, SamplingParams(**defaults | sampling)
 
 
-def _system_messages(system: str | None) -> list[dict[str, str]]:
+def _read_image(name: str) -> bytes:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return file.read(MAX_IMAGE_BYTES + 1)  # enough to be refused
+    except OSError as error:
+        raise click.FileError(name, error.strerror) from None
+
+
+def _question(text: str, images: list[bytes]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": each} for each in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def _system_messages(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 

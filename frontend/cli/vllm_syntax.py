@@ -18,7 +18,13 @@ import click
 from camshaft.errors import ConfigError
 from camshaft.vllm_names import Missing, accept_or_refuse, by_name
 
-_TAKE_SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-origins", "--lora-modules"
+_TAKE_SEVERAL_VALUES = (
+    "--served-model-name",
+    "--api-key",
+    "--allowed-origins",
+    "--lora-modules",
+    "--allowed-media-domains",
+)
 _SHORT_FLAGS = {
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",

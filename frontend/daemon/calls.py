@@ -7,6 +7,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+
 from camshaft.errors import InvalidRequestError, ModelError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import Allowance
@@ -145,4 +147,6 @@ async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallSta
 
 def _accepted(message: protocol.Prepare | protocol.Submit) -> protocol.Accepted:
     assert isinstance(message.job.prompt, TokenPrompt)
-    return protocol.Accepted(message.call, message.job.prompt)
+    prompt = message.job.prompt
+    pictures = [each.without_pixels() for each in prompt.pictures]
+    return protocol.Accepted(message.call, msgspec.structs.replace(prompt, pictures=pictures))

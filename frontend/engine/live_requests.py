@@ -109,6 +109,7 @@ class LiveRequest(ABC, Generic[AnySequence]):
             tenant=job.tenant,
             grammar_cost=job.grammar_cost,
             cache_salt=job.cache_salt,
+            pictures=self.prompt.pictures,
             has_started=self.metrics.queue_seconds is not None,
             queue_timeout=self.seconds_to_start(),
         )

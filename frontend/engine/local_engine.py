@@ -20,10 +20,11 @@ from camshaft.frontend.engine.replicas.cluster import Cluster, Replicas
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.engine.sharing.footprint import Footprint, fit_into_budget
 from camshaft.frontend.engine.sharing.turns import TurnTaker
+from camshaft.frontend.images.reader import ImageReader
 from camshaft.frontend.model.catalog import Card, Entry
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import describe_model, find_model
-from camshaft.frontend.requests.prompts import Markup
+from camshaft.frontend.requests.prompts import Markup, Prompt
 from camshaft.frontend.service.feeder import window_size
 from camshaft.frontend.service.interface import (
     EngineInfo,
@@ -35,7 +36,12 @@ from camshaft.frontend.service.interface import (
     require_task,
 )
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.frontend.service.slow_work import SlowWork, estimate_cost, estimate_prompt_cost
+from camshaft.frontend.service.slow_work import (
+    UNKNOWN_PROMPT_COST,
+    SlowWork,
+    estimate_cost,
+    estimate_prompt_cost,
+)
 from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
 from camshaft.protocol.messages import Load
@@ -64,6 +70,7 @@ class LocalEngine:
     model_files: ModelFiles
     tokenizer_files: ModelFiles
     weight_files: list[str]
+    tower_files: list[str]
     pooling_rules: PoolingRules  # set only if the model pools
 
     def __init__(
@@ -93,6 +100,7 @@ class LocalEngine:
         self._slow_work = slow_work
         self._grammars = GrammarChecks(config, self.supervisor, self._explain_stop)
         self._warned_of_priority = False
+        self._images: ImageReader | None = None
 
     @classmethod
     async def open(
@@ -128,7 +136,7 @@ class LocalEngine:
             find = partial(find, checks_memory=isinstance(self.supervisor, Supervisor))
             self.supervisor.spawn()
         found = await in_background(find)
-        start, settings, tokenizer_files, self.model_files, config = found
+        start, settings, tokenizer_files, self.model_files, config, layout = found
         given_name = self.config.model
         self.config = config
         self.card = describe_model(found)
@@ -141,6 +149,7 @@ class LocalEngine:
             config.default_chat_template_kwargs,
             Markup(config.reasoning_parser, config.tool_call_parser),
             config.default_system_prompt,
+            layout,
         )
         eos = {*settings.eos_token_ids, self.tokenizer.eos_token_id}
         start.eos_token_ids = sorted(
@@ -148,6 +157,7 @@ class LocalEngine:
         )
         start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
+        self.tower_files = start.tower.weight_files if start.tower else []
         if sharing:
             assert isinstance(self.supervisor, Supervisor)
             self.footprint = fit_into_budget(start, sharing.budget, sharing.name)
@@ -168,7 +178,11 @@ class LocalEngine:
             shows_tools=self.tokenizer.chat_template.shows_tools,
             task=settings.pooling.task if settings.pooling else "generate",
             vector_size=settings.shape.vector_size,
+            takes_images=not isinstance(layout, str),
         )
+        if not isinstance(layout, str):
+            length = self.info.max_model_len
+            self._images = ImageReader(config, layout, length, self._slow_work, self._count_pixels)
         self._rules = RequestRules(config, self.info, start.eos_token_ids, self.tokenizer)
         self._pooling = PoolingJobRunner(
             self._journal, start.config.token_budget * self.replicas, window_size(self.info)
@@ -181,12 +195,20 @@ class LocalEngine:
     async def prepare(self, job: Job) -> None:
         require_task(self.info, "generate")
         words = *(job.params.bad_words or ()), *job.call_openings
-        cost = estimate_prompt_cost(job.prompt)
+        images = []
+        if self._images:
+            images = await self._images.read(job.prompt, job.cache_salt, job.urgency)
+        cost = UNKNOWN_PROMPT_COST if images else estimate_prompt_cost(job.prompt)
         cost += estimate_cost(texts=len(words), text_bytes=sum(map(len, words)))
-        await self._slow_work.run(job.urgency, cost, self._rules.tokenize_and_check, job)
+        await self._slow_work.run(job.urgency, cost, self._rules.tokenize_and_check, job, images)
         if job.params.structured_outputs or job.call_grammar:
             self._refuse_after_load_failure()
             job.grammar_cost = await self._grammars.check_job(job)
+
+    def tokenize(self, prompt: Prompt, limit: int | None = None, salt: bytes = b"") -> list[int]:
+        """Find a prompt's tokens, with those of its images, without preparing it to run."""
+        images = self._images.read_for_counting(prompt, salt) if self._images else []
+        return self.tokenizer.encode(prompt, limit, images).token_ids
 
     async def submit(self, job: Job, stream: ResultStream) -> None:
         await self.prepare(job)
@@ -278,6 +300,10 @@ class LocalEngine:
         self.failure = self.failure or cause or closed
         self.supervisor.stop()
         self._journal.close(self.failure)
+
+    def _count_pixels(self, priority: int) -> int:
+        live = (each for each in self._journal.live_requests() if each.job.priority <= priority)
+        return sum(each.prompt.pixel_bytes for each in live)
 
     def _stop_cause(self) -> CamshaftError | None:
         return copy.copy(self.failure) or self.load_failure()

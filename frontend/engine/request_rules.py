@@ -1,11 +1,13 @@
 """Tokenizes a job, checks it against the model's limits, and makes its `Sampling` tasks."""
 
 import random
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from camshaft.config import EngineConfig
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.images.reader import Expansion
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
@@ -37,9 +39,9 @@ class RequestRules:
         self._eos_token_ids = eos_token_ids[: MAX_TOKEN_LIST // 2 - _MOST_OTHER_ENDS]
         self._seeds = random.Random(config.seed)
 
-    def tokenize_and_check(self, job: Job) -> None:
+    def tokenize_and_check(self, job: Job, images: Sequence[Expansion] = ()) -> None:
         """Fill in the job's tokens. This may run in a thread."""
-        prompt = self._tokenizer.encode(job.prompt, self._info.max_model_len)
+        prompt = self._tokenizer.encode(job.prompt, self._info.max_model_len, images)
         self._check_limits(prompt.token_ids, job.params)
         # As in vLLM, a bad word is banned with and without a space before it.
         words = {gap + word.lstrip() for word in job.params.bad_words or () for gap in ("", " ")}

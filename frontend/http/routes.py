@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from camshaft import __version__
 from camshaft.errors import CamshaftError, EngineDeadError
 from camshaft.frontend.apis.api import TOKENIZER_ROUTES, Api, Caller
+from camshaft.frontend.apis.bodies import MAX_IMAGE_BYTES_IN_BODY, is_over_limit
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
@@ -105,17 +106,23 @@ def build_http_app(
 
 
 async def _read_body(max_bytes: int, request: Request) -> bytes:
-    def check_size(size: int) -> None:
-        if size > max_bytes:
-            problem = f"The body is over the limit of {max_bytes} bytes."
-            raise StatusError(f"{problem} Shorten it, or raise --max-body-bytes.", status=413)
-
-    check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
+    too_large = StatusError(
+        f"The body is over the limit of {max_bytes} bytes, besides {MAX_IMAGE_BYTES_IN_BODY} for "
+        "images. Shorten it, or raise --max-body-bytes.",
+        status=413,
+    )
+    most = max_bytes + MAX_IMAGE_BYTES_IN_BODY
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    pieces = []
+    size = 0
     async for piece in request.stream():
-        data += piece
-        check_size(len(data))
-    return bytes(data)
+        pieces.append(piece)
+        if (size := size + len(piece)) > most:
+            raise too_large
+    if is_over_limit(data := b"".join(pieces), max_bytes):
+        raise too_large
+    return data
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

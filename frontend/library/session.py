@@ -13,7 +13,7 @@ from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.library.loop_thread import LoopThread
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
-from camshaft.frontend.requests.prompts import Prompt
+from camshaft.frontend.requests.prompts import Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.feeder import Feeder, window_size
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, Job, Service, prepare_all
@@ -64,14 +64,17 @@ class Session:
         async def run_job(job: Job) -> None:
             stream = ResultStream(final_only=True)
             try:
-                service.start(job, stream)
+                if isinstance(job.prompt, TokenPrompt):
+                    service.start(job, stream)
+                else:
+                    await service.submit(job, stream)
                 results[job.request_id] = await stream.get()
             finally:
                 if not stream.ended:
                     service.abort(job.request_id)
             on_result(results[job.request_id])
 
-        await prepare_all(service, jobs)
+        await prepare_all(service, jobs, keeps_pictures=False)
         # The list has a window of its own, because its jobs may have any mix of priorities.
         async with Feeder(window_size(service.info)).feed() as feed:
             for job in sorted(jobs, key=lambda job: job.priority):

@@ -147,6 +147,8 @@ def _read_manifest(path: Path) -> Entry:
         for kind, what in _UNSUPPORTED_LAYERS.items()
         if kind in layers
     ]
+    if "projector" in layers:
+        settings["mmproj"] = str(blob(layers["projector"]))
     if "system" in layers:
         settings["default_system_prompt"] = blob(layers["system"]).read_text()
     try:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ _SETTINGS_FILES = [
     "additional_chat_templates/tool_use.jinja",
     *SENTENCE_FILES,
 ]
+_TOWER_TENSOR = re.compile(
+    r"(^|\.)(visual|vision_\w+|embed_vision|connector|multi_modal_projector|\w*audio\w*)\."
+)
 
 
 class ModelFiles:
@@ -112,8 +116,18 @@ class ModelFiles:
         """Returns what is known of the weights without downloading them."""
         return ModelSource(shape, [])
 
-    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
+    def has_tower_tensors(self) -> bool:
+        """Some people publish a vision model's text half, with its config.json unchanged."""
+        names = self.read_json("model.safetensors.index.json").get("weight_map")
+        if not names:
+            with (self.folder / "model.safetensors").open("rb") as file:
+                names = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
+        return any(_TOWER_TENSOR.search(name) and "audio" not in name for name in names)
+
+    def fetch_weights(self, shape: ModelConfig, is_text_only: bool = False) -> ModelSource:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        if is_text_only:
+            shards = {name: its for name, its in shards.items() if not _TOWER_TENSOR.search(name)}
         names = sorted(set(shards.values())) or ["model.safetensors"]
         projections = shape.pooler.projections if shape.pooler else ()
         folders = [each.name.rpartition("/")[0] for each in projections if "/" in each.name]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from camshaft.config import CPU_STEP_ROWS, EngineConfig, SpeculativeConfig
 from camshaft.errors import ConfigError, ModelError
+from camshaft.frontend.images.layouts import TEXT_ONLY, Layout
 from camshaft.frontend.model.catalog import Card, Entry, canonical_name, find_entry
 from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
@@ -21,6 +22,7 @@ from camshaft.frontend.model.gguf.container import read_container
 from camshaft.frontend.model.gguf.files import GgufFiles, preview
 from camshaft.frontend.model.hub import HubRepository, is_in_cache
 from camshaft.frontend.model.tasks import PoolingSettings, add_pooler, find_task
+from camshaft.frontend.model.vision.finding import add_tower
 from camshaft.protocol.messages import ModelSource, Start
 from camshaft.protocol.model_config import DeltaRuleConfig, ModelConfig
 from camshaft.protocol.sharding import WHOLE_MODEL
@@ -47,6 +49,7 @@ class FoundModel(NamedTuple):
     tokenizer_files: ModelFiles
     model_files: ModelFiles
     config: EngineConfig  # the user's settings, with those of the model's entry in the catalog
+    images: Layout | str  # how the model takes them, or else the reason why it doesn't
 
 
 def find_model(
@@ -116,8 +119,12 @@ def find_model(
     if with_weights and checks_memory:
         check_weights_fit(config, weight_bytes_by_rank(start))
     if with_weights and not is_dummy:
-        start = describe([its_files.fetch_weights(shape) for shape, its_files in models])
-    return FoundModel(start, settings, tokenizer_files, files, given)
+        is_text_only = not config.max_images
+        start = describe([its.fetch_weights(shape, is_text_only) for shape, its in models])
+    images = add_tower(start, files) if with_weights and not pooling else TEXT_ONLY
+    if start.tower and checks_memory:
+        check_weights_fit(config, weight_bytes_by_rank(start))
+    return FoundModel(start, settings, tokenizer_files, files, given, images)
 
 
 def describe_model(found: FoundModel) -> Card:
@@ -166,6 +173,7 @@ def _apply_entry(config: EngineConfig, entry: Entry) -> EngineConfig:
     return replace(
         config,
         model=entry.path,
+        mmproj=config.mmproj or entry.settings.get("mmproj"),
         override_generation_config=defaults | (config.override_generation_config or {}) or None,
         default_system_prompt=system_prompt or entry.settings.get("default_system_prompt"),
     )

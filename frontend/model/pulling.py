@@ -42,10 +42,12 @@ def pull(config: EngineConfig, name: str | None = None, shared: Collection[str] 
     found = find_model(config, checks_memory=False, uses_catalog=False, shared=shared)
     card = describe_model(found)
     weights = found.start.model.weight_files
+    tower = found.start.tower
+    mmproj = tower.weight_files if tower and card.format == "gguf" else []
     path = Path(weights[0]) if card.format == "gguf" else found.model_files.folder
     present = _files_under(HubRepository(*repository).folder) if is_on_hub else set()
     others = {file for file in present if file.lower().endswith(".gguf")} - {*weights}
-    files = {*weights} if card.format == "gguf" else present - others
+    files = {*weights, *mmproj} if card.format == "gguf" else present - others
     with _changing_catalog():
         entries = {canonical_name(each.name): each for each in list_pulled()}
         if (old := entries.get(canonical_name(name))) and old.path != str(path.absolute()):
@@ -57,6 +59,7 @@ def pull(config: EngineConfig, name: str | None = None, shared: Collection[str] 
             path=str(path.absolute()),
             card=card,
             pulled_at=old.pulled_at if old else time.time(),
+            settings={"mmproj": mmproj[0]} if mmproj else {},
             files=sorted(files & present),
             fetched=sorted(files & (present - before | pulled)),
         )

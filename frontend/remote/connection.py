@@ -143,4 +143,8 @@ def _as_plain_data(value: Any) -> Any:
         return dict(value)
     if isinstance(value, Sequence):
         return str(value) if isinstance(value, str) else list(value)
+    if type(value).__module__.startswith("PIL."):
+        from camshaft.frontend.images.decoding import to_png
+
+        return to_png(value)
     raise TypeError(f"it holds a {type(value).__name__}, which is not plain data.")

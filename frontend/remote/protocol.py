@@ -131,7 +131,7 @@ class BatchRecords(Numbered):
 
 
 class Accepted(Numbered):
-    prompt: TokenPrompt
+    prompt: TokenPrompt  # without pixels, so a prompt with images is submitted as it was given
 
 
 class Delta(Numbered):

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from camshaft.frontend.requests import checks
+from camshaft.protocol.messages import Picture
 
 PromptLike: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -28,6 +29,7 @@ class TextPrompt(Struct, tag=True):
     text: str
     add_special_tokens: bool = True
     suffix: str = ""  # with one, the model fills in what lies between the text and this
+    images: list[Any] = []  # one for each of the model's placeholders in the text
 
 
 class ChatPrompt(Struct, tag=True):
@@ -43,6 +45,11 @@ class TokenPrompt(Struct, tag=True):
     text: str | None = None  # the text that was tokenized, if known
     thought_state: ThoughtState | None = None  # known for chats
     end_tokens: list[int] = []  # besides EOS, for an answer that fills in the middle
+    pictures: list[Picture] = []
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(len(each.pixels) for each in self.pictures)
 
 
 Prompt: TypeAlias = TextPrompt | ChatPrompt | TokenPrompt
@@ -53,8 +60,9 @@ def parse_prompt(given: Any) -> Prompt:
     if isinstance(given, str):
         return TextPrompt(checks.text("prompt", given))
     if isinstance(given, Mapping):
-        if given.keys() == {"prompt"}:
-            return TextPrompt(checks.text("prompt", given["prompt"]))
+        if given.keys() - {"multi_modal_data"} == {"prompt"}:
+            images = _parse_images(given.get("multi_modal_data") or {})
+            return TextPrompt(checks.text("prompt", given["prompt"]), images=images)
         if given.keys() - {"prompt"} == {"prompt_token_ids"}:
             tokens = checks.items("prompt_token_ids", given["prompt_token_ids"])
             text = None if given.get("prompt") is None else checks.text("prompt", given["prompt"])
@@ -66,6 +74,15 @@ def parse_prompt(given: Any) -> Prompt:
         return TokenPrompt(checks.token_ids("prompt", listed))
     wanted = 'a string, {"prompt_token_ids": [...]} or a list of messages'
     return checks.refuse("prompt", given, wanted)
+
+
+def _parse_images(data: Any) -> list[Any]:
+    if not isinstance(data, Mapping):
+        checks.refuse("multi_modal_data", data, '{"image": ...}')
+    for kind in data:
+        checks.one_of("multi_modal_data", kind, ("image",))
+    images = data.get("image", [])
+    return list(images) if isinstance(images, list | tuple) else [images]
 
 
 def parse_texts(name: str, given: Any) -> list[str]:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from camshaft.errors import InvalidRequestError
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests.checks import INT32
-from camshaft.frontend.requests.prompts import Markup, Prompt
+from camshaft.frontend.requests.prompts import Markup, Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.protocol.messages import GrammarCost, Tenant
@@ -42,6 +42,7 @@ class EngineInfo(Struct):
     shows_tools: bool = False  # the chat template has a place for them
     task: ModelTask = "generate"
     vector_size: int = 0  # the size of an embedding, or 0 for a model that generates
+    takes_images: bool = False
 
 
 class Job(Struct):
@@ -170,11 +171,18 @@ class Service(Protocol):
     async def close(self) -> None: ...
 
 
-async def prepare_all(service: Service, jobs: list[Job]) -> None:
-    """Prepare every job before any starts, so that one bad prompt wastes no work on the others."""
+async def prepare_all(service: Service, jobs: list[Job], keeps_pictures: bool = True) -> None:
+    """Prepare every job before any starts, so that one bad prompt wastes no work on the others.
+
+    A long list's pixels wouldn't fit in memory. So unless it `keeps_pictures`, a job with images is
+    only checked, and keeps the prompt that it had.
+    """
     for index, job in enumerate(jobs):
+        given = job.prompt
         try:
             await service.prepare(job)
+            if not keeps_pictures and isinstance(job.prompt, TokenPrompt) and job.prompt.pictures:
+                job.prompt = given
         except InvalidRequestError as error:
             raise name_the_prompt(error, index, len(jobs)) from None
         if index + 1 < len(jobs):

@@ -26,7 +26,8 @@ INLINE_COST = 2048  # about a millisecond, so a thread would cost more than it s
 MAX_AT_ONCE = 4
 MAX_WAITING_COST = 256 << 20
 _MODERATE_COST = 1 << 17
-_UNKNOWN_PROMPT_COST = 1 << 16
+UNKNOWN_PROMPT_COST = 1 << 16
+_IMAGE_COST = 1 << 19
 
 
 def estimate_cost(
@@ -39,9 +40,11 @@ def estimate_cost(
     results: int = 0,  # embeddings or scores to encode as JSON, apart from their floats
     floats: int = 0,  # to encode as JSON, or to multiply
     events: int = 0,  # tokens to detokenize or to write as events, one by one
+    images: int = 0,  # to decode and resize
 ) -> int:
     light_items = (json_bytes + tokens) // 8 + floats // 4
-    return 128 * texts + 32 * events + 16 * results + text_bytes + logprobs + light_items
+    heavy_items = _IMAGE_COST * images + 128 * texts + 32 * events + 16 * results
+    return heavy_items + text_bytes + logprobs + light_items
 
 
 def estimate_prompt_cost(prompt: Prompt) -> int:
@@ -52,7 +55,7 @@ def estimate_prompt_cost(prompt: Prompt) -> int:
     try:
         return estimate_cost(text_bytes=len(msgspec.json.encode(prompt)))
     except (TypeError, ValueError, OverflowError, RecursionError):  # it holds a caller's objects
-        return _UNKNOWN_PROMPT_COST
+        return UNKNOWN_PROMPT_COST
 
 
 class SlowWork:

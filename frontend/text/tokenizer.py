@@ -4,7 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.images.layouts import TEXT_ONLY, Layout
+from camshaft.frontend.images.reader import Expansion
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import (
@@ -39,13 +43,14 @@ class Tokenizer:
         template_variables: dict[str, Any] | None = None,
         chosen_syntaxes: Markup | None = None,
         system_prompt: str | None = None,
+        images: Layout | str = TEXT_ONLY,
     ) -> None:
         self._inner, added, self.truncates_left, self.uses_token_type_ids = load_tokenizer(files)
         self.control_token_ids: frozenset[int] = frozenset(
             map(self._inner.token_to_id, filter(added.get, added))
         )
         self.chat_template = ChatTemplate(
-            files, chat_template, template_variables, added, chosen_syntaxes, system_prompt
+            files, chat_template, template_variables, added, chosen_syntaxes, system_prompt, images
         )
         self.infill = find_infill_format(added)
         # Qwen's markers are added tokens, but aren't listed as control tokens.
@@ -63,12 +68,19 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}  # logprobs ask for the same tokens over and over
         self._lead_in_length = len(self.decode(self._lead_in))
 
-    def encode(self, prompt: Prompt, limit: int | None = None) -> TokenPrompt:
-        """Tokenizes a prompt. One that is far over `limit` tokens is refused without finishing."""
+    def encode(
+        self, prompt: Prompt, limit: int | None = None, images: Sequence[Expansion] = ()
+    ) -> TokenPrompt:
+        """Tokenizes a prompt. One that is far over `limit` tokens is refused without finishing.
+
+        `images` are its images, as an `ImageReader` has read them.
+        """
         if isinstance(prompt, TokenPrompt):
             return prompt
         if isinstance(prompt, ChatPrompt):
-            return self._encode_chat(prompt, limit)
+            return self._encode_chat(prompt, limit, images)
+        if prompt.images:
+            return self._encode_with_images(prompt, limit, images)
         if prompt.suffix:
             return self._encode_infill(prompt, limit)
         token_ids = self._encode_text(prompt, limit)
@@ -76,15 +88,57 @@ class Tokenizer:
             del token_ids[0]  # the text began with a BOS of its own
         return TokenPrompt(token_ids, prompt.text)
 
-    def _encode_chat(self, chat: ChatPrompt, limit: int | None) -> TokenPrompt:
-        marked = self.chat_template.render(chat)  # the template writes the special tokens
-        token_ids = self.encode_bare(marked, limit)
-        text = marked.replace(MARK, "")
+    def _encode_chat(
+        self, chat: ChatPrompt, limit: int | None, images: Sequence[Expansion]
+    ) -> TokenPrompt:
+        marked, order = self.chat_template.render_with_images(chat)
+        if images:
+            bare = TextPrompt(marked, add_special_tokens=False)  # the template writes those
+            prompt = self._encode_with_images(bare, limit, [images[index] for index in order])
+        else:
+            prompt = TokenPrompt(self.encode_bare(marked, limit))
+        prompt.text = marked.replace(MARK, "")
         begun = ""
         if chat.continue_final_message:
             begun = read_message(chat.messages[-1])["content"]
-        thought_state = self.chat_template.thought_syntax.state_after(text, begun)
-        return TokenPrompt(token_ids, text, thought_state)
+        prompt.thought_state = self.chat_template.thought_syntax.state_after(prompt.text, begun)
+        return prompt
+
+    def _encode_with_images(
+        self, prompt: TextPrompt, limit: int | None, images: Sequence[Expansion]
+    ) -> TokenPrompt:
+        """Puts each image in place of a placeholder, and tokenizes the texts between pictures."""
+        if not (layout := self.chat_template.layout):
+            problem = f"The prompt has an image. {self.chat_template.no_images_because}"
+            raise InvalidRequestError(problem, "prompt")
+        first, *others = prompt.text.split(layout.placeholder)
+        if len(others) != len(images) or prompt.suffix:
+            raise InvalidRequestError(
+                f"There are {len(images)} images, but the prompt has {layout.placeholder} "
+                f"{len(others)} times. It, or the chat template, must write {layout.marker} once "
+                "for each. It can have no suffix.",
+                "prompt",
+            )
+        result = TokenPrompt([], prompt.text)
+        tokens = result.token_ids
+        if prompt.add_special_tokens and self._added_bos:
+            has_own = self.encode_bare(first, limit)[:1] == self._added_bos
+            tokens += [] if has_own else cast(list[int], self._added_bos)
+        filler = self.token_id(layout.picture_token) or 0  # GGUF files of Gemma 3 lack it
+        text = first
+        for image, following in zip(images, others, strict=True):
+            for piece in (*image, following):
+                if isinstance(piece, str):
+                    text += piece
+                    continue
+                tokens += self.encode_bare(text, limit)
+                result.pictures.append(replace(piece, start=len(tokens)))
+                tokens += [filler] * piece.end
+                text = ""
+        if not (last := self.encode_bare(text, limit)):
+            raise InvalidRequestError(f"An image must be written as {layout.marker}.", "prompt")
+        tokens += last
+        return result
 
     def _encode_infill(self, prompt: TextPrompt, limit: int | None) -> TokenPrompt:
         if not self.infill:

@@ -32,7 +32,7 @@ def test_weights_are_refused_by_their_size_once_loaded(settings, weight_size):
             check_weights_fit(start.config, weight_bytes_by_rank(start))
 
 
-@pytest.mark.parametrize(("type_name", "bits"), [("Q4_K", 4.5), ("IQ4_XS", 16)])
+@pytest.mark.parametrize(("type_name", "bits"), [("Q4_K", 4.625), ("IQ4_XS", 4.3125)])
 def test_a_gguf_file_counts_as_it_lies_on_a_gpu(tmp_path, type_name, bits):
     model = str(save_quantized_model(tmp_path / "model.gguf", [type_name]))
     start = find_model(build_config({"model": model, "backend": "cuda", "device": "cpu"})).start

@@ -1,7 +1,7 @@
 """A back end's input for one step, and its outputs."""
 
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ TARGET_STATE = 1
 FIRST_DRAFT = 2  # the target state stops before this position, and keeps the inputs from there on
 SNAPSHOT = 3  # where to copy the state after this row, or NO_BLOCK
 
+NOT_GIVEN = -1  # in `Batch.given_rows`
+
 
 @dataclass(slots=True)
 class Batch:
@@ -26,7 +28,7 @@ class Batch:
 
     slots: Ints
     positions: Ints
-    horizons: Ints  # the last position that each row sees: its own, except in an encoder
+    horizons: Ints  # the last position that each row sees: its own, or one further on
     segments: Ints  # only for an encoder
     request_starts: list[int]  # each request's first row, and then the number of rows
     output_rows: Ints  # the rows whose next token is sampled or scored, or that are pooled
@@ -35,6 +37,10 @@ class Batch:
     interruptions: Interruptions
     masks: dict[int, Mask] = field(default_factory=dict)  # by index in `output_rows`
     is_eager: bool = False  # see `Step.is_eager`
+    coordinates: Ints | None = None  # [rows, 3], for `RotaryConfig.axes`. None: the positions
+    # Float32 values that come from outside the model: pictures' features, or a tower's inputs
+    given: Any = None  # [any number, width], on the host or from `Backend.new_rows`
+    given_rows: Ints | None = None  # for each row, its index in `given`, or NOT_GIVEN
 
     def is_interrupted(self) -> bool:
         return self.interruptions.drops(self.step_id)

@@ -198,8 +198,27 @@ class Ops(ABC):
     def embed_segments(self, table: Matrix) -> Rows: ...
 
     @abstractmethod
-    def rotary_angles(self, frequencies: Parameter, scale: float) -> Rows:
-        """The scaled cosines, then sines, of each row's position times the frequencies."""
+    def rotary_angles(self, frequencies: Parameter, scale: float, axes: Parameter | None) -> Rows:
+        """The scaled cosines, then sines, of each row's position times the frequencies.
+
+        `axes` names, for each frequency, a column of `Batch.coordinates` to use for the position.
+        """
+
+    @abstractmethod
+    def given(self, first: int, width: int) -> Rows:
+        """Columns of `Batch.given`, in a step that has them for every row."""
+
+    @abstractmethod
+    def overlay(self, x: Rows, first: int, adds: bool) -> Rows:
+        """Write or add columns of `Batch.given`, from `first` on, to the rows that have them."""
+
+    @abstractmethod
+    def clamp(self, x: Rows, lows: Parameter, highs: Parameter) -> Rows:
+        """Limit each column to its own bounds, in place."""
+
+    @abstractmethod
+    def gate(self, gate_and_up: Rows, activation: Activation) -> Rows:
+        """The activation of the first half of the columns, times the second half."""
 
     @abstractmethod
     def normalize(self, x: Rows, norm: Norm) -> Rows: ...
@@ -241,8 +260,8 @@ class Ops(ABC):
     def attend(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the cache.
 
-        Where there are too few angles for a whole head, only its first dimensions rotate. In an
-        encoder a query sees later tokens too, up to `Batch.horizons`.
+        Where there are too few angles for a whole head, only its first dimensions rotate. A query
+        sees later tokens too, up to `Batch.horizons`. With no query heads, this only stores.
         """
 
     @abstractmethod
@@ -282,6 +301,9 @@ class Model(Protocol):
         """Return the output rows' last hidden states, ready for `head`, or a pooler's vectors."""
 
 
+Stage = Callable[[], Rows]  # a part of a tower's forward pass, which can be run by itself
+
+
 class Backend(Ops):
     """Runs whole steps of one model on one device."""
 
@@ -305,12 +327,33 @@ class Backend(Ops):
         `identity` names all that decides their results, so that a check can be remembered.
         """
 
+    def adopt_checks(self, checked: "Backend") -> None:
+        """In place of `warm_up`, avoid the kernels that have failed another model's check."""
+
     def measure_memory(self) -> Memory:
         return host_memory(self.config)
 
     @abstractmethod
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         """Allocate the caches, and do all that would otherwise slow the first step."""
+
+    def prepare_stages(self, tables: SlotTables, size: CacheSize, stages: list[Stage]) -> None:
+        """Prepare to run a tower, in place of `prepare`."""
+        self.prepare(tables, size)
+
+    @abstractmethod
+    def new_rows(self, count: int, width: int) -> Any:
+        """Allocate a float32 array or tensor on the device, to keep values between stages."""
+
+    @abstractmethod
+    def run_stage(self, stage: Stage, batch: Batch) -> Any:
+        """Run a stage and wait for it. The result is like `new_rows`', valid until the next call.
+
+        It means nothing if the batch is interrupted.
+        """
+
+    def to_host(self, rows: Any) -> Vectors:
+        return np.asarray(rows)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Copy blocks to or from the host tier. A back end without one is asked for no copies."""

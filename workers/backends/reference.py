@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from camshaft.protocol.cache_groups import NO_BLOCK
 from camshaft.protocol.sharding import threads_for
-from camshaft.workers.backends.batch import SNAPSHOT, Batch, Finished, Samples, Vectors
+from camshaft.workers.backends.batch import NOT_GIVEN, SNAPSHOT, Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.interface import (
     Activation,
     Attention,
@@ -27,6 +27,7 @@ from camshaft.workers.backends.interface import (
     Experts,
     Matrix,
     Norm,
+    Stage,
 )
 from camshaft.workers.backends.reference_delta_rule import State, run_request
 from camshaft.workers.backends.reference_sampler import sample_row
@@ -67,6 +68,14 @@ class ReferenceBackend(Backend):
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
         self.batch = batch
         return Finished(self.model.forward().numpy())
+
+    def new_rows(self, count: int, width: int) -> Tensor:
+        return torch.empty(count, width, device=self.device)
+
+    @torch.inference_mode()
+    def run_stage(self, stage: Stage, batch: Batch) -> Tensor:
+        self.batch = batch
+        return stage()  # type: ignore[no-any-return]
 
     def sample(self, batch: Batch, logits_of: LogitsOf) -> Finished[Samples]:
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
@@ -135,9 +144,29 @@ class ReferenceBackend(Backend):
     def embed_segments(self, table: Linear) -> Tensor:
         return self.look_up(self._tensor(self.batch.segments), table)
 
-    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self._tensor(self.batch.positions)[:, None] * frequencies
+    def rotary_angles(self, frequencies: Tensor, scale: float, axes: Tensor | None) -> Tensor:
+        positions = self._tensor(self.batch.positions)[:, None]
+        if axes is not None and self.batch.coordinates is not None:
+            positions = self._tensor(self.batch.coordinates)[:, axes.long()]
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def given(self, first: int, width: int) -> Tensor:
+        columns = self.batch.given[:, first : first + width]
+        return torch.as_tensor(columns, device=self.device).clone()
+
+    def overlay(self, x: Tensor, first: int, adds: bool) -> Tensor:
+        if self.batch.given_rows is not None:
+            rows = self._tensor(np.flatnonzero(self.batch.given_rows != NOT_GIVEN))
+            values = self.given(first, x.shape[1]).to(x.dtype)
+            x[rows] = x[rows] + values if adds else values
+        return x
+
+    def clamp(self, x: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
+        return x.clamp_(lows.to(x.dtype), highs.to(x.dtype))
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        return self.activate(gate_and_up, activation, is_gated=True)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is None:
@@ -273,6 +302,8 @@ class ReferenceBackend(Backend):
             places = self._tensor(self.tables.kv_places(batch.slots, batch.positions, group))
             key_cache[places] = keys.to(self.cache.dtype)
             value_cache[places] = values.to(self.cache.dtype)
+        if not heads:
+            return qkv
 
         attended = []
         lasts = np.minimum(batch.horizons, batch.positions + attention.lookahead)

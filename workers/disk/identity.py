@@ -19,7 +19,7 @@ def stamp_weights(start: Start) -> list[Stamp]:
 
     No program can set a file's ctime, so an edit in place is noticed even if it keeps the mtime.
     """
-    sources = [each for each in (start.model, start.draft_model) if each]
+    sources = start.sources
     names = [name for each in sources for name in (*each.weight_files, *each.module_files.values())]
     try:
         statuses = [Path(name).stat() for name in names]
@@ -40,7 +40,7 @@ def identify(start: Start, weights: list[Stamp], backends: Sequence[Backend]) ->
         (each.shape, each.shard, each.cache_groups, each.layout.state_size, each.describe_device())
         for each in backends
     ]
-    tensors = [each and each.gguf_tensors for each in (start.model, start.draft_model)]
+    tensors = [(each.gguf_tensors, each.shape) for each in start.sources]
     facts = __version__, weights, tensors, settings, config.block_size, models
     digest = hashlib.sha256(msgspec.json.encode(facts))
     for package in (protocol, workers):  # a checkout changes without a new version

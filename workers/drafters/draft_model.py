@@ -49,7 +49,7 @@ class DraftModel(Drafter):
                     tables.tokens[slot, end + turn] = max(next(tokens), 0)  # not NOT_FINITE
             return True
 
-        if not run_turn(0, step):
+        if not requests or not run_turn(0, step):
             return 0.0
         started = time.perf_counter()
         step = replace(step, source_states=step.target_states)  # go on from what turn 0 wrote

@@ -140,7 +140,7 @@ def _read_gates_and_ups(load: Loader, count: int, size: int) -> tuple[list[Store
         [names.experts_gate_and_up] * 2 if is_fused else [names.experts_gate, names.experts_up]
     )
     shape = count, size * (1 + is_fused), load.shape.hidden_size
-    if is_fused and names.experts_are_transposed:
+    if is_fused and names.gates_alternate:
         both = range(2 * inner.start, 2 * inner.stop)
         alternating = load.experts(sources[0], shape, both, axis=1)
         weights = [take_rows(alternating, slice(first, None, 2)) for first in range(2)]

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from camshaft.protocol.tower_config import NormKind
 from camshaft.workers.backends.interface import Matrix, Norm, Ops
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack, take_rows
@@ -39,15 +40,18 @@ class Loader:
         stored = self._checkpoint.read(self._prefix + full_name, *shape, part=part)
         return stack([stored]).astype(np.float32)
 
-    def norm(self, name: str, width: int | None = None, scale: float = 1.0) -> Norm:
+    def norm(
+        self, name: str, width: int | None = None, scale: float = 1.0, kind: NormKind | None = None
+    ) -> Norm:
+        kind = kind or self.shape.norm
         width = width or self.shape.hidden_size
         bias = None
         weight = self.floats(f"{name}.weight", width)
-        if self.shape.norm == "layer":
+        if kind == "layer":
             bias = self.ops.load_parameter(self.floats(f"{name}.bias", width) * scale)
-        if self.shape.norm == "layer_without_bias":
+        if kind == "layer_without_bias":
             bias = self.ops.load_parameter(np.zeros(width, np.float32))
-        if self.shape.norm == "rms_plus_one":
+        if kind == "rms_plus_one":
             weight += 1
         return self.rms_norm(weight * scale)._replace(bias=bias)
 
@@ -104,9 +108,12 @@ class Loader:
         size = rows.stop, self.shape.hidden_size
         return self.ops.load_table(self._checkpoint.read(f"{name}.weight", *size, part=rows))
 
-    def replicated_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def replicated_matrix(
+        self, name: str, outputs: int, inputs: int, has_bias: bool = False
+    ) -> Matrix:
         weight = self._checkpoint.read(f"{self._prefix}{name}.weight", outputs, inputs)
-        return self.ops.load_matrix([weight])
+        bias = self.floats(f"{name}.bias", outputs) if has_bias else None
+        return self.ops.load_matrix([weight], bias)
 
     def router(self, full_names: tuple[str, ...], experts: int) -> Matrix:
         name = self._choose(full_names)
@@ -144,7 +151,9 @@ class Loader:
         if "{}" in name:
             each = (name.format(n) for n in range(count))
             return join([read(one, outputs, inputs, part=part, axis=axis - 1) for one in each])
-        if not self.names.experts_are_transposed or self._checkpoint.is_quantized(name):
+        # Qwen3-VL's were published transposed, and transformers saves them the usual way.
+        is_usual = outputs != inputs and self._checkpoint.shape_of(name) == shape
+        if is_usual or not self.names.experts_are_transposed or self._checkpoint.is_quantized(name):
             return read(name, *shape, part=part, axis=axis)
         stored = stack([read(name, count, inputs, outputs, part=part, axis=3 - axis)])
         by_expert = stored.reshape(count, -1, stored.shape[1]).swapaxes(1, 2)

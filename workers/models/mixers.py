@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from camshaft.protocol.model_config import AttentionConfig, ConvolutionConfig, DeltaRuleConfig
+from camshaft.protocol.model_config import (
+    AttentionConfig,
+    ConvolutionConfig,
+    DeltaRuleConfig,
+    ModelConfig,
+)
 from camshaft.workers.backends.interface import UNLIMITED, Attention, Convolution, DeltaRule, Rows
 from camshaft.workers.models.loader import Loader, Part
 from camshaft.workers.models.rotary import Angles
@@ -45,7 +50,7 @@ class AttentionMixer:
             head_dim=dim,
             scale=config.query_scale or dim**-0.5,
             window=window,
-            lookahead=window - 1,
+            lookahead=_lookahead(load.shape, config),
             stores_kv=has_kv,
             query_norm=load.norm_if_any(names.query_norm, dim),
             key_norm=load.norm_if_any(names.key_norm if has_kv else None, dim),
@@ -57,7 +62,7 @@ class AttentionMixer:
             bias=bias,
             bias_origin=origin if names.relative_bias else 0,
         )
-        query, key, value = _find_qkv(config, names.qkv, heads, kv_heads)
+        query, key, value = find_qkv(config, names.qkv, heads, kv_heads)
         self._gate = None
         if config.has_output_gate:
             name, size, _ = query
@@ -155,6 +160,14 @@ MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {
 }
 
 
+def _lookahead(shape: ModelConfig, config: AttentionConfig) -> int:
+    """The most tokens that a query sees after its own, if its horizon allows."""
+    if not shape.pictures:
+        return (config.sliding_window or UNLIMITED) - 1
+    is_causal = shape.pictures.sees_ahead_in == "windowed" and not config.sliding_window
+    return 0 if is_causal else UNLIMITED
+
+
 def _relative_buckets(distances: NDArray[np.int64]) -> NDArray[np.int64]:
     """T5's buckets. Each direction has one for each distance below 8, then two for each octave."""
     squares = np.maximum(distances**2, 1)
@@ -163,7 +176,7 @@ def _relative_buckets(distances: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.where(distances > 0, buckets + _BUCKETS // 2, buckets)
 
 
-def _find_qkv(
+def find_qkv(
     config: AttentionConfig, names: tuple[str, ...], heads: range, kv_heads: range
 ) -> list[Part]:
     dim = config.head_dim

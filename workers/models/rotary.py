@@ -17,17 +17,18 @@ class Rotary:
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         kinds = dict.fromkeys((each.rotary, each.head_dim) for each in ops.shape.attention_layers)
-        self._frequencies = {
-            (rotary, dim): ops.load_parameter(rotary_frequencies(rotary, dim))
+        self._parameters = {
+            (rotary, dim): (
+                ops.load_parameter(rotary_frequencies(rotary, dim)),
+                rotary.attention_factor or 1.0,
+                ops.load_parameter(np.array(rotary.axes)) if rotary.axes else None,
+            )
             for rotary, dim in kinds
             if rotary
         }
 
     def angles(self) -> Angles:
-        return {
-            (rotary, dim): self._ops.rotary_angles(values, rotary.attention_factor or 1.0)
-            for (rotary, dim), values in self._frequencies.items()
-        }
+        return {kind: self._ops.rotary_angles(*its) for kind, its in self._parameters.items()}
 
 
 def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float32]:
@@ -36,6 +37,8 @@ def rotary_frequencies(config: RotaryConfig, head_dim: int) -> NDArray[np.float3
         frequencies = _plain_frequencies(config, head_dim) / np.float32(config.factor)
         frequencies[int(config.partial_rotary_factor * head_dim // 2) :] = 0
         return frequencies
+    if config.rope_type == "axial":
+        return np.tile(_plain_frequencies(config, head_dim // 2), 2)
     head_dim = int(head_dim * config.partial_rotary_factor)
     frequencies = _plain_frequencies(config, head_dim)
     if config.rope_type == "default":

@@ -89,6 +89,8 @@ class Transformer:
         """Return every row if a pooler reads them all, and otherwise only the output rows."""
         ops = self._ops
         hidden = ops.sum_over_ranks(ops.embed(self._embedding, ops.shape.embedding_multiplier))
+        if pictures := ops.shape.pictures:
+            hidden = ops.overlay(hidden, 0, adds=False)
         if self._segments is not None:
             hidden = ops.add(hidden, ops.embed_segments(self._segments))
         if self._positions is not None:
@@ -97,7 +99,9 @@ class Transformer:
             hidden = ops.normalize(hidden, self._embedding_norm)
         angles = self._rotary.angles()
         inputs = self._inputs.compute(hidden) if self._inputs else [None] * len(self._layers)
-        for layer, layer_input in zip(self._layers, inputs, strict=True):
+        for done, (layer, layer_input) in enumerate(zip(self._layers, inputs, strict=True), 1):
             hidden = layer.forward(hidden, angles, layer_input)
+            if pictures and done <= pictures.added_layers:
+                hidden = ops.overlay(hidden, done * ops.shape.hidden_size, adds=True)
             ops.end_layer()
         return ops.normalize(hidden, self._norm) if self._norm else hidden

@@ -11,7 +11,7 @@ from camshaft.protocol.steps import Step, StepResult
 from camshaft.protocol.weight_memory import check_weights_fit, weight_bytes_by_rank
 from camshaft.system.machine import kv_folder
 from camshaft.workers import capacity
-from camshaft.workers.backends.batch import Finished, Launched
+from camshaft.workers.backends.batch import Finished, Launched, Samples
 from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.disk.identity import Stamp, identify, stamp_weights
 from camshaft.workers.disk.thread import DiskThread
@@ -19,6 +19,7 @@ from camshaft.workers.drafters import create_drafter
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
+from camshaft.workers.running.pictures import Pictures
 from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, SlotState, SlotTables
 
@@ -35,6 +36,7 @@ class RunningStep(NamedTuple):
     launched: Launched[Any]  # gives `Samples`, or `Vectors` if the model has a pooler
     started: float
     has_masks: bool
+    has_encoded_picture: bool = False
 
 
 class Runner(ABC):
@@ -55,8 +57,11 @@ class Runner(ABC):
         self.backend = load_backend(start, start.model, communicator)
         self._drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *self._drafter.backends]
+        self._pictures = Pictures(start, communicator) if start.tower else None
         for backend in self._backends:
             backend.warm_up(partial(identify, start, [], [backend]))
+        if self._pictures:
+            self._pictures.encoder.backend.adopt_checks(self.backend)
 
         steps_in_flight = config.steps_in_flight or self.backend.steps_in_flight
         size = self._size_caches(steps_in_flight)
@@ -133,17 +138,40 @@ class Runner(ABC):
         self.tables.apply(step)
         for backend in self._backends:
             backend.copy_blocks(step.copies)
+        has_encoded_picture = False
+        if pictures := self._pictures:
+            pictures.admit(step, self.tables)
+            has_encoded_picture = pictures.encode(
+                step, self.interruptions, self.backend.while_waiting
+            )
+            started = time.perf_counter()
         draft_seconds = self._drafter.propose(step, self.tables, self.interruptions)
         states = [self.tables.states[slot] for slot in step.slots]
         builder = BatchBuilder(step, self.interruptions)
         targets = self._add_rows(builder, step)
         batch = builder.build()
-        launch = self.backend.launch_pooling if self.backend.shape.pooler else self.backend.launch
-        launched = Finished(None) if batch.is_interrupted() else launch(batch)
+        if pictures:
+            pictures.add_to(batch)
+        launched: Launched[Any]
+        if batch.is_interrupted():
+            launched = Finished(None)
+        elif not step.slots:
+            launched = Finished(Samples.allocate(0, 0))
+        elif self.backend.shape.pooler:
+            launched = self.backend.launch_pooling(batch)
+        else:
+            launched = self.backend.launch(batch)
         if not isinstance(launched, Finished) or launched.result is not None:
             self._advance(step)
         return RunningStep(
-            step, states, targets, draft_seconds, launched, started, bool(batch.masks)
+            step,
+            states,
+            targets,
+            draft_seconds,
+            launched,
+            started,
+            bool(batch.masks),
+            has_encoded_picture,
         )
 
     def collect(self, running: RunningStep) -> StepResult:
@@ -153,6 +181,7 @@ class Runner(ABC):
         result = self._record(running, outputs)
         result.num_drafts = running.step.num_drafts
         result.draft_seconds = running.draft_seconds
+        result.has_encoded_picture = running.has_encoded_picture
         for index, slot in enumerate(running.step.slots if self._drafter.makes_offers else ()):
             if result.token_ids[index] and (drafts := self._drafter.offer(slot, self.tables)):
                 result.offered_drafts[index] = drafts

@@ -24,6 +24,10 @@ class Checkpoint(ABC):
         """Whether a matrix is stored in parts. Such a one is read as [outputs, inputs], always."""
         return False
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """A tensor's shape as it is stored, for a format that has it in more than one."""
+        return None
+
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...], part: range, axis: int) -> Stored: ...
 

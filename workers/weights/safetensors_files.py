@@ -20,13 +20,20 @@ _FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32
 _TYPES = _FLOAT_TYPES | {"F8_E4M3": FLOAT8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
 _TYPES |= {"F8_E8M0": ml_dtypes.float8_e8m0fnu}
 # A model is saved with one of these prefixes if it has a head, and without if it has none.
-# `language_model` marks the text model of a multimodal checkpoint, whose other tensors go unread.
-_PREFIXES = re.compile(r"^((transformer|model|language_model|bert|roberta|mpnet|nomic_bert)\.)+")
-_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# `language_model` marks the text model of a multimodal checkpoint, and so does `text_model`.
+_PREFIXES = re.compile(
+    r"^((transformer|model|language_model|text_model|bert|roberta|mpnet|nomic_bert)\.)+"
+)
+_OTHER_SPELLINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "vision_tower.vision_model.": "vision_tower.",
+    "projection_weight": "projection.weight",
+}
 
 
 def _plain_name(name: str) -> str:
-    for old, new in _OLD_NORM_NAMES.items():
+    for old, new in _OTHER_SPELLINGS.items():
         name = name.replace(old, new)
     return _PREFIXES.sub("", name)
 
@@ -43,7 +50,7 @@ class _Tensor(NamedTuple):
         if self.type_name not in _TYPES:
             raise ModelError(f"{self.name} is stored as {self.type_name}, which isn't supported.")
         try:
-            mapped = np.memmap(self.path, _TYPES[self.type_name], "c", self.offset, self.shape or 1)
+            mapped = np.memmap(self.path, _TYPES[self.type_name], "c", self.offset, self.shape)
         except (OSError, ValueError) as error:
             raise ModelError(f"Can't read {self.name} from {self.path}: {error}") from None
         return np.asarray(mapped)
@@ -62,7 +69,9 @@ def _list_tensors(path: str) -> list[_Tensor]:
         ) from None
     header.pop("__metadata__", None)
     return [
-        _Tensor(name, path, start + its["data_offsets"][0], its["dtype"], tuple(its["shape"]))
+        _Tensor(
+            name, path, start + its["data_offsets"][0], its["dtype"], tuple(its["shape"] or [1])
+        )
         for name, its in header.items()
     ]
 
@@ -91,6 +100,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def is_quantized(self, name: str) -> bool:
         return bool(self._quantized) and quantized_safetensors.is_quantized(self._parts(name))
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        tensor = self._tensors.get(_plain_name(name))
+        return tensor.shape if tensor else None
 
     def _parts(self, name: str) -> dict[str, _Tensor]:
         """The tensors that may make up a quantized matrix, by the endings of their names."""

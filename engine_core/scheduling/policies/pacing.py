@@ -34,6 +34,7 @@ _STREAM_SLOWDOWN = 3.75  # the factor by which its equals' prompts may slow a st
 _SHORT_PROMPT_TOKENS = 256
 _MAX_RESTS = 32  # in a row, so that a wrong prediction can't starve a prompt
 _STEPS_BETWEEN_RESTS = 32  # at most: only a rest shows the cost model what the decodes take alone
+_FIRST_TOWER_SECONDS = 0.05  # in a step, until the cost model knows what a prompt's chunk takes
 
 
 @dataclass(slots=True)
@@ -156,6 +157,10 @@ class Pacer:
         """Make up for a step that its smallest chunk made too long, so streams keep their rate."""
         rests = pace.overrun() / (1 - 1 / _STREAM_SLOWDOWN)  # a rest saves this much of a limit
         self._rests_due += min(max(rests, 1 / _STEPS_BETWEEN_RESTS), _MAX_RESTS)
+
+    def seconds_for_tower(self, tokens: int) -> float:
+        """The time that a chunk of a prompt would take, which a picture gets in its place."""
+        return self._cost.predict(Work().plus(0, tokens)) or _FIRST_TOWER_SECONDS
 
     def protects(self, leaders_priority: int) -> bool:
         """Whether leaders of this priority hold back less urgent work. Bulk leaders don't."""

@@ -8,9 +8,15 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, describe_tool
-from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
+from camshaft.frontend.apis.neutral.transcript import (
+    Content,
+    Transcript,
+    join_content,
+    read_media,
+    text_of_parts,
+)
 from camshaft.frontend.requests import checks
-from camshaft.frontend.text.templates.messages import MAX_MESSAGES, media_placeholder
+from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
 _UNSUPPORTED: fields.Unsupported = {
     "compaction": (),
@@ -139,7 +145,7 @@ def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
     if isinstance(content, str):
         transcript.add_text(role, content)
         return
-    texts = []
+    texts: list[Content] = []
     for block in fields.objects("content", content):
         match kind := fields.text(block, "type"):
             case "thinking" if role == "assistant":
@@ -154,28 +160,28 @@ def _add_message(transcript: Transcript, tools: _Tools, message: Json) -> None:
                 if notice := tools.change(block):
                     texts.append(notice)
             case _ if not kind.endswith(_SERVER_ONLY_SUFFIXES):
-                texts.append(_text_of_block(block, is_result=False))
+                texts.append(_read_block(block, is_result=False))
     if texts:  # after the results, which must follow their calls directly
-        transcript.add_text(role, "\n".join(texts))
+        transcript.add_text(role, join_content(texts))
 
 
 def _add_result(transcript: Transcript, block: Json) -> None:
-    text = _text_of_blocks(block.get("content", ""), is_result=True)
+    text = _read_blocks(block.get("content", ""), is_result=True)
     status = block.get("status")
     transcript.add_result(
         fields.text(block, "tool_use_id"),
-        f"Still running: {text}" if status == "running" else text,
+        join_content(["Still running:", text], " ") if status == "running" else text,
         is_error=fields.flag(block, "is_error") or status == "failed",
     )
 
 
-def _text_of_blocks(content: Any, is_result: bool) -> str:
+def _read_blocks(content: Any, is_result: bool) -> Content:
     if isinstance(content, str):
         return content
-    return "\n".join(_text_of_block(each, is_result) for each in fields.objects("content", content))
+    return join_content(_read_block(each, is_result) for each in fields.objects("content", content))
 
 
-def _text_of_block(block: Json, is_result: bool) -> str:
+def _read_block(block: Json, is_result: bool) -> Content:
     match block:
         case {"type": "text"}:
             return fields.text(block, "text")
@@ -189,10 +195,10 @@ def _text_of_block(block: Json, is_result: bool) -> str:
         case {"type": "document", "source": {"type": "content", "content": content}}:
             headings = "title", "context"
         case _:
-            return media_placeholder(block, "content", is_result)
+            return read_media(block, "content", is_result)
     lines = [f"{name.title()}: {fields.text(block, name)}" for name in headings if name in block]
     tag = block["type"]
-    return "\n".join([f"<{tag}>", *lines, _text_of_blocks(content, is_result), f"</{tag}>"])
+    return join_content([f"<{tag}>", *lines, _read_blocks(content, is_result), f"</{tag}>"])
 
 
 def _tool_choice(given: Json) -> ToolChoice:

@@ -17,6 +17,7 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, ToolChoice, required_call_grammar
 from camshaft.frontend.apis.response_store import StoredResponse
+from camshaft.frontend.images.parts import find_images
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup, Prompt
@@ -84,6 +85,9 @@ class Conversation:
     def to_job(self, context: Context) -> Job:
         info = context.engine.info
         prompt = self.to_prompt()
+        if info.takes_images and self.body.get("mm_processor_kwargs") and any(find_images(prompt)):
+            wanted = "left out. It is a setting of the server: --mm-processor-kwargs"
+            checks.refuse("mm_processor_kwargs", self.body["mm_processor_kwargs"], wanted)
         sampling = {"max_tokens": info.sampling_defaults.get("max_tokens"), **self.sampling}
         template_switch = prompt.chat_template_kwargs.get("enable_thinking")
         if self.enable_thinking is False and template_switch is False:

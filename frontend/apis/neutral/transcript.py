@@ -1,10 +1,15 @@
 """Builds chat messages for APIs that list texts, thoughts and tool calls as separate parts."""
 
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, TypeAlias
 
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.text.templates.messages import media_placeholder
+from camshaft.frontend.images.parts import MEDIA, is_image
+from camshaft.frontend.text.templates.messages import refuse_part
+
+Content: TypeAlias = str | list[Json]  # a list of parts if there are media among them
 
 
 class Transcript:
@@ -13,7 +18,7 @@ class Transcript:
     def __init__(self) -> None:
         self._turns: list[dict[str, Any]] = []  # texts are lists, which `messages` joins
 
-    def add_text(self, role: str, text: str) -> None:
+    def add_text(self, role: str, text: Content) -> None:
         role = "system" if role == "developer" else role
         is_opening = role == "system" and len(self._turns) == 1
         self._turn(role, may_join=role == "assistant" or is_opening)["content"].append(text)
@@ -26,7 +31,7 @@ class Transcript:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def add_result(self, call_id: str, text: str, is_error: bool = False) -> None:
+    def add_result(self, call_id: str, text: Content, is_error: bool = False) -> None:
         result = {"role": "tool", "tool_call_id": call_id, "content": [text]}
         self._turns.append(result | {"is_error": True} if is_error else result)
 
@@ -34,7 +39,7 @@ class Transcript:
         messages = [dict(turn) for turn in self._turns]
         for message in messages:
             for name in message.keys() & {"content", "reasoning"}:
-                message[name] = "\n\n".join(filter(None, message[name]))
+                message[name] = join_content(filter(None, message[name]), "\n\n")
         return messages
 
     def _turn(self, role: str, may_join: bool = True) -> dict[str, Any]:
@@ -43,15 +48,36 @@ class Transcript:
         return self._turns[-1]
 
 
-def text_of_parts(
+def join_content(pieces: Iterable[Content], separator: str = "\n") -> Content:
+    pieces = list(pieces)
+    if all(isinstance(each, str) for each in pieces):
+        return separator.join(map(str, pieces))
+    as_lists = ([{"type": "text", "text": p}] if isinstance(p, str) else p for p in pieces)
+    return list(chain.from_iterable(as_lists))
+
+
+def read_media(part: Json, field: str, is_result: bool) -> Content:
+    """Pass on an image, or any media in a tool's result. The model decides what becomes of it."""
+    if is_image(part) or (is_result and str(part.get("type")) in MEDIA):
+        return [part]
+    return refuse_part(part, field)
+
+
+def read_parts(
     name: str, content: Any, text_fields: dict[str, str], is_result: bool = False
-) -> str:
-    """Flatten a string or a list of parts. `text_fields` names the text field of each part type."""
+) -> Content:
+    """Read a string or a list of parts. `text_fields` names the text field of each part type."""
     if isinstance(content, str):
         return content
-    return "\n".join(
+    return join_content(
         fields.text(part, field)
         if (field := text_fields.get(str(part.get("type"))))
-        else media_placeholder(part, name, is_result)
+        else read_media(part, name, is_result)
         for part in fields.objects(name, content)
     )
+
+
+def text_of_parts(name: str, content: Any, text_fields: dict[str, str]) -> str:
+    """Like `read_parts`, where there is no place for an image."""
+    text = read_parts(name, content, text_fields)
+    return text if isinstance(text, str) else refuse_part(next(filter(is_image, text)), name)

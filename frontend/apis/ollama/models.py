@@ -44,6 +44,7 @@ def describe_in_full(engine: LocalEngine, card: Card) -> Json:
     capabilities = {
         "completion": generates,
         "tools": generates and info.markup.calls,
+        "vision": info.takes_images,
         "insert": generates and tokenizer.infill,
         "thinking": generates and (end in template or tokenizer.token_id(end) is not None),
         "embedding": info.task == "embed",

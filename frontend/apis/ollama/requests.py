@@ -10,18 +10,18 @@ from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.neutral.tools import MAX_TOOLS, describe_tool
-from camshaft.frontend.apis.neutral.transcript import Transcript
+from camshaft.frontend.apis.neutral.transcript import Content, Transcript, join_content
 from camshaft.frontend.apis.ollama.reply import ChatReply, GenerateReply, RawPrompt
 from camshaft.frontend.apis.pooling import PoolingRequest, read_embeddings
+from camshaft.frontend.images.parts import inline_image, source_of
 from camshaft.frontend.model.ollama_options import read_options
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TextPrompt
 from camshaft.frontend.service.interface import Pooled
-from camshaft.frontend.text.templates.messages import MAX_MESSAGES, media_placeholder
+from camshaft.frontend.text.templates.messages import MAX_MESSAGES
 
 _UNSUPPORTED: fields.Unsupported = {
     "context": ([],),
-    "images": ([],),
     "logprobs": (False,),
     "shift": (False,),
     "template": ("",),
@@ -81,10 +81,10 @@ def read_generate(body: Json, context: Context) -> GenerateReply:
         if system and not suffix:  # Ollama's own templates leave it out of an infill
             checks.refuse("system", system, "left out with raw, or without a chat template")
         raw = RawPrompt(body=body, messages=[], tools=[], sampling=_sampling(body))
-        raw.prompt = TextPrompt(prompt, suffix=suffix)
+        raw.prompt = TextPrompt(prompt, suffix=suffix, images=list(map(source_of, _images(body))))
         return GenerateReply(raw, context)
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": prompt})
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": _with_images(body, prompt)})
     return GenerateReply(_conversation(body, messages, []), context)
 
 
@@ -141,9 +141,7 @@ def _read_messages(given: list[Json]) -> list[Json]:
     unanswered = deque[tuple[str, Any]]()  # ids and names
     for number, message in enumerate(given):
         role = fields.text(message, "role").lower()
-        text = fields.text(message, "content", "")
-        if message.get("images"):
-            text += media_placeholder({"type": "image"}, "messages", is_result=role == "tool")
+        text = _with_images(message, fields.text(message, "content", ""))
         if role == "tool":
             transcript.add_result(_take_call(unanswered, message), text)
             continue
@@ -158,6 +156,17 @@ def _read_messages(given: list[Json]) -> list[Json]:
                 unanswered.append((id, name := fields.text(function, "name")))
                 transcript.add_call(id, name, function.get("arguments", {}))
     return transcript.messages()
+
+
+def _images(holder: Json) -> list[Json]:
+    return [inline_image(each) for each in checks.items("images", holder.get("images") or [])]
+
+
+def _with_images(holder: Json, text: str) -> Content:
+    """As in Ollama, the images come before the text."""
+    return (
+        join_content([images, text] if text else [images]) if (images := _images(holder)) else text
+    )
 
 
 def _take_call(unanswered: deque[tuple[str, Any]], result: Json) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.apis.bodies import Json
+from camshaft.frontend.apis.bodies import MAX_IMAGE_BYTES_IN_BODY, Json, count_image_bytes
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.neutral import fields
-from camshaft.frontend.apis.neutral.transcript import Transcript, text_of_parts
+from camshaft.frontend.apis.neutral.transcript import Transcript, read_parts, text_of_parts
 from camshaft.frontend.apis.response_store import StoredResponse
 from camshaft.frontend.apis.responses.tools import (
     CUSTOM_INPUT,
@@ -21,10 +21,11 @@ from camshaft.frontend.apis.responses.tools import (
     shown_name,
     tool_names_in,
 )
+from camshaft.frontend.images.parts import is_image
 from camshaft.frontend.requests import checks
 
 MAX_ITEMS = 16384
-MAX_RECALLED_BYTES = 16 << 20  # of stored items in one request, since a few ids can name many
+MAX_RECALLED_BYTES = 16 << 20  # of stored items, besides images, since a few ids can name many
 _ROLES = "user", "assistant", "system", "developer"
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
@@ -53,13 +54,18 @@ def referenced_responses(body: Json) -> set[str]:
     return ids | {previous} if isinstance(previous, str) else ids
 
 
-def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]:
+def gather_items(
+    body: Json, stored: Mapping[str, StoredResponse], keeps_images: bool = False
+) -> list[Json]:
     """Return the whole conversation, with `previous_response_id` and item references resolved."""
     recalled = 0
+    image_bytes = 0
 
     def recall(data: bytes | msgspec.Raw) -> list[Json]:
-        nonlocal recalled
-        if (recalled := recalled + len(data)) > MAX_RECALLED_BYTES:
+        nonlocal recalled, image_bytes
+        image_bytes += count_image_bytes(bytes(data), MAX_RECALLED_BYTES) if keeps_images else 0
+        recalled += len(data)
+        if recalled - min(image_bytes, MAX_IMAGE_BYTES_IN_BODY) > MAX_RECALLED_BYTES:
             raise InvalidRequestError(
                 f"The stored items that it refers to are over the limit of {MAX_RECALLED_BYTES} "
                 "bytes. Send a shorter conversation.",
@@ -86,8 +92,15 @@ def gather_items(body: Json, stored: Mapping[str, StoredResponse]) -> list[Json]
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     seen: set[str] = set()
     for item in fields.objects("input", given, MAX_ITEMS):
-        if item.get("type") in _RESULT_TYPES:  # kept as text, so that images aren't stored
-            output = text_of_parts("input", item.get("output", ""), _TEXT_PARTS, is_result=True)
+        if item.get("type") in _RESULT_TYPES:
+            output = read_parts("input", item.get("output", ""), _TEXT_PARTS, is_result=True)
+            if not isinstance(output, str):  # what the model won't see isn't stored
+                output = [
+                    part
+                    if part["type"] == "text" or (keeps_images and is_image(part))
+                    else {"type": part["type"]}
+                    for part in output
+                ]
             items.append(item | {"output": output})
         elif not _is_reference(item):
             items.append(item)
@@ -160,7 +173,7 @@ def _add_item(transcript: Transcript, item: Json) -> None:
         case "message":
             role = checks.one_of("role", item.get("role"), _ROLES)
             content = fields.required(item, "content")
-            transcript.add_text(role, text_of_parts("input", content, _TEXT_PARTS))
+            transcript.add_text(role, read_parts("input", content, _TEXT_PARTS))
         case "reasoning":
             parts = item.get("content") or item.get("summary", [])
             transcript.add_thought(text_of_parts("input", parts, _THOUGHT_PARTS))

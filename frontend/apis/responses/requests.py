@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from camshaft.errors import PromptTooLongError
-from camshaft.frontend.apis.bodies import Json, encode
+from camshaft.frontend.apis.bodies import Json, encode, is_over_limit
 from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.neutral.generation import Context, Conversation
 from camshaft.frontend.apis.responses.items import (
@@ -39,7 +39,8 @@ def read_response(body: Json, context: Context) -> ResponseReply:
             checks.refuse("background", True, "false in a batch, and with store=false")
         if "queue_timeout" in body:
             checks.refuse("queue_timeout", body["queue_timeout"], "left out with background=true")
-    return make_reply(body, gather_items(body, context.stored), context, may_truncate(body))
+    items = gather_items(body, context.stored, context.engine.info.takes_images)
+    return make_reply(body, items, context, may_truncate(body))
 
 
 def make_reply(
@@ -86,12 +87,14 @@ def _fits(chat: Conversation, context: Context) -> bool:
     prompt = chat.to_prompt()
     engine = context.engine
     limit = engine.info.max_model_len
-    if len(chat.messages) > MAX_MESSAGES or len(encode(prompt)) > MAX_PROMPT_CHARACTERS // 2:
+    most = MAX_PROMPT_CHARACTERS // 2
+    if len(chat.messages) > MAX_MESSAGES or is_over_limit(encode(prompt), most):
         return False  # rendering might refuse it for those limits
     room = int(limit * _MAX_ANSWER_FRACTION)
     if isinstance(wanted := chat.sampling.get("max_tokens"), int):
         room = min(room, wanted)
     try:
-        return len(engine.tokenizer.encode(prompt, limit).token_ids) + max(room, 1) <= limit
+        tokens = engine.tokenize(prompt, limit, fields.cache_salt(chat.body))
+        return len(tokens) + max(room, 1) <= limit
     except PromptTooLongError:
         return False

@@ -44,7 +44,7 @@ class SavedRequest(msgspec.Struct):
     @property
     def size(self) -> int:
         """Estimate the memory that it takes, with the events that repeat the response."""
-        prompt = 40 * len(self.prompt.token_ids)
+        prompt = 40 * len(self.prompt.token_ids) + self.prompt.pixel_bytes
         return 4 * len(self.response) + len(self.body) + len(self.items) + prompt
 
     def describe(self, **changes: object) -> Json:
@@ -73,7 +73,7 @@ def save_request(reply: ResponseReply, new_seed: int) -> tuple[SavedRequest, Pro
         response=encode_in_slices(frames[0]["response"]),
         body=encode_in_slices(body),
         items=encode_in_slices(reply.history),
-        prompt=TokenPrompt(job.prompt.token_ids, thought_state=job.prompt.thought_state),
+        prompt=msgspec.structs.replace(job.prompt, text=None),
         urgency=job.urgency,
     )
     return saved, Progress([], list(map(encode_event, frames)))

@@ -61,20 +61,26 @@ class Identities:
 
 
 def identify(engine: LocalEngine, names: list[str]) -> ModelIdentity:
-    digest = hashlib.sha256()
-    for path in map(Path, engine.weight_files):
-        digest.update((size := path.stat().st_size).to_bytes(8))
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
     settings = {
         field.name: _as_stored(getattr(engine.config, field.name))
         for field in msgspec.structs.fields(engine.config)
         if effect_of(field) == "answers"
     }
     files = _checksum_files(engine)
-    return ModelIdentity(names, digest.hexdigest(), settings, files, engine.info.max_model_len)
+    return ModelIdentity(
+        names, _sample(engine.weight_files), settings, files, engine.info.max_model_len
+    )
+
+
+def _sample(weight_files: list[str]) -> str:
+    digest = hashlib.sha256()
+    for path in map(Path, weight_files):
+        digest.update((size := path.stat().st_size).to_bytes(8))
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def find_difference(then: ModelIdentity, now: ModelIdentity, config: EngineConfig) -> str | None:
@@ -132,6 +138,7 @@ def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
         # What was read is a translation of the header, which may change with a release.
         with Path(engine.weight_files[0]).open("rb") as file:
             model = {"GGUF header": zlib.crc32(file.read(_GGUF_HEADER_BYTES))}
+        model["mmproj"] = zlib.crc32(_sample(engine.tower_files).encode())
         if engine.tokenizer_files is engine.model_files:
             tokenizer = {"tokenizer.json": model["GGUF header"]}
     template = engine.config.chat_template or ""

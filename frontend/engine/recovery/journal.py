@@ -9,7 +9,7 @@ import copy
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
@@ -80,6 +80,9 @@ class Journal:
     @property
     def has_suspects(self) -> bool:
         return bool(self._quarantine.strikes)
+
+    def live_requests(self) -> Iterable[AnyRequest]:
+        return self.requests.values()
 
     def add(self, request: AnyRequest, tasks: Sequence[Task], sheds: bool = True) -> None:
         if self._closed_by:

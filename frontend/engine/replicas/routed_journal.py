@@ -8,7 +8,7 @@ new sequence ids in each journal. So whatever a replica sends after losing a req
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError
@@ -39,6 +39,9 @@ class RoutedJournal:
             journal.on_progress = self._on_progress
             journal.on_end = self._on_end
 
+    def live_requests(self) -> Iterable[AnyRequest]:
+        return (ticket.key for ticket in self.requests.values())
+
     def add(self, request: AnyRequest, tasks: Sequence[Task]) -> None:
         job = request.job
         self._waiting.add(request, tasks, sheds=False)
@@ -48,7 +51,8 @@ class RoutedJournal:
             job.tenant,
             len(tasks),
             request.prompt.token_ids,
-            job.cache_salt,
+            # Other pictures have the same tokens. A conversation keeps its first.
+            job.cache_salt + b"".join(each.digest for each in request.prompt.pictures[:1]),
             time.monotonic(),
         )
         self.is_empty.clear()

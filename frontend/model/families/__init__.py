@@ -16,6 +16,7 @@ from camshaft.frontend.model.families import (
     gpt_oss,
     granite,
     granitemoe,
+    idefics3,
     lfm2,
     llama,
     mistral,
@@ -29,6 +30,7 @@ from camshaft.frontend.model.families import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_vl,
     roberta,
     smollm3,
 )
@@ -48,6 +50,8 @@ _FAMILIES = {
     "qwen3_moe": qwen3_moe,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], qwen3_5),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5_moe),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], qwen3_vl),
+    **dict.fromkeys(["idefics3", "smolvlm"], idefics3),
     "gemma2": gemma2,
     **dict.fromkeys(["gemma3", "gemma3_text"], gemma3),
     **dict.fromkeys(["gemma4", "gemma4_text"], gemma4),
@@ -66,14 +70,15 @@ CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
-    """Extract the text model's config from a multimodal checkpoint's. Only that part is loaded."""
+    """Extract the text model's config from a multimodal checkpoint's."""
     if not isinstance(config.get("text_config"), dict):
         return config
     outer = Fields(config)
     text = Fields(outer.pop("text_config"))
     # Tying is safe to assume: a head that is stored and differs is used anyway.
     tied = {"tie_word_embeddings": True} if text.get("tie_word_embeddings") else {}
-    return text | outer | text.pick("vocab_size", "hidden_size") | tied
+    kind = {"text_model_type": text.get("model_type")}
+    return text | outer | text.pick("vocab_size", "hidden_size") | tied | kind
 
 
 def read_shape(config: dict[str, Any]) -> ModelConfig:

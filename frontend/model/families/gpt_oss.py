@@ -17,6 +17,7 @@ _NAMES = {
     "router": ["mlp.router.weight"],
     "experts_gate": [],
     "experts_are_transposed": True,
+    "gates_alternate": True,
 }
 
 

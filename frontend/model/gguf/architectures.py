@@ -25,6 +25,7 @@ _OPTIONS = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
+    "mrope_section": "rope.dimension_sections",
 }
 _ROTARY_OPTIONS = {
     "rope_type": "rope.scaling.type",
@@ -314,6 +315,8 @@ _ARCHITECTURES = {
     "qwen2": _Architecture("qwen2"),
     "qwen3": _Architecture("qwen3"),
     "qwen3moe": _Architecture("qwen3_moe", _qwen3_moe, (_EXPERTS, *_NORMALIZES_EXPERTS)),
+    "qwen3vl": _Architecture("qwen3"),
+    "qwen3vlmoe": _Architecture("qwen3_moe", _qwen3_moe, (_EXPERTS, *_NORMALIZES_EXPERTS)),
     "qwen35": _Architecture("qwen3_5_text", _qwen3_5),
     "qwen35moe": _Architecture("qwen3_5_moe_text", _qwen3_5, (_EXPERTS,)),
     "gemma3": _Architecture("gemma3_text", _gemma3, _GEMMA_KEYS),

@@ -8,6 +8,7 @@ from camshaft.errors import ModelError
 from camshaft.frontend.model.hub import HubRepository
 
 DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_ANY_MMPROJ = "mmproj"  # no such file exists. Its recorded absence means that the hub has none
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -56,6 +57,44 @@ def find_parts(
     if not repository.folder:
         raise ModelError(f"The hub lists {parts[0]} in {place}, but doesn't serve it.")
     return _require([repository.folder / part for part in parts])
+
+
+def find_mmproj(
+    name: str, model: Path, revision: str | None, cache_dir: str | None, token: str | bool | None
+) -> Path | None:
+    """Finds or downloads the vision tower's file for the model `name`, whose file is `model`."""
+    place = name.rpartition(":")[0] or name
+    if Path(name).expanduser().exists() or Path(place).expanduser().exists():
+        # A folder may hold many models, so the names must agree.
+        beside = [file.name for file in model.parent.glob("*.gguf")]
+        own = [file for file in beside if _stem(model.name).startswith(_stem(file))]
+        chosen = _choose_mmproj(own)
+        return model.with_name(chosen) if chosen else None
+    repository = HubRepository(place, revision, cache_dir, token)
+    assert repository.folder
+    chosen = _choose_mmproj(_list(repository.folder))
+    if not chosen and repository.unknown_among([_ANY_MMPROJ]):
+        if chosen := _choose_mmproj(repository.list_files() or []):
+            repository.fetch([chosen])
+        elif repository.is_reachable:
+            repository.fetch_optional([_ANY_MMPROJ])
+    return repository.folder / chosen if chosen else None
+
+
+def _stem(file: str) -> str:
+    """A file's name, without what only says how it is stored."""
+    words = r"mmproj|\.gguf$|\bmodel\b|\b(b?f|fp|i?q)[0-9]\w*"
+    return re.sub(r"[^a-z0-9]", "", re.sub(words, "", file.lower()))
+
+
+def _choose_mmproj(files: Iterable[str]) -> str | None:
+    """Prefers the most specific name, and then 16 bits."""
+
+    def rank(file: str) -> tuple[int, bool, str]:
+        return -len(_stem(file)), "f16" not in file.lower(), file
+
+    found = [file for file in files if "mmproj" in file.lower() and file.lower().endswith(".gguf")]
+    return min(found, key=rank, default=None)
 
 
 def _list(folder: Path) -> list[str]:

@@ -47,8 +47,10 @@ def _open_on_disk(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         yield file, os.fstat(file.fileno()).st_size
 
 
-def read_container(parts: Sequence[Path], open_part: OpenPart = _open_on_disk) -> Container:
-    """Reads the metadata, which only the first part has, and finds the text model's tensors."""
+def read_container(
+    parts: Sequence[Path], open_part: OpenPart = _open_on_disk, is_tower: bool = False
+) -> Container:
+    """Reads the metadata, which only the first part has, and finds the tensors that are used."""
     read = [_read_part(index, path, open_part) for index, path in enumerate(parts)]
     metadata = read[0].metadata
     tensors = {name: tensor for part in read for name, tensor in part.tensors.items()}
@@ -57,7 +59,8 @@ def read_container(parts: Sequence[Path], open_part: OpenPart = _open_on_disk) -
             f"{parts[0]} is part of a split model of {expected} tensors, and {len(tensors)} were "
             "found. Keep all parts in one folder, under names like model-00001-of-00003.gguf."
         )
-    tensors = {name: its for name, its in tensors.items() if not name.startswith(_UNREAD_PREFIXES)}
+    unread = ("a.", "mm.a.") if is_tower else _UNREAD_PREFIXES
+    tensors = {name: its for name, its in tensors.items() if not name.startswith(unread)}
     for name, tensor in tensors.items():
         if tensor.type_name not in FLOAT_TYPES + QUANTIZED_TYPES:
             raise _unknown_type(parts[tensor.file], f"{tensor.type_name} ({name})")

@@ -54,7 +54,7 @@ class GgufFiles(ModelFiles):
     def __init__(self, name: str, parts: list[Path], translated: Path | None = None) -> None:
         super().__init__(str(translated or _translated_folder(name, parts)), needs=None)
         self.name = name
-        self._parts = parts
+        self.parts = parts
         self._details = msgspec.convert(self.read_json(_DETAILS_FILE), _Details)
 
     def require(self, file_name: str) -> None:
@@ -70,9 +70,9 @@ class GgufFiles(ModelFiles):
         return adapt_shape(shape, details.tensors, details.frequency_divisors)
 
     def describe_weights(self, shape: ModelConfig) -> ModelSource:
-        return ModelSource(shape, list(map(str, self._parts)), self._details.tensors)
+        return ModelSource(shape, list(map(str, self.parts)), self._details.tensors)
 
-    def fetch_weights(self, shape: ModelConfig) -> ModelSource:
+    def fetch_weights(self, shape: ModelConfig, is_text_only: bool = False) -> ModelSource:
         return self.describe_weights(shape)
 
 

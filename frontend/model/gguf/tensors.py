@@ -38,7 +38,7 @@ _NAMES: dict[str, Any] = {
     **{"segment_embedding": "token_types", "embedding_norm": "token_embd_norm"},
     **{"qkv": ("attn_q", "attn_k", "attn_v"), "sinks": "attn_sinks.weight"},
     **{"convolution_input": "shortconv.in_proj", "convolution_output": "shortconv.out_proj"},
-    **{"convolution": "shortconv.conv", "experts_are_transposed": False},
+    **{"convolution": "shortconv.conv", "experts_are_transposed": False, "gates_alternate": False},
 }
 # Ollama's names, without any layer's prefix, and llama.cpp's
 _OLLAMA_NAMES = {

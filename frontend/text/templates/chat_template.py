@@ -15,20 +15,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from camshaft.errors import ConfigError, InvalidRequestError, ModelError
+from camshaft.frontend.images.layouts import TEXT_ONLY, Layout
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import ChatPrompt, Markup
 from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES, markers_of
 from camshaft.frontend.text.templates.messages import (
+    IMAGE_MARK,
     MARK,
     ControlTokens,
     Message,
     Traits,
+    as_parts,
     fit_to_template,
     move_system_to_last_user,
     read_messages,
 )
-from camshaft.frontend.text.templates.traits import find_thought_syntax, find_traits
+from camshaft.frontend.text.templates.traits import (
+    find_content_form,
+    find_thought_syntax,
+    find_traits,
+)
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -56,10 +63,12 @@ class ChatTemplate:
         added_tokens: Mapping[str, bool] | None = None,
         chosen: Markup | None = None,
         system_prompt: str | None = None,
+        images: Layout | str = TEXT_ONLY,
     ) -> None:
         """`added_tokens` maps each token's text to whether it is a control token.
 
         `chosen` has the syntaxes that the settings name. The others are detected from the template.
+        `images` is how the model takes them, or else the reason why it doesn't.
         """
         settings = files.read_json("special_tokens_map.json")
         settings |= files.read_json("tokenizer_config.json")
@@ -73,6 +82,7 @@ class ChatTemplate:
         source = files.read_text("chat_template.jinja")
         if source is None:
             source = settings.get("chat_template") or None
+            source = source or files.read_json("chat_template.json").get("chat_template")
         elif override is None and not source.strip():
             raise ModelError(
                 f"chat_template.jinja of {files.name} is empty. Fetch it again or remove it, or "
@@ -95,12 +105,26 @@ class ChatTemplate:
         self.source = self._source or ""
         self._system_prompt = system_prompt
         added_tokens = added_tokens or {}
-        self.control_tokens = ControlTokens(filter(added_tokens.get, added_tokens))
+        self.layout = None if isinstance(images, str) else images
+        self.no_images_because = images if isinstance(images, str) else None
+        placeholders = [self.layout.placeholder] if self.layout else []
+        self.control_tokens = ControlTokens(
+            [*filter(added_tokens.get, added_tokens), *placeholders]
+        )
+        self._forms = {
+            each: find_content_form(partial(self._render_as_is, each), "".join(placeholders))
+            for each in (self._source, self._tool_source)
+            if each
+        }
         self._find_syntaxes(added_tokens, chosen or Markup())
 
     def render(self, chat: ChatPrompt) -> str:
         """Returns the prompt's text. Control tokens that a message spells have `MARK` in them."""
-        messages = read_messages(chat.messages)
+        return self.render_with_images(chat)[0]
+
+    def render_with_images(self, chat: ChatPrompt) -> tuple[str, list[int]]:
+        """Also returns the numbers of the images, in the order in which the template got them."""
+        messages = read_messages(chat.messages, self.no_images_because)
         if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         variables = _check_variables(chat)
@@ -116,19 +140,37 @@ class ChatTemplate:
             render = partial(self._render, source, self.control_tokens.escape(variables))
             if chat.continue_final_message:
                 messages[-1]["content"] += _CUT_HERE
-            text = render(_with_none_dropped(messages, render))
+            messages = _with_none_dropped(messages, render)
+            text = render(messages)
         except InvalidRequestError:
             raise
         except Exception as error:  # odd messages can make a template raise anything
             problem = f"The model's chat template refused these messages: {error}"
             raise InvalidRequestError(problem.replace(MARK, ""), "messages") from None
-        return _cut_at_final_message(text) if chat.continue_final_message else text
+        marks = (IMAGE_MARK.findall(each["content"]) for each in messages if self.layout)
+        order = [int(number) for numbers in marks for number in numbers]
+        return _cut_at_final_message(text) if chat.continue_final_message else text, order
 
     def render_verbatim(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Renders messages with no fitting, escaping or checks. Pooling models do their own."""
-        return self._render(self._source or "", variables, messages)
+        return self._render_as_is(self._source or "", variables, messages)
 
     def _render(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
+        """Gives each message's content the form that the template takes."""
+        form = self._forms[source]
+
+        def fit(message: Message) -> Message:
+            content = message["content"]
+            if self.layout and IMAGE_MARK.search(content):
+                # Most templates write an image's marker only in a user's message.
+                if form.shows_images and message["role"] == "user":
+                    return as_parts(message)
+                message = message | {"content": IMAGE_MARK.sub(self.layout.marker, content)}
+            return as_parts(message) if form.needs_parts else message
+
+        return self._render_as_is(source, variables, list(map(fit, messages)))
+
+    def _render_as_is(self, source: str, variables: dict[str, Any], messages: list[Message]) -> str:
         _rendering.steps = 0
         pieces = _compile(source).generate(self._defaults | variables | {"messages": messages})
         return _join_within_limit(pieces)

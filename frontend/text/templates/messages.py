@@ -11,11 +11,13 @@ import reprlib
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeAlias
+from itertools import count
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import msgspec
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.images.parts import MEDIA
 from camshaft.frontend.requests import checks
 from camshaft.frontend.text.answers.syntaxes import (
     CALL_SYNTAXES,
@@ -34,18 +36,14 @@ Message: TypeAlias = dict[str, Any]
 MAX_MESSAGES = 4096
 MAX_TOOL_CALLS = 16384  # in a whole conversation
 _THOUGHT_FIELDS = "reasoning", "reasoning_content", "thinking"  # each template reads one of them
-# The types of content parts, in any API, that a text model can't read, and their kinds of media
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
-    **dict.fromkeys(("document", "file", "input_file"), "file"),
-}
 # Random, so that no message can contain it. Digits pass unchanged through a template's filters.
 MARK = str(10**24 + secrets.randbelow(10**24))
+# Stands for an image in a message's text, with its number in the conversation
+IMAGE_MARK = re.compile(f"{MARK}i([0-9]+)i")
 
 
-def read_messages(given: Any) -> list[Message]:
+def read_messages(given: Any, no_images_because: str | None) -> list[Message]:
+    """`no_images_because` is None for a model that takes them."""
     messages = checks.items("messages", given, MAX_MESSAGES)
     if not messages:
         raise InvalidRequestError("messages is empty. Give at least one.", "messages")
@@ -53,18 +51,22 @@ def read_messages(given: Any) -> list[Message]:
     if (total := sum(len(calls) for calls in lists if isinstance(calls, Sized))) > MAX_TOOL_CALLS:
         problem = f"The messages hold {total} tool calls; the limit is {MAX_TOOL_CALLS}."
         raise InvalidRequestError(problem, "messages")
-    return list(map(read_message, messages))
+    numbers = count()
+    return [read_message(each, no_images_because or numbers) for each in messages]
 
 
-def read_message(given: Any) -> Message:
-    """Checks a message, and returns a copy whose content is one string."""
+def read_message(given: Any, images: Iterator[int] | str = "It has no place here.") -> Message:
+    """Checks a message, and returns a copy whose content is one string.
+
+    `images` numbers its images, or else is the reason why it may have none.
+    """
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         checks.refuse("messages", given, 'a list of {"role": ..., "content": ...}')
     # SDKs send back a message with its unused fields as nulls, and templates ask `in message`.
     message = {name: value for name, value in given.items() if value is not None}
     content = message.get("content")
     if isinstance(content, list):
-        content = "\n".join(_text_of_part(part, message["role"] == "tool") for part in content)
+        content = _join_parts(content, message["role"] == "tool", images)
     if message["role"] == "tool" and checks.boolean("is_error", message.pop("is_error", False)):
         content = f"Error: {checks.text('content', content)}"  # templates show no such field
     if message["role"] == "assistant":
@@ -79,26 +81,51 @@ def read_message(given: Any) -> Message:
     return message | {"content": checks.text("content", content)}
 
 
-def media_placeholder(part: Any, field: str, is_result: bool) -> str:
-    """Refuses a part that isn't text, or returns a placeholder for media in a tool's result.
-
-    The client can't choose what a tool returns, and a refusal would block every later turn too.
-    """
-    if is_result and isinstance(part, Mapping) and (kind := _MEDIA.get(str(part.get("type")))):
-        return f"[{kind} omitted: this model reads only text]"
+def refuse_part(part: Any, field: str) -> NoReturn:
     if not isinstance(part, Mapping) or "type" not in part:
         checks.refuse(field, part, 'made of parts of type "text"')
     raise InvalidRequestError(
         f"{field} has a part of type {reprlib.repr(part['type'])}, which is not supported. This "
-        'server reads "text", and no images, audio or files.',
+        "server reads text and, with a vision model, images. It reads no audio, video or files.",
         field,
     )
 
 
-def _text_of_part(part: Any, is_result: bool) -> str:
-    if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
-        return media_placeholder(part, "messages", is_result)
-    return checks.text("content", part.get(part["type"]))
+def _join_parts(parts: list[Any], is_result: bool, images: Iterator[int] | str) -> str:
+    """Puts a line break between two texts, and none beside an image."""
+    pieces = []
+    gap = ""
+    for part in parts:
+        kind = MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+        if kind == "image" and not isinstance(images, str):
+            pieces.append(f"{MARK}i{next(images)}i")
+            gap = ""
+            continue
+        if kind and is_result:
+            # The client can't choose what a tool returns, and a refusal would block later turns.
+            reads = "only text" if isinstance(images, str) else "only text and images"
+            text = f"[{kind} omitted: this model reads {reads}]"
+        elif kind == "image":
+            problem = f"messages has a part of type {part['type']!r}, which is not supported."
+            raise InvalidRequestError(f"{problem} {images}", "messages")
+        elif isinstance(part, Mapping) and part.get("type") in ("text", "refusal"):
+            text = checks.text("content", part.get(part["type"]))
+        else:
+            refuse_part(part, "messages")
+        pieces += [gap, text]
+        gap = "\n"
+    return "".join(pieces)
+
+
+def as_parts(message: Message) -> Message:
+    """Gives a message's content as the list of parts that a vision model's template takes."""
+    parts: list[Message] = []
+    for index, text in enumerate(IMAGE_MARK.split(message["content"])):
+        if index % 2:
+            parts.append({"type": "image"})
+        elif text:
+            parts.append({"type": "text", "text": text})
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def _parse_arguments(call: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from camshaft.frontend.text.answers.calls import CallParser
 from camshaft.frontend.text.answers.events import Call
@@ -26,6 +26,27 @@ _RULE = "probe rule"
 _RESULT = "probe result"
 _LONG_ID = "call_0123456789abcdef"
 _SHORT_ID = "012345678"
+
+
+class ContentForm(NamedTuple):
+    needs_parts: bool  # the template shows nothing of a message whose content is a string
+    shows_images: bool  # it writes the model's placeholder for a part of type "image"
+
+
+def find_content_form(render: Render, placeholder: str) -> ContentForm:
+    def shows(wanted: str, content: Any) -> bool:
+        try:
+            text = render({}, [_QUESTION | {"content": content}])
+        except Exception:
+            return False
+        return wanted in text and "'type'" not in text  # which would be the list, printed
+
+    question = _QUESTION["content"]
+    text_part = {"type": "text", "text": question}
+    return ContentForm(
+        needs_parts=not shows(question, question) and shows(question, [text_part]),
+        shows_images=bool(placeholder) and shows(placeholder, [{"type": "image"}, text_part]),
+    )
 
 
 def find_traits(source: str, render: Render, added_tokens: Container[str]) -> Traits:

@@ -24,7 +24,7 @@ def assert_refused(error, message, model, **settings):
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "dynamic", "rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "quant_method"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"intermediate_size": 76}, r"gate_proj.weight has shape \[75, 54\]"),

@@ -15,7 +15,7 @@ from camshaft.workers.backends.cpu.kernels.threads import Threads
 from camshaft.workers.backends.cpu.program import Interpreter
 from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
-from camshaft.workers.backends.interface import Backend, Bytes
+from camshaft.workers.backends.interface import Backend, Bytes, Stage
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import give_back, lazy_zeros
 from camshaft.workers.slots import SlotTables
@@ -28,22 +28,47 @@ class CpuBackend(Recorder, Backend):
     is_interruptible = True
 
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
+        self._allocate_caches(size)
+        hidden = self.model.forward()
+        self._outputs = hidden if self.shape.pooler else self._record_head(hidden)
+        threads = self._finish_program(tables)
+        if not self.shape.pooler:
+            self._sampler = sampler.Sampler(threads, tables, self.shape.vocab_size)
+
+    def prepare_stages(self, tables: SlotTables, size: CacheSize, stages: list[Stage]) -> None:
+        self._allocate_caches(size)
+        self._stages: dict[Stage, tuple[int, int, Floats]] = {}  # its operations, and its result
+        for stage in stages:
+            first = len(self.table.operations)
+            self.planned_shapes.clear()
+            result = stage()
+            rows = result.memory[:, : result.width]
+            self._stages[stage] = first, len(self.table.operations), rows
+            del result  # so that the next stage reuses its memory
+        self._finish_program(tables)
+
+    def _allocate_caches(self, size: CacheSize) -> None:
         pages = size.blocks * self.config.block_size // PAGE_TOKENS
         cache_shape = pages, PAGE_TOKENS * self.layout.token_size
         self.cache = lazy_zeros(cache_shape, np.float32, huge_pages=True)
         states_shape = size.groups.num_states, self.layout.state_size
         self.states = lazy_zeros(states_shape, np.float32, huge_pages=True)
 
-        hidden = self.model.forward()
-        self._outputs = hidden if self.shape.pooler else self._record_head(hidden)
+    def _finish_program(self, tables: SlotTables) -> Threads:
         self._program = self.table.finish()
-        vocab_size = self.shape.vocab_size
-        scratch_floats = max(sampler.scratch_floats(vocab_size), self.table.scratch_floats())
-        threads = Threads(self.thread_count, scratch_floats)
+        for_sampler = sampler.scratch_floats(self.shape.vocab_size)
+        threads = Threads(self.thread_count, max(for_sampler, self.table.scratch_floats()))
         is_only_rank = self.communicator.size == 1
         self._interpreter = Interpreter(threads, tables, polls_interrupts=is_only_rank)
-        if not self.shape.pooler:
-            self._sampler = sampler.Sampler(threads, tables, vocab_size)
+        return threads
+
+    def new_rows(self, count: int, width: int) -> Floats:
+        return np.empty((count, width), np.float32)
+
+    def run_stage(self, stage: Stage, batch: Batch) -> Floats:
+        first, end, result = self._stages[stage]
+        self._run_program(batch, first, end)
+        return result[: len(batch.slots)]
 
     def launch(self, batch: Batch) -> Finished[Samples]:
         self._run_program(batch)
@@ -101,17 +126,19 @@ class CpuBackend(Recorder, Backend):
         logits = self.table.buffer(head.outputs, only_output_rows=True, max_rows=_LOGIT_ROWS)
         return products.multiply(self.table, kind, hidden, head, logits, Epilogue(cap=cap or 0.0))
 
-    def _run_program(self, batch: Batch) -> None:
-        """Run the whole program, pausing at each all-reduce."""
-        done = 0
+    def _run_program(self, batch: Batch, first: int = 0, last: int | None = None) -> None:
+        """Run the operations from `first` up to `last`, pausing at each all-reduce."""
+        done = first
         for end, memory, only_output_rows in self.all_reduces:
+            if not first < end <= (last or end):
+                continue
             self._interpreter.run(self._program[done:end], batch)
             rows = len(batch.output_rows if only_output_rows else batch.slots)
             self.communicator.all_reduce(memory[:rows])
             done = end
             if batch.is_interrupted():  # with several ranks, all stop here together
                 return
-        self._interpreter.run(self._program[done:], batch)
+        self._interpreter.run(self._program[done:last], batch)
 
     def _gather_logits(self, rows: int) -> Floats:
         """Return padded rows of logits for the whole vocabulary, from all ranks."""

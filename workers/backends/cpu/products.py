@@ -76,8 +76,12 @@ def multiply_gated(
     if len(matrix.parts) == 1:
         return multiply(table, operation.GATED_LINEAR, x, matrix, result, epilogue, routing)
     both = multiply(table, operation.LINEAR, x, matrix, result, routing=routing)
+    return gate(table, both, activation)
+
+
+def gate(table: Table, both: Buffer, activation: Activation) -> Buffer:
     gated = table.like(both, both.width // 2)
-    return table.record(operation.GATE, both, gated, GateArguments(epilogue))
+    return table.record(operation.GATE, both, gated, GateArguments(activation_epilogue(activation)))
 
 
 def mix_experts(table: Table, x: Buffer, router_logits: Buffer, experts: Experts) -> Buffer:

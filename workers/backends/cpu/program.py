@@ -46,6 +46,7 @@ from camshaft.workers.backends.cpu.kernels.threads import (
     tapering_share,
     wait_for_tasks,
 )
+from camshaft.workers.backends.cpu.table import address
 from camshaft.workers.slots import SlotTables
 
 _ROWS_PER_TASK = 4  # for the kinds that treat each row alone
@@ -90,15 +91,19 @@ class Interpreter:
             states=batch.states,
             tokens=self._tables.tokens,
             blocks=self._tables.blocks,
+            coordinates=address(batch.coordinates),
+            given_rows=address(batch.given_rows),
+            given=address(batch.given),
+            given_stride=0 if batch.given is None else batch.given.strides[0] // 4,
             interrupt_signal=signals + 8 * INTERRUPTED,
             id=step_id,
         )
         self._words = flatten(self._step)
-        address = self._words.buffer_info()[0]
+        step = self._words.buffer_info()[0]
         task_ends = np.empty(len(program), np.int32)
         lists = program.ctypes.data, task_ends.ctypes.data, len(program)
-        _number_tasks.call_flattened(address, *lists, self._threads.count)
-        return Job(program, task_ends, address, signals, step_id)
+        _number_tasks.call_flattened(step, *lists, self._threads.count)
+        return Job(program, task_ends, step, signals, step_id)
 
 
 @Entry
@@ -195,6 +200,6 @@ def run_task(job: Job, ticket: int, pool: int, scratch: int) -> None:
     for link in range(index, index + op.chain):
         # With their work skipped, the remaining tasks drain in microseconds.
         if not is_interrupted((job.signals + 8 * INTERRUPTED, job.step_id)):
-            address = job.program.ctypes.data + link * _OPERATION_BYTES
-            call_native(job.program[link].kernel, job.step, address, task, first, end, scratch)
+            linked = job.program.ctypes.data + link * _OPERATION_BYTES
+            call_native(job.program[link].kernel, job.step, linked, task, first, end, scratch)
     finish_task(pool, op.stage_end)

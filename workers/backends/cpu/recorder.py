@@ -75,6 +75,7 @@ class Recorder(Ops):
         self.all_reduces: list[AllReduce] = []
         # By the shape of a layer's attention, its plan's two lists
         self._plans: dict[tuple[int, ...], Floats] = {}
+        self.planned_shapes: set[tuple[int, ...]] = set()  # so far in the program being recorded
         self._parts = lazy_zeros((attention_plan.PARTS_WORDS,), np.float32)
 
     def kv_size(self, kv_heads: int, head_dim: int) -> int:
@@ -121,10 +122,23 @@ class Recorder(Ops):
     def embed_segments(self, table: Floats) -> Buffer:
         return self._look_up(operation.EMBED_SEGMENTS, table, 1.0, 0)
 
-    def rotary_angles(self, frequencies: Floats, scale: float) -> Buffer:
+    def rotary_angles(self, frequencies: Floats, scale: float, axes: Floats | None) -> Buffer:
         target = self.table.buffer(2 * len(frequencies))
-        arguments = rowwise.AngleArguments(address(frequencies), scale)
+        arguments = rowwise.AngleArguments(address(frequencies), scale, address(axes))
         return self.table.record(operation.ANGLES, target, target, arguments)
+
+    def given(self, first: int, width: int) -> Buffer:
+        return self.overlay(self.table.buffer(width), first, adds=False)
+
+    def overlay(self, x: Buffer, first: int, adds: bool) -> Buffer:
+        return self.table.record(operation.OVERLAY, x, x, rowwise.OverlayArguments(first, adds))
+
+    def clamp(self, x: Buffer, lows: Floats, highs: Floats) -> Buffer:
+        arguments = rowwise.ClampArguments(address(lows), address(highs))
+        return self.table.record(operation.CLAMP, x, x, arguments)
+
+    def gate(self, gate_and_up: Buffer, activation: Activation) -> Buffer:
+        return products.gate(self.table, gate_and_up, activation)
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
         arguments = rowwise.NormArguments(address(norm.weight), address(norm.bias), norm.epsilon)
@@ -192,6 +206,8 @@ class Recorder(Ops):
             epsilon=self.shape.rms_norm_eps,
         )
         self.table.record(operation.STORE_KV, angles or qkv, qkv, store_arguments)
+        if not attention.heads:
+            return qkv
 
         shape = (
             attention.heads,
@@ -200,8 +216,9 @@ class Recorder(Ops):
             attention.window,
             attention.lookahead,
         )
-        is_first_with_plan = shape not in self._plans
-        if is_first_with_plan:
+        is_first_with_plan = shape not in self.planned_shapes
+        self.planned_shapes.add(shape)
+        if shape not in self._plans:
             queries = self.config.max_num_batched_tokens * attention.heads
             words = attention_plan.list_words(queries, self.thread_count)
             self._plans[shape] = lazy_zeros((2, words), np.float32)

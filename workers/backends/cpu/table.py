@@ -96,5 +96,5 @@ class Table:
         return target
 
 
-def address(memory: Floats | None) -> int:
+def address(memory: NDArray[Any] | None) -> int:
     return 0 if memory is None else memory.ctypes.data

@@ -25,7 +25,7 @@ from camshaft.workers.backends.cuda.interpreter import patch_interpreter
 from camshaft.workers.backends.cuda.rehearsal import largest_steps
 from camshaft.workers.backends.cuda.steps import SAMPLER, CudaSteps
 from camshaft.workers.backends.cuda.transfers import allocate_host_tier, record_event
-from camshaft.workers.backends.interface import Bytes
+from camshaft.workers.backends.interface import Backend, Bytes
 from camshaft.workers.capacity import CacheSize, Memory
 from camshaft.workers.ranks.gpu import making_room_for
 from camshaft.workers.slots import SlotTables
@@ -66,6 +66,10 @@ class CudaBackend(CudaSteps):
                 (self.launch_pooling if self.shape.pooler else self.launch)(batch).wait()
         torch.cuda.empty_cache()
         self._step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+    def adopt_checks(self, checked: Backend) -> None:
+        assert isinstance(checked, CudaBackend)
+        self.failures = checked.failures
 
     def _record_of_check(self, identity: str) -> Path | None:
         config = self.config

@@ -167,9 +167,25 @@ class CudaOps(Ops):
     def _look_up_packed(self, indexes: Tensor, table: DeviceMatrix) -> Tensor:
         return matrices.look_up(indexes, table, self.dtype)
 
-    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self.inputs["positions"][:, None] * frequencies
+    def rotary_angles(self, frequencies: Tensor, scale: float, axes: Tensor | None) -> Tensor:
+        positions = self.inputs["positions"][:, None]
+        if axes is not None:
+            positions = self.inputs["coordinates"].view(-1, 3).index_select(1, axes.long())
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def given(self, first: int, width: int) -> Tensor:
+        return self.plain.given(first, width).to(self.dtype).contiguous()
+
+    def overlay(self, x: Tensor, first: int, adds: bool) -> Tensor:
+        """A step with given rows is eager, so a graph has no such kernel."""
+        return self.plain.overlay(x, first, adds) if "given_rows" in self.inputs else x
+
+    def clamp(self, x: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
+        return self.plain.clamp(x, lows, highs)
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        return self._activate(gate_and_up, activation, True)
 
     @kernel(PlainOps.normalize)
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -376,7 +392,7 @@ class CudaOps(Ops):
             PADDED_DIM=next_power_of_2(attention.head_dim),
             num_warps=1,
         )
-        return self._attend_to_cache(qkv, cache, group, attention)
+        return self._attend_to_cache(qkv, cache, group, attention) if attention.heads else qkv
 
     def _attend_to_cache(
         self, qkv: Tensor, cache: Tensor, group: int, attention: Attention

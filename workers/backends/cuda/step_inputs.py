@@ -39,6 +39,10 @@ def lay_out(
         "output_rows": _pad(batch.output_rows, graph_rows, 0),
         "request_starts": _pad(starts, requests + 1, real_rows),
     }
+    coordinates = batch.positions.repeat(3) if batch.coordinates is None else batch.coordinates
+    arrays["coordinates"] = _pad(coordinates.ravel(), 3 * rows, 0)
+    if batch.given_rows is not None:
+        arrays["given_rows"] = batch.given_rows
     for group in range(host.groups):
         places = host.kv_places(batch.slots, batch.positions, group)
         arrays[f"kv_places {group}"] = _pad(places, rows, tables.spare_place)

@@ -27,7 +27,7 @@ from camshaft.workers.backends.cuda.transfers import (
     record_event,
     upload,
 )
-from camshaft.workers.backends.interface import Backend
+from camshaft.workers.backends.interface import Backend, Stage
 from camshaft.workers.backends.reference import LOGIT_ROWS, LogitsOf
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.slots import SlotTables
@@ -70,6 +70,21 @@ class CudaSteps(CudaOps, Backend):
             return Finished(None)
         vectors = np.empty(hidden.shape, np.float32)
         return Download(vectors, [(vectors, slice(None), hidden.float())], self.device)
+
+    def new_rows(self, count: int, width: int) -> Tensor:
+        return self.plain.new_rows(count, width)
+
+    @torch.inference_mode()
+    def run_stage(self, stage: Stage, batch: Batch) -> Tensor:
+        self.tables.update()
+        self.plain.batch = batch
+        self.inputs = self.upload_inputs(batch)
+        result: Tensor = stage()
+        record_event(self.device).synchronize()
+        return result
+
+    def to_host(self, rows: Tensor) -> Vectors:
+        return rows.cpu().numpy()
 
     def run_model(self, batch: Batch) -> Tensor | None:
         """Return the output rows' hidden states or vectors, or None if the step is interrupted."""

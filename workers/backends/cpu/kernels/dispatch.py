@@ -141,7 +141,11 @@ def _transform_rows(
         elif op.kind == operation.COPY or op.kind == operation.KEEP_ROWS:
             rowwise.copy_row(op, row, row if op.kind == operation.COPY else step.output_rows[row])
         elif op.kind == operation.ANGLES:
-            rowwise.write_angles(view(op, rowwise.AngleArguments), row, step.positions[row])
+            rowwise.write_angles(view(op, rowwise.AngleArguments), step, row)
+        elif op.kind == operation.OVERLAY:
+            rowwise.overlay_row(view(op, rowwise.OverlayArguments), step, row)
+        elif op.kind == operation.CLAMP:
+            rowwise.clamp_row(view(op, rowwise.ClampArguments), row)
         elif op.kind == operation.POOL_SUM or op.kind == operation.POOL_MAX:
             last = step.output_rows[row]
             rowwise.pool_rows(view(op, rowwise.PoolArguments), row, last, step.positions[last] + 1)

@@ -24,13 +24,13 @@ from camshaft.workers.backends.cpu.codegen.simd import floats
 
 # Kinds that make each row from the same row of their source, and so can join a chain
 EMBED, EMBED_POSITIONS, EMBED_SEGMENTS, ANGLES, NORMALIZE, ROUND, COPY, ADD, GATE = range(9)
-STORE_KV, SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE = range(9, 14)
+STORE_KV, SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, OVERLAY, CLAMP = range(9, 16)
 # Kinds that go row by row too, but read or write other rows. KEEP_ROWS is the first.
-KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX, CONVOLVE = range(14, 20)
+KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX, CONVOLVE = range(16, 22)
 # Kinds that divide their work into tasks in their own way
-SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(20, 24)
+SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(22, 26)
 # Matrix multiplications. They come last, so that `kind >= LINEAR` finds them.
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(24, 29)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(26, 31)
 
 # Formats of weights
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
@@ -56,6 +56,11 @@ class StepArrays(NamedTuple):
     states: Grid
     tokens: Grid
     blocks: Grid
+    # The addresses of three arrays that few steps have
+    coordinates: int
+    given_rows: int
+    given: int
+    given_stride: int
     interrupt_signal: int  # its address
     id: int
 

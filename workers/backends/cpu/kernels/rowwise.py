@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from camshaft.workers.backends.batch import NOT_GIVEN
+from camshaft.workers.backends.cpu.codegen.activation_functions import at_most
 from camshaft.workers.backends.cpu.codegen.host import LANES
 from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, Vector, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
+    as_int32,
     exp,
     floats,
     load,
@@ -23,6 +26,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
 from camshaft.workers.backends.cpu.kernels.operation import (
     MULTIPLY_BY_SIGMOID,
     POOL_MAX,
+    StepArrays,
     source_row,
     target_row,
 )
@@ -196,6 +200,39 @@ def copy_row(op: Record, row: int, from_row: int) -> None:
     copy_vectors(source_row(op, from_row), target_row(op, row), op.target_width)
 
 
+class OverlayArguments(NamedTuple):
+    first_column: int
+    adds: bool
+
+
+@kernel
+def overlay_row(op: Record, step: StepArrays, row: int) -> None:
+    index = as_int32(floats(step.given_rows))[row] if step.given_rows else NOT_GIVEN
+    if index == NOT_GIVEN:
+        return
+    source = floats(step.given) + (index * step.given_stride + op.first_column)
+    target = target_row(op, row)
+    if op.adds:
+        for column in range(op.target_width):
+            target[column] += source[column]
+    else:
+        copy_exactly(source, target, op.target_width)
+
+
+class ClampArguments(NamedTuple):
+    lows: int
+    highs: int
+
+
+@kernel
+def clamp_row(op: Record, row: int) -> None:
+    target = target_row(op, row)
+    zero = splat(0)
+    for column in range(0, op.target_width, LANES):
+        values = at_most(load(target + column), load(floats(op.highs) + column))
+        store(target + column, zero - at_most(zero - values, zero - load(floats(op.lows) + column)))
+
+
 class PoolArguments(NamedTuple):
     count_power: float  # the result is divided by the count of rows to this power
 
@@ -217,14 +254,18 @@ def pool_rows(op: Record, row: int, last: int, count: int) -> None:
 class AngleArguments(NamedTuple):
     frequencies: int
     scale: float
+    axes: int
 
 
 @kernel
-def write_angles(op: Record, row: int, position: int) -> None:
+def write_angles(op: Record, step: StepArrays, row: int) -> None:
     """Write a position's scaled rotary cosines, and then its sines."""
     half = op.target_width // 2
     target = target_row(op, row)
+    position = step.positions[row]
     for index in range(half):
+        if op.axes and step.coordinates:
+            position = as_int32(floats(step.coordinates))[3 * row + int(floats(op.axes)[index])]
         angle = np.float64(np.float32(position) * floats(op.frequencies)[index])
         target[index] = op.scale * math.cos(angle)
         target[half + index] = op.scale * math.sin(angle)

@@ -1,0 +1,1 @@
+"""Finds the images in a prompt, reads them, and cuts them into a vision tower's pictures."""
