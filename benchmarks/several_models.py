@@ -50,7 +50,7 @@ class Models:
         async def work(timing: Timing) -> None:
             body = {"model": model, "prompt": text(words), "max_tokens": tokens, "stream": True}
             body |= {"ignore_eos": True, "temperature": 1, **fields}
-            async for line in self._post("/v1/completions", body):
+            async for line in self.post("/v1/completions", body):
                 if line.startswith(b"data: {") and json.loads(line[6:]).get("choices"):
                     timing.note(1)
 
@@ -59,21 +59,21 @@ class Models:
     def embed(self, model: str, texts: int, words: int, **fields: object) -> Work:
         async def work(timing: Timing) -> None:
             body = {"model": model, "input": [text(words) for _ in range(texts)], **fields}
-            async for _ in self._post("/v1/embeddings", body | {"encoding_format": "base64"}):
+            async for _ in self.post("/v1/embeddings", body | {"encoding_format": "base64"}):
                 pass
             timing.note(1)
 
         return work
 
-    async def _post(self, route: str, body: dict):
+    async def post(self, route: str, body: dict | bytes):
         address = self._address
         reader, writer = await asyncio.open_connection(
             address.hostname, address.port, limit=1 << 24
         )
         with contextlib.closing(writer):
-            data = json.dumps(body)
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
             head = f"POST {route} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-            writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
+            writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
             if b" 200" not in await reader.readline():
                 raise SystemExit(await reader.read(2000))
             async for line in reader:

@@ -41,7 +41,13 @@ from tests.support.sentence_models import (
     scores,
     vectors,
 )
+from tests.support.vision_models import (
+    VISION_FAMILIES,
+    assert_matches_with_images,
+    save_vision_model,
+)
 from tests.workers.backends.cpu.test_arithmetic import PROMPT
+from tests.workers.models import test_tower
 from tests.workers.weights.test_gguf_files import scores_in_process
 
 pytestmark = pytest.mark.timeout(1800)
@@ -114,6 +120,56 @@ def test_a_decoder_through_the_converter(case, tmp_path):
     found = scores_in_process(file, tokenizer=str(folder))
     expected = reference_logprobs(load_reference(folder), PROMPT)[range(len(found)), PROMPT[1:]]
     assert np.abs(found - expected).max() < 1e-3
+
+
+def as_published(folder, family):
+    """The converter knows only the names and the layouts of published files."""
+    from safetensors.torch import load_file, save_file
+
+    usual = {"image_seq_length": 25, "image_mean": [0] * 3, "image_std": [1] * 3}
+    edit_json(folder / "preprocessor_config.json", **usual | VISION_FAMILIES[family][3])
+    config = json.loads((folder / "config.json").read_text())
+    if family == "idefics3":
+        config["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
+    if family == "gemma4_unified":
+        config["audio_config"] = {"audio_embed_dim": 8}
+        del config["text_config"]["hidden_size_per_layer_input"]
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if family == "gemma3":
+            name = name.replace("vision_tower.", "vision_tower.vision_model.")
+        is_transposed = family == "qwen3_vl_moe" and ".experts." in name
+        tensors[name] = tensor.mT.contiguous() if is_transposed else tensor
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_vision_model_through_the_converter(family, tmp_path):
+    changes = {}
+    if "gemma" in family:  # the converter cuts tables to the tokenizer's size
+        changes = {"vocab_size": 263, "vocab_size_per_layer_input": 263}
+    if family == "gemma3":  # GGUF holds neither the queries' scale nor the pattern of layers
+        kinds = ["sliding_attention"] * 5 + ["full_attention"]
+        changes |= {"query_pre_attn_scalar": 10, "num_hidden_layers": 6, "layer_types": kinds}
+    folder = save_vision_model(tmp_path / "model", family, **changes)
+    source = as_published(shutil.copytree(folder, tmp_path / "source"), family)
+    flags = ["--no-mtp"] if "qwen3_5" in family else []
+    file = convert(source, tmp_path / "model.gguf", *flags, has_vocabulary=False)
+    mmproj = convert(source, tmp_path / "mmproj.gguf", "--mmproj", has_vocabulary=False)
+    # Nor does an mmproj file hold these.
+    lost = {"qwen": "size", "gemma4": "max_soft_tokens"}
+    options = {o: VISION_FAMILIES[family][3][o] for f, o in lost.items() if family.startswith(f)}
+    settings = {"tokenizer": folder, "dtype": "float32", "mm_processor_kwargs": options}
+    with LLM(file, mmproj=mmproj, **settings) as llm:
+        [result] = llm.chat(test_tower.CHAT, test_tower.SCORED)
+    # The converter rounds Gemma 3's projection to 16 bits.
+    tolerance = 5e-3 if family == "gemma3" else 1e-3
+    assert_matches_with_images(result, folder, family, test_tower.IMAGES, tolerance)
+    with LLM(source, dtype="float32") as llm:
+        [result] = llm.chat(test_tower.CHAT, test_tower.SCORED)
+    assert_matches_with_images(result, folder, family, test_tower.IMAGES)
 
 
 @pytest.mark.parametrize("family", ["nomic_bert", "gemma3_text", "qwen3"])

@@ -31,6 +31,7 @@ RUNS = {
     "gpu.py --rehearse": r"against transformers \| \d",
     "gpu_steps.py": r"qwen3.5-9b \| urgent streams: 1 \| \d",
     "http_overhead.py --rounds 1": r"connect.* \| \d",
+    "images.py --rounds 1": r"A 400 for noise: \d",
     "limits.py": r"\d GB/s",
     "model_chaos.py": r"bit-identical.* \| 24 of 24",
     "overlap.py": r"\| 3 \| \d",

@@ -20,7 +20,7 @@ from camshaft.frontend.engine.replicas.cluster import Cluster, Replicas
 from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.engine.sharing.footprint import Footprint, fit_into_budget
 from camshaft.frontend.engine.sharing.turns import TurnTaker
-from camshaft.frontend.images.reader import ImageReader
+from camshaft.frontend.images.reader import Expansion, ImageReader
 from camshaft.frontend.model.catalog import Card, Entry
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import describe_model, find_model
@@ -194,10 +194,14 @@ class LocalEngine:
 
     async def prepare(self, job: Job) -> None:
         require_task(self.info, "generate")
+        if not self._images:
+            await self._prepare(job, [])
+            return
+        async with self._images.reading(job.prompt, job.cache_salt, job.urgency) as images:
+            await self._prepare(job, images)
+
+    async def _prepare(self, job: Job, images: list[Expansion]) -> None:
         words = *(job.params.bad_words or ()), *job.call_openings
-        images = []
-        if self._images:
-            images = await self._images.read(job.prompt, job.cache_salt, job.urgency)
         cost = UNKNOWN_PROMPT_COST if images else estimate_prompt_cost(job.prompt)
         cost += estimate_cost(texts=len(words), text_bytes=sum(map(len, words)))
         await self._slow_work.run(job.urgency, cost, self._rules.tokenize_and_check, job, images)

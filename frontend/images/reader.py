@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -48,10 +48,17 @@ class ImageReader:
         self._queue = FairQueue("requests with images", config)
         self._fetches = [asyncio.Semaphore(_FETCHES_AT_ONCE) for _ in range(2)]
 
-    async def read(self, prompt: Prompt, salt: bytes, urgency: Urgency) -> list[Expansion]:
-        """Fetch and decode all images. Each is slow work of its own, so others get their turns."""
+    @contextlib.asynccontextmanager
+    async def reading(
+        self, prompt: Prompt, salt: bytes, urgency: Urgency
+    ) -> AsyncIterator[list[Expansion]]:
+        """Fetch and decode all images. Each is slow work of its own, so others get their turns.
+
+        Finish preparing the request inside. Until it starts, nothing else counts its pixels.
+        """
         if not (parts := self._find(prompt)):
-            return []
+            yield []
+            return
         found = await self._fetch(parts, urgency)
         size = sum(len(each) for each in found if isinstance(each, str | bytes))
         await self._queue.enter(urgency, estimate_cost(json_bytes=size))
@@ -70,12 +77,12 @@ class ImageReader:
                 tokens += sum(each.end for each in read if isinstance(each, Picture))
                 if tokens >= self._max_model_len:  # which bounds the pixels of one request
                     checks.refuse_long_prompt(tokens, self._max_model_len, is_exact=False)
-            return expansions
+            yield expansions
         finally:
             self._queue.leave(urgency)
 
     def read_for_counting(self, prompt: Prompt, salt: bytes) -> list[Expansion]:
-        """Like `read`, for a caller that is slow work already. The pictures have no pixels."""
+        """Like `reading`, for a caller that is slow work already. The pictures have no pixels."""
         expansions: list[Expansion] = []
         for index, part in enumerate(self._find(prompt)):
             with _naming(index):

@@ -27,7 +27,9 @@ class GgufCheckpoint(Checkpoint):
         tensor = self._find(name, shape)
         is_stack = len(shape) == 3  # [experts, outputs, inputs]
         all_rows = math.prod(shape[:2]) if is_stack else shape[0]
-        rows = self._read_rows(name, tensor, all_rows, part if axis == 0 else range(all_rows))
+        each = all_rows // shape[0]
+        wanted = range(part.start * each, part.stop * each) if axis == 0 else range(all_rows)
+        rows = self._read_rows(name, tensor, all_rows, wanted)
         if is_stack and axis == 1:
             by_expert = rows.reshape(*shape[:2], -1)[:, part.start : part.stop]
             rows = by_expert.reshape(-1, rows.shape[1])

@@ -14,6 +14,7 @@ from camshaft.protocol.messages import NO_LOGPROBS, Pooling, TokenScore
 from camshaft.protocol.steps import Step, StepResult
 
 VOCAB = 23
+TOWER_SECONDS = 0.004  # for each token of a picture
 
 
 def kv_value(previous, token):
@@ -37,9 +38,17 @@ def pool(kv):
     return kv[-1].to_bytes(4)
 
 
+def as_seen(request):
+    """A prompt's tokens, with those of each picture replaced by what the tower makes of it."""
+    tokens = list(request.token_ids)
+    for picture in request.pictures:
+        tokens[picture.start : picture.end] = [picture.digest[0]] * (picture.end - picture.start)
+    return tokens
+
+
 def generate_alone(request, max_model_len):
     """The oracle: (tokens, ending), with no scheduler and no pages."""
-    kv, tokens = kv_of(request.token_ids), []
+    kv, tokens = kv_of(as_seen(request)), []
     while len(tokens) < request.task.max_tokens and len(kv) < max_model_len:
         tokens.append(sample(kv[-1], request.task.seed))
         if tokens[-1] in request.task.stop_token_ids:
@@ -59,6 +68,8 @@ class FakeWorker:
         self.groups = groups
         self.memory = {}  # reading a place that was never written is a KeyError
         self.slots, self.tables = {}, {}
+        self.encodings, self.encoded = {}, {}  # by slot: [digest, pixels, seconds], and a digest
+        self.tower_seconds = 0.0  # in the last step
         self.rows_computed = self.rows_spent = self.blocks_loaded = 0
         self.dropped_through = self.cancelled_transfer = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
@@ -76,6 +87,8 @@ class FakeWorker:
             return StepResult(step.id, [], interrupted=True)
         for admission in step.admissions:
             self.slots[admission.slot], self.tables[admission.slot] = admission, {}
+            admission.token_ids = as_seen(admission)
+            self.encodings[admission.slot] = self.encoded[admission.slot] = None
         for slot, index, block in zip(
             step.block_slots, step.block_indexes, step.block_ids, strict=True
         ):
@@ -83,19 +96,42 @@ class FakeWorker:
         for copy in step.copies:
             self._copy(copy)
         self.rows_spent += sum(step.num_tokens)
+        has_encoded_picture = self._run_tower(step)
         if step.id <= self.dropped_through:
             self._leave_junk(step)
             return StepResult(step.id, [], interrupted=True)
         computed = [self.slots[slot].computed for slot in step.slots]
         made = [self.random.randint(0, most) if self.patchy else most for most in step.num_drafts]
-        seconds = self.clock(Work.of(computed, list(map(add, step.num_tokens, made)), sum(made)))
+        work = Work.of(computed, list(map(add, step.num_tokens, made)), sum(made))
+        seconds = self.clock(work) if step.slots else 0.0
         result = StepResult(step.id, [], num_drafts=made, seconds=seconds)
-        result.draft_seconds = self.draft_turn_seconds * max(max(made) - 1, 0)
+        result.draft_seconds = self.draft_turn_seconds * max(max(made, default=0) - 1, 0)
+        result.has_encoded_picture = has_encoded_picture
         for row, drafts in enumerate(made):
             result.token_ids.append(self._run_row(step, row, drafts, result))
             if result.token_ids[-1]:
                 result.offered_drafts[row] = self.offers[(step.id + row) % len(self.offers)]
         return msgspec.msgpack.decode(msgspec.msgpack.encode(result), type=StepResult)
+
+    def _run_tower(self, step):
+        """A picture's pixels are its digest, repeated for each token."""
+        self.tower_seconds = 0.0
+        if not (work := step.tower_work) or self.encoded[work.slot] == work.digest:
+            return bool(work)
+        if not self.encodings[work.slot] or self.encodings[work.slot][0] != work.digest:
+            self.encodings[work.slot] = [work.digest, b"", 0.0]
+        encoding = self.encodings[work.slot]
+        encoding[1] += work.pixels
+        picture = next(p for p in self.slots[work.slot].pictures if p.digest == work.digest)
+        tokens = picture.end - picture.start
+        assert (work.digest * tokens).startswith(encoding[1])
+        if step.id <= self.dropped_through or encoding[1] != work.digest * tokens:
+            return False
+        self.tower_seconds = min(work.seconds, TOWER_SECONDS * tokens - encoding[2])
+        encoding[2] += work.seconds
+        if encoding[2] >= TOWER_SECONDS * tokens:
+            self.encoded[work.slot], self.encodings[work.slot] = work.digest, None
+        return self.encoded[work.slot] == work.digest
 
     def _copy(self, copy):
         source, target = copy.block, ("host", copy.host_block)
@@ -154,6 +190,10 @@ class FakeWorker:
             self.rows_computed += 1
 
         assert state.computed + tokens <= len(state.token_ids)
+        for picture in state.pictures:
+            if picture.start < state.computed + tokens and state.computed < picture.end:
+                assert self.encoded[slot] == picture.digest and picture.start <= state.computed
+                assert not picture.is_indivisible or state.computed + tokens >= picture.end
         for token in state.token_ids[state.computed : state.computed + tokens]:
             write(token)
             if state.scored <= len(kv) < state.prompt_length:

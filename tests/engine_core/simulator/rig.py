@@ -104,6 +104,7 @@ class Rig:
         tenant=(),
         pools=False,
         streams=False,
+        pictures=(),
         **sampling,
     ):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
@@ -113,6 +114,7 @@ class Rig:
         task = Pooling() if pools else Sampling(number, max_tokens, **sampling)
         message = AddRequest(number, prompt, task, priority, queue_timeout, Tenant(*tenant))
         message.is_streamed = streams
+        message.pictures = list(pictures)
         self.added[number] = message
         self.priorities_used.add(priority)
         self.receive(self.scheduler.add(message, self.now))
@@ -130,17 +132,17 @@ class Rig:
         return self.scheduler.requests[self.ids[name]]
 
     def dispatch(self):
-        """Plan one step. Returns the tokens granted, by name, in the step's order."""
+        """Plan one step. Returns the tokens granted, by name and in order: 0 for the tower's."""
         plan = self.scheduler.plan(self.now)
         if plan is None:
             return {}
         self.receive(self.scheduler.expire(self.now))
         names = list(self.ids)
-        return {names[lease.request.id]: tokens for lease, tokens in plan.tokens.items()}
+        return {names[lease.request.id]: plan.tokens.get(lease, 0) for lease in plan.leases()}
 
     def complete(self):
         result = self.worker.run(self.in_flight[0].step)
-        self.now += result.seconds
+        self.now += result.seconds + self.worker.tower_seconds
         self.receive(self.scheduler.commit(result))
         return result
 

@@ -35,3 +35,15 @@ def test_images_of_unlike_shapes_across_chunks(family, where, tmp_path):
     with LLM(model, dtype="float32", device="cpu", **SETTINGS[where]) as llm:
         [result] = llm.chat(CHAT, SCORED)
     assert_matches_with_images(result, model, family, IMAGES)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4 with clipping"])
+def test_the_cuda_back_end_under_the_interpreter(family, tmp_path):
+    model, image = save_vision_model(tmp_path, family), random_image(1700, 12)
+    image = image if "gemma4" in family else IMAGES[1]
+    settings = {"backend": "cuda", "device": "cpu", "dtype": "float32", "kv_offloading_size": 0}
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, prompt_logprobs=1)
+    with LLM(model, max_num_seqs=1, max_model_len=128, step_timeout_seconds=600, **settings) as llm:
+        [result] = llm.chat(question(image, "?"), params)
+    assert_matches_with_images(result, model, family, [image])
