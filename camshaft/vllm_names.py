@@ -122,7 +122,9 @@ SERVER_FLAGS = [
     ),
     _no_effect("api_server_count", "One process serves HTTP."),
     _no_effect("root_path", "No response holds a URL. Have the proxy strip the prefix."),
-    _refused("chat_template_content_format", "Content is always a string.", ("auto", "string")),
+    _refused(
+        "chat_template_content_format", "It is detected from the template.", ("auto", "string")
+    ),
     _refused("response_role", "Answers are always the assistant's.", ("assistant",)),
     _refused("ssl_keyfile ssl_certfile ssl_ca_certs", "Put a proxy in front for TLS."),
     _no_effect("allowed_methods allowed_headers", "An allowed origin may use any."),

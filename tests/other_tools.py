@@ -164,9 +164,7 @@ def test_a_vision_model_through_the_converter(family, tmp_path):
     settings = {"tokenizer": folder, "dtype": "float32", "mm_processor_kwargs": options}
     with LLM(file, mmproj=mmproj, **settings) as llm:
         [result] = llm.chat(test_tower.CHAT, test_tower.SCORED)
-    # The converter rounds Gemma 3's projection to 16 bits.
-    tolerance = 5e-3 if family == "gemma3" else 1e-3
-    assert_matches_with_images(result, folder, family, test_tower.IMAGES, tolerance)
+    assert_matches_with_images(result, folder, family, test_tower.IMAGES)
     with LLM(source, dtype="float32") as llm:
         [result] = llm.chat(test_tower.CHAT, test_tower.SCORED)
     assert_matches_with_images(result, folder, family, test_tower.IMAGES)

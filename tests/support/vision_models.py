@@ -107,6 +107,9 @@ def save_vision_model(folder, family="idefics3", max_shard_size="1GB", **text_ch
                 buffer.fill_(bound if name.endswith("max") else -1.1 * bound)
             elif ".std_" in name:
                 buffer.normal_(1, 0.3)
+        if family == "gemma3":  # llama.cpp's converter always rounds this one
+            projection = model.model.multi_modal_projector.mm_input_projection_weight
+            projection.copy_(projection.half())
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     marker, tokens = _by_prefix(_MARKUP, family)
     tokenizer = byte_level_tokenizer()

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from camshaft import ModelError
 from camshaft.config import build_config
 from camshaft.frontend.model.files import SENTENCE_FILES, ModelFiles
+from camshaft.frontend.model.gguf.choosing import find_mmproj, find_parts
 from camshaft.frontend.model.loading import find_model
 from tests.support.gguf_models import save_quantized_model
 
@@ -121,3 +122,15 @@ def test_weights_that_are_only_a_pickle_get_advice(hub, tmp_path):
     with pytest.raises(ModelError, match=r"pickle.*SentenceTransformer\(NAME\).save_pretrained"):
         ModelFiles("o/r", cache_dir=str(tmp_path)).fetch(["model.safetensors"])
     assert not any(path.endswith(".bin") for path in hub.asked)
+
+
+@pytest.mark.parametrize("listed", [[], ["mmproj-F32.gguf", "mmproj-F16.gguf"]])
+def test_a_repositorys_mmproj_is_asked_for_once(hub, tmp_path, listed):
+    hub.files = ["m-Q4_K_M.gguf", *listed]
+    where = None, str(tmp_path), False
+    [model] = find_parts("o/r:Q4_K_M", *where)
+    found = find_mmproj("o/r:Q4_K_M", model, *where)
+    assert found == (model.with_name("mmproj-F16.gguf") if listed else None)
+    assert not found or found.is_file()
+    hub.asked.clear()
+    assert find_mmproj("o/r:Q4_K_M", model, *where) == found and not hub.asked

@@ -24,6 +24,7 @@ def load(model, tokens_that_fit=4096, **settings):
         config=config,
         info=SimpleNamespace(max_model_len=config.max_model_len or tokens_that_fit),
         weight_files=found.start.model.weight_files,
+        tower_files=[],
         model_files=found.model_files,
         tokenizer_files=found.tokenizer_files,
     )

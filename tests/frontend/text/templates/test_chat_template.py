@@ -144,12 +144,8 @@ def test_no_message_is_dropped_by_a_template_with_few_roles(template):
             "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}",
             "assistant",
         ),
-        (
-            "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}",
-            "user",
-        ),
     ],
-    ids=["only the last", "no answers", "only lists of parts"],
+    ids=["only the last", "no answers"],
 )
 def test_a_template_that_would_drop_an_ordinary_message_refuses_it(template, source, role):
     with pytest.raises(InvalidRequestError, match=f"leave out a message with the role '{role}'"):
