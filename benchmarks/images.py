@@ -12,18 +12,16 @@ import io
 import json
 import random
 import shlex
-import socket
-import subprocess
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import median
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import psutil
 from PIL import Image
-from serving import OwnServer, Timing, camshaft_server
+from serving import OwnServer, Timing, camshaft_server, llama_server
 from several_models import BULK, Models, once
 from workloads import describe_machine, sized, summary
 
@@ -60,22 +58,6 @@ def timed(function: Callable, *arguments: object) -> tuple[float, int]:
     began = time.perf_counter()
     result = function(*arguments)
     return time.perf_counter() - began, result
-
-
-@contextlib.contextmanager
-def llama_server(command: str) -> Iterator[Engine]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = [*shlex.split(command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.2)
-            yield lambda photo: post(f"http://127.0.0.1:{port}", chat_about(photo))
-        finally:
-            server.terminate()
 
 
 def with_transformers(dtype: str) -> Engine:
@@ -200,7 +182,8 @@ def main() -> None:
                 f"transformers, {each}": with_transformers(each) for each in arguments.transformers
             }
             for number, command in enumerate(arguments.llama_server, 1):
-                peers[f"llama.cpp {number}"] = stack.enter_context(llama_server(command))
+                url = stack.enter_context(llama_server(shlex.split(command)))
+                peers[f"llama.cpp {number}"] = lambda photo, url=url: post(url, chat_about(photo))
             first_token(server, peers, arguments.rounds)
         print("| an urgent chat beside | idle, ms | first token | worst | per token |")
         if "priority" in arguments.cases:

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -59,6 +60,23 @@ def camshaft_server(
                 log += line
             with contextlib.closing(OwnServer(url[0], server.pid, name)) as client:
                 yield client
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def llama_server(command: list[str]) -> Iterator[str]:
+    """Runs llama.cpp's server on a free loopback port, and gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 

@@ -21,6 +21,7 @@ from camshaft.errors import (
 if TYPE_CHECKING:
     from camshaft.frontend.async_llm import AsyncLLM
     from camshaft.frontend.llm import LLM, connect
+    from camshaft.frontend.lora_request import LoRARequest
     from camshaft.frontend.outputs import (
         ChatOutput,
         CompletionOutput,
@@ -52,6 +53,7 @@ __all__ = [
     "EngineDeadError",
     "GenerationError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "OverloadedError",
@@ -73,6 +75,7 @@ _FRONTEND_MODULES = {
     "AsyncLLM": "async_llm",
     "LLM": "llm",
     "connect": "llm",
+    "LoRARequest": "lora_request",
     "ChatOutput": "outputs",
     "CompletionOutput": "outputs",
     "ToolCall": "outputs",

@@ -172,6 +172,13 @@ class EngineConfig(msgspec.Struct, kw_only=True, frozen=True):
     allowed_local_media_path: Annotated[
         str | None, _timing("The folder under which a `file://` image is read. Default: none.")
     ] = None
+    lora_modules: Annotated[
+        list[str] | None,
+        _files("[LoRA adapters](adapters.md) to serve by name, each as `NAME=PATH`."),
+    ] = None
+    enable_lora: Annotated[
+        bool, _timing("Adapters work without it. On a GPU it gives their steps CUDA graphs too.")
+    ] = False
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
         _files("`dummy` uses random weights, for benchmarks. It needs only config.json."),
@@ -386,6 +393,8 @@ def build_config(settings: Mapping[str, Any], runs_here: bool = True) -> EngineC
         # vLLM takes None for "the default". Only max_slowdown gives it another meaning.
         if value is not None or name in ("model", "max_slowdown")
     }
+    if given.get("lora_modules"):
+        given.setdefault("enable_lora", True)
     if given.get("quantization") == "gguf":  # vLLM takes either for the other
         given |= {"quantization": None, "load_format": "gguf"}
     config = EngineConfig(**choose_device(given, runs_here))

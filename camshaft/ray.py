@@ -43,6 +43,7 @@ class _Settings(msgspec.Struct):
     allowed_origins: list[str]
     service_tiers: dict[str, int]
     state_dir: str | None
+    allow_runtime_lora_updating: bool = False
 
 
 def build_app(
@@ -58,6 +59,7 @@ def build_app(
     api_key_file: str | Path | None = None,
     service_tiers: Mapping[str, int] | None = None,
     state_dir: str | Path | None = None,
+    allow_runtime_lora_updating: bool = False,
     **settings: Any,
 ) -> Any:
     """Make a Ray Serve application. `settings` are each engine's, as listed in docs/settings.md.
@@ -92,6 +94,7 @@ def build_app(
         read_origins(allowed_origins),
         tiers,
         str(Path(state_dir).absolute()) if state_dir else None,
+        allow_runtime_lora_updating is True,
     )
     deployment = serve.deployment(
         _Frontend,
@@ -116,7 +119,12 @@ class _Frontend:
         self._engine = await self._engines.load()
         api = Api(self._engines, settings.service_tiers, storage.responses if storage else None)
         self._app = build_http_app(
-            api, DEFAULT_MAX_BODY_BYTES, settings.api_keys, settings.allowed_origins, storage
+            api,
+            DEFAULT_MAX_BODY_BYTES,
+            settings.api_keys,
+            settings.allowed_origins,
+            storage,
+            settings.allow_runtime_lora_updating,
         )
         if storage:
             await storage.start(api)

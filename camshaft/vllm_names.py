@@ -40,7 +40,6 @@ def _refused_switches(names: str, note: str) -> Missing:
 
 _NO_CODE = "Camshaft never runs code that comes with a model."
 _OWN_KERNELS = "Camshaft chooses its own kernels. enforce_eager turns CUDA graphs off."
-_NO_LORA = "There are no LoRA adapters. Merge the adapter into the model first."
 _NO_PROCESSORS = "Use logit_bias or structured_outputs."
 
 ENGINE_SETTINGS = [
@@ -87,8 +86,9 @@ ENGINE_SETTINGS = [
     _refused("structured_outputs_config", "It always uses llguidance. Use reasoning_parser."),
     _refused("kv_transfer_config", "KV isn't shared between engines. Use kv_offloading_size."),
     _refused("otlp_traces_endpoint", "There are no traces. Use /metrics and the request log."),
-    _refused_switches("enable_lora", _NO_LORA),
-    _refused("max_loras max_lora_rank", _NO_LORA),
+    _no_effect("max_loras max_lora_rank max_cpu_loras", "Adapters share the free memory."),
+    _refused("lora_dtype", "An adapter's type follows dtype.", ("auto",)),
+    _no_effect_switches("fully_sharded_loras", "An adapter is split as its matrices are."),
     _refused_switches("disable_sliding_window", "Change sliding_window in hf_overrides."),
     _refused_switches(
         "skip_tokenizer_init", "Leave it out: prompts may be token ids all the same."
@@ -131,7 +131,6 @@ SERVER_FLAGS = [
     _refused_switches("allow_credentials", "Pages send their API key in a header, not a cookie."),
     _refused("uds", "Use --port, or --no-http and camshaft.connect()."),
     _refused("middleware tool_parser_plugin", "There are no plugins. Put a proxy in front."),
-    _refused("lora_modules", _NO_LORA),
     _refused_switches("enable_reasoning", "Give --reasoning-parser alone."),
     _refused_switches("enable_force_include_usage", "Send stream_options.include_usage."),
     _refused_switches("return_tokens_as_token_ids", "Send return_token_ids."),

@@ -29,7 +29,7 @@ from camshaft.protocol.messages import (
     ToFrontend,
     WorkerLost,
 )
-from camshaft.protocol.steps import FromWorker
+from camshaft.protocol.steps import AdapterLoaded, FromWorker
 from camshaft.protocol.transfers import Transferred
 
 logger = logging.getLogger(__name__)
@@ -110,6 +110,13 @@ class Engine:
             tune_garbage_collector()
         elif isinstance(message, GrammarCompiled):
             self._replies.append(message)
+        elif isinstance(message, AdapterLoaded):
+            assert self._scheduler
+            self._steps_done += 1
+            failures, step_id = self._scheduler.on_adapter_loaded(message)
+            self._outputs += failures
+            if step_id:
+                self._executor.interrupt(step_id)
         else:
             assert self._scheduler
             self._steps_done += 1
@@ -138,6 +145,8 @@ class Engine:
         depth = min(scheduler.ready.steps_in_flight, MAX_UNREAD_STEPS - self._unread_steps)
         while len(scheduler.in_flight) < depth:
             plan = scheduler.plan(now := time.monotonic())
+            for order in scheduler.adapters.take_orders():
+                self._executor.send(order)
             if plan is None:
                 break
             self._executor.send(plan.step)

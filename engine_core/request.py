@@ -8,7 +8,15 @@ from operator import attrgetter
 
 from camshaft.engine_core.acceptance import Acceptance
 from camshaft.engine_core.shares import Share
-from camshaft.protocol.messages import Ending, GrammarCost, Picture, RequestStats, Task, Tenant
+from camshaft.protocol.messages import (
+    Adapter,
+    Ending,
+    GrammarCost,
+    Picture,
+    RequestStats,
+    Task,
+    Tenant,
+)
 from camshaft.protocol.steps import Snapshot
 
 
@@ -34,6 +42,8 @@ class Request:
     is_streamed: bool
     cache_salt: bytes = b""
     pictures: list[Picture] = field(default_factory=list)
+    adapter: Adapter | None = None
+    adapter_share: float = 0.0  # its size, as a fraction of the model's
     block_hashes: list[bytes] = field(default_factory=list)
     # Both are positions, counted in logical blocks. See `cache/prefixes.py` and `cache/states.py`.
     resume_points: set[int] = field(default_factory=set)
@@ -142,6 +152,7 @@ class Lease:
     logical_indexed: int  # leading logical blocks already offered to the prefix cache
     has_started: bool = False  # it has been in a step. A prompt may be admitted long before that
     waits_for_disk: bool = False  # it wants no tokens, and `confirmed` may not be true yet
+    waits_for_adapter: bool = False  # it wants no tokens
     blocks_sent: int = 0  # leading blocks that the workers know of
     offered_drafts: int = 0  # by its latest result, if the drafter makes offers
     snapshots: list[list[Snapshot]] = field(default_factory=list)  # for each step in flight
@@ -162,6 +173,10 @@ class Lease:
         request = self.request
         self.is_prefilling = len(request.tokens) - self.planned > 1
         self.pass_key = request.priority, self.is_prefilling, request.arrival
+
+    @property
+    def adapter_digest(self) -> bytes:
+        return self.request.adapter.digest if self.request.adapter else b""
 
     def grammar_seconds(self) -> float:
         """The time that the request's grammar adds to its next step.
@@ -186,11 +201,11 @@ class Lease:
 
     def waits_for_tower(self) -> bool:
         picture = self.next_to_encode()
-        return picture is not None and picture.start <= self.planned and not self.waits_for_disk
+        return picture is not None and picture.start <= self.planned and self.wanted_tokens() > 0
 
     def wanted_tokens(self) -> int:
         """The number of tokens that are known but not yet planned. As in vLLM, a decode is 1."""
-        if self.waits_for_disk:
+        if self.waits_for_disk or self.waits_for_adapter:
             return 0
         behind = len(self.request.tokens) - self.planned
         if behind > 0:

@@ -6,6 +6,7 @@ from typing import Self
 
 from camshaft.frontend.library.handle import EngineHandle
 from camshaft.frontend.library.pooling import as_embeddings, as_scores, make_pooling_job
+from camshaft.frontend.lora_request import LoRARequest
 from camshaft.frontend.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
@@ -37,12 +38,13 @@ class AsyncLLM(EngineHandle):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as `output_kind` says. Cancelling or closing this aborts the request."""
         job = self._session.make_job(
-            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id
+            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id, lora_request
         )
         kind = job.params.output_kind
         stream = ResultStream(final_only=kind is RequestOutputKind.FINAL_ONLY)
@@ -64,11 +66,12 @@ class AsyncLLM(EngineHandle):
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed as `LLM.embed` does. Cancelling this aborts the request."""
-        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout, lora_request
         job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
         return as_embeddings(job, await self._pool(job))
 
@@ -79,11 +82,12 @@ class AsyncLLM(EngineHandle):
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score as `LLM.score` does. Cancelling this aborts the request."""
-        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout, lora_request
         job = make_pooling_job(
             parse_texts("data_2", data_2), parse_texts("data_1", data_1), *options
         )

@@ -8,6 +8,7 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.library.handle import EngineHandle
 from camshaft.frontend.library.pooling import as_embeddings, as_scores, make_pooling_job
 from camshaft.frontend.library.progress import progress_bar
+from camshaft.frontend.lora_request import LoRARequest
 from camshaft.frontend.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests import checks
@@ -51,6 +52,7 @@ class LLM(EngineHandle):
         prompts: PromptLike | Sequence[PromptLike],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
@@ -61,7 +63,9 @@ class LLM(EngineHandle):
         )
         if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
             listed = [listed]
-        jobs = self._make_jobs(listed, parse_prompt, sampling_params, priority, queue_timeout)
+        jobs = self._make_jobs(
+            listed, parse_prompt, sampling_params, priority, queue_timeout, lora_request
+        )
         return self._run(jobs, use_tqdm)
 
     def chat(
@@ -69,6 +73,7 @@ class LLM(EngineHandle):
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
@@ -96,7 +101,9 @@ class LLM(EngineHandle):
 
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-        jobs = self._make_jobs(conversations, to_prompt, sampling_params, priority, queue_timeout)
+        jobs = self._make_jobs(
+            conversations, to_prompt, sampling_params, priority, queue_timeout, lora_request
+        )
         if not parse:
             return self._run(jobs, use_tqdm)
         schemas = schemas_by_name(tools)
@@ -122,6 +129,7 @@ class LLM(EngineHandle):
         prompt: PromptLike | Messages,
         sampling_params: SamplingParams | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
         request_id: str | None = None,
@@ -129,7 +137,7 @@ class LLM(EngineHandle):
         """Yield what is new as it comes. Leaving the loop early aborts the request."""
         stream = ResultStream()
         job = self._session.make_job(
-            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id
+            parse_prompt(prompt), sampling_params, priority, queue_timeout, request_id, lora_request
         )
         abandon = self._session.start(job, stream)
         try:
@@ -145,12 +153,13 @@ class LLM(EngineHandle):
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
         """Return a vector for each text, in the same order. It needs an embedding model."""
-        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout, lora_request
         job = make_pooling_job(parse_inputs("prompts", prompts), None, *options)
         return as_embeddings(job, self._pool(job, use_tqdm, "Embedding"))
 
@@ -161,6 +170,7 @@ class LLM(EngineHandle):
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
         use_tqdm: bool = True,
@@ -169,7 +179,7 @@ class LLM(EngineHandle):
 
         It needs a reranker, or an embedding model, which gives the cosine.
         """
-        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout
+        options = pooling_params, truncate_prompt_tokens, priority, queue_timeout, lora_request
         job = make_pooling_job(
             parse_texts("data_2", data_2), parse_texts("data_1", data_1), *options
         )
@@ -186,14 +196,19 @@ class LLM(EngineHandle):
         params: Any,
         priority: Any,
         queue_timeout: float | None,
+        lora_request: Any,
     ) -> list[Job]:
         jobs: list[Job] = []
         all_params = _one_each("sampling_params", params, len(inputs))
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
-        for given, its_params, its_priority in zip(inputs, all_params, priorities, strict=True):
+        loras = _one_each("lora_request", lora_request, len(inputs))
+        each = zip(inputs, all_params, priorities, loras, strict=True)
+        for given, its_params, its_priority, lora in each:
             try:
                 jobs.append(
-                    self._session.make_job(parse(given), its_params, its_priority, queue_timeout)
+                    self._session.make_job(
+                        parse(given), its_params, its_priority, queue_timeout, None, lora
+                    )
                 )
             except InvalidRequestError as error:
                 raise name_the_prompt(error, len(jobs), len(inputs)) from None

@@ -18,11 +18,12 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from camshaft import LLM, ModelError, SamplingParams
+from camshaft import LLM, LoRARequest, ModelError, SamplingParams
 from camshaft.protocol.quantization import QuantizedFormat
 from camshaft.workers.weights.safetensors_files import SafetensorsCheckpoint
 from tests.frontend.model.test_families import LONG_ROPE
 from tests.frontend.model.test_tasks import REAL_TEXTS
+from tests.support.adapters import LEARNED, train_adapter
 from tests.support.models import (
     FAMILIES,
     REAL_MODEL,
@@ -347,3 +348,15 @@ def test_smollm2_with_every_iq_type(tmp_path):
             weights = weights.reshape(-1, 32, 2, 576).swapaxes(1, 2).reshape(weights.shape)
         parameter.data = torch.tensor(weights)
     compare_with_plain(files[1], reference)
+
+
+def test_a_trained_adapter_on_a_q4_k_m_base(tmp_path):
+    train_adapter(tmp_path / "adapter")
+    whole = convert(download(REAL_MODEL), tmp_path / "model.gguf")
+    quantize = [LLAMA_CPP / "build/bin/llama-quantize", whole, tmp_path / "q4.gguf", "Q4_K_M"]
+    subprocess.run(quantize, check=True)
+    chat = [{"role": "user", "content": "How high is the tallest mountain?"}]
+    loras = [None, LoRARequest("a", 1, tmp_path / "adapter")]
+    with LLM(tmp_path / "q4.gguf") as llm:
+        base, tuned = llm.chat([chat, chat], SamplingParams(temperature=0), lora_request=loras)
+    assert tuned.outputs[0].text == LEARNED and "Arr" not in base.outputs[0].text

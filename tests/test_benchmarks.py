@@ -15,6 +15,7 @@ from tests.support.processes import CHECKOUT, run
 BENCHMARKS = CHECKOUT / "benchmarks"
 # Each command, and a pattern for a line near the end of what it prints
 RUNS = {
+    "adapters.py --rounds 1 --cases priority speed": r"8 adapters \| \d",
     "amx.py --rounds 1": r"256 rows \| AMX \d",
     "bulk_rate.py --rounds 1 --cases slots one-priority": r"one-priority \| \d",
     "chaos.py": r"after each wave",

@@ -108,7 +108,9 @@ def test_a_bad_config_file_is_named(tmp_path, text, message):
 
 
 def test_flags_without_effect_get_one_line_each(caplog):
-    flags = "--trust-remote-code --swap-space 4 -pp 1 -O3 --tokenizer-mode auto --no-enable-lora"
+    flags = (
+        "--trust-remote-code --swap-space 4 -pp 1 -O3 --tokenizer-mode auto --no-enable-sleep-mode"
+    )
     assert parse(f"m {flags}") == parse(f"m {flags}") == parse("m")
     assert len(caplog.messages) == 6 and all("has no effect" in line for line in caplog.messages)
     assert caplog.messages[0].startswith("--trust-remote-code")
@@ -118,8 +120,7 @@ def test_flags_without_effect_get_one_line_each(caplog):
     ("flags", "message"),
     [
         ("m -pp 2", "--pipeline-parallel-size is not supported, except as 1. Use tensor_parallel"),
-        ("m --enable-lora", "--enable-lora is not supported. .* Merge"),
-        ("m --lora-modules a=b c=d", "--lora-modules is not supported"),
+        ("m --enable-sleep-mode", "--enable-sleep-mode is not supported. Stop"),
         ("m --tokenizer-mode mistral", "except as auto or hf"),
         ("m --max-model-len 1.5K", "not a size"),
         ("m --max-model-lem 1", "No such option.*max-model-lem"),
@@ -140,7 +141,7 @@ def test_keywords_of_llm(caplog):
     import torch
 
     given = {"trust_remote_code": True, "max_num_seqs": None, "max_model_len": -1}
-    given |= {"dtype": torch.bfloat16, "enable_lora": False, "rope_scaling": None}
+    given |= {"dtype": torch.bfloat16, "enable_sleep_mode": False, "rope_scaling": None}
     assert build_config({"model": "m", **given}) == build_config(
         {"model": "m", "dtype": "bfloat16"}
     )

@@ -12,7 +12,7 @@ from camshaft.errors import ConfigError
 from camshaft.protocol.messages import CompileGrammar, Start
 from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.signals import map_signals
-from camshaft.protocol.steps import FromWorker, Step, WorkerLinks
+from camshaft.protocol.steps import DropAdapter, FromWorker, LoadAdapter, Step, WorkerLinks
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.generation import GenerationRunner
 from camshaft.workers.running.pooling import EncoderRunner, PoolingRunner
@@ -23,13 +23,13 @@ def serve(argument: str) -> None:
     links = msgspec.json.decode(argument, type=WorkerLinks)
     reader = RingReader(links.steps)
     lock = threading.Lock()
-    decode = msgspec.msgpack.Decoder(Step | CompileGrammar).decode
+    decode = msgspec.msgpack.Decoder(Step | CompileGrammar | LoadAdapter | DropAdapter).decode
     writer = links.results and RingWriter(links.results)
     encode = msgspec.msgpack.Encoder().encode
 
     def answer(message: FromWorker) -> None:
         if writer:  # every rank computes the same result, so only rank 0 sends it
-            with lock:  # grammars are compiled on other threads
+            with lock:  # other threads compile grammars and load adapters
                 writer.send_and_wait(encode(message))
 
     [first_message] = reader.wait_and_receive()
@@ -53,7 +53,7 @@ def serve(argument: str) -> None:
     sys.setswitchinterval(0.0005)  # a step must not wait long for a thread that reads a grammar
     answer(runner.ready)
 
-    inbox: deque[Step] = deque()
+    inbox: deque[Step | LoadAdapter | DropAdapter] = deque()
     running: deque[RunningStep] = deque()
 
     def answer_finished_steps() -> None:
@@ -66,13 +66,16 @@ def serve(argument: str) -> None:
         if running and (not runner.can_run_ahead_of(running[-1]) or running[0].launched.is_done()):
             answer(runner.collect(running.popleft()))
         elif inbox:
-            running.append(runner.launch(inbox.popleft()))
+            if isinstance(order := inbox.popleft(), Step):
+                running.append(runner.launch(order))
+            else:
+                runner.adapters.obey(order, answer)
         else:
             for message in map(decode, reader.receive() if running else reader.wait_and_receive()):
-                if isinstance(message, Step):
-                    inbox.append(message)
-                else:
+                if isinstance(message, CompileGrammar):
                     runner.grammars.compile_in_background(message, answer)
+                else:
+                    inbox.append(message)
 
 
 def create_runner(start: Start, signals: memoryview, communicator: Communicator) -> Runner:

@@ -14,6 +14,7 @@ PROTOCOL_VERSION = 2
 # An engine core on another machine finds its frontend's public key in this environment variable.
 FRONTEND_KEY_VARIABLE = "CAMSHAFT_FRONTEND_KEY"
 MAX_TOKEN_LIST = 1024  # the most tokens in one request's logit bias, and in its stop tokens
+MAX_LORA_RANK = 512
 NO_LOGPROBS = -1
 NO_TOKEN_LIMIT = 2**31  # as `max_tokens`: only `max_model_len` limits the output
 MAX_COMPILE_SECONDS = 5.0  # for one grammar
@@ -105,6 +106,22 @@ class Picture(Struct, frozen=True):
         return replace(self, pixels=b"")
 
 
+class Adapter(Struct, frozen=True, weakref=True):
+    """A LoRA adapter that the frontend has read and checked. Only its digest identifies it."""
+
+    digest: bytes  # of its file and its scales
+    file_digest: bytes
+    file_bytes: int
+    # Where to look for the file: the frontend's copy, which lasts as long as its `Adapter`, and for
+    # a worker on another machine the original
+    paths: tuple[str, ...]
+    scale: float
+    other_scales: dict[str, float]  # by the plain name of a matrix
+    size: int  # about the bytes that it takes once loaded, on all ranks together
+    source: str = ""  # as the user named it
+    changes_tower: bool = False  # it has matrices for a vision tower too, which aren't applied
+
+
 class TokenScore(Struct, array_like=True, gc=False):
     """The logprob of the token at one position, and the likeliest tokens there."""
 
@@ -173,6 +190,8 @@ class AddRequest(Struct, tag=True):
     grammar_cost: GrammarCost | None = None
     cache_salt: bytes = b""
     pictures: list[Picture] = []
+    adapter: Adapter | None = None
+    adapter_room: int = 0  # the bytes that the frontend now allows for all loaded adapters
     is_streamed: bool = False  # the caller takes its tokens as they come
     is_sibling: bool = False  # see `shrink_to_sibling`
     # The rest is for a request that is sent again after a restart.
@@ -308,10 +327,19 @@ class Ready(Struct, tag=True):
     disk: DiskCache = DiskCache()
     block_bytes: int = 1  # the memory of one KV block, on all ranks together
     graphs: GraphCosts = GraphCosts()
+    weight_bytes: int = 1  # these two are on all ranks together
+    spare_bytes: int = 1 << 62  # that adapters may take beside the weights and the caches
 
 
 Ending = Literal[
-    "stop", "length", "not_finite", "grammar_failed", "queue_full", "shed", "queue_timeout"
+    "stop",
+    "length",
+    "not_finite",
+    "grammar_failed",
+    "adapter_failed",
+    "queue_full",
+    "shed",
+    "queue_timeout",
 ]
 
 

@@ -15,11 +15,12 @@ import msgspec
 from camshaft.errors import ConfigError
 from camshaft.protocol.quantization import QuantizedFormat
 from camshaft.protocol.sharding import Shard
-from camshaft.protocol.tensor_names import TensorNames
+from camshaft.protocol.tensor_names import TensorNames, plain_name
 from camshaft.protocol.tower_config import NormKind, PictureConfig, TowerConfig
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Shapes = dict[str, tuple[int, int]]  # matrices' outputs and inputs, by name
 
 
 class KvSpec(NamedTuple):
@@ -108,6 +109,15 @@ class AttentionConfig(msgspec.Struct, kw_only=True, frozen=True, tag="attention"
         own_kv = 2 * kv_heads if self.kv_layer is None else 0
         return ((3 if self.has_output_gate else 2) * heads + own_kv) * self.head_dim
 
+    def matrix_shapes(self, names: TensorNames, hidden: int) -> Shapes:
+        """The matrices that an adapter may change."""
+        queries = self.num_attention_heads * self.head_dim
+        keys = self.num_key_value_heads * self.head_dim
+        outputs = [queries * (1 + self.has_output_gate), keys, keys]
+        outputs = [sum(outputs)] if len(names.qkv) == 1 else outputs
+        qkv = {name: (size, hidden) for name, size in zip(names.qkv, outputs, strict=True)}
+        return qkv | {names.attention_output: (hidden, queries)}
+
     def cache_spec(self, shard: Shard) -> KvSpec | None:
         """What the layer keeps between steps, if anything."""
         if self.kv_layer is not None:
@@ -137,6 +147,13 @@ class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule
             return value_head % self.linear_num_key_heads
         return value_head * self.linear_num_key_heads // self.linear_num_value_heads
 
+    def original_head(self, value_head: int) -> int:
+        """A value head's number before any conversion to GGUF."""
+        if not self.value_heads_interleaved:
+            return value_head
+        nth, key_head = divmod(value_head, self.linear_num_key_heads)
+        return key_head * self.linear_num_value_heads // self.linear_num_key_heads + nth
+
     def heads(self, shard: Shard) -> tuple[range, list[int]]:
         """A rank's value heads, and the key heads that they use."""
         value_heads = shard.part(self.linear_num_value_heads)
@@ -151,6 +168,18 @@ class DeltaRuleConfig(msgspec.Struct, kw_only=True, frozen=True, tag="delta_rule
     def count_vectors(self, shard: Shard) -> int:
         values, keys = map(len, self.heads(shard))
         return 2 * keys * self.linear_key_head_dim + 3 * values * self.linear_value_head_dim
+
+    def matrix_shapes(self, names: TensorNames, hidden: int) -> Shapes:
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        heads = self.linear_num_value_heads
+        values = heads * self.linear_value_head_dim
+        return {
+            names.delta_qkv: (2 * keys + values, hidden),
+            names.delta_gate: (values, hidden),
+            names.delta_strength: (heads, hidden),
+            names.delta_decay: (heads, hidden),
+            names.delta_output: (hidden, values),
+        }
 
     def cache_spec(self, shard: Shard) -> StateSpec:
         return StateSpec(
@@ -176,6 +205,12 @@ class ConvolutionConfig(msgspec.Struct, frozen=True, tag="convolution"):
     def count_vectors(self, shard: Shard) -> int:
         return 4 * len(shard.part(self.channels))
 
+    def matrix_shapes(self, names: TensorNames, hidden: int) -> Shapes:
+        return {
+            names.convolution_input: (3 * self.channels, hidden),
+            names.convolution_output: (hidden, self.channels),
+        }
+
     def cache_spec(self, shard: Shard) -> StateSpec:
         """Its state is only the latest inputs, so the matrix has no rows."""
         return StateSpec(1, key_dim=0, value_dim=len(shard.part(self.channels)), taps=self.taps)
@@ -193,6 +228,12 @@ class DenseConfig(msgspec.Struct, frozen=True, tag="dense"):
     def inner_size(self, shard: Shard) -> int:
         """The number of intermediate values on a rank."""
         return len(shard.part(self.intermediate_size))
+
+    def matrix_shapes(self, names: TensorNames, hidden: int) -> Shapes:
+        size = self.intermediate_size
+        outputs = 2 * size if names.gate == names.up else size
+        ups = {name: (outputs, hidden) for name in (names.gate, names.up) if name}
+        return ups | {names.down: (hidden, size)}
 
 
 class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
@@ -220,10 +261,13 @@ class ExpertsConfig(msgspec.Struct, kw_only=True, frozen=True, tag="experts"):
         routed = self.num_experts * len(shard.part(self.moe_intermediate_size))
         return routed + (self.shared.inner_size(shard) if self.shared else 0)
 
+    def matrix_shapes(self, names: TensorNames, hidden: int) -> Shapes:
+        return self.shared.matrix_shapes(names, hidden) if self.shared else {}
 
-# Every member has `split_limit`, `slices`, `count_vectors` and `cache_spec`.
+
+# Every member has `split_limit`, `slices`, `count_vectors`, `matrix_shapes` and `cache_spec`.
 MixerConfig = AttentionConfig | DeltaRuleConfig | ConvolutionConfig
-# Every member has `split_limit`, `slices` and `inner_size`.
+# Every member has `split_limit`, `slices`, `inner_size` and `matrix_shapes`.
 FeedForwardConfig = DenseConfig | ExpertsConfig
 
 
@@ -266,6 +310,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     overflows_float16: bool = False  # its activations exceed float16's range
     tie_word_embeddings: bool = False
     tensor_names: TensorNames = TensorNames()
+    original_names: TensorNames | None = None  # before a conversion to GGUF. Adapters use these
 
     norm: NormKind = "rms"
     rms_norm_eps: float = 1e-6
@@ -321,6 +366,23 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
             vectors += (3 if self.tensor_names.gate else 2) * layer.feed_forward.inner_size(shard)
         around_layers = self.tower.count_weights(self.hidden_size) if self.tower else 0
         return self.hidden_size * vectors + vocabulary * inputs + around_layers
+
+    def adaptable_matrices(self) -> Shapes:
+        """Every matrix that an adapter may change, by its plain name."""
+        names = self.original_names or self.tensor_names
+        hidden = self.hidden_size
+        inputs = self.hidden_size_per_layer_input
+        shapes = {names.inputs_projection: (len(self.layers) * inputs, hidden)} if inputs else {}
+        for index, layer in enumerate(self.layers):
+            own = layer.mixer.matrix_shapes(names, hidden)
+            own |= layer.feed_forward.matrix_shapes(names, hidden)
+            if inputs:
+                own |= {
+                    names.input_gate: (inputs, hidden),
+                    names.input_projection: (hidden, inputs),
+                }
+            shapes |= {f"{names.layer.format(index)}.{name}": size for name, size in own.items()}
+        return {plain_name(name): size for name, size in shapes.items()}
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a `tensor_parallel_size` that would leave a rank with an empty slice."""

@@ -7,6 +7,7 @@ tokens: workers track each slot's position, and read its tokens from their own t
 from msgspec import Struct
 
 from camshaft.protocol.messages import (
+    Adapter,
     CompileGrammar,
     GrammarCompiled,
     Picture,
@@ -66,6 +67,7 @@ class Admission(Struct):
     scored: int  # prompt logprobs are wanted only from this position on
     task: Task
     pictures: list[Picture] = []  # without their pixels
+    adapter: bytes = b""  # the digest of one that has been loaded
 
 
 class TowerWork(Struct):
@@ -117,5 +119,22 @@ class StepResult(Struct, tag=True):
     interrupted: bool = False  # the step was dropped, and the other fields are empty
 
 
-ToWorker = Start | Step | CompileGrammar
-FromWorker = Ready | StepResult | GrammarCompiled
+class LoadAdapter(Struct, tag=True):
+    """Workers load it on another thread, while steps go on, and answer with `AdapterLoaded`."""
+
+    adapter: Adapter
+
+
+class DropAdapter(Struct, tag=True):
+    """It takes effect after the steps that were sent before it."""
+
+    digest: bytes
+
+
+class AdapterLoaded(Struct, tag=True):
+    digest: bytes
+    has_failed: bool = False
+
+
+ToWorker = Start | Step | CompileGrammar | LoadAdapter | DropAdapter
+FromWorker = Ready | StepResult | GrammarCompiled | AdapterLoaded

@@ -1,6 +1,34 @@
 """What a checkpoint calls each part of a model."""
 
+import re
+
 import msgspec
+
+# A model is saved with one of these prefixes if it has a head, and without if it has none.
+# `language_model` and `text_model` mark a multimodal checkpoint's, and `base_model` an adapter's.
+_PREFIXES = re.compile(
+    r"^((base_model|transformer|model|language_model|text_model|bert|roberta|mpnet|nomic_bert)\.)+"
+)
+_OTHER_SPELLINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "vision_tower.vision_model.": "vision_tower.",
+    "projection_weight": "projection.weight",
+    ".default.weight": ".weight",
+}
+# The fields of `TensorNames` that each name one matrix which an adapter may change, besides `qkv`
+_ADAPTABLE = (
+    *("attention_output", "gate", "up", "down", "input_gate", "input_projection"),
+    *("delta_qkv", "delta_gate", "delta_strength", "delta_decay", "delta_output"),
+    *("convolution_input", "convolution_output", "inputs_projection"),
+)
+
+
+def plain_name(name: str) -> str:
+    """One spelling for all the names that a safetensors file may have for a tensor."""
+    for old, new in _OTHER_SPELLINGS.items():
+        name = name.replace(old, new)
+    return _PREFIXES.sub("", name)
 
 
 class TensorNames(msgspec.Struct, frozen=True):
@@ -75,3 +103,7 @@ class TensorNames(msgspec.Struct, frozen=True):
     experts_norm: str | None = None  # in place of `feed_forward_norm`
     experts_output_norm: str | None = None  # both of these or neither
     shared_output_norm: str | None = None
+
+    def translate_to(self, other: "TensorNames") -> dict[str, str]:
+        """Map the names of adaptable matrices to another format's."""
+        return {getattr(self, field): getattr(other, field) for field in _ADAPTABLE}

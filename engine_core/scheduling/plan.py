@@ -113,6 +113,9 @@ class Plan:
         if self.pace and tokens > 0:
             if self.has_riders and not granted:
                 self.pace.set_aside(lease.grammar_seconds())
+                digest = lease.adapter_digest
+                if digest and all(other.adapter_digest != digest for other in self.tokens):
+                    self.pace.set_aside_for_weights(lease.request.adapter_share)
             tokens = self.pace.fit(position, tokens)
         picture = lease.encoded_picture
         if picture and picture.is_indivisible and 0 < tokens < picture.end - position:
@@ -170,7 +173,7 @@ class Plan:
             lease = self.order[index]
             request = lease.request
             end = lease.planned + 1
-            is_decode = len(request.tokens) <= end < request.max_length
+            is_decode = len(request.tokens) <= end < request.max_length and lease.has_started
             if not is_decode or end > lease.capacity or request.priority != priority:
                 break
             granted[lease] = 1
@@ -239,6 +242,7 @@ def _add_admission(lease: Lease, step: Step, now: float) -> None:
             computed=lease.planned,
             scored=request.scored,
             task=request.task,
+            adapter=lease.adapter_digest,
             pictures=[each.without_pixels() for each in request.pictures],
         )
     )

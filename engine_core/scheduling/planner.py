@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 
+from camshaft.engine_core.cache.adapters import AdapterPool
 from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.cache.prefixes import Prefix
 from camshaft.engine_core.request import Lease, Request
@@ -20,6 +21,7 @@ from camshaft.protocol.messages import Drafting
 @dataclass
 class Planner:
     holdings: Holdings
+    adapters: AdapterPool
     waiting: WaitingQueue
     reads: DiskReads
     pacer: Pacer
@@ -176,6 +178,9 @@ class Planner:
             if request in plan.preempted or not has_slot or not plan.has_room():
                 plan.admitting = False
                 return
+            if not self._secure_adapter(plan, request):
+                plan.admitting = False
+                return
             promised = holdings.promised_blocks(priority) if promised is None else promised
             prefix = self.reads.find_prefix(request, plan.now)
             plan.admitting = self._make_room(plan, request, prefix, promised)
@@ -184,8 +189,20 @@ class Planner:
                 request.charge_prompt(prefix.tokens)
                 lease = holdings.start(request, prefix)
                 self.reads.begin(lease, prefix)
+                lease.waits_for_adapter = lease.adapter_digest in self.adapters.loading
                 plan.order.insert(plan.end_of(priority), lease)
                 promised += holdings.blocks_to_come(request, lease.blocks, lease.confirmed)
+
+    def _secure_adapter(self, plan: Plan, request: Request) -> bool:
+        """Have the request's adapter loaded, if need be in place of less urgent requests' ones."""
+        if not request.adapter or self.adapters.touch(request.adapter):
+            return True
+        less_urgent = plan.order[plan.end_of(request.priority) :]
+        displaceable = [each for each in less_urgent if request.may_displace(each.request)]
+        victims = self.adapters.load(request.adapter, plan.order, displaceable)
+        for victim in victims or ():
+            self._displace(plan, victim, request)
+        return victims is not None
 
     def _make_room(self, plan: Plan, request: Request, prefix: Prefix, promised: int) -> bool:
         """Free a slot and blocks for `request`, by preempting less urgent requests if need be.
@@ -220,9 +237,13 @@ class Planner:
                 self._preempt(plan, victim, request, keep_blocks=False)
         if not holdings.free_slots:
             victim = max(displaceable, key=lambda other: other.request.sort_key)
-            can_pause = holdings.can_pause() and not victim.waits_for_disk
-            self._preempt(plan, victim, request, keep_blocks=can_pause)
+            self._displace(plan, victim, request)
         return True
+
+    def _displace(self, plan: Plan, victim: Lease, asker: Request) -> None:
+        """Preempt a lease whose blocks aren't needed. It keeps them if it can."""
+        can_pause = self.holdings.can_pause() and not victim.waits_for_disk
+        self._preempt(plan, victim, asker, keep_blocks=can_pause)
 
     def _preempt(self, plan: Plan, victim: Lease, asker: Request, keep_blocks: bool) -> None:
         """Make room for `asker`. The victim keeps its tokens and its place in the waiting queue."""

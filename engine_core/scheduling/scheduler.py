@@ -8,10 +8,12 @@ freed block can be reused at once.
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
+from hashlib import sha256
 from itertools import count
 from operator import add
 
 from camshaft.config import EngineConfig
+from camshaft.engine_core.cache.adapters import AdapterPool
 from camshaft.engine_core.cache.holdings import Holdings
 from camshaft.engine_core.request import Request
 from camshaft.engine_core.scheduling.disk.tier import DiskTier
@@ -33,7 +35,7 @@ from camshaft.protocol.messages import (
     Sampling,
     Tenant,
 )
-from camshaft.protocol.steps import NOT_FINITE, StepResult
+from camshaft.protocol.steps import NOT_FINITE, AdapterLoaded, StepResult
 from camshaft.protocol.transfers import Transfer
 
 # Nearly all requests stop at the same tokens, and one shared set stays in the CPU's cache.
@@ -57,8 +59,10 @@ class Scheduler:
         self._pacer = Pacer(self.cost, config, ready.is_interruptible)
         self.disk = DiskTier(config, ready.disk, self.holdings, self.waiting, self.cost)
         self._writes_to_disk = bool(ready.disk.block_bytes)
+        self.adapters = AdapterPool(ready.spare_bytes)
         self.planner = Planner(
             self.holdings,
+            self.adapters,
             self.waiting,
             self.disk.reads,
             self._pacer,
@@ -107,6 +111,11 @@ class Scheduler:
             cache_salt=message.cache_salt,
             pictures=message.pictures,
         )
+        if adapter := message.adapter:
+            request.adapter = adapter
+            request.adapter_share = adapter.size / self.ready.weight_bytes
+            request.cache_salt = sha256(message.cache_salt + adapter.digest).digest()
+            self.adapters.set_room(message.adapter_room)
         if isinstance(task, Sampling):
             request.max_length = min(prompt_length + task.max_tokens, self.ready.max_model_len)
             request.stop_tokens = _shared_set(tuple(task.stop_token_ids))
@@ -121,6 +130,24 @@ class Scheduler:
             return []
         shed = self.waiting.shedding.choose(request)
         return [self._fail(shed, "queue_full" if shed is request else "shed")]
+
+    def on_adapter_loaded(self, answer: AdapterLoaded) -> tuple[list[Output], int | None]:
+        """Let its requests run, or fail them. Returns their outputs, and any step to interrupt."""
+        if answer.digest not in self.adapters.loading:
+            return [], None
+        self.adapters.loading.remove(answer.digest)
+        if answer.has_failed:
+            self.adapters.drop(answer.digest)
+            users = [
+                r for r in self.requests.values() if r.adapter and r.adapter.digest == answer.digest
+            ]
+            return [self._fail(request, "adapter_failed") for request in users], None
+        priorities = []
+        for lease in self.holdings.running.values():
+            if lease.adapter_digest == answer.digest:
+                lease.waits_for_adapter = False
+                priorities.append(lease.request.priority)
+        return [], self.interrupt_for(min(priorities)) if priorities else None
 
     def ids_in_flight(self) -> list[int]:
         return list({lease.request.id: None for plan in self.in_flight for lease in plan.leases()})

@@ -31,7 +31,7 @@ from camshaft.frontend.apis.openai import requests as openai
 from camshaft.frontend.apis.response_store import MemoryStore, ResponseStore
 from camshaft.frontend.apis.responses.items import not_stored
 from camshaft.frontend.apis.running_request import RunningRequest
-from camshaft.frontend.engine.engines import Engines, ServedModel
+from camshaft.frontend.engine.engines import Choice, Engines, ServedModel
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.engine.request_rules import refuse_more_than_the_queue
 from camshaft.frontend.requests import checks
@@ -44,11 +44,15 @@ from camshaft.frontend.service.interface import (
     require_task,
 )
 from camshaft.frontend.service.slow_work import estimate_cost
-from camshaft.protocol.messages import Tenant
+from camshaft.protocol.messages import Adapter, Tenant
 
 # Each choice repeats its prompt's logprobs, so a small request could ask for a reply of gigabytes.
 MAX_REPEATED_LOGPROBS = 1 << 22
 _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
+
+
+# Finds a name's model and adapter for a batch line, in place of `Engines.choose`.
+Choose = Callable[[str], Awaitable[Choice | None]]
 
 
 @dataclass(slots=True)
@@ -60,6 +64,7 @@ class Caller:
     allowance: Allowance = field(default_factory=Allowance)
     tier: str | None = None  # from the URL. The body and the model's name beat it
     has_given_id: bool = False  # in a header, which beats the body
+    choose: Choose | None = None
 
 
 class Decoded(NamedTuple):
@@ -129,6 +134,7 @@ class Api:
         cost = estimate_cost(json_bytes=size)
         job, write = await self._slow_work.run(urgency, cost, read, body, context)
         job.priority, job.tenant = urgency
+        job.adapter = context.adapter
 
         results = await context.engine.pool(job)
 
@@ -139,7 +145,12 @@ class Api:
         )
 
     async def answer(
-        self, route: str, body: bytes, allowance: Allowance, on_model: OnModel | None = None
+        self,
+        route: str,
+        body: bytes,
+        allowance: Allowance,
+        on_model: OnModel | None = None,
+        choose: Choose | None = None,
     ) -> tuple[int, bytes]:
         """Answer one line of a batch file with a status and a body. It is never streamed.
 
@@ -147,7 +158,7 @@ class Api:
         """
         try:
             dialects.check_batch_route(route)
-            caller = Caller(uuid.uuid4().hex, allowance=allowance)
+            caller = Caller(uuid.uuid4().hex, allowance=allowance, choose=choose)
             request = await self.decode(route, body, caller)
             if on_model:
                 await on_model(request.model, bool(request.body.get("model")))
@@ -171,17 +182,20 @@ class Api:
         await self.engines.refresh()
         models = [model for model in self.engines.models if model.card]
         data = [self._describe(name, model) for model in models for name in model.named.names]
+        data += [
+            self._describe(name, *found) for name, found in self.engines.list_adapters().items()
+        ]
         ids = [each["id"] for each in data] or [None]
         page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
         return {"object": "list", "data": data, **page}
 
     async def describe_model(self, name: str) -> Json:
         body = anthropic.with_common_names({"model": name}, self.engines.list_names("generate"))
-        id, model, _ = await self.find_model(body["model"], None)
-        await self.engines.open(model)
-        return self._describe(id, model)
+        id, found, _ = await self.find_model(body["model"], None)
+        await self.engines.open(found.model)
+        return self._describe(id, *found)
 
-    def _describe(self, id: str, model: ServedModel) -> Json:
+    def _describe(self, id: str, model: ServedModel, adapter: Adapter | None = None) -> Json:
         """Give the fields of OpenAI's, vLLM's and Anthropic's APIs, which share the route.
 
         A pulled model's context limit isn't known until it has been asked for.
@@ -196,8 +210,8 @@ class Api:
             "object": "model",
             "created": self._created,
             "owned_by": "camshaft",
-            "root": config.model,
-            "parent": None,
+            "root": adapter.source if adapter else config.model,
+            "parent": model.name if adapter else None,
             "max_model_len": length,
             "max_num_seqs": (model.engine.info if model.engine else config).max_num_seqs,
             "type": "model",
@@ -236,11 +250,14 @@ class Api:
         cost = estimate_cost(json_bytes=len(data))
         body = await self._slow_work.run(urgency, cost, decode_object, data)
         body = dialects.dialect_of(route).with_common_names(body, self.engines.list_names(task))
-        name, model, tier = await self.find_model(checks.text("model", body.get("model", "")), task)
+        name = checks.text("model", body.get("model", ""))
+        name, (model, adapter), tier = await self.find_model(name, task, caller.choose)
         urgency = self._choose_urgency(body, caller, tier)
         if task and not caller.has_given_id and "request_id" in body:
             caller.request_id = check_request_id("request_id", body["request_id"])
-        context = Context(await self.engines.open(model), name, caller.request_id, urgency)
+        context = Context(
+            await self.engines.open(model), name, caller.request_id, urgency, adapter=adapter
+        )
         return Decoded(route, body, len(data), model, context)
 
     async def _read_generation(
@@ -276,30 +293,37 @@ class Api:
         return Urgency(max(priority, allowance.most_urgent), tenant)
 
     async def find_model(
-        self, name: str, task: ModelTask | None
-    ) -> tuple[str, ServedModel, str | None]:
-        """Return the name to answer with, its model, and the tier that `MODEL:TIER` selects."""
-        if not (found := self._look_up(name, task)):
+        self, name: str, task: ModelTask | None, choose: Choose | None = None
+    ) -> tuple[str, Choice, str | None]:
+        """Return the name to answer with, what it stands for, and the tier of `MODEL:TIER`."""
+        if not (found := await self._look_up(name, task, choose)):
             await self.engines.refresh()  # it may have been pulled just now
-        if found := found or self._look_up(name, task):
+        if found := found or await self._look_up(name, task, choose):
             return found
         remedy = "Pull it with `camshaft pull`, or see `camshaft list`."
         if not self.engines.uses_catalog:
-            names = " or ".join(repr(model.name) for model in self.engines.models)
+            names = " or ".join(
+                map(
+                    repr,
+                    [*(model.name for model in self.engines.models), *self.engines.list_adapters()],
+                )
+            )
             remedy = f"Use {names}, or add the name with --served-model-name."
         problem = f"The model {reprlib.repr(name)} is not served here. {remedy}"
         raise StatusError(problem if name else f"There is no model. {remedy}", "model", status=404)
 
-    def _look_up(
-        self, name: str, task: ModelTask | None
-    ) -> tuple[str, ServedModel, str | None] | None:
-        engines = self.engines
+    async def _look_up(
+        self, name: str, task: ModelTask | None, choose: Choose | None
+    ) -> tuple[str, Choice, str | None] | None:
+        if not name:
+            model = self.engines.find_default(task)
+            return (model.name, Choice(model), None) if model else None
         served, _, tier = name.rpartition(":")
-        has_tier = tier in self.tiers and name not in engines.list_names(None)
-        if has_tier and (model := engines.find(served)):
-            return name, model, tier
-        model = engines.find(name) if name else engines.find_default(task)
-        return (name or model.name, model, None) if model else None
+        has_tier = tier in self.tiers and name not in self.engines.list_names(None)
+        for each, its_tier in [(served, tier), (name, None)] if has_tier else [(name, None)]:
+            if found := await choose(each) if choose else self.engines.choose(each):
+                return name, found, its_tier
+        return None
 
 
 def _refuse_a_huge_reply(reply: Reply) -> None:

@@ -90,7 +90,14 @@ SERVING: list[click.Parameter] = [
         "--max-body-bytes",
         type=click.IntRange(1),
         default=DEFAULT_MAX_BODY_BYTES,
-        help="The largest HTTP request body.",
+        help="The largest HTTP request body, besides its images.",
+    ),
+    _option(
+        "--allow-runtime-lora-updating",
+        is_flag=True,
+        envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+        show_envvar=True,
+        help="Let HTTP clients add adapters, from any path or from the hub, and remove them.",
     ),
     _option(
         "--state-dir",

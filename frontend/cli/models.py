@@ -17,6 +17,7 @@ from camshaft.config import build_config
 from camshaft.frontend.cli.options import ENGINE_OPTIONS, NAME, take_given
 from camshaft.frontend.cli.terminal import printable
 from camshaft.frontend.daemon import control
+from camshaft.frontend.lora_request import absolute_if_local
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.service.status import ModelStatus
 
@@ -91,6 +92,8 @@ def ps(as_json: bool) -> None:
             for model in daemon.models or [ModelStatus(daemon.model or "", daemon.state)]
         ]
         _print_table(("daemon", "url", *MODEL_COLUMNS), rows)
+        for model in (model for daemon in daemons for model in daemon.models if model.adapters):
+            click.echo(printable(f"Adapters of {model.name}: {', '.join(model.adapters)}"))
         for model in (model for daemon in daemons for model in daemon.models if model.problem):
             click.echo(printable(f"{model.problem}"), err=True)
 
@@ -98,15 +101,35 @@ def ps(as_json: bool) -> None:
 @click.command(params=[NAME, _JSON])
 @click.argument("model")
 @click.option("--keep-alive", type=float, help="The idle seconds before it is unloaded. -1: never.")
-def load(model: str, name: str, keep_alive: float | None, as_json: bool) -> None:
-    """Have the daemon load MODEL now, and wait until it is ready."""
-    _load_or_unload(name, model, True, keep_alive, as_json)
+@click.option("--base", metavar="MODEL", help="An adapter's model, if the daemon has several.")
+def load(model: str, name: str, keep_alive: float | None, base: str | None, as_json: bool) -> None:
+    """Have the daemon load MODEL now, and wait until it is ready.
+
+    NAME=PATH in place of MODEL adds a LoRA adapter, or replaces the one with that name.
+    """
+    adapter, _, source = model.partition("=")
+    if not source:
+        if base:
+            raise click.UsageError("--base is for an adapter, which is given as NAME=PATH.")
+        _load_or_unload(name, model, True, keep_alive, as_json)
+        return
+    if keep_alive is not None:
+        raise click.UsageError(
+            "--keep-alive is for a model. An adapter stays until it is unloaded."
+        )
+    adding = control.add_adapter(RuntimeFiles(name), adapter, absolute_if_local(source), base or "")
+    found = asyncio.run(adding)
+    said = f"{adapter}: an adapter of {found.name}"
+    click.echo(msgspec.json.encode(found) if as_json else printable(said))
 
 
 @click.command(params=[NAME, _JSON])
 @click.argument("model")
 def unload(model: str, name: str, as_json: bool) -> None:
-    """Have the daemon unload MODEL once its requests have finished. The next one loads it again."""
+    """Have the daemon unload MODEL once its requests have finished. The next one loads it again.
+
+    An adapter's name is removed at once. Live requests and batches keep the adapter.
+    """
     _load_or_unload(name, model, False, None, as_json)
 
 

@@ -13,7 +13,7 @@ from camshaft.frontend.service.hosting import DEFAULT_KEEP_ALIVE, Hosting, Named
 # These describe one model's files, so they can't be meant for all.
 _FOR_ONE_MODEL = (
     *("tokenizer", "revision", "tokenizer_revision", "hf_overrides", "runner", "convert"),
-    *("chat_template", "served_model_names"),
+    *("chat_template", "served_model_names", "lora_modules", "mmproj"),
 )
 
 HOSTING_OPTIONS = [

@@ -28,6 +28,7 @@ from camshaft.frontend.conversations.parts import pack_part, read_part
 from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.service.slow_work import SlowWork, estimate_cost
+from camshaft.protocol.messages import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class BackgroundRun:
         self.saved = Progress([], start.opening.events.copy())
         self.log_bytes = 0
         self.ended: StoredResponse | None = None
+        self.adapter: Adapter | None = None  # keeps it alive, whatever becomes of its name
         self._model = start.model
         self._folder = folder
         self._store = store
@@ -165,6 +167,11 @@ class BackgroundRun:
             self._set_wait_reason("model_changed", engine)
             with self._folder.room.stalling(self.id):
                 return await asyncio.Future()  # until it is cancelled, or the daemon stops
+        if digest := self.request.adapter:
+            name = str(self.request.describe()["model"])
+            on_wait = partial(self._set_wait_reason, "model_changed")
+            self.adapter = await engines.wait_for_adapter(name, digest, on_wait)
+            self._wait_reason = None
         async with engines.feeder.place(self.request.urgency):
             while True:
                 with contextlib.suppress(OverloadedError):

@@ -104,6 +104,7 @@ class StoredResponses:
         if reply.engine.failure:
             raise EngineDeadError(*reply.engine.failure.args)
         run = BackgroundRun(reply.id, owner, start, self._folder, self._store)
+        run.adapter = job.adapter
         self._check_limits(run)
         self._runs[run.id] = run
         self._folder.room.take(run.id, request.size + ROOM_FOR_ANSWER)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -14,7 +15,7 @@ from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.daemon.gateway import Aborted, CallState
-from camshaft.frontend.engine.engines import Engines, ServedModel
+from camshaft.frontend.engine.engines import Choice, Engines, ServedModel
 from camshaft.frontend.engine.local_engine import LocalEngine
 from camshaft.frontend.outputs import CompletionOutput, RequestOutput, split_delta
 from camshaft.frontend.remote import protocol
@@ -60,7 +61,8 @@ class Calls:
         api = await asyncio.shield(self.api)  # the other calls wait until the daemon is ready
         if isinstance(message, protocol.AskApi):
             allowance = Allowance(message.default_priority, tenant=state.tenant)
-            answer = api.answer(message.route, message.body, allowance)
+            choose = partial(_choose_as_before, api.engines, state.client_memory)
+            answer = api.answer(message.route, message.body, allowance, choose=choose)
             yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
             return
         if isinstance(message, protocol.ReplaceReplica):
@@ -69,7 +71,21 @@ class Calls:
             await state.unless_aborted(api.engines.cluster.replace(message.number))
             yield protocol.StatusReport(call, await self._measure_status())
             return
-        model = await _find_model(api, message)
+        if isinstance(message, protocol.AddAdapter):
+            await state.unless_aborted(
+                api.engines.add_adapter(message.name, message.source, message.base)
+            )
+            yield protocol.StatusReport(call, await self._measure_status())
+            return
+        model, adapter = await _find_model(api, message)
+        if isinstance(message, protocol.SetLoaded) and adapter and not message.is_loaded:
+            api.engines.remove_adapter(message.model)
+            yield protocol.StatusReport(
+                call, msgspec.structs.replace(await self._measure_status(), models=[])
+            )
+            return
+        if isinstance(message, protocol.Prepare | protocol.Submit | protocol.Pool):
+            message.job.adapter = adapter
         if isinstance(message, protocol.SetLoaded):
             await state.unless_aborted(_set_loaded(api.engines, model, message))
             status = await self._measure_status()
@@ -94,17 +110,24 @@ class Calls:
                 yield reply
 
 
-async def _find_model(api: Api, message: _ForModel) -> ServedModel:
+async def _find_model(api: Api, message: _ForModel) -> Choice:
     task: ModelTask = "generate"
     if isinstance(message, protocol.Pool):
         task = "embed" if message.job.queries is None else "score"
     try:
-        _, model, tier = await api.find_model(message.model, task)
+        _, found, tier = await api.find_model(message.model, task)
     except InvalidRequestError as error:
         raise ModelError(str(error)) from None
     if tier:
         raise ModelError(f"{message.model} names a tier. Leave that out, and pass a priority.")
-    return model
+    return found
+
+
+async def _choose_as_before(engines: Engines, earlier: dict[str, Any], name: str) -> Choice | None:
+    """A client's batch lines keep the adapter that a name had for the first of them."""
+    if name not in earlier and (found := engines.choose(name)) and found.adapter:
+        earlier[name] = found
+    return earlier.get(name) or engines.choose(name)
 
 
 async def _set_loaded(engines: Engines, model: ServedModel, message: protocol.SetLoaded) -> None:

@@ -112,6 +112,16 @@ async def set_loaded(
     return next(iter(report.status.models), ModelStatus(model, "unloaded"))
 
 
+async def add_adapter(files: RuntimeFiles, name: str, source: str, base: str) -> ModelStatus:
+    """Returns the status of its model."""
+    with contextlib.closing(await Connection.open(files)) as connection:
+        asking = connection.ask(
+            protocol.AddAdapter, name, source, base, answer=protocol.StatusReport
+        )
+        models = (await asking).status.models
+    return next((each for each in models if name in each.adapters), ModelStatus(base, "unloaded"))
+
+
 async def replace_replica(files: RuntimeFiles, number: int) -> Status:
     with contextlib.closing(await Connection.open(files)) as connection:
         asking = connection.ask(protocol.ReplaceReplica, number, answer=protocol.StatusReport)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
@@ -39,8 +39,9 @@ class Aborted(CamshaftError):
 class CallState:
     """Passes an abort or a new priority on to a call, even if it comes before the call is ready."""
 
-    def __init__(self, tenant: str) -> None:
+    def __init__(self, tenant: str, client_memory: dict[str, Any]) -> None:
         self.tenant = tenant
+        self.client_memory = client_memory  # shared by a client's calls, while it has any open
         self.set_priority: Callable[[int], object] = self._remember_priority
         self.new_priority: int | None = None  # if it came before anybody listened
         self._aborted = False
@@ -90,6 +91,7 @@ class _Client:
     calls: dict[int, CallState] = field(default_factory=dict)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_gone: bool = False
+    memory: dict[str, Any] = field(default_factory=dict)
 
 
 class Gateway:
@@ -147,7 +149,7 @@ class Gateway:
             is_refused = len(client.calls) >= protocol.MAX_OPEN_CALLS
             client.tenant = client.tenant or self._name_tenant(message)
             self._clients[identity] = client
-            client.calls[message.call] = CallState(client.tenant)
+            client.calls[message.call] = CallState(client.tenant, client.memory)
             task = asyncio.create_task(self._serve(client, message, is_refused))
             self._calls.add(task)
             task.add_done_callback(self._calls.discard)

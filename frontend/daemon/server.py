@@ -114,6 +114,7 @@ class Daemon:
             settings.api_keys,
             settings.allowed_origins,
             self._storage,
+            settings.allow_runtime_lora_updating,
         )
         await self._storage.start(api)
         http.serve(app)

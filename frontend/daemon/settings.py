@@ -31,4 +31,5 @@ class DaemonSettings(Struct, kw_only=True):
     shutdown_timeout: float
     log_requests: bool
     uvicorn_log_level: str
+    allow_runtime_lora_updating: bool = False
     empty_key_variable: str | None = None  # an environment variable that should have held a key

@@ -5,9 +5,9 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from camshaft.frontend.service.interface import ModelTask, Urgency
 from camshaft.frontend.service.slow_work import SlowWork
 from camshaft.frontend.service.status import ModelStatus, Status
 from camshaft.frontend.service.threads import in_background
+from camshaft.protocol.messages import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,13 @@ class ServedModel:
             return self.engine.health_problem()
         has_ended = self.opening and self.opening.done() and not self.opening.cancelled()
         return self.opening.exception() if self.opening and has_ended else None
+
+
+class Choice(NamedTuple):
+    """What a model's name in a request stands for."""
+
+    model: ServedModel
+    adapter: Adapter | None = None
 
 
 class Engines:
@@ -91,6 +99,7 @@ class Engines:
         self._listing: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopped_by: EngineDeadError | None = None
+        self._adapter_added = asyncio.Event()
 
     @property
     def lone_engine(self) -> LocalEngine | None:
@@ -133,6 +142,68 @@ class Engines:
         if self.uses_catalog and time.monotonic() - self._listed_at > _CATALOG_SECONDS:
             self._list_catalog_soon()
         return self._by_name.get(name) or self._by_name.get(canonical_name(name))
+
+    def choose(self, name: str) -> Choice | None:
+        """Find a model or an adapter by its name."""
+        if model := self.find(name):
+            return Choice(model)
+        for model in self.models:
+            if model.engine and name in model.engine.adapters.named:
+                return Choice(model, model.engine.adapters.named[name])
+        return None
+
+    def list_adapters(self) -> dict[str, Choice]:
+        return {
+            name: Choice(model, adapter)
+            for model in self.models
+            if model.engine
+            for name, adapter in model.engine.adapters.named.items()
+        }
+
+    async def add_adapter(self, name: str, source: str, base: str = "") -> None:
+        """Without a `base`, it is for the only model, or for that of the adapter it replaces."""
+        await self.refresh()
+        if self.find(name):
+            raise ModelError(f"{name} is the name of a model. Give the adapter another.")
+        old = self.choose(name)
+        model = self.find(base) if base else old.model if old else None
+        if not base and len(self.models) == 1:
+            [model] = self.models
+        if not model:
+            problem = f"{base} is not served here." if base else "There isn't just one model."
+            raise ModelError(f"{problem} Name the adapter's with --base, or base_model_name.")
+        await (await self.open(model)).adapters.add(name, source)
+        for other in self.models:
+            if other is not model and other.engine and name in other.engine.adapters.named:
+                other.engine.adapters.remove(name)
+        self._adapter_added.set()
+        self._adapter_added.clear()
+
+    def remove_adapter(self, name: str) -> bool:
+        """Returns whether there was one. Live requests and batches keep it."""
+        if engine := (found := self.choose(name)) and found.adapter and found.model.engine:
+            engine.adapters.remove(name)
+        return bool(engine)
+
+    def choose_again(self, name: str, digest: bytes) -> Choice | None:
+        """Find the adapter that some work began with, whatever its name stands for now."""
+        named = self.choose(name)
+        for model in [named.model, *self.models] if named else self.models:
+            if model.engine and (adapter := model.engine.adapters.by_digest.get(digest)):
+                return Choice(model, adapter)
+        return None
+
+    async def wait_for_adapter(
+        self, name: str, digest: bytes, on_wait: Callable[[str], None]
+    ) -> Adapter:
+        """After a restart, wait until the adapter that some work began with is loaded again."""
+        while not (found := self.choose_again(name, digest)) or not found.adapter:
+            on_wait(
+                f"It began with an adapter named {name!r} that isn't loaded now. It goes on when "
+                "that is loaded again. Or cancel it."
+            )
+            await self._adapter_added.wait()
+        return found.adapter
 
     def find_default(self, task: ModelTask | None) -> ServedModel | None:
         """The first model for a task. An embedder scores only if there is no reranker."""
@@ -266,6 +337,11 @@ class Engines:
         model.engine = await LocalEngine.open(
             named.config, self.slow_work, observer, sharing, self._replicas
         )
+        for name in model.engine.adapters.named:
+            if (found := self.choose(name)) and (found.model is not model or not found.adapter):
+                await model.engine.close()
+                model.engine = None
+                raise ConfigError(f"The adapter's name {name} is taken. Give it another.")
         if self.hosting:
             loader.add(model.engine, _or_for_ever(named.keep_alive))
         return model.engine
@@ -327,6 +403,7 @@ class Engines:
             described.kv_cache_usage = load.kv_cache_usage
             described.restarts = engine.supervisor.restarts
             described.loads = engine.supervisor.loads
+            described.adapters = list(engine.adapters.named)
             described.max_model_len = engine.info.max_model_len
             described.memory_bytes = engine.supervisor.measure_memory()
             if resident and resident.is_loaded:

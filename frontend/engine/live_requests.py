@@ -110,6 +110,8 @@ class LiveRequest(ABC, Generic[AnySequence]):
             grammar_cost=job.grammar_cost,
             cache_salt=job.cache_salt,
             pictures=self.prompt.pictures,
+            adapter=job.adapter,
+            adapter_room=job.adapter_room,
             has_started=self.metrics.queue_seconds is not None,
             queue_timeout=self.seconds_to_start(),
         )

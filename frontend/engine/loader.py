@@ -36,7 +36,18 @@ class Loader:
         self.residency.members.append(resident)
         for listeners in (engine.supervisor.state_listeners, engine.supervisor.demand_listeners):
             listeners.append(partial(self._on_change, engine))
+        if engine.footprint.fixed:  # a lone model has no budget
+            engine.adapters.on_resize = partial(self._grow, engine)
+            self._grow(engine, engine.adapters.room)
         self._on_change(engine)
+
+    def _grow(self, engine: LocalEngine, size: int) -> None:
+        """Count more memory for a model's adapters, or less. The KV caches make up for it."""
+        if resident := self.residents.get(engine):
+            engine.footprint = engine.footprint._replace(fixed=engine.footprint.fixed + size)
+            resident.least_bytes += size
+            resident.most_bytes += size
+            self._replan_soon()
 
     def remove(self, engine: LocalEngine) -> None:
         self.residency.members.remove(self.residents.pop(engine))

@@ -10,7 +10,14 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from camshaft.config import EngineConfig
-from camshaft.errors import CamshaftError, ConfigError, EngineDeadError, ModelError
+from camshaft.errors import (
+    CamshaftError,
+    ConfigError,
+    EngineDeadError,
+    InvalidRequestError,
+    ModelError,
+)
+from camshaft.frontend.engine.adapters import EngineAdapters, parse_module
 from camshaft.frontend.engine.grammar_checks import GrammarChecks
 from camshaft.frontend.engine.live_requests import LiveGeneration, Observer, ResumedGeneration
 from camshaft.frontend.engine.pooling_rules import PoolingRules
@@ -21,6 +28,7 @@ from camshaft.frontend.engine.request_rules import RequestRules
 from camshaft.frontend.engine.sharing.footprint import Footprint, fit_into_budget
 from camshaft.frontend.engine.sharing.turns import TurnTaker
 from camshaft.frontend.images.reader import Expansion, ImageReader
+from camshaft.frontend.model.adapter_files import read_adapter
 from camshaft.frontend.model.catalog import Card, Entry
 from camshaft.frontend.model.files import ModelFiles
 from camshaft.frontend.model.loading import describe_model, find_model
@@ -44,7 +52,7 @@ from camshaft.frontend.service.slow_work import (
 )
 from camshaft.frontend.service.threads import in_background
 from camshaft.frontend.text.tokenizer import Tokenizer
-from camshaft.protocol.messages import Load
+from camshaft.protocol.messages import Load, Start
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +79,7 @@ class LocalEngine:
     tokenizer_files: ModelFiles
     weight_files: list[str]
     tower_files: list[str]
+    adapters: EngineAdapters
     pooling_rules: PoolingRules  # set only if the model pools
 
     def __init__(
@@ -136,7 +145,7 @@ class LocalEngine:
             find = partial(find, checks_memory=isinstance(self.supervisor, Supervisor))
             self.supervisor.spawn()
         found = await in_background(find)
-        start, settings, tokenizer_files, self.model_files, config, layout = found
+        start, settings, tokenizer_files, self.model_files, config, layout, adapter = found
         given_name = self.config.model
         self.config = config
         self.card = describe_model(found)
@@ -161,8 +170,11 @@ class LocalEngine:
         if sharing:
             assert isinstance(self.supervisor, Supervisor)
             self.footprint = fit_into_budget(start, sharing.budget, sharing.name)
+            spare = sharing.budget - self.footprint.fixed - self.footprint.least_cache
+            await self._read_adapters(start, adapter, spare)
             self.supervisor.start_unloaded(start)
         else:
+            await self._read_adapters(start, adapter, None)
             await self.supervisor.start(start)
         assert start.config.max_model_len
         self.info = EngineInfo(
@@ -192,8 +204,23 @@ class LocalEngine:
                 settings.pooling, self.info, self.tokenizer, settings.shape.type_vocab_size
             )
 
+    async def _read_adapters(self, start: Start, own: ModelFiles | None, spare: int | None) -> None:
+        self.adapters = adapters = EngineAdapters(self.config, start.model.shape, spare)
+        if own:
+            found = await in_background(read_adapter, own, start.model.shape, self.config)
+            adapters.default = adapters.adopt(found)
+        for name, source in map(parse_module, self.config.lora_modules or ()):
+            if name in adapters.named:
+                raise ConfigError(f"lora_modules has the name {name} twice.")
+            await adapters.add(name, source)
+
+    async def _resolve_adapter(self, job: Job | PoolingJob) -> None:
+        job.adapter = await self.adapters.resolve(job.lora_request, job.adapter)
+        job.adapter_room = self.adapters.room
+
     async def prepare(self, job: Job) -> None:
         require_task(self.info, "generate")
+        await self._resolve_adapter(job)
         if not self._images:
             await self._prepare(job, [])
             return
@@ -201,6 +228,9 @@ class LocalEngine:
             await self._prepare(job, images)
 
     async def _prepare(self, job: Job, images: list[Expansion]) -> None:
+        if images and job.adapter and job.adapter.changes_tower:
+            problem = "The adapter changes the vision tower too, which isn't supported for images."
+            raise InvalidRequestError(f"{problem} Merge it into the model.", "messages")
         words = *(job.params.bad_words or ()), *job.call_openings
         cost = UNKNOWN_PROMPT_COST if images else estimate_prompt_cost(job.prompt)
         cost += estimate_cost(texts=len(words), text_bytes=sum(map(len, words)))
@@ -246,6 +276,7 @@ class LocalEngine:
         self, job: PoolingJob, on_progress: Callable[[int], None] | None = None
     ) -> list[Pooled]:
         require_task(self.info, "embed" if job.queries is None else "score")
+        await self._resolve_adapter(job)
         rules = self.pooling_rules
         texts = [*job.inputs, *(job.queries or ())]
         cost = estimate_cost(texts=len(texts), text_bytes=sum(map(len, texts)))

@@ -95,4 +95,6 @@ def _job_for_input(job: PoolingJob, index: int, given: Input) -> Job:
         queue_timeout=None if index else job.queue_timeout,  # a job starts with its first input
         tenant=job.tenant,
         cache_salt=job.cache_salt,
+        adapter=job.adapter,
+        adapter_room=job.adapter_room,
     )

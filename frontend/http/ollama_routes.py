@@ -79,13 +79,14 @@ class OllamaRoutes:
         else:
             response = json_response(await self._api.pool_decoded(request))
         # The operator has said how long named models stay.
-        if self._engines.uses_catalog and _may_manage(caller):
+        if self._engines.uses_catalog and may_manage(caller):
             self._engines.set_keep_alive(model, keep_alive)
         return response
 
     async def _list(self, request: Request) -> Json:
         await self._engines.refresh()
         pairs = [(name, each.card) for each in self._engines.models for name in each.named.names]
+        pairs += [(name, each.model.card) for name, each in self._engines.list_adapters().items()]
         return {"models": [models.describe_listed(name, card) for name, card in pairs if card]}
 
     async def _list_loaded(self, request: Request) -> Json:
@@ -152,13 +153,13 @@ class OllamaRoutes:
             )
 
 
-def _may_manage(caller: Caller) -> bool:
+def may_manage(caller: Caller) -> bool:
     """A key that is kept from ordinary priority must not make such requests wait for a load."""
     return caller.allowance.most_urgent <= 0
 
 
 def _check_may_manage(caller: Caller) -> None:
-    if not _may_manage(caller):
+    if not may_manage(caller):
         problem = "This key is limited to priorities above 0, so it may not manage models."
         raise StatusError(problem, status=403)
 

@@ -8,20 +8,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from camshaft import __version__
-from camshaft.errors import CamshaftError, EngineDeadError
+from camshaft.errors import CamshaftError, EngineDeadError, ModelError
 from camshaft.frontend.apis.api import TOKENIZER_ROUTES, Api, Caller
-from camshaft.frontend.apis.bodies import MAX_IMAGE_BYTES_IN_BODY, is_over_limit
+from camshaft.frontend.apis.bodies import MAX_IMAGE_BYTES_IN_BODY, decode_object, is_over_limit
 from camshaft.frontend.apis.dialects import GENERATING_ROUTES, POOLING_ROUTES
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
+from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.http.gate import Gate, OriginGuard
-from camshaft.frontend.http.ollama_routes import OllamaRoutes
+from camshaft.frontend.http.ollama_routes import OllamaRoutes, may_manage
 from camshaft.frontend.http.response_routes import ResponseRoutes
 from camshaft.frontend.http.responses import (
     GenerationResponse,
@@ -41,6 +42,7 @@ def build_http_app(
     api_keys: Mapping[str, Allowance],
     allowed_origins: list[str],
     storage: Storage | None = None,
+    allows_lora_updating: bool = False,
 ) -> ASGIApp:
     read_body = partial(_read_body, max_body_bytes)
     responses = ResponseRoutes(api, storage.responses if storage else None)
@@ -77,6 +79,33 @@ def build_http_app(
     async def version(request: Request) -> object:
         return {"version": __version__}
 
+    async def update_adapter(loads: bool, request: Request) -> Response:
+        if not may_manage(request.scope["caller"]):
+            raise StatusError("This key may not change the adapters.", status=403)
+        body = decode_object(await read_body(request))
+        name = fields.text(body, "lora_name")
+        if not loads:
+            if not api.engines.remove_adapter(name):
+                raise StatusError("No adapter has that name.", "lora_name", status=404)
+            return PlainTextResponse("The adapter has been removed.")
+        if api.engines.choose(name) and not fields.flag(body, "load_inplace"):
+            raise StatusError(
+                "That name is in use. To replace an adapter, set load_inplace.",
+                "lora_name",
+                status=400,
+            )
+        try:
+            source, base = fields.text(body, "lora_path"), fields.text(body, "base_model_name", "")
+            await api.engines.add_adapter(name, source, base)
+        except ModelError as error:
+            raise StatusError(str(error), "lora_path", status=400) from None
+        return PlainTextResponse("The adapter has been added.")
+
+    adapter_routes = [
+        Route(f"/v1/{verb}_lora_adapter", partial(update_adapter, verb == "load"), methods=["POST"])
+        for verb in ("load", "unload")
+        if allows_lora_updating
+    ]
     ollama_routes = OllamaRoutes(api, post).routes
     taken = {route.path for route in ollama_routes}
     routes = [
@@ -94,6 +123,7 @@ def build_http_app(
         *(storage_routes(storage, read_body) if storage else ()),
         *responses.routes,
         *ollama_routes,
+        *adapter_routes,
         json_route("GET", "/v1/models", models),
         json_route("GET", "/v1/models/{name:path}", models),
         Route("/health", health),

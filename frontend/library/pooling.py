@@ -5,6 +5,7 @@ from array import array
 from dataclasses import replace
 from typing import Any
 
+from camshaft.frontend.lora_request import check_lora_request
 from camshaft.frontend.outputs import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -23,6 +24,7 @@ def make_pooling_job(
     truncate_prompt_tokens: Any,
     priority: Any,
     queue_timeout: Any,
+    lora_request: Any,
 ) -> PoolingJob:
     if params is None:
         params = PoolingParams()
@@ -32,7 +34,15 @@ def make_pooling_job(
         params = replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
     priority = checks.priority(priority)
     queue_timeout = checks.queue_timeout(queue_timeout)
-    return PoolingJob(uuid.uuid4().hex, inputs, params.clone(), queries, priority, queue_timeout)
+    return PoolingJob(
+        uuid.uuid4().hex,
+        inputs,
+        params.clone(),
+        queries,
+        priority,
+        queue_timeout,
+        lora_request=check_lora_request(lora_request),
+    )
 
 
 def as_embeddings(job: PoolingJob, results: list[Pooled]) -> list[EmbeddingRequestOutput]:

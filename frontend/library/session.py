@@ -11,6 +11,7 @@ from typing import Any
 
 from camshaft.errors import ConfigError, EngineDeadError
 from camshaft.frontend.library.loop_thread import LoopThread
+from camshaft.frontend.lora_request import check_lora_request
 from camshaft.frontend.outputs import RequestOutput
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import Prompt, TokenPrompt
@@ -39,7 +40,13 @@ class Session:
             raise
 
     def make_job(
-        self, prompt: Prompt, params: Any, priority: Any, queue_timeout: Any, request_id: Any = None
+        self,
+        prompt: Prompt,
+        params: Any,
+        priority: Any,
+        queue_timeout: Any,
+        request_id: Any = None,
+        lora_request: Any = None,
     ) -> Job:
         """Check and copy the caller's values on the caller's thread."""
         if params is None:
@@ -52,7 +59,14 @@ class Session:
             checks.refuse("request_id", request_id, f"at most {MAX_REQUEST_ID_LENGTH} characters")
         priority = checks.priority(priority)
         queue_timeout = checks.queue_timeout(queue_timeout)
-        return Job(request_id, prompt, params.clone(), priority, queue_timeout)
+        return Job(
+            request_id,
+            prompt,
+            params.clone(),
+            priority,
+            queue_timeout,
+            lora_request=check_lora_request(lora_request),
+        )
 
     async def run_jobs(
         self, jobs: list[Job], on_result: Callable[[RequestOutput], None]

@@ -4,8 +4,9 @@ import json
 import logging
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from camshaft.errors import ModelError
 from camshaft.frontend.model.hub import HubRepository
@@ -26,9 +27,18 @@ _SETTINGS_FILES = [
     "additional_chat_templates/tool_use.jinja",
     *SENTENCE_FILES,
 ]
-_TOWER_TENSOR = re.compile(
+TOWER_TENSOR = re.compile(
     r"(^|\.)(visual|vision_\w+|embed_vision|connector|multi_modal_projector|\w*audio\w*)\."
 )
+
+
+def read_safetensors_header(file: IO[bytes]) -> dict[str, Any]:
+    """The library would import numpy, which the frontend does without."""
+    header: dict[str, Any] = json.loads(
+        file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27))
+    )
+    header.pop("__metadata__", None)
+    return header
 
 
 class ModelFiles:
@@ -41,6 +51,7 @@ class ModelFiles:
         needs: str | None = "config.json",
         cache_dir: str | None = None,
         token: str | bool | None = None,
+        small_files: Sequence[str] = _SETTINGS_FILES,
     ) -> None:
         self.name = name
         # A checksum of each file that was read, by which a stored batch notices an edit.
@@ -49,12 +60,15 @@ class ModelFiles:
         self._repository: HubRepository | None = None
         if not name or not self.folder.is_dir():
             self._repository = HubRepository(name, revision, cache_dir, token)
-            self._repository.fetch_optional(_SETTINGS_FILES)
+            self._repository.fetch_optional(small_files)
             if not self._repository.folder:  # the repository has none of these files
-                raise self._missing_file_error(needs or "tokenizer.json")
+                raise self._missing_file_error(
+                    needs
+                    or ("tokenizer.json" if small_files is _SETTINGS_FILES else small_files[0])
+                )
             self.folder = self._repository.folder
             if not self._repository.is_reachable:
-                self._check_partial_cache(self._repository.unknown_among(_SETTINGS_FILES))
+                self._check_partial_cache(self._repository.unknown_among(small_files))
         if needs:
             self.require(needs)
 
@@ -121,13 +135,13 @@ class ModelFiles:
         names = self.read_json("model.safetensors.index.json").get("weight_map")
         if not names:
             with (self.folder / "model.safetensors").open("rb") as file:
-                names = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-        return any(_TOWER_TENSOR.search(name) and "audio" not in name for name in names)
+                names = read_safetensors_header(file)
+        return any(TOWER_TENSOR.search(name) and "audio" not in name for name in names)
 
     def fetch_weights(self, shape: ModelConfig, is_text_only: bool = False) -> ModelSource:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {})
         if is_text_only:
-            shards = {name: its for name, its in shards.items() if not _TOWER_TENSOR.search(name)}
+            shards = {name: its for name, its in shards.items() if not TOWER_TENSOR.search(name)}
         names = sorted(set(shards.values())) or ["model.safetensors"]
         projections = shape.pooler.projections if shape.pooler else ()
         folders = [each.name.rpartition("/")[0] for each in projections if "/" in each.name]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from camshaft.config import CPU_STEP_ROWS, EngineConfig, SpeculativeConfig
 from camshaft.errors import ConfigError, ModelError
 from camshaft.frontend.images.layouts import TEXT_ONLY, Layout
+from camshaft.frontend.model.adapter_files import ADAPTER_CONFIG, open_adapter
 from camshaft.frontend.model.catalog import Card, Entry, canonical_name, find_entry
 from camshaft.frontend.model.families import read_shape, text_model
 from camshaft.frontend.model.families.options import Unsupported
@@ -50,6 +51,7 @@ class FoundModel(NamedTuple):
     model_files: ModelFiles
     config: EngineConfig  # the user's settings, with those of the model's entry in the catalog
     images: Layout | str  # how the model takes them, or else the reason why it doesn't
+    adapter: ModelFiles | None  # if the user named an adapter, whose base all the rest describes
 
 
 def find_model(
@@ -69,8 +71,8 @@ def find_model(
         config = _apply_entry(config, entry)
     elif not Path(config.model).expanduser().exists():
         config = replace(config, model=canonical_name(config.model))
-    files = _open_files(config, config.model, config.revision, is_gguf=config.load_format == "gguf")
-    files.name = entry.name if entry else files.name
+    config, files, adapter = _open_model_or_base(config)
+    files.name = entry.name if entry and not adapter else files.name
     shape = read_model_shape(files, config.hf_overrides, config.max_model_len)
     given = config = _drop_unfitting(config, shared, shape, files)
     shape, pooling = add_pooler(shape, files, config)
@@ -124,7 +126,7 @@ def find_model(
     images = add_tower(start, files) if with_weights and not pooling else TEXT_ONLY
     if start.tower and checks_memory:
         check_weights_fit(config, weight_bytes_by_rank(start))
-    return FoundModel(start, settings, tokenizer_files, files, given, images)
+    return FoundModel(start, settings, tokenizer_files, files, given, images, adapter)
 
 
 def describe_model(found: FoundModel) -> Card:
@@ -151,6 +153,34 @@ def describe_model(found: FoundModel) -> Card:
         digest=hashlib.sha256(ascii(stamps).encode()).hexdigest(),
         modified_at=max((each.st_mtime for each in statuses), default=0.0),
     )
+
+
+def _open_model_or_base(config: EngineConfig) -> tuple[EngineConfig, ModelFiles, ModelFiles | None]:
+    """If `config.model` is an adapter, also returns its files, and a config that names its base."""
+    is_gguf = config.load_format == "gguf"
+    try:
+        return config, _open_files(config, config.model, config.revision, is_gguf=is_gguf), None
+    except ModelError as error:
+        if "has no config.json" not in str(error):
+            raise
+        try:
+            adapter = open_adapter(config.model, config, config.revision)
+        except ModelError:
+            raise error from None
+    options = adapter.read_json(ADAPTER_CONFIG)
+    base, revision = options.get("base_model_name_or_path"), options.get("revision")
+    if not (base and isinstance(base, str) and isinstance(revision, str | None)):
+        raise ModelError(
+            f"The adapter {config.model} names no base. Give both, with --lora-modules."
+        )
+    if not config.tokenizer and adapter.has("tokenizer.json"):  # it may have a template of its own
+        config = replace(config, tokenizer=config.model, tokenizer_revision=config.revision)
+    config = replace(config, model=base, revision=revision, enable_lora=True)
+    try:
+        return config, _open_files(config, base, revision, is_gguf=is_gguf), adapter
+    except ModelError as error:
+        problem = f"The base of the adapter {adapter.name} can't be used. {error}"
+        raise ModelError(f"{problem} To choose another, use --lora-modules.") from None
 
 
 def _find_in_catalog(config: EngineConfig) -> Entry | None:

@@ -11,6 +11,7 @@ import msgspec
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError, ModelError
+from camshaft.frontend.model.adapter_files import read_adapter
 from camshaft.frontend.model.catalog import (
     Entry,
     canonical_name,
@@ -45,6 +46,9 @@ def pull(config: EngineConfig, name: str | None = None, shared: Collection[str] 
     tower = found.start.tower
     mmproj = tower.weight_files if tower and card.format == "gguf" else []
     path = Path(weights[0]) if card.format == "gguf" else found.model_files.folder
+    if found.adapter:  # its base stays in the hub's cache, and isn't the entry's to remove
+        read_adapter(found.adapter, found.settings.shape, config)
+        path = found.adapter.folder
     present = _files_under(HubRepository(*repository).folder) if is_on_hub else set()
     others = {file for file in present if file.lower().endswith(".gguf")} - {*weights}
     files = {*weights, *mmproj} if card.format == "gguf" else present - others

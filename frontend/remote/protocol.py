@@ -35,6 +35,14 @@ class SetLoaded(Numbered):
     keep_alive: float | None
 
 
+class AddAdapter(Numbered):
+    """Answered by `StatusReport`. `SetLoaded` removes one."""
+
+    name: str
+    source: str
+    base: str
+
+
 class ReplaceReplica(Numbered):
     """Answered by `StatusReport`, once the new replica takes requests."""
 
@@ -99,6 +107,7 @@ class SetCallPriority(Numbered):
 Call = (
     Join
     | SetLoaded
+    | AddAdapter
     | ReplaceReplica
     | AskStatus
     | AskBatches

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol
 from msgspec import Meta, Struct
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.lora_request import LoRARequest
 from camshaft.frontend.pooling_params import PoolingParams
 from camshaft.frontend.requests.checks import INT32
 from camshaft.frontend.requests.prompts import Markup, Prompt, TokenPrompt
 from camshaft.frontend.sampling_params import SamplingParams
 from camshaft.frontend.service.result_stream import ResultStream
-from camshaft.protocol.messages import GrammarCost, Tenant
+from camshaft.protocol.messages import Adapter, GrammarCost, Tenant
 
 Priority = Annotated[int, Meta(ge=INT32[0], le=INT32[1])]
 ModelTask = Literal["generate", "embed", "score"]  # a model that embeds can also score, by cosine
@@ -60,7 +61,10 @@ class Job(Struct):
     call_openings: list[str] = []
     call_grammar: str = ""  # a Lark grammar for the whole answer, if any tool is strict
     cache_salt: bytes = b""  # only jobs with the same one share cached blocks
+    lora_request: LoRARequest | None = None
+    adapter: Adapter | None = None  # by the model's name, or after `prepare` by `lora_request`
     # `Service.prepare` sets the rest.
+    adapter_room: int = 0
     grammar_cost: GrammarCost | None = None
     banned_sequences: list[list[int]] = []
     call_opening_tokens: list[list[int]] = []
@@ -84,6 +88,9 @@ class PoolingJob(Struct):
     add_special_tokens: bool = True
     max_total_tokens: int | None = None  # a limit on all inputs together
     first_index: int = 0  # where `inputs` begins in the caller's list, for error messages
+    lora_request: LoRARequest | None = None  # these three are as in `Job`
+    adapter: Adapter | None = None
+    adapter_room: int = 0
 
     def __post_init__(self) -> None:
         if self.queries is not None and len(self.queries) not in (1, len(self.inputs)):

@@ -34,6 +34,7 @@ class ModelStatus(Struct):
     kv_cache_usage: float = 0.0
     restarts: int = 0
     loads: int = 0
+    adapters: list[str] = []
 
 
 class ReplicaStatus(Struct):

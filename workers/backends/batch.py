@@ -41,6 +41,7 @@ class Batch:
     # Float32 values that come from outside the model: pictures' features, or a tower's inputs
     given: Any = None  # [any number, width], on the host or from `Backend.new_rows`
     given_rows: Ints | None = None  # for each row, its index in `given`, or NOT_GIVEN
+    adapters: list[Any] | None = None  # each request's or None, if any of them has one
 
     def is_interrupted(self) -> bool:
         return self.interruptions.drops(self.step_id)

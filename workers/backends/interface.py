@@ -1,7 +1,7 @@
 """The back end interface: operations for models, and whole steps for the runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,6 +16,7 @@ from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.sharding import Shard
 from camshaft.protocol.steps import BlockCopy
 from camshaft.workers.backends.batch import Batch, Launched, Samples, Vectors
+from camshaft.workers.backends.low_rank import Factors
 from camshaft.workers.cache_layout import CacheLayout
 from camshaft.workers.capacity import CacheSize, Memory, host_memory
 from camshaft.workers.ranks.communicator import Communicator
@@ -29,6 +30,21 @@ UNLIMITED = 2**30  # as a number of tokens
 Rows: TypeAlias = Any  # activations, [rows in the step, width]
 Matrix: TypeAlias = Any
 Parameter: TypeAlias = Any
+
+
+Indexes: TypeAlias = range | NDArray[np.int64]
+Part: TypeAlias = tuple[
+    str, int, Indexes
+]  # a matrix's name, its number of outputs, and which to take
+
+
+class Adaptable(NamedTuple):
+    """A loaded matrix that adapters may change, with what it holds of the original checkpoint."""
+
+    matrix: Matrix
+    parts: list[Part]
+    all_inputs: int
+    inputs: Indexes
 
 
 class Norm(NamedTuple):
@@ -145,6 +161,8 @@ class Ops(ABC):
         self.vocabulary = parts[self.shard.rank]
         self.vocabulary_widths = list(map(len, parts))
         self.max_drafts = self.config.max_drafts
+        self.adaptables: list[Adaptable] = []
+        self.adaptable_indexes: dict[int, int] = {}  # by the `id` of a matrix
 
     @cached_property
     def layout(self) -> CacheLayout:
@@ -183,6 +201,11 @@ class Ops(ABC):
 
         `bias` is [parts, experts, outputs].
         """
+
+    def add_adaptable(self, adaptable: Adaptable) -> None:
+        """From now on, every product with its matrix has the term of each row's adapter."""
+        self.adaptable_indexes[id(adaptable.matrix)] = len(self.adaptables)
+        self.adaptables.append(adaptable)
 
     @abstractmethod
     def load_parameter(self, vector: Weight) -> Parameter: ...
@@ -354,6 +377,13 @@ class Backend(Ops):
 
     def to_host(self, rows: Any) -> Vectors:
         return np.asarray(rows)
+
+    @abstractmethod
+    def load_adapter(self, factors: Iterable[list[Factors]]) -> Any:
+        """Pack an adapter for `Batch.adapters`, on another thread than the steps'.
+
+        It has a list for each of `adaptables`, which is empty if it leaves that matrix alone.
+        """
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Copy blocks to or from the host tier. A back end without one is asked for no copies."""

@@ -4,7 +4,7 @@ A GPU runs these same operations, to check its kernels and in place of any that 
 to `device`, and work in pieces where a large step's temporaries wouldn't fit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -29,6 +29,7 @@ from camshaft.workers.backends.interface import (
     Norm,
     Stage,
 )
+from camshaft.workers.backends.low_rank import Banded, Factors, in_order, to_bands
 from camshaft.workers.backends.reference_delta_rule import State, run_request
 from camshaft.workers.backends.reference_sampler import sample_row
 from camshaft.workers.capacity import CacheSize
@@ -174,7 +175,32 @@ class ReferenceBackend(Backend):
         return functional.layer_norm(x, norm.weight.shape, *norm)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, *matrix)
+        product = functional.linear(x, *matrix)
+        index = self.adaptable_indexes.get(id(matrix))
+        if index is None or not self.batch.adapters:
+            return product
+        return self.add_low_rank(product, x, index)
+
+    def load_adapter(self, factors: Iterable[list[Factors]]) -> list[Banded | None]:
+        return [
+            Banded(*map(self._tensor, to_bands(parts, in_order(parts, 1)))) if parts else None
+            for parts in factors
+        ]
+
+    def add_low_rank(self, product: Tensor, x: Tensor, index: int) -> Tensor:
+        """Add each row's adapter's term for one of `adaptables`."""
+        batch = self.batch
+        starts = batch.request_starts
+        if len(x) != len(batch.slots):  # the last layer keeps only the output rows
+            starts = np.searchsorted(batch.output_rows, starts).tolist()
+        product = product.clone()
+        for adapter, (first, end) in zip(batch.adapters or (), pairwise(starts), strict=True):
+            if adapter and first < end and (banded := adapter[index]):
+                bands = banded.starts[:, None] + torch.arange(banded.b.shape[1], device=x.device)
+                shrunk = functional.linear(x[first:end], banded.a.float())
+                terms = torch.einsum("rgw,gwo->rgo", shrunk[:, bands], banded.b.float())
+                product[first:end] += terms.flatten(1)[:, : product.shape[1]]
+        return product
 
     def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
         return residual + scale * x

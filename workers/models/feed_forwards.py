@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from camshaft.protocol.model_config import DenseConfig, ExpertsConfig
-from camshaft.workers.backends.interface import Activation, Experts, Rows
-from camshaft.workers.models.loader import Loader, Part
+from camshaft.workers.backends.interface import Activation, Experts, Part, Rows
+from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.residual import Residual
 from camshaft.workers.weights.matrices import Stored, Weight, take_rows
 
@@ -33,8 +33,7 @@ class Mlp:
         parts: list[Part] = [(name, size, inner) for name in (names.gate, names.up) if name]
         if names.gate == names.up:
             parts = [(names.up, 2 * size, half) for half in _halves(inner, size)]
-        load_up = ops.load_gated_matrix if names.gate else ops.load_matrix
-        self._up = load_up(*load.column_parallel(parts, has_bias))
+        self._up = load.column_parallel(parts, has_bias, is_gated=bool(names.gate))
         self.down = load.row_parallel(names.down, size, inner, has_bias)
         self._multiply = ops.gated_linear if names.gate else ops.activated_linear
         self._activation = ACTIVATIONS[load.shape.activation]

@@ -4,31 +4,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.tower_config import NormKind
-from camshaft.workers.backends.interface import Matrix, Norm, Ops
+from camshaft.workers.backends.interface import Adaptable, Indexes, Matrix, Norm, Ops, Part
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import Quantized, Stored, Weight, join, stack, take_rows
 
-Outputs = range | NDArray[np.int64]
-Part = tuple[str, int, Outputs]  # a matrix's name, its number of outputs, and which to take
-
 
 class Loader:
-    """Loads tensors whose names start with `prefix`, which is empty or a layer's.
+    """Loads tensors of one layer, or else those outside the layers.
 
     Matrices are split as in Megatron: the first of a mixer or a feed-forward is column-parallel,
     and the last is row-parallel. So ranks need just one all-reduce after each.
     """
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, prefix: str = "") -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, layer: int | None = None) -> None:
         self.shape = ops.shape
         self.ops = ops
         self._checkpoint = checkpoint
-        self._prefix = prefix
         self.names = ops.shape.tensor_names
+        self.original_names = ops.shape.original_names or self.names
+        self._prefix, self._original_prefix = (
+            "" if layer is None else f"{names.layer.format(layer)}."
+            for names in (self.names, self.original_names)
+        )
         self.shard = ops.shard
 
     def for_layer(self, index: int) -> "Loader":
-        return Loader(self._checkpoint, self.ops, self.names.layer.format(index) + ".")
+        return Loader(self._checkpoint, self.ops, index)
 
     def for_model(self) -> "Loader":
         return Loader(self._checkpoint, self.ops)
@@ -113,7 +114,8 @@ class Loader:
     ) -> Matrix:
         weight = self._checkpoint.read(f"{self._prefix}{name}.weight", outputs, inputs)
         bias = self.floats(f"{name}.bias", outputs) if has_bias else None
-        return self.ops.load_matrix([weight], bias)
+        matrix = self.ops.load_matrix([weight], bias)
+        return self._adaptable(matrix, [(name, outputs, range(outputs))], inputs, range(inputs))
 
     def router(self, full_names: tuple[str, ...], experts: int) -> Matrix:
         name = self._choose(full_names)
@@ -124,22 +126,47 @@ class Loader:
         return self.ops.load_exact_matrix(stack([weight]), bias)
 
     def column_parallel(
-        self, parts: list[Part], has_bias: bool
-    ) -> tuple[list[Stored], Weight | None]:
-        """Read this rank's outputs of several matrices, to be fused into one, and their bias."""
-        weights = [self._some_outputs(*part) for part in parts]
-        if not has_bias:
-            return weights, None
-        biases = [self.floats(f"{name}.bias", size)[np.array(rows)] for name, size, rows in parts]
-        return weights, stack(biases)
+        self,
+        parts: list[Part],
+        has_bias: bool,
+        is_gated: bool = False,
+        originally: list[Part] | None = None,
+    ) -> Matrix:
+        """Load this rank's outputs of several matrices, fused into one.
 
-    def row_parallel(self, name: str, inputs: int, part: range, has_bias: bool) -> Matrix:
+        `originally` is the same in the original checkpoint, if GGUF differs in more than names.
+        """
+        weights = [self._some_outputs(*part) for part in parts]
+        bias = None
+        if has_bias:
+            bias = stack(
+                [self.floats(f"{n}.bias", size)[np.array(rows)] for n, size, rows in parts]
+            )
+        matrix = (self.ops.load_gated_matrix if is_gated else self.ops.load_matrix)(weights, bias)
+        hidden = self.shape.hidden_size
+        return self._adaptable(matrix, originally or parts, hidden, range(hidden))
+
+    def row_parallel(
+        self, name: str, inputs: int, part: range, has_bias: bool, originally: Indexes | None = None
+    ) -> Matrix:
         """Load this rank's inputs of a matrix whose outputs are the hidden state."""
         hidden = self.shape.hidden_size
         bias = None
         if has_bias and part.start == 0:  # one rank adds it
             bias = self.floats(f"{name}.bias", hidden)
-        return self.ops.load_matrix([self._matrix(name, hidden, inputs, part, 1)], bias)
+        matrix = self.ops.load_matrix([self._matrix(name, hidden, inputs, part, 1)], bias)
+        columns = part if originally is None else originally
+        return self._adaptable(matrix, [(name, hidden, range(hidden))], inputs, columns)
+
+    def _adaptable(
+        self, matrix: Matrix, parts: list[Part], all_inputs: int, inputs: Indexes
+    ) -> Matrix:
+        original = self.names.translate_to(self.original_names)
+        parts = [
+            (self._original_prefix + original.get(n, n), size, rows) for n, size, rows in parts
+        ]
+        self.ops.add_adaptable(Adaptable(matrix, parts, all_inputs, inputs))
+        return matrix
 
     def experts(
         self, full_names: tuple[str, ...], shape: tuple[int, int, int], part: range, axis: int
@@ -167,7 +194,7 @@ class Loader:
         found = (name for name in full_names if self.has(name.format(0)))
         return self._prefix + next(found, full_names[0])
 
-    def _some_outputs(self, name: str, outputs: int, rows: Outputs) -> Stored:
+    def _some_outputs(self, name: str, outputs: int, rows: Indexes) -> Stored:
         hidden = self.shape.hidden_size
         if isinstance(rows, range):
             return self._matrix(name, outputs, hidden, rows, 0)

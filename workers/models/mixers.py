@@ -15,8 +15,15 @@ from camshaft.protocol.model_config import (
     DeltaRuleConfig,
     ModelConfig,
 )
-from camshaft.workers.backends.interface import UNLIMITED, Attention, Convolution, DeltaRule, Rows
-from camshaft.workers.models.loader import Loader, Part
+from camshaft.workers.backends.interface import (
+    UNLIMITED,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Part,
+    Rows,
+)
+from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.rotary import Angles
 
 _BUCKETS = 32
@@ -62,15 +69,15 @@ class AttentionMixer:
             bias=bias,
             bias_origin=origin if names.relative_bias else 0,
         )
-        query, key, value = find_qkv(config, names.qkv, heads, kv_heads)
-        self._gate = None
-        if config.has_output_gate:
-            name, size, _ = query
-            query = name, 2 * size, _columns([2 * head for head in heads], dim)
-            gate = name, 2 * size, _columns([2 * head + 1 for head in heads], dim)
-            self._gate = load.ops.load_matrix(*load.column_parallel([gate], has_bias))
-        parts = [query, key, key if config.values_from_keys else value] if has_kv else [query]
-        self._qkv = load.ops.load_matrix(*load.column_parallel(parts, has_bias))
+        # GGUF's converter may have split a fused matrix.
+        qkv, gate = _split_off_gate(config, find_qkv(config, names.qkv, heads, kv_heads), heads)
+        original_qkv, original_gate = _split_off_gate(
+            config, find_qkv(config, load.original_names.qkv, heads, kv_heads), heads
+        )
+        self._gate = (
+            load.column_parallel(gate, has_bias, originally=original_gate) if gate else None
+        )
+        self._qkv = load.column_parallel(qkv, has_bias, originally=original_qkv)
         inputs = config.num_attention_heads * dim
         has_bias = load.shape.attention_output_bias
         self.output = load.row_parallel(names.attention_output, inputs, _span(heads, dim), has_bias)
@@ -109,8 +116,20 @@ class DeltaRuleMixer:
             (names.delta_strength, all_heads, heads),
             (names.delta_decay, all_heads, heads),
         ]
-        self._projection = load.ops.load_matrix(*load.column_parallel(parts, has_bias=False))
-        self.output = load.row_parallel(names.delta_output, all_values, inputs, has_bias=False)
+        original_heads = list(map(config.original_head, heads))
+        original_values = _columns(original_heads, value_dim)
+        original_rows = [
+            np.concatenate([keys, all_keys + keys, 2 * all_keys + original_values]),
+            original_values,
+            *[np.array(original_heads)] * 2,
+        ]
+        originally: list[Part] = [
+            (*p[:2], rows) for p, rows in zip(parts, original_rows, strict=True)
+        ]
+        self._projection = load.column_parallel(parts, has_bias=False, originally=originally)
+        self.output = load.row_parallel(
+            names.delta_output, all_values, inputs, False, original_values
+        )
         convolution = load.floats(f"{names.delta_convolution}.weight", all_channels, 1, taps)
         rates = load.floats(names.decay_rate, all_heads)[heads]
         self._rule = DeltaRule(
@@ -141,7 +160,7 @@ class ConvolutionMixer:
         parts: list[Part] = [
             (names.convolution_input, 3 * size, _span(own, 1, n * size)) for n in range(3)
         ]
-        self._projection = load.ops.load_matrix(*load.column_parallel(parts, has_bias=False))
+        self._projection = load.column_parallel(parts, has_bias=False)
         self.output = load.row_parallel(names.convolution_output, size, own, has_bias=False)
         weights = load.floats(f"{names.convolution}.weight", size, 1, config.taps)[own]
         weights = load.ops.load_parameter(weights.T.ravel())
@@ -190,6 +209,21 @@ def find_qkv(
         starts = [0, queries, queries + keys]
     parts = zip(names, sizes, (heads, kv_heads, kv_heads), starts, strict=True)
     return [(name, size, _span(held, dim, start)) for name, size, held, start in parts]
+
+
+def _split_off_gate(
+    config: AttentionConfig, qkv: list[Part], heads: range
+) -> tuple[list[Part], list[Part]]:
+    """The parts that attention itself takes, and those of any output gate."""
+    query, key, value = qkv
+    gate: list[Part] = []
+    if config.has_output_gate:
+        name, size, _ = query
+        query = name, 2 * size, _columns([2 * head for head in heads], config.head_dim)
+        gate = [(name, 2 * size, _columns([2 * head + 1 for head in heads], config.head_dim))]
+    if config.kv_layer is not None:
+        return [query], gate
+    return [query, key, key if config.values_from_keys else value], gate
 
 
 def _span(heads: range, dim: int, start: int = 0) -> range:

@@ -13,9 +13,17 @@ import numpy as np
 from camshaft.errors import ModelError
 from camshaft.protocol.model_config import AttentionConfig, DenseConfig, LayerConfig
 from camshaft.protocol.tower_config import MergerConfig, TowerConfig
-from camshaft.workers.backends.interface import Attention, Matrix, Norm, Parameter, Rows, Stage
+from camshaft.workers.backends.interface import (
+    Attention,
+    Matrix,
+    Norm,
+    Parameter,
+    Part,
+    Rows,
+    Stage,
+)
 from camshaft.workers.models.feed_forwards import ACTIVATIONS
-from camshaft.workers.models.loader import Loader, Part
+from camshaft.workers.models.loader import Loader
 from camshaft.workers.models.mixers import find_qkv
 from camshaft.workers.models.patches import PatchEmbedding
 from camshaft.workers.models.residual import Residual
@@ -110,7 +118,7 @@ class _Clipping:
 class _ColumnParallel:
     def __init__(self, load: Loader, parts: list[Part], has_bias: bool) -> None:
         self._ops = load.ops
-        self.matrix = load.ops.load_matrix(*load.column_parallel(parts, has_bias))
+        self.matrix = load.column_parallel(parts, has_bias)
         sizes = [(name, len(rows)) for name, _, rows in parts]
         self.clipping = _Clipping(load, load.shape.hidden_size, sizes)
 

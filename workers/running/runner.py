@@ -19,6 +19,7 @@ from camshaft.workers.drafters import create_drafter
 from camshaft.workers.interruptions import Interruptions
 from camshaft.workers.loading import load_backend
 from camshaft.workers.ranks.communicator import Communicator
+from camshaft.workers.running.adapters import Adapters
 from camshaft.workers.running.pictures import Pictures
 from camshaft.workers.sampling.grammars import Grammars
 from camshaft.workers.slots import PENDING, SlotState, SlotTables
@@ -55,6 +56,7 @@ class Runner(ABC):
             stamp_weights(start) if config.kv_disk_bytes and config.load_format != "dummy" else []
         )
         self.backend = load_backend(start, start.model, communicator)
+        self.adapters = Adapters(self.backend)
         self._drafter = create_drafter(start, communicator)
         self._backends = [self.backend, *self._drafter.backends]
         self._pictures = Pictures(start, communicator) if start.tower else None
@@ -92,7 +94,19 @@ class Runner(ABC):
             block_bytes=config.tensor_parallel_size
             * sum(each.block_bytes(is_state=False) for each in self._backends),
             graphs=self.backend.graphs,
+            weight_bytes=weight_bytes_by_rank(start)[0] * config.tensor_parallel_size or 1,
+            spare_bytes=self._measure_spare_bytes(size),
         )
+
+    def _measure_spare_bytes(self, size: capacity.CacheSize) -> int:
+        """Half of the memory that is left once the caches are full, which adapters may take."""
+        free = min(each.measure_memory().free for each in self._backends)
+        if self._start.config.device == "cpu":  # where the caches take memory only as they fill
+            for each in self._backends:
+                free -= size.blocks * each.block_bytes(is_state=False)
+                free -= size.groups.num_states * each.block_bytes(is_state=True)
+        communicator = self.backend.communicator
+        return max(communicator.minimum(free), 0) * communicator.size // 2
 
     def _open_disk(self, weights: list[Stamp]) -> DiskThread | None:
         """Returns None if the disk is off, the weights are dummies, or nothing would be reused."""
@@ -150,6 +164,7 @@ class Runner(ABC):
         builder = BatchBuilder(step, self.interruptions)
         targets = self._add_rows(builder, step)
         batch = builder.build()
+        batch.adapters = self.adapters.for_step(step)
         if pictures:
             pictures.add_to(batch)
         launched: Launched[Any]

@@ -1,7 +1,6 @@
 """Reads tensors from safetensors files."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from camshaft.errors import ModelError
 from camshaft.protocol.quantization import QuantizedFormat
+from camshaft.protocol.tensor_names import plain_name
 from camshaft.workers.weights import quantized_safetensors
 from camshaft.workers.weights.checkpoint import Checkpoint
 from camshaft.workers.weights.matrices import FLOAT8, Array, Stored
@@ -19,23 +19,6 @@ from camshaft.workers.weights.matrices import FLOAT8, Array, Stored
 _FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _TYPES = _FLOAT_TYPES | {"F8_E4M3": FLOAT8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
 _TYPES |= {"F8_E8M0": ml_dtypes.float8_e8m0fnu}
-# A model is saved with one of these prefixes if it has a head, and without if it has none.
-# `language_model` marks the text model of a multimodal checkpoint, and so does `text_model`.
-_PREFIXES = re.compile(
-    r"^((transformer|model|language_model|text_model|bert|roberta|mpnet|nomic_bert)\.)+"
-)
-_OTHER_SPELLINGS = {
-    "LayerNorm.gamma": "LayerNorm.weight",
-    "LayerNorm.beta": "LayerNorm.bias",
-    "vision_tower.vision_model.": "vision_tower.",
-    "projection_weight": "projection.weight",
-}
-
-
-def _plain_name(name: str) -> str:
-    for old, new in _OTHER_SPELLINGS.items():
-        name = name.replace(old, new)
-    return _PREFIXES.sub("", name)
 
 
 class _Tensor(NamedTuple):
@@ -90,24 +73,24 @@ class SafetensorsCheckpoint(Checkpoint):
         self._quantized = quantized
         prefixed = [*(("", path) for path in files), *(module_files or {}).items()]
         self._tensors = {
-            prefix + _plain_name(tensor.name): tensor
+            prefix + plain_name(tensor.name): tensor
             for prefix, path in prefixed
             for tensor in _list_tensors(path)
         }
 
     def __contains__(self, name: str) -> bool:
-        return _plain_name(name) in self._tensors or self.is_quantized(name)
+        return plain_name(name) in self._tensors or self.is_quantized(name)
 
     def is_quantized(self, name: str) -> bool:
         return bool(self._quantized) and quantized_safetensors.is_quantized(self._parts(name))
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        tensor = self._tensors.get(_plain_name(name))
+        tensor = self._tensors.get(plain_name(name))
         return tensor.shape if tensor else None
 
     def _parts(self, name: str) -> dict[str, _Tensor]:
         """The tensors that may make up a quantized matrix, by the endings of their names."""
-        stem = _plain_name(name).removesuffix("weight")
+        stem = plain_name(name).removesuffix("weight")
         endings = quantized_safetensors.ENDINGS
         return {
             each: self._tensors[stem + each] for each in endings if stem + each in self._tensors
@@ -124,7 +107,7 @@ class SafetensorsCheckpoint(Checkpoint):
                     f"{name} can't be read as {self._quantized.method} of shape {list(shape)} "
                     f"({error!r}). Its parts are {found}. Do they belong to config.json?"
                 ) from None
-        if not (tensor := self._tensors.get(_plain_name(name))):
+        if not (tensor := self._tensors.get(plain_name(name))):
             raise ModelError(f"The weights have no tensor {name}. Do they belong to config.json?")
         if tensor.type_name not in _FLOAT_TYPES:
             raise ModelError(

@@ -74,6 +74,10 @@ class Pace:
         """Reserve time for work that the cost model doesn't know of, such as a grammar's masks."""
         self.seconds -= seconds
 
+    def set_aside_for_weights(self, share: float) -> None:
+        """Reserve the time to read further weights, given as a fraction of the model's."""
+        self.seconds -= share * self._cost.predict(Work().plus(0, 1))
+
     def charge(self, computed: int, tokens: int) -> None:
         if tokens > 1 or not self.only_prompts:
             self._work = self._work.plus(computed, tokens)

@@ -26,6 +26,7 @@ from camshaft.frontend.service.interface import Job, Urgency, require_call_synta
 from camshaft.frontend.text.answers.reader import AnswerReader, schemas_by_name, strict_names
 from camshaft.frontend.text.answers.strict import strict_grammar
 from camshaft.frontend.text.answers.syntaxes import CALL_SYNTAXES, HARMONY_THOUGHTS, PLAIN_JSON
+from camshaft.protocol.messages import Adapter
 
 if TYPE_CHECKING:  # so that a command which only talks to a daemon doesn't load the engine
     from camshaft.frontend.engine.local_engine import LocalEngine
@@ -46,6 +47,7 @@ class Context(NamedTuple):
     request_id: str
     urgency: Urgency  # for all further work on the request
     stored: Mapping[str, StoredResponse] = {}  # the earlier responses that the body refers to
+    adapter: Adapter | None = None  # the one that the model's name stands for
 
 
 @dataclass(kw_only=True)
@@ -152,7 +154,16 @@ def make_jobs(body: Json, prompts: list[Prompt], sampling: Json, context: Contex
     salt = fields.cache_salt(body)
     priority, tenant = context.urgency
     return [  # with ids of our own, because clients repeat theirs
-        Job(uuid.uuid4().hex, prompt, params, priority, timeout, tenant, cache_salt=salt)
+        Job(
+            uuid.uuid4().hex,
+            prompt,
+            params,
+            priority,
+            timeout,
+            tenant,
+            cache_salt=salt,
+            adapter=context.adapter,
+        )
         for prompt in prompts
     ]
 

@@ -40,6 +40,7 @@ class SavedRequest(msgspec.Struct):
     items: bytes  # the JSON of the whole conversation, since earlier responses may be deleted
     prompt: TokenPrompt  # a chat template may write the date
     urgency: Urgency
+    adapter: bytes = b""  # its digest
 
     @property
     def size(self) -> int:
@@ -75,6 +76,7 @@ def save_request(reply: ResponseReply, new_seed: int) -> tuple[SavedRequest, Pro
         items=encode_in_slices(reply.history),
         prompt=msgspec.structs.replace(job.prompt, text=None),
         urgency=job.urgency,
+        adapter=job.adapter.digest if job.adapter else b"",
     )
     return saved, Progress([], list(map(encode_event, frames)))
 
@@ -132,6 +134,8 @@ class ResumableResponse:
         reply = make_reply(msgspec.json.decode(saved.body), items, context)
         reply.take_over(response)
         reply.jobs[0].prompt = saved.prompt
+        if saved.adapter:  # its caller holds it
+            reply.jobs[0].adapter = self._engine.adapters.by_digest[saved.adapter]
         reply.jobs[0].log_id = reply.id
         return reply
 

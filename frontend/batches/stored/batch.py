@@ -73,6 +73,7 @@ class StoredBatch(msgspec.Struct, kw_only=True):
     first_reservation: int = 0  # the bytes of room that it reserved when it was created
     # The other models that its lines have used so far, by name. "" is for lines that name none.
     models: dict[str, ModelIdentity] = {}
+    adapters: dict[str, bytes] = {}  # the digests of those that it may use, by name
     status: Phase = "validating"
     times: dict[str, int] = {}  # when it reached each later status
     total: int = 0  # 0 until its input has been read into its work file

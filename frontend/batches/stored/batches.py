@@ -39,9 +39,10 @@ from camshaft.frontend.batches.stored.folder import (
 from camshaft.frontend.batches.stored.identity import Identities
 from camshaft.frontend.batches.stored.run import BatchRun, estimate_room
 from camshaft.frontend.batches.stored.validation import estimate_lines, estimate_record_bytes
-from camshaft.frontend.engine.engines import ServedModel
+from camshaft.frontend.engine.engines import Choice, ServedModel
 from camshaft.frontend.requests import checks
 from camshaft.frontend.service.status import BatchStatus
+from camshaft.protocol.messages import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +103,7 @@ class StoredBatches:
         self._api = api
         self._identities = identities
         for run in list(self._runs.values()):
+            run.adapters = self._current_adapters()
             self._begin(run)
 
     async def stop(self) -> None:
@@ -121,6 +123,8 @@ class StoredBatches:
     async def create(self, allowance: Allowance, body: Json) -> Json:
         folder = self._folder
         batch = self._read_request(allowance, body, await self._first_identity())
+        adapters = self._current_adapters()
+        batch.adapters = {name: adapter.digest for name, adapter in adapters.items()}
         file = await self._files.find(batch.owner, batch.input_file_id)
         if file.purpose != "batch":
             raise InvalidRequestError('The file\'s purpose must be "batch".', "input_file_id")
@@ -139,6 +143,7 @@ class StoredBatches:
             )
         folder.room.check("The batch, with its results,", batch.first_reservation)
         run = BatchRun(batch, folder, self._validating)
+        run.adapters = adapters
         run.reserve_expected()
         try:
             with folder.translating_errors():
@@ -319,6 +324,12 @@ class StoredBatches:
         with self._folder.room.stalling(batch.id):
             for name in batch.all_models:
                 await self._wait_if_changed(run, name)
+            if lost := run.missing_adapter:
+                on_wait = partial(run.set_wait_reason, "model_changed")
+                run.adapters[lost] = await self._api.engines.wait_for_adapter(
+                    lost, batch.adapters[lost], on_wait
+                )
+                run.missing_adapter = run.wait_reason = None
             default = self._api.engines.find_default(task_of(batch.endpoint))
             if default and batch.model.weights and batch.model.max_model_len is None:
                 # Complete the identity that format 1 recorded.
@@ -332,11 +343,32 @@ class StoredBatches:
         try:
             allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
             on_model = None if self._api.engines.lone_engine else self._watch_models(run)
-            answer = partial(self._api.answer, allowance=allowance, on_model=on_model)
+            choose = partial(self._choose_as_at_first, run)
+            answer = partial(
+                self._api.answer, allowance=allowance, on_model=on_model, choose=choose
+            )
             await run.feed(answer, self._api.engines.feeder)
         finally:
             self._tenants.remove(tenant)
             turn.release()
+
+    def _current_adapters(self) -> dict[str, Adapter]:
+        named = self._api.engines.list_adapters()
+        return {name: its.adapter for name, its in named.items() if its.adapter}
+
+    async def _choose_as_at_first(self, run: BatchRun, name: str) -> Choice | None:
+        """A name keeps the adapter that it had when the batch was made, or at its first use."""
+        engines = self._api.engines
+        if name not in run.batch.adapters:
+            if not (found := engines.choose(name)) or not found.adapter:
+                return found
+            await run.record_adapter(name, found.adapter)
+        if found := engines.choose_again(name, run.batch.adapters[name]):
+            return found
+        # Waiting here would keep other batches' lines out, so `_work` begins again and waits.
+        run.missing_adapter = name
+        self._working[run.batch.id].cancel()
+        return await asyncio.Future()
 
     def _watch_models(self, run: BatchRun) -> OnModel:
         """Record each model before its first line runs. A model may be replaced at any time."""

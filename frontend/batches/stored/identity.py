@@ -146,6 +146,7 @@ def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
     return {
         **model,
         **{f"{name} for its tokenizer": checksum for name, checksum in tokenizer.items()},
+        "adapter": zlib.crc32(own.digest) if (own := engine.adapters.default) else None,
         "chat_template": _checksum_setting(template, Path(template)),
         "generation_config": _checksum_setting(source, Path(source, "generation_config.json")),
     }

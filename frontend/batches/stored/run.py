@@ -47,6 +47,7 @@ from camshaft.frontend.batches.stored.unsaved import Results, UnsavedResults
 from camshaft.frontend.batches.stored.validation import USUAL_RECORD_BYTES, read_input
 from camshaft.frontend.batches.work_file import PAGE_BYTES, WorkFile
 from camshaft.frontend.service.feeder import Feeder
+from camshaft.protocol.messages import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,8 @@ class BatchRun:
     def __init__(self, batch: StoredBatch, folder: StateFolder, validating: asyncio.Lock) -> None:
         self.batch = batch
         self.wait_reason: Problem | None = None
+        self.adapters: dict[str, Adapter] = {}  # keeps them alive, whatever becomes of their names
+        self.missing_adapter: str | None = None  # one that a line needs, and a restart has lost
         self.work_path = folder.work / batch.id
         self.input_path = folder.work / f"{batch.id}.input"
         self._folder = folder
@@ -198,6 +201,13 @@ class BatchRun:
             return replace(batch, models={name: model} | batch.models)
 
         await self._retry(self._change, with_model)
+
+    async def record_adapter(self, name: str, adapter: Adapter) -> None:
+        def with_adapter(batch: StoredBatch) -> StoredBatch:
+            return replace(batch, adapters={name: adapter.digest} | batch.adapters)
+
+        self.adapters.setdefault(name, adapter)
+        await self._retry(self._change, with_adapter)
 
     async def begin_cancelling(self) -> None:
         def move(batch: StoredBatch) -> StoredBatch:

@@ -34,6 +34,9 @@ _FAILURES: dict[str, CamshaftError] = {
         "The schema or grammar took too much work in mid-answer, or left only bad_words or the "
         "model's suppress_tokens. Make it simpler."
     ),
+    "adapter_failed": GenerationError(
+        "A worker couldn't load this request's adapter. The log has the cause."
+    ),
     "crashed": GenerationError(
         "This request crashed the engine three times, so it was dropped. The log has the cause."
     ),

@@ -15,7 +15,7 @@ from camshaft.errors import CamshaftError
 from camshaft.frontend.engine.demand import Demand
 from camshaft.frontend.engine.recovery.journal import AnyRequest, Journal
 from camshaft.frontend.engine.replicas.router import Router, Ticket
-from camshaft.protocol.messages import Task
+from camshaft.protocol.messages import Adapter, Picture, Task
 
 
 class RoutedJournal:
@@ -45,14 +45,15 @@ class RoutedJournal:
     def add(self, request: AnyRequest, tasks: Sequence[Task]) -> None:
         job = request.job
         self._waiting.add(request, tasks, sheds=False)
+        # What else decides the KV. A conversation keeps its first picture.
+        besides_tokens: list[Adapter | Picture | None] = [job.adapter, *request.prompt.pictures[:1]]
         self.requests[job.request_id] = ticket = Ticket(
             request,
             job.priority if self._uses_priority else 0,
             job.tenant,
             len(tasks),
             request.prompt.token_ids,
-            # Other pictures have the same tokens. A conversation keeps its first.
-            job.cache_salt + b"".join(each.digest for each in request.prompt.pictures[:1]),
+            b"".join([job.cache_salt, *(each.digest for each in besides_tokens if each)]),
             time.monotonic(),
         )
         self.is_empty.clear()

@@ -84,6 +84,7 @@ def adapt_shape(shape: ModelConfig, tensors: Tensors, divisors: list[float]) -> 
         shape,
         layers=tuple(replace(each, mixer=_adapt(each.mixer, divisors)) for each in shape.layers),
         tensor_names=replace(names, **renamed),
+        original_names=names,
         norm="rms" if shape.norm == "rms_plus_one" else shape.norm,  # the file holds the sum
         qkv_bias=has_bias("attn_q"),
         attention_output_bias=has_bias("attn_output"),

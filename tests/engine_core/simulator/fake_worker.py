@@ -43,6 +43,9 @@ def as_seen(request):
     tokens = list(request.token_ids)
     for picture in request.pictures:
         tokens[picture.start : picture.end] = [picture.digest[0]] * (picture.end - picture.start)
+    adapter = getattr(request.adapter, "digest", request.adapter)
+    if adapter:  # it changes all KV, from the first token on
+        tokens[0] += 1000 * adapter[0]
     return tokens
 
 
@@ -70,6 +73,7 @@ class FakeWorker:
         self.slots, self.tables = {}, {}
         self.encodings, self.encoded = {}, {}  # by slot: [digest, pixels, seconds], and a digest
         self.tower_seconds = 0.0  # in the last step
+        self.adapters = {}  # by digest, whether it has finished loading
         self.rows_computed = self.rows_spent = self.blocks_loaded = 0
         self.dropped_through = self.cancelled_transfer = 0
         self.patchy = False  # like prompt lookup, make fewer drafts than were granted
@@ -190,6 +194,7 @@ class FakeWorker:
             self.rows_computed += 1
 
         assert state.computed + tokens <= len(state.token_ids)
+        assert not state.adapter or self.adapters[state.adapter]
         for picture in state.pictures:
             if picture.start < state.computed + tokens and state.computed < picture.end:
                 assert self.encoded[slot] == picture.digest and picture.start <= state.computed

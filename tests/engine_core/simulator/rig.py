@@ -17,6 +17,7 @@ from camshaft.protocol.messages import (
     Sampling,
     Tenant,
 )
+from camshaft.protocol.steps import AdapterLoaded, LoadAdapter
 from tests.engine_core.simulator.fake_disk import FakeDisk
 from tests.engine_core.simulator.fake_worker import VOCAB, FakeWorker, generate_alone, kv_of, pool
 
@@ -45,6 +46,7 @@ class Rig:
         self.worker = FakeWorker(self.config.block_size, self.max_model_len, self.ready.groups)
         self.disk = FakeDisk(self.worker) if disk else None
         self.now, self.crashes = 0.0, 0
+        self.adapter_room = 1 << 30
         self._start_scheduler()
         self.added, self.ids, self.aborted = {}, {}, set()
         self.priorities_used = set()
@@ -62,6 +64,7 @@ class Rig:
         self._start_scheduler()
         self.crashes += 1
         self.worker.memory.clear()
+        self.worker.adapters.clear()
         self.worker.dropped_through = 0
         for request in live:
             outputs = self.outputs[request.id]
@@ -105,6 +108,7 @@ class Rig:
         pools=False,
         streams=False,
         pictures=(),
+        adapter=None,
         **sampling,
     ):
         """`prompt` is a list of tokens, or a length: then it shares no prefix with any other."""
@@ -115,6 +119,7 @@ class Rig:
         message = AddRequest(number, prompt, task, priority, queue_timeout, Tenant(*tenant))
         message.is_streamed = streams
         message.pictures = list(pictures)
+        message.adapter, message.adapter_room = adapter, self.adapter_room
         self.added[number] = message
         self.priorities_used.add(priority)
         self.receive(self.scheduler.add(message, self.now))
@@ -134,6 +139,13 @@ class Rig:
     def dispatch(self):
         """Plan one step. Returns the tokens granted, by name and in order: 0 for the tower's."""
         plan = self.scheduler.plan(self.now)
+        for order in self.scheduler.adapters.take_orders():
+            while self.in_flight and self.in_flight[0] is not plan:  # workers go in order
+                self.complete()
+            if isinstance(order, LoadAdapter):
+                self.worker.adapters[order.adapter.digest] = False
+            else:
+                del self.worker.adapters[order.digest]
         if plan is None:
             return {}
         self.receive(self.scheduler.expire(self.now))
@@ -145,6 +157,16 @@ class Rig:
         self.now += result.seconds + self.worker.tower_seconds
         self.receive(self.scheduler.commit(result))
         return result
+
+    def finish_loading(self, has_failed=False):
+        """Returns whether any adapter was being loaded."""
+        loading = [digest for digest, is_done in self.worker.adapters.items() if not is_done]
+        for digest in loading:
+            self.worker.adapters[digest] = True
+            outputs, step_id = self.scheduler.on_adapter_loaded(AdapterLoaded(digest, has_failed))
+            self.receive(outputs)
+            self.worker.dropped_through = step_id or self.worker.dropped_through
+        return bool(loading)
 
     def step(self):
         """Run the next step, if need be after waiting for the disk, which also works beside it."""
@@ -202,7 +224,7 @@ class Rig:
         """Run to the end. Every answer must be the one it would be alone, and all must be free."""
         while self.in_flight:
             self.complete()
-        while self.step():
+        while self.step() or self.finish_loading():
             pass
         for name, number in self.ids.items():
             if isinstance(self.added[number].task, Pooling):

@@ -1,11 +1,14 @@
 """The CPU's `Backend`. It records the model once, and then replays it and samples each step."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from camshaft.workers.backends.batch import Batch, Finished, Samples, Vectors
 from camshaft.workers.backends.cpu import products
+from camshaft.workers.backends.cpu.adapters import PackedAdapter, pack_adapter
 from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS
 from camshaft.workers.backends.cpu.codegen.host import padded
 from camshaft.workers.backends.cpu.codegen.kernel_cache import describe_compiler
@@ -16,6 +19,7 @@ from camshaft.workers.backends.cpu.program import Interpreter
 from camshaft.workers.backends.cpu.recorder import Recorder
 from camshaft.workers.backends.cpu.table import Buffer, Floats
 from camshaft.workers.backends.interface import Backend, Bytes, Stage
+from camshaft.workers.backends.low_rank import Factors
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.memory import give_back, lazy_zeros
 from camshaft.workers.slots import SlotTables
@@ -24,28 +28,51 @@ from camshaft.workers.slots import SlotTables
 _LOGIT_ROWS = 96
 
 
+class _Recording(NamedTuple):
+    """One forward pass or stage among the program's operations. Another may reuse its memory."""
+
+    first: int
+    end: int
+    result: Floats
+    width: int
+
+
 class CpuBackend(Recorder, Backend):
     is_interruptible = True
 
     def prepare(self, tables: SlotTables, size: CacheSize) -> None:
         self._allocate_caches(size)
-        hidden = self.model.forward()
-        self._outputs = hidden if self.shape.pooler else self._record_head(hidden)
+        self._plain = self._record(self._forward)
+        self._adapted: _Recording | None = None  # made when the first adapter is loaded
         threads = self._finish_program(tables)
         if not self.shape.pooler:
             self._sampler = sampler.Sampler(threads, tables, self.shape.vocab_size)
 
     def prepare_stages(self, tables: SlotTables, size: CacheSize, stages: list[Stage]) -> None:
         self._allocate_caches(size)
-        self._stages: dict[Stage, tuple[int, int, Floats]] = {}  # its operations, and its result
-        for stage in stages:
-            first = len(self.table.operations)
-            self.planned_shapes.clear()
-            result = stage()
-            rows = result.memory[:, : result.width]
-            self._stages[stage] = first, len(self.table.operations), rows
-            del result  # so that the next stage reuses its memory
+        self._stages = {stage: self._record(stage) for stage in stages}
         self._finish_program(tables)
+
+    def load_adapter(self, factors: Iterable[list[Factors]]) -> PackedAdapter:
+        if not self._adapted:
+            self.table.adaptable_indexes = self.adaptable_indexes
+            adapted = self._record(self._forward)
+            self._program = self.table.finish()  # a step that is running keeps the old one
+            self._adapted = adapted
+        return pack_adapter(self.adaptables, factors, self.config.dtype in ("float32", "float"))
+
+    def _forward(self) -> Buffer:
+        hidden: Buffer = self.model.forward()
+        return hidden if self.shape.pooler else self._record_head(hidden)
+
+    def _record(self, forward: Stage) -> _Recording:
+        first = len(self.table.operations)
+        self.planned_shapes.clear()
+        result = forward()
+        return _Recording(first, len(self.table.operations), result.memory, result.width)
+
+    def _recording_for(self, batch: Batch) -> _Recording:
+        return self._adapted if batch.adapters and self._adapted else self._plain
 
     def _allocate_caches(self, size: CacheSize) -> None:
         pages = size.blocks * self.config.block_size // PAGE_TOKENS
@@ -66,27 +93,27 @@ class CpuBackend(Recorder, Backend):
         return np.empty((count, width), np.float32)
 
     def run_stage(self, stage: Stage, batch: Batch) -> Floats:
-        first, end, result = self._stages[stage]
-        self._run_program(batch, first, end)
-        return result[: len(batch.slots)]
+        self._run_program(batch, recording := self._stages[stage])
+        return recording.result[: len(batch.slots), : recording.width]
 
     def launch(self, batch: Batch) -> Finished[Samples]:
-        self._run_program(batch)
+        self._run_program(batch, recording := self._recording_for(batch))
         samples = Samples.allocate(len(batch.output_rows), self.config.max_logprobs)
         for first in range(0, len(batch.output_rows), _LOGIT_ROWS):
             part = replace(batch, output_rows=batch.output_rows[first : first + _LOGIT_ROWS])
             if first:  # the program ends with the LM head, so it has made the first part's logits
-                head = self._program[-1:].copy()
+                head = self._program[recording.end - 1 : recording.end].copy()
                 head["source"] += 4 * first * head["source_stride"]
                 self._interpreter.run(head, part)
             if batch.is_interrupted():
                 break
-            self._sampler.sample(self._gather_logits(len(part.output_rows)), part, samples, first)
+            logits = self._gather_logits(recording.result, len(part.output_rows))
+            self._sampler.sample(logits, part, samples, first)
         return Finished(None if batch.is_interrupted() else samples)
 
     def launch_pooling(self, batch: Batch) -> Finished[Vectors]:
-        self._run_program(batch)
-        vectors = self._outputs.memory[: len(batch.output_rows), : self._outputs.width]
+        self._run_program(batch, recording := self._recording_for(batch))
+        vectors = recording.result[: len(batch.output_rows), : recording.width]
         return Finished(None if batch.is_interrupted() else vectors.copy())
 
     def describe_numbers(self) -> str:
@@ -126,11 +153,11 @@ class CpuBackend(Recorder, Backend):
         logits = self.table.buffer(head.outputs, only_output_rows=True, max_rows=_LOGIT_ROWS)
         return products.multiply(self.table, kind, hidden, head, logits, Epilogue(cap=cap or 0.0))
 
-    def _run_program(self, batch: Batch, first: int = 0, last: int | None = None) -> None:
-        """Run the operations from `first` up to `last`, pausing at each all-reduce."""
-        done = first
+    def _run_program(self, batch: Batch, recording: _Recording) -> None:
+        """Run a recording's operations, pausing at each all-reduce."""
+        done = recording.first
         for end, memory, only_output_rows in self.all_reduces:
-            if not first < end <= (last or end):
+            if not recording.first < end <= recording.end:
                 continue
             self._interpreter.run(self._program[done:end], batch)
             rows = len(batch.output_rows if only_output_rows else batch.slots)
@@ -138,14 +165,13 @@ class CpuBackend(Recorder, Backend):
             done = end
             if batch.is_interrupted():  # with several ranks, all stop here together
                 return
-        self._interpreter.run(self._program[done:last], batch)
+        self._interpreter.run(self._program[done : recording.end], batch)
 
-    def _gather_logits(self, rows: int) -> Floats:
+    def _gather_logits(self, own: Floats, rows: int) -> Floats:
         """Return padded rows of logits for the whole vocabulary, from all ranks."""
         if self.communicator.size == 1:
-            return self._outputs.memory
+            return own
         size = self.shape.vocab_size
         whole = np.zeros((rows, padded(size)), np.float32)
-        own = self._outputs.memory[:rows]
-        whole[:, :size] = self.communicator.all_gather_columns(own, self.vocabulary_widths)
+        whole[:, :size] = self.communicator.all_gather_columns(own[:rows], self.vocabulary_widths)
         return whole

@@ -56,6 +56,7 @@ class Panels:
     outputs: int  # per expert, in a matrix of experts
     bias: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH]
     scales: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH], for int16 weights
+    columns: Columns | None = None  # numbered through the whole matrix
     # The rest is set only for quantized weights.
     layout: Layout | None = None
     blocks: int = 0  # the length of a strip, in runs of BLOCK inputs
@@ -102,7 +103,9 @@ class Packer:
                 panels = self._pack_floats(weight, columns, outputs)
             if bias is not None:
                 panels = replace(panels, bias=_by_column(bias[first_output:], columns))
-            packed.append(panels)
+            packed.append(
+                replace(panels, columns=np.where(columns < 0, -1, columns + first_output))
+            )
             first_output += rows
         return PackedMatrix(packed, count_inputs(parts[0]))
 

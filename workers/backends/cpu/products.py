@@ -2,7 +2,7 @@
 
 from camshaft.workers.backends.cpu.codegen import amx, tile
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX, TILE_WIDTH
-from camshaft.workers.backends.cpu.kernels import amx_int16, operation
+from camshaft.workers.backends.cpu.kernels import amx_int16, low_rank, operation
 from camshaft.workers.backends.cpu.kernels.experts import (
     RANGE_WORDS,
     ROUTE_WORDS,
@@ -51,15 +51,26 @@ def multiply(
     inputs = []
     for part in matrix.parts:
         described = describe_matrix(part)._replace(amx=_describe_for_amx(part, kind, epilogue))
+        if table.adaptable_indexes and described.amx.split_words:
+            # AMX's int16 kernels have an epilogue of their own. The others give the same bits.
+            described = described._replace(amx=described.amx._replace(min_rows=0))
         # Rounding comes before scattering, so that each row is rounded only once.
         source = _round(table, x, part, described)
         if source.rows_per_token < target.rows_per_token:
             copies = table.like(target, source.width)
             source = table.record(operation.SCATTER, source, copies, ExpertArguments(routing))
         inputs.append((source, LinearArguments(described, epilogue, routing)))
-    first_output = 0
+    shrunk = None
+    if (index := table.adaptable_indexes.get(id(matrix))) is not None:
+        shrunk = table.like(x, low_rank.ROW_WORDS)
+        table.record(operation.SHRINK, x, shrunk, low_rank.ShrinkArguments(index))
+    first_output = first_panel = 0
     joins_stage = False
     for part, (source, arguments) in zip(matrix.parts, inputs, strict=True):
+        if shrunk:
+            rows = address(shrunk.memory), shrunk.memory.shape[1]
+            arguments = arguments._replace(low_rank=low_rank.LowRank(*rows, first_panel))
+        first_panel += part.planes.shape[1]
         table.record(kind, source, target, arguments, 0, first_output, joins_stage)
         first_output += part.outputs
         joins_stage = (

@@ -27,6 +27,7 @@ from camshaft.workers.backends.cpu.kernels import (
     attention_plan,
     delta_rule,
     linear,
+    low_rank,
     operation,
 )
 from camshaft.workers.backends.cpu.kernels.operation import (
@@ -81,6 +82,12 @@ class Interpreter:
         """Cut the program into tasks for this batch. The job is valid until the next call."""
         signals = batch.interruptions.signals.ctypes.data
         step_id = batch.step_id if self._polls_interrupts else _NEVER_INTERRUPTED
+        self._adapters = self._adapter_rows = None
+        if batch.adapters:
+            tables = [address(each and each.entries) for each in batch.adapters]
+            requests = [n if table else low_rank.NO_ADAPTER for n, table in enumerate(tables)]
+            self._adapters = np.array(tables, np.int64)
+            self._adapter_rows = np.array(requests, np.int32).repeat(np.diff(batch.request_starts))
         self._step = StepArrays(
             slots=batch.slots,
             positions=batch.positions,
@@ -95,6 +102,8 @@ class Interpreter:
             given_rows=address(batch.given_rows),
             given=address(batch.given),
             given_stride=0 if batch.given is None else batch.given.strides[0] // 4,
+            adapters=address(self._adapters),
+            adapter_rows=address(self._adapter_rows),
             interrupt_signal=signals + 8 * INTERRUPTED,
             id=step_id,
         )
@@ -165,6 +174,8 @@ def _count_tasks(op: Record, step: StepArrays, threads: int) -> int:
     if op.kind == operation.DELTA_RULE:
         requests = len(step.request_starts) - 1
         return int(requests * view(op, delta_rule.DeltaRuleArguments).value_heads)
+    if op.kind == operation.SHRINK:
+        return low_rank.count_tasks(op.rows, threads)
     if op.kind == operation.SORT_BY_EXPERT:
         return 1
     return min(divide_up(op.rows, _ROWS_PER_TASK), TASKS_PER_THREAD * threads)

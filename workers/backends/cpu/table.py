@@ -36,6 +36,8 @@ class Table:
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
         self.operations: list[tuple[Header, Arguments]] = []
+        # While the program for steps with adapters is recorded: `Ops.adaptable_indexes`
+        self.adaptable_indexes: dict[int, int] = {}
         self._free_memory: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
 
     def finish(self) -> NDArray[Any]:

@@ -85,7 +85,7 @@ class CudaBackend(CudaSteps):
         longest = self.config.max_model_len or self.shape.max_position_embeddings
         logical_blocks = (self.config.max_num_seqs + 1) * longest // self.config.block_size
         table_bytes = 4 * logical_blocks * (self.config.block_size + self.cache_groups.count)
-        to_come = self._step_bytes + _GRAPH_BYTES + table_bytes
+        to_come = self._step_bytes + _GRAPH_BYTES * (1 + self.config.enable_lora) + table_bytes
         share = int(total * (self.config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE))
         allowed = share - torch.cuda.memory_reserved() - _CONTEXT_BYTES - to_come
         return Memory(free - to_come, min(allowed, free - to_come - _UNTOUCHED_BYTES))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from camshaft.workers.backends.cuda import matrices
+from camshaft.workers.backends.cuda import adapters, matrices
 from camshaft.workers.backends.cuda.attention_plan import MOST_SPLITS, AttentionPlanner
 from camshaft.workers.backends.cuda.kernels import attention as attention_kernels
 from camshaft.workers.backends.cuda.kernels import delta_rule, routing, rowwise, short_convolution
@@ -197,8 +197,17 @@ class CudaOps(Ops):
 
     def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
         if (weight := self._for_cublas(matrix)) is None:
-            return self._multiply_by_tiles(x, matrix)
-        return functional.linear(x, weight, matrix.bias)
+            product = self._multiply_by_tiles(x, matrix)
+        else:
+            product = functional.linear(x, weight, matrix.bias)
+        index = self.adaptable_indexes.get(id(matrix))
+        if index is None or "adapters" not in self.inputs:
+            return product
+        return self._add_low_rank(product, x, index)
+
+    @kernel(PlainOps.add_low_rank)
+    def _add_low_rank(self, product: Tensor, x: Tensor, index: int) -> Tensor:
+        return adapters.add_low_rank(product, x, self.inputs["adapters"], index)
 
     @kernel(PlainOps.linear)
     def _multiply_by_tiles(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
@@ -208,7 +217,7 @@ class CudaOps(Ops):
         return residual.add_(x if scale == 1 else x * scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: DeviceMatrix, scale: float) -> Tensor:
-        if (weight := self._for_cublas(matrix)) is None:
+        if (weight := self._for_cublas(matrix)) is None or "adapters" in self.inputs:
             return self.add(residual, self.linear(x, matrix), scale)
         if matrix.bias is not None:
             residual.add_(matrix.bias, alpha=scale)
@@ -239,6 +248,8 @@ class CudaOps(Ops):
         return self._activate(self.linear(x, matrix), activation, True)
 
     def keep_output_rows(self, x: Tensor) -> Tensor:
+        if "adapters" in self.inputs:  # all matrices from here on have only these rows
+            self.inputs["adapters"] = self.inputs["output_adapters"]
         return x.index_select(0, self.inputs["output_rows"])
 
     @kernel(PlainOps.pool)

@@ -6,6 +6,7 @@ So no error builds up over the layers, and a wrong write to a cache shows in the
 """
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from camshaft.errors import ConfigError, KernelFaultError
@@ -23,11 +25,13 @@ from camshaft.protocol.self_checks import Findings, load_findings, save_findings
 from camshaft.protocol.steps import Admission
 from camshaft.workers.backends.batch import Batch
 from camshaft.workers.backends.batch_builder import BatchBuilder
+from camshaft.workers.backends.cuda.adapters import DeviceAdapter
 from camshaft.workers.backends.cuda.ops import KERNELS, Operation
 from camshaft.workers.backends.cuda.plain import PlainOps
 from camshaft.workers.backends.cuda.rehearsal import conversation
 from camshaft.workers.backends.cuda.steps import SAMPLER, CudaSteps
 from camshaft.workers.backends.cuda.transfers import record_event
+from camshaft.workers.backends.low_rank import Factors
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ GRAPHS = "CUDA graphs"
 TIMEOUT_SECONDS = 60.0  # for the device, once a kernel has been compiled and launched
 # The largest error in a row, as a share of its largest value. Rounding stays ten times lower.
 _TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.002}
+_ADAPTED_MATRICES = 4
 _SAMPLINGS = [
     Sampling(temperature=0.7, top_k=20, top_p=0.8),
     Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.2),
@@ -112,11 +117,25 @@ class _Check:
         backend.plain.cache = backend.cache.clone()
         backend.plain.states = backend.states.clone()
         backend.compare = self._compare
-        for batch in steps:
+        with_adapter = dataclasses.replace(steps[-1], adapters=[None, self._make_adapter()])
+        for batch in [*steps, with_adapter]:
             hidden = backend.run_model(batch)
             if hidden is not None and not backend.shape.pooler:
                 backend.logits(hidden)
         backend.compare = None
+
+    def _make_adapter(self) -> DeviceAdapter:
+        """A random one for the first layer, which is enough to launch its kernels."""
+
+        def random(*size: int) -> NDArray[np.float32]:
+            return self._random.normal(0, size[1] ** -0.5, size).astype(np.float32)
+
+        return self._backend.load_adapter(
+            [Factors(random(5, len(each.inputs)), random(len(rows), 5)) for *_, rows in each.parts]
+            if index < _ADAPTED_MATRICES
+            else []
+            for index, each in enumerate(self._backend.adaptables)
+        )
 
     def _compare(self, kernel: Operation, plain: Operation, arguments: tuple[Any, ...]) -> Tensor:
         reference = self._backend.plain

@@ -43,6 +43,11 @@ def lay_out(
     arrays["coordinates"] = _pad(coordinates.ravel(), 3 * rows, 0)
     if batch.given_rows is not None:
         arrays["given_rows"] = batch.given_rows
+    if batch.adapters is not None:
+        addresses = [each.table.data_ptr() if each else 0 for each in batch.adapters]
+        by_row = np.array(addresses, np.int64).repeat(np.diff(starts))
+        arrays["adapters"] = _pad(by_row, rows, 0, np.int64)
+        arrays["output_adapters"] = _pad(by_row[batch.output_rows], graph_rows, 0, np.int64)
     for group in range(host.groups):
         places = host.kv_places(batch.slots, batch.positions, group)
         arrays[f"kv_places {group}"] = _pad(places, rows, tables.spare_place)
@@ -57,7 +62,7 @@ def lay_out(
     return arrays
 
 
-def _pad(array: NDArray[Any], length: int, filler: int) -> NDArray[np.int32]:
-    padded = np.full(max(length, len(array)), filler, np.int32)
+def _pad(array: NDArray[Any], length: int, filler: int, dtype: type = np.int32) -> NDArray[Any]:
+    padded: NDArray[Any] = np.full(max(length, len(array)), filler, dtype)
     padded[: len(array)] = array
     return padded

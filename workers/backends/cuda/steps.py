@@ -4,6 +4,7 @@ Sampled tokens stay in a table on the device, so the next step can be launched b
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from camshaft.workers.backends.batch import Batch, Finished, Launched, Samples, Vectors
 from camshaft.workers.backends.batch_builder import BatchBuilder
+from camshaft.workers.backends.cuda.adapters import DeviceAdapter
 from camshaft.workers.backends.cuda.graphs import Graphs
 from camshaft.workers.backends.cuda.layer_gate import Interrupted, LayerGate
 from camshaft.workers.backends.cuda.ops import CudaOps
@@ -28,6 +30,7 @@ from camshaft.workers.backends.cuda.transfers import (
     upload,
 )
 from camshaft.workers.backends.interface import Backend, Stage
+from camshaft.workers.backends.low_rank import Factors
 from camshaft.workers.backends.reference import LOGIT_ROWS, LogitsOf
 from camshaft.workers.capacity import CacheSize
 from camshaft.workers.slots import SlotTables
@@ -55,8 +58,19 @@ class CudaSteps(CudaOps, Backend):
         self.capture([])
 
     def capture(self, buckets: Iterable[int]) -> None:
-        no_rows = partial(self.lay_out, BatchBuilder().build())
-        self.captured = Graphs(buckets, no_rows, self.forward, self.device)
+        """Steps with adapters have graphs of their own, if `enable_lora` asks for them."""
+        buckets = list(buckets)
+        no_rows = BatchBuilder().build()
+        self.captured = Graphs(buckets, partial(self.lay_out, no_rows), self.forward, self.device)
+        self.captured_with_adapters = Graphs(
+            buckets if self.config.enable_lora else [],
+            partial(self.lay_out, replace(no_rows, adapters=[])),
+            self.forward,
+            self.device,
+        )
+
+    def load_adapter(self, factors: Iterable[list[Factors]]) -> DeviceAdapter:
+        return DeviceAdapter(factors, self.dtype, self.device)
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Launched[Samples]:
@@ -90,9 +104,10 @@ class CudaSteps(CudaOps, Backend):
         """Return the output rows' hidden states or vectors, or None if the step is interrupted."""
         self.tables.update()
         self.plain.batch = batch
-        if not batch.is_eager and (bucket := self.captured.bucket_for(len(batch.slots))):
+        graphs = self.captured_with_adapters if batch.adapters else self.captured
+        if not batch.is_eager and (bucket := graphs.bucket_for(len(batch.slots))):
             # A graph can't stop half-way, but such a step is short.
-            return self.captured.run(bucket, self.lay_out(batch, bucket))[: len(batch.output_rows)]
+            return graphs.run(bucket, self.lay_out(batch, bucket))[: len(batch.output_rows)]
         self._gate = LayerGate(batch, partial(record_event, self.device), self.while_waiting)
         try:
             return self.forward(self.upload_inputs(batch))

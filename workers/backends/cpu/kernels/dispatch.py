@@ -16,6 +16,7 @@ from camshaft.workers.backends.cpu.kernels import (
     experts,
     kv_cache,
     linear,
+    low_rank,
     operation,
     quantized_linear,
     rowwise,
@@ -43,6 +44,7 @@ def kernel_for(kind: int) -> Entry:
         operation.DELTA_RULE: _run_delta_rule,
         operation.CONVOLVE: _convolve,
         operation.STORE_KV: _store_kv,
+        operation.SHRINK: low_rank.shrink,
     }
     return own.get(kind, _transform_rows)
 

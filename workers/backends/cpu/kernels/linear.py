@@ -30,6 +30,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     store,
 )
 from camshaft.workers.backends.cpu.kernels import experts
+from camshaft.workers.backends.cpu.kernels.low_rank import LowRank, expand
 from camshaft.workers.backends.cpu.kernels.operation import (
     ACTIVATED_LINEAR,
     ADD_LINEAR,
@@ -128,6 +129,7 @@ class LinearArguments(NamedTuple):
     matrix: Matrix
     epilogue: Epilogue
     routing: experts.Routing
+    low_rank: LowRank = LowRank()
 
     @property
     def scratch_floats(self) -> int:
@@ -330,6 +332,7 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
     source_stride = op.source_stride
     scales = floats(op.matrix.weight_scales) + panel * TILE_WIDTH
     has_bias = op.matrix.bias != 0
+    has_adapters = op.low_rank.rows != 0
     bias = floats(op.matrix.bias) + panel * TILE_WIDTH
     residual_scale = splat(op.epilogue.residual_scale)
     targets = find_target(op, task, panel, 0)
@@ -345,6 +348,8 @@ def write_tile(op: Record, task: Task, panel: int, first: int, end: int, product
         if has_bias:
             low = low + load(bias)
             high = high + load(bias + LANES)
+        if has_adapters:
+            low, high = expand(op.low_rank, row, panel, low, high)
         target = targets + row * target_stride
         if kind == GATED_LINEAR:
             store(target, _gate(op.epilogue, low, high))

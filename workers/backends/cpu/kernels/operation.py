@@ -28,9 +28,9 @@ STORE_KV, SCALE, MULTIPLY, MULTIPLY_BY_SIGMOID, ROUTE, OVERLAY, CLAMP = range(9,
 # Kinds that go row by row too, but read or write other rows. KEEP_ROWS is the first.
 KEEP_ROWS, SCATTER, COMBINE, POOL_SUM, POOL_MAX, CONVOLVE = range(16, 22)
 # Kinds that divide their work into tasks in their own way
-SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE = range(22, 26)
+SORT_BY_EXPERT, ATTEND, MERGE_SEGMENTS, DELTA_RULE, SHRINK = range(22, 27)
 # Matrix multiplications. They come last, so that `kind >= LINEAR` finds them.
-LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(26, 31)
+LINEAR, ADD_LINEAR, ACTIVATED_LINEAR, GATED_LINEAR, CAPPED_LINEAR = range(27, 32)
 
 # Formats of weights
 BFLOAT16, FLOAT16, FLOAT32, INT16_PAIRS, BFLOAT16_PAIRS, QUANTIZED = range(6)
@@ -38,7 +38,7 @@ PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
 
 Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple, or () for none
 
-_ARGUMENT_FIELDS = 37  # the most that a kind may have. With the header, a row is seven cache lines
+_ARGUMENT_FIELDS = 45  # the most that a kind may have. With the header, a row is eight cache lines
 
 Column: TypeAlias = Annotated[Array, np.int32, 1]
 Grid: TypeAlias = Annotated[Array, np.int32, 2]
@@ -56,11 +56,13 @@ class StepArrays(NamedTuple):
     states: Grid
     tokens: Grid
     blocks: Grid
-    # The addresses of three arrays that few steps have
+    # The addresses of arrays that few steps have
     coordinates: int
     given_rows: int
     given: int
     given_stride: int
+    adapters: int  # the address of each request's entries
+    adapter_rows: int  # for each row its request, or NO_ADAPTER
     interrupt_signal: int  # its address
     id: int
 
