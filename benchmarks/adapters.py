@@ -1,7 +1,7 @@
 """What LoRA adapters cost: one stream, 16 requests with 8 adapters, and priority.
 
-The adapters are random, of rank 16 on all linear layers. Runs with and without them alternate on one
-server. With --llama-cpp, a built checkout, its server is measured in the same way.
+The adapters are random, of rank 16 on all linear layers. Runs with and without them alternate on
+one server. With --llama-cpp, a built checkout, its server is measured in the same way.
 """
 
 import argparse

@@ -6,13 +6,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from camshaft import SamplingParams
+from camshaft import LoRARequest, SamplingParams
 from tests.support import batches
+from tests.support.adapters import save_adapter
 from tests.support.processes import CAMSHAFT, ExitWatch, run
 from tests.support.servers import ENDLESS, Client, Server, until
 
@@ -28,6 +30,7 @@ ray.init("local", num_cpus=2, _temp_dir=folder, **small)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
 serving = {"served_model_names": ["tiny"], "tool_call_parser": "hermes"}
 serving |= {"state_dir": f"{folder}/state", "service_tiers": {"flex": 7}}
+serving |= {"allow_runtime_lora_updating": True}
 serve.run(build_app(model, replicas=2, **serving, max_num_seqs=1))
 print("cluster ready", flush=True)
 sys.stdin.read()
@@ -76,6 +79,27 @@ def test_streams_priorities_and_aborts_pass_through(cluster, llm):
     for connection in bulk:
         connection.close()
     assert [cluster.complete(prompt="a", priority=20).status for _ in range(8)] == [200] * 8
+
+
+def test_adapters_reach_every_replica(cluster, slow_model, llm, tmp_path):
+    save_adapter(slow_model, tmp_path)
+    body = {"lora_name": "tuned", "lora_path": str(tmp_path)}
+    assert cluster.request("/v1/load_lora_adapter", body).status == 200
+    prompts, fields = list("abcdef"), {"seed": 1, "max_tokens": 40, "ignore_eos": True}
+    tuned = llm.generate(
+        prompts, SamplingParams(**fields), lora_request=LoRARequest("a", 1, tmp_path)
+    )
+    with ThreadPoolExecutor(6) as threads:
+        found = threads.map(
+            lambda each: cluster.complete(model="tuned", prompt=each, **fields), prompts
+        )
+    assert [each.json()["choices"][0]["text"] for each in found] == [
+        r.outputs[0].text for r in tuned
+    ]
+    assert (
+        cluster.complete(prompt="a", **fields).json()["choices"][0]["text"]
+        != tuned[0].outputs[0].text
+    )
 
 
 def test_replicas_take_a_tool_call_parser(cluster):

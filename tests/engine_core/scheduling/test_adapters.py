@@ -5,6 +5,7 @@ import random
 import pytest
 
 from camshaft.protocol.messages import Adapter
+from tests.engine_core.simulator.fake_worker import step_seconds
 from tests.engine_core.simulator.rig import Rig
 
 
@@ -66,9 +67,7 @@ def test_a_rider_pays_for_reading_its_own_adapter():
     def riders(size):
         rig = Rig(max_slowdown=1.1)
         rig.scheduler.ready.weight_bytes = 1000
-        for rows in (1, 3, 6, 20):  # from which the cost model learns
-            rig.add(f"warm-up {rows}", rows, max_tokens=1)
-            rig.step()
+        rig.scheduler.cost.predict = step_seconds
         for name in range(1, 5):
             rig.add(name, 1, max_tokens=400, priority=10, adapter=adapter(name, size))
         rig.step(), rig.finish_loading()
