@@ -202,7 +202,8 @@ def findings():
 def test_the_check_passes_and_is_remembered(gpu, dense, dtype):
     start(dense, dtype=dtype)
     assert not findings().failures
-    assert findings().passed == {"normalize", "attend", "activate", "sampler", "CUDA graphs"}
+    kernels = {"normalize", "attend", "activate", "add_low_rank", "sampler"}
+    assert findings().passed == {*kernels, "CUDA graphs"}
     with mock.patch.object(self_check._Check, "run") as check:
         start(dense, dtype=dtype)
         check.assert_not_called()
@@ -280,7 +281,7 @@ def test_with_no_kernel_that_compiles_plain_torch_serves(gpu, kind, recurrent, t
 
 def test_batch_invariant_is_refused_without_its_kernels(gpu, dense):
     gpu.on_kernel = lambda *_: refuse_to_compile(0, {})
-    with pytest.raises(ConfigError, match="batch_invariant needs the kernels for activate, attend"):
+    with pytest.raises(ConfigError, match="batch_invariant needs the kernels for .*attend"):
         start(dense, batch_invariant=True)
 
 

@@ -25,6 +25,7 @@ def load(model, tokens_that_fit=4096, **settings):
         info=SimpleNamespace(max_model_len=config.max_model_len or tokens_that_fit),
         weight_files=found.start.model.weight_files,
         tower_files=[],
+        adapters=SimpleNamespace(default=None),
         model_files=found.model_files,
         tokenizer_files=found.tokenizer_files,
     )
