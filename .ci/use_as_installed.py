@@ -12,7 +12,7 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 README = (Path(__file__).resolve().parent.parent / "README.md").read_text()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,11 +48,16 @@ def use_the_daemon(folder: Path) -> None:
         data = json.dumps(body | {"logprobs": True}).encode()
         with urlopen(f"{url}/v1/chat/completions", data) as response:
             assert json.load(response)["choices"][0]["message"]["content"] == "Paris"
+        with urlopen(Request(url, headers={"Accept": "text/html"})) as response:
+            for file in re.findall(r'"(static/.*?)"', response.read().decode()) or ["none"]:
+                urlopen(f"{url}/{file}").close()
         with urlopen(f"{url}/metrics") as response:
             assert b"vllm:generation_tokens_total" in response.read()
         line = {"custom_id": "a", "url": "/v1/chat/completions", "body": json.loads(data)}
         (folder / "in.jsonl").write_text(json.dumps(line))
         assert "Paris" in run(CAMSHAFT, "run-batch", "-i", str(folder / "in.jsonl"), "-o", "-")
+        assert "Restarted" in run(CAMSHAFT, "restart", "--max-num-seqs", "8")
+        assert "Paris" in run(CAMSHAFT, "generate", QUESTION, "--url", url, "--temperature", "0")
         assert "KV cache" in run(CAMSHAFT, "top", "--interval", "0.1")
     finally:
         run(CAMSHAFT, "stop")

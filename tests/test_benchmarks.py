@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from tests.support.browser import find_chromium
 from tests.support.models import REAL_MODEL
 from tests.support.processes import CHECKOUT, run
 
@@ -36,6 +37,7 @@ RUNS = {
     "limits.py": r"\d GB/s",
     "model_chaos.py": r"bit-identical.* \| 24 of 24",
     "overlap.py": r"\| 3 \| \d",
+    "page_cost.py --rounds 1": r"with Chromium \| \d",
     "perplexity.py --pieces 1 --settings default": r"default \| \d",
     f"rank_memory.py --model {REAL_MODEL}": r"\| 2 \| \[\d",
     "replicas.py hits --mooncake trace.jsonl": r"requests, against its share \| \d",
@@ -75,6 +77,8 @@ def test_no_benchmark_is_left_out():
 def test_a_tiny_run(command, tiny_model, tmp_path):
     if command == "cluster_chaos.py" and not can_make_networks():
         pytest.skip("This machine doesn't allow network namespaces.")
+    if command.startswith("page_cost.py") and not find_chromium():
+        pytest.skip("There is no chromium on the PATH.")
     times = (datetime(2023, 11, 16) + timedelta(seconds=n / 2) for n in range(24))
     rows = "".join(f"{time},300,20\n" for time in times)
     (tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")

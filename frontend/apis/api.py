@@ -53,18 +53,23 @@ _MAX_DETOKENIZED = 1 << 17  # decoding holds the GIL
 
 # Finds a name's model and adapter for a batch line, in place of `Engines.choose`.
 Choose = Callable[[str], Awaitable[Choice | None]]
+# Is told of a request's priority before it runs, and holds it back while the daemon restarts.
+Admit = Callable[[int], Awaitable[None]]
 
 
 @dataclass(slots=True)
 class Caller:
     """What is known of a request apart from its body: from its headers, its key and its URL."""
 
-    request_id: str
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     priority: int | None = None  # from a header, which beats the body
     allowance: Allowance = field(default_factory=Allowance)
     tier: str | None = None  # from the URL. The body and the model's name beat it
     has_given_id: bool = False  # in a header, which beats the body
     choose: Choose | None = None
+    batch_line: str = ""  # names a batch's line in the log
+    admit: Admit | None = None
+    model: str = ""  # the served model's name, once it has been found
 
 
 class Decoded(NamedTuple):
@@ -124,9 +129,9 @@ class Api:
 
     async def pool(self, route: str, data: bytes, caller: Caller) -> bytes:
         """Answer a request for embeddings or scores."""
-        return await self.pool_decoded(await self.decode(route, data, caller))
+        return await self.pool_decoded(await self.decode(route, data, caller), caller)
 
-    async def pool_decoded(self, request: Decoded) -> bytes:
+    async def pool_decoded(self, request: Decoded, caller: Caller) -> bytes:
         route, body, size, _, context = request
         task, read = POOLING_ROUTES[route]
         require_task(context.engine.info, task)
@@ -135,6 +140,7 @@ class Api:
         job, write = await self._slow_work.run(urgency, cost, read, body, context)
         job.priority, job.tenant = urgency
         job.adapter = context.adapter
+        job.batch_line = caller.batch_line
 
         results = await context.engine.pool(job)
 
@@ -145,12 +151,7 @@ class Api:
         )
 
     async def answer(
-        self,
-        route: str,
-        body: bytes,
-        allowance: Allowance,
-        on_model: OnModel | None = None,
-        choose: Choose | None = None,
+        self, route: str, body: bytes, caller: Caller, on_model: OnModel | None = None
     ) -> tuple[int, bytes]:
         """Answer one line of a batch file with a status and a body. It is never streamed.
 
@@ -158,12 +159,11 @@ class Api:
         """
         try:
             dialects.check_batch_route(route)
-            caller = Caller(uuid.uuid4().hex, allowance=allowance, choose=choose)
             request = await self.decode(route, body, caller)
             if on_model:
                 await on_model(request.model, bool(request.body.get("model")))
             if route in POOLING_ROUTES:
-                return 200, await self.pool_decoded(request)
+                return 200, await self.pool_decoded(request, caller)
             request.body.update(stream=False, store=False)
             prepared = await self.prepare_decoded(request, caller)
             running = await self.start(prepared, caller)
@@ -176,7 +176,12 @@ class Api:
             if is_transient and not isinstance(error, QueueTimeoutError):
                 raise
             status, reply = dialects.describe_error(error, route if route in OPENAI_ROUTES else "")
+            self.note_refusal(status, error, route, caller)
             return status, encode(reply)
+
+    def note_refusal(self, status: int, error: Exception, route: str, caller: Caller) -> None:
+        names = {"route": route, "id": caller.request_id, "tenant": caller.allowance.tenant}
+        self.engines.refusals.note(status, error, caller.model, **names, line=caller.batch_line)
 
     async def list_models(self) -> Json:
         await self.engines.refresh()
@@ -252,7 +257,10 @@ class Api:
         body = dialects.dialect_of(route).with_common_names(body, self.engines.list_names(task))
         name = checks.text("model", body.get("model", ""))
         name, (model, adapter), tier = await self.find_model(name, task, caller.choose)
+        caller.model = model.name
         urgency = self._choose_urgency(body, caller, tier)
+        if task and caller.admit:
+            await caller.admit(urgency.priority)
         if task and not caller.has_given_id and "request_id" in body:
             caller.request_id = check_request_id("request_id", body["request_id"])
         context = Context(
@@ -277,6 +285,7 @@ class Api:
             refuse_more_than_the_queue(len(reply.jobs) * reply.params.n, context.engine.info)
         for index, job in enumerate(reply.jobs):
             job.log_id = f"{reply.id}-{index}" if has_several else reply.id
+            job.batch_line = caller.batch_line
         return reply
 
     def _choose_urgency(self, body: Json, caller: Caller, models_tier: str | None) -> Urgency:

@@ -6,6 +6,7 @@ that and returns a `Result`, which holds the `Record` for the output file.
 
 import asyncio
 import codecs
+import contextlib
 import hashlib
 import io
 import json
@@ -25,6 +26,7 @@ from camshaft.frontend.apis.bodies import (
     is_over_limit,
 )
 from camshaft.frontend.requests import checks
+from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH
 
 RECORD_FORMAT_VERSION = 1
 MAX_LINE_CHARACTERS = DEFAULT_MAX_BODY_BYTES  # besides images
@@ -36,8 +38,9 @@ _MAX_BACKOFF_SECONDS = 5.0
 # Bytes that aren't text become a lone surrogate, which fails their own line and no other.
 codecs.register_error("camshaft.mark", lambda error: ("\udc80", error.end))
 
-# Runs one request. It takes a route and a JSON body, and returns an HTTP status and a JSON body.
-Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
+# Runs one request. It takes a route, a JSON body and the line's name for the log. It returns an
+# HTTP status and a JSON body.
+Answer = Callable[[str, bytes, str], Awaitable[tuple[int, bytes]]]
 
 
 class Line(NamedTuple):
@@ -139,9 +142,10 @@ def unpack_request(fields: Json) -> tuple[str, Json]:
 async def answer_line(line: ParsedLine, answer: Answer) -> Result:
     """Run a line, and retry while the queue is full. It raises only if the engine is gone."""
     backoff = _FIRST_BACKOFF_SECONDS
+    name = str(line.custom_id)[:MAX_REQUEST_ID_LENGTH]
     while True:
         try:
-            return make_result(line, *await answer(line.route, line.body))
+            return make_result(line, *await answer(line.route, line.body, name))
         except OverloadedError:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
@@ -186,6 +190,38 @@ def make_result(line: ParsedLine, status: int | None, body: bytes) -> Result:
         output_tokens=usage.get("completion_tokens") or usage.get("output_tokens", 0),
         reasoning_tokens=of_output.get("reasoning_tokens", 0),
     )
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Body(msgspec.Struct):
+    choices: list[_Choice] = []  # of a completion
+    status: str | None = None  # of a response
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
+class _HasResponse(msgspec.Struct):
+    response: _Response
+
+
+def is_cut_short(record: bytes) -> bool:
+    """Whether a record's answer ran into `max_tokens`, or into the end of the context."""
+    if b'"length"' in record or b'"incomplete"' in record:  # spares decoding most records
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            body = msgspec.json.decode(record, type=_HasResponse).response.body
+            endings = [body.status, *(choice.finish_reason for choice in body.choices)]
+            return "length" in endings or "incomplete" in endings
+    return False
+
+
+def read_error_message(record: bytes) -> str | None:
+    error = msgspec.json.decode(record, type=Record).error
+    return error["message"] if error else None
 
 
 class _HasLine(msgspec.Struct):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from camshaft.frontend.batches.lines import ParsedLine, Result
+from camshaft.frontend.batches.lines import ParsedLine, Result, is_cut_short, read_error_message
 
 FORMAT_VERSION = 2
 PAGE_BYTES = 4096
@@ -154,6 +154,13 @@ class WorkFile:
         sums = ", ".join(f"total({field})" for field in Result._fields[1:])
         row = self._database.execute(f"SELECT count(*), {sums} FROM results").fetchone()
         return list(map(int, row))
+
+    def count_cut_short(self) -> int:
+        return sum(is_cut_short(row[-1]) for row in self._read("SELECT * FROM results"))
+
+    def first_error(self) -> str | None:
+        rows = self._read_few("SELECT * FROM results WHERE is_error ORDER BY number LIMIT 1")
+        return read_error_message(rows[0][-1]) if rows else None
 
     def output_bytes(self) -> int:
         """Return the size of all records, with a newline after each."""

@@ -9,17 +9,25 @@ import click
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError
+from camshaft.frontend.cli.help import FOR_OTHER_COMMANDS
 from camshaft.frontend.cli.terminal import printable
 
 # Each module's commands. A command's function has its name, unless that follows a colon.
 _MODULES = {
     "talk": "generate chat",
     "daemon": "serve start stop status logs top replace",
+    "restart": "restart",
     "run_batch": "run-batch:run_batch",
     "batches": "batches",
     "launch": "launch",
     "models": "pull list:list_models rm ps load unload",
     "check": "check",
+}
+_GROUPS = {
+    "Using a model": "chat generate run-batch",
+    "The daemon": "start serve stop restart status top logs batches",
+    "Models": "pull list rm ps load unload",
+    "GPUs and clusters": "launch replace check",
 }
 
 
@@ -39,6 +47,17 @@ class _LazyCommands(UserDict[str, Any]):
 
 class _Commands(click.Group):
     """Reports Camshaft's errors and Ctrl-C without a traceback."""
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _GROUPS.items():
+            with formatter.section(title):
+                commands = [(name, self.commands[name]) for name in names.split()]
+                formatter.write_dl([(name, it.get_short_help_str(100)) for name, it in commands])
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if ours := FOR_OTHER_COMMANDS.get(name):
+            raise click.UsageError(f"No such command {name!r}. Try `camshaft {ours}`.", context)
+        return super().get_command(context, name)
 
     def invoke(self, context: click.Context) -> Any:
         try:

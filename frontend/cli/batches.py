@@ -14,7 +14,7 @@ from camshaft.frontend.daemon.control import ask_batches, export_batch
 from camshaft.frontend.remote.runtime import RuntimeFiles
 from camshaft.frontend.service.status import BatchStatus
 
-_ROW = "{:38} {:11} {:>11} {:>6} {:>9}"
+_ROW = "{:38} {:11} {:>11} {:>6} {:>9} {:>9}"
 
 
 @click.command(params=[NAME])
@@ -51,11 +51,14 @@ def batches(
 
 
 def describe_batches(found: list[BatchStatus]) -> Iterator[str]:
-    yield _ROW.format("batch", "status", "lines done", "failed", "time left")
+    yield _ROW.format("batch", "status", "lines done", "failed", "cut short", "time left")
     for batch in found:
         done = f"{batch.completed + batch.failed}/{batch.total}"
         left = batch.seconds_left
         time_left = "" if left is None else str(timedelta(seconds=round(left)))
-        yield _ROW.format(batch.id, batch.status, done, batch.failed, time_left).rstrip()
+        counts = done, batch.failed, batch.cut_short
+        yield _ROW.format(batch.id, batch.status, *counts, time_left).rstrip()
+        if batch.first_error:
+            yield printable(f"  {batch.first_error}")
         if batch.note:
             yield printable(f"  {batch.note}")

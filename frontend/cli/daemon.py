@@ -173,6 +173,7 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     given["api_key_file"] = flags["api_key_file"] and str(flags["api_key_file"].absolute())
     given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
+    given["words"] = click.get_current_context().meta["words"]
     settings = DaemonSettings(engine=engine, hosting=hosting, **given)
     if settings.http and not settings.api_keys:
         settings.empty_key_variable = _find_empty_key_variable(settings.host)
@@ -182,6 +183,17 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
 def joins_cluster(flags: dict[str, Any]) -> bool:
     """Whether the engines may run on other machines."""
     return flags["data_parallel_size"] > 1 and bool(os.environ.get("RAY_ADDRESS"))
+
+
+def fetch_models(settings: DaemonSettings, checks_memory: bool) -> None:
+    """Download in the command's process, where the user can see the progress."""
+    from camshaft.frontend.model.loading import find_model
+
+    if not settings.hosting:
+        find_model(settings.engine, checks_memory=checks_memory)
+    for each in settings.hosting.models if settings.hosting else ():
+        with contextlib.suppress(CamshaftError):  # the daemon says so, and serves the others
+            find_model(each.config, checks_memory=False, shared=each.shared)
 
 
 def _find_empty_key_variable(host: str) -> str | None:
@@ -222,19 +234,12 @@ def serve(**flags: Any) -> None:
 
 @click.command(cls=VllmCommand, params=list(SERVING))
 def start(**flags: Any) -> None:
-    """Do as `serve` does, in the background. Returns once the daemon is ready."""
-    from camshaft.frontend.model.loading import find_model
-
+    """Serve each MODEL in the background. Returns once the daemon is ready."""
     settings = read_settings(flags)
     files = RuntimeFiles(settings.name)
     if files.holder() is not None:
         raise files.already_running()
-    # Download here, where the user can see the progress.
-    if not settings.hosting:
-        find_model(settings.engine, checks_memory=not joins_cluster(flags))
-    for each in settings.hosting.models if settings.hosting else ():
-        with contextlib.suppress(CamshaftError):  # the daemon says so, and serves the others
-            find_model(each.config, checks_memory=False, shared=each.shared)
+    fetch_models(settings, checks_memory=not joins_cluster(flags))
     control.start_detached(settings, files)
     click.echo(printable(files.log.read_text(errors="replace")), nl=False)
 
@@ -293,7 +298,7 @@ def replace(name: str, replicas: tuple[int, ...]) -> None:
 @click.option("-n", "--lines", type=click.IntRange(0), help="Show only this many last lines.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the daemon stops.")
 def logs(name: str, lines: int | None, follow: bool) -> None:
-    """Show the log of a daemon that `start` started."""
+    """Show the log of a daemon that runs in the background."""
     files = RuntimeFiles(name)
     if not files.log.exists():
         raise click.ClickException(

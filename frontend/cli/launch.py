@@ -20,7 +20,7 @@ from camshaft.system.gpus import find_gpus, free_bytes
 @click.option(
     "--devices", metavar="0,1", help="The GPUs to use, one for each rank of each replica."
 )
-@click.option("--daemon", is_flag=True, help="Serve in the background, as `start` does.")
+@click.option("--daemon", is_flag=True, help="Serve in the background.")
 @click.option("--dry-run", is_flag=True, help="Only check and print the plan. Fetches no weights.")
 @click.pass_context
 def launch(
@@ -50,6 +50,11 @@ def launch(
     if not joins_cluster(flags):  # or each node checks for itself
         check_weights_fit(config, weights * replicas)
     if not dry_run:
+        # `camshaft restart` will need a command line that `serve` can read.
+        placed = ["--device=cuda", f"-tp={config.tensor_parallel_size}"] if devices else []
+        assert isinstance(context.command, VllmCommand)
+        own = "--devices", "--daemon"
+        context.meta["words"] = context.command.merge(context.meta["words"], placed, without=own)
         context.invoke(start if daemon else serve, **flags)
 
 

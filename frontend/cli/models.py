@@ -65,7 +65,7 @@ def list_models(as_json: bool) -> None:
 @click.command(params=[_JSON])
 @click.argument("model")
 def rm(model: str, as_json: bool) -> None:
-    """Remove a pulled MODEL, and the files that `pull` downloaded for it."""
+    """Remove a pulled MODEL, and the files that were downloaded for it."""
     from camshaft.frontend.model.pulling import remove
 
     entry, freed = remove(model)

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from camshaft.config import EngineConfig
+from camshaft.frontend.cli.help import without_markdown
 from camshaft.frontend.cli.vllm_syntax import flag_of, missing_options
 from camshaft.vllm_names import ENGINE_SETTINGS, SPECULATION_SHORTHANDS
 
@@ -31,6 +32,8 @@ KEY_VARIABLES = ["CAMSHAFT_API_KEY", "VLLM_API_KEY"]
 NAME = click.Option(
     ["--name"], default="default", show_default=True, help="Tells several daemons apart."
 )
+URL = click.Option(["--url"], help="A daemon on another machine, such as http://host:8000.")
+KEY_FOR_URL = click.Option(["--api-key"], envvar=KEY_VARIABLES, show_envvar=True, help="For --url.")
 MODEL_FLAG = click.Option(["--model", "model_flag"], hidden=True)  # as vLLM also spells MODEL
 SERVED_MODEL_NAME = click.Option(
     ["--served-model-name", "served_model_names"],
@@ -53,7 +56,7 @@ def _option(name: str, field: dict[str, Any]) -> click.Option:
     flag = flag_of(name)
     kinds = field.get("anyOf", [field])
     spellings = [flag, *_OTHER_SPELLINGS.get(name, ()), name]
-    text = field["description"].replace("`", "")
+    text = without_markdown(field["description"])
     if field["default"] is not None:
         text += f"  [default: {field['default']}]"
     if kinds[0].get("type") == "boolean":

@@ -5,7 +5,6 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,11 @@ from camshaft.frontend.batches.lines import read_lines
 from camshaft.frontend.cli.options import (
     AUTO_TOOL_CHOICE,
     ENGINE_OPTIONS,
-    KEY_VARIABLES,
+    KEY_FOR_URL,
     MODEL_FLAG,
     NAME,
     SERVED_MODEL_NAME,
+    URL,
     refuse_engine_flags,
     take_given,
 )
@@ -44,7 +44,16 @@ _MAX_CONNECTIONS = 512
 @click.command(
     "run-batch",
     cls=VllmCommand,
-    params=[NAME, MODEL_FLAG, CONFIG_FILE, SERVED_MODEL_NAME, AUTO_TOOL_CHOICE, *ENGINE_OPTIONS],
+    params=[
+        NAME,
+        URL,
+        KEY_FOR_URL,
+        MODEL_FLAG,
+        CONFIG_FILE,
+        SERVED_MODEL_NAME,
+        AUTO_TOOL_CHOICE,
+        *ENGINE_OPTIONS,
+    ],
 )
 @click.argument("model", required=False)
 @click.option("-i", "--input-file", required=True, help="Requests, one to a line. - for stdin.")
@@ -56,8 +65,6 @@ _MAX_CONNECTIONS = 512
     show_default=True,
     help="For lines that set none.",
 )
-@click.option("--url", help="A daemon on another machine, such as http://host:8000.")
-@click.option("--api-key", envvar=KEY_VARIABLES, show_envvar=True, help="For --url.")
 @click.option("--retry-errors", is_flag=True, help="Run the lines that have an error record again.")
 @click.option("--fail-on-error", is_flag=True, help="Exit with 1 if a line has an error record.")
 def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any) -> None:
@@ -81,6 +88,10 @@ def run_batch(model: str | None, input_file: str, output_file: str, **flags: Any
         click.echo(f"\nInterrupted. {_RESUME}", err=True, nl=False)
         raise
     click.echo(f"Lines answered: {results.records - results.errors}.", err=True)
+    if results.cut_short:
+        click.echo(
+            f"Answers cut short by max_tokens or the context: {results.cut_short}.", err=True
+        )
     if results.errors:
         failed = f"Lines with an error record: {results.errors}. The first: {results.first_error}"
         click.echo(printable(failed), err=True)
@@ -114,7 +125,7 @@ def _run(
         to_daemon = _over_http if flags["url"] else _through_daemon
         with (
             _embedded(model, flags) if model else to_daemon(flags) as destination,
-            progress_bar(total, True, output.records) as advance,
+            progress_bar(total, True, output.records, reports_to_files=True) as advance,
         ):
             rest = itertools.chain([first], lines)
             run_lines(rest, output, destination, advance, flags["retry_errors"])
@@ -122,13 +133,18 @@ def _run(
 
 @contextlib.contextmanager
 def _embedded(model: str, flags: dict[str, Any]) -> Iterator[Destination]:
-    from camshaft.frontend.apis.api import Api
+    from camshaft.frontend.apis.api import Api, Caller
     from camshaft.frontend.engine.engines import Engines
 
     config = build_config({"model": model, **take_given(flags, ENGINE_OPTIONS)})
     engines = Engines(config, flags["served_model_names"])
+    api = Api(engines)
+    allowance = Allowance(flags["priority"])
+
+    async def answer(route: str, body: bytes, name: str) -> tuple[int, bytes]:
+        return await api.answer(route, body, Caller(allowance=allowance, batch_line=name))
+
     with contextlib.closing(Session(lambda: engines.load(keeps_metrics=False))) as session:
-        answer = partial(Api(engines).answer, allowance=Allowance(flags["priority"]))
         yield Destination(session.loop, answer, window_size(session.service.info))
 
 
@@ -138,8 +154,8 @@ def _through_daemon(flags: dict[str, Any]) -> Iterator[Destination]:
     assert isinstance(session.service, RemoteEngine)
     ask = session.service.connection.ask
 
-    async def answer(route: str, body: bytes) -> tuple[int, bytes]:
-        fields = route, body, flags["priority"]
+    async def answer(route: str, body: bytes, name: str) -> tuple[int, bytes]:
+        fields = route, body, flags["priority"], name
         reply = await ask(protocol.AskApi, *fields, answer=protocol.ApiAnswer)
         return reply.status, reply.body
 

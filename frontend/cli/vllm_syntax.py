@@ -10,12 +10,14 @@ Click can't parse three things that vLLM allows, so they are rewritten before it
 import contextlib
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import click
 
 from camshaft.errors import ConfigError
+from camshaft.frontend.cli.help import Command
 from camshaft.vllm_names import Missing, accept_or_refuse, by_name
 
 _TAKE_SEVERAL_VALUES = (
@@ -76,16 +78,32 @@ class _Flag:
     following: list[str] = field(default_factory=list)  # the words up to the next flag
 
 
-class VllmCommand(click.Command):
+class VllmCommand(Command):
     """A command that rewrites vLLM's syntax into click's before it parses its arguments."""
 
+    @cached_property
+    def _options(self) -> dict[str, click.Option]:
+        return self.options_by_spelling()
+
+    def merge(self, old: list[str], new: list[str], without: tuple[str, ...] = ()) -> list[str]:
+        """Make one command line of two. The new one's arguments and flags replace the old one's."""
+
+        def split(words: list[str]) -> tuple[list[str], list[_Flag]]:
+            end = words.index("--") if "--" in words else len(words)
+            leading, flags = self._split(words[:end])
+            leading += words[end + 1 :]
+            return leading + self._take_arguments(flags, has_model=bool(leading)), flags
+
+        old_arguments, old_flags = split(old)
+        new_arguments, new_flags = split(new)
+        replaced = {self._options.get(flag.name) for flag in new_flags} - {None}
+        kept = [f for f in old_flags if self._options.get(f.name.partition(".")[0]) not in replaced]
+        flags = [flag for flag in kept + new_flags if flag.name not in without]
+        arguments = new_arguments or old_arguments
+        return [*(word for flag in flags for word in _to_words(flag)), "--", *arguments]
+
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
-        self._options = {
-            spelling: option
-            for option in self.params
-            if isinstance(option, click.Option)
-            for spelling in (*option.opts, *option.secondary_opts)
-        }
+        context.meta["words"] = list(words)
         end = words.index("--") if "--" in words else len(words)
         leading, flags = self._split(words[:end])
         flags = _join_dotted(self._with_config_files(flags))

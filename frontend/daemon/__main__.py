@@ -27,6 +27,7 @@ def main() -> None:
             starter.write(msgspec.json.encode(error))
 
     try:
+        settings.is_detached = True
         files = RuntimeFiles(settings.name)
         files.claim()
         log_to_file(files.log)

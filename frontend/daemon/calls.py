@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from camshaft.errors import InvalidRequestError, ModelError
-from camshaft.frontend.apis.api import Api
+from camshaft.frontend.apis.api import Api, Caller
+from camshaft.frontend.apis.errors import status_and_message
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.batches.stored.batches import StoredBatches
 from camshaft.frontend.daemon.gateway import Aborted, CallState
@@ -22,6 +23,7 @@ from camshaft.frontend.remote import protocol
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import TokenPrompt
 from camshaft.frontend.service.interface import MAX_REQUEST_ID_LENGTH, ModelTask, Urgency
+from camshaft.frontend.service.lull import Lull
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.service.status import Status
 from camshaft.protocol.messages import Tenant
@@ -34,8 +36,9 @@ _ForModel = protocol.Join | protocol.SetLoaded | protocol.Prepare | protocol.Sub
 
 class Calls:
     def __init__(
-        self, measure_status: Callable[[], Awaitable[Status]], batches: StoredBatches
+        self, measure_status: Callable[[], Awaitable[Status]], batches: StoredBatches, lull: Lull
     ) -> None:
+        self._lull = lull
         self._measure_status = measure_status
         self._batches = batches
         self.api: asyncio.Future[Api] = asyncio.get_running_loop().create_future()
@@ -52,7 +55,7 @@ class Calls:
             yield protocol.BatchList(call, [*ended, *self._batches.unfinished()])
             return
         if isinstance(message, protocol.ExportBatch):
-            async with aclosing(self._batches.export(message.id)) as pieces:
+            async with aclosing(self._batches.export(None, message.id)) as pieces:
                 async for piece in pieces:
                     yield protocol.BatchRecords(call, piece)
                     await state.unless_aborted(asyncio.sleep(0))  # the client may have left
@@ -62,7 +65,9 @@ class Calls:
         if isinstance(message, protocol.AskApi):
             allowance = Allowance(message.default_priority, tenant=state.tenant)
             choose = partial(_choose_as_before, api.engines, state.client_memory)
-            answer = api.answer(message.route, message.body, allowance, choose=choose)
+            caller = Caller(allowance=allowance, choose=choose, batch_line=message.name)
+            caller.admit = partial(self._lull.admit, state)
+            answer = api.answer(message.route, message.body, caller)
             yield protocol.ApiAnswer(call, *await state.unless_aborted(answer))
             return
         if isinstance(message, protocol.ReplaceReplica):
@@ -95,16 +100,33 @@ class Calls:
         engine = await api.engines.open(model)
         if isinstance(message, protocol.Join):
             yield protocol.Joined(call, engine.info)
-        elif isinstance(message, protocol.Prepare):
-            message.job.tenant = Tenant(state.tenant)
+            return
+        try:
+            async for reply in self._run(engine, message, state):
+                yield reply
+        except InvalidRequestError as error:
+            code, _ = status_and_message(error)
+            api.engines.refusals.note(code, error, model.name, tenant=state.tenant)
+            raise
+
+    async def _run(
+        self,
+        engine: LocalEngine,
+        message: protocol.Prepare | protocol.Submit | protocol.Pool,
+        state: CallState,
+    ) -> Replies:
+        message.job.tenant = Tenant(state.tenant)
+        if isinstance(message, protocol.Prepare):
             await state.unless_aborted(engine.prepare(message.job))
             yield _accepted(message)
-        elif isinstance(message, protocol.Pool):
+            return
+        with suppress(Aborted):  # what follows notices that too
+            await state.unless_aborted(self._lull.admit(state, message.job.priority))
+        if isinstance(message, protocol.Pool):
             job = message.job
             job.id = job.id[:MAX_REQUEST_ID_LENGTH]
-            job.tenant = Tenant(state.tenant)
             checks.queue_timeout(job.queue_timeout)
-            yield protocol.PoolResults(call, await state.unless_aborted(engine.pool(job)))
+            yield protocol.PoolResults(message.call, await state.unless_aborted(engine.pool(job)))
         else:
             async for reply in _run_job(engine, message, state):
                 yield reply
@@ -146,7 +168,6 @@ async def _run_job(engine: LocalEngine, message: protocol.Submit, state: CallSta
     # Each client chooses its ids alone, so the engine gets one of our own.
     job.log_id = job.request_id[:MAX_REQUEST_ID_LENGTH]
     job.request_id = uuid.uuid4().hex
-    job.tenant = Tenant(state.tenant)
     try:
         await state.unless_aborted(engine.prepare(job))
     except Aborted:

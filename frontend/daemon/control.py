@@ -90,7 +90,7 @@ async def read_status(files: RuntimeFiles) -> Status:
                 report = await connection.ask(protocol.AskStatus, answer=protocol.StatusReport)
                 status = report.status
     except TimeoutError:
-        pass
+        status.state = "unresponsive" if files.record() else "loading"  # as after `restart`
     except DaemonError:
         if (record := files.record()) and record.protocol_version != PROTOCOL_VERSION:
             status = Status(files.name, "incompatible", None, record.version, record.model)

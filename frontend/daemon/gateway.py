@@ -20,6 +20,7 @@ from camshaft.errors import (
     sendable_text,
 )
 from camshaft.frontend.remote import protocol
+from camshaft.frontend.service.lull import Lull
 from camshaft.frontend.service.sockets import new_context, receive_each, send_now
 
 logger = logging.getLogger(__name__)
@@ -95,7 +96,8 @@ class _Client:
 
 
 class Gateway:
-    def __init__(self, endpoint: str, handler: Handler) -> None:
+    def __init__(self, endpoint: str, handler: Handler, lull: Lull) -> None:
+        self._lull = lull
         self._handler = handler
         self._clients: dict[bytes, _Client] = {}
         self._calls: set[asyncio.Task[None]] = set()
@@ -110,9 +112,14 @@ class Gateway:
         self._socket.bind(endpoint)
         self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._ping())
 
+    def is_quiet(self) -> bool:
+        """Whether no open call has begun. Clients send such calls again after a restart."""
+        calls = (state for client in self._clients.values() for state in client.calls.values())
+        return all(state in self._lull.held for state in calls)
+
     async def close(self, grace_seconds: float) -> None:
         """Give open calls a while to send their last replies, and then close the socket."""
-        if self._calls:
+        if self._calls and not self._lull.has_come:
             await asyncio.wait(self._calls, timeout=grace_seconds)
         for task in [*self._tasks, *self._calls]:
             task.cancel()
@@ -121,6 +128,8 @@ class Gateway:
     async def _read(self) -> None:
         decoder = msgspec.msgpack.Decoder(protocol.ToDaemon)
         async for identity, *frames in receive_each(self._socket):
+            if self._lull.has_come:
+                return
             try:
                 [frame] = frames
                 self._dispatch(identity, decoder.decode(frame))
@@ -171,7 +180,9 @@ class Gateway:
         except Exception as error:
             await self._send(client, _failure(message.call, error))
         finally:
-            client.calls.pop(message.call).abort()
+            state = client.calls.pop(message.call)
+            self._lull.forget(state)
+            state.abort()
             if not client.calls:
                 del self._clients[client.identity]
 

@@ -25,7 +25,7 @@ def log_to_standard_error(before_each_line: Callable[[], None] = lambda: None) -
     logging.getLogger("camshaft").setLevel(logging.INFO)
 
 
-def log_to_file(path: Path) -> None:
+def log_to_file(path: Path, begins_afresh: bool = True) -> None:
     """Point the standard descriptors at the file, so that child processes write there too."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     for stream in (_STDOUT, _STDERR):
@@ -37,7 +37,7 @@ def log_to_file(path: Path) -> None:
                 shutil.copyfile(path, f"{path}.old")
             os.ftruncate(descriptor, 0)
 
-    rotate_above(0)
+    rotate_above(0 if begins_afresh else MAX_LOG_BYTES)
     log_to_standard_error(lambda: rotate_above(MAX_LOG_BYTES))
 
 

@@ -1,4 +1,4 @@
-"""The daemon's life: claim the name, load the model, serve, drain, and clean up."""
+"""The daemon's life: claim the name, load the model, serve, and then drain or hand over."""
 
 import asyncio
 import contextlib
@@ -6,20 +6,24 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import uvloop
 
 from camshaft import __version__
-from camshaft.errors import ConfigError, EngineDeadError
+from camshaft.errors import CamshaftError, ConfigError, EngineDeadError
 from camshaft.frontend.apis.api import Api
 from camshaft.frontend.apis.keys import read_keys
 from camshaft.frontend.daemon.calls import Calls
 from camshaft.frontend.daemon.gateway import Gateway
+from camshaft.frontend.daemon.handover import Greeting, Handover, Order, Program
 from camshaft.frontend.daemon.ray_cluster import replicas_on_ray
+from camshaft.frontend.daemon.restarts import Restarts
 from camshaft.frontend.daemon.settings import DaemonSettings
 from camshaft.frontend.engine.engines import Engines
 from camshaft.frontend.engine.live_requests import request_logger
@@ -27,6 +31,7 @@ from camshaft.frontend.http.addresses import is_loopback
 from camshaft.frontend.http.routes import build_http_app
 from camshaft.frontend.http.server import HttpServer, listen, url_of
 from camshaft.frontend.remote.runtime import Record, RuntimeFiles
+from camshaft.frontend.service.lull import Lull
 from camshaft.frontend.service.status import Status
 from camshaft.frontend.storage import Storage
 from camshaft.protocol.messages import PROTOCOL_VERSION
@@ -40,9 +45,14 @@ _GIL_TURN_SECONDS = 0.0005
 
 
 class Daemon:
-    """One daemon, whose `files` must be claimed already."""
+    """One daemon, whose `files` must be claimed already. A successor has an `inheritance`."""
 
-    def __init__(self, settings: DaemonSettings, files: RuntimeFiles) -> None:
+    def __init__(
+        self, settings: DaemonSettings, files: RuntimeFiles, inheritance: Handover | None = None
+    ) -> None:
+        self._inheritance = inheritance
+        self._handover: Handover | None = None  # for its own successor
+        self._lull = Lull()
         self._settings = settings
         self._files = files
         self._state = "loading"
@@ -53,9 +63,23 @@ class Daemon:
         self._hangup = asyncio.Event()
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        environment = dict(os.environ)  # before Ray changes it
+        try:
+            self._run_with_engines(on_ready)
+        except Exception as error:
+            if self._inheritance and self._state == "loading":
+                logger.error("The restart has failed. %s", error)
+                self._inheritance.fall_back(error, environment)
+            raise
+        else:
+            if self._handover and not self._stop.is_set():
+                self._handover.execute(environment)
+        finally:
+            self._files.release()
+
+    def _run_with_engines(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
         with contextlib.ExitStack() as stack:
-            stack.callback(self._files.release)
             replicas = None
             if (size := settings.data_parallel_size) > 1:
                 replicas = stack.enter_context(replicas_on_ray(settings.engine, size))
@@ -84,14 +108,19 @@ class Daemon:
     async def _run(self, on_ready: Callable[[], None]) -> None:
         settings = self._settings
         request_logger.disabled = not settings.log_requests
-        listener = listen(settings.host, settings.port) if settings.http else None
+        inheritance = self._inheritance
+        listener = self._listener = self._open_listener()
         self._url = url_of(listener) if listener else None
-        http = HttpServer(settings.uvicorn_log_level)
-        await http.start(listener)
-        calls = Calls(self._measure_status, self._storage.batches)
-        gateway = Gateway(self._files.endpoint, calls.handle)
+        http = HttpServer(settings.uvicorn_log_level, self._lull)
+        # A successor leaves connections in the listener's queue until it knows that it will live.
+        await http.start(listener.dup() if listener and not inheritance else None)
+        calls = Calls(self._measure_status, self._storage.batches, self._lull)
+        gateway = Gateway(self._files.endpoint, calls.handle, self._lull)
         record = Record(PROTOCOL_VERSION, __version__, self._model_name, settings.shutdown_timeout)
-        self._files.publish(record)
+        record.run = uuid.uuid4().hex
+        record.answers = settings.digest_answers()
+        if not inheritance:
+            self._files.publish(record)
 
         loading = asyncio.create_task(self._engines.start())
         await _until_first(asyncio.shield(loading), self._stop.wait())
@@ -116,20 +145,67 @@ class Daemon:
             self._storage,
             settings.allow_runtime_lora_updating,
         )
+        await self._add_inherited_adapters()
         await self._storage.start(api)
         http.serve(app)
+        greeting = Greeting(settings.words, settings.address)
+        restarts = Restarts(greeting, self._lull, lambda: http.is_quiet() and gateway.is_quiet())
         try:
+            await restarts.listen(self._files.restart_socket)
             self._announce()
+            if inheritance:
+                self._files.publish(record)
+                await http.start(listener.dup() if listener else None)
+                await http.take_over(inheritance.connections)
+                inheritance.report_success()
             on_ready()
-            await self._serve_until_stopped(lone.gave_up if lone else asyncio.Event())
+            gave_up = lone.gave_up if lone else asyncio.Event()
+            await _until_first(self._stop.wait(), gave_up.wait(), asyncio.shield(restarts.due))
+            restarts.close()
+            if not restarts.due.cancelled():
+                await self._hand_over(*restarts.due.result(), http)
+            elif not gave_up.is_set():
+                await self._drain()
         finally:
             crash = lone.failure if lone and lone.gave_up.is_set() else None
             await self._engines.close()
+            if listener and not self._handover and self._state != "loading":
+                listener.close()
             grace = 0 if self._hurry.is_set() else _LAST_REPLIES_SECONDS
             await asyncio.gather(http.stop(grace), gateway.close(grace))
         if crash:
             raise EngineDeadError(*crash.args)
-        logger.info("Stopped.")
+        if not self._handover:
+            logger.info("Stopped.")
+
+    def _open_listener(self) -> socket.socket | None:
+        if not self._inheritance:
+            settings = self._settings
+            return listen(settings.host, settings.port) if settings.http else None
+        inherited = self._inheritance.listener
+        return None if inherited is None else socket.socket(fileno=inherited)
+
+    async def _add_inherited_adapters(self) -> None:
+        adapters = self._inheritance.adapters if self._inheritance else {}
+        for name, (source, base) in adapters.items():
+            try:
+                await self._engines.add_adapter(name, source, base)
+            except CamshaftError as error:
+                logger.warning("The adapter %r is no longer served. %s", name, error)
+
+    async def _hand_over(self, order: Order, command: int, http: HttpServer) -> None:
+        self._files.retract()
+        self._handover = Handover(
+            order.program,
+            fallback=Program.this_one(self._settings.words),
+            is_detached=self._settings.is_detached,
+            lock=self._files.lock_fd,
+            command=command,
+            listener=self._listener.fileno() if self._listener else None,
+            connections=await http.hand_over(),
+            adapters=self._engines.added_adapters,
+        )
+        await self._storage.batches.stop()
 
     def _announce(self) -> None:
         gc.freeze()  # a full collection of all imported objects would stall the streams
@@ -143,10 +219,7 @@ class Daemon:
         if self._url and not self._settings.api_keys and not is_loopback(self._settings.host):
             logger.warning("Anybody who can reach this port can use it. Consider --api-key.")
 
-    async def _serve_until_stopped(self, gave_up: asyncio.Event) -> None:
-        await _until_first(self._stop.wait(), gave_up.wait())
-        if gave_up.is_set():
-            return
+    async def _drain(self) -> None:
         self._state = "draining"
         seconds = self._settings.shutdown_timeout
         logger.info("Draining for up to %g s. Another signal stops at once.", seconds)

@@ -1,8 +1,11 @@
 """How a daemon serves, as opposed to how its engine runs."""
 
-from msgspec import Struct
+import hashlib
 
-from camshaft.config import EngineConfig
+from msgspec import Struct, json
+from msgspec.structs import fields
+
+from camshaft.config import EngineConfig, effect_of
 from camshaft.frontend.apis.keys import Allowance
 from camshaft.frontend.service.hosting import Hosting
 
@@ -33,3 +36,19 @@ class DaemonSettings(Struct, kw_only=True):
     uvicorn_log_level: str
     allow_runtime_lora_updating: bool = False
     empty_key_variable: str | None = None  # an environment variable that should have held a key
+    words: list[str] = []  # what follows `camshaft serve` for these settings
+    is_detached: bool = False
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        return (self.host, self.port) if self.http else None
+
+    def digest_answers(self) -> str:
+        """Digest the models' names, and every setting of theirs that changes more than timing."""
+        counted = [each.name for each in fields(EngineConfig) if effect_of(each) != "timing"]
+        models = [(self.served_model_names, self.engine)]
+        models += (
+            [(each.names, each.config) for each in self.hosting.models] if self.hosting else []
+        )
+        values = [(names, [getattr(config, name) for name in counted]) for names, config in models]
+        return hashlib.sha256(json.encode(values)).hexdigest()

@@ -15,7 +15,7 @@ from camshaft.config import EngineConfig
 from camshaft.errors import CamshaftError, ConfigError, EngineDeadError, ModelError
 from camshaft.frontend.engine.loader import Loader
 from camshaft.frontend.engine.local_engine import RETRY_SECONDS, LocalEngine, Sharing
-from camshaft.frontend.engine.metrics import Metrics, export_all, fill_in_totals
+from camshaft.frontend.engine.metrics import Metrics, Refusals, export_all, fill_in_totals
 from camshaft.frontend.engine.replicas.cluster import Cluster, Replicas
 from camshaft.frontend.engine.sharing.footprint import default_budget
 from camshaft.frontend.model.catalog import Card, Entry, canonical_name, list_entries
@@ -23,7 +23,7 @@ from camshaft.frontend.service.feeder import Feeder, window_size
 from camshaft.frontend.service.hosting import DEFAULT_KEEP_ALIVE, Hosting, NamedModel
 from camshaft.frontend.service.interface import ModelTask, Urgency
 from camshaft.frontend.service.slow_work import SlowWork
-from camshaft.frontend.service.status import ModelStatus, Status
+from camshaft.frontend.service.status import BatchStatus, ModelStatus, Status
 from camshaft.frontend.service.threads import in_background
 from camshaft.protocol.messages import Adapter
 
@@ -84,6 +84,8 @@ class Engines:
         self.hosting = hosting
         self.config = config  # with `hosting`, the settings that all models begin from
         self.slow_work = SlowWork(config)
+        self.refusals = Refusals()
+        self.added_adapters: dict[str, tuple[str, str]] = {}  # the source and base, by name
         lone = [NamedModel(config, list(served_names) or [config.model])]
         self.models = [self._serve(each) for each in (hosting.models if hosting else lone)]
         configs = [each.named.config for each in self.models] or [config]
@@ -176,6 +178,7 @@ class Engines:
         for other in self.models:
             if other is not model and other.engine and name in other.engine.adapters.named:
                 other.engine.adapters.remove(name)
+        self.added_adapters[name] = source, model.name
         self._adapter_added.set()
         self._adapter_added.clear()
 
@@ -183,6 +186,7 @@ class Engines:
         """Returns whether there was one. Live requests and batches keep it."""
         if engine := (found := self.choose(name)) and found.adapter and found.model.engine:
             engine.adapters.remove(name)
+            self.added_adapters.pop(name, None)
         return bool(engine)
 
     def choose_again(self, name: str, digest: bytes) -> Choice | None:
@@ -251,7 +255,7 @@ class Engines:
         has_none = problems and all(problems) and not self.uses_catalog
         return problems[0] if has_none else self._stopped_by
 
-    async def export_metrics(self) -> bytes:
+    async def export_metrics(self, batches: Sequence[BatchStatus] = ()) -> bytes:
         opened = [(each.metrics, each.engine) for each in self.models if each.engine]
         loads = await asyncio.gather(*(engine.measure_load() for _, engine in opened))
         for (metrics, engine), load in zip(opened, loads, strict=True):
@@ -259,7 +263,7 @@ class Engines:
             is_up = not engine.health_problem()
             metrics.update(load, is_up, supervisor.is_up, supervisor.restarts, supervisor.loads)
             metrics.replicas.latest = self.cluster.describe_replicas() if self.cluster else []
-        return export_all([metrics for metrics, _ in opened])
+        return export_all([metrics for metrics, _ in opened], self.refusals, batches)
 
     async def fill_in(self, status: Status) -> None:
         """Add the figures that `camshaft status`, `ps` and `top` show."""
@@ -298,9 +302,7 @@ class Engines:
         return [engine for loader in self._loaders.values() for engine in loader.residents]
 
     def _serve(self, named: NamedModel, entry: Entry | None = None) -> ServedModel:
-        metrics = Metrics(named.names[0], named.config.bulk_priority)
-        metrics.name_in_log = named.names[0] if self.hosting else ""
-        return ServedModel(named, metrics, entry)
+        return ServedModel(named, Metrics(named.names[0], named.config.bulk_priority), entry)
 
     def _index_names(self) -> None:
         pairs = [(name, model) for model in self.models for name in model.named.names]

@@ -21,7 +21,7 @@ from camshaft.frontend.outputs import (
     merge_delta,
 )
 from camshaft.frontend.requests.prompts import TokenPrompt
-from camshaft.frontend.service.interface import Job, Pooled
+from camshaft.frontend.service.interface import Job, Pooled, PoolingJob
 from camshaft.frontend.service.result_stream import ResultStream
 from camshaft.frontend.text.answers.reader import ThoughtParser
 from camshaft.frontend.text.answers.syntaxes import THOUGHT_SYNTAXES
@@ -36,11 +36,13 @@ from camshaft.protocol.messages import AddRequest, Output, RequestStats, Task, T
 
 request_logger = logging.getLogger("camshaft.requests")
 
+_MAX_NAME_IN_LOG = 300
+
 
 class Observer:
     """Hears what happens to requests. This base class ignores it all, and `Metrics` counts it."""
 
-    name_in_log = ""  # the model's, where a daemon has several
+    model_name = ""
 
     def on_admitted(self, job: Job, prompt_tokens: int, stats: RequestStats) -> None:
         """Note a request's start. The other methods are called for each of its sequences."""
@@ -268,13 +270,13 @@ class LiveGeneration(LiveRequest["Choice"]):
             self.metrics.total_seconds = seconds
             log_request(
                 job.log_id or job.request_id,
-                job.priority,
+                job,
                 ",".join(sorted(set(self._outcomes))),
                 prompt_tokens=len(self.prompt.token_ids),
                 cached_tokens=self.cached_tokens,
                 output_tokens=self._output_tokens,
                 metrics=self.metrics,
-                model=self._observer.name_in_log,
+                model=self._observer.model_name,
             )
 
     def _deliver(self, choices: list[CompletionOutput]) -> None:
@@ -371,7 +373,7 @@ class Choice(LiveSequence):
 
 def log_request(
     request_id: str,
-    priority: int,
+    job: Job | PoolingJob,
     outcome: str,
     *,
     prompt_tokens: int,
@@ -385,9 +387,9 @@ def log_request(
         return
     request_logger.info(
         "request id=%s priority=%d outcome=%s prompt_tokens=%d cached_tokens=%d output_tokens=%d "
-        "queue_seconds=%s first_token_seconds=%s total_seconds=%s preemptions=%d%s",
-        json.dumps(request_id),  # clients choose it, so it must not be able to forge a line
-        priority,
+        "queue_seconds=%s first_token_seconds=%s total_seconds=%s preemptions=%d %s",
+        _quoted(request_id),
+        job.priority,
         outcome,
         prompt_tokens,
         cached_tokens,
@@ -396,8 +398,18 @@ def log_request(
         _seconds(metrics.first_token_seconds),
         _seconds(metrics.total_seconds),
         metrics.preemptions,
-        model and f" model={json.dumps(model)}",
+        name_in_log(model=model, tenant=job.tenant.name, line=job.batch_line),
     )
+
+
+def name_in_log(**names: str | None) -> str:
+    """Write `key="value"` for each name that is known."""
+    return " ".join(f"{key}={_quoted(name)}" for key, name in names.items() if name)
+
+
+def _quoted(text: str) -> str:
+    """Clients choose many of the names, which must not be able to forge a line, or fill the log."""
+    return json.dumps(text[:_MAX_NAME_IN_LOG])
 
 
 def _seconds(value: float | None) -> str:

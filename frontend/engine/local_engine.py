@@ -93,6 +93,7 @@ class LocalEngine:
         self.config = config
         self.name = sharing.name if sharing else config.model
         self.observer = observer
+        observer.model_name = observer.model_name or self.name
         self.footprint = Footprint()
         self.failure: CamshaftError | None = None  # why it takes no more requests
         self.gave_up = asyncio.Event()  # set when a lone engine's supervisor stops restarting it

@@ -3,15 +3,16 @@
 import time
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from camshaft.frontend.engine.live_requests import Observer
+from camshaft.frontend.engine.live_requests import Observer, name_in_log, request_logger
 from camshaft.frontend.service.interface import Job
 from camshaft.frontend.service.status import (
+    BatchStatus,
     Latency,
     PriorityStatus,
     ReplicaStatus,
@@ -63,7 +64,7 @@ class Metrics(Observer):
     def __init__(self, model_name: str, bulk_priority: int) -> None:
         self._bulk_priority = bulk_priority
         self._labels_used = Tally[bool]()  # by whether the priority is bulk
-        self._model = model_name
+        self.model_name = model_name
         self.registry = CollectorRegistry()
         self._series = {
             name: self._family(f"vllm:{name}", *how).labels(model_name)
@@ -123,9 +124,9 @@ class Metrics(Observer):
 
     def on_ended(self, job: Job, outcome: str, seconds: float) -> None:
         level = self._level(job.priority)
-        self._outcomes.labels(self._model, level.label, outcome).inc()
+        self._outcomes.labels(self.model_name, level.label, outcome).inc()
         if outcome in _FINISH_REASONS:
-            self._successes.labels(self._model, outcome).inc()
+            self._successes.labels(self.model_name, outcome).inc()
             self._time("e2e_request_latency_seconds", seconds, level)
 
     def update(self, load: Load, is_up: bool, is_loaded: bool, restarts: int, loads: int) -> None:
@@ -157,7 +158,7 @@ class Metrics(Observer):
                 preemptions=level.totals["num_preemptions"],
                 first_token=level.recent_latency("time_to_first_token_seconds"),
                 inter_token=level.recent_latency("inter_token_latency_seconds"),
-                model=self._model,
+                model=self.model_name,
             )
             for level in sorted(self._levels.values(), key=_Level.order)
         ]
@@ -179,7 +180,9 @@ class Metrics(Observer):
             else:
                 label = "other"
         if label not in self._levels:
-            series = {n: family.labels(self._model, label) for n, family in self._families.items()}
+            series = {
+                n: family.labels(self.model_name, label) for n, family in self._families.items()
+            }
             self._levels[label] = _Level(label, series)
         return self._levels[label]
 
@@ -202,13 +205,48 @@ class Metrics(Observer):
         level.recent[name].append((time.monotonic(), seconds))
 
 
-def export_all(models: list[Metrics]) -> bytes:
+class Refusals:
+    """Logs and counts the requests that never reached a model, or that it turned away."""
+
+    def __init__(self) -> None:
+        self._counts = Tally[tuple[str, int]]()
+
+    def note(self, status: int, error: BaseException, model: str, **names: str | None) -> None:
+        """The error's message may quote a prompt, so the log gets only the field that it blames."""
+        self._counts[model, status] += 1
+        named = name_in_log(param=getattr(error, "param", None), model=model, **names)
+        request_logger.info("refused status=%d %s", status, named)
+
+    def collect(self) -> Iterator[Metric]:
+        text = "Requests answered with an error, by HTTP status."
+        labels = ["model_name", "status"]
+        family = CounterMetricFamily("camshaft:requests_refused", text, labels=labels)
+        for (model, status), count in self._counts.items():
+            family.add_metric([model, str(status)], count)
+        yield family
+
+
+def _collect_batches(batches: Sequence[BatchStatus]) -> Iterator[Metric]:
+    text = "Lines of each unfinished batch."
+    lines = GaugeMetricFamily("camshaft:batch_lines", text, labels=["batch", "kind"])
+    text = "The time that a running batch is expected to need."
+    left = GaugeMetricFamily("camshaft:batch_seconds_left", text, labels=["batch"])
+    for batch in batches:
+        for kind in ("total", "completed", "failed", "cut_short"):
+            lines.add_metric([batch.id, kind], getattr(batch, kind))
+        if batch.seconds_left is not None:
+            left.add_metric([batch.id], batch.seconds_left)
+    yield from (lines, left)
+
+
+def export_all(models: list[Metrics], refusals: Refusals, batches: Sequence[BatchStatus]) -> bytes:
     """Write each family of series once, with the samples of all models."""
     families: dict[str, Metric] = {}
     for family in (family for model in models for family in model.registry.collect()):
         if (first := families.setdefault(family.name, family)) is not family:
             first.samples += family.samples
-    return generate_latest(_Collected(families.values()))
+    shared = *refusals.collect(), *_collect_batches(batches)
+    return generate_latest(_Collected([*families.values(), *shared]))
 
 
 def fill_in_totals(status: Status, models: list[Metrics]) -> None:

@@ -76,13 +76,13 @@ class PoolingJobRunner:
             metrics.total_seconds = time.monotonic() - began
             log_request(
                 job.id,
-                job.priority,
+                job,
                 outcome,
                 prompt_tokens=sum(len(each.token_ids) for each in results),
                 cached_tokens=sum(each.cached_tokens for each in results),
                 output_tokens=0,
                 metrics=metrics,
-                model=observer.name_in_log,
+                model=observer.model_name,
             )
 
 

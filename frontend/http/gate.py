@@ -6,7 +6,7 @@ import re
 import reprlib
 import uuid
 from collections.abc import Container, Iterable, Mapping
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -16,8 +16,10 @@ from camshaft.errors import InvalidRequestError
 from camshaft.frontend.apis.api import Caller, check_request_id
 from camshaft.frontend.apis.errors import StatusError
 from camshaft.frontend.apis.keys import Allowance
+from camshaft.frontend.http.connection import HEAD_TOO_LARGE
+from camshaft.frontend.http.page import is_for_page
 from camshaft.frontend.http.responses import error_response
-from camshaft.frontend.http.server import HEAD_TOO_LARGE, MONITORING_PATHS
+from camshaft.frontend.http.server import MONITORING_PATHS
 from camshaft.frontend.requests import checks
 
 
@@ -28,7 +30,7 @@ class OriginGuard(CORSMiddleware):
     alone protect nothing: the request itself must be refused. Other clients send no `Origin`.
     """
 
-    def __init__(self, app: ASGIApp, allowed_origins: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed_origins: Iterable[str], needs_keys: bool) -> None:
         super().__init__(
             app,
             allow_methods=["*"],
@@ -36,13 +38,15 @@ class OriginGuard(CORSMiddleware):
             expose_headers=["X-Request-Id", "Retry-After"],
         )
         self._allowed = set(allowed_origins)
+        self._needs_keys = needs_keys
 
     def is_allowed_origin(self, origin: str) -> bool:
         return "*" in self._allowed or origin.lower() in self._allowed or _is_loopback(origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for origin in Headers(scope=scope).getlist("origin"):
-            if not self.is_allowed_origin(origin):
+        headers = Headers(scope=scope)
+        for origin in headers.getlist("origin"):
+            if not (self.is_allowed_origin(origin) or self._is_own(origin, headers.get("host"))):
                 problem = (
                     f"Requests from the origin {reprlib.repr(origin)} are not allowed. To allow "
                     "them, start the server with --allowed-origins."
@@ -50,6 +54,18 @@ class OriginGuard(CORSMiddleware):
                 refusal = error_response(StatusError(problem, status=403), scope)
                 return await refusal(scope, receive, send)
         return await super().__call__(scope, receive, send)
+
+    def _is_own(self, origin: str, host: str | None) -> bool:
+        """Whether it is this server's own page.
+
+        Any site can make its name resolve to this server, so a name counts only if a key is needed.
+        """
+        if not host or origin not in (f"http://{host}", f"https://{host}"):
+            return False
+        try:
+            return self._needs_keys or bool(ipaddress.ip_address(urlsplit(origin).hostname or ""))
+        except ValueError:
+            return False
 
 
 def _is_loopback(origin: str) -> bool:
@@ -81,13 +97,15 @@ class Gate:
             if scope.get("state", {}).get("is_head_too_large"):
                 raise InvalidRequestError(HEAD_TOO_LARGE)
             allowance = Allowance()
-            if self._keys and scope["path"] not in MONITORING_PATHS:
+            if self._keys and scope["path"] not in MONITORING_PATHS and not is_for_page(scope):
                 allowance = self._check_key(headers)
             given_id = headers.get("x-request-id")
             request_id = check_request_id("X-Request-Id", given_id or uuid.uuid4().hex)
             caller = Caller(request_id, _read_priority(headers), allowance, tier, bool(given_id))
         except InvalidRequestError as error:
             return await error_response(error, scope)(scope, receive, send)
+        caller.batch_line = unquote(headers.get("x-batch-line", ""))
+        caller.admit = scope.get("state", {}).get("admit")
         scope["caller"] = caller
 
         async def send_with_id(message: Message) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from camshaft.errors import CamshaftError, ModelError
@@ -50,7 +50,6 @@ class OllamaRoutes:
             "/api/pull": self._pull,
         }
         self.routes = [
-            Route("/", _say_running),
             json_route("GET", "/api/version", _version),
             json_route("GET", "/api/tags", self._list),
             json_route("GET", "/api/ps", self._list_loaded),
@@ -77,7 +76,7 @@ class OllamaRoutes:
             prepared = await self._api.prepare_decoded(request, caller)
             response = GenerationResponse(await self._api.start(prepared, caller))
         else:
-            response = json_response(await self._api.pool_decoded(request))
+            response = json_response(await self._api.pool_decoded(request, caller))
         # The operator has said how long named models stay.
         if self._engines.uses_catalog and may_manage(caller):
             self._engines.set_keep_alive(model, keep_alive)
@@ -168,10 +167,6 @@ def _is_on_the_hub(name: str) -> bool:
     """A name such as `models/x` could be a relative path too, which no request may open."""
     match = _HUB_NAME.fullmatch(name)
     return bool(match and not Path(name).exists() and not Path(match[1]).exists())
-
-
-async def _say_running(request: Request) -> Response:
-    return PlainTextResponse("Camshaft is running")
 
 
 async def _version(request: Request) -> Json:

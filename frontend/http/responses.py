@@ -39,6 +39,7 @@ def json_route(methods: str, path: str, answer: Callable[[Request], Awaitable[ob
 
 def error_response(error: Exception, scope: Scope) -> Response:
     status, body = describe_error(error, scope["path"])
+    scope["refusal"] = status, error  # for the log: see `build_http_app`
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status == 503:
         headers["Retry-After"] = str(getattr(error, "retry_after", 1))

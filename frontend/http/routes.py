@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from camshaft import __version__
 from camshaft.errors import CamshaftError, EngineDeadError, ModelError
@@ -23,6 +23,7 @@ from camshaft.frontend.apis.neutral import fields
 from camshaft.frontend.apis.responses.reply import ResponseReply
 from camshaft.frontend.http.gate import Gate, OriginGuard
 from camshaft.frontend.http.ollama_routes import OllamaRoutes, may_manage
+from camshaft.frontend.http.page import page_routes
 from camshaft.frontend.http.response_routes import ResponseRoutes
 from camshaft.frontend.http.responses import (
     GenerationResponse,
@@ -30,6 +31,7 @@ from camshaft.frontend.http.responses import (
     json_route,
     unless_disconnected,
 )
+from camshaft.frontend.http.server import MONITORING_PATHS
 from camshaft.frontend.http.storage_routes import storage_routes
 from camshaft.frontend.storage import Storage
 
@@ -74,7 +76,8 @@ def build_http_app(
         return Response()
 
     async def metrics(request: Request) -> Response:
-        return Response(await api.engines.export_metrics(), media_type=CONTENT_TYPE_LATEST)
+        batches = storage.batches.unfinished() if storage else ()
+        return Response(await api.engines.export_metrics(batches), media_type=CONTENT_TYPE_LATEST)
 
     async def version(request: Request) -> object:
         return {"version": __version__}
@@ -123,6 +126,7 @@ def build_http_app(
         *(storage_routes(storage, read_body) if storage else ()),
         *responses.routes,
         *ollama_routes,
+        *page_routes(api, storage),
         *adapter_routes,
         json_route("GET", "/v1/models", models),
         json_route("GET", "/v1/models/{name:path}", models),
@@ -132,7 +136,15 @@ def build_http_app(
     ]
     errors = CamshaftError, HTTPException, ClientDisconnect, Exception
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _on_error))
-    return OriginGuard(Gate(app, api_keys, api.tiers), allowed_origins)
+    guarded = OriginGuard(Gate(app, api_keys, api.tiers), allowed_origins, bool(api_keys))
+
+    async def noting_refusals(scope: Scope, receive: Receive, send: Send) -> None:
+        await guarded(scope, receive, send)
+        if "refusal" in scope and scope["path"] not in MONITORING_PATHS:
+            status, error = scope.pop("refusal")
+            api.note_refusal(status, error, scope["path"], scope.get("caller") or Caller(""))
+
+    return noting_refusals
 
 
 async def _read_body(max_bytes: int, request: Request) -> bytes:

@@ -53,6 +53,12 @@ def storage_routes(
         page = Page.read(request.query_params, 20, _MOST_BATCHES_IN_PAGE)
         return await batches.list(_owner(request), page)
 
+    async def batch_results(request: Request) -> Response:
+        await _by_id(batches.retrieve, request)  # while a 404 can still be sent
+        records = batches.export(_owner(request), request.path_params["id"])
+        headers = {"X-Content-Type-Options": "nosniff"}
+        return StreamingResponse(records, 200, headers, "application/x-ndjson")
+
     return [
         json_route("POST", "/v1/files", partial(_receive_upload, files)),
         json_route("GET", "/v1/files", list_files),
@@ -61,6 +67,7 @@ def storage_routes(
         json_route("POST", "/v1/batches", create_batch),
         json_route("GET", "/v1/batches", list_batches),
         json_route("GET", "/v1/batches/{id}", partial(_by_id, batches.retrieve)),
+        Route("/v1/batches/{id}/results", batch_results),
         json_route("POST", "/v1/batches/{id}/cancel", partial(_by_id, batches.cancel)),
     ]
 

@@ -4,12 +4,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_SECONDS_BETWEEN_LINES = 10.0
+
 
 @contextmanager
 def progress_bar(
-    total: int | None, enabled: bool, done: int = 0, label: str = "Generating"
+    total: int | None,
+    enabled: bool,
+    done: int = 0,
+    label: str = "Generating",
+    reports_to_files: bool = False,
 ) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each finished request's number of tokens."""
+    """Yield a function to call with each finished request's number of tokens.
+
+    Without a terminal there is no bar, and with `reports_to_files` a line now and then.
+    """
     if not enabled:
         yield lambda tokens: None
         return
@@ -28,13 +37,19 @@ def progress_bar(
         disable=not (terminal.is_terminal or terminal.is_jupyter),
     )
     task = bar.add_task("", total=total, completed=done, rate=0)
-    started = time.monotonic()
+    started = reported = time.monotonic()
     generated = 0
 
     def advance(tokens: int) -> None:
-        nonlocal generated
+        nonlocal generated, done, reported
         generated += tokens
-        bar.update(task, advance=1, rate=generated / (time.monotonic() - started))
+        done += 1
+        now = time.monotonic()
+        rate = generated / (now - started)
+        bar.update(task, completed=done, rate=rate)
+        if reports_to_files and bar.disable and now - reported >= _SECONDS_BETWEEN_LINES:
+            reported = now
+            terminal.out(f"Done: {done} of {total or '?'}, at {rate:.0f} tok/s.")
 
     with bar:
         yield advance

@@ -37,9 +37,12 @@ _PADDING = 1.1
 
 
 def open_adapter(source: str, config: EngineConfig, revision: str | None = None) -> ModelFiles:
-    files = ModelFiles(
-        source, revision, None, config.download_dir, config.hf_token, [ADAPTER_CONFIG]
-    )
+    try:
+        files = ModelFiles(
+            source, revision, None, config.download_dir, config.hf_token, [ADAPTER_CONFIG]
+        )
+    except OSError as error:
+        raise ModelError(f"The adapter {source[:200]} can't be read: {error.strerror}.") from None
     if not files.has(ADAPTER_CONFIG):
         raise ModelError(f"{source} has no {ADAPTER_CONFIG}. Give a folder that peft has saved.")
     return files

@@ -1,9 +1,13 @@
-"""A client's socket to a daemon. It never reconnects, so nothing stale can reach a successor."""
+"""A client's socket to a daemon.
+
+It follows the daemon through `camshaft restart`, if that changes no answer. Otherwise it never
+reconnects, so nothing stale can reach another daemon.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -19,7 +23,7 @@ from camshaft.errors import (
     rebuild_error,
 )
 from camshaft.frontend.remote import protocol
-from camshaft.frontend.remote.runtime import RuntimeFiles
+from camshaft.frontend.remote.runtime import Record, RuntimeFiles
 from camshaft.frontend.service.sockets import new_context, receive_each, send_now
 from camshaft.protocol.messages import PROTOCOL_VERSION
 
@@ -31,11 +35,17 @@ _SILENCE_MS = 30_000  # after this, a daemon that is frozen counts as dead
 
 
 class Connection:
-    def __init__(self, files: RuntimeFiles) -> None:
+    def __init__(self, files: RuntimeFiles, record: Record) -> None:
         self._files = files  # the endpoint is valid only while this lives
+        self._pid = files.holder()
+        self._record = record
         self._failure: EngineDeadError | None = None
         self._calls = count(1)
         self._listeners: dict[int, Listener] = {}
+        self._unanswered: dict[int, list[bytes]] = {}  # what was sent for calls with no reply yet
+        self._connect()
+
+    def _connect(self) -> None:
         self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
@@ -43,36 +53,33 @@ class Connection:
         self._socket.setsockopt(zmq.HEARTBEAT_IVL, _HEARTBEAT_MS)
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, _SILENCE_MS)
         monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._socket.connect(files.endpoint)
+        self._socket.connect(self._files.endpoint)
         self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._watch(monitor))
 
     @classmethod
     async def open(cls, files: RuntimeFiles) -> Self:
-        while True:
-            if files.holder() is None:
-                raise files.not_running()
-            if record := files.record():
-                break
-            await asyncio.sleep(0.02)  # it has only just taken the lock
+        if not (record := await _wait_for_record(files)):
+            raise files.not_running()
         if record.protocol_version != PROTOCOL_VERSION:
             raise DaemonError(
                 f"The daemon runs Camshaft {record.version}, which speaks protocol "
                 f"{record.protocol_version}, but this program speaks {PROTOCOL_VERSION}. Stop the "
                 "daemon, and start it from the same installation."
             )
-        return cls(files)
+        return cls(files, record)
 
     def begin(self, kind: Callable[..., protocol.Call], *fields: Any, listener: Listener) -> int:
         """Start a call. Its replies and errors go to `listener` until `end`."""
         if self._failure:
             raise type(self._failure)(*self._failure.args)
         call = next(self._calls)
-        self.send(kind(call, *fields))
+        self._unanswered[call] = [self.send(kind(call, *fields))]
         self._listeners[call] = listener
         return call
 
     def end(self, call: int) -> None:
         self._listeners.pop(call, None)
+        self._unanswered.pop(call, None)
 
     async def ask(
         self, kind: Callable[..., protocol.Call], *fields: Any, answer: type[Reply]
@@ -92,7 +99,7 @@ class Connection:
         assert isinstance(reply, answer)
         return reply
 
-    def send(self, message: protocol.ToDaemon) -> None:
+    def send(self, message: protocol.ToDaemon) -> bytes:
         try:
             data = msgspec.msgpack.encode(message, enc_hook=_as_plain_data)
         except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:
@@ -100,7 +107,13 @@ class Connection:
         if len(data) > protocol.MAX_MESSAGE_BYTES:  # the daemon would hang up without a word
             limit = protocol.MAX_MESSAGE_BYTES
             raise InvalidRequestError(f"The request takes {len(data)} bytes; the limit is {limit}.")
-        with contextlib.suppress(zmq.ZMQError):  # the daemon is gone, and `_watch` will say so
+        if message.call in self._unanswered:
+            self._unanswered[message.call].append(data)
+        self._send_encoded(data)
+        return data
+
+    def _send_encoded(self, data: bytes) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # the daemon is gone, which `_watch` will see
             send_now(self._socket, data)
 
     def close(self, cause: EngineDeadError | None = None) -> None:
@@ -119,6 +132,7 @@ class Connection:
             async for frames in receive_each(self._socket):
                 reply = decoder.decode(frames[0])
                 listener = self._listeners.get(reply.call)
+                self._unanswered.pop(reply.call, None)
                 if listener and isinstance(reply, protocol.Failure):
                     error = rebuild_error(reply.error_class, reply.message, reply.param)
                     if isinstance(error, OverloadedError) and reply.retry_after:
@@ -134,8 +148,32 @@ class Connection:
         while await self._socket.poll(0):  # noqa: ASYNC110  (lets `_read` take the last replies)
             await asyncio.sleep(0)
         await asyncio.sleep(0)
-        problem = f"The daemon {self._files.name!r} has gone away."
-        self.close(DaemonError(f"{problem} See `camshaft logs`, and connect again once it runs."))
+        before = self._record
+        now = await _wait_for_record(self._files)
+        if not now or now.run == before.run or self._files.holder() != self._pid:
+            problem = "has gone away. See `camshaft logs`, and connect again once it runs."
+        elif (now.protocol_version, now.answers) != (before.protocol_version, before.answers):
+            problem = "has restarted with another model, version or settings. Connect again."
+        elif self._listeners.keys() - self._unanswered.keys():
+            problem = "has restarted in the middle of a reply. Connect again."
+        else:
+            self._record = now
+            self._tasks[0].cancel()
+            self._context.destroy(linger=0)
+            self._connect()
+            for data in chain.from_iterable(self._unanswered.values()):
+                self._send_encoded(data)
+            return
+        self.close(DaemonError(f"The daemon {self._files.name!r} {problem}"))
+
+
+async def _wait_for_record(files: RuntimeFiles) -> Record | None:
+    """A daemon that has only just taken the lock, or that is restarting, has none for a while."""
+    while files.holder() is not None:
+        if record := files.record():
+            return record
+        await asyncio.sleep(0.02)
+    return None
 
 
 def _as_plain_data(value: Any) -> Any:

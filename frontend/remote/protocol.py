@@ -94,6 +94,7 @@ class AskApi(Numbered):
     route: str
     body: bytes  # JSON
     default_priority: Priority
+    name: str = ""  # for the log
 
 
 class AbortCall(Numbered):

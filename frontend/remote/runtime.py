@@ -24,6 +24,8 @@ class Record(msgspec.Struct):
     version: str
     model: str
     shutdown_timeout: float
+    run: str = ""  # it changes at each `camshaft restart`, which keeps the pid
+    answers: str = ""  # a digest of the models and settings that decide an answer
 
 
 class RuntimeFiles:
@@ -41,6 +43,7 @@ class RuntimeFiles:
         weakref.finalize(self, os.close, self._folder_fd)
         # The path goes through the folder's descriptor, because it may be only 107 bytes long.
         self.endpoint = f"ipc:///proc/self/fd/{self._folder_fd}/{self._socket.name}"
+        self.restart_socket = Path(f"/proc/self/fd/{self._folder_fd}/{name}.restart")
 
     @classmethod
     def find_all(cls) -> list["RuntimeFiles"]:
@@ -48,31 +51,38 @@ class RuntimeFiles:
         names = sorted(path.stem for path in _runtime_folder().glob("*.lock"))
         return [cls(name) for name in names if _NAME.fullmatch(name)]
 
-    def claim(self) -> None:
-        """Become the daemon of this name.
+    def claim(self, inherited_lock: int | None = None) -> None:
+        """Become the daemon of this name, or after a restart go on being it.
 
         From here on this process must not call `holder` or `record`, because closing any
         descriptor of the file would drop the lock.
         """
+        self.lock_fd = self._take_lock() if inherited_lock is None else inherited_lock
+        self.retract()
+        fcntl.flock(self._folder_fd, fcntl.LOCK_SH)  # tells systemd-tmpfiles to leave it alone
+
+    def _take_lock(self) -> int:
         while True:
-            self._lock_fd = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
             try:
-                fcntl.lockf(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 raise self.already_running() from None
-            if os.fstat(self._lock_fd).st_nlink:
-                break
-            os.close(self._lock_fd)  # its last holder has just removed it
-        os.ftruncate(self._lock_fd, 0)
-        fcntl.flock(self._folder_fd, fcntl.LOCK_SH)  # tells systemd-tmpfiles to leave it alone
+            if os.fstat(descriptor).st_nlink:
+                return descriptor
+            os.close(descriptor)  # its last holder has just removed it
 
     def publish(self, record: Record) -> None:
         """Tell clients that they may connect. The socket must be bound already."""
-        os.write(self._lock_fd, msgspec.json.encode(record))
+        os.pwrite(self.lock_fd, msgspec.json.encode(record), 0)
+
+    def retract(self) -> None:
+        """Tell clients to wait for the next record."""
+        os.ftruncate(self.lock_fd, 0)
 
     def release(self) -> None:
-        self._socket.unlink(missing_ok=True)
-        self._lock.unlink(missing_ok=True)
+        for path in (self._socket, self.restart_socket, self._lock):
+            path.unlink(missing_ok=True)
 
     def holder(self) -> int | None:
         """Ask the kernel for the daemon's pid, which is 0 if it is in another pid namespace."""

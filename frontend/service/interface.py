@@ -56,6 +56,7 @@ class Job(Struct):
     queue_timeout: float | None = None
     tenant: Tenant = Tenant()
     log_id: str | None = None  # the id that the client knows, where `request_id` is one of our own
+    batch_line: str = ""  # names a batch's line in the log
     markup: Markup = Markup()  # what its caller will look for in the answer
     # With a grammar, an answer that begins with one of these is a tool call, and is left free.
     call_openings: list[str] = []
@@ -88,7 +89,8 @@ class PoolingJob(Struct):
     add_special_tokens: bool = True
     max_total_tokens: int | None = None  # a limit on all inputs together
     first_index: int = 0  # where `inputs` begins in the caller's list, for error messages
-    lora_request: LoRARequest | None = None  # these three are as in `Job`
+    batch_line: str = ""  # these four are as in `Job`
+    lora_request: LoRARequest | None = None
     adapter: Adapter | None = None
     adapter_room: int = 0
 

@@ -71,6 +71,8 @@ class BatchStatus(Struct):
     failed: int
     seconds_left: float | None
     note: str | None  # why it waits, or why it failed
+    cut_short: int = 0  # of the completed lines, those whose answer ran into a limit on tokens
+    first_error: str | None = None
 
 
 class Status(Struct):

@@ -281,7 +281,7 @@ def test_with_no_kernel_that_compiles_plain_torch_serves(gpu, kind, recurrent, t
 
 def test_batch_invariant_is_refused_without_its_kernels(gpu, dense):
     gpu.on_kernel = lambda *_: refuse_to_compile(0, {})
-    with pytest.raises(ConfigError, match="batch_invariant needs the kernels for .*attend"):
+    with pytest.raises(ConfigError, match=r"batch_invariant needs the kernels for .*attend"):
         start(dense, batch_invariant=True)
 
 

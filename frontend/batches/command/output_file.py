@@ -19,7 +19,14 @@ from pathlib import Path
 import msgspec
 
 from camshaft.errors import ConfigError
-from camshaft.frontend.batches.lines import RECORD_FORMAT_VERSION, Line, Record, Result
+from camshaft.frontend.batches.lines import (
+    RECORD_FORMAT_VERSION,
+    Line,
+    Record,
+    Result,
+    is_cut_short,
+    read_error_message,
+)
 from camshaft.frontend.batches.work_file import WorkFile
 
 _RECORD_START = b'{"format_version":'
@@ -29,7 +36,7 @@ _RESULTS_BETWEEN_CLEAN_UPS = 1024
 class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
     def __init__(self, path: str) -> None:
         self._path = path
-        self.records = self.errors = 0
+        self.records = self.errors = self.cut_short = 0
         self.first_error: str | None = None
         self._waiting: set[int] = set()  # the indexes of this run's results in the work file
         is_new = not Path(path).exists()
@@ -54,8 +61,8 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
 
     def skip_done(self, lines: Iterator[Line]) -> None:
         """Advance `lines` past those that have a record, and drop a record that was cut short."""
-        for _, _, record in self._read(lines):
-            self._count(record.error)
+        for _, text, record in self._read(lines):
+            self._count(text, bool(record.error))
 
     def take_back_errors(self, lines: Iterator[Line]) -> None:
         """Truncate the file at its first error, and move the later answers to the work file."""
@@ -127,8 +134,7 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
         data = memoryview(result.record + b"\n")
         while data:
             data = data[os.write(self._fd, data) :]
-        error = msgspec.json.decode(result.record, type=Record).error if result.is_error else None
-        self._count(error)
+        self._count(result.record, result.is_error)
         if self.records % _RESULTS_BETWEEN_CLEAN_UPS == 0:
             self._work.drop_results(up_to=self.records - 1)
 
@@ -166,8 +172,9 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
             "Choose another output file, or remove this one."
         )
 
-    def _count(self, error: dict[str, str] | None) -> None:
+    def _count(self, record: bytes, is_error: bool) -> None:
         self.records += 1
-        if error:
+        self.cut_short += is_cut_short(record)
+        if is_error:
             self.errors += 1
-            self.first_error = self.first_error or error.get("message")
+            self.first_error = self.first_error or read_error_message(record)

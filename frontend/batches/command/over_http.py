@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 import time
+from urllib.parse import quote
 
 import httpx2
 import msgspec
@@ -47,7 +48,7 @@ class HttpDaemon:
 
     def __init__(self, url: str, api_key: str | None, priority: int) -> None:
         self._url = url
-        self._api_root = _api_root(url)
+        self._api_root = api_root(url)
         self._priority = priority
         self._tls = ssl.create_default_context()
         # Each line in flight has a client to itself. A shared client scans all its connections
@@ -74,7 +75,7 @@ class HttpDaemon:
             raise ConfigError(f"No daemon answers at {self._url}: {error}.") from None
         return max((model.max_num_seqs for model in models.data), default=1)
 
-    async def answer(self, route: str, data: bytes) -> tuple[int, bytes]:
+    async def answer(self, route: str, data: bytes, name: str = "") -> tuple[int, bytes]:
         try:
             check_batch_route(route)
         except InvalidRequestError as error:
@@ -83,17 +84,17 @@ class HttpDaemon:
         body = msgspec.json.decode(data) | {"stream": False, "store": False}
         if body.get("priority") is None and body.get("service_tier") in (None, "auto"):
             body["priority"] = self._priority
-        status, reply = await self._post(route, msgspec.json.encode(body))
+        status, reply = await self._post(route, msgspec.json.encode(body), name)
         if status in (429, 503) and "queue_timeout" not in body:
             raise OverloadedError
         return status, reply
 
-    async def _post(self, route: str, body: bytes) -> tuple[int, bytes]:
+    async def _post(self, route: str, body: bytes, name: str) -> tuple[int, bytes]:
         """Retries until the daemon itself answers, or `_RETRY_SECONDS` have passed."""
         first_failure = None
         while True:
             try:
-                response = await self._post_once(route, body)
+                response = await self._post_once(route, body, name)
                 self._check_key_accepted(response)
                 reply = msgspec.json.decode(response.content, type=_Reply)
                 # The daemon sends either status 200 or an error. Anything else is a proxy's page.
@@ -107,10 +108,11 @@ class HttpDaemon:
                 raise DaemonError(f"The daemon at {self._url} has stopped answering: {problem}.")
             await asyncio.sleep(1)
 
-    async def _post_once(self, route: str, body: bytes) -> httpx2.Response:
+    async def _post_once(self, route: str, body: bytes, name: str) -> httpx2.Response:
+        headers = self._headers | {"X-Batch-Line": quote(name)}
         client = self._idle_clients.pop() if self._idle_clients else self._new_client()
         try:
-            return await client.post(self._api_root + route, content=body, headers=self._headers)
+            return await client.post(self._api_root + route, content=body, headers=headers)
         finally:
             self._idle_clients.append(client)
 
@@ -123,7 +125,7 @@ class HttpDaemon:
             raise DaemonError(f"{self._url} refuses the API key. Give one with --api-key.")
 
 
-def _api_root(url: str) -> str:
+def api_root(url: str) -> str:
     """Returns the URL up to `/v1`, without any user name, query or fragment."""
     try:
         parts = httpx2.URL(url)

@@ -36,7 +36,7 @@ class Problem(msgspec.Struct):
 
 
 class Progress(msgspec.Struct):
-    """The number of results, and then the sum of each field of `Result` but `record`."""
+    """The number of results, the sum of each field of `Result` but `record`, and one count more."""
 
     results: int = 0
     errors: int = 0
@@ -44,6 +44,7 @@ class Progress(msgspec.Struct):
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    cut_short: int = 0
 
 
 class ModelIdentity(msgspec.Struct):
@@ -78,6 +79,7 @@ class StoredBatch(msgspec.Struct, kw_only=True):
     times: dict[str, int] = {}  # when it reached each later status
     total: int = 0  # 0 until its input has been read into its work file
     progress: Progress = msgspec.field(default_factory=Progress)  # stored only once it has ended
+    first_error: str | None = None  # the message of the first line that has failed
     problems: list[Problem] = []
     output_file_id: str | None = None
     error_file_id: str | None = None
@@ -144,6 +146,8 @@ class StoredBatch(msgspec.Struct, kw_only=True):
                 "completed": done.results - done.errors,
                 "failed": done.errors,
             },
+            "cut_short": done.cut_short,
+            "first_error": self.first_error,
             "usage": {
                 "input_tokens": done.input_tokens,
                 "input_tokens_details": {"cached_tokens": done.cached_tokens},

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from camshaft.errors import ConfigError, EngineDeadError, InvalidRequestError, ModelError
-from camshaft.frontend.apis.api import Api, OnModel
+from camshaft.frontend.apis.api import Api, Caller, OnModel
 from camshaft.frontend.apis.bodies import Json
 from camshaft.frontend.apis.dialects import check_batch_route, task_of
 from camshaft.frontend.apis.errors import StatusError
@@ -174,11 +174,12 @@ class StoredBatches:
             working.cancel()
         return run.batch.describe()
 
-    async def export(self, id: str) -> AsyncGenerator[bytes, None]:
-        """Yield the results so far of any owner's batch, as JSON lines in the input's order.
+    async def export(self, owner: str | None, id: str) -> AsyncGenerator[bytes, None]:
+        """Yield a batch's results so far, as JSON lines in the input's order.
 
         They come from its work file while it runs, and from its output files once it has ended.
         """
+        await self._find(owner, id)
         last = 0
         run = self._runs.get(id)
         while run and (records := await run.read_records(last)) is not None:
@@ -186,7 +187,7 @@ class StoredBatches:
                 return
             last = records[-1][0]
             yield b"".join(record + b"\n" for _, record in records)
-        batch = await self._find(None, id)
+        batch = await self._find(owner, id)
         with contextlib.ExitStack() as files:
             outputs = [
                 files.enter_context(await self._files.open(batch.owner, file_id))
@@ -197,10 +198,11 @@ class StoredBatches:
             while piece := await asyncio.to_thread(_take_piece, rest):
                 yield piece
 
-    def unfinished(self) -> tuple[BatchStatus, ...]:
+    def unfinished(self, owner: str | None = None) -> tuple[BatchStatus, ...]:
         return tuple(
             _summarize(run.batch, run.seconds_left(), run.wait_reason)
             for run in self._runs.values()
+            if owner in (None, run.batch.owner)
         )
 
     async def latest_ended(self, limit: int) -> tuple[BatchStatus, ...]:
@@ -283,7 +285,9 @@ class StoredBatches:
         try:
             while not run.batch.has_ended:
                 await self._try_to_finish(run)
-            logger.info("%s is %s.", id, run.batch.status)
+            done = run.batch.progress
+            summary = "%s is %s. Of %d results, %d are errors, and %d answers were cut short."
+            logger.info(summary, id, run.batch.status, done.results, done.errors, done.cut_short)
         except* EngineDeadError:
             pass  # the daemon is about to exit
         except* Exception as errors:
@@ -344,9 +348,11 @@ class StoredBatches:
             allowance = Allowance(batch.priority, batch.priority, tenant, batch.owner)
             on_model = None if self._api.engines.lone_engine else self._watch_models(run)
             choose = partial(self._choose_as_at_first, run)
-            answer = partial(
-                self._api.answer, allowance=allowance, on_model=on_model, choose=choose
-            )
+
+            async def answer(route: str, body: bytes, name: str) -> tuple[int, bytes]:
+                caller = Caller(allowance=allowance, choose=choose, batch_line=f"{batch.id}/{name}")
+                return await self._api.answer(route, body, caller, on_model)
+
             await run.feed(answer, self._api.engines.feeder)
         finally:
             self._tenants.remove(tenant)
@@ -421,6 +427,16 @@ def _read_metadata(given: object) -> dict[str, str] | None:
 def _summarize(
     batch: StoredBatch, seconds_left: float | None, problem: Problem | None
 ) -> BatchStatus:
-    note = problem.message if problem else None
-    counts = batch.total, batch.progress.results - batch.progress.errors, batch.progress.errors
-    return BatchStatus(batch.id, batch.status, batch.created_at, *counts, seconds_left, note)
+    done = batch.progress
+    return BatchStatus(
+        batch.id,
+        batch.status,
+        batch.created_at,
+        batch.total,
+        completed=done.results - done.errors,
+        failed=done.errors,
+        seconds_left=seconds_left,
+        note=problem.message if problem else None,
+        cut_short=done.cut_short,
+        first_error=batch.first_error,
+    )

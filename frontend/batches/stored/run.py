@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple, replace
 
 from camshaft.errors import InvalidRequestError
-from camshaft.frontend.batches.lines import Answer, ParsedLine, answer_line
+from camshaft.frontend.batches.lines import Answer, ParsedLine, answer_line, is_cut_short
 from camshaft.frontend.batches.stored.batch import (
     ModelIdentity,
     Phase,
@@ -249,6 +249,7 @@ class BatchRun:
                     self._room.release(moved.id)
                     self._room.file_bytes += sum(row.bytes for row in outputs)
                 moved.progress = self.batch.progress
+                moved.first_error = self.batch.first_error
                 self.batch = moved
 
         await asyncio.shield(change())  # what is shown must not fall behind what is saved
@@ -377,8 +378,11 @@ class BatchRun:
         results = results[: sum(size <= reserved for size in sizes)]
         await self._retry(self._with_work, WorkFile.add_results, results)
         self._work_bytes = await self._retry(self._with_work, WorkFile.size)
+        if not self.batch.first_error and any(result.is_error for _, result in results):
+            self.batch.first_error = await self._retry(self._with_work, WorkFile.first_error)
         self._output_bytes += sum(len(result.record) + 1 for _, result in results)
-        sums = map(sum, zip(*((1, *result[1:]) for _, result in results), strict=True))
+        counts = ((1, *result[1:], is_cut_short(result.record)) for _, result in results)
+        sums = map(sum, zip(*counts, strict=True))
         self.batch.progress = Progress(*map(add, astuple(self.batch.progress), sums))
         self.reserve_expected()
         return len(results)
@@ -394,9 +398,12 @@ class BatchRun:
 
     async def _count_results(self) -> None:
         def count(work: WorkFile) -> tuple[Progress, int, int]:
-            return Progress(*work.sum_results()), work.size(), work.output_bytes()
+            progress = Progress(*work.sum_results())
+            progress.cut_short = work.count_cut_short()
+            return progress, work.size(), work.output_bytes()
 
         self.batch.progress, self._work_bytes, self._output_bytes = await self._with_work(count)
+        self.batch.first_error = await self._with_work(WorkFile.first_error)
         await self._in_thread(self._close_work)  # a batch may wait long for its turn
 
     async def _write_outputs(self) -> None:
@@ -466,6 +473,7 @@ class BatchRun:
     async def _discard_work(self) -> None:
         await self._retry(self._in_thread, self._remove_work)
         self.batch.progress = Progress()
+        self.batch.first_error = None
         self._unsaved = UnsavedResults(self._save)
         self._work_bytes = self._output_bytes = 0
 

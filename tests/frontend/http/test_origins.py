@@ -68,3 +68,18 @@ def test_origins_may_be_given_as_vllm_takes_them():
     assert read_origins(['["*", "http://a:80"]', "app://b"]) == ["*", "http://a", "app://b"]
     with pytest.raises(ConfigError, match="not an origin"):
         read_origins(["example.com"])
+
+
+def test_the_servers_own_page_is_served_at_any_address_and_with_keys_at_any_name(
+    server, tiny_model
+):
+    def status(server, origin, host):
+        headers = {"Origin": origin, "Host": host, "Authorization": "Bearer k"}
+        return server.request("/v1/completions", BODY, headers).status
+
+    assert status(server, "http://192.0.2.1:8000", "192.0.2.1:8000") == 200
+    assert status(server, "http://192.0.2.2:8000", "192.0.2.1:8000") == 403
+    assert status(server, "http://box:8000", "box:8000") == 403
+    with Server(tiny_model, "--api-key", "k") as keyed:
+        assert status(keyed, "http://box:8000", "box:8000") == 200
+        assert status(keyed, "http://other:8000", "box:8000") == 403
