@@ -128,7 +128,7 @@ SERVING: list[click.Parameter] = [
         "--enable-log-requests/--no-enable-log-requests",
         "log_requests",
         default=True,
-        help="Log a line for each finished request. It holds no prompt or answer.",
+        help="Log a line for each finished or refused request. It holds no prompt or answer.",
     ),
     _option("--disable-log-requests", is_flag=True, help="The same as --no-enable-log-requests."),
     _option(
