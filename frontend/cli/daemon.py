@@ -173,7 +173,6 @@ def read_settings(flags: dict[str, Any]) -> DaemonSettings:
     given["api_key_file"] = flags["api_key_file"] and str(flags["api_key_file"].absolute())
     given["allowed_origins"] = read_origins(flags["allowed_origins"])
     given["log_requests"] = flags["log_requests"] and not flags["disable_log_requests"]
-    given["words"] = click.get_current_context().meta["words"]
     settings = DaemonSettings(engine=engine, hosting=hosting, **given)
     if settings.http and not settings.api_keys:
         settings.empty_key_variable = _find_empty_key_variable(settings.host)

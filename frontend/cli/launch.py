@@ -54,7 +54,7 @@ def launch(
         placed = ["--device=cuda", f"-tp={config.tensor_parallel_size}"] if devices else []
         assert isinstance(context.command, VllmCommand)
         own = "--devices", "--daemon"
-        context.meta["words"] = context.command.merge(context.meta["words"], placed, without=own)
+        flags["words"] = context.command.merge(flags["words"], placed, without=own)
         context.invoke(start if daemon else serve, **flags)
 
 

@@ -49,7 +49,7 @@ def restart(
     with _connect(files) as daemon, daemon.makefile("rb") as replies:
         greeting = _decode(replies.readline(), Greeting)
         folder = Path(f"/proc/{pid}/cwd")
-        given = context.meta["words"]
+        given = flags["words"]
         if not folder.samefile("."):
             given = list(map(_with_absolute_path, given))
         assert isinstance(context.command, VllmCommand)

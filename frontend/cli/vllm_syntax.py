@@ -103,7 +103,7 @@ class VllmCommand(Command):
         return [*(word for flag in flags for word in _to_words(flag)), "--", *arguments]
 
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
-        context.meta["words"] = list(words)
+        context.params["words"] = list(words)  # a daemon keeps them for `camshaft restart`
         end = words.index("--") if "--" in words else len(words)
         leading, flags = self._split(words[:end])
         flags = _join_dotted(self._with_config_files(flags))

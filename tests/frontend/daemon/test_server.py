@@ -70,7 +70,7 @@ def test_each_request_gets_one_line_and_an_unread_log_stalls_nothing(slow_model)
         assert re.fullmatch(
             r'request id="chatcmpl-mine" priority=4 outcome=length prompt_tokens=24 '
             r"cached_tokens=0 output_tokens=6 queue_seconds=[\d.]+ first_token_seconds=[\d.]+ "
-            r"total_seconds=[\d.]+ preemptions=0",
+            r'total_seconds=[\d.]+ preemptions=0 model=".+" tenant="anonymous"',
             line,
         )
         with connect(server.name) as llm:
