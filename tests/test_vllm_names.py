@@ -22,7 +22,9 @@ def nothing_said_yet():
 
 def parse(line):
     parent = click.Context(main, **main.context_settings)
-    return read_settings(main.commands["serve"].make_context("", shlex.split(line), parent).params)
+    return read_settings(
+        main.commands["serve"].make_context("", shlex.split(line), parent).params | {"words": []}
+    )
 
 
 @pytest.mark.parametrize(
