@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
-from camshaft.workers.backends.cuda import backend, matrices  # noqa: F401 (it sets Triton up)
+from camshaft.workers.backends.cuda import adapters, backend, matrices  # noqa: F401 (it sets Triton up)
 from camshaft.workers.backends.cuda.tiles import Tiles
 from tests.support.gguf_models import random_matrix
 from tests.support.launch_only import launch_only
@@ -130,6 +130,12 @@ class Compiler:
                 matrices.multiply(x, matrix, Tiles(is_invariant, 4 * 132))
             matrices.look_up(torch.empty(2, dtype=torch.int32, device=device), matrix, dtype)
 
+    def add_low_rank(self, dtype):
+        with StandInGpu(runs=False) as gpu:
+            gpu.on_kernel = self.compile
+            x, product = (torch.empty(8, n, dtype=dtype, device="cuda") for n in (4096, 28672))
+            adapters.add_low_rank(product, x, torch.empty(8, dtype=torch.int64, device="cuda"), 3)
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -143,6 +149,8 @@ def main():
         compiler.start_model(name, dtype, is_invariant)
     for dtype, type_name in product(given.dtypes, given.types):
         compiler.multiply_and_look_up(type_name, getattr(torch, dtype))
+    for dtype in given.dtypes:
+        compiler.add_low_rank(getattr(torch, dtype))
     print("The most of any variant:")
     print("| kernel | variants | registers | stack | shared | loop's instructions | its spills |")
     for name, usages in sorted(compiler.usages.items()):

@@ -170,9 +170,9 @@ def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(monkeypatc
     sample = "--gpus 86 --dtypes bfloat16 --types Q4_K --models qwen3.5-35b-a3b"
     done = run(sys.executable, "-m", "tests.gpu.compile_kernels", *sample.split(), cwd=CHECKOUT)
     assert done.returncode == 0, done.stderr
-    kernels = "activate add_choices add_slices attend find_floors look_up merge_splits multiply "
-    kernels += "multiply_by_sigmoid normalize normalize_and_gate prepare race recur "
-    kernels += "rotate_and_store route save_inputs"
+    kernels = "activate add_choices add_slices attend expand find_floors look_up merge_splits "
+    kernels += "multiply multiply_by_sigmoid normalize normalize_and_gate prepare race recur "
+    kernels += "rotate_and_store route save_inputs shrink"
     assert [line.split()[1] for line in done.stdout.splitlines()[2:]] == kernels.split()
 
 
