@@ -1,5 +1,6 @@
 """Several real models in one daemon, or in one program."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -13,6 +14,12 @@ import pytest
 import yaml
 
 from camshaft import LLM, ModelError, QueueTimeoutError, SamplingParams, connect
+from camshaft.config import build_config
+from camshaft.frontend.engine.local_engine import LocalEngine
+from camshaft.frontend.requests.prompts import TokenPrompt
+from camshaft.frontend.service.interface import Job, Urgency
+from camshaft.frontend.service.result_stream import ResultStream
+from camshaft.protocol.messages import Pause
 from tests.support import batches
 from tests.support.models import save_tiny_model
 from tests.support.processes import CAMSHAFT, ExitWatch, run
@@ -124,6 +131,27 @@ def test_two_llms_in_one_program_share_the_order_of_priority(slow_model, llm):
         assert llm.generate("a", PARAMS, priority=-2)[0].finished
         stream.close()
         assert llm.generate("a", PARAMS, priority=10)[0].finished
+
+
+def test_a_turn_taken_for_a_request_that_never_comes_goes_back(slow_model, tiny_model):
+    async def main():
+        bulk, other = [
+            await LocalEngine.open(build_config({"model": each}))
+            for each in (slow_model, tiny_model)
+        ]
+        await bulk.submit(Job("a", TokenPrompt([5]), FOREVER, priority=10), ResultStream())
+        other.turns.expect(Urgency(10))
+        assert not bulk.turns.contender.pause
+        other.turns.expect(Urgency(0))
+        assert bulk.turns.contender.pause == Pause(interrupted_by=0)
+        async with asyncio.timeout(10):
+            while other.turns.contender.priority is not None:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+        assert not bulk.turns.contender.pause
+        await bulk.close()
+        await other.close()
+
+    asyncio.run(main())
 
 
 @long

@@ -43,7 +43,7 @@ from camshaft.frontend.service.interface import (
     prepare_all,
     require_task,
 )
-from camshaft.frontend.service.slow_work import estimate_cost
+from camshaft.frontend.service.slow_work import INLINE_COST, estimate_cost
 from camshaft.protocol.messages import Adapter, Tenant
 
 # Each choice repeats its prompt's logprobs, so a small request could ask for a reply of gigabytes.
@@ -263,9 +263,10 @@ class Api:
             await caller.admit(urgency.priority)
         if task and not caller.has_given_id and "request_id" in body:
             caller.request_id = check_request_id("request_id", body["request_id"])
-        context = Context(
-            await self.engines.open(model), name, caller.request_id, urgency, adapter=adapter
-        )
+        engine = await self.engines.open(model)
+        if task and engine.turns and len(data) <= INLINE_COST:  # it is prepared without a pause
+            engine.turns.expect(urgency)
+        context = Context(engine, name, caller.request_id, urgency, adapter=adapter)
         return Decoded(route, body, len(data), model, context)
 
     async def _read_generation(

@@ -1,6 +1,7 @@
 """The `Service` that runs one model in child processes of this one, or on replicas."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import time
@@ -99,15 +100,17 @@ class LocalEngine:
         self.gave_up = asyncio.Event()  # set when a lone engine's supervisor stops restarting it
         self.replicas = replicas.size if replicas else 1
         self.supervisor: Supervisor | Cluster
+        self.turns: TurnTaker | None = None  # replicas share no device
         if replicas:
             self.supervisor = Cluster(config, self._on_give_up, replicas)
         else:
             self.supervisor = Supervisor(config, self._on_give_up, sharing.name if sharing else "")
-            self._turns = TurnTaker(config, self.supervisor)
+            self.turns = TurnTaker(config, self.supervisor)
         self._sharing = sharing
         self._failed_at = 0.0
         self._journal = self.supervisor.journal
         self._slow_work = slow_work
+        slow_work.rivals.append(self._has_urgent_work_on_the_cpu)
         self._grammars = GrammarChecks(config, self.supervisor, self._explain_stop)
         self._warned_of_priority = False
         self._images: ImageReader | None = None
@@ -336,6 +339,14 @@ class LocalEngine:
         self.failure = self.failure or cause or closed
         self.supervisor.stop()
         self._journal.close(self.failure)
+        with contextlib.suppress(ValueError):  # it may be closed twice
+            self._slow_work.rivals.remove(self._has_urgent_work_on_the_cpu)
+
+    def _has_urgent_work_on_the_cpu(self) -> bool:
+        config = self.config
+        priority = self.supervisor.demand.priority
+        applies = self.turns and config.device == "cpu" and config.scheduling_policy == "priority"
+        return bool(applies) and priority is not None and priority < config.bulk_priority
 
     def _count_pixels(self, priority: int) -> int:
         live = (each for each in self._journal.live_requests() if each.job.priority <= priority)

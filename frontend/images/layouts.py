@@ -37,9 +37,9 @@ class Layout(ABC):
         """Return the texts and the pictures that stand for an image."""
 
     def _resize(self, image: "Image", width: int, height: int) -> "Image":
-        return (
-            image if image.size == (width, height) else image.resize((width, height), self.resample)
-        )
+        from camshaft.frontend.images.decoding import resize  # Pillow is slow to import
+
+        return resize(image, width, height, self.resample)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from camshaft.frontend.images.parts import ImagePart, find_images, source_of, wa
 from camshaft.frontend.requests import checks
 from camshaft.frontend.requests.prompts import Prompt
 from camshaft.frontend.service.interface import Urgency
-from camshaft.frontend.service.slow_work import FairQueue, SlowWork, estimate_cost
+from camshaft.frontend.service.slow_work import FairQueue, SlowWork, estimate_cost, give_way
 from camshaft.protocol.messages import Picture
 from camshaft.system.sized_cache import SizedCache
 
@@ -143,6 +143,7 @@ class ImageReader:
             if isinstance(piece, str):
                 expansion.append(piece)
                 continue
+            give_way()
             columns, rows = (side // self._layout.token_pixels for side in piece.size)
             digest = _digest(f"{piece.size} {salt!r}", pixels := piece.tobytes())
             expansion.append(Picture(0, rows, columns, digest, pixels, self._layout.is_indivisible))

@@ -14,6 +14,7 @@ from typing import NoReturn
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from camshaft.errors import InvalidRequestError
+from camshaft.frontend.service.slow_work import give_way
 
 MAX_IMAGE_BYTES = 40 << 20
 FETCH_SECONDS = 10.0  # for all of one download
@@ -89,6 +90,7 @@ def _decode_data(url: str) -> bytes:
     rest = ""
     try:
         for first in range(start, len(url), _BASE64_AT_ONCE):
+            give_way()
             text = rest + "".join(url[first : first + _BASE64_AT_ONCE].split())
             whole = len(text) - len(text) % 4
             pieces.append(binascii.a2b_base64(text[:whole], strict_mode=True))

@@ -6,6 +6,8 @@ Such work is parsing a body, rendering and tokenizing a prompt, or encoding a la
 
 import asyncio
 import heapq
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +30,9 @@ MAX_WAITING_COST = 256 << 20
 _MODERATE_COST = 1 << 17
 UNKNOWN_PROMPT_COST = 1 << 16
 _IMAGE_COST = 1 << 19
+_PAUSE_FOR_EACH_SECOND = 9  # so bulk work takes a tenth of one core from urgent work
+
+_paced = threading.local()  # in a thread of bulk work: its `SlowWork`, and its CPU time so far
 
 
 def estimate_cost(
@@ -58,8 +63,22 @@ def estimate_prompt_cost(prompt: Prompt) -> int:
         return UNKNOWN_PROMPT_COST
 
 
+def give_way() -> None:
+    """Long work calls this every few ms. Bulk work then pauses, if urgent work needs the cores.
+
+    A lower priority for the thread doesn't do: the workers offer their cores to any that waits.
+    """
+    if owner := getattr(_paced, "owner", None):
+        if any(has_urgent_work() for has_urgent_work in owner.rivals):
+            time.sleep(_PAUSE_FOR_EACH_SECOND * (time.thread_time() - _paced.seconds))
+        _paced.seconds = time.thread_time()
+
+
 class SlowWork:
     def __init__(self, config: EngineConfig) -> None:
+        # One for each model that runs on these cores. Each says whether it has urgent work.
+        self.rivals: list[Callable[[], bool]] = []
+        self._bulk_priority = config.bulk_priority
         # Two queues, so that an everyday request doesn't wait for a huge one of its own priority.
         self._moderate = FairQueue("large requests", config)
         self._large = FairQueue("large requests", config)
@@ -86,8 +105,14 @@ class SlowWork:
             if not finished.cancelled():
                 finished.exception()  # if the caller was cancelled, nobody else will retrieve it
 
+        def in_thread() -> Result:
+            if urgency.priority >= self._bulk_priority:
+                _paced.owner = self
+                _paced.seconds = time.thread_time()
+            return function(*arguments)
+
         # The thread runs on even if the caller is cancelled, so it keeps its turn until it ends.
-        running = asyncio.ensure_future(in_background(function, *arguments))
+        running = asyncio.ensure_future(in_background(in_thread))
         running.add_done_callback(leave)
         return await asyncio.shield(running)
 

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 State = Literal["unloaded", "loading", "ready", "stalled", "restarting", "dead"]
 
 _CHECKS_IN_DEADLINE = 8
+_FIRST_CHECK_SECONDS = 0.05  # after work arrives, so that its messages slow no quick request
 _LONGEST_CHECK_SECONDS = 1.0
 _STALLED_SECONDS = 5.0  # or half of the deadline, if that is less
 _FIRST_PAUSE_SECONDS = 0.25
@@ -367,8 +368,9 @@ class Supervisor(Supervised):
             is_stalled = silence >= min(_STALLED_SECONDS, deadline / 2)
             self.in_flight_at_fault = last.in_flight
             self._set_state("stalled" if is_stalled else "ready")
-            if not silence:
+            if not silence and not self.journal.has_work.is_set():
                 await self.journal.has_work.wait()
+                await asyncio.sleep(_FIRST_CHECK_SECONDS)
             outputs_before = self.outputs_seen
             load, _ = await asyncio.gather(self._core.measure_load(period), asyncio.sleep(period))
             is_live = self.outputs_seen > outputs_before  # a report may be queued behind them

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from functools import partial
 from camshaft.config import EngineConfig
 from camshaft.frontend.engine.recovery.supervisor import Supervisor
 from camshaft.frontend.engine.sharing.arbiter import LEAD_SECONDS, Arbiter, Contender
+from camshaft.frontend.service.interface import Urgency
 from camshaft.protocol.messages import Pause, Resume
 from camshaft.protocol.sharding import threads_for
 from camshaft.system.machine import usable_cores
@@ -20,6 +22,7 @@ _STALLED_SECONDS = 0.25  # of a turn without progress. It takes up to three time
 # An interrupted model stays paused this much longer. Its step would otherwise take the cores while
 # the urgent answer is on its way to the client.
 _HEAD_START_SECONDS = 0.002
+_EXPECTED_SECONDS = 0.005  # how long a turn is kept for a request that hasn't arrived
 
 Change = Callable[[float], object]  # takes the time
 
@@ -65,6 +68,8 @@ class TurnTaker:
         share = cores / usable_cores() if config.device == "cpu" else 1.0
         self.contender = Contender(share, config.bulk_priority, config.priority_aging_seconds)
         self._supervisor = supervisor
+        uses_priority = config.scheduling_policy == "priority"
+        self._interrupts_below = config.bulk_priority if uses_priority else -math.inf
         self._device = _devices[config.device]
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
@@ -87,6 +92,17 @@ class TurnTaker:
         else:
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 self._loop.call_soon_threadsafe(self._obey)
+
+    def expect(self, urgency: Urgency) -> None:
+        """Take the turn for a request that is about to arrive. If it doesn't, the turn goes back.
+
+        Stopping another model's step takes a millisecond, in which the request can be prepared.
+        """
+        is_idle = self._supervisor.is_up and self._supervisor.demand.priority is None
+        if is_idle and self._follows_demand and urgency.priority < self._interrupts_below:
+            tenants = frozenset([urgency.tenant.name])
+            self._device.change(partial(self._set_demand, urgency.priority, tenants))
+            self._loop.call_later(_EXPECTED_SECONDS, self._report_demand)
 
     def _has_new_company(self) -> bool:
         return not self._follows_demand and len(self._device.takers) > 1

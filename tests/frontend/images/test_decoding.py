@@ -1,5 +1,6 @@
 """An image is read as a person sees it, or refused with the cause."""
 
+import asyncio
 import io
 import random
 import struct
@@ -10,7 +11,10 @@ import pytest
 from PIL import Image
 
 from camshaft import InvalidRequestError
-from camshaft.frontend.images.decoding import decode, to_png
+from camshaft.config import build_config
+from camshaft.frontend.images.decoding import decode, resize, to_png
+from camshaft.frontend.service.interface import Urgency
+from camshaft.frontend.service.slow_work import SlowWork, estimate_cost
 from tests.support.vision_models import random_image, to_bytes
 
 IMAGE = random_image(64, 48)
@@ -95,3 +99,30 @@ def test_random_damage_is_decoded_or_refused():
         except InvalidRequestError:
             refused += 1
     assert 50 < refused < 270
+
+
+def test_resizing_in_strips_gives_pillows_pixels():
+    chance = random.Random(1)
+    for _ in range(40):
+        size, new_size = ((chance.randint(1, 1000), chance.randint(1, 1000)) for _ in range(2))
+        image = Image.frombytes("RGB", size, chance.randbytes(3 * size[0] * size[1]))
+        resample = chance.choice([Image.NEAREST, Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
+        assert resize(image, *new_size, resample) == image.resize(new_size, resample)
+
+
+@pytest.mark.parametrize(
+    ("priority", "has_urgent_work", "gives_way"),
+    [(10, True, True), (10, False, False), (0, True, False)],
+)
+def test_a_bulk_photo_pauses_again_and_again_for_urgent_work(
+    monkeypatch, priority, has_urgent_work, gives_way
+):
+    noise = Image.frombytes("RGB", (1600, 1200), random.Random(1).randbytes(3 * 1600 * 1200))
+    slow_work = SlowWork(build_config({"model": "m"}))
+    slow_work.rivals += [lambda: False, lambda: has_urgent_work]
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    for work in [decode, to_bytes(noise, "JPEG")], [resize, noise, 800, 600, Image.LANCZOS]:
+        pauses.clear()
+        asyncio.run(slow_work.run(Urgency(priority), estimate_cost(images=1), *work))
+        assert len(pauses) > 8 if gives_way else not pauses
