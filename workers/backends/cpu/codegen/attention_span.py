@@ -56,6 +56,7 @@ QUERY_SCALARS = 16
 _VECTORS = SPAN // LANES
 _VECTOR_BYTES = 4 * LANES
 _LINE_BYTES = 64
+_ROUND_BYTES = SPAN_PAGES * _LINE_BYTES  # a line of each page
 _ROWS_IN_TURN = 4
 _WEIGHT_SUM = 32700.0  # of a span's int16 weights. Times an int16 value, it fits an int32
 _LOWEST_EXPONENT = -60.0  # lower weights add nothing, and their products could be subnormal
@@ -118,7 +119,7 @@ class Arguments(NamedTuple):
     rows: Any  # queries in the tile
     queries: Any
     pages: Any  # the addresses of the span's pages
-    coming: Any  # likewise, of pages to prefetch
+    coming: Any  # likewise, of pages to prefetch, or `pages` itself for none
     scores: Any  # scratch memory, [TILE_ROWS][SPAN]
     first: Any  # the span's tokens that any query sees. With floats, all must see just these
     end: Any
@@ -143,6 +144,7 @@ def emit_span(builder: Any, page: PageLayout, scoring: Scoring, *values: Any) ->
             span.round_weights(row)
     for rows in each_row_count(builder, span.given.rows, TILE_ROWS):
         span.add_values(rows)
+    span.prefetch_the_rest()
 
 
 def emit_merge(builder: Any, head_dim: int, target: Any, source: Any) -> None:
@@ -185,6 +187,8 @@ class _Span:
         self._scoring = scoring
         self._page = page
         self.given = given
+        self._has_coming = builder.icmp_signed("!=", given.coming, given.pages)
+        self._prefetched = variable(builder, I64(0))  # in bytes, of all coming pages together
         self._power = _ROUGH_POWER if page.is_integer else _EXACT_POWER
         self._cached_bytes = LANES * page.pairing * page.item_bytes  # that fill one vector
         self._query_bytes = 4 * query_words(page.head_dim)
@@ -203,15 +207,13 @@ class _Span:
             first_page = builder.mul(part, I64(tokens // PAGE_TOKENS))
             indexes = [builder.add(first_page, I64(n)) for n in range(tokens // PAGE_TOKENS)]
             pages = [self._find_page(given.pages, index) for index in indexes]
-            coming = [self._find_page(given.coming, index) for index in indexes]
             sums = self._new_sums(rows, width)
 
             def emit_turn(turn: Any, count: int) -> None:
                 start = page.keys_start, (turn, _ROWS_IN_TURN * row_bytes)
                 vector = self._scalars + 4 * QUERY_SCALARS, (turn, 4 * _ROWS_IN_TURN)
+                self._prefetch(count * len(pages) * row_bytes)
                 for k in range(count):
-                    for each in coming if k * row_bytes % _LINE_BYTES == 0 else ():
-                        emit_prefetch(builder, at(builder, each, *start, k * row_bytes))
                     keys = [
                         at(builder, each, *start, k * row_bytes + offset)
                         for each in pages
@@ -320,18 +322,10 @@ class _Span:
                 index = builder.udiv(turn, I64(PAGE_TOKENS // tokens))
                 within = builder.urem(turn, I64(PAGE_TOKENS // tokens))
                 offsets = page.values_start, (within, count * row_bytes)
-                starts, coming = (
-                    at(
-                        builder,
-                        self._find_page(table, index),
-                        *offsets,
-                        (part, width * self._cached_bytes),
-                    )
-                    for table in (given.pages, given.coming)
-                )
+                start = self._find_page(given.pages, index)
+                starts = at(builder, start, *offsets, (part, width * self._cached_bytes))
+                self._prefetch(count * width * self._cached_bytes)
                 for k in range(count):
-                    for line in range(0, width * self._cached_bytes, _LINE_BYTES):
-                        emit_prefetch(builder, at(builder, coming, k * row_bytes + line))
                     values = [
                         at(builder, starts, k * row_bytes + n * self._cached_bytes)
                         for n in range(width)
@@ -351,6 +345,37 @@ class _Span:
             shrink = self._broadcast(self._scalar(row, _SHRINK))
             result = emit_multiply_add(builder, load_at(builder, place, FLOATS), shrink, added)
             store_at(builder, place, result)
+
+    def _prefetch(self, size: int) -> None:
+        """Fetch `size` more bytes of the coming pages: as many as are about to be read of these.
+
+        The pages take turns, line by line, since a core reads memory fastest from four places.
+        """
+        with self._builder.if_then(self._has_coming):
+            self._prefetch_lines(size)
+
+    def _prefetch_lines(self, size: int) -> None:
+        builder = self._builder
+        done = builder.load(self._prefetched)
+        rounds = builder.udiv(done, I64(_ROUND_BYTES))
+        for line in range(-(-size // _LINE_BYTES)):
+            if size % _ROUND_BYTES:
+                nth = builder.add(builder.udiv(done, I64(_LINE_BYTES)), I64(line))
+                index = builder.urem(nth, I64(SPAN_PAGES))
+                place = (builder.udiv(nth, I64(SPAN_PAGES)), _LINE_BYTES), 0
+            else:  # whole rounds need no arithmetic
+                index = I64(line % SPAN_PAGES)
+                place = (rounds, _LINE_BYTES), line // SPAN_PAGES * _LINE_BYTES
+            emit_prefetch(builder, at(builder, self._find_page(self.given.coming, index), *place))
+        builder.store(builder.add(done, I64(size)), self._prefetched)
+
+    def prefetch_the_rest(self) -> None:
+        """The coming pages may be fuller than these, and have scales too."""
+        builder = self._builder
+        with builder.if_then(self._has_coming):
+            rounds = builder.udiv(builder.load(self._prefetched), I64(_ROUND_BYTES))
+            with rolled_loop(builder, builder.sub(I64(self._page.size // _LINE_BYTES), rounds)):
+                self._prefetch_lines(_ROUND_BYTES)
 
     def _new_sums(self, rows: int, width: int) -> list[list[Any]]:
         return [[variable(self._builder, FLOATS(None)) for _ in range(width)] for _ in range(rows)]

@@ -288,8 +288,6 @@ def _queue_page(scratch: _Scratch, index: int, coming: Pointer) -> None:
     pages = as_pointers(scratch.pages)
     pages[index] = pages[SPAN_PAGES + index]
     pages[SPAN_PAGES + index] = coming
-    prefetch(coming)  # any scales
-    prefetch(coming + LINE_WORDS)
 
 
 @kernel
