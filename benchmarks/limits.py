@@ -32,18 +32,21 @@ def _read(values, streams, ahead):
     return sum_lanes(total)
 
 
-def bytes_a_second() -> float:
-    """The best of several ways. CPUs differ in how many streams and how much prefetch they like."""
-    memory = lazy_zeros((_FLOATS_TO_READ,), np.float32, huge_pages=True)
-    memory[:] = 1
-    parts, times = np.array_split(memory, _CORES), []
-    with ThreadPoolExecutor(_CORES) as threads:
-        for streams, ahead, _ in product((1, 2, 4, 8), (0, 256, 1024), range(3)):
-            start = time.perf_counter()
-            list(threads.map(_read, parts, [streams] * _CORES, [ahead] * _CORES))
-            times.append(time.perf_counter() - start)
-    return memory.nbytes / min(times)
+class Reader:
+    def __init__(self) -> None:
+        self._memory = lazy_zeros((_FLOATS_TO_READ,), np.float32, huge_pages=True)
+        self._memory[:] = 1
+
+    def bytes_a_second(self, tries: int = 3) -> float:
+        """The best of several ways. CPUs differ in the streams and the prefetch that they like."""
+        parts, times = np.array_split(self._memory, _CORES), []
+        with ThreadPoolExecutor(_CORES) as threads:
+            for streams, ahead, _ in product((1, 2, 4, 8), (0, 256, 1024), range(tries)):
+                start = time.perf_counter()
+                list(threads.map(_read, parts, [streams] * _CORES, [ahead] * _CORES))
+                times.append(time.perf_counter() - start)
+        return self._memory.nbytes / min(times)
 
 
 if __name__ == "__main__":
-    print(f"{bytes_a_second() / 1e9:.1f} GB/s")
+    print(f"{Reader().bytes_a_second() / 1e9:.1f} GB/s")

@@ -149,7 +149,7 @@ def main() -> None:
         for engine in (ours | peers).values():
             run_checked(engine, (32, 8))
         for _ in range(arguments.rounds):
-            record("this machine", {BANDWIDTH: limits.bytes_a_second() / 1e9})
+            record("this machine", {BANDWIDTH: limits.Reader().bytes_a_second() / 1e9})
             for workload in arguments.workloads:
                 for name, engine in (ours | peers).items():
                     record(name, WORKLOADS[workload](engine, shorten))

@@ -9,7 +9,8 @@ import statistics
 import time
 from collections import defaultdict
 
-from workloads import DEFAULT_MODEL, describe_machine, random_prompt
+import limits
+from workloads import DEFAULT_MODEL, describe_machine, random_prompt, summary
 
 from camshaft.config import build_config
 from camshaft.frontend.model.loading import find_model
@@ -51,6 +52,18 @@ def time_step(
     return time.perf_counter() - began
 
 
+def compare_with_memory(runner: Runner, context: int, rounds: int) -> None:
+    """A virtual machine's bandwidth changes within seconds, so each step has its own measure."""
+    limit = limits.Reader()
+    rates, shares = [], []
+    for _ in range(rounds):
+        best = limit.bytes_a_second(tries=1)
+        seconds = statistics.median(time_step(runner, 1, 1, context) for _ in range(3))
+        rates.append(best / 1e9)
+        shares.append(runner.ready.weight_bytes / seconds / best)
+    print(f"| memory, GB/s: {summary(rates)} | the weights' share of that: {summary(shares, 2)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -62,6 +75,9 @@ def main() -> None:
     parser.add_argument(
         "--steps", nargs="+", default=["1x1", "1x6", "6x1", "16x1"], metavar="REQUESTSxROWS"
     )
+    parser.add_argument(
+        "--bandwidth", action="store_true", help="Compare one row's step with reading memory."
+    )
     arguments = parser.parse_args()
     settings = {
         name: getattr(arguments, name)
@@ -69,6 +85,8 @@ def main() -> None:
     }
     config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
     runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
+    if arguments.bandwidth:
+        return compare_with_memory(runner, arguments.context, arguments.rounds)
     times = defaultdict(list)
     for _ in range(arguments.rounds + 1):
         for step in arguments.steps:

@@ -52,6 +52,7 @@ RUNS = {
     f"speculation.py ngram --rounds 1 --model {REAL_MODEL}": r"CSV file.* \| \d",
     "start_up.py --rounds 1": r"Camshaft \| \d",
     "step_cost.py --rounds 1": r"16x1 \| \d",
+    "step_cost.py --rounds 1 --bandwidth": r"share of that: \d",
     "steps_in_flight.py": r"\| 4 \| \d",
     "stored_batches.py --tiny --count 1 --rounds 1": r"Speed-up: \d",
     "streams.py --rounds 1": r"64 short streamed requests \| \d",
