@@ -86,7 +86,8 @@ def main() -> None:
     config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
     runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
     if arguments.bandwidth:
-        return compare_with_memory(runner, arguments.context, arguments.rounds)
+        compare_with_memory(runner, arguments.context, arguments.rounds)
+        return
     times = defaultdict(list)
     for _ in range(arguments.rounds + 1):
         for step in arguments.steps:
