@@ -92,7 +92,7 @@ class Handover(msgspec.Struct):
         earlier.execute(environment)
 
     def report_success(self) -> None:
-        """For the fallback, that is still a failure to the command."""
+        """Tell the command that the daemon is up. After a fallback, that is still a failure."""
         self.connections = []
         self._report(self.failure and f"{self.failure} The daemon goes on as it was.")
 
