@@ -343,10 +343,7 @@ class LocalEngine:
             self._slow_work.rivals.remove(self._has_urgent_work_on_the_cpu)
 
     def _has_urgent_work_on_the_cpu(self) -> bool:
-        config = self.config
-        priority = self.supervisor.demand.priority
-        applies = self.turns and config.device == "cpu" and config.scheduling_policy == "priority"
-        return bool(applies) and priority is not None and priority < config.bulk_priority
+        return self.config.device == "cpu" and bool(self.turns and self.turns.has_urgent_work())
 
     def _count_pixels(self, priority: int) -> int:
         live = (each for each in self._journal.live_requests() if each.job.priority <= priority)

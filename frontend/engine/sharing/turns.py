@@ -93,6 +93,11 @@ class TurnTaker:
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 self._loop.call_soon_threadsafe(self._obey)
 
+    def has_urgent_work(self) -> bool:
+        """Any thread may call this."""
+        priority = self._supervisor.demand.priority
+        return priority is not None and priority < self._interrupts_below
+
     def expect(self, urgency: Urgency) -> None:
         """Take the turn for a request that is about to arrive. If it doesn't, the turn goes back.
 
