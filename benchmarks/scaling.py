@@ -25,8 +25,9 @@ from camshaft.config import build_config
 from camshaft.frontend.model.loading import find_model
 from camshaft.system.machine import usable_cores
 from camshaft.workers.backends.cpu import program
-from camshaft.workers.backends.cpu.codegen.atomics import load_acquire, store_release
+from camshaft.workers.backends.cpu.codegen.atomics import load_acquire, monotonic_ns, store_release
 from camshaft.workers.backends.cpu.codegen.entries import flatten
+from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.loop import create_runner
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
@@ -77,6 +78,15 @@ def cache_line_seconds() -> float:
     return (time.perf_counter() - began) / (2 * times)
 
 
+@numba.njit
+def _time_each(function, table, pool, scratch, seconds):
+    """Compiled, because a call from Python takes as long as the shortest tasks."""
+    for ticket in range(len(seconds)):
+        began = monotonic_ns()
+        call_native(function, table, ticket, pool, scratch)
+        seconds[ticket] = 1e-9 * (monotonic_ns() - began)
+
+
 def time_tasks(runner: Runner, threads: int, rows: int, context: int) -> list[Task]:
     pool = runner.backend._interpreter._threads
     counters = np.full(64, 1 << 40, np.int64)  # every stage seems finished, so no task waits
@@ -84,21 +94,13 @@ def time_tasks(runner: Runner, threads: int, rows: int, context: int) -> list[Ta
 
     def run_alone(entry, job, count):
         words = flatten(job)
-        arguments = counters.ctypes.data, pool._own.scratch
-        table = words.buffer_info()[0]
-        run = entry.call_flattened
-        seconds = []
-        for ticket in range(count):
-            began = time.perf_counter()
-            run(table, ticket, *arguments)
-            seconds.append(time.perf_counter() - began)
+        seconds = np.zeros(count)
+        memory = words.buffer_info()[0], counters.ctypes.data, pool._own.scratch
+        _time_each(entry.address, *memory, seconds)
         if entry is program.run_task and not tasks:
             stages = job.program[["stage_start", "stage_end"]].repeat(job.program["tasks"])
-            tasks.extend(
-                (max(s - call, 0), *each) for s, each in zip(seconds, stages.tolist(), strict=True)
-            )
+            tasks.extend(zip(seconds, stages["stage_start"], stages["stage_end"], strict=True))
 
-    call = 0.6e-6  # the least that calling an entry from Python takes
     real_count, pool.count, pool.run = pool.count, threads, run_alone
     time_step(runner, 1, rows, context, scores_all=False)
     pool.count = real_count

@@ -26,9 +26,11 @@ from camshaft.workers.backends.cpu.kernels import (
     attention,
     attention_plan,
     delta_rule,
+    kv_cache,
     linear,
     low_rank,
     operation,
+    quantized_linear,
 )
 from camshaft.workers.backends.cpu.kernels.operation import (
     OPERATION,
@@ -128,7 +130,7 @@ def _number_tasks(step: StepArrays, program: int, task_ends: int, count: int, th
         op = operation_at(program + index * _OPERATION_BYTES)
         tokens = len(step.output_rows) if op.only_output_rows else rows
         op.rows = min(tokens * op.rows_per_token, op.max_rows)
-        op.chain = 1
+        op.chain = op.pieces = 1
         op.tasks = 0
         is_long = chains_matrices and not op.only_output_rows and op.rows_per_token == 1
         can_chain = op.kind < operation.KEEP_ROWS
@@ -140,8 +142,9 @@ def _number_tasks(step: StepArrays, program: int, task_ends: int, count: int, th
         else:
             head = op
             op.is_in_tiles = can_chain and is_long
+            op.pieces = _count_pieces(op, threads)
             op.tasks = long_chain_tasks if op.is_in_tiles else _count_tasks(op, step, threads)
-        is_in_chain = can_chain
+        is_in_chain = can_chain and op.pieces == 1
         op.first_task = op.stage_start = total
         total += op.tasks
         as_int32(floats(task_ends))[index] = op.stage_end = total
@@ -158,9 +161,20 @@ def _number_tasks(step: StepArrays, program: int, task_ends: int, count: int, th
 
 
 @kernel
+def _count_pieces(op: Record, threads: int) -> int:
+    """With more threads than rows, the slower row-wise operations are cut by columns too."""
+    most = 1
+    if op.kind == operation.STORE_KV:
+        most = kv_cache.count_heads(view(op, kv_cache.StoreArguments))
+    elif op.kind == operation.ROUND:
+        most = quantized_linear.most_pieces(view(op, linear.RoundArguments))
+    return int(max(min(threads // max(op.rows, 1), most), 1))
+
+
+@kernel
 def _count_tasks(op: Record, step: StepArrays, threads: int) -> int:
-    if op.rows == 0:
-        return 0
+    if op.rows == 0 or op.pieces > 1:
+        return int(op.rows * op.pieces)
     if op.kind >= operation.LINEAR:
         return linear.count_linear_tasks(view(op, linear.LinearArguments), threads)
     if op.kind == operation.ATTEND or op.kind == operation.MERGE_SEGMENTS:
@@ -203,7 +217,7 @@ def run_task(job: Job, ticket: int, pool: int, scratch: int) -> None:
     if task == 0:
         fetch_add(job.signals + 8 * HEARTBEAT, 1)
 
-    first, end = share(op.rows, op.tasks, task)
+    first, end = share(op.rows, op.tasks // op.pieces, task // op.pieces)
     if HAS_AMX and op.is_in_tiles:
         first, end = tapering_share(divide_up(op.rows, amx.ROWS), op.tasks, task)
         first, end = first * amx.ROWS, min(end * amx.ROWS, op.rows)

@@ -173,6 +173,14 @@ def float16_storer(lanes: int, stride: int) -> Callable[..., None]:
 
 prefetch = instruction("none(pointer)")(emit_prefetch)
 
+
+@instruction("none(pointer)")
+def touch(builder: Any, pointer: Any) -> None:
+    """Load a line, at a valid address. Use it in bursts: AMD's cores drop most such prefetches."""
+    word = builder.bitcast(pointer, I32.as_pointer())
+    builder.load_atomic(word, "monotonic", 4, typ=I32)  # LLVM would remove a plain load
+
+
 # Vectors. They also take +, -, * and /.
 
 load = instruction("vector(pointer)")(emit_load)

@@ -39,6 +39,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     splat,
     store,
     sum_lanes,
+    touch,
 )
 from camshaft.workers.backends.cpu.kernels import attention_plan
 from camshaft.workers.backends.cpu.kernels.attention_plan import (
@@ -150,7 +151,7 @@ def attend(step: StepArrays, address: int, task: int, _first: int, _end: int, me
     _find_next_pages(op, scratch, blocks, item.first_head, start, stop)
     for line in range(0, op.cache.head_stride, LINE_WORDS):
         for page in range(SPAN_PAGES):
-            prefetch(as_pointers(scratch.pages)[SPAN_PAGES + page] + line)
+            touch(as_pointers(scratch.pages)[SPAN_PAGES + page] + line)
     _load_queries(op, step, scratch, item)
 
     origin = first_token // op.segment
@@ -167,7 +168,8 @@ def attend(step: StepArrays, address: int, task: int, _first: int, _end: int, me
                 else:
                     _find_next_pages(op, scratch, blocks, item.first_head, start + SPAN, stop)
                 first = (kv_head - item.first_head) * count
-                _attend_to_span(op, scratch, first, first + count, start)
+                is_last = kv_head + 1 == item.end_head and start + SPAN >= stop
+                _attend_to_span(op, scratch, first, first + count, start, is_last)
             start += SPAN
         for index in range(all_queries):
             state = scratch.queries + index * _query_words(op)
@@ -298,9 +300,11 @@ def _seen_by(op: Record, scratch: _Scratch, query: int, start: int) -> tuple[int
 
 
 @kernel
-def _attend_to_span(op: Record, scratch: _Scratch, first: int, last: int, start: int) -> None:
+def _attend_to_span(
+    op: Record, scratch: _Scratch, first: int, last: int, start: int, ends_task: bool
+) -> None:
     """Attend with the queries from `first` up to `last`, which share a KV head."""
-    coming = scratch.pages + 2 * SPAN_PAGES
+    coming = scratch.pages if ends_task else scratch.pages + 2 * SPAN_PAGES
     while first < last:
         end = first + divide_up(last - first, divide_up(last - first, TILE_ROWS))
         # Both bounds grow from query to query.

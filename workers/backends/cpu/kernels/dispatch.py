@@ -29,6 +29,7 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     operation_at,
     view,
 )
+from camshaft.workers.backends.cpu.kernels.threads import share
 
 
 def kernel_for(kind: int) -> Entry:
@@ -79,9 +80,10 @@ def _route(step: StepArrays, address: int, task: int, first: int, end: int, memo
 @Entry
 def _store_kv(step: StepArrays, address: int, task: int, first: int, end: int, memory: int) -> None:
     op = view(operation_at(address), kv_cache.StoreArguments)
+    heads = share(kv_cache.count_heads(op), op.pieces, task % op.pieces)
     for row in range(first, end):
         blocks = step.blocks[step.slots[row]]
-        kv_cache.rotate_and_store(op, row, step.positions[row], blocks, floats(memory))
+        kv_cache.rotate_and_store(op, row, heads, step.positions[row], blocks, floats(memory))
 
 
 @Entry
@@ -133,7 +135,7 @@ def _transform_rows(
         if op.kind == operation.NORMALIZE:
             rowwise.normalize_row(view(op, rowwise.NormArguments), row)
         elif op.kind == operation.ROUND:
-            _round_row(view(op, linear.RoundArguments), row, floats(memory))
+            _round_row(view(op, linear.RoundArguments), row, task % op.pieces, floats(memory))
         elif op.kind == operation.GATE:
             linear.gate_row(view(op, linear.GateArguments), row)
         elif op.kind == operation.ADD:
@@ -156,10 +158,10 @@ def _transform_rows(
 
 
 @kernel
-def _round_row(op: Record, row: int, scratch: Pointer) -> None:
+def _round_row(op: Record, row: int, piece: int, scratch: Pointer) -> None:
     """Convert a row of activations to the format that the next matrix multiplies."""
     if op.matrix.weight_format == QUANTIZED:
-        quantized_linear.quantize_row(op, row, scratch)
+        quantized_linear.quantize_row(op, row, piece, scratch)
     elif op.matrix.weight_format == INT16_PAIRS:
         rowwise.round_row_to_int16(op, row)
         if HAS_AMX and linear.uses_amx(op.matrix, op.rows):

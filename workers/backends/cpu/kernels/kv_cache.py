@@ -17,6 +17,7 @@ from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS
 from camshaft.workers.backends.cpu.codegen.host import LANES, padded
 from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
+    LINE_WORDS,
     as_int8,
     as_int16,
     as_int32,
@@ -25,6 +26,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     load,
     splat,
     store,
+    touch,
 )
 from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
 from camshaft.workers.backends.cpu.kernels.rowwise import (
@@ -86,78 +88,113 @@ def find_page(cache: Record, blocks: Ints, position: int, kv_head: int) -> Point
 
 
 @kernel
-def rotate_and_store(op: Record, row: int, position: int, blocks: Ints, scratch: Pointer) -> None:
-    """Apply a row's per-head norms and RoPE in place, and write its keys and values to the cache.
-
-    The target holds the row's queries, keys and values, and the source its rotary angles.
-    """
-    dim = op.head_dim
-    half = op.rotating_pairs
-    qkv = target_row(op, row)
-    cos = source_row(op, row)
-    sin = cos + half
-    for head in range(op.heads + op.kv_heads):
-        low = qkv + head * dim
-        high = low + half
-        if op.query_norm:
-            scale = np.float32(inverse_rms(low, dim, op.epsilon))
-            weights = floats(op.query_norm if head < op.heads else op.key_norm)
-            for i in range(dim):
-                low[i] = low[i] * scale * weights[i]
-        for i in range(half):
-            x, y = low[i], high[i]
-            low[i] = x * cos[i] - y * sin[i]
-            high[i] = y * cos[i] + x * sin[i]
-    for kv_head in range(op.kv_heads):
-        key = qkv + (op.heads + kv_head) * dim
-        page = find_page(op.cache, blocks, position, kv_head)
-        token = position % PAGE_TOKENS
-        value = key + op.kv_heads * dim
-        values = page + op.cache.values_start
-        if op.normalizes_values:
-            scale = np.float32(inverse_rms(value, dim, op.epsilon))
-            for i in range(dim):
-                value[i] *= scale
-        if op.cache.is_integer:
-            _store_integers(op, key, value, page, token, scratch)
-        elif op.cache.item_bytes == 2:
-            _store_in_float16(key, value, dim, page, values, token)
-        else:
-            for i in range(dim):
-                page[i * PAGE_TOKENS + token] = key[i]
-            for i in range(dim):
-                values[token * _padded(dim) + i] = value[i]
+def count_heads(op: Record) -> int:
+    """Count a row's queries, keys and values together."""
+    return int(op.heads + 2 * op.kv_heads)
 
 
 @kernel
-def _store_integers(
-    op: Record, key: Pointer, value: Pointer, page: Pointer, token: int, scratch: Pointer
+def rotate_and_store(
+    op: Record, row: int, heads: tuple[int, int], position: int, blocks: Ints, scratch: Pointer
 ) -> None:
+    """Apply per-head norms and RoPE in place, and write keys and values to the cache.
+
+    The target holds the row's queries, keys and values, of which `heads` is a range. The source
+    holds its rotary angles.
+    """
+    token = position % PAGE_TOKENS
+    for index in range(heads[0], heads[1]):
+        head = target_row(op, row) + index * op.head_dim
+        if index < op.heads:
+            _normalize_and_rotate(op, head, op.query_norm, source_row(op, row))
+            continue
+        is_value, kv_head = divmod(index - op.heads, op.kv_heads)
+        page = find_page(op.cache, blocks, position, kv_head)
+        if is_value:
+            _store_value(op, head, page, token, scratch)
+            continue
+        # A key is a column, with a number in every line. Stores alone would wait for each in turn.
+        for word in range(0, op.cache.values_start, LINE_WORDS):
+            touch(page + word)
+        _normalize_and_rotate(op, head, op.key_norm, source_row(op, row))
+        _store_key(op, head, page, token, scratch)
+
+
+@kernel
+def _normalize_and_rotate(op: Record, head: Pointer, norm: int, cos: Pointer) -> None:
+    dim = op.head_dim
+    half = op.rotating_pairs
+    if norm:
+        scale = np.float32(inverse_rms(head, dim, op.epsilon))
+        weights = floats(norm)
+        for i in range(dim):
+            head[i] = head[i] * scale * weights[i]
+    high = head + half
+    sin = cos + half
+    for i in range(half):
+        x, y = head[i], high[i]
+        head[i] = x * cos[i] - y * sin[i]
+        high[i] = y * cos[i] + x * sin[i]
+
+
+@kernel
+def _store_key(op: Record, key: Pointer, page: Pointer, token: int, scratch: Pointer) -> None:
     dim = op.head_dim
     keys = page + op.cache.keys_start
-    values = page + op.cache.values_start
-    rounded = scratch + _padded(dim)
-    shorts = as_int16(rounded)
-    is_narrow = op.cache.item_bytes == 1
-
-    page[token] = round_for_scores(op.cache, key, dim, scratch, rounded, True)
-    for pair in range(dim // 2):
-        place = pair * PAGE_TOKENS + token
-        if is_narrow:
-            as_int16(keys)[place] = shorts[2 * pair] & 255 | shorts[2 * pair + 1] << 8
-        else:
-            as_int32(keys)[place] = as_int32(rounded)[pair]
-
-    _copy_padded(value, scratch, dim)
-    largest = _LARGEST_INT8 if is_narrow else LARGEST_INT16
-    page[PAGE_TOKENS + token] = round_within(scratch, dim, rounded, largest, _ANY_NORM)
-    first = (token >> 1) * 2 * _padded(dim) + (token & 1)
-    if is_narrow:
-        for i in range(dim):
-            as_int8(values)[first + 2 * i] = shorts[i]
+    if op.cache.is_integer:
+        rounded = scratch + _padded(dim)
+        page[token] = round_for_scores(op.cache, key, dim, scratch, rounded, True)
+        shorts = as_int16(rounded)
+        is_narrow = op.cache.item_bytes == 1
+        for pair in range(dim // 2):
+            place = pair * PAGE_TOKENS + token
+            if is_narrow:
+                as_int16(keys)[place] = shorts[2 * pair] & 255 | shorts[2 * pair + 1] << 8
+            else:
+                as_int32(keys)[place] = as_int32(rounded)[pair]
+    elif op.cache.item_bytes == 2:
+        whole_vectors = dim - dim % LANES
+        for i in range(0, whole_vectors, LANES):
+            _store_down_a_column(keys, i * PAGE_TOKENS + token, load(key + i))
+        for i in range(whole_vectors, dim):
+            _store_one(keys, i * PAGE_TOKENS + token, splat(key[i]))
     else:
         for i in range(dim):
-            as_int16(values)[first + 2 * i] = shorts[i]
+            keys[i * PAGE_TOKENS + token] = key[i]
+
+
+@kernel
+def _store_value(op: Record, value: Pointer, page: Pointer, token: int, scratch: Pointer) -> None:
+    dim = op.head_dim
+    values = page + op.cache.values_start
+    if op.normalizes_values:
+        scale = np.float32(inverse_rms(value, dim, op.epsilon))
+        for i in range(dim):
+            value[i] *= scale
+    row = token * _padded(dim)
+    if op.cache.is_integer:
+        rounded = scratch + _padded(dim)
+        shorts = as_int16(rounded)
+        is_narrow = op.cache.item_bytes == 1
+        _copy_padded(value, scratch, dim)
+        largest = _LARGEST_INT8 if is_narrow else LARGEST_INT16
+        page[PAGE_TOKENS + token] = round_within(scratch, dim, rounded, largest, _ANY_NORM)
+        first = (token >> 1) * 2 * _padded(dim) + (token & 1)
+        if is_narrow:
+            for i in range(dim):
+                as_int8(values)[first + 2 * i] = shorts[i]
+        else:
+            for i in range(dim):
+                as_int16(values)[first + 2 * i] = shorts[i]
+    elif op.cache.item_bytes == 2:
+        whole_vectors = dim - dim % LANES
+        for i in range(0, whole_vectors, LANES):
+            _store_along_a_row(values, row + i, load(value + i))
+        for i in range(whole_vectors, dim):
+            _store_one(values, row + i, splat(value[i]))
+    else:
+        for i in range(dim):
+            values[row + i] = value[i]
 
 
 @kernel
@@ -201,17 +238,3 @@ def _spread_outliers(head: Pointer, dim: int) -> None:
                     low[i], high[i] = low[i] + high[i], low[i] - high[i]
         half *= 2
     scale_vectors(head, dim, splat(1 / np.sqrt(np.float32(size))))
-
-
-@kernel
-def _store_in_float16(
-    key: Pointer, value: Pointer, dim: int, keys: Pointer, values: Pointer, token: int
-) -> None:
-    whole_vectors = dim - dim % LANES
-    row = token * _padded(dim)
-    for i in range(0, whole_vectors, LANES):
-        _store_down_a_column(keys, i * PAGE_TOKENS + token, load(key + i))
-        _store_along_a_row(values, row + i, load(value + i))
-    for i in range(whole_vectors, dim):
-        _store_one(keys, i * PAGE_TOKENS + token, splat(key[i]))
-        _store_one(values, row + i, splat(value[i]))

@@ -25,9 +25,9 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     as_int32,
     floats,
     load,
-    prefetch,
     splat,
     store,
+    touch,
 )
 from camshaft.workers.backends.cpu.kernels import experts
 from camshaft.workers.backends.cpu.kernels.low_rank import LowRank, expand
@@ -240,7 +240,7 @@ def prefetch_while_waiting(op: Record, number: int, pool: int) -> None:
         if are_finished(pool, op.stage_start):
             return
         for plane in range(planes):
-            prefetch(start + plane * matrix.plane_stride + word)
+            touch(start + plane * matrix.plane_stride + word)
 
 
 @kernel

@@ -38,7 +38,7 @@ PLAIN_ROWS = 6  # a float32 embedding table in row-major order, not in panels
 
 Arguments: TypeAlias = tuple[Any, ...]  # an instance of one kind's NamedTuple, or () for none
 
-_ARGUMENT_FIELDS = 45  # the most that a kind may have. With the header, a row is eight cache lines
+_ARGUMENT_FIELDS = 44  # the most that a kind may have. With the header, a row is eight cache lines
 
 Column: TypeAlias = Annotated[Array, np.int32, 1]
 Grid: TypeAlias = Annotated[Array, np.int32, 2]
@@ -86,6 +86,7 @@ class Header(NamedTuple):
     tasks: int = 0
     stage_start: int = 0  # the number of tasks in earlier stages
     stage_end: int = 0
+    pieces: int = 1  # the tasks that share each row's columns, in a step of few rows
     chain: int = 1  # the number of operations that its tasks run
     is_in_tiles: bool = False  # its chain may have matrices, and takes rows as AMX does
 

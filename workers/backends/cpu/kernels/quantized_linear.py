@@ -12,12 +12,13 @@ from camshaft.workers.backends.cpu.kernels.linear import (
 )
 from camshaft.workers.backends.cpu.kernels.operation import source_row, target_row
 from camshaft.workers.backends.cpu.kernels.rowwise import copy_exactly, fill_vectors
-from camshaft.workers.backends.cpu.kernels.threads import is_interrupted
+from camshaft.workers.backends.cpu.kernels.threads import is_interrupted, share
 from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
 from camshaft.workers.weights.matrices import NO_INPUT
 
 _PREFETCH_BYTES = 1024
+_BLOCKS_IN_A_PIECE = 24  # with fewer, a task would cost more than it saves
 
 
 @kernel
@@ -54,7 +55,15 @@ def run_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int
 
 
 @kernel
-def quantize_row(op: Record, row: int, scratch: Pointer) -> None:
+def most_pieces(op: Record) -> int:
+    """Return the most tasks that may share the rounding of a row. Each block has its own scale."""
+    quantized = op.matrix.quantized
+    is_rearranged = quantized.order or op.source_width < quantized.blocks * BLOCK
+    return 1 if is_rearranged else int(max(quantized.blocks // _BLOCKS_IN_A_PIECE, 1))
+
+
+@kernel
+def quantize_row(op: Record, row: int, piece: int, scratch: Pointer) -> None:
     quantized = op.matrix.quantized
     source = source_row(op, row)
     inputs = quantized.blocks * BLOCK
@@ -67,7 +76,9 @@ def quantize_row(op: Record, row: int, scratch: Pointer) -> None:
         fill_vectors(scratch, inputs, 0.0)
         copy_exactly(source, scratch + quantized.first_input, op.source_width)
         source = scratch
-    call_native(quantized.kernels.quantize, quantized.blocks, source, target_row(op, row))
+    first, end = share(quantized.blocks, op.pieces, piece)
+    target = target_row(op, row) + first * (op.target_width // quantized.blocks)
+    call_native(quantized.kernels.quantize, end - first, source + first * BLOCK, target)
 
 
 @kernel
