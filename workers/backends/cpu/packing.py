@@ -109,6 +109,13 @@ class Packer:
             first_output += rows
         return PackedMatrix(packed, count_inputs(parts[0]))
 
+    def pack_vector(self, vector: Weight) -> NDArray[np.float32]:
+        """Copy a vector into the arena too. On a page of its own, it would cost a TLB miss."""
+        words = padded(len(vector)) + TILE_WIDTH  # kernels read past the end
+        memory = self._take(4 * words).view(np.float32)[: len(vector)]
+        memory[:] = vector
+        return memory
+
     def _join_like_types(self, parts: list[Stored]) -> list[Weight | list[Quantized]]:
         """Join neighbouring floats. Quantized parts of one type are only listed, to save a copy."""
 
@@ -185,12 +192,15 @@ class Packer:
         """Allocate planes that start at different page offsets, and so use different cache sets."""
         size = panels * panel_bytes
         stride = size + (_PAGE_BYTES // STREAMS - size) % _PAGE_BYTES
-        count = planes * stride
-        if count > len(self._arena):
-            self._arena = lazy_zeros((max(count, _ARENA_BYTES),), np.uint8, huge_pages=True)
-        taken = self._arena[:count]
-        self._arena = self._arena[count:]
+        taken = self._take(planes * stride)
         return taken.reshape(planes, stride)[:, :size].reshape(planes, panels, panel_bytes)
+
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._arena):
+            self._arena = lazy_zeros((max(size, _ARENA_BYTES),), np.uint8, huge_pages=True)
+        taken = self._arena[:size]
+        self._arena = self._arena[size:]
+        return taken
 
 
 def _choose_columns(rows: int, is_gated: bool, experts: int) -> tuple[int, Columns]:

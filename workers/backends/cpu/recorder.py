@@ -11,7 +11,6 @@ from camshaft.protocol.sharding import threads_for
 from camshaft.workers.backends.cpu import products
 from camshaft.workers.backends.cpu.arithmetic import choose_arithmetic
 from camshaft.workers.backends.cpu.codegen.attention_span import PAGE_TOKENS, Scoring, state_words
-from camshaft.workers.backends.cpu.codegen.host import TILE_WIDTH, padded
 from camshaft.workers.backends.cpu.kernels import (
     attention_plan,
     delta_rule,
@@ -109,9 +108,7 @@ class Recorder(Ops):
         )
 
     def load_parameter(self, vector: Weight) -> Floats:
-        memory = np.zeros(padded(len(vector)) + TILE_WIDTH, np.float32)  # kernels read past the end
-        memory[: len(vector)] = vector
-        return memory[: len(vector)]
+        return self._packer.pack_vector(vector)
 
     def embed(self, table: PackedMatrix | Floats, scale: float) -> Buffer:
         return self._look_up(operation.EMBED, table, scale, self.vocabulary.start)
@@ -232,7 +229,7 @@ class Recorder(Ops):
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
             state_words=state_words(attention.head_dim),
-            segment=attention_plan.segment_tokens(attention.window),
+            segment=attention_plan.segment_tokens(attention.window, attention.head_dim),
             scale=attention.scale,
             window=attention.window,
             lookahead=attention.lookahead,

@@ -44,9 +44,14 @@ class Item(NamedTuple):
     part: int  # the first of these queries' parts, as [queries][KV heads][segments], or UNSPLIT
 
 
-def segment_tokens(window: int) -> int:
-    """Short segments give more threads work, and take longer to merge."""
-    return SPAN if window <= 16 * SPAN else 4 * SPAN
+def segment_tokens(window: int, head_dim: int) -> int:
+    """Short segments give more threads work, and take longer to merge.
+
+    Models with wide heads have few of them to share out, and each span is more work.
+    """
+    if window <= 16 * SPAN:
+        return SPAN
+    return 2 * SPAN if head_dim >= 256 else 4 * SPAN
 
 
 def list_words(queries: int, threads: int) -> int:

@@ -66,12 +66,13 @@ def copy_exactly(source: Pointer, target: Pointer, count: int) -> None:
 
 @kernel
 def inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
-    squares = splat(0)
+    # Four sums take turns, so that none waits for its last addition.
+    first = second = third = fourth = splat(0)
     whole_vectors = width - width % LANES
     for column in range(0, whole_vectors, LANES):
         vector = load(values + column)
-        squares = multiply_add(vector, vector, squares)
-    total = sum_lanes(squares)
+        first, second, third, fourth = second, third, fourth, multiply_add(vector, vector, first)
+    total = sum_lanes((first + second) + (third + fourth))
     for column in range(whole_vectors, width):  # the padding may hold anything
         total += values[column] * values[column]
     return 1 / math.sqrt(total / width + epsilon)
@@ -107,9 +108,10 @@ def normalize_row(op: Record, row: int) -> None:
         source = target
     scale = splat(inverse_rms(source, width, op.epsilon))
     weights = floats(op.weights)
+    bias = op.bias
     for column in range(0, width, LANES):
         result = load(source + column) * scale * load(weights + column)
-        store(target + column, result + load(floats(op.bias) + column) if op.bias else result)
+        store(target + column, result + load(floats(bias) + column) if bias else result)
 
 
 @kernel
@@ -174,8 +176,9 @@ def add_row(op: Record, row: int) -> None:
     """Add the scaled source to the target."""
     source = source_row(op, row)
     target = target_row(op, row)
+    scale = splat(op.scale)
     for column in range(0, op.source_width, LANES):
-        store(target + column, load(target + column) + splat(op.scale) * load(source + column))
+        store(target + column, load(target + column) + scale * load(source + column))
 
 
 @kernel

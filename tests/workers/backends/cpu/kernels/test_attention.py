@@ -63,6 +63,17 @@ def test_any_number_of_threads_and_any_chunks_give_the_same_right_bits(model, ca
         assert score_in_chunks(runner, ends) == (whole, True)
 
 
+def test_threads_that_share_a_lone_row_give_the_same_bits(tmp_path):
+    wide = {"head_dim": 256, "hidden_size": 64, "intermediate_size": 2400}
+    model = save_random_model(tmp_path, "qwen3", **wide)
+    settings = SIZES | {"dtype": "auto", "quantization": "int8"}
+    whole, _ = score_in_chunks(start_runner(model, num_threads=1, **settings), [300])
+    runner = start_runner(model, num_threads=7, **settings)
+    assert score_in_chunks(runner, [1, 3, 127, 128, 129, 296, 299, 300]) == (whole, True)
+    program = runner.backend._program
+    assert {*program["kind"][program["pieces"] > 1]} == {operation.STORE_KV, operation.ROUND}
+
+
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_nan_left_beside_a_token_never_reaches_it(tmp_path, cache):
     def poison(model):
