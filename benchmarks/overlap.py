@@ -18,6 +18,7 @@ from workloads import describe_machine, random_prompt, sized
 from camshaft.config import EngineConfig
 from camshaft.engine_core.executor import Executor
 from camshaft.engine_core.loop import serve
+from camshaft.protocol.links import WorkerLinks
 from camshaft.protocol.messages import (
     AddRequest,
     ModelSource,
@@ -29,7 +30,7 @@ from camshaft.protocol.messages import (
 )
 from camshaft.protocol.model_config import ModelConfig
 from camshaft.protocol.ring import RingReader, RingWriter
-from camshaft.protocol.steps import StepResult, ToWorker, WorkerLinks
+from camshaft.protocol.steps import StepResult, ToWorker
 from camshaft.system.children import run_as_child
 
 REQUESTS, STEP_SECONDS, WARM_UP, STEPS = 256, 0.003, sized(100, 5), sized(900, 20)

@@ -23,6 +23,7 @@ def seconds_to_first_token(command: str) -> float:
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | dict.fromkeys(["XDG_STATE_HOME", "CAMSHAFT_KV_DIR"], scratch)
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or a clone compiles at every start
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         began = time.perf_counter()
         words = [*shlex.split(command), "--port", str(port)]
@@ -33,7 +34,7 @@ def seconds_to_first_token(command: str) -> float:
                         urlopen(f"{url}/health").close()
                         break
                     except OSError:
-                        time.sleep(0.02)
+                        time.sleep(0.01)
                 request = Request(
                     f"{url}/v1/completions", BODY, {"Content-Type": "application/json"}
                 )

@@ -23,6 +23,7 @@ from camshaft.protocol.messages import (
     ReportLoad,
     ResizeCache,
     Resume,
+    SetEos,
     SetPriority,
     Start,
     ToCore,
@@ -67,6 +68,8 @@ class Engine:
         match message:
             case Start() if not self._start:
                 self._start = message
+                self._executor.send(message)
+            case SetEos() if scheduler:
                 self._executor.send(message)
             case AddRequest() if scheduler:
                 if message.is_sibling and self._last_added:

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Container
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from camshaft.errors import CamshaftError
+from camshaft.protocol.links import WorkerLinks
 from camshaft.protocol.ring import RingReader, RingWriter, create_ring
 from camshaft.protocol.signals import HEARTBEAT, INTERRUPTED, create_signals, map_signals
-from camshaft.protocol.steps import FromWorker, ToWorker, WorkerLinks
 from camshaft.protocol.transfers import Transfer, Transferred
 from camshaft.system.children import Child
 from camshaft.system.syscalls import memfd_create
+
+if TYPE_CHECKING:
+    from camshaft.protocol.steps import FromWorker, ToWorker
 
 
 class Executor:
@@ -25,7 +29,6 @@ class Executor:
         self._disk_writer = RingWriter(transfers)
         self._disk_readers = [RingReader(ring) for ring in transferred]
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(FromWorker)
         signals = create_signals()
         rendezvous = memfd_create("camshaft-rendezvous")
         self._signals = map_signals(signals)
@@ -46,8 +49,11 @@ class Executor:
             name = f"worker of rank {rank}" if size > 1 else "worker"
             argument = msgspec.json.encode(links).decode()
             self._workers.append(Child(name, module, argument, links.descriptors()))
+        from camshaft.protocol.steps import FromWorker  # a slow import: start the workers first
 
-    def send(self, message: ToWorker) -> None:
+        self._decoder = msgspec.msgpack.Decoder(FromWorker)
+
+    def send(self, message: "ToWorker") -> None:
         self._writer.send(self._encoder.encode(message))
 
     def send_transfer(self, transfer: Transfer) -> None:
@@ -75,7 +81,7 @@ class Executor:
     def heartbeat(self) -> int:
         return self._signals[HEARTBEAT]
 
-    def receive(self) -> list[FromWorker]:
+    def receive(self) -> list["FromWorker"]:
         self._writer.flush()
         return [self._decoder.decode(message) for message in self._reader.receive()]
 

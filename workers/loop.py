@@ -9,10 +9,11 @@ from collections import deque
 import msgspec
 
 from camshaft.errors import ConfigError
-from camshaft.protocol.messages import CompileGrammar, Start
+from camshaft.protocol.links import WorkerLinks
+from camshaft.protocol.messages import CompileGrammar, SetEos, Start
 from camshaft.protocol.ring import RingReader, RingWriter
 from camshaft.protocol.signals import map_signals
-from camshaft.protocol.steps import DropAdapter, FromWorker, LoadAdapter, Step, WorkerLinks
+from camshaft.protocol.steps import DropAdapter, FromWorker, LoadAdapter, Step
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.generation import GenerationRunner
 from camshaft.workers.running.pooling import EncoderRunner, PoolingRunner
@@ -23,7 +24,9 @@ def serve(argument: str) -> None:
     links = msgspec.json.decode(argument, type=WorkerLinks)
     reader = RingReader(links.steps)
     lock = threading.Lock()
-    decode = msgspec.msgpack.Decoder(Step | CompileGrammar | LoadAdapter | DropAdapter).decode
+    decode = msgspec.msgpack.Decoder(
+        Step | SetEos | CompileGrammar | LoadAdapter | DropAdapter
+    ).decode
     writer = links.results and RingWriter(links.results)
     encode = msgspec.msgpack.Encoder().encode
 
@@ -74,6 +77,8 @@ def serve(argument: str) -> None:
             for message in map(decode, reader.receive() if running else reader.wait_and_receive()):
                 if isinstance(message, CompileGrammar):
                     runner.grammars.compile_in_background(message, answer)
+                elif isinstance(message, SetEos):
+                    start.eos_token_ids = message.token_ids
                 else:
                     inbox.append(message)
 

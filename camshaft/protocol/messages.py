@@ -162,6 +162,12 @@ class Start(Struct, tag=True):
         return [each for each in (self.model, self.draft_model, self.tower) if each]
 
 
+class SetEos(Struct, tag=True):
+    """Completes a `Start` that was sent before the frontend had read the tokenizer."""
+
+    token_ids: list[int]
+
+
 class Tenant(Struct, frozen=True, array_like=True):
     """The owner of a request. Within a priority, tenants take turns, and so do their users."""
 
@@ -268,6 +274,7 @@ class ResizeCache(Struct, tag=True):
 
 ToCore = (
     Start
+    | SetEos
     | AddRequest
     | Abort
     | SetPriority

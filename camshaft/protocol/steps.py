@@ -12,33 +12,15 @@ from camshaft.protocol.messages import (
     GrammarCompiled,
     Picture,
     Ready,
+    SetEos,
     Start,
     Task,
     TokenScore,
 )
-from camshaft.protocol.ring import RingEnd
 
 # Error codes that a result holds in place of a request's sampled tokens
 NOT_FINITE = -1  # the logits held a NaN or an infinity
 GRAMMAR_FAILED = -2
-
-
-class WorkerLinks(Struct):
-    """A worker's rank and the file descriptors that it inherits."""
-
-    rank: int
-    steps: RingEnd
-    results: RingEnd | None  # only rank 0 answers
-    transfers: RingEnd  # these two are for the disk thread: see `transfers.py`
-    transferred: RingEnd
-    signals: int  # the shared memory of `signals.py`
-    rendezvous: int  # an empty file, through which the ranks set up torch.distributed
-    pipes: list[int]  # from rank 0 to each other rank. Rank 0 has the write ends
-
-    def descriptors(self) -> list[int]:
-        rings = filter(None, [self.steps, self.results, self.transfers, self.transferred])
-        descriptors = [each for ring in rings for each in ring.descriptors()]
-        return [*descriptors, self.signals, self.rendezvous, *self.pipes]
 
 
 class BlockCopy(Struct, array_like=True):
@@ -136,5 +118,5 @@ class AdapterLoaded(Struct, tag=True):
     has_failed: bool = False
 
 
-ToWorker = Start | Step | CompileGrammar | LoadAdapter | DropAdapter
+ToWorker = Start | SetEos | Step | CompileGrammar | LoadAdapter | DropAdapter
 FromWorker = Ready | StepResult | GrammarCompiled | AdapterLoaded

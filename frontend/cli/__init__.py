@@ -1,5 +1,6 @@
 """The `camshaft` command."""
 
+import gc
 import logging
 from collections import UserDict
 from importlib import import_module
@@ -59,6 +60,11 @@ class _Commands(click.Group):
             raise click.UsageError(f"No such command {name!r}. Try `camshaft {ours}`.", context)
         return super().get_command(context, name)
 
+    def resolve_command(self, context: click.Context, words: list[str]) -> Any:
+        if words[0] == "serve":
+            _get_a_head_start(context)
+        return super().resolve_command(context, words)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -67,6 +73,16 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo(err=True)
             context.exit(130)
+
+
+def _get_a_head_start(context: click.Context) -> None:
+    """Start the engine before `serve` is imported. Its flags seldom ask for another kind."""
+    gc.disable()  # until `serve` has done its imports, which make many objects and little garbage
+    context.call_on_close(gc.enable)
+    from camshaft.frontend.engine.recovery import early_start
+
+    early_start.start_early(workers=1)
+    context.call_on_close(early_start.stop_unused)
 
 
 @click.group(

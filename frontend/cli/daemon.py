@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -223,6 +224,8 @@ def serve(**flags: Any) -> None:
     control.start_engine_early(settings)
     from camshaft.frontend.daemon.server import Daemon  # a slow import
 
+    gc.freeze()
+    gc.enable()
     files.log.unlink(missing_ok=True)  # or `logs` would show an earlier daemon's
     log_to_standard_error()
     try:

@@ -13,7 +13,7 @@ import msgspec
 
 from camshaft.errors import CamshaftError, DaemonError, rebuild_error
 from camshaft.frontend.daemon.settings import DaemonSettings
-from camshaft.frontend.engine.recovery import core_process
+from camshaft.frontend.engine.recovery import early_start
 from camshaft.frontend.remote import protocol
 from camshaft.frontend.remote.connection import Connection
 from camshaft.frontend.remote.runtime import RuntimeFiles
@@ -30,7 +30,9 @@ def start_engine_early(settings: DaemonSettings) -> None:
     """Call this in the daemon's process, before it imports the server."""
     # Of several models it isn't known yet which fit, and replicas are Ray's to start.
     if not settings.hosting and settings.data_parallel_size == 1:
-        core_process.start_early(settings.engine.tensor_parallel_size)
+        early_start.start_early(settings.engine.tensor_parallel_size)
+    else:
+        early_start.stop_unused()
 
 
 def start_detached(settings: DaemonSettings, files: RuntimeFiles) -> None:

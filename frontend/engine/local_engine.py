@@ -154,7 +154,9 @@ class LocalEngine:
         self.config = config
         self.card = describe_model(found)
         self.tokenizer_files = tokenizer_files
-        # Reading the tokenizer first delays nothing: the worker is still importing its libraries.
+        start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
+        if not sharing and isinstance(self.supervisor, Supervisor):
+            await self.supervisor.begin_loading(start)
         self.tokenizer = await in_background(
             Tokenizer,
             tokenizer_files,
@@ -168,7 +170,6 @@ class LocalEngine:
         start.eos_token_ids = sorted(
             token for token in eos if token is not None and token < settings.shape.vocab_size
         )
-        start.tokenizer_file = str(tokenizer_files.folder.absolute() / "tokenizer.json")
         self.weight_files = [*start.model.weight_files, *start.model.module_files.values()]
         self.tower_files = start.tower.weight_files if start.tower else []
         if sharing:

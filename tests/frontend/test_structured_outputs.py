@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 from camshaft import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams, connect
-from tests.support.models import byte_level_tokenizer
+from tests.support.models import EOS, byte_level_tokenizer, edit_json
 from tests.support.processes import engine_processes
 from tests.support.servers import read_answer
 
@@ -77,6 +77,15 @@ def test_each_kind_embedded_and_over_the_daemon_and_http(llm, server, shape, pat
         assert remote.generate("a", params(**shape))[0].outputs[0] == choices[0]
     reply = server.complete(prompt="a", seed=0, max_tokens=400, structured_outputs=shape).json()
     assert reply["choices"][0]["text"] == choices[0].text
+
+
+def test_an_eos_that_only_the_tokenizer_names_ends_an_answer(model_copy):
+    """The worker is sent the model before the tokenizer has been read."""
+    (model_copy / "generation_config.json").unlink(missing_ok=True)
+    edit_json(model_copy / "config.json", eos_token_id=None)
+    with LLM(model_copy) as llm:
+        [choice] = llm.generate("a", params(choice=["yes"]))[0].outputs
+    assert (choice.text, choice.token_ids[-1]) == ("yes", EOS)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from camshaft.protocol.links import WorkerLinks
 from camshaft.protocol.messages import DiskCache
 from camshaft.protocol.ring import RingReader, RingWriter
-from camshaft.protocol.steps import WorkerLinks
 from camshaft.protocol.transfers import STATE_SUFFIX, Transfer, Transferred
 from camshaft.workers.backends.interface import Backend, Bytes
 from camshaft.workers.disk.folder import Folder

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from camshaft.config import EngineConfig
 from camshaft.errors import ConfigError
-from camshaft.protocol.steps import WorkerLinks
+from camshaft.protocol.links import WorkerLinks
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.ranks.gpu import open_gpu
 

@@ -21,6 +21,7 @@ from camshaft.frontend.service.interface import ModelTask
 _SAMPLES = 64  # hashed from each weight file, since reading all of it would take minutes
 _SAMPLE_BYTES = 4096
 _GGUF_HEADER_BYTES = 32 << 20  # enough for the settings, the template and the largest vocabulary
+_PIECE_BYTES = 256 << 10  # one buffer for all of it would take three times as long to fill
 _REMEDY = "It goes on when the daemon is started as it was. Or cancel it."
 
 
@@ -136,8 +137,7 @@ def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
     tokenizer = engine.tokenizer_files.checksums
     if isinstance(engine.model_files, GgufFiles):
         # What was read is a translation of the header, which may change with a release.
-        with Path(engine.weight_files[0]).open("rb") as file:
-            model = {"GGUF header": zlib.crc32(file.read(_GGUF_HEADER_BYTES))}
+        model = {"GGUF header": _checksum_header(Path(engine.weight_files[0]))}
         model["mmproj"] = zlib.crc32(_sample(engine.tower_files).encode())
         if engine.tokenizer_files is engine.model_files:
             tokenizer = {"tokenizer.json": model["GGUF header"]}
@@ -150,6 +150,14 @@ def _checksum_files(engine: LocalEngine) -> dict[str, int | None]:
         "chat_template": _checksum_setting(template, Path(template)),
         "generation_config": _checksum_setting(source, Path(source, "generation_config.json")),
     }
+
+
+def _checksum_header(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        for _ in range(_GGUF_HEADER_BYTES // _PIECE_BYTES):
+            checksum = zlib.crc32(file.read(_PIECE_BYTES), checksum)
+    return checksum
 
 
 def _checksum_setting(value: str, path: Path) -> int:

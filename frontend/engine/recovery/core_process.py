@@ -1,22 +1,19 @@
 """One engine core process, and the socket to it."""
 
 import asyncio
-import atexit
 import contextlib
-import os
 import shutil
-import tempfile
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import NamedTuple
 
 import msgspec
 import zmq
 import zmq.asyncio
 
 from camshaft.errors import CamshaftError, EngineDeadError, rebuild_error
+from camshaft.frontend.engine.recovery.early_start import take_or_start
 from camshaft.frontend.service.sockets import new_context, receive_each, send_now
 from camshaft.protocol.messages import (
     PROTOCOL_VERSION,
@@ -33,40 +30,16 @@ from camshaft.protocol.messages import (
     Receipt,
     ReportLoad,
     Sampling,
+    SetEos,
     Shutdown,
     Start,
     ToCore,
     ToFrontend,
     WorkerLost,
 )
-from camshaft.system.children import Child
 
-_LONGEST_TEMP_FOLDER = 70  # a socket's whole path must fit in 107 bytes
 _SHUTDOWN_SECONDS = 2.0
 REPORT_SECONDS = 2.0
-
-
-class _Started(NamedTuple):
-    child: Child
-    folder: str
-    endpoint: str
-
-
-_started_early: dict[int, _Started] = {}  # by the number of workers
-
-
-def start_early(workers: int) -> None:
-    """Start the next `CoreProcess`'s processes now, to import their code while the caller does."""
-    _started_early[workers] = started = _start(workers)
-    atexit.register(shutil.rmtree, started.folder, ignore_errors=True)  # in case it is never used
-
-
-def _start(workers: int) -> _Started:
-    fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
-    folder = tempfile.mkdtemp(prefix="camshaft-", dir=None if fits else "/tmp")
-    endpoint = f"ipc://{folder}/core"
-    child = Child("engine core", "camshaft.engine_core", f"{workers} {endpoint}")
-    return _Started(child, folder, endpoint)
 
 
 class CoreProcess:
@@ -93,6 +66,7 @@ class CoreProcess:
         self._compiling: dict[int, tuple[Grammar, asyncio.Future[GrammarCompiled | None]]] = {}
         self._grammar_ids = count()
         self._has_connected = False
+        self._has_begun_loading = False
 
         self._context = new_context()
         self._socket = self._context.socket(zmq.DEALER)
@@ -100,13 +74,22 @@ class CoreProcess:
         self._launch(workers)
         self._reader = self._loop.create_task(self._read())
 
-    async def load_model(self, start: Start) -> Ready:
+    async def begin_loading(self, start: Start) -> None:
+        """Send `start`. Its EOS tokens may still change, until `load_model` is called."""
         hello = await self._next_reply()
         if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
             raise EngineDeadError("Camshaft was upgraded while this program ran. Start it again.")
         self.send(start)
+        self._has_begun_loading = True
+
+    async def load_model(self, start: Start) -> Ready:
+        began_early = self._has_begun_loading
+        if not began_early:
+            await self.begin_loading(start)
         ready = await self._next_reply()
         assert isinstance(ready, Ready)
+        if began_early:
+            self.send(SetEos(start.eos_token_ids))
         return ready
 
     async def run_probe(self, start: Start) -> None:
@@ -208,8 +191,7 @@ class CoreProcess:
 
     def _launch(self, workers: int) -> None:
         """Bind the socket, start the process, and see to it that its death calls `kill`."""
-        started = _started_early.pop(workers) if workers in _started_early else _start(workers)
-        self._child, self._folder, endpoint = started
+        self._child, self._folder, endpoint = take_or_start(workers)
         self._socket.bind(endpoint)
         self.pid = self._child.pid
         self._loop.add_reader(self._child.lifeline, lambda: self.kill(self._child.cause_of_death()))

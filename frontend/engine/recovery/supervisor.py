@@ -115,6 +115,7 @@ class Supervisor(Supervised):
         self._progress = 0  # as last reported
         self._cache_bytes: int | None = None
         self._first_num_blocks = 0
+        self._began_loading = 0.0
         self._load_seconds = _UNKNOWN_LOAD_SECONDS
         self._fatal_grammars: deque[Grammar] = deque(maxlen=64)
         self._task: asyncio.Task[None] | None = None
@@ -141,6 +142,11 @@ class Supervisor(Supervised):
         self._core = self._new_core(workers, self._on_outputs, lambda: self.on_paused())
         if not self.is_loaded:
             self._set_state("loading")
+
+    async def begin_loading(self, start: Start) -> None:
+        """Call this between `spawn` and `start`, to load while the tokenizer is read."""
+        self._began_loading = time.monotonic()
+        await self._core.begin_loading(start)
 
     async def start(self, start: Start) -> Ready:
         """Load the model for the first time, and let the worker choose its context limit."""
@@ -234,7 +240,7 @@ class Supervisor(Supervised):
         self.journal.on_outputs(message)
 
     async def _load_model(self, start: Start) -> Ready:
-        began = time.monotonic()
+        began = self._began_loading or time.monotonic()
         ready = await self._core.load_model(start)
         self.loads += 1
         on_disk = self._config.kv_disk_bytes // ready.block_bytes if ready.disk.block_bytes else 0

@@ -146,8 +146,9 @@ class Vocabulary:
         index = self._given.get(f"{role}_token_id", -1)
         return self._tokens[index] if 0 <= index < len(self._tokens) else None
 
-    def _merges(self) -> list[list[str]]:
-        return [merge.split(" ") for merge in self._given.get("merges", [])]
+    def _merges(self) -> list[str]:
+        """Each is two tokens and a space. tokenizers reads this form faster than pairs."""
+        return list(self._given.get("merges", []))
 
     def _merges_by_score(self, vocab: dict[str, int]) -> list[list[str]]:
         """Derives BPE merges: SentencePiece joins the pair whose result has the best score."""

@@ -1,11 +1,14 @@
 """Starting, asking and stopping daemons."""
 
 import json
+import os
 import signal
 import socket
 import stat
 import subprocess
+import tempfile
 import uuid
+from pathlib import Path
 
 import openai
 import psutil
@@ -48,6 +51,18 @@ def test_start_status_logs_and_stop(tiny_model, name, runtime_folder):
     assert watch.all_gone_within(0) and status(name)["state"] == "stopped"
     assert [path.suffix for path in runtime_folder.glob(f"{name}.*")] == [".log"]
     assert run(CAMSHAFT, "logs", "-f", "-n", 1, "--name", name).stdout.endswith("Stopped.\n")
+
+
+@pytest.mark.parametrize("flags", [["--help"], ["--port", "none"]])
+def test_serve_leaves_nothing_if_it_never_needs_its_engine(flags):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own has too long a path for a socket
+        done = run(CAMSHAFT, "serve", *flags, env=os.environ | {"TMPDIR": folder})
+        assert "Usage" in done.stdout + done.stderr and not [*Path(folder).iterdir()]
+
+
+def test_the_engine_that_serve_starts_early_is_ended_if_no_model_is_loaded():
+    with Server("--max-loaded-models=1") as server:
+        assert not psutil.Process(server.process.pid).children()
 
 
 def test_of_eight_that_start_at_once_one_wins(tiny_model, name):

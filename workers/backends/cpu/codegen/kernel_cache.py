@@ -13,7 +13,7 @@ from pathlib import Path
 
 import llvmlite
 
-from camshaft.protocol import cache_groups, signals
+from camshaft.protocol import cache_groups, quantization, signals
 from camshaft.system.machine import cache_folder
 from camshaft.workers.backends.cpu.codegen.host import CPU_NAME, FEATURES
 
@@ -62,7 +62,8 @@ def _folder() -> Path | None:
     workers = here.parent.parent
     digest = hashlib.sha256(describe_compiler().encode())
     shared = [workers / name for name in ("sampling/noise.py", "slots.py", "backends/batch.py")]
-    shared += [Path(signals.__file__), Path(cache_groups.__file__)]
+    shared += sorted(workers.glob("weights/*.py"))  # their decoders decide how weights are repacked
+    shared += [Path(str(module.__file__)) for module in (signals, cache_groups, quantization)]
     for source in [*sorted(here.rglob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:

@@ -26,10 +26,17 @@ class Function(NamedTuple):
 
 def compile_functions(key: str, functions: list[Function]) -> list[int]:
     """Compile the functions and return their addresses. `key` identifies the list in the cache."""
+    return compile_if_possible(key, len(functions), lambda: functions)
+
+
+def compile_if_possible(key: str, count: int, plan: Callable[[], list[Function]]) -> list[int]:
+    """Do likewise for `count` functions that take long to plan. `plan` may find none."""
     name = "native-" + hashlib.sha256(key.encode()).hexdigest()[:16]
     if not (code := kernel_cache.read(name)):
+        if not (functions := plan()):
+            return []
         kernel_cache.write(name, code := emit_object(functions, _host_machine()))
-    return load(code, len(functions))
+    return load(code, count)
 
 
 def load(code: bytes, functions: int) -> list[int]:

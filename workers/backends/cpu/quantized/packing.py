@@ -1,5 +1,7 @@
 """Chooses the `Layout` that holds a quantization scheme without loss, and writes strips in it."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,7 @@ from camshaft.workers.weights.matrices import EVERY_BYTE, Array, Quantized
 _LARGEST_NARROW_SUM = 512
 
 
+@cache
 def layout_for(scheme: Scheme) -> Layout:
     group_size = min(scheme.group_size, BLOCK)
     layout = Layout(

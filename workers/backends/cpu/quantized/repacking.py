@@ -67,6 +67,15 @@ def _section_starts(layout: Layout, blocks: int) -> tuple[int, int, int]:
 def _compile(
     scheme: Scheme, decode: Callable[[Array], Fields], size: int
 ) -> Callable[..., None] | None:
+    named: Any = decode.func if isinstance(decode, partial) else decode  # it binds the scheme
+    key = repr((scheme, named.__module__, named.__qualname__, size))
+    for address in native.compile_if_possible(key, 1, partial(_plan, scheme, decode, size)):
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(address)
+    return None
+
+
+def _plan(scheme: Scheme, decode: Callable[[Array], Fields], size: int) -> list[native.Function]:
+    """Return the function that moves a record's bits, or none if packing does more than that."""
     layout = layout_for(scheme)
     blocks = scheme.inputs_per_scale // BLOCK
     per_block = layout.scale_bytes_per_block, layout.sub_scale_bytes_per_block
@@ -96,11 +105,8 @@ def _compile(
     for record, packed in zip(trials, pack(trials), strict=True):
         is_set = np.unpackbits(record, bitorder="little").astype(bool)
         if not np.array_equal(np.bitwise_or.reduce(copies[is_set]) ^ inverted, packed):
-            return None
-    constants = items, strides, copies, inverted.tolist()
-    key = repr((items, strides, copies.tobytes(), inverted.tobytes()))
-    [address] = native.compile_functions(key, [native.Function(_emit, constants, 7)])
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(address)
+            return []
+    return [native.Function(_emit, (items, strides, copies, inverted.tolist()), 7)]
 
 
 def _emit(
