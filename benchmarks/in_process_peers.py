@@ -11,11 +11,12 @@ from workloads import SLOTS, Shape, random_prompt
 class OpenVino:
     """OpenVINO GenAI's continuous batching, with room in its cache for every workload."""
 
-    def __init__(self, folder: str, properties: dict[str, str]) -> None:
+    def __init__(self, folder: str, properties: dict[str, str], caches_prefixes: bool) -> None:
         import openvino_genai
 
         scheduling = openvino_genai.SchedulerConfig()
         scheduling.max_num_seqs, scheduling.cache_size = SLOTS, 3  # GB
+        scheduling.enable_prefix_caching = caches_prefixes
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
             folder, scheduling, "CPU", properties
         )

@@ -4,12 +4,15 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
+import random
 import shlex
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Protocol
 
@@ -25,12 +28,14 @@ from workloads import (
     SLOTS,
     Shape,
     describe_machine,
+    sized,
     summary,
     throughput_shapes,
 )
 
 DECODE, FIRST_TOKEN = "one stream, tok/s", "first token, ms"
 BANDWIDTH = "memory, GB/s"
+STREAM_TURNS = sized(5, 1)
 Figures = dict[str, dict[str, list[float]]]  # by measure and engine, a value for each round
 
 
@@ -70,11 +75,13 @@ def throughput(engine: Engine, shorten: int) -> dict[str, float]:
 
 
 def long(engine: Engine, shorten: int) -> dict[str, float]:
+    [run] = run_checked(engine, (LONG[0], 1))
+    return {f"prompt of {LONG[0]:,}, tok/s": 1000 * LONG[0] / run.first_token_ms}
+
+
+def stream_after_long(engine: Engine, shorten: int) -> dict[str, float]:
     [run] = run_checked(engine, (LONG[0], max(LONG[1] // shorten, 2)))
-    return {
-        f"prompt of {LONG[0]:,}, tok/s": 1000 * LONG[0] / run.first_token_ms,
-        "decode after it, tok/s": 1000 / run.per_token_ms,
-    }
+    return {"decode after it, tok/s": 1000 / run.per_token_ms}
 
 
 def burst(engine: Engine, shorten: int) -> dict[str, float]:
@@ -127,7 +134,8 @@ def main() -> None:
     peers: dict[str, Engine] = {name: Client(url) for name, url in arguments.server}
     for folder, *properties in arguments.openvino:
         name = " ".join(["OpenVINO GenAI", Path(folder).name, *properties])
-        peers[name] = OpenVino(folder, dict(each.split("=") for each in properties))
+        given = dict(each.split("=") for each in properties)
+        peers[name] = OpenVino(folder, given, caches_prefixes="long" in arguments.workloads)
     if arguments.transformers:
         peers["transformers"] = Transformers(model)
     figures: Figures = defaultdict(lambda: defaultdict(list))
@@ -151,8 +159,14 @@ def main() -> None:
         for _ in range(arguments.rounds):
             record("this machine", {BANDWIDTH: limits.Reader().bytes_a_second() / 1e9})
             for workload in arguments.workloads:
-                for name, engine in (ours | peers).items():
-                    record(name, WORKLOADS[workload](engine, shorten))
+                turns = [WORKLOADS[workload]]
+                # Long prompts take minutes, in which the machine's speed drifts. Once each engine
+                # has its prompt cached, their streams can follow each other within seconds.
+                turns += [stream_after_long] * STREAM_TURNS if workload == "long" else []
+                seed = os.urandom(8)
+                for turn, (name, engine) in product(turns, (ours | peers).items()):
+                    random.seed(seed)  # for the same prompts
+                    record(name, turn(engine, shorten))
 
     run = {"model": Path(model).name, "machine": describe_machine(), "shorten": shorten}
     print(run)
