@@ -18,6 +18,7 @@ BENCHMARKS = CHECKOUT / "benchmarks"
 RUNS = {
     "adapters.py --rounds 1 --cases priority speed": r"8 adapters \| \d",
     "amx.py --rounds 1": r"256 rows \| AMX \d",
+    "attention.py --rounds 1": r"global layers \| int8 \| 300 \| \d",
     "bulk_rate.py --rounds 1 --cases slots one-priority": r"one-priority \| \d",
     "chaos.py": r"after each wave",
     "cluster_chaos.py": r"bit-identical.* \| 60 of 60 \| 20 of 20",
