@@ -228,6 +228,18 @@ def max_lane(builder: Any, vector: Any) -> Any:
     return builder.extract_element(folded, I32(0))
 
 
+@instruction("vector(vector, int64)")
+def hadamard_within_lanes(builder: Any, vector: Any, size: Any) -> Any:
+    """Do the stages of a Hadamard transform of `size` numbers that stay within one vector."""
+    for distance in (1 << stage for stage in range(LANES.bit_length() - 1)):
+        partners = INTS([lane ^ distance for lane in range(LANES)])
+        signs = FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        swapped = builder.shuffle_vector(vector, vector, partners)
+        mixed = emit_multiply_add(builder, vector, signs, swapped)
+        vector = builder.select(builder.icmp_signed(">", size, I64(distance)), mixed, vector)
+    return vector
+
+
 def emit_exp(builder: Any, x: Any) -> Any:
     """Emit e**x, to within two ulps. It is exactly 0 for x below -87, and capped at e**88."""
     underflows = builder.fcmp_ordered("<", x, constant(-87.0))

@@ -23,6 +23,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     as_int32,
     float16_storer,
     floats,
+    hadamard_within_lanes,
     load,
     splat,
     store,
@@ -223,18 +224,16 @@ def _spread_outliers(head: Pointer, dim: int) -> None:
     A few of a key's dimensions are often far larger than the rest, and would take all of 8 bits.
     """
     size = dim & -dim  # the largest power of two that divides it
-    half = 1
+    for i in range(0, dim, LANES):
+        store(head + i, hadamard_within_lanes(load(head + i), size))
+    half = LANES
     while half < size:
         for start in range(0, dim, 2 * half):
             low = head + start
             high = low + half
-            if half >= LANES:
-                for i in range(0, half, LANES):
-                    first, second = load(low + i), load(high + i)
-                    store(low + i, first + second)
-                    store(high + i, first - second)
-            else:
-                for i in range(half):
-                    low[i], high[i] = low[i] + high[i], low[i] - high[i]
+            for i in range(0, half, LANES):
+                first, second = load(low + i), load(high + i)
+                store(low + i, first + second)
+                store(high + i, first - second)
         half *= 2
     scale_vectors(head, dim, splat(1 / np.sqrt(np.float32(size))))
