@@ -6,22 +6,15 @@ measure of its limit, because a virtual machine's speed changes within seconds.
 """
 
 import argparse
-import json
 import statistics
-import tempfile
 import time
 from itertools import product
-from pathlib import Path
 
 import limits
 from shapes import shape
-from step_cost import BLOCK_SIZE, time_step
+from step_cost import BLOCK_SIZE, start_with_made_up_weights, time_step
 from workloads import describe_machine, sized
 
-from camshaft.config import build_config
-from camshaft.frontend.model.loading import find_model
-from camshaft.workers.loop import create_runner
-from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
 
 HEADS = {  # query heads, KV heads, and their width
@@ -37,12 +30,8 @@ KV_WIDTH = sized(8192, 1)  # over all layers: at 8,000 tokens, more than any CPU
 
 def start(heads: int, kv_heads: int, width: int, kv_cache_dtype: str) -> Runner:
     layers = -(-KV_WIDTH // (kv_heads * width))
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = shape("llama", 256, heads * 2, 32, layers, heads, kv_heads, width)
-        Path(folder, "config.json").write_text(json.dumps(sizes))
-        settings = {"model": folder, "load_format": "dummy", "kv_cache_dtype": kv_cache_dtype}
-        config = build_config(settings | {"device": "cpu", "max_num_seqs": 1})
-        runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
+    sizes = shape("llama", 256, heads * 2, 32, layers, heads, kv_heads, width)
+    runner = start_with_made_up_weights(sizes, kv_cache_dtype=kv_cache_dtype, max_num_seqs=1)
     runner.backend.cache[:] = 0  # or it would all be one page of zeros, and cached
     return runner
 

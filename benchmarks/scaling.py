@@ -8,28 +8,21 @@ bandwidth out: each simulated core reads as fast as a lone real one.
 
 import argparse
 import heapq
-import json
 import statistics
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 import numba
 import numpy as np
 from shapes import SHAPES
-from step_cost import time_step
+from step_cost import start_with_made_up_weights, time_step
 from workloads import describe_machine, sized
 
-from camshaft.config import build_config
-from camshaft.frontend.model.loading import find_model
 from camshaft.system.machine import usable_cores
 from camshaft.workers.backends.cpu import program
 from camshaft.workers.backends.cpu.codegen.atomics import load_acquire, monotonic_ns, store_release
 from camshaft.workers.backends.cpu.codegen.entries import flatten
 from camshaft.workers.backends.cpu.codegen.native import call_native
-from camshaft.workers.loop import create_runner
-from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
 
 # Enough layers that no cache holds them, and each kind of layer in its proportion
@@ -44,16 +37,9 @@ def start(name: str, threads: int) -> Runner:
     shape = SHAPES[name]
     vocabulary = sized(shape["vocab_size"] * LAYERS[name] // shape["num_hidden_layers"], 256)
     shape = shape | {"num_hidden_layers": LAYERS[name], "vocab_size": vocabulary}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
-        settings = {
-            "model": folder,
-            "load_format": "dummy",
-            "quantization": "int8",
-            "device": "cpu",
-        }
-        config = build_config(settings | {"num_threads": threads, "max_model_len": 16_384})
-        runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
+    runner = start_with_made_up_weights(
+        shape, quantization="int8", num_threads=threads, max_model_len=16_384
+    )
     pages = (max(CONTEXTS) // 16 + 32) * runner.ready.groups.count
     runner.backend.cache[:pages] = 0  # or they would all be one page of zeros, and cached
     return runner

@@ -5,9 +5,12 @@ sets what speculation gains, and how much bulk work can ride along with an urgen
 """
 
 import argparse
+import json
 import statistics
+import tempfile
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import limits
 from workloads import DEFAULT_MODEL, describe_machine, random_prompt, summary
@@ -21,6 +24,18 @@ from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
 
 BLOCK_SIZE = 16
+
+
+def start_runner(**settings: object) -> Runner:
+    """A worker's runner on the CPU, in this process."""
+    config = build_config(settings | {"device": "cpu"})
+    return create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
+
+
+def start_with_made_up_weights(shape: dict[str, object], **settings: object) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        return start_runner(model=folder, load_format="dummy", **settings)
 
 
 def time_step(
@@ -83,8 +98,7 @@ def main() -> None:
         name: getattr(arguments, name)
         for name in ("model", "dtype", "quantization", "kv_cache_dtype")
     }
-    config = build_config(settings | {"max_num_batched_tokens": 512, "device": "cpu"})
-    runner = create_runner(find_model(config).start, memoryview(bytearray(128)), Communicator())
+    runner = start_runner(**settings, max_num_batched_tokens=512)
     if arguments.bandwidth:
         compare_with_memory(runner, arguments.context, arguments.rounds)
         return

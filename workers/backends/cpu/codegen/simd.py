@@ -176,7 +176,7 @@ prefetch = instruction("none(pointer)")(emit_prefetch)
 
 @instruction("none(pointer)")
 def touch(builder: Any, pointer: Any) -> None:
-    """Load a line, at a valid address. Use it in bursts: AMD's cores drop most such prefetches."""
+    """Load a line, at a valid address. Use it in bursts, where on Zen 3 prefetches did nothing."""
     word = builder.bitcast(pointer, I32.as_pointer())
     builder.load_atomic(word, "monotonic", 4, typ=I32)  # LLVM would remove a plain load
 

@@ -69,9 +69,8 @@ def _compile(
 ) -> Callable[..., None] | None:
     named: Any = decode.func if isinstance(decode, partial) else decode  # it binds the scheme
     key = repr((scheme, named.__module__, named.__qualname__, size))
-    for address in native.compile_if_possible(key, 1, partial(_plan, scheme, decode, size)):
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(address)
-    return None
+    addresses = native.compile_if_possible(key, 1, partial(_plan, scheme, decode, size))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(addresses[0]) if addresses else None
 
 
 def _plan(scheme: Scheme, decode: Callable[[Array], Fields], size: int) -> list[native.Function]:
