@@ -153,7 +153,7 @@ def emit_merge(builder: Any, head_dim: int, target: Any, source: Any) -> None:
     places = [at(builder, state, totals + _VECTOR_BYTES) for state in (target, source)]
     peaks = [load_at(builder, place, FLOATS) for place in places]
     peak = emit_maximum(builder, *peaks)
-    store_at(builder, places[0], peak)
+    store_at(builder, places[0], in_order(builder, peak))  # as in `find_peak`
     kept, added = (_power_of_two(builder, builder.fsub(each, peak), _EXACT_POWER) for each in peaks)
     for offset in range(0, totals + _VECTOR_BYTES, _VECTOR_BYTES):
         ours, theirs = (load_at(builder, at(builder, s, offset), FLOATS) for s in (target, source))
@@ -250,7 +250,8 @@ class _Span:
 
         earlier = load_at(builder, self._of_query(row, self._peak), FLOATS)
         peak = highest(emit_fold(builder, _combine(scores, highest), highest), earlier)
-        store_at(builder, self._of_query(row, self._peak), peak)
+        # Left to itself, LLVM stores only the lanes that rose, and masked stores are slow on AMD.
+        store_at(builder, self._of_query(row, self._peak), in_order(builder, peak))
         shrink = _power_of_two(builder, builder.fsub(earlier, peak), self._power)
         store_at(builder, self._scalar(row, _SHRINK), builder.extract_element(shrink, I32(0)))
 

@@ -211,10 +211,20 @@ def where_at_most(builder: Any, values: Any, limit: Any, kept: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<=", values, limit), kept, constant(0.0))
 
 
+def _emit_any(builder: Any, conditions: Any) -> Any:
+    mask = builder.bitcast(conditions, ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+
 @instruction("boolean(vector, vector)")
 def any_greater(builder: Any, left: Any, right: Any) -> Any:
-    mask = builder.bitcast(builder.fcmp_ordered(">", left, right), ir.IntType(LANES))
-    return builder.icmp_unsigned("!=", mask, mask.type(0))
+    return _emit_any(builder, builder.fcmp_ordered(">", left, right))
+
+
+@instruction("boolean(vector, vector)")
+def any_at_least(builder: Any, left: Any, right: Any) -> Any:
+    """A NaN counts, so that a search for the greatest lane always ends."""
+    return _emit_any(builder, builder.fcmp_unordered(">=", left, right))
 
 
 @instruction("float32(vector)")

@@ -17,6 +17,7 @@ from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
 from camshaft.workers.backends.cpu.codegen.host import LANES, padded
 from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, kernel
 from camshaft.workers.backends.cpu.codegen.simd import (
+    any_at_least,
     any_greater,
     as_int32,
     exp,
@@ -196,8 +197,8 @@ def _penalize(logits: Pointer, settings: Record, history: Ints, counts: Pointer)
 @kernel
 def _find_peak(logits: Pointer, width: int) -> float:
     peaks = splat(-np.inf)
-    for token in range(0, width, LANES):
-        peaks = maximum(load(logits + token), peaks)
+    for token in range(0, width, 2 * LANES):
+        peaks = maximum(maximum(load(logits + token), load(logits + token + LANES)), peaks)
     peak: float = max_lane(peaks)
     return peak
 
@@ -207,6 +208,8 @@ def _choose(logits: Pointer, width: int, settings: Record, position: int, spare:
     """Pick a token. This overwrites `logits`, and two rows of scratch memory at `spare`."""
     peak = _find_peak(logits, width)
     likeliest = 0
+    while not any_at_least(load(logits + likeliest), splat(peak)):
+        likeliest += LANES
     while logits[likeliest] < peak:
         likeliest += 1
     if settings.temperature == 0 or math.isinf(peak):  # an extreme penalty can overflow
