@@ -61,7 +61,7 @@ def _multiply(function, operands, products):
     no_prefetch = start, 0, -1
     for _ in range(_TILES):
         factors = start, _PAIRS, start, plane
-        call_native(function, TILE_ROWS, _PAIRS, *factors, products.ctypes.data, *no_prefetch)
+        call_native(function, TILE_ROWS, _PAIRS, *factors, products.ctypes.data, *no_prefetch, 0)
 
 
 def int16_products_a_second() -> float:

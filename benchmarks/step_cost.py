@@ -19,6 +19,9 @@ from camshaft.config import build_config
 from camshaft.frontend.model.loading import find_model
 from camshaft.protocol.messages import Sampling
 from camshaft.protocol.steps import Admission, Step
+from camshaft.workers.backends.cpu.codegen.host import STREAMS
+from camshaft.workers.backends.cpu.kernels.linear import LinearArguments
+from camshaft.workers.backends.cpu.kernels.operation import QUANTIZED
 from camshaft.workers.loop import create_runner
 from camshaft.workers.ranks.communicator import Communicator
 from camshaft.workers.running.runner import Runner
@@ -67,6 +70,16 @@ def time_step(
     return time.perf_counter() - began
 
 
+def count_weight_bytes(runner: Runner) -> int:
+    """The bytes that a dense model's matrices take as they are packed."""
+    layers = [each for _, each in runner.backend.table.operations]
+    matrices = [each.matrix for each in layers if isinstance(each, LinearArguments)]
+    return sum(
+        4 * each.panels * each.panel_words * (2 if each.weight_format == QUANTIZED else STREAMS)
+        for each in matrices
+    )
+
+
 def compare_with_memory(runner: Runner, context: int, rounds: int) -> None:
     """A virtual machine's bandwidth changes within seconds, so each step has its own measure."""
     limit = limits.Reader()
@@ -75,7 +88,7 @@ def compare_with_memory(runner: Runner, context: int, rounds: int) -> None:
         best = limit.bytes_a_second(tries=1)
         seconds = statistics.median(time_step(runner, 1, 1, context) for _ in range(3))
         rates.append(best / 1e9)
-        shares.append(runner.ready.weight_bytes / seconds / best)
+        shares.append(count_weight_bytes(runner) / seconds / best)
     print(f"| memory, GB/s: {summary(rates)} | the weights' share of that: {summary(shares, 2)} |")
 
 

@@ -18,8 +18,15 @@ from numpy.typing import NDArray
 
 from camshaft.workers.backends.cpu import rounding
 from camshaft.workers.backends.cpu.arithmetic import Arithmetic
+from camshaft.workers.backends.cpu.codegen import compact
 from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
-from camshaft.workers.backends.cpu.codegen.host import LANES, STREAMS, TILE_WIDTH, padded
+from camshaft.workers.backends.cpu.codegen.host import (
+    COMPACTS_WEIGHTS,
+    LANES,
+    STREAMS,
+    TILE_WIDTH,
+    padded,
+)
 from camshaft.workers.backends.cpu.codegen.jit import kernel
 from camshaft.workers.backends.cpu.kernels.operation import (
     BFLOAT16,
@@ -57,6 +64,7 @@ class Panels:
     bias: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH]
     scales: NDArray[np.float32] | None = None  # [panels, TILE_WIDTH], for int16 weights
     columns: Columns | None = None  # numbered through the whole matrix
+    is_compact: bool = False  # int16 weights in 12 bits: see `compact`
     # The rest is set only for quantized weights.
     layout: Layout | None = None
     blocks: int = 0  # the length of a strip, in runs of BLOCK inputs
@@ -166,9 +174,11 @@ class Packer:
         depth = weight.shape[1]
         weight_format = _FORMATS[weight.dtype]
         scales = None
+        is_compact = False
         if self._arithmetic.linear == "int16":
+            is_compact = COMPACTS_WEIGHTS and weight_format == BFLOAT16
             weight_format = INT16_PAIRS
-            weight, row_scales = rounding.to_int16(weight, self._in_parallel)
+            weight, row_scales = rounding.to_int16(weight, self._in_parallel, is_compact)
             scales = _by_column(row_scales, columns)
         elif self._arithmetic.linear == "bfloat16" and weight_format == BFLOAT16:
             weight_format = BFLOAT16_PAIRS
@@ -178,15 +188,18 @@ class Packer:
             depth = -(-depth // 2)
         order = columns[:, _INTERLEAVED].copy() if weight_format == BFLOAT16 else columns
         turns = -(-depth // STREAMS)  # a panel's rows in each plane
-        planes = self._allocate(STREAMS, len(columns), turns * TILE_WIDTH * weight.itemsize)
+        row_bytes = 4 * compact.ROW_WORDS if is_compact else TILE_WIDTH * weight.itemsize
+        planes = self._allocate(STREAMS, len(columns), turns * row_bytes)
         rows = np.ascontiguousarray(weight).view(np.uint8)
 
         def fill(panels: slice) -> None:
+            spare = np.empty((int(is_compact), turns * TILE_WIDTH * weight.itemsize), np.uint8)
             for stream, plane in enumerate(planes):
-                _gather_plane(_Plane(rows, order[panels], plane[panels]), stream, weight.itemsize)
+                part = _Plane(rows, order[panels], plane[panels], spare)
+                _gather_plane(part, stream, weight.itemsize)
 
         self._in_parallel(fill, len(columns))
-        return Panels(planes, weight_format, outputs, scales=scales)
+        return Panels(planes, weight_format, outputs, scales=scales, is_compact=is_compact)
 
     def _allocate(self, planes: int, panels: int, panel_bytes: int) -> NDArray[np.uint8]:
         """Allocate planes that start at different page offsets, and so use different cache sets."""
@@ -221,12 +234,19 @@ class _Plane(NamedTuple):
     rows: Annotated[Array, np.uint8, 2]
     columns: Annotated[Array, np.int64, 2]
     panels: Annotated[Array, np.uint8, 2]
+    spare: Annotated[Array, np.uint8, 2]  # a panel of int16 to compress. Empty unless compact
 
 
 @Entry
 def _gather_plane(plane: _Plane, stream: int, item_bytes: int) -> None:
-    rows, columns, panels = plane
-    if item_bytes == 2:
+    rows, columns, panels, spare = plane
+    if len(spare):
+        for panel in range(len(panels)):
+            spare[:] = 0
+            own = columns[panel : panel + 1]
+            _gather_panels(rows.view(np.uint32), own, stream, spare.view(np.uint32))
+            compact.compress(spare[0], panels[panel])
+    elif item_bytes == 2:
         _gather_panels(rows.view(np.uint16), columns, stream, panels.view(np.uint16))
     else:
         _gather_panels(rows.view(np.uint32), columns, stream, panels.view(np.uint32))

@@ -12,6 +12,7 @@ from camshaft.workers.backends.cpu.kernels.experts import (
 )
 from camshaft.workers.backends.cpu.kernels.linear import (
     AmxMatrix,
+    CompactMatrix,
     Epilogue,
     GateArguments,
     LinearArguments,
@@ -146,6 +147,9 @@ def describe_matrix(part: Panels) -> Matrix:
         weight_scales=address(part.scales),
         bias=address(part.bias),
     )
+    if part.is_compact:
+        alone, *unpacking = (tile.multiply_for("compact", each) for each in tile.Unpacking)
+        return matrix._replace(multiply=alone, compact=CompactMatrix(*unpacking))
     if not (layout := part.layout):
         return matrix._replace(multiply=tile.multiply_for(_TILE_FORMATS[part.weight_format]))
     quantized = QuantizedMatrix(

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from camshaft.protocol.gguf_tensors import GGUF_SCHEMES
+from camshaft.workers.backends.cpu.codegen import compact
 from camshaft.workers.backends.cpu.codegen.entries import Array, Entry
 from camshaft.workers.backends.cpu.codegen.simd import floats
-from camshaft.workers.backends.cpu.kernels.rowwise import round_to_int16
+from camshaft.workers.backends.cpu.kernels.rowwise import round_by_power_of_two, round_to_int16
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
 from camshaft.workers.weights.gguf_blocks import DECODERS
 from camshaft.workers.weights.matrices import Quantized, Weight
@@ -32,14 +33,16 @@ class _Blocks(NamedTuple):
     rounded: Annotated[Array, np.uint8, 2]
 
 
-def to_int16(weight: Weight, in_parallel: InParallel) -> tuple[Array, NDArray[np.float32]]:
+def to_int16(
+    weight: Weight, in_parallel: InParallel, is_compact: bool
+) -> tuple[Array, NDArray[np.float32]]:
     """Return the integers, padded to a multiple of 32 inputs, and each output's scale."""
     rounded = np.empty((len(weight), _padded_inputs(weight)), np.int16)
     scales = np.empty(len(weight), np.float32)
 
     def round_some(some: slice) -> None:
         for rows, values in _in_float32(weight[some]):
-            _round_rows(_Rows(values, rounded[some][rows], scales[some][rows]))
+            _round_rows(_Rows(values, rounded[some][rows], scales[some][rows]), is_compact)
 
     in_parallel(round_some, len(weight))
     return rounded, scales
@@ -72,12 +75,15 @@ def _in_float32(weight: Weight) -> Iterator[tuple[slice, NDArray[np.float32]]]:
 
 
 @Entry
-def _round_rows(rows: _Rows) -> None:
+def _round_rows(rows: _Rows, is_compact: int) -> None:
     values, rounded, scales = rows
     for row in range(len(values)):
         source = floats(values[row].ctypes.data)
         target = floats(rounded[row].ctypes.data)
-        scales[row] = round_to_int16(source, values.shape[1], target)
+        if is_compact:
+            scales[row] = round_by_power_of_two(source, values.shape[1], target, compact.LARGEST)
+        else:
+            scales[row] = round_to_int16(source, values.shape[1], target)
 
 
 @Entry

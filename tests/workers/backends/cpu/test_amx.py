@@ -7,19 +7,13 @@ import numpy as np
 import pytest
 
 from camshaft.protocol.gguf_tensors import QUANTIZED_TYPES
-from camshaft.workers.backends.batch_builder import BatchBuilder
 from camshaft.workers.backends.cpu import products
-from camshaft.workers.backends.cpu.arithmetic import Arithmetic
 from camshaft.workers.backends.cpu.codegen import amx
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX
 from camshaft.workers.backends.cpu.codegen.native import Function, compile_functions
-from camshaft.workers.backends.cpu.kernels import amx_int16, operation
-from camshaft.workers.backends.cpu.kernels.threads import Threads
-from camshaft.workers.backends.cpu.packing import Packer
-from camshaft.workers.backends.cpu.program import Interpreter
-from camshaft.workers.backends.cpu.table import Table
-from camshaft.workers.slots import SlotTables
+from camshaft.workers.backends.cpu.kernels import amx_int16
 from tests.support.gguf_models import random_matrix, save_quantized_model
+from tests.support.linear_layers import multiply, pack
 from tests.support.models import FAMILIES
 from tests.support.processes import CHECKOUT, run
 from tests.support.random_checkpoints import (
@@ -52,26 +46,6 @@ def assert_same_bits(monkeypatch):
         assert results[0].tobytes() == results[1].tobytes()
 
     return compare
-
-
-def pack(weights, linear="int16"):
-    packer = Packer(Arithmetic(linear, "int16", expands_quantized=False))
-    return packer.pack([weights], bias=None, is_gated=False)
-
-
-def multiply(values, matrix):
-    """Run one linear layer, on buffers that have no rows to spare."""
-    rows, inputs = values.shape
-    table = Table(rows)
-    x = table.buffer(inputs)
-    x.memory[:, :inputs] = values
-    result = products.multiply(table, operation.LINEAR, x, matrix, table.buffer(matrix.outputs))
-
-    batch = BatchBuilder()
-    batch.add(0, 0, rows, [])
-    threads = Threads(1, table.scratch_floats())
-    Interpreter(threads, SlotTables(1, 16, 16), False).run(table.finish(), batch.build())
-    return result.memory[:, : matrix.outputs].copy()
 
 
 def awkward_rows(rng, rows, inputs):

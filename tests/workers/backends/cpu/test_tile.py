@@ -13,7 +13,8 @@ from camshaft.workers.backends.cpu.codegen import formats, native, tile
 
 machine = native._host_machine()
 machine.emit_object = lambda module: machine.emit_assembly(module).encode()
-function = native.Function(tile.emit_multiply, (formats.BY_NAME["int16 pairs"],), 10)
+constants = formats.BY_NAME["int16 pairs"], tile.Unpacking.NONE
+function = native.Function(tile.emit_multiply, constants, len(tile.Arguments._fields))
 print(native.emit_object([function], machine).decode())
 """
 

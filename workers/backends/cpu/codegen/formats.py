@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 
+from camshaft.workers.backends.cpu.codegen import compact
 from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, LANES, TILE_WIDTH
 from camshaft.workers.backends.cpu.codegen.simd import (
     BF16,
@@ -78,7 +79,8 @@ BY_NAME = {
     "float32": Format(TILE_WIDTH, _widen_float32),
     "float16": Format(LANES, _widen_float16),
     "bfloat16": Format(LANES, _widen_bfloat16),
-    # In these two, each row holds two inputs side by side.
+    # In these, each row holds two inputs side by side.
     "int16 pairs": Format(TILE_WIDTH, _widen_float32, multiply_add_int16_pairs, _ints_to_floats),
+    "compact": Format(compact.ROW_WORDS, compact.widen, multiply_add_int16_pairs, _ints_to_floats),
     "bfloat16 pairs": Format(TILE_WIDTH, _widen_float32, _multiply_add_bfloat16_pairs),
 }

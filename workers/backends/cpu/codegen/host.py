@@ -71,6 +71,8 @@ def _choose_byte_dot() -> str:
 
 BYTE_DOT = _choose_byte_dot()
 MULTIPLIES_INT16 = BYTE_DOT in ("vnni", "pairs")  # twice as fast as float32
+# It is measured only with AVX2, and AMX's kernels read plain int16.
+COMPACTS_WEIGHTS = MULTIPLIES_INT16 and not _HAS_AVX512
 HAS_AMX = {"amx-int8", "avx512vnni"} <= _HAS
 
 # A tile is TILE_ROWS by two vectors, and must stay in registers with three vectors of operands:

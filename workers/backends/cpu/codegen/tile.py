@@ -10,6 +10,7 @@ Only the formats that a model has are ever compiled.
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     FLOATS,
     I64,
     LINE_WORDS,
+    emit_load,
     emit_prefetch,
     emit_store,
 )
@@ -50,21 +52,35 @@ class Arguments(NamedTuple):
     coming: Any  # the place in the first plane to prefetch from
     coming_step: Any  # how far that moves in a turn
     skip: Any  # only turns with `turn & skip == 0` prefetch
+    unpacked: Any  # [depth][TILE_WIDTH]: see `Unpacking`
+
+
+class Unpacking(Enum):
+    """A panel that is slow to widen is widened by its first tile, and kept for the others."""
+
+    NONE = auto()
+    WRITES = auto()
+    READS = auto()
 
 
 @cache
-def multiply_for(format_name: str) -> int:
+def multiply_for(format_name: str, unpacking: Unpacking = Unpacking.NONE) -> int:
     """Return the address of the function for one of `formats.BY_NAME`."""
-    function = Function(emit_multiply, (formats.BY_NAME[format_name],), len(Arguments._fields))
-    return compile_functions(format_name, [function])[0]
+    constants = formats.BY_NAME[format_name], unpacking
+    function = Function(emit_multiply, constants, len(Arguments._fields))
+    return compile_functions(f"{format_name} {unpacking}", [function])[0]
 
 
-def emit_multiply(builder: Any, numbers: formats.Format, *values: Any) -> None:
+def emit_multiply(
+    builder: Any, numbers: formats.Format, unpacking: Unpacking, *values: Any
+) -> None:
     given = Arguments(*values)
-    addresses = {name: getattr(given, name) for name in ("source", "panel", "target", "coming")}
-    pointers = {name: builder.inttoptr(each, F32.as_pointer()) for name, each in addresses.items()}
+    pointers = {
+        name: builder.inttoptr(getattr(given, name), F32.as_pointer())
+        for name in ("source", "panel", "target", "coming", "unpacked")
+    }
     for rows in each_row_count(builder, given.rows, TILE_ROWS):
-        _emit_tile(builder, numbers, rows, given._replace(**pointers))
+        _emit_tile(builder, numbers, unpacking, rows, given._replace(**pointers))
 
 
 def _emit_prefetches(builder: Any, numbers: formats.Format, given: Arguments, turn: Any) -> None:
@@ -77,20 +93,34 @@ def _emit_prefetches(builder: Any, numbers: formats.Format, given: Arguments, tu
                 emit_prefetch(builder, builder.gep(in_plane, [I64(line)]))
 
 
-def _emit_tile(builder: Any, numbers: formats.Format, rows: int, given: Arguments) -> None:
+def _emit_tile(
+    builder: Any, numbers: formats.Format, unpacking: Unpacking, rows: int, given: Arguments
+) -> None:
     sums = [[variable(builder, FLOATS(None)) for _ in range(2)] for _ in range(rows)]
     left = RowWalker(builder, given.source, given.source_stride, rows)
     right = RowWalker(builder, given.panel, given.plane_stride, STREAMS)
+    unpacked = RowWalker(builder, given.unpacked, I64(0), 1)
+
+    def read_row(k: int) -> list[Any]:
+        kept = [unpacked.at(0, k * TILE_WIDTH + half * LANES) for half in range(2)]
+        if unpacking is Unpacking.READS:
+            return [emit_load(builder, place) for place in kept]
+        vectors = numbers.widen(builder, right.at(k), right.at(k, numbers.row_words // 2))
+        if unpacking is Unpacking.WRITES:
+            for place, vector in zip(kept, vectors, strict=True):
+                emit_store(builder, place, vector)
+        return vectors
 
     def emit_inputs(count: int) -> None:
         for k in range(count):
-            vectors = numbers.widen(builder, right.at(k), right.at(k, numbers.row_words // 2))
+            vectors = read_row(k)
             for row, pair in enumerate(sums):
                 factor = left.broadcast(row, k)
                 for vector, total in zip(vectors, pair, strict=True):
                     added = numbers.multiply_add(builder, factor, vector, builder.load(total))
                     builder.store(in_order(builder, added), total)
         left.advance(I64(count))
+        unpacked.advance(I64(count * TILE_WIDTH))
 
     with rolled_loop(builder, builder.udiv(given.depth, I64(STREAMS))) as turn:
         _emit_prefetches(builder, numbers, given, turn)
@@ -119,3 +149,4 @@ def _row_reader(numbers: formats.Format) -> Callable[..., Any]:
 read_float32 = _row_reader(formats.BY_NAME["float32"])
 read_float16 = _row_reader(formats.BY_NAME["float16"])
 read_bfloat16 = _row_reader(formats.BY_NAME["bfloat16"])
+read_compact = _row_reader(formats.BY_NAME["compact"])

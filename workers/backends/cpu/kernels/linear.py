@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from camshaft.workers.backends.cpu.codegen import amx, tile
+from camshaft.workers.backends.cpu.codegen import amx, compact
 from camshaft.workers.backends.cpu.codegen.activation_functions import (
     at_most,
     gelu,
@@ -21,8 +21,6 @@ from camshaft.workers.backends.cpu.codegen.jit import Pointer, Record, Vector, k
 from camshaft.workers.backends.cpu.codegen.native import call_native
 from camshaft.workers.backends.cpu.codegen.simd import (
     LINE_WORDS,
-    as_int16,
-    as_int32,
     floats,
     load,
     splat,
@@ -35,7 +33,6 @@ from camshaft.workers.backends.cpu.kernels.operation import (
     ACTIVATED_LINEAR,
     ADD_LINEAR,
     BFLOAT16,
-    BFLOAT16_PAIRS,
     CAPPED_LINEAR,
     FLOAT16,
     GATED_LINEAR,
@@ -65,7 +62,7 @@ _AMX_TASK_PRODUCTS = 1 << 28  # more, because nothing prefetches a task's first 
 _PREFETCH_WORDS = 256
 _MOST_WORDS_WHILE_WAITING = 32 * 1024  # to prefetch: a part of the L2 cache
 _MIN_TILES = 4  # in a row block
-_MIN_QUANTIZED_TILES = 24
+_MIN_UNPACKING_TILES = 24  # likewise, if each row block unpacks the panels anew
 
 
 class QuantizedMatrix(NamedTuple):
@@ -78,6 +75,13 @@ class QuantizedMatrix(NamedTuple):
     codes_start: int = 0
     unpacked_strip_bytes: int = 0
     kernels: Kernels = Kernels(0, 0, 0, 0, 0)
+
+
+class CompactMatrix(NamedTuple):
+    """The part of a `Matrix` that only compact weights have: two more of `tile`'s functions."""
+
+    multiply_and_unpack: int = 0
+    multiply_unpacked: int = 0
 
 
 class AmxMatrix(NamedTuple):
@@ -104,11 +108,14 @@ class Matrix(NamedTuple):
     bias: int = 0
     tile_rows: int = TILE_ROWS
     quantized: QuantizedMatrix = QuantizedMatrix()
+    compact: CompactMatrix = CompactMatrix()
     amx: AmxMatrix = AmxMatrix()
 
     @property
     def scratch_floats(self) -> int:
         """Room for a tile's products, and for an unpacked panel."""
+        if self.compact.multiply_unpacked:
+            return PRODUCT_FLOATS + STREAMS * self.panel_words // compact.ROW_WORDS * TILE_WIDTH
         unpacked_bytes = max(2 * self.quantized.unpacked_strip_bytes, self.amx.scratch_bytes)
         return PRODUCT_FLOATS + unpacked_bytes // 4
 
@@ -158,8 +165,15 @@ class Task(NamedTuple):
 
 
 @kernel
-def _row_words(matrix: Record) -> int:
+def is_compact(matrix: Record) -> bool:
+    return bool(matrix.compact.multiply_unpacked)
+
+
+@kernel
+def row_words(matrix: Record) -> int:
     """Return the 4-byte words in a row of a panel."""
+    if is_compact(matrix):
+        return compact.ROW_WORDS
     return LANES if matrix.weight_format in (FLOAT16, BFLOAT16) else TILE_WIDTH
 
 
@@ -181,8 +195,8 @@ def _count_row_blocks(op: Record) -> int:
         words = matrix.amx.split_words or op.source_width
         tiles = max(_AMX_BLOCK_FLOATS // (words * amx.ROWS), _MIN_TILES)
     else:
-        # A quantized panel is unpacked again for each row block, and its tiles read rows slowly.
-        min_tiles = _MIN_QUANTIZED_TILES if matrix.weight_format == QUANTIZED else _MIN_TILES
+        unpacks = matrix.weight_format == QUANTIZED or is_compact(matrix)
+        min_tiles = _MIN_UNPACKING_TILES if unpacks else _MIN_TILES
         words = op.source_width - matrix.amx.split_words
         tiles = max(_BLOCK_FLOATS // (words * matrix.tile_rows), min_tiles)
     return divide_up(_count_tiles(matrix, op.rows), tiles)
@@ -267,7 +281,7 @@ def tile_bounds(task: Task, index: int) -> tuple[int, int]:
 @kernel
 def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[int, int]) -> None:
     tiles = task.end_tile - task.first_tile
-    words = _row_words(op.matrix)
+    words = row_words(op.matrix)
     apart = op.matrix.plane_stride
     activations = floats(op.source) + op.matrix.amx.split_words
     depth = op.source_width - op.matrix.amx.split_words
@@ -278,6 +292,9 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
     skip = 0  # a mask of the turns that don't prefetch: see `tile`
     while 2 * (skip + 1) * step <= max(words, LINE_WORDS):  # once for each line is enough
         skip = 2 * skip + 1
+    unpacking = op.matrix.compact
+    unpacks = tiles > 1 and is_compact(op.matrix)
+    unpacked = scratch + PRODUCT_FLOATS
 
     for panel in range(task.first_panel, task.end_panel):
         if is_interrupted(interrupt):
@@ -289,9 +306,11 @@ def run_linear_task(op: Record, task: Task, scratch: Pointer, interrupt: tuple[i
             ahead = weights + (part if tiles > 1 else _PREFETCH_WORDS), step, skip
             first, end = tile_bounds(task, index)
             source = activations + first * op.source_stride, op.source_stride
-            call_native(
-                op.matrix.multiply, end - first, depth, *source, weights, apart, scratch, *ahead
-            )
+            multiply = op.matrix.multiply
+            if unpacks:
+                multiply = unpacking.multiply_unpacked if index else unpacking.multiply_and_unpack
+            right = weights, apart
+            call_native(multiply, end - first, depth, *source, *right, scratch, *ahead, unpacked)
             write_tile(op, task, panel, first, end, scratch)
 
 
@@ -378,31 +397,3 @@ def gate_row(op: Record, row: int) -> None:
     target = target_row(op, row)
     for column in range(0, op.target_width, LANES):
         store(target + column, _gate(op.epilogue, load(gates + column), load(ups + column)))
-
-
-@kernel
-def read_output(matrix: Record, output: int, width: int, target: Pointer, scratch: Pointer) -> None:
-    """Widen one output's weights, so that a tied LM head serves as the embedding table too."""
-    words = _row_words(matrix)
-    column = output % TILE_WIDTH
-    inputs_in_row = 2 if matrix.weight_format in (INT16_PAIRS, BFLOAT16_PAIRS) else 1
-    turns = divide_up(width, inputs_in_row * STREAMS)
-    panel = floats(matrix.weights) + output // TILE_WIDTH * turns * words
-    for k in range(width):
-        turn, stream = divmod(k >> (inputs_in_row - 1), STREAMS)
-        weights = panel + stream * matrix.plane_stride + turn * words
-        if matrix.weight_format == INT16_PAIRS:
-            target[k] = as_int16(weights)[2 * column + k % 2] * floats(matrix.weight_scales)[output]
-            continue
-        if matrix.weight_format == BFLOAT16_PAIRS:
-            as_int32(target)[k] = as_int32(weights)[column] >> (k % 2 * 16) << 16
-            continue
-        if matrix.weight_format == BFLOAT16:
-            low, high = tile.read_bfloat16(weights, weights + words // 2)
-        elif matrix.weight_format == FLOAT16:
-            low, high = tile.read_float16(weights, weights + words // 2)
-        else:
-            low, high = tile.read_float32(weights, weights + words // 2)
-        store(scratch, low)
-        store(scratch + LANES, high)
-        target[k] = scratch[column]

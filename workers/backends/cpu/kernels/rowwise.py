@@ -125,6 +125,22 @@ def round_within(
     source: Pointer, width: int, target: Pointer, largest: int, largest_norm: int
 ) -> float:
     """Round a row to int16 and return its scale. It must be zero-padded to whole vectors."""
+    scale = _find_scale(source, width, largest, largest_norm)
+    _round_by(scale, source, width, target)
+    return scale  # type: ignore[return-value]
+
+
+@kernel
+def round_by_power_of_two(source: Pointer, width: int, target: Pointer, largest: int) -> float:
+    """Round like `round_to_int16`, with a scale that leaves the numbers' significant bits alone."""
+    least = np.float64(_find_scale(source, width, largest, _LARGEST_NORM))
+    scale = np.float32(np.exp2(np.ceil(np.log2(least))))
+    _round_by(scale, source, width, target)
+    return scale  # type: ignore[return-value]
+
+
+@kernel
+def _find_scale(source: Pointer, width: int, largest: int, largest_norm: int) -> np.float32:
     peaks = splat(1e-30)
     squares = splat(0)
     for column in range(0, width, LANES):
@@ -138,10 +154,13 @@ def round_within(
     # into every output.
     for_norm = math.sqrt(sum_lanes(squares)) / largest_norm
     for_peak = 1 / largest
-    scale = np.float32(peak * (for_peak if for_norm < for_peak else for_norm))
+    return np.float32(peak * (for_peak if for_norm < for_peak else for_norm))
+
+
+@kernel
+def _round_by(scale: np.float32, source: Pointer, width: int, target: Pointer) -> None:
     for column in range(0, width, LANES):
         store_int16(target + column // 2, load(source + column) * splat(1 / scale))
-    return scale  # type: ignore[return-value]
 
 
 @kernel
