@@ -57,7 +57,7 @@ _VECTORS = SPAN // LANES
 _VECTOR_BYTES = 4 * LANES
 _LINE_BYTES = 64
 _ROUND_BYTES = SPAN_PAGES * _LINE_BYTES  # a line of each page
-_ROWS_IN_TURN = 4
+_MOST_ROWS_IN_TURN = 4
 _WEIGHT_SUM = 32700.0  # of a span's int16 weights. Times an int16 value, it fits an int32
 _LOWEST_EXPONENT = -60.0  # lower weights add nothing, and their products could be subnormal
 # Polynomials for (2**x - 1) / x near 0, to within 7e-6 and 1e-8 of 2**x
@@ -187,8 +187,9 @@ class _Span:
         self._scoring = scoring
         self._page = page
         self.given = given
-        self._has_coming = builder.icmp_signed("!=", given.coming, given.pages)
-        self._prefetched = variable(builder, I64(0))  # in bytes, of all coming pages together
+        has_coming = builder.icmp_signed("!=", given.coming, given.pages)
+        self._all_bytes = I64(SPAN_PAGES * page.size)  # of the coming pages together
+        self._prefetched = variable(builder, builder.select(has_coming, I64(0), self._all_bytes))
         self._power = _ROUGH_POWER if page.is_integer else _EXACT_POWER
         self._cached_bytes = LANES * page.pairing * page.item_bytes  # that fill one vector
         self._query_bytes = 4 * query_words(page.head_dim)
@@ -201,8 +202,9 @@ class _Span:
         builder, page, given = self._builder, self._page, self.given
         width = _choose_width(rows, _VECTORS)
         tokens = width * LANES
+        in_turn = self._rows_in_turn(width)
         row_bytes = PAGE_TOKENS * page.pairing * page.item_bytes
-        turns, left_over = divmod(page.head_dim // page.pairing, _ROWS_IN_TURN)
+        turns, left_over = divmod(page.head_dim // page.pairing, in_turn)
         with rolled_loop(builder, self._divide_up(given.end, tokens)) as part:
             first_page = builder.mul(part, I64(tokens // PAGE_TOKENS))
             indexes = [builder.add(first_page, I64(n)) for n in range(tokens // PAGE_TOKENS)]
@@ -210,8 +212,8 @@ class _Span:
             sums = self._new_sums(rows, width)
 
             def emit_turn(turn: Any, count: int) -> None:
-                start = page.keys_start, (turn, _ROWS_IN_TURN * row_bytes)
-                vector = self._scalars + 4 * QUERY_SCALARS, (turn, 4 * _ROWS_IN_TURN)
+                start = page.keys_start, (turn, in_turn * row_bytes)
+                vector = self._scalars + 4 * QUERY_SCALARS, (turn, 4 * in_turn)
                 self._prefetch(count * len(pages) * row_bytes)
                 for k in range(count):
                     keys = [
@@ -223,7 +225,7 @@ class _Span:
                     self._multiply_add(sums, queries, self._query_bytes, keys)
 
             with rolled_loop(builder, I64(turns)) as turn:
-                emit_turn(turn, _ROWS_IN_TURN)
+                emit_turn(turn, in_turn)
             emit_turn(I64(turns), left_over)
             for row, totals in enumerate(sums):
                 for index, total in enumerate(totals):
@@ -244,6 +246,7 @@ class _Span:
                 score = builder.select(self._is_visible(row, index), score, constant(NO_PEAK))
             store_at(builder, self._score(row, index), score)
             scores.append(score)
+        self._prefetch(_ROUND_BYTES)
 
         def highest(left: Any, right: Any) -> Any:
             return emit_maximum(builder, left, right)
@@ -288,6 +291,8 @@ class _Span:
                 weight = masked(weight, index)
             store_at(builder, self._score(row, index), weight)
             weights.append(weight)
+            if index % (_VECTORS // 2) == 0:
+                self._prefetch(_ROUND_BYTES)
         store_at(builder, self._of_query(row, self._totals), totals)
         if self._page.is_integer:
             total = emit_fold(builder, _combine(weights, builder.fadd), builder.fadd)
@@ -312,7 +317,7 @@ class _Span:
         width = _choose_width(rows, vectors)
         row_bytes = vectors * self._cached_bytes
         # Floats go token by token, since a weight of 0 wouldn't hide a NaN.
-        count = _ROWS_IN_TURN if page.is_integer else 1
+        count = self._rows_in_turn(width) if page.is_integer else 1
         tokens = count * page.pairing
         first_turn = builder.udiv(given.first, I64(tokens))
         turns = builder.sub(self._divide_up(given.end, tokens), first_turn)
@@ -347,12 +352,18 @@ class _Span:
             result = emit_multiply_add(builder, load_at(builder, place, FLOATS), shrink, added)
             store_at(builder, place, result)
 
+    def _rows_in_turn(self, width: int) -> int:
+        """A turn prefetches as much as it reads. Of longer bursts, a core seems to drop a part."""
+        return min(max(_ROUND_BYTES // (width * self._cached_bytes), 1), _MOST_ROWS_IN_TURN)
+
     def _prefetch(self, size: int) -> None:
-        """Fetch `size` more bytes of the coming pages: as many as are about to be read of these.
+        """Fetch `size` more bytes of the coming pages. All phases do, so that memory never idles.
 
         The pages take turns, line by line, since a core reads memory fastest from four places.
         """
-        with self._builder.if_then(self._has_coming):
+        builder = self._builder
+        is_due = builder.icmp_unsigned("<", builder.load(self._prefetched), self._all_bytes)
+        with builder.if_then(is_due):
             self._prefetch_lines(size)
 
     def _prefetch_lines(self, size: int) -> None:
@@ -373,10 +384,9 @@ class _Span:
     def prefetch_the_rest(self) -> None:
         """The coming pages may be fuller than these, and have scales too."""
         builder = self._builder
-        with builder.if_then(self._has_coming):
-            rounds = builder.udiv(builder.load(self._prefetched), I64(_ROUND_BYTES))
-            with rolled_loop(builder, builder.sub(I64(self._page.size // _LINE_BYTES), rounds)):
-                self._prefetch_lines(_ROUND_BYTES)
+        rounds = builder.udiv(builder.load(self._prefetched), I64(_ROUND_BYTES))
+        with rolled_loop(builder, builder.sub(I64(self._page.size // _LINE_BYTES), rounds)):
+            self._prefetch_lines(_ROUND_BYTES)
 
     def _new_sums(self, rows: int, width: int) -> list[list[Any]]:
         return [[variable(self._builder, FLOATS(None)) for _ in range(width)] for _ in range(rows)]
