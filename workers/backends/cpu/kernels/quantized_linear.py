@@ -17,7 +17,7 @@ from camshaft.workers.backends.cpu.quantized.kernels import TILES_TO_UNPACK
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK
 from camshaft.workers.weights.matrices import NO_INPUT
 
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 768
 _BLOCKS_IN_A_PIECE = 24  # with fewer, a task would cost more than it saves
 
 

@@ -56,16 +56,18 @@ def emit_multiply(builder: Any, layout: Layout, lines: int, *values: Any) -> Non
     """Emit a function that also prefetches `lines` cache lines per block from two places."""
     given = Arguments(*values)
     for rows in each_row_count(builder, given.rows, tile_rows(layout)):
-        (_Float8Tile if layout.has_float8_codes else _Tile)(builder, layout, rows, given).emit(
-            lines
-        )
+        kind = _Float8Tile if layout.has_float8_codes else _Tile
+        kind(builder, layout, rows, lines, given).emit()
 
 
 class _Tile:
-    def __init__(self, builder: Any, layout: Layout, rows: int, given: Arguments) -> None:
+    def __init__(
+        self, builder: Any, layout: Layout, rows: int, lines: int, given: Arguments
+    ) -> None:
         self._builder = builder
         self._layout = layout
         self._rows = rows
+        self._lines = lines
         self._given = given
         self._dot = choose_dot(layout)(builder)
         starts = given.first_strip, given.second_strip
@@ -82,21 +84,26 @@ class _Tile:
         if 4 * rows + 8 <= VECTOR_REGISTERS:
             self._totals = {cell: allocate(builder, FLOATS) for cell in self._targets}
 
-    def emit(self, lines: int) -> None:
+    def emit(self) -> None:
         builder, layout = self._builder, self._layout
         for total in self._totals.values():
             store_at(builder, total, FLOATS(None))
-        apart = builder.udiv(self._given.coming_step, I64(lines))
         with rolled_loop(builder, self._given.blocks) as block:
-            offset = builder.mul(block, self._given.coming_step)
-            for coming in (self._given.first_coming, self._given.second_coming):
-                for line in range(lines):
-                    emit_prefetch(builder, at(builder, coming, (offset, 1), (apart, line)))
             for group in range(layout.groups_per_block):
                 self._scale_and_add(block, group, self._dot_products(block, group))
             self._left.advance(I64(layout.activation_words))
         for cell, total in self._totals.items():
             store_at(builder, self._targets[cell], load_at(builder, total, FLOATS))
+
+    def _prefetch(self, block: Any, quad: int) -> None:
+        """Issue a quad's share of the block's prefetches. All at once, they gain less."""
+        builder, given = self._builder, self._given
+        offset = builder.mul(block, given.coming_step)
+        apart = builder.udiv(given.coming_step, I64(self._lines))
+        for nth in range(2 * self._lines):
+            if nth * QUADS_IN_BLOCK // (2 * self._lines) == quad:
+                coming = given.second_coming if nth % 2 else given.first_coming
+                emit_prefetch(builder, at(builder, coming, (offset, 1), (apart, nth // 2)))
 
     def _word(self, row: int, word: int) -> Any:
         """Load one word of a row's block into every lane, as integers."""
@@ -107,6 +114,7 @@ class _Tile:
         sums: dict[tuple[int, int], Any] = {}
         quads = range(group * layout.group_size // 4, (group + 1) * layout.group_size // 4)
         for quad in quads:
+            self._prefetch(block, quad)
             weights = [dot.prepare(strip.codes(block, quad)) for strip in self._strips]
             for row in range(self._rows):
                 if quad == quads[0]:
@@ -137,6 +145,8 @@ class _Float8Tile(_Tile):
         sums = dict.fromkeys(self._totals, FLOATS(None))
         for index in range(4 * QUADS_IN_BLOCK):
             quad, byte = divmod(index, 4)
+            if byte == 0:
+                self._prefetch(block, quad)
             weights = [
                 emit_float8(builder, strip.codes(block, quad), byte) for strip in self._strips
             ]
