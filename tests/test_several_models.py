@@ -225,7 +225,10 @@ def test_bulk_work_is_grouped_by_model_and_a_batch_remembers_its_models(tmp_path
         lines = [batches.line(n, model="b", max_tokens=2000, ignore_eos=True) for n in range(2000)]
         batch = batches.submit(server.openai, lines)
         wait_for_tokens(server, "b")
-        response = server.openai.responses.create(model="b:flex", input="a", background=True)
+        # At the batch's own priority it would get the next free slot, and might finish.
+        response = server.openai.responses.create(
+            model="b", input="a", background=True, extra_body={"priority": 20}
+        )
     with serve(tmp_path, {"a": other, "b": tiny_model}, *flags) as server:
         waiting = batches.wait_for(server.openai, batch, lambda batch: batch.errors)
         assert waiting.model == "b" and "other weights" in waiting.errors.data[0].message
