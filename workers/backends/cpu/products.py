@@ -148,8 +148,11 @@ def describe_matrix(part: Panels) -> Matrix:
         bias=address(part.bias),
     )
     if part.is_compact:
-        alone, *unpacking = (tile.multiply_for("compact", each) for each in tile.Unpacking)
-        return matrix._replace(multiply=alone, compact=CompactMatrix(*unpacking))
+        compact = CompactMatrix(
+            multiply_and_unpack=tile.multiply_for("compact", tile.Unpacking.WRITES),
+            multiply_unpacked=tile.multiply_for("compact", tile.Unpacking.READS),
+        )
+        return matrix._replace(multiply=tile.multiply_for("compact"), compact=compact)
     if not (layout := part.layout):
         return matrix._replace(multiply=tile.multiply_for(_TILE_FORMATS[part.weight_format]))
     quantized = QuantizedMatrix(

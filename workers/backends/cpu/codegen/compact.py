@@ -28,12 +28,14 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     emit_load,
     floats,
     int_constant,
+    look_up,
+    pick,
 )
 
 ROW_WORDS = 3 * LANES // 2
 LARGEST = 255 << 6  # the factors are bytes, and two products must add up within an int16
 # By nibble: a bit for the sign, and three for a shift of up to 6.
-_FACTORS = [sign << shift & 255 for sign in (1, -1) for shift in (*range(7), 0)]
+_FACTORS = tuple(sign << shift for sign in (1, -1) for shift in (*range(7), 0))
 _NIBBLES = ir.VectorType(I32, LANES // 2)
 
 
@@ -41,10 +43,10 @@ def widen(builder: Any, start: Any, _: Any) -> list[Any]:
     """Emit code that reads a row as its two vectors of int16."""
     sizes = emit_load(builder, start, INTS)
     nibbles = emit_load(builder, builder.gep(start, [I32(LANES)]), _NIBBLES)
-    twice = builder.shuffle_vector(nibbles, nibbles, INTS(2 * list(range(LANES // 2))))
+    twice = pick(builder, nibbles, 2 * list(range(LANES // 2)))
     shifted = builder.lshr(twice, INTS([0] * (LANES // 2) + [4] * (LANES // 2)))
-    indexes = builder.bitcast(builder.and_(shifted, int_constant(0x0F0F0F0F)), BYTES)
-    factors = call_x86(builder, "pshuf.b", BYTES, BYTES(_FACTORS * (LANES // 4)), indexes)
+    indexes = builder.and_(shifted, int_constant(0x0F0F0F0F))
+    factors = builder.bitcast(look_up(builder, _FACTORS, indexes), BYTES)
     # The instruction multiplies bytes, and adds each two neighbours.
     first, both = (
         call_x86(builder, "pmadd.ub.sw", SHORTS, builder.bitcast(each, BYTES), factors)
@@ -67,12 +69,8 @@ def _compress_row(builder: Any, source: Any, target: Any) -> None:
     shorts, ints, reals, octets = (
         ir.VectorType(kind, count) for kind in (ir.IntType(16), I32, ir.FloatType(), ir.IntType(8))
     )
-
-    def pick(vector: Any, places: list[int]) -> Any:
-        return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(places))(places))
-
     alternating = [index // 2 + index % 2 * count // 2 for index in range(count)]
-    values = builder.sext(pick(emit_load(builder, source, shorts), alternating), ints)
+    values = builder.sext(pick(builder, emit_load(builder, source, shorts), alternating), ints)
     is_negative = builder.icmp_signed("<", values, ints(None))
     sizes = builder.select(is_negative, builder.neg(values), values)
     # A float's exponent tells how many bits are above the lowest 8.
@@ -81,7 +79,7 @@ def _compress_row(builder: Any, source: Any, target: Any) -> None:
     shifts = builder.sub(exponents, ints([127 + 7] * count))
     signs = builder.select(is_negative, ints([8] * count), ints(None))
     indexes = builder.trunc(builder.or_(signs, shifts), octets)
-    low, high = (pick(indexes, list(range(n, n + count // 2))) for n in (0, count // 2))
+    low, high = (pick(builder, indexes, range(n, n + count // 2)) for n in (0, count // 2))
     nibbles = builder.or_(low, builder.shl(high, high.type([4] * (count // 2))))
     store_at(builder, target, builder.trunc(builder.lshr(sizes, shifts), octets))
     store_at(builder, builder.gep(target, [I32(LANES)]), nibbles)

@@ -4,12 +4,12 @@ A vector is an LLVM vector of `LANES` float32 values, so LLVM picks the instruct
 Nothing here allows reassociation: a kernel's sums happen in the order in which it is written.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from camshaft.workers.backends.cpu.codegen.host import CONVERTS_FLOAT16, LANES
+from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, CONVERTS_FLOAT16, LANES
 from camshaft.workers.backends.cpu.codegen.jit import instruction
 
 
@@ -75,6 +75,28 @@ def emit_splat(builder: Any, value: Any) -> Any:
 
 def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
+
+
+def pick(builder: Any, vector: Any, places: Sequence[int], second: Any = None) -> Any:
+    indices = ir.VectorType(ir.IntType(32), len(places))(list(places))
+    return builder.shuffle_vector(vector, vector if second is None else second, indices)
+
+
+def look_up(builder: Any, codebook: tuple[int, ...], indices: Any) -> Any:
+    """Replace each byte, which is below 16, with the value that it indexes in the codebook."""
+    indices = builder.bitcast(indices, BYTES)
+    values = [value & 255 for value in codebook] * (16 // len(codebook))
+    if BYTE_DOT in ("vnni", "pairs"):
+        found = call_x86(builder, "pshuf.b", BYTES, BYTES(values * (LANES // 4)), indices)
+    else:  # halve the choices with each bit
+        choices = [BYTES([value] * BYTES.count) for value in values]
+        for bit in (1, 2, 4, 8):
+            masked = builder.and_(indices, BYTES([bit] * BYTES.count))
+            is_set = builder.icmp_unsigned("!=", masked, BYTES(None))
+            pairs = zip(choices[::2], choices[1::2], strict=True)
+            choices = [builder.select(is_set, odd, even) for even, odd in pairs]
+        [found] = choices
+    return builder.bitcast(found, INTS)
 
 
 def emit_from_float16(builder: Any, stored: Any) -> Any:

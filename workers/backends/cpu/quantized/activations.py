@@ -7,8 +7,8 @@ from llvmlite import ir
 from camshaft.workers.backends.cpu.codegen.host import HAS_AMX
 from camshaft.workers.backends.cpu.codegen.native import at, load_at, store_at
 from camshaft.workers.backends.cpu.codegen.registers import rolled_loop
-from camshaft.workers.backends.cpu.codegen.simd import F32, I32, ROUNDER, call_llvm
-from camshaft.workers.backends.cpu.quantized.dot import choose_dot, pick
+from camshaft.workers.backends.cpu.codegen.simd import F32, I32, ROUNDER, call_llvm, pick
+from camshaft.workers.backends.cpu.quantized.dot import choose_dot
 from camshaft.workers.backends.cpu.quantized.layout import BLOCK, Layout
 
 _FLOATS, _INTS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)

@@ -9,30 +9,15 @@ from typing import Any
 from llvmlite import ir
 
 from camshaft.workers.backends.cpu.codegen.host import BYTE_DOT, LANES
-from camshaft.workers.backends.cpu.codegen.simd import BYTES, INTS, SHORTS, call_llvm, call_x86
+from camshaft.workers.backends.cpu.codegen.simd import (
+    BYTES,
+    INTS,
+    SHORTS,
+    call_llvm,
+    call_x86,
+    pick,
+)
 from camshaft.workers.backends.cpu.quantized.layout import Layout
-
-
-def pick(builder: Any, vector: Any, places: range, second: Any = None) -> Any:
-    indices = ir.VectorType(ir.IntType(32), len(places))(list(places))
-    return builder.shuffle_vector(vector, vector if second is None else second, indices)
-
-
-def look_up(builder: Any, codebook: tuple[int, ...], indices: Any) -> Any:
-    """Replace each byte, which is below 16, with the value that it indexes in the codebook."""
-    indices = builder.bitcast(indices, BYTES)
-    values = [value & 255 for value in codebook] * (16 // len(codebook))
-    if BYTE_DOT in ("vnni", "pairs"):
-        found = call_x86(builder, "pshuf.b", BYTES, BYTES(values * (LANES // 4)), indices)
-    else:  # halve the choices with each bit
-        choices = [BYTES([value] * BYTES.count) for value in values]
-        for bit in (1, 2, 4, 8):
-            masked = builder.and_(indices, BYTES([bit] * BYTES.count))
-            is_set = builder.icmp_unsigned("!=", masked, BYTES(None))
-            pairs = zip(choices[::2], choices[1::2], strict=True)
-            choices = [builder.select(is_set, odd, even) for even, odd in pairs]
-        [found] = choices
-    return builder.bitcast(found, INTS)
 
 
 class Dot:

@@ -19,8 +19,8 @@ from camshaft.workers.backends.cpu.codegen.simd import (
     emit_from_float16,
     emit_multiply_add,
     int_constant,
+    look_up,
 )
-from camshaft.workers.backends.cpu.quantized.dot import look_up
 from camshaft.workers.backends.cpu.quantized.layout import (
     BLOCK,
     LINE_BYTES,
